@@ -1,0 +1,139 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <variant>
+
+#include "postlude/value.hpp"
+
+namespace postlude {
+
+enum class Target : std::uint8_t { Auto, Cpu, Sm80, Sm90, Reference };
+
+struct Options {
+  Target target = Target::Auto;  ///< By default, from where the tensors live.
+  bool strict = false;           ///< Refuse to store an accumulator-sized intermediate.
+  bool tune = false;             ///< Time the candidate schedules, and remember the fastest.
+  bool precise = false;          ///< Keep exp, erf and their kin within 4 ulp for narrow operands too.
+  bool tf32 = false;             ///< Let float32 operands use a GPU's tensor cores.
+};
+
+struct CallOptions {
+  void* stream = nullptr;  ///< A cudaStream_t.
+  /// Gives memory on the tensors' device, aligned to 256 bytes, which stays the caller's and must last until the
+  /// call's work is done. Without one, Postlude allocates and frees it in stream order.
+  std::function<void*(std::size_t bytes)> allocate_workspace{};
+};
+
+struct Missing {
+  DType dtype;
+  double fill;
+};
+
+/// Stands for a null tensor argument, and reads as `fill`.
+inline Missing missing(DType dtype, double fill = 0) { return {dtype, fill}; }
+
+/// A number is passed by value at run time, and is weakly typed.
+using Argument = std::variant<TensorView, double, std::int64_t, Missing>;
+
+/// What a call would do. The members stay; their contents are diagnostic and may change.
+struct Report {
+  struct Copy {
+    std::string tensor;
+    std::string intrinsic;
+    Shape box;
+  };
+
+  int kernels = 0;  ///< How many launches a call makes.
+  std::int64_t workspace_bytes = 0;
+  std::map<std::string, std::vector<std::string>> loads;
+  std::vector<Copy> copies;
+  std::string key;
+  std::string source;
+  std::string dot;
+  std::string text;  ///< All of it, for people.
+};
+
+struct Stats {
+  std::int64_t compiles = 0;
+  std::int64_t disk_hits = 0;
+};
+
+/// Counts for this process.
+Stats stats();
+
+namespace detail {
+using Epilogue = std::function<std::vector<Value>(const std::vector<Value>&)>;
+class FusedState;
+}  // namespace detail
+
+/// An epilogue, ready to be called on matrices. Copies share their kernels, and any thread may call one.
+class Fused {
+ public:
+  Fused(detail::Epilogue epilogue, const Options& options);
+
+  /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. It never synchronises.
+  void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+                  const std::vector<TensorView>& results, const CallOptions& options = {}) const;
+
+  std::vector<TensorSpec> result_specs(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {}) const;
+
+  /// Runs nothing. With a GPU target it takes host views too, and needs no GPU.
+  Report explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {},
+                 const std::vector<TensorView>& results = {}) const;
+
+  Fused with_options(const Options& options) const;
+
+ private:
+  std::shared_ptr<detail::FusedState> state_;
+};
+
+namespace detail {
+
+[[noreturn]] void wrong_argument_count(std::size_t given, std::size_t taken);
+
+template <class Results>
+std::vector<Value> as_results(const Results& results) {
+  if constexpr (std::convertible_to<Results, Value>) {
+    return {Value(results)};
+  } else if constexpr (std::same_as<Results, std::vector<Value>>) {
+    return results;
+  } else {
+    return std::apply([](const auto&... each) { return std::vector<Value>{each...}; }, results);
+  }
+}
+
+template <std::size_t>
+using Parameter = const Value&;
+
+// Adds parameters until the function takes them.
+template <class Function, std::size_t... I>
+Epilogue as_epilogue(Function function, std::index_sequence<I...> /*parameters*/) {
+  if constexpr (std::invocable<const Function&, Parameter<I>...>) {
+    return [function = std::move(function)](const std::vector<Value>& values) {
+      if (values.size() != sizeof...(I)) wrong_argument_count(values.size() - 1, sizeof...(I) - 1);
+      return as_results(function(values[I]...));
+    };
+  } else if constexpr (sizeof...(I) <= 64) {
+    return as_epilogue(std::move(function), std::make_index_sequence<sizeof...(I) + 1>{});
+  } else {
+    static_assert(sizeof...(I) == 0, "an epilogue takes a Value for the product, and one for each of up to 64 arguments");
+  }
+}
+
+}  // namespace detail
+
+/// `function` takes `a @ b` and then the call's arguments, each as a `Value`. It returns a `Value`, or a tuple,
+/// pair, array or vector of them. It is run once for each new signature, not for each call.
+template <class Function>
+  requires(!std::convertible_to<Function, std::string_view>)
+Fused fuse(Function function, const Options& options = {}) {
+  return {detail::as_epilogue(std::move(function), std::index_sequence<0>{}), options};
+}
+
+}  // namespace postlude

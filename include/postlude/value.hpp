@@ -1,0 +1,124 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "postlude/tensor.hpp"
+
+namespace postlude {
+
+namespace frontend {
+class Trace;
+}
+
+/// A tensor inside an epilogue. It holds no data: using it records what the kernel is to compute.
+/// Broadcasting and type promotion are PyTorch's, and a plain number is weakly typed, as it is in Python.
+class Value {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): numbers stand wherever a value can
+  Value(double number);
+  template <std::integral Integer>
+  Value(Integer number)
+      : dtype_(std::same_as<Integer, bool> ? DType::Bool : DType::Int64), literal_(static_cast<std::uint64_t>(number)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  DType dtype() const { return dtype_; }
+  Shape shape() const;
+
+  /// A cast, which rounds.
+  Value to(DType dtype) const;
+
+ private:
+  friend class frontend::Trace;
+  Value() = default;
+
+  std::uint64_t trace_ = 0;  // zero for a literal, which belongs to no trace
+  int node_ = 0;
+  DType dtype_ = DType::Float64;
+  bool weak_ = true;
+  std::uint64_t literal_ = 0;
+};
+
+namespace detail {
+Value apply(std::string_view operation, const std::vector<Value>& operands);
+}
+
+// One function for each row of the operation table: add, exp, erf, where, gelu and so on.
+#define POSTLUDE_FUNCTION_1(name) \
+  inline Value name(const Value& x) { return detail::apply(#name, {x}); }
+#define POSTLUDE_FUNCTION_2(name) \
+  inline Value name(const Value& x, const Value& y) { return detail::apply(#name, {x, y}); }
+#define POSTLUDE_FUNCTION_3(name) \
+  inline Value name(const Value& x, const Value& y, const Value& z) { return detail::apply(#name, {x, y, z}); }
+#define POSTLUDE_OPERATION(Id, name, arity, ...) POSTLUDE_FUNCTION_##arity(name)
+#include "postlude/detail/operations.def"
+#undef POSTLUDE_OPERATION
+#undef POSTLUDE_FUNCTION_1
+#undef POSTLUDE_FUNCTION_2
+#undef POSTLUDE_FUNCTION_3
+
+Value bitwise_not(const Value& x);
+Value clamp(const Value& x, const Value& low, const Value& high);
+Value leaky_relu(const Value& x, const Value& slope = 0.01);
+
+inline Value operator+(const Value& x, const Value& y) { return add(x, y); }
+inline Value operator-(const Value& x, const Value& y) { return sub(x, y); }
+inline Value operator*(const Value& x, const Value& y) { return mul(x, y); }
+inline Value operator/(const Value& x, const Value& y) { return div(x, y); }
+inline Value operator-(const Value& x) { return neg(x); }
+inline Value operator==(const Value& x, const Value& y) { return eq(x, y); }
+inline Value operator!=(const Value& x, const Value& y) { return ne(x, y); }
+inline Value operator<(const Value& x, const Value& y) { return lt(x, y); }
+inline Value operator<=(const Value& x, const Value& y) { return le(x, y); }
+inline Value operator>(const Value& x, const Value& y) { return gt(x, y); }
+inline Value operator>=(const Value& x, const Value& y) { return ge(x, y); }
+inline Value operator&(const Value& x, const Value& y) { return bitwise_and(x, y); }
+inline Value operator|(const Value& x, const Value& y) { return bitwise_or(x, y); }
+inline Value operator^(const Value& x, const Value& y) { return bitwise_xor(x, y); }
+inline Value operator~(const Value& x) { return bitwise_not(x); }
+inline Value& operator+=(Value& x, const Value& y) { return x = x + y; }
+inline Value& operator-=(Value& x, const Value& y) { return x = x - y; }
+inline Value& operator*=(Value& x, const Value& y) { return x = x * y; }
+inline Value& operator/=(Value& x, const Value& y) { return x = x / y; }
+
+// Layouts. A negative dimension counts from the end.
+
+using Dims = std::vector<int>;
+
+/// One extent may be -1.
+Value reshape(const Value& x, Shape shape);
+Value permute(const Value& x, Dims dims);
+Value transpose(const Value& x, int first, int second);
+/// An extent of -1 stays as it is.
+Value expand(const Value& x, Shape shape);
+/// Python's `x[start:stop:step]` along `dim`.
+Value slice(const Value& x, int dim, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
+std::vector<Value> split(const Value& x, const Shape& extents, int dim);
+std::vector<Value> chunk(const Value& x, int count, int dim);
+Value cat(const std::vector<Value>& pieces, int dim);
+Value stack(const std::vector<Value>& pieces, int dim);
+Value arange(std::int64_t count);
+/// An index out of range gives NaN, or integer 0.
+Value gather(const Value& x, int dim, const Value& indices);
+/// Puts the whole shape of `indices` in the place of `dim`.
+Value index_select(const Value& x, int dim, const Value& indices);
+
+// Reductions.
+
+Value sum(const Value& x, const Dims& dims, bool keepdim = false);
+Value prod(const Value& x, const Dims& dims, bool keepdim = false);
+Value mean(const Value& x, const Dims& dims, bool keepdim = false);
+Value var(const Value& x, const Dims& dims, bool keepdim = false, double correction = 1);
+Value amax(const Value& x, const Dims& dims, bool keepdim = false);
+Value amin(const Value& x, const Dims& dims, bool keepdim = false);
+Value argmax(const Value& x, const Dims& dims, bool keepdim = false);
+Value argmin(const Value& x, const Dims& dims, bool keepdim = false);
+Value any(const Value& x, const Dims& dims, bool keepdim = false);
+Value all(const Value& x, const Dims& dims, bool keepdim = false);
+Value logsumexp(const Value& x, const Dims& dims, bool keepdim = false);
+Value softmax(const Value& x, int dim);
+Value log_softmax(const Value& x, int dim);
+
+}  // namespace postlude

@@ -1,0 +1,16 @@
+#include "binding.hpp"
+#include "postlude/error.hpp"
+
+NB_MODULE(_core, module) {
+  using namespace postlude;
+  namespace nb = nanobind;
+  // Traced values are often alive in a traceback when the interpreter exits.
+  nb::set_leak_warnings(false);
+  const nb::exception<Error> error(module, "Error");
+  const nb::exception<UnsupportedError> unsupported(module, "UnsupportedError", error);
+  const nb::exception<ArgumentError> argument(module, "ArgumentError", error);
+  const nb::exception<TargetError> target(module, "TargetError", error);
+  binding::bind_runtime(module);
+  binding::bind_tracing(module);
+  binding::bind_loops(module);
+}

@@ -1,0 +1,20 @@
+"""Postlude compiles the code that follows a matrix product into the product's own kernel."""
+
+from postlude import loops
+from postlude._arguments import missing
+from postlude._errors import ArgumentError, Error, TargetError, UnsupportedError
+from postlude._fused import Fused, fuse, stats
+from postlude._report import Report
+
+__all__ = [
+    "ArgumentError",
+    "Error",
+    "Fused",
+    "Report",
+    "TargetError",
+    "UnsupportedError",
+    "fuse",
+    "loops",
+    "missing",
+    "stats",
+]

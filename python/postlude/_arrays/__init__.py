@@ -1,0 +1,44 @@
+"""Each framework's arrays, behind one interface. A framework is imported only once one of its arrays turns up."""
+
+import sys
+from typing import Any
+
+from postlude._arrays.framework import Framework
+from postlude._errors import ArgumentError
+
+__all__ = ["Framework", "find_framework", "framework_of"]
+
+_BY_TYPE: dict[type, Framework] = {}
+
+
+def find_framework(array: Any) -> Framework | None:
+    if (known := _BY_TYPE.get(type(array))) is not None:
+        return known
+    found: Framework
+    if _is_instance(array, "torch", "Tensor"):
+        from postlude._arrays.torch import TORCH
+
+        found = TORCH
+    elif _is_instance(array, "numpy", "ndarray"):
+        from postlude._arrays.numpy import NUMPY
+
+        found = NUMPY
+    elif _is_instance(array, "cupy", "ndarray"):
+        from postlude._arrays.cupy import CUPY
+
+        found = CUPY
+    else:
+        return None
+    found.check_type(type(array))
+    _BY_TYPE[type(array)] = found
+    return found
+
+
+def framework_of(array: Any) -> Framework:
+    if (found := find_framework(array)) is None:
+        raise ArgumentError(f"expected a PyTorch, NumPy or CuPy array, not {type(array).__name__}")
+    return found
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

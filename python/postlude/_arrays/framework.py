@@ -1,0 +1,89 @@
+"""What a call needs from a framework."""
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from postlude import _core
+from postlude._errors import ArgumentError
+
+if TYPE_CHECKING:
+    from postlude._tracing.tracer import Tracer
+
+DTYPES = frozenset(
+    {"bool", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name that PyTorch and NumPy share, from either's dtype, a scalar type or that name."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    name = {"float": "float64", "int": "int64", "bool_": "bool"}.get(name, name)
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype {name} is not supported; cast to one of {', '.join(sorted(DTYPES))}")
+    return name
+
+
+class Framework(abc.ABC):
+    name: str
+    dtype_name = staticmethod(dtype_name)
+
+    @abc.abstractmethod
+    def describe(self, array: Any) -> tuple[Hashable, int]:
+        """All that a plan may depend on, and the address. Every call does this to every array."""
+
+    @abc.abstractmethod
+    def strides(self, array: Any) -> Sequence[int]:
+        """In elements."""
+
+    @abc.abstractmethod
+    def gpu(self, array: Any) -> int | None:
+        """The index of the array's GPU, or None on the host."""
+
+    @abc.abstractmethod
+    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
+        """A function that makes uninitialised arrays on the device of `like`."""
+
+    @abc.abstractmethod
+    def tracer(self) -> type["Tracer"]: ...
+
+    @abc.abstractmethod
+    def moved(self, array: Any, gpu: int | None) -> Any:
+        """A dense copy on a device, in this framework if it has arrays there and else in NumPy."""
+
+    @abc.abstractmethod
+    def check_type(self, kind: type) -> None:
+        """Refuses a subclass whose memory is not simply its elements."""
+
+    @abc.abstractmethod
+    def check(self, array: Any, name: str, written: bool) -> None:
+        """Refuses an array for something that its description says."""
+
+    def address(self, array: Any) -> int:
+        return self.describe(array)[1]
+
+    def is_addressable(self, array: Any) -> bool:
+        """Whether a pointer and strides in elements say everything. If not, the call goes through a copy."""
+        return True
+
+    def stream(self, gpu: int) -> int:
+        return 0
+
+    def context(self) -> Hashable:
+        """Global state that changes what a function computes."""
+        return None
+
+    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """`a` and `b` as matmul would take them."""
+        return a, b
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination[...] = source
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027
+        """Tells the framework that a kernel has changed an array."""
+
+    def buffer(self, name: str, array: Any) -> _core.Buffer:
+        return _core.Buffer(name, self.address(array), dtype_name(array.dtype), array.shape, self.strides(array))

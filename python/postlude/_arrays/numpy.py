@@ -1,0 +1,50 @@
+"""NumPy arrays, with ml_dtypes for bfloat16 and fp8."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework
+from postlude._errors import ArgumentError
+from postlude._tracing.numpy_array import NumPyTracer, numpy_dtype
+from postlude._tracing.tracer import Tracer
+
+
+class NumPy(Framework):
+    name = "NumPy"
+
+    def describe(self, array: Any) -> tuple[Hashable, int]:
+        address, read_only = array.__array_interface__["data"]
+        return (array.dtype, array.shape, array.strides, read_only, address & ALIGNMENT_MASK), address
+
+    def strides(self, array: Any) -> Sequence[int]:
+        return [stride // array.itemsize for stride in array.strides]
+
+    def gpu(self, array: Any) -> int | None:
+        return None
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
+        return functools.partial(np.empty, tuple(shape), numpy_dtype(dtype))
+
+    def tracer(self) -> type[Tracer]:
+        return NumPyTracer
+
+    def moved(self, array: Any, gpu: int | None) -> Any:
+        return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+    def check_type(self, kind: type) -> None:
+        if issubclass(kind, np.matrix) or kind.__module__.startswith("numpy.ma"):
+            raise ArgumentError(f"a {kind.__name__} has rules of its own; pass a plain array")
+
+    def check(self, array: Any, name: str, written: bool) -> None:
+        if written and not array.flags.writeable:
+            raise ArgumentError(f"{name} is read-only")
+
+    def is_addressable(self, array: Any) -> bool:
+        size = array.itemsize or 1
+        return bool(array.dtype.isnative and all(x % size == 0 for x in (self.address(array), *array.strides)))
+
+
+NUMPY = NumPy()

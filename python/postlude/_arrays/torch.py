@@ -1,0 +1,86 @@
+"""PyTorch tensors."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework
+from postlude._errors import ArgumentError, UnsupportedError
+from postlude._tracing.torch_dispatch import TorchTracer
+from postlude._tracing.tracer import Tracer
+
+_autocasting = torch._C._is_any_autocast_enabled
+
+
+class Torch(Framework):
+    name = "PyTorch"
+
+    def describe(self, array: Any) -> tuple[Hashable, int]:
+        try:
+            address = array.data_ptr()
+            layout = (array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg())
+        except RuntimeError as error:
+            raise ArgumentError(f"a {array.layout} tensor has no plain strides and data; pass a dense one") from error
+        return (layout, address & ALIGNMENT_MASK), address
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def strides(self, array: Any) -> Sequence[int]:
+        return tuple(array.stride())
+
+    def gpu(self, array: Any) -> int | None:
+        return int(array.device.index) if array.is_cuda else None
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
+        return functools.partial(torch.empty, tuple(shape), dtype=getattr(torch, dtype), device=like.device)
+
+    def tracer(self) -> type[Tracer]:
+        return TorchTracer
+
+    def moved(self, array: Any, gpu: int | None) -> Any:
+        return array.detach().resolve_neg().to("cpu" if gpu is None else f"cuda:{gpu}", copy=True).contiguous()
+
+    def check_type(self, kind: type) -> None:
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            raise ArgumentError(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
+
+    def check(self, array: Any, name: str, written: bool) -> None:
+        if array.device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"{name} is on {array.device}, and Postlude runs on cpu and cuda")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} requires a gradient, and gradients are not built yet; call under torch.no_grad(), or detach it"
+            )
+
+    def is_addressable(self, array: Any) -> bool:
+        return not array.is_neg() and array.data_ptr() % array.element_size() == 0
+
+    def stream(self, gpu: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(gpu)
+
+    def context(self) -> Hashable:
+        autocast = _autocasting() and tuple(_autocast_dtype(device) for device in ("cpu", "cuda"))
+        return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+
+    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
+        if not _autocasting() or not isinstance(b, torch.Tensor) or (dtype := _autocast_dtype(a.device.type)) is None:
+            return a, b
+        a, b = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (a, b))
+        return a, b
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination.copy_(source)
+
+    def mark_written(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+TORCH = Torch()

@@ -1,0 +1,59 @@
+"""The closure variables and globals that a function reads, so that rebinding one retraces it."""
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from postlude._arguments import constant_key
+from postlude._tracing.location import is_library_file
+
+
+class Captures:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._cells: list[types.CellType] = []
+        self._globals: list[tuple[dict[str, Any], str]] = []
+        self._seen: set[Callable[..., Any]] = set()
+        self._visit(function)
+
+    def values(self) -> list[Any]:
+        return [*map(_contents, self._cells), *(scope.get(name) for scope, name in self._globals)]
+
+    def key(self) -> Hashable:
+        return tuple(map(constant_key, self.values())) if self._cells or self._globals else None
+
+    def _visit(self, function: Any) -> None:
+        """Follows the user's own helper functions too."""
+        if isinstance(function, functools.partial | types.MethodType):
+            self._visit(function.func if isinstance(function, functools.partial) else function.__func__)
+        if not isinstance(function, types.FunctionType) or function in self._seen:
+            return
+        self._seen.add(function)
+        self._visit(getattr(function, "__wrapped__", None))
+        if is_library_file(function.__code__.co_filename):
+            return
+        for cell in function.__closure__ or ():
+            if not isinstance(_contents(cell), types.ModuleType):
+                self._cells.append(cell)
+                self._visit(_contents(cell))
+        scope = function.__globals__
+        for name in dict.fromkeys(_globals_read(function.__code__)):
+            is_builtin = name not in scope and name in function.__builtins__
+            if not is_builtin and not isinstance(scope.get(name), types.ModuleType):
+                self._globals.append((scope, name))
+                self._visit(scope.get(name))
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not bound yet
+        return None
+
+
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _globals_read(constant)

@@ -1,0 +1,12 @@
+"""The error classes, which the C++ library raises too."""
+
+from postlude._core import ArgumentError, Error, TargetError, UnsupportedError
+
+__all__ = ["ArgumentError", "Error", "TargetError", "UnsupportedError"]
+
+Error.__doc__ = "The base of every error that a caller can cause."
+UnsupportedError.__doc__ = "The function does something that Postlude cannot compile."
+ArgumentError.__doc__ = "A call's arguments are wrong."
+TargetError.__doc__ = "A compiler, driver or device is missing or has failed."
+for _error in (Error, UnsupportedError, ArgumentError, TargetError):
+    _error.__module__ = "postlude"

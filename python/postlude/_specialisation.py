@@ -1,0 +1,65 @@
+"""An epilogue traced for one signature, and the kernels that run it."""
+
+import functools
+import importlib.util
+import pathlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from postlude import _core
+from postlude._arrays import Framework
+from postlude._tracing.trace import Traced
+
+
+@functools.cache
+def find_nvrtc() -> None:
+    """Tells the library where pip puts NVRTC."""
+    spec = importlib.util.find_spec("nvidia")
+    roots = spec.submodule_search_locations or () if spec else ()
+    _core.set_nvrtc_folders([str(pathlib.Path(root, name, "lib")) for root in roots for name in ("cu13", "cuda_nvrtc")])
+
+
+class Specialisation:
+    def __init__(self, framework: Framework, like: Any, traced: Traced, request: _core.Request, has_out: bool) -> None:
+        self.request = request
+        self.pack = traced.pack
+        self._framework = framework
+        self._gpu = framework.gpu(like)
+        self._constants = traced.constants  # kept alive here
+        self._constant_words = [framework.address(constant) for constant in traced.constants]
+        self._allocators = [] if has_out else [framework.allocator(s, d, like) for d, s in traced.graph.results]
+        self._like = framework.allocator((0,), "uint8", like)
+        self._compiled: dict[tuple[tuple[int, int], ...], tuple[_core.Compiled, Any]] = {}
+
+    def complete(self, words: list[Any], outputs: int) -> None:
+        """Puts the trace's own arrays between the arguments' words and those of the outputs."""
+        words[len(words) - outputs : len(words) - outputs] = self._constant_words
+
+    def run(self, words: list[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        framework, gpu = self._framework, self._gpu
+        if self._constant_words:
+            self.complete(words, len(outputs))
+        aliases = tuple(self.request.find_aliases(words)) if outputs else ()
+        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases)
+        for output in outputs:
+            framework.mark_written(output)
+        if not outputs:
+            outputs = [allocate() for allocate in self._allocators]
+            words += map(framework.address, outputs)
+        workspace = allocate_workspace() if allocate_workspace else None
+        stream = 0 if gpu is None else framework.stream(gpu)
+        compiled.run(words, 0 if workspace is None else framework.address(workspace), stream)
+        return outputs
+
+    def _compile(self, aliases: tuple[tuple[int, int], ...]) -> tuple[_core.Compiled, Any]:
+        if self._gpu is not None:
+            find_nvrtc()
+        compiled = self.request.with_aliases(aliases).compile()
+        for message in _core.take_warnings():
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.
+        size = compiled.workspace_bytes if self._gpu is not None else 0
+        entry = compiled, self._framework.allocator((size,), "uint8", self._like()) if size else None
+        self._compiled[aliases] = entry
+        return entry

@@ -1,0 +1,128 @@
+"""Operations that PyTorch and NumPy both build from the table's, in the same way."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from postlude import _core
+from postlude._core import Value
+from postlude._errors import UnsupportedError
+from postlude._tracing.views import resolve_dim, take
+
+
+def op(name: str, *operands: Any) -> Value:
+    return _core.apply(name, operands)
+
+
+def is_floating(x: Value) -> bool:
+    return "float" in x.dtype
+
+
+def truth(x: Any) -> Value:
+    return (x if isinstance(x, Value) else Value(x)).relabel("bool")
+
+
+def is_infinite(x: Value) -> Value:
+    return op("abs", x).eq(math.inf) if is_floating(x) else _core.full(x.shape, False, "bool")
+
+
+def clamp(x: Value, low: Any = None, high: Any = None) -> Value:
+    x = x if low is None else op("maximum", x, low)
+    return x if high is None else op("minimum", x, high)
+
+
+def rounded(x: Value, decimals: int = 0) -> Value:
+    if decimals == 0 or (decimals > 0 and not is_floating(x)):
+        return op("round", x)
+    scale = 10.0 ** abs(decimals)
+    return (op("round", x * scale) / scale if decimals > 0 else op("round", x / scale) * scale).relabel(x.dtype)
+
+
+def unless_nan(name: str, x: Value, y: Value) -> Value:
+    """fmax and fmin."""
+    return _core.where(op("isnan", x), y, _core.where(op("isnan", y), x, op(name, x, y)))
+
+
+def log_add_exp(x: Value, y: Value) -> Value:
+    return _core.where(x.eq(y), x + math.log(2), op("maximum", x, y) + op("log1p", op("exp", -op("abs", x - y))))
+
+
+def all_dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    return list(range(len(x.shape))) if dims is None else [dims] if isinstance(dims, int) else list(dims)
+
+
+def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:
+    if order == 2:
+        return op("sqrt", _core.sum(x * x, dims, keepdim))
+    if order == 0:
+        return _core.sum(x.ne(0).relabel(x.dtype), dims, keepdim)
+    if math.isinf(order):
+        return (_core.amax if order > 0 else _core.amin)(op("abs", x), dims, keepdim)
+    return _core.sum(op("abs", x) ** order, dims, keepdim) ** (1 / order)
+
+
+def triangle(x: Value, diagonal: int, lower: bool) -> Value:
+    rows, columns = _core.reshape(_core.arange(x.shape[-2]), [x.shape[-2], 1]), _core.arange(x.shape[-1])
+    return _core.where(columns - rows <= diagonal if lower else columns - rows >= diagonal, x, Value(0).to(x.dtype))
+
+
+def roll(x: Value, shift: int, dim: int) -> Value:
+    extent = x.shape[resolve_dim(dim, len(x.shape))]
+    cut = -shift % max(extent, 1)
+    return _core.cat([take(x, dim, range(cut, extent)), take(x, dim, range(cut))], dim)
+
+
+def repeat(x: Value, counts: Sequence[int], each_element: bool = False) -> Value:
+    """Tiles `x` along each dimension, or with `each_element` repeats its elements in place."""
+    rank = max(len(x.shape), len(counts))
+    shape, counts = [1] * (rank - len(x.shape)) + x.shape, [1] * (rank - len(counts)) + list(counts)
+    x = _core.reshape(x, shape)
+    for dim, count in enumerate(counts):
+        if count != 1:
+            at = dim + each_element
+            x = _core.expand(_core.reshape(x, [*shape[:at], 1, *shape[at:]]), [*shape[:at], count, *shape[at:]])
+            shape[dim] *= count
+            x = _core.reshape(x, shape)
+    return x
+
+
+def from_end(indices: Value, extent: int) -> Value:
+    """Python's negative indices."""
+    if "int" not in indices.dtype:
+        raise UnsupportedError("indexing by a mask gives a shape that depends on the data; use where")
+    indices = indices.relabel("int64")
+    return _core.where(indices < 0, indices + extent, indices)
+
+
+def index(x: Value, indices: Sequence[Value | None]) -> Value:
+    """`x[indices]`, where None stands for a whole dimension."""
+    given = {dim: from_end(item, x.shape[dim]) for dim, item in enumerate(indices) if item is not None}
+    (first, position), *others = given.items()
+    if not others:
+        return _core.index_select(x, first, position)
+    rows = x.shape[0]
+    if len(others) == 1 and first == 0 and len(x.shape) == 2 and _is_iota(indices[0], rows) and given[1].shape == [rows]:
+        return _core.reshape(_core.gather(x, 1, _core.reshape(given[1], [rows, 1])), [rows])
+
+    # Several indices are one, into their dimensions flattened together.
+    for dim, item in others:
+        inside = (position >= 0) & (item >= 0) & (item < x.shape[dim])
+        position = _core.where(inside, position * x.shape[dim] + item, -1)
+    rest = [dim for dim in range(len(x.shape)) if dim not in given]
+    at = first if max(given) - first == len(others) else 0
+    kept = [x.shape[dim] for dim in rest]
+    moved = _core.permute(x, [*rest[:at], *given, *rest[at:]])
+    flat = _core.reshape(moved, [*kept[:at], math.prod(x.shape[dim] for dim in given), *kept[at:]])
+    return _core.index_select(flat, at, position)
+
+
+def _is_iota(x: Value | None, count: int) -> bool:
+    return x is not None and x.is_iota and x.shape == [count]
+
+
+def masked_assignment(x: Value, mask: Value, value: Value) -> Value:
+    """`x[mask] = value`, for one value."""
+    if mask.dtype != "bool" or math.prod(value.shape) != 1:
+        raise UnsupportedError("assigning through indices is not supported, but for `x[mask] = number`; use where")
+    mask = _core.reshape(mask, mask.shape + [1] * (len(x.shape) - len(mask.shape)))
+    return _core.where(mask, _core.reshape(value, []).to(x.dtype), x)

@@ -1,0 +1,246 @@
+"""NumPy's functions as graph values, by name."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from postlude import _core
+from postlude._arrays.framework import dtype_name
+from postlude._core import Value, where
+from postlude._errors import ArgumentError, UnsupportedError
+from postlude._tracing import composites
+from postlude._tracing.composites import all_dims, op, truth
+from postlude._tracing.views import View, resolve_dim
+
+_RENAMED = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "negative": "neg",
+    "absolute": "abs",
+    "fabs": "abs",
+    "power": "pow",
+    "float_power": "pow",
+    "rint": "round",
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "expit": "sigmoid",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+
+# Each takes its operands in their common dtype.
+UFUNCS: dict[str, Callable[..., Value]] = {
+    **{name: functools.partial(op, name) for name in _core.operation_names()},
+    **{name: functools.partial(op, ours) for name, ours in _RENAMED.items()},
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "square": lambda x: x * x,
+    "sign": lambda x: where(op("isnan", x), x, op("sign", x)),
+    "reciprocal": lambda x: op("reciprocal", x) if composites.is_floating(x) else op("trunc_divide", 1, x),
+    "invert": lambda x: ~x,
+    "logical_not": lambda x: ~truth(x),
+    "logical_and": lambda x, y: truth(x) & truth(y),
+    "logical_or": lambda x, y: truth(x) | truth(y),
+    "logical_xor": lambda x, y: truth(x) ^ truth(y),
+    "isinf": composites.is_infinite,
+    "isfinite": lambda x: ~(composites.is_infinite(x) | op("isnan", x)),
+    "fmax": functools.partial(composites.unless_nan, "maximum"),
+    "fmin": functools.partial(composites.unless_nan, "minimum"),
+    "logaddexp": composites.log_add_exp,
+    "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, where(op("isnan", x), x, x > 0)),
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    "logit": lambda x: op("log", x / (1 - x)),
+    "log_expit": lambda x: -op("softplus", -x),
+    "ndtr": lambda x: 0.5 * op("erfc", x * -math.sqrt(0.5)),
+}
+
+UFUNC_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_or": "any",
+    "logical_and": "all",
+}
+
+
+def _along(reduce: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda x, axis, keepdims: reduce(x, all_dims(x, axis), keepdims)
+
+
+def _variance(x: Value, axis: Any, keepdims: bool, ddof: float = 0, correction: float | None = None) -> Value:
+    return _core.var(x, all_dims(x, axis), keepdims, ddof if correction is None else correction)
+
+
+def _norm(x: Value, axis: Any, keepdims: bool, ord: Any = None) -> Value:
+    dims = all_dims(x, axis)
+    if len(dims) > 1 and ord not in (None, "fro"):
+        raise UnsupportedError(f"a matrix norm of order {ord} is not supported")
+    return composites.norm(x, 2 if ord in (None, "fro") else ord, dims, keepdims)
+
+
+_SUMMING = ("axis", "dtype", "out", "keepdims", "initial", "where")
+_CHOOSING = ("axis", "out", "keepdims", "initial", "where")
+_SPREAD = ("axis", "dtype", "out", "ddof", "keepdims")
+
+# The order of each one's further parameters, and the reduction.
+REDUCTIONS: dict[str, tuple[tuple[str, ...], Callable[..., Value]]] = {
+    **{name: (_SUMMING, _along(getattr(_core, name))) for name in ("sum", "prod", "mean")},
+    **{name: (_CHOOSING, _along(getattr(_core, name))) for name in ("amax", "amin", "argmax", "argmin", "any", "all")},
+    "max": (_CHOOSING, _along(_core.amax)),
+    "min": (_CHOOSING, _along(_core.amin)),
+    "var": (_SPREAD, _variance),
+    "std": (_SPREAD, lambda *args, **options: op("sqrt", _variance(*args, **options))),
+    "norm": (("ord", "axis", "keepdims"), _norm),
+    "vector_norm": ((), lambda x, axis, keepdims, ord=2: composites.norm(x, ord, all_dims(x, axis), keepdims)),
+}
+
+
+def _integers(x: Any) -> list[int]:
+    return [int(item) for item in x] if isinstance(x, Sequence | np.ndarray) else [int(x)]
+
+
+def _reshape(x: View, shape: Any, order: str = "C") -> View:
+    if order != "C":
+        raise UnsupportedError(f"reshaping in order {order!r} is not supported; transpose instead")
+    return x.reshape(_integers(shape))
+
+
+def _move_axes(x: View, source: Any, destination: Any) -> View:
+    rank = len(x.shape)
+    moved = {resolve_dim(to, rank): resolve_dim(at, rank) for at, to in zip(_integers(source), _integers(destination), strict=True)}
+    rest = (dim for dim in range(rank) if dim not in moved.values())
+    return x.permute([moved[dim] if dim in moved else next(rest) for dim in range(rank)])
+
+
+def _expand_dims(x: View, axis: Any) -> View:
+    axes = _integers(axis)
+    return functools.reduce(View.unsqueeze, sorted(resolve_dim(dim, len(x.shape) + len(axes)) for dim in axes), x)
+
+
+def _array_split(x: View, indices_or_sections: Any, axis: int = 0) -> list[View]:
+    cuts = indices_or_sections
+    if not isinstance(cuts, Sequence | np.ndarray):
+        each, longer = divmod(x.shape[resolve_dim(axis, len(x.shape))], cuts)
+        cuts = [i * each + min(i, longer) for i in range(1, cuts)]
+    return [x.slice(axis, slice(*bounds)) for bounds in itertools.pairwise([0, *_integers(cuts), None])]
+
+
+def _split(x: View, indices_or_sections: Any, axis: int = 0) -> list[View]:
+    pieces = _array_split(x, indices_or_sections, axis)
+    if isinstance(indices_or_sections, int) and pieces[0].shape != pieces[-1].shape:
+        raise ArgumentError(f"cannot split axis {axis} of {x.shape} into {indices_or_sections} equal pieces")
+    return pieces
+
+
+def _flip(x: View, axis: Any = None) -> View:
+    dims = range(len(x.shape)) if axis is None else _integers(axis)
+    return functools.reduce(lambda view, dim: view.slice(dim, slice(None, None, -1)), dims, x)
+
+
+VIEWS: dict[str, Callable[..., View | list[View]]] = {
+    "reshape": _reshape,
+    "ravel": lambda x, order="C": _reshape(x, -1, order),
+    "transpose": lambda x, axes=None: x.permute(range(len(x.shape))[::-1] if axes is None else _integers(axes)),
+    "matrix_transpose": lambda x: x.transpose(-1, -2),
+    "swapaxes": lambda x, axis1, axis2: x.transpose(axis1, axis2),
+    "moveaxis": _move_axes,
+    "squeeze": lambda x, axis=None: x.squeeze(None if axis is None else _integers(axis)),
+    "expand_dims": _expand_dims,
+    "broadcast_to": lambda x, shape: x.expand(_integers(shape)),
+    "split": _split,
+    "array_split": _array_split,
+    "hsplit": lambda x, sections: _split(x, sections, min(len(x.shape) - 1, 1)),
+    "vsplit": _split,
+    "flip": _flip,
+}
+
+
+def _flat_unless(x: Value, axis: int | None) -> tuple[Value, int]:
+    return (_core.reshape(x, [-1]), 0) if axis is None else (x, resolve_dim(axis, len(x.shape)))
+
+
+def _clip(tracer: Any, x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
+    bounds = [a_min if min is None else min, a_max if max is None else max]
+    value, *given = tracer.common(x, *(bound for bound in bounds if bound is not None))
+    return composites.clamp(value, *(None if bound is None else given.pop(0) for bound in bounds))
+
+
+def _concatenate(tracer: Any, arrays: Sequence[Any], axis: int | None = 0) -> Value:
+    return _core.cat([_flat_unless(x, axis)[0] for x in tracer.common(*arrays)], axis or 0)
+
+
+def _take(tracer: Any, x: Any, indices: Any, axis: int | None = None) -> Value:
+    value, dim = _flat_unless(tracer.value_of(x), axis)
+    return composites.index(value, [*[None] * dim, tracer.value_of(indices)])
+
+
+def _take_along_axis(tracer: Any, x: Any, indices: Any, axis: int | None = -1) -> Value:
+    value, dim = _flat_unless(tracer.value_of(x), axis)
+    chosen = composites.from_end(tracer.value_of(indices), value.shape[dim])
+    shape = [-1 if d == dim else max(pair) for d, pair in enumerate(zip(value.shape, chosen.shape, strict=True))]
+    return _core.gather(_core.expand(value, shape), dim, _core.expand(chosen, shape))
+
+
+def _repeat(tracer: Any, x: Any, repeats: int, axis: int | None = None) -> Value:
+    value, dim = _flat_unless(tracer.value_of(x), axis)
+    return composites.repeat(value, [int(repeats) if d == dim else 1 for d in range(len(value.shape))], True)
+
+
+def _roll(tracer: Any, x: Any, shift: int, axis: int | None = None) -> Value:
+    value, dim = _flat_unless(tracer.value_of(x), axis)
+    return _core.reshape(composites.roll(value, int(shift), dim), x.shape)
+
+
+def _full_like(tracer: Any, x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
+    name = dtype_name(x.dtype if dtype is None else np.dtype(dtype))
+    return _core.full(x.shape if shape is None else _integers(shape), tracer.value_of(fill_value), name)
+
+
+def _nan_to_num(tracer: Any, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+    value: Value = tracer.value_of(x)
+    if not composites.is_floating(value):
+        return value
+    largest = float(np.nextafter(x.dtype.type(math.inf), x.dtype.type(0)))
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return where(op("isnan", value), nan, where(value.eq(math.inf), high, where(value.eq(-math.inf), low, value)))
+
+
+def _filled_like(fill: float) -> Callable[..., Value]:
+    return lambda tracer, x, *args, **options: _full_like(tracer, x, fill, *args, **options)
+
+
+# Each takes the tracer, and then NumPy's own arguments.
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "where": lambda tracer, condition, x, y: where(tracer.value_of(condition), *tracer.common(x, y)),
+    "clip": _clip,
+    **dict.fromkeys(("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))),
+    "fix": lambda tracer, x: op("trunc", tracer.value_of(x)),
+    "nan_to_num": _nan_to_num,
+    "concatenate": _concatenate,
+    "hstack": lambda tracer, arrays: _concatenate(tracer, arrays, min(arrays[0].ndim - 1, 1)),
+    "vstack": lambda tracer, arrays: _concatenate(tracer, [x[None] if x.ndim == 1 else x for x in arrays]),
+    "stack": lambda tracer, arrays, axis=0: _core.stack(tracer.common(*arrays), axis),
+    "take": _take,
+    "take_along_axis": _take_along_axis,
+    "repeat": _repeat,
+    "tile": lambda tracer, x, reps: composites.repeat(tracer.value_of(x), _integers(reps)),
+    "roll": _roll,
+    "tril": lambda tracer, x, k=0: composites.triangle(tracer.value_of(x), k, True),
+    "triu": lambda tracer, x, k=0: composites.triangle(tracer.value_of(x), k, False),
+    "full_like": _full_like,
+    "zeros_like": _filled_like(0),
+    "empty_like": _filled_like(0),
+    "ones_like": _filled_like(1),
+}

@@ -1,0 +1,106 @@
+"""Traces a function for one call's arguments."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from postlude import _core
+from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
+from postlude._arrays import Framework
+from postlude._errors import Error, UnsupportedError
+from postlude._tracing.location import located
+from postlude._tracing.number import NeedsConstants, Number
+from postlude._tracing.tracer import captured_array
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    graph: _core.Graph
+    buffers: list[_core.Buffer]  # a, b, the arguments, then the constants
+    constants: list[Any]  # arrays that the function made from numbers alone
+    pack: Callable[[Sequence[Any]], Any]  # gives results the structure that the function gave them
+
+
+def trace(
+    function: Callable[..., Any],
+    framework: Framework,
+    parameters: Parameters,
+    leaves: Sequence[Leaf],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    captures_arrays: bool,
+) -> Traced:
+    """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be."""
+    a, b, *arguments = leaves
+    buffers = [framework.buffer("a", a.value), framework.buffer("b", b.value)]
+    constants: list[Any] = []
+
+    def add_argument(buffer: _core.Buffer) -> _core.Value:
+        buffers.append(buffer)
+        return recording.argument(len(buffers) - 3, buffer)
+
+    def embed(array: Any) -> _core.Value:
+        if captures_arrays and framework.name != "PyTorch":  # NumPy cannot say what an array was made from
+            raise captured_array()
+        constants.append(framework.moved(array, framework.gpu(a.value)))
+        return add_argument(framework.buffer(f"constant {len(constants)}", constants[-1]))
+
+    def stand_in(leaf: Leaf) -> Any:
+        name = parameters.name(leaf.slot)
+        if leaf.is_array:
+            return tracer.wrap(add_argument(framework.buffer(name, leaf.value)))
+        is_real = "float" in leaf.dtype if leaf.dtype else isinstance(leaf.value, float)
+        value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
+        if leaf.dtype:
+            return tracer.wrap(value.relabel(leaf.dtype))
+        return Number(value, float(leaf.value) if is_real else int(leaf.value), frozenset([leaf.slot]), tracer.wrap)
+
+    def replace(slot: Slot, value: Any) -> Any:
+        if isinstance(value, Missing):
+            return tracer.wrap(recording.missing(value.dtype, value.default))
+        return stand_ins.get(slot, value)
+
+    def run() -> tuple[list[_core.Value], Callable[[Iterator[Any]], Any]]:
+        traced_args = [substituted(slot, value, replace) for slot, value in enumerate(args)]
+        traced_kwargs = {slot: substituted(slot, value, replace) for slot, value in kwargs.items()}
+        with tracer.running():
+            returned = function(accumulator, *traced_args, **traced_kwargs)
+        results: list[_core.Value] = []
+        return results, _flatten(returned, tracer.unwrap, results)
+
+    tracer = framework.tracer()(a.value, embed)
+    recording = _core.Trace(tracer.default_float)
+    try:
+        accumulator = tracer.wrap(recording.accumulator(*buffers))
+        stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
+        try:
+            results, rebuild = run()
+        except Exception as error:
+            # Something that takes only a true number has met a stand-in. If not, the same error comes again.
+            if numbers := [leaf.slot for leaf in arguments if not leaf.is_array]:
+                raise NeedsConstants(numbers) from None
+            if isinstance(error, Error):
+                raise located(error) from None
+            raise
+        tracer.check_temporaries()
+        pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
+        return Traced(recording.finish(results), buffers, constants, pack)
+    finally:
+        recording.close()
+
+
+def _flatten(
+    returned: Any, unwrap: Callable[[Any], _core.Value | None], results: list[_core.Value]
+) -> Callable[[Iterator[Any]], Any]:
+    """Appends the arrays in `returned` to `results`, and returns a function that builds its like from others."""
+    if isinstance(returned, tuple | list):
+        parts = [_flatten(item, unwrap, results) for item in returned]
+        kind = type(returned)
+        build = getattr(kind, "_make", kind)
+        return lambda outputs: build([part(outputs) for part in parts])
+    value = unwrap(returned)
+    if value is None:
+        raise UnsupportedError(f"an epilogue returns a tensor or a tuple of them, not {returned.__class__.__name__}")
+    results.append(value)
+    return next

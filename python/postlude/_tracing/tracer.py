@@ -1,0 +1,41 @@
+"""What tracing needs from each framework, and what it offers them."""
+
+import abc
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from postlude._core import Value
+from postlude._errors import UnsupportedError
+
+
+def captured_array() -> UnsupportedError:
+    return UnsupportedError("the function uses a tensor that it captured; pass that tensor as an argument")
+
+
+def needs_data(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} needs a tensor's values, which do not exist until the kernel runs; use where")
+
+
+class Tracer(abc.ABC):
+    """One run of a function. `embed` turns an array that the function itself made into a value."""
+
+    default_float = "float64"
+
+    def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
+        self.like = like
+        self.embed = embed
+
+    @abc.abstractmethod
+    def wrap(self, value: Value) -> Any:
+        """A stand-in for an array."""
+
+    @abc.abstractmethod
+    def unwrap(self, result: Any) -> Value | None:
+        """None if `result` is not an array."""
+
+    @abc.abstractmethod
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def check_temporaries(self) -> None:  # noqa: B027
+        """Once the function has returned, refuses any embedded array that turns out to be captured."""

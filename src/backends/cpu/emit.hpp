@@ -1,0 +1,40 @@
+#pragma once
+
+#include "backends/common/printer.hpp"
+#include "backends/cpu/blocking.hpp"
+
+namespace postlude::backends::cpu {
+
+/// Hands out a thread's scratch memory.
+class Scratch {
+ public:
+  /// Returns the offset of `bytes` more.
+  int64_t take(int64_t bytes) {
+    const int64_t offset = used_;
+    used_ += round_up(bytes, kCacheLine);
+    return offset;
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  static constexpr int64_t kCacheLine = 64;
+  int64_t used_ = kCacheLine;  // the first line says which block of B is packed
+};
+
+/// The settings that every CPU source begins with.
+Code begin_source(DType real, int lanes);
+
+/// Puts the math, the parameters and `body` together.
+std::string finish_source(Code source, const plan::ParameterBlock& parameters, const Code& body);
+
+/// Spells an iota or a load for the `count` lanes that run along `lane_axis`, or for one point if there is none.
+std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
+void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
+
+/// Prints the function `epilogue`, which runs a product stage's program on a strip of sums.
+void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch);
+
+plan::Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor, const plan::Switches& switches);
+plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor);
+
+}  // namespace postlude::backends::cpu

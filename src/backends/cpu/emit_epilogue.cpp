@@ -1,0 +1,128 @@
+#include <limits>
+
+#include "backends/cpu/emit.hpp"
+#include "plan/sweeps.hpp"
+
+namespace postlude::backends::cpu {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+// Each run of this many columns is summed apart and then added in, so that a long row loses little to rounding.
+constexpr int kRunColumns = 512;
+
+// Resident values are arrays of whole vectors in scratch memory. One that is the same in every column holds its
+// value in every lane.
+class EpilogueEmitter {
+ public:
+  EpilogueEmitter(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch)
+      : code_(code), printer_(printer), program_(printer.program()), blocking_(blocking), scratch_(scratch) {}
+
+  void emit() {
+    code_.open("static void epilogue(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
+    code_.line("// Copies, so that the compiler knows that no store changes them.");
+    code_.line("const Tile tile = static_cast<const Tile&>(task);");
+    code_.line("const Parameters p = *tile.parameters;");
+    code_.line("const i64 vectors = tile.width / kLanes;");
+    for (const plan::Sweep& sweep : plan::schedule_sweeps(program_, std::numeric_limits<int>::max())) emit_sweep(sweep);
+    code_.close();
+  }
+
+ private:
+  bool varies(ValueId id, Axis axis) const { return program_.variance(id).contains(axis); }
+
+  std::string element(ValueId id) const {
+    std::string index = varies(id, kRow) ? "r" : "0";
+    if (varies(id, kGroup)) index = fill_in("($ * tile.groups + g)", index);
+    if (varies(id, kColumn)) index = fill_in("$ * vectors + u64(c) / kLanes", index);
+    return fill_in("resident$[$]", id, index);
+  }
+
+  void for_each_element(ValueId id, const std::string& statement) {
+    code_.line("for (i64 i = 0; i < $ * $ * $; ++i) $", varies(id, kRow) ? "rows" : "1", varies(id, kGroup) ? "tile.groups" : "1",
+               varies(id, kColumn) ? "vectors" : "1", statement);
+  }
+
+  void allocate(ValueId id) {
+    const int64_t vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) * (varies(id, kGroup) ? blocking_.groups : 1) *
+                            (varies(id, kColumn) ? blocking_.width / blocking_.lanes : 1);
+    const DType lane = program_[id].type == DType::Bool ? blocking_.real : program_[id].type;
+    const int64_t offset = scratch_.take(vectors * blocking_.lanes * bytes_of(lane));
+    code_.line("auto* const resident$ = reinterpret_cast<$*>(tile.scratch + $);", id, printer_.type(id),
+               printer_.parameters().add_integer(text_of("resident", id), offset));
+  }
+
+  void read_inputs(const plan::Sweep& sweep, bool along_columns) {
+    for (const ValueId id : sweep.inputs) {
+      if (varies(id, kColumn) == along_columns) code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
+    }
+  }
+
+  void emit_point(const plan::Sweep& sweep) {
+    const std::optional<Axis> lane_axis = sweep.domain.contains(kColumn) ? std::optional(kColumn) : std::nullopt;
+    const auto access = [&](ValueId id) {
+      if (program_[id].opcode != Opcode::Accumulator) return access_lanes(printer_, id, lane_axis);
+      return fill_in("load<Sum>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width + c)", program_[id].index.constant);
+    };
+    for (const ValueId id : sweep.values) printer_.define(code_, id, access);
+    for (const ValueId id : sweep.kept) code_.line("$ = $;", element(id), Printer::name(id));
+    for (const ValueId id : sweep.reductions) {
+      const std::string term = Printer::name(program_[id].operands[0]);
+      const bool in_lanes = program_[id].over.contains(kColumn);
+      const std::string total = in_lanes ? text_of("run", id) : element(id);
+      code_.line("$ = $;", total, printer_.combine(id, total, in_lanes ? fill_in("masked($, count, $)", term, printer_.identity(id)) : term));
+    }
+    for (const Store& store : sweep.stores) store_lanes(code_, printer_, store, lane_axis);
+  }
+
+  void emit_columns(const plan::Sweep& sweep, const std::vector<ValueId>& in_lanes) {
+    code_.open("for (i64 first = 0; first < tile.columns; first += $)", kRunColumns);
+    for (const ValueId id : in_lanes) code_.line("$ run$ = $;", printer_.type(id), id, printer_.identity(id));
+    code_.open("for_each_vector(first, least(first + $, tile.columns), [&](i64 c, int count) ALWAYS_INLINE", kRunColumns);
+    code_.line("const i64 column = tile.column + c;");
+    read_inputs(sweep, true);
+    emit_point(sweep);
+    code_.close(");");
+    for (const ValueId id : in_lanes) code_.line("$ = $;", element(id), printer_.combine(id, element(id), text_of("run", id)));
+    code_.close();
+  }
+
+  void emit_sweep(const plan::Sweep& sweep) {
+    std::vector<ValueId> in_lanes;
+    for (const ValueId id : sweep.kept) allocate(id);
+    for (const ValueId id : sweep.reductions) {
+      allocate(id);
+      for_each_element(id, fill_in("resident$[i] = $;", id, printer_.identity(id)));
+      if (program_[id].over.contains(kColumn)) in_lanes.push_back(id);
+    }
+    code_.open("for (i64 r = 0; r < $; ++r)", sweep.domain.contains(kRow) ? "rows" : "1");
+    code_.open("for (i64 g = 0; g < $; ++g)", sweep.domain.contains(kGroup) ? "tile.groups" : "1");
+    code_.line("const i64 row = tile.row + first_row + r, group = tile.group + g;");
+    read_inputs(sweep, false);
+    if (sweep.domain.contains(kColumn)) {
+      emit_columns(sweep, in_lanes);
+    } else {
+      emit_point(sweep);
+    }
+    code_.close();
+    code_.close();
+    for (const ValueId id : in_lanes) {
+      for_each_element(id, fill_in("resident$[i] = across_lanes(resident$[i], [](auto x, auto y) { return $; });", id, id, printer_.combine(id, "x", "y")));
+    }
+  }
+
+  Code& code_;
+  Printer& printer_;
+  const Program& program_;
+  const Blocking& blocking_;
+  Scratch& scratch_;
+};
+
+}  // namespace
+
+void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch) {
+  EpilogueEmitter(code, printer, blocking, scratch).emit();
+}
+
+}  // namespace postlude::backends::cpu

@@ -1,0 +1,60 @@
+#include <numeric>
+
+#include "backends/cpu/emit.hpp"
+
+namespace postlude::backends::cpu {
+namespace {
+
+using namespace ir;
+
+// Roughly how many elements make a task worth handing to a thread.
+constexpr int64_t kTaskElements = 1 << 14;
+
+}  // namespace
+
+// Lanes run along the innermost axis. An item is one vector of points, and a task is a run of items.
+plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor) {
+  const Program& program = stage.program;
+  const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
+  const std::optional<Axis> lane_axis = stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
+  const int64_t line = lane_axis ? program.extents[*lane_axis] : 1;
+  const int64_t items = stage.point_count() / line * ceil_div(line, lanes);
+  int64_t terms = 1;
+  for (Axis axis = stage.rank; axis < length(program.extents); ++axis) terms = std::max(terms, program.extents[axis]);
+  const int64_t items_per_task = ceil_div(kTaskElements, terms * lanes);
+
+  plan::Launch launch;
+  Printer printer(program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
+  Code body;
+  body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char*, void*)");
+  body.line("const Parameters p = *parameters;");
+  body.line("const i64 line = $, vectors = rounded_up(line, kLanes) / kLanes;", lane_axis ? printer.extent(*lane_axis) : "1");
+  const std::string each = launch.parameters.add_integer("items_per_task", items_per_task);
+  body.open("for (i64 item = task * $, end = least(item + $, $); item < end;)", each, each, launch.parameters.add_integer("items", items));
+  std::vector<Axis> outer(std::max(stage.rank - 1, 0));
+  std::iota(outer.begin(), outer.end(), 0);
+  printer.decompose(body, "i64", "item / vectors", outer);
+  body.open("for (i64 first = item % vectors * kLanes; first < line && item < end; first += kLanes, ++item)");
+  if (lane_axis) body.line("const i64 $ = first, count = least(kLanes, line - first);", printer.coordinate(*lane_axis));
+  print_point(
+      body, printer, stage, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
+      [&](ValueId id, const std::function<void()>& print_term) {
+        body.line("$ $ = $;", printer.type(id), Printer::name(id), printer.identity(id));
+        const int depth = body.depth();
+        for (const Axis axis : program[id].over) {
+          const std::string& counter = printer.coordinate(axis);
+          body.open("for (i64 $ = 0; $ < $; ++$)", counter, counter, printer.extent(axis), counter);
+        }
+        print_term();
+        body.close_to(depth);
+      });
+  for (const Store& store : program.stores) store_lanes(body, printer, store, lane_axis);
+  body.close_to(0);
+
+  launch.source = finish_source(begin_source(DType::Float32, lanes), launch.parameters, body);
+  launch.blocks = ceil_div(items, items_per_task);
+  launch.local_bytes = Scratch().used();
+  return launch;
+}
+
+}  // namespace postlude::backends::cpu

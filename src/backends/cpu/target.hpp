@@ -1,0 +1,18 @@
+#pragma once
+
+#include "plan/target.hpp"
+
+namespace postlude::backends::cpu {
+
+struct Processor {
+  int vector_bytes;
+  int vector_registers;
+  int64_t l2_bytes;
+  int threads;
+};
+
+/// Each launch's source exports `run(const Parameters*, i64 task, char* scratch, Mainloop)`, and its library
+/// `mainloop`. The first word of a thread's scratch must be zero before its first task of a launch.
+std::unique_ptr<plan::Target> make_target(const Processor& processor, const plan::Switches& switches);
+
+}  // namespace postlude::backends::cpu

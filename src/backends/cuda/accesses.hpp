@@ -1,0 +1,41 @@
+#pragma once
+
+#include "backends/cuda/intrinsics.hpp"
+#include "backends/cuda/tiling.hpp"
+#include "plan/sweeps.hpp"
+
+namespace postlude::backends::cuda {
+
+/// How patches of one argument or result move.
+struct Stream {
+  plan::Window window;
+  Intrinsic intrinsic;
+  int offset = 0;  // within a staging slot
+
+  bool is_staged() const { return intrinsic != Intrinsic::Pairs && intrinsic != Intrinsic::Elements; }
+  int patch_bytes(const Tiling& tiling) const { return kPatchRows * tiling.strip() * static_cast<int>(window.element_bytes()); }
+};
+
+/// The streams of one sweep over rows and columns. Other sweeps have none, and go element by element.
+struct SweepStreams {
+  std::map<ir::ValueId, Stream> loads;
+  std::vector<Stream> stores;  // one for each of the sweep's
+};
+
+/// How a product stage's epilogue reaches memory.
+struct Accesses {
+  std::vector<SweepStreams> streams;          // one for each sweep
+  std::map<ir::ValueId, Stream> row_vectors;  // loads that vary along columns only, fetched before the mainloop
+  std::set<ir::ValueId> early_loads;          // loads that do not vary along columns, fetched before it too
+  int slot_bytes = 0;
+};
+
+inline bool is_patch_sweep(const plan::Sweep& sweep) {
+  return sweep.domain.contains(lowering::kRow) && sweep.domain.contains(lowering::kColumn);
+}
+
+/// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
+Accesses plan_accesses(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const std::vector<plan::Sweep>& sweeps,
+                       const Tiling& tiling, int slot_budget, const Settings& settings);
+
+}  // namespace postlude::backends::cuda

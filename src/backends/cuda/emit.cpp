@@ -1,0 +1,35 @@
+#include "backends/cuda/emit.hpp"
+
+namespace postlude::backends::cuda {
+
+using namespace ir;
+
+void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const plan::ParameterBlock& parameters, const Code& body) {
+  const bool fast = !settings.precise && bytes_of(lowering.product.operand_dtype) <= 2;
+  source.include(fast ? "backends/cuda/kernel/fast_math.cuh" : "backends/cuda/kernel/math.cuh");
+  source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel\n", operation_templates(), parameters.declaration(), body.text());
+}
+
+std::string address_of(Printer& printer, ValueId load, const Axes& except) {
+  const Instruction& instruction = printer.program()[load];
+  std::string address = printer.address(instruction.buffer, instruction.index, except);
+  for (const ValueId offset : instruction.operands) address += " + " + Printer::name(offset);
+  return address;
+}
+
+std::string access_element(Printer& printer, ValueId id) {
+  const Instruction& instruction = printer.program()[id];
+  if (instruction.opcode == Opcode::Iota) return printer.position(instruction.index);
+  return fill_in("load<$>($)", printer.stored_type(instruction.buffer), address_of(printer, id));
+}
+
+std::string corner_of(const Printer& printer, const plan::Window& window, int columns_further) {
+  const auto coordinate = [&](const plan::Window::Dimension& dimension) -> std::string {
+    if (dimension.axis == plan::kDepth) return "k";
+    const bool moved = dimension.axis == lowering::kColumn && columns_further > 0;
+    return moved ? fill_in("column + $", columns_further) : printer.coordinate(dimension.axis);
+  };
+  return "{" + join(window.dimensions, ", ", coordinate) + "}";
+}
+
+}  // namespace postlude::backends::cuda

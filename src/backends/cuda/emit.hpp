@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backends/common/printer.hpp"
+#include "backends/cuda/schedule.hpp"
+
+namespace postlude::backends::cuda {
+
+/// Appends the math, the parameters and `body` to `source`. Narrow operands allow the cheaper forms of math.
+void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const plan::ParameterBlock& parameters, const Code& body);
+
+/// Spells an iota, or a load of one element.
+std::string access_element(Printer& printer, ir::ValueId id);
+
+/// The address of a load's element.
+std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& except = {});
+
+/// A window's corner as TMA takes it, from the variables that hold each axis.
+std::string corner_of(const Printer& printer, const plan::Window& window, int columns_further = 0);
+
+/// Prints `struct Epilogue`, which both mainloops call.
+void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule);
+
+plan::Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
+plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Settings& settings);
+
+}  // namespace postlude::backends::cuda

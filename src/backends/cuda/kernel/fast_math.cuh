@@ -1,0 +1,39 @@
+#pragma once
+
+// Cheaper float32 forms on the special-function unit, for products of narrow operands. Each is within about 1e-6,
+// relative to its result. tanh.approx is not among them: 1 + tanh(x) would lose an activation's whole negative tail.
+
+#include "backends/cuda/kernel/math.cuh"
+
+namespace kernel {
+
+constexpr f32 kLog2E = 1.442695041F;
+
+FN f32 quick_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FN f32 quick_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FN f32 div(f32 x, f32 y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+FN f32 exp(f32 x) { return quick_exp2(x * kLog2E); }
+FN f32 sigmoid(f32 x) { return quick_reciprocal(1 + quick_exp2(x * -kLog2E)); }
+FN f32 silu(f32 x) { return x * sigmoid(x); }
+FN f32 gelu_tanh(f32 x) { return x * quick_reciprocal(1 + quick_exp2(x * (-1.59576912F * kLog2E - 0.0713548163F * kLog2E * (x * x)))); }
+
+// The normal distribution's lower tail is 2 to a polynomial, which falls without bound.
+FN f32 gelu(f32 x) {
+  const f32 t = abs(x);
+  const f32 tail = quick_exp2(-1 + t * (-1.15105614F + t * (-0.459462796F + t * (-0.0522073796F + t * (0.00717617215F + t * -0.000475633305F)))));
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
+}  // namespace kernel

@@ -1,0 +1,113 @@
+#pragma once
+
+// The mainloop for every GPU since Ampere: a block to a tile, a ring of stages filled by cp.async, and mma.sync.
+// True float32 has no tensor-core instruction, and is multiplied thread by thread into the same layout.
+
+#include "backends/cuda/kernel/schedule.cuh"
+
+namespace kernel {
+
+constexpr int kStageBytes = (kTileRows + kTileColumns) * 128;
+
+// Each of these adds a 16 x 8 product over 32 bytes of K to four sums.
+
+#define POSTLUDE_MMA(shape_and_types, constraint)                                                                      \
+  asm volatile("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+FN void mma(i32* sums, const u32* a, const u32* b) { POSTLUDE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
+
+FN void mma(f32* sums, const u32* a, const u32* b) {
+  if constexpr (kSame<Operand, bf16>) {
+    POSTLUDE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (kSame<Operand, f16>) {
+    POSTLUDE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    POSTLUDE_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  }
+}
+
+/// Loads 16 lines by 32 bytes of K as four 8 x 8 matrices. `kLinesFirst` says which way the matrices are numbered.
+template <bool kDepthMajor, bool kLinesFirst>
+FN void load_operand(u32* r, u32 base, int first_line, int slice) {
+  const int line = first_line + 8 * (kLinesFirst ? lane() / 8 % 2 : lane() / 16);
+  const int chunk = 2 * slice + (kLinesFirst ? lane() / 16 : lane() / 8 % 2);
+  load_matrices<!kDepthMajor>(r, base + (kDepthMajor ? swizzled(line + lane() % 8, chunk) : swizzled(line / 64 * 64 + chunk * 8 + lane() % 8, line % 64 / 8)));
+  // The tensor cores would truncate.
+  UNROLL for (int i = 0; kSame<Operand, f32> && i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[i]) : "f"(reinterpret<f32>(r[i])));
+}
+
+template <class T>
+FN T shared_at(u32 offset) {
+  return *reinterpret_cast<const T*>(shared + offset);
+}
+
+/// Adds one stage's product. `row` is the warp's first, and `a` and `b` are where the operands lie.
+template <class T>
+FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
+  if constexpr (kSame<T, f64>) {
+    ROLLED for (int slice = 0; slice < 4; ++slice) {
+      const auto element = [&](u32 base, int line) { return shared_at<f64>(base + swizzled(line + lane() / 4, 2 * slice + lane() % 4 / 2) + lane() % 2 * 8); };
+      UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          T* const pair = &sums[r / 2][c * 4 + r % 2 * 2];
+          asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+              : "+d"(pair[0]), "+d"(pair[1])
+              : "d"(element(a, row + 8 * r)), "d"(element(b, 8 * c)));
+        }
+      }
+    }
+  } else if constexpr (kSame<Operand, f32> && !kTf32) {
+    ROLLED for (int chunk = 0; chunk < 8; ++chunk) {
+      float4 left[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) left[r] = shared_at<float4>(a + swizzled(row + 8 * r + lane() / 4, chunk));
+      UNROLL for (int c = 0; c < kTileColumns / 4; ++c) {
+        const float4 right = shared_at<float4>(b + c / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          T& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];
+          sum = fmaf(left[r].w, right.w, fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
+        }
+      }
+    }
+  } else {
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+      u32 left[kSlabs][4];
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) load_operand<kDepthMajorA, true>(left[slab], a, row + 16 * slab, slice);
+      UNROLL for (int column = 0; column < kTileColumns; column += 16) {
+        u32 right[4];
+        load_operand<kDepthMajorB, false>(right, b, column, slice);
+        UNROLL for (int i = 0; i < 2 * kSlabs; ++i) mma(&sums[i / 2][column / 2 + i % 2 * 4], left[i / 2], right + i % 2 * 2);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) postlude(const __grid_constant__ Parameters p) {
+  const int warp = warp_index();
+  const Tile block = locate(p, blockIdx.x, 0, 0);
+  const Tile tile = locate(p, blockIdx.x, 0, warp);
+  wait_for_previous_kernel();
+  // Every step commits a group, if an empty one, so that the count to wait for never changes.
+  const auto fetch = [&](int step) {
+    if (step < p.steps) load_operands(p, block, step, step % kStages * kStageBytes);
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  ROLLED for (int step = 0; step < kStages - 1; ++step) fetch(step);
+  Epilogue epilogue;
+  epilogue.fetch_vectors(p, tile);
+
+  Accumulators sums = {};
+  ROLLED for (int step = 0; step < p.steps; ++step) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    __syncthreads();  // this step's stage has landed, and every warp is done with the last one's
+    fetch(step + kStages - 1);
+    const u32 stage = step % kStages * kStageBytes;
+    multiply(sums, warp * kSlabs * 16, stage, stage + kTileRows * 128);
+  }
+  __syncthreads();  // the staging slots lie over the ring
+  Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), 0};
+  epilogue.run(p, tile, staging, sums);
+}
+
+}  // namespace kernel

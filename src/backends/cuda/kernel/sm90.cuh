@@ -1,0 +1,151 @@
+#pragma once
+
+// Hopper's mainloop: a persistent block of three warpgroups. One thread of the first keeps a ring of stages filled by
+// TMA, and the other two multiply with wgmma. They either share a tile, or take turns (ping-pong), so that the
+// epilogue of one runs behind the product of the other.
+
+#include "backends/cuda/kernel/schedule.cuh"
+
+namespace kernel {
+
+constexpr bool kPingPong = kTileWarps == 4;
+constexpr int kStageBytes = (kTileRows + kTileColumns) * 128;
+static_assert(kStageBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
+
+FN Barrier barrier(int index) { return {shared_address(kBarriersAt + 8 * index)}; }
+FN Barrier stage_full(int stage) { return barrier(stage); }
+FN Barrier stage_empty(int stage) { return barrier(kStages + stage); }
+FN Barrier slot_filled(int warp, int slot) { return barrier(2 * kStages + warp * kSlots + slot); }
+
+struct RingPosition {
+  u32 stage, parity;
+
+  FN void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+/// Describes the `slice`-th 32 bytes along K of an operand under the 128-byte swizzle. Groups of 8 lines lie 1,024
+/// bytes apart; where lines run along M or N, each 64 of those is a box of its own.
+template <bool kDepthMajor>
+FN u64 describe(u32 offset, int slice) {
+  const u64 fields = u64(kDepthMajor ? 1 : 8192 >> 4) << 16 | u64(1024 >> 4) << 32 | 1ULL << 62;
+  return (fields | (shared_address(offset) & 0x3FFFF) >> 4) + slice * (kDepthMajor ? 32 >> 4 : 2048 >> 4);
+}
+
+FN void start_multiplying(Accumulators& sums, int stage, int first_slab, bool add) {
+  const u32 a = stage * kStageBytes + first_slab * 64 * 128;
+  const u32 b = stage * kStageBytes + kTileRows * 128;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int slice = 0; slice < 4; ++slice) {
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice), add || slice > 0);
+    }
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+FN void keep_in_register(f32& x) { asm volatile("" : "+f"(x)::"memory"); }
+FN void keep_in_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+FN void finish_multiplying(Accumulators& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  // Without this the compiler may read the sums above the wait.
+  UNROLL for (int i = 0; i < kSlabs * kTileColumns / 2; ++i) keep_in_register(sums[i / (kTileColumns / 2)][i % (kTileColumns / 2)]);
+}
+
+FN void release(int stage) {
+  if (lane() < kCluster) stage_empty(stage).arrive_in_block(lane());
+}
+
+FN void produce(const Parameters& p, int rank) {
+  RingPosition ring{0, 1};
+  for (int index = blockIdx.x / kCluster; index < p.tiles; index += gridDim.x / kCluster) {
+    const Tile tile = locate(p, index, rank, 0);
+    for (int step = 0; step < p.steps; ++step, ring.advance()) {
+      stage_empty(ring.stage).wait(ring.parity);
+      stage_full(ring.stage).arrive_expecting(kStageBytes);
+      load_operands(p, tile, step, ring.stage * kStageBytes, stage_full(ring.stage), rank);
+    }
+  }
+}
+
+FN void consume(const Parameters& p, int rank, int warp) {
+  const int side = warp / 4;
+  const int stride = gridDim.x / kCluster;
+  Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), slot_filled(warp, 0).address};
+  for (int turn = kPingPong ? side : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles; turn += kPingPong ? 2 : 1) {
+    const Tile tile = locate(p, index, rank, warp % kTileWarps);
+    Epilogue epilogue;
+    epilogue.fetch_vectors(p, tile);
+    const u32 steps_before = turn % (2 * kStages) * p.steps;
+    RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
+    if (kPingPong && turn > 0) named_sync(1 + side, 256);
+
+    Accumulators sums;
+    u32 previous = 0;
+    if constexpr (kPromote) memset(sums, 0, sizeof sums);
+    for (int step = 0; step < p.steps; ++step, previous = ring.stage, ring.advance()) {
+      Accumulators partial;
+      stage_full(ring.stage).wait(ring.parity);
+      start_multiplying(kPromote ? partial : sums, ring.stage, kPingPong ? 0 : side * kSlabs, !kPromote && step > 0);
+      // Tile loads go behind the first wgmma, where they delay nothing.
+      if (step == 0) epilogue.start_loads(p, tile, staging);
+      if constexpr (kPromote) {
+        // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
+        finish_multiplying(partial);
+        release(ring.stage);
+        UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+          UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[slab][i] += partial[slab][i];
+        }
+      } else {
+        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (step > 0) release(previous);
+      }
+    }
+    if (index + stride >= p.tiles) {
+      let_next_kernel_start();
+    } else if (kPingPong) {
+      named_arrive(2 - side, 256);
+    }
+    if constexpr (!kPromote) {
+      finish_multiplying(sums);
+      release(previous);
+    }
+    epilogue.run(p, tile, staging, sums);
+  }
+  if (elected()) wait_for_tma_stores<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(kCluster, 1, 1) postlude(const __grid_constant__ Parameters p) {
+  const int warp = warp_index() - 4;  // the consumers count from zero
+  const int rank = blockIdx.x % kCluster;
+  if (elected()) {
+    if (warp == -4) prefetch_maps(p);
+    for (int stage = 0; warp == -3 && stage < kStages; ++stage) {
+      stage_full(stage).initialise(1);
+      stage_empty(stage).initialise(kTileWarps * kCluster);
+    }
+    for (int slot = 0; warp >= 0 && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
+    publish_barriers();
+  }
+  __syncthreads();
+  if constexpr (kCluster > 1) cluster_sync();
+  wait_for_previous_kernel();
+
+  if (warp < 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == -4 && elected()) produce(p, rank);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(p, rank, warp);
+  }
+  if constexpr (kCluster > 1) {
+    __syncwarp();
+    cluster_sync();  // a block must outlive its neighbour's arrivals on its barriers
+  }
+}
+
+}  // namespace kernel

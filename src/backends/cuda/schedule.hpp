@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/cuda/accesses.hpp"
+#include "backends/cuda/operands.hpp"
+
+namespace postlude::backends::cuda {
+
+/// Every choice that a product kernel is generated from. It is also the one definition of shared memory's layout.
+struct Schedule {
+  Tiling tiling;
+  std::vector<plan::Sweep> sweeps;
+  Accesses accesses;
+  int stages = 0;
+  int slots = 1;
+  bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
+
+  int ring_bytes() const { return stages * tiling.stage_bytes(); }
+  /// Without persistence there is no next tile to load, so the slots can lie over the ring.
+  int staging_at() const { return tiling.hopper ? ring_bytes() : 0; }
+  int barriers_at() const { return std::max(ring_bytes(), staging_at() + tiling.staging_warps() * slots * accesses.slot_bytes); }
+  int shared_bytes() const { return barriers_at() + (tiling.hopper ? 8 * (2 * stages + tiling.staging_warps() * slots) : 0); }
+};
+
+/// Empty if the tiling leaves no room for a ring.
+std::optional<Schedule> fit_schedule(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Tiling& tiling, const Settings& settings);
+
+/// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
+Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,
+                         const Settings& settings, std::vector<std::string>& names);
+
+}  // namespace postlude::backends::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "plan/target.hpp"
+
+namespace postlude::backends::cuda {
+
+struct Gpu {
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may have
+
+  /// A usual card of an architecture, for planning where none is installed.
+  static Gpu typical(int architecture);
+};
+
+struct Settings {
+  Gpu gpu;
+  bool hopper;  // whether the wgmma kernel may be used
+  bool precise;
+  bool tf32;
+  plan::Switches switches;
+
+  bool offers(const std::string& intrinsic) const { return !contains(switches.disabled_intrinsics, intrinsic); }
+};
+
+/// Each launch's source has one kernel, named `postlude`, which takes its parameter block by value.
+std::unique_ptr<plan::Target> make_target(const Settings& settings);
+
+}  // namespace postlude::backends::cuda

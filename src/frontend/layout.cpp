@@ -1,0 +1,173 @@
+#include <limits>
+#include <numeric>
+
+#include "frontend/dimensions.hpp"
+#include "frontend/pointwise.hpp"
+#include "frontend/promotion.hpp"
+#include "frontend/trace.hpp"
+
+namespace postlude {
+
+using frontend::resolve_dim;
+using frontend::Trace;
+using ir::spell;
+
+namespace {
+
+// `indices` has the rank of `x`, and broadcasts to `shape`. Kernels read only at clamped indices, so none can fault.
+Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape& shape) {
+  if (!ir::is_integer(indices.dtype())) {
+    throw ArgumentError(text_of("indices must be integers, not ", ir::name_of(indices.dtype())));
+  }
+  const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
+  const int64_t extent = x.shape()[dim];
+  if (extent == 0) return frontend::full(shape, fill, x.dtype());
+  Trace& trace = Trace::current();
+  ir::Graph& graph = trace.graph();
+  const Value wide = frontend::relabel(indices, DType::Int64);
+  const Value clamped = clamp(wide, 0, trace.wrap(graph.size(extent - 1)));
+  const Value found = trace.record(graph.gather(trace.node_of(x), dim, graph.broadcast(trace.node_of(clamped), shape)));
+  return where(clamped == wide, found, Value(fill).to(x.dtype()));
+}
+
+}  // namespace
+
+Value reshape(const Value& x, Shape shape) {
+  const int64_t count = ir::element_count(x.shape());
+  const auto mismatch = [&, asked = shape] {
+    return ArgumentError(text_of("cannot reshape ", spell(x.shape()), " to ", spell(asked)));
+  };
+  if (const auto unknown = std::ranges::find(shape, -1); unknown != shape.end()) {
+    *unknown = 1;
+    if (ir::element_count(shape) <= 0) throw mismatch();
+    *unknown = count / ir::element_count(shape);
+  }
+  if (std::ranges::any_of(shape, [](int64_t extent) { return extent < 0; }) || ir::element_count(shape) != count) throw mismatch();
+  Trace& trace = Trace::current();
+  return trace.record(trace.graph().reshape(trace.node_of(x), shape));
+}
+
+Value permute(const Value& x, Dims dims) {
+  const int rank = length(x.shape());
+  if (length(dims) != rank) throw ArgumentError(text_of("a permutation of rank ", rank, " cannot have ", dims.size(), " dimensions"));
+  dims = frontend::resolve_dims(dims, rank);
+  Trace& trace = Trace::current();
+  return trace.record(trace.graph().permute(trace.node_of(x), dims));
+}
+
+Value transpose(const Value& x, int first, int second) {
+  Dims dims(x.shape().size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::swap(dims[resolve_dim(first, length(dims))], dims[resolve_dim(second, length(dims))]);
+  return permute(x, dims);
+}
+
+Value expand(const Value& x, Shape shape) {
+  const Shape source = x.shape();
+  const int added = length(shape) - length(source);
+  bool fits = added >= 0;
+  for (int dim = 0; fits && dim < length(shape); ++dim) {
+    if (dim >= added && shape[dim] == -1) shape[dim] = source[dim - added];
+    fits = shape[dim] >= 0 && (dim < added || source[dim - added] == 1 || source[dim - added] == shape[dim]);
+  }
+  if (!fits) throw ArgumentError(text_of("cannot expand ", spell(source), " to ", spell(shape)));
+  Trace& trace = Trace::current();
+  return trace.record(trace.graph().broadcast(trace.node_of(x), shape));
+}
+
+Value slice(const Value& x, int dim, int64_t start, int64_t stop, int64_t step) {
+  if (step == 0) throw ArgumentError("a slice's step cannot be zero");
+  dim = resolve_dim(dim, length(x.shape()));
+  const int64_t extent = x.shape()[dim];
+  const int64_t shift = step < 0 ? -1 : 0;
+  const auto resolve = [&](int64_t bound) { return std::clamp(bound < 0 ? bound + extent : bound, shift, extent + shift); };
+  const int64_t count = std::max<int64_t>(0, ceil_div(resolve(stop) - resolve(start), step));
+  Trace& trace = Trace::current();
+  return trace.record(trace.graph().slice(trace.node_of(x), dim, resolve(start), count, step));
+}
+
+std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
+  const int64_t extent = x.shape()[resolve_dim(dim, length(x.shape()))];
+  std::vector<Value> pieces;
+  int64_t start = 0;
+  for (const int64_t piece : extents) {
+    if (piece < 0 || piece > extent - start) break;
+    pieces.push_back(slice(x, dim, start, start + piece));
+    start += piece;
+  }
+  if (pieces.size() != extents.size() || start != extent) {
+    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", spell(extents)));
+  }
+  return pieces;
+}
+
+std::vector<Value> chunk(const Value& x, int count, int dim) {
+  if (count < 1) throw ArgumentError(text_of("cannot make ", count, " chunks"));
+  const int64_t extent = x.shape()[resolve_dim(dim, length(x.shape()))];
+  if (extent == 0) return split(x, Shape(count, 0), dim);
+  const int64_t each = ceil_div(extent, count);
+  Shape extents(extent / each, each);
+  if (extent % each != 0) extents.push_back(extent % each);
+  return split(x, extents, dim);
+}
+
+Value cat(const std::vector<Value>& pieces, int dim) {
+  if (pieces.empty()) throw ArgumentError("there is nothing to concatenate");
+  Shape expected = pieces[0].shape();
+  dim = resolve_dim(dim, length(expected));
+  const DType dtype = frontend::common_dtype(pieces);
+  Trace& trace = Trace::current();
+  std::vector<ir::NodeId> nodes;
+  for (const Value& piece : pieces) {
+    const Shape shape = piece.shape();
+    if (shape.size() == expected.size()) expected[dim] = shape[dim];
+    if (shape != expected) {
+      throw ArgumentError(text_of("cannot concatenate ", spell(pieces[0].shape()), " and ", spell(shape), " along dimension ", dim));
+    }
+    nodes.push_back(trace.graph().relabel(trace.node_of(piece), dtype));
+  }
+  return trace.record(trace.graph().concatenate(nodes, dim));
+}
+
+Value stack(const std::vector<Value>& pieces, int dim) {
+  std::vector<Value> layers;
+  for (const Value& piece : pieces) {
+    Shape shape = piece.shape();
+    shape.insert(shape.begin() + resolve_dim(dim, length(shape) + 1), 1);
+    layers.push_back(reshape(piece, shape));
+  }
+  return cat(layers, dim);
+}
+
+Value arange(int64_t count) {
+  if (count < 0) throw ArgumentError(text_of("arange cannot have ", count, " elements"));
+  Trace& trace = Trace::current();
+  return trace.record(trace.graph().add({ir::NodeKind::Iota, DType::Int64, {count}}));
+}
+
+Value gather(const Value& x, int dim, const Value& indices) {
+  const Shape shape = indices.shape();
+  const Shape source = x.shape();
+  dim = resolve_dim(dim, length(source));
+  Value used = x;
+  for (int other = 0; other < length(source); ++other) {
+    if (shape.size() != source.size() || (other != dim && shape[other] > source[other])) {
+      throw ArgumentError(text_of("cannot gather from ", spell(source), " with indices of shape ", spell(shape)));
+    }
+    if (other != dim && shape[other] < source[other]) used = slice(used, other, 0, shape[other]);
+  }
+  return guarded_gather(used, dim, indices, shape);
+}
+
+Value index_select(const Value& x, int dim, const Value& indices) {
+  Shape shape = x.shape();
+  dim = resolve_dim(dim, length(shape));
+  const Shape index_shape = indices.shape();
+  Shape line(shape.size(), 1);
+  shape[dim] = line[dim] = ir::element_count(index_shape);
+  const Value selected = guarded_gather(x, dim, reshape(indices, line), shape);
+  shape.insert(shape.erase(shape.begin() + dim), index_shape.begin(), index_shape.end());
+  return reshape(selected, shape);
+}
+
+}  // namespace postlude

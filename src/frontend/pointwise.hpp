@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/operation.hpp"
+#include "postlude/value.hpp"
+
+namespace postlude::frontend {
+
+/// Broadcasts the operands and promotes them to `dtype`, or else by PyTorch's rules.
+Value apply(ir::Op op, const std::vector<Value>& operands, std::optional<DType> dtype = std::nullopt);
+
+/// Changes the declared dtype as promotion would, without rounding a float.
+Value relabel(const Value& x, DType dtype);
+
+/// `fill` is a number, rounded to `dtype`.
+Value full(const Shape& shape, const Value& fill, DType dtype);
+
+}  // namespace postlude::frontend

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.hpp"
+#include "ir/signature.hpp"
+#include "postlude/value.hpp"
+
+namespace postlude::frontend {
+
+/// Records one run of an epilogue. While it lives, operations on `Value`s in this thread add to its graph.
+class Trace {
+ public:
+  /// `default_float` is what integers become where an operation needs floats.
+  explicit Trace(DType default_float = DType::Float32);
+  ~Trace();
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+
+  static Trace& current();
+
+  Value accumulator(const ir::Buffer& a, const ir::Buffer& b);
+  /// One that is passed by value is weakly typed.
+  Value argument(int index, const ir::Buffer& buffer);
+  /// Stands for a null tensor: it broadcasts to any shape, and promotes as a tensor with dimensions does.
+  Value missing(DType dtype, double fill);
+  ir::Graph finish(const std::vector<Value>& results);
+
+  ir::Graph& graph() { return graph_; }
+  DType default_float() const { return default_float_; }
+
+  ir::NodeId node_of(const Value& value);
+  static bool is_weak(const Value& value) { return value.weak_; }
+  static bool is_literal(const Value& value) { return value.trace_ == 0; }
+
+  /// Wraps what an operation has made, and counts it against the limit.
+  Value record(ir::NodeId node, bool weak = false);
+  /// Wraps a node that the user did not ask for by name, and that therefore does not count.
+  Value wrap(ir::NodeId node, bool weak = false) const;
+
+ private:
+  ir::Graph graph_;
+  std::uint64_t id_;
+  Trace* outer_;
+  DType default_float_;
+  int operation_count_ = 0;
+  bool scalar_product_ = false;
+};
+
+}  // namespace postlude::frontend

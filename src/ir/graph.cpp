@@ -1,0 +1,126 @@
+#include "ir/graph.hpp"
+
+#include <array>
+
+namespace postlude::ir {
+
+std::string_view name_of(NodeKind kind) {
+  constexpr std::array kNames = {"accum",   "argument", "constant", "size",        "iota",      "pointwise", "cast",  "relabel",
+                                 "reshape", "permute",  "slice",    "concatenate", "broadcast", "reduce",    "gather"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::string_view name_of(Reduction reduction) {
+  constexpr std::array kNames = {"sum", "prod", "amax", "amin", "logsumexp", "squared_deviation", "argmax", "argmin"};
+  return kNames.at(static_cast<std::size_t>(reduction));
+}
+
+NodeId Graph::add(Node node) {
+  verify(*this, node);
+  nodes_.push_back(std::move(node));
+  return node_count() - 1;
+}
+
+NodeId Graph::constant(Scalar value, DType dtype, Shape shape) {
+  return add({.kind = NodeKind::Constant, .dtype = dtype, .shape = std::move(shape), .value = value});
+}
+
+NodeId Graph::size(int64_t value) {
+  return add({.kind = NodeKind::Size, .dtype = DType::Int64, .value = Scalar::of_integer(value)});
+}
+
+NodeId Graph::pointwise(Op op, std::vector<NodeId> operands) {
+  const Node& last = nodes_.at(operands.back());
+  return add({NodeKind::Pointwise, result_dtype(op, last.dtype), last.shape, std::move(operands), op});
+}
+
+NodeId Graph::cast(NodeId x, DType dtype) {
+  return nodes_[x].dtype == dtype ? x : add({NodeKind::Cast, dtype, nodes_[x].shape, {x}});
+}
+
+NodeId Graph::relabel(NodeId x, DType dtype) {
+  return nodes_[x].dtype == dtype ? x : add({NodeKind::Relabel, dtype, nodes_[x].shape, {x}});
+}
+
+NodeId Graph::reshape(NodeId x, Shape shape) {
+  return nodes_[x].shape == shape ? x : add({NodeKind::Reshape, nodes_[x].dtype, std::move(shape), {x}});
+}
+
+NodeId Graph::permute(NodeId x, std::vector<int> dims) {
+  if (std::ranges::is_sorted(dims)) return x;
+  Node node{NodeKind::Permute, nodes_[x].dtype, {}, {x}};
+  for (const int dim : dims) node.shape.push_back(nodes_[x].shape.at(dim));
+  node.dims = std::move(dims);
+  return add(std::move(node));
+}
+
+NodeId Graph::slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step) {
+  if (count <= 1) step = 1;
+  if (count == 0) start = 0;
+  if (step == 1 && count == nodes_[x].shape.at(dim)) return x;
+  Node node{NodeKind::Slice, nodes_[x].dtype, nodes_[x].shape, {x}};
+  node.shape[dim] = count;
+  node.dims = {dim};
+  node.start = start;
+  node.step = step;
+  return add(std::move(node));
+}
+
+NodeId Graph::concatenate(std::vector<NodeId> pieces, int dim) {
+  const NodeId first = pieces.at(0);
+  std::erase_if(pieces, [&](NodeId piece) { return nodes_[piece].shape.at(dim) == 0; });
+  if (pieces.size() <= 1) return pieces.empty() ? first : pieces[0];
+  Node node{NodeKind::Concatenate, nodes_[first].dtype, nodes_[first].shape, std::move(pieces)};
+  node.dims = {dim};
+  node.shape[dim] = 0;
+  for (const NodeId piece : node.operands) node.shape[dim] += nodes_[piece].shape[dim];
+  return add(std::move(node));
+}
+
+NodeId Graph::broadcast(NodeId x, const Shape& shape) {
+  Shape padded = nodes_[x].shape;
+  if (padded.size() < shape.size()) padded.insert(padded.begin(), shape.size() - padded.size(), 1);
+  x = reshape(x, padded);
+  return padded == shape ? x : add({NodeKind::Broadcast, nodes_[x].dtype, shape, {x}});
+}
+
+NodeId Graph::reduce(Reduction reduction, NodeId x, std::vector<int> dims) {
+  const bool position = reduction == Reduction::ArgMax || reduction == Reduction::ArgMin;
+  Node node{NodeKind::Reduce, position ? DType::Int64 : nodes_[x].dtype, nodes_[x].shape, {x}};
+  for (const int dim : dims) node.shape.at(dim) = 1;
+  std::ranges::sort(dims);
+  node.reduction = reduction;
+  node.dims = std::move(dims);
+  return add(std::move(node));
+}
+
+NodeId Graph::gather(NodeId x, int dim, NodeId indices) {
+  Node node{NodeKind::Gather, nodes_[x].dtype, nodes_[indices].shape, {x, indices}};
+  node.dims = {dim};
+  return add(std::move(node));
+}
+
+std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots) const {
+  std::vector<NodeId> order;
+  std::vector<int> operands_seen(nodes_.size());
+  std::vector<bool> placed(nodes_.size());
+  std::vector<NodeId> path(roots.rbegin(), roots.rend());
+  while (!path.empty()) {
+    const NodeId id = path.back();
+    if (operands_seen[id] < length(nodes_[id].operands)) {
+      path.push_back(nodes_[id].operands[operands_seen[id]++]);
+      continue;
+    }
+    path.pop_back();
+    if (!placed[id]) order.push_back(id);
+    placed[id] = true;
+  }
+  return order;
+}
+
+std::vector<bool> Graph::depends_on_accumulator() const {
+  return reached_from([](const Node& node) { return node.kind == NodeKind::Accumulator; },
+                      [](const Node&) { return true; });
+}
+
+}  // namespace postlude::ir

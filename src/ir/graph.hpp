@@ -1,0 +1,117 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "ir/operation.hpp"
+#include "ir/shape.hpp"
+
+namespace postlude::ir {
+
+constexpr int kMaxOperations = 4096;
+constexpr int kMaxArguments = 64;
+constexpr int kMaxResults = 32;
+constexpr int kMaxRank = 8;
+
+using NodeId = int;
+
+enum class NodeKind : std::uint8_t {
+  Accumulator,  // a @ b
+  Argument,     // the epilogue's argument number `index`
+  Constant,     // `value` everywhere
+  Size,         // a 0-d int64 `value` that comes from a shape, which kernels take at run time
+  Iota,         // 0, 1, 2 and so on, along one dimension
+  Pointwise,    // `op`, over operands of one shape
+  Cast,         // a conversion that the user wrote, which rounds
+  Relabel,      // a conversion that promotion implies: into a float, it only changes the declared dtype
+  Reshape,
+  Permute,      // result dimension i is the operand's `dims[i]`
+  Slice,        // the operand at `start + i * step` along `dims[0]`
+  Concatenate,  // along `dims[0]`
+  Broadcast,    // stretches dimensions of extent 1
+  Reduce,       // `reduction` over `dims`, which stay with extent 1
+  Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+};
+
+enum class Reduction : std::uint8_t {
+  Sum,
+  Product,
+  Max,
+  Min,
+  LogSumExp,
+  SquaredDeviation,  // the sum of squares about the mean
+  ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
+  ArgMin,
+};
+
+std::string_view name_of(NodeKind kind);
+std::string_view name_of(Reduction reduction);
+
+struct Node {
+  NodeKind kind{};
+  DType dtype{};  // as declared; see `held` for what it is computed in
+  Shape shape{};
+  std::vector<NodeId> operands{};
+  Op op{};
+  Reduction reduction{};
+  std::vector<int> dims{};
+  int64_t start = 0;
+  int64_t step = 0;
+  int index = 0;
+  Scalar value{};
+
+  bool is_elementwise() const { return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel; }
+  auto operator<=>(const Node&) const = default;
+};
+
+/// A typed DAG. A node's operands always come before it, so ids are in topological order.
+class Graph {
+ public:
+  /// Checks `node` against its operands, so that a bad one fails where it is made.
+  NodeId add(Node node);
+  void set_results(std::vector<NodeId> results) { results_ = std::move(results); }
+
+  NodeId constant(Scalar value, DType dtype, Shape shape = {});
+  NodeId size(int64_t value);
+  NodeId pointwise(Op op, std::vector<NodeId> operands);
+  NodeId cast(NodeId x, DType dtype);
+  NodeId relabel(NodeId x, DType dtype);
+  NodeId reshape(NodeId x, Shape shape);
+  NodeId permute(NodeId x, std::vector<int> dims);
+  NodeId slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step);
+  NodeId concatenate(std::vector<NodeId> pieces, int dim);
+  /// Adds leading dimensions as needed.
+  NodeId broadcast(NodeId x, const Shape& shape);
+  NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims);
+  NodeId gather(NodeId x, int dim, NodeId indices);
+
+  const Node& operator[](NodeId id) const { return nodes_.at(id); }
+  int node_count() const { return length(nodes_); }
+  const std::vector<NodeId>& results() const { return results_; }
+
+  /// What `roots` need, operands first. The order depends on structure alone, never on how the graph was built.
+  std::vector<NodeId> canonical_order(const std::vector<NodeId>& roots) const;
+
+  /// For each node, whether a path leads to it from a source through nodes that `passes`.
+  template <class Source, class Passes>
+  std::vector<bool> reached_from(Source is_source, Passes passes) const {
+    std::vector<bool> reached(nodes_.size());
+    for (NodeId id = 0; id < node_count(); ++id) {
+      const Node& node = nodes_[id];
+      const bool fed = std::ranges::any_of(node.operands, [&](NodeId operand) -> bool { return reached[operand]; });
+      reached[id] = is_source(node) || (fed && passes(node));
+    }
+    return reached;
+  }
+
+  std::vector<bool> depends_on_accumulator() const;
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<NodeId> results_;
+};
+
+/// Throws unless `node` is well formed in `graph`.
+void verify(const Graph& graph, const Node& node);
+
+}  // namespace postlude::ir

@@ -1,0 +1,162 @@
+#include "ir/program.hpp"
+
+#include "support/invariant.hpp"
+#include "support/text.hpp"
+
+namespace postlude::ir {
+namespace {
+
+std::string spell(const Axes& axes) {
+  return join(axes, ", ", [](Axis axis) { return text_of("i", axis); });
+}
+
+std::string describe(const Instruction& instruction, const std::vector<Buffer>& buffers) {
+  const std::string operands = join(instruction.operands, ", ", [](ValueId id) { return text_of("v", id); });
+  switch (instruction.opcode) {
+    case Opcode::Accumulator: return text_of("accum[", spell(instruction.index), "]");
+    case Opcode::Load:
+      return text_of(buffers[instruction.buffer].name, "[", spell(instruction.index), operands.empty() ? "" : " + ", operands, "]");
+    case Opcode::Constant: return spell(instruction.value, instruction.type);
+    case Opcode::Size: return text_of("size ", instruction.value.integer());
+    case Opcode::Iota: return spell(instruction.index);
+    case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
+    case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
+    case Opcode::Reduce: return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", spell(instruction.over));
+  }
+  return {};
+}
+
+}  // namespace
+
+ValueId Program::add(Instruction instruction) {
+  if (const std::optional<ValueId> folded = fold(instruction)) return *folded;
+  const auto [entry, fresh] = known_.try_emplace(instruction, value_count());
+  if (fresh) {
+    Axes variance = instruction.index.axes();
+    for (const ValueId operand : instruction.operands) variance = std::move(variance) | variances_.at(operand);
+    variances_.push_back(std::move(variance) - instruction.over);
+    instructions_.push_back(std::move(instruction));
+  }
+  return entry->second;
+}
+
+std::optional<ValueId> Program::fold(const Instruction& instruction) {
+  const std::vector<ValueId>& operands = instruction.operands;
+  if (instruction.opcode == Opcode::Iota && instruction.index.is_constant()) {
+    return constant(Scalar::of_integer(instruction.index.constant), DType::Int64);
+  }
+  if (operands.empty() || instruction.opcode == Opcode::Load) return std::nullopt;
+  const DType type = instructions_[operands.back()].type;
+  if (instruction.opcode == Opcode::Reduce) return instruction.over.empty() ? std::optional(operands[0]) : std::nullopt;
+  if (instruction.opcode == Opcode::Convert && instruction.through == type) return operands[0];
+
+  std::vector<Scalar> values;
+  for (const ValueId operand : operands) {
+    if (instructions_[operand].opcode != Opcode::Constant) break;
+    values.push_back(instructions_[operand].value);
+  }
+  const bool applies = instruction.opcode == Opcode::Apply;
+  if (applies && instruction.op == Op::Where && !values.empty()) return operands[values[0].bits != 0 ? 1 : 2];
+  if (values.size() < operands.size()) return std::nullopt;
+  return constant(applies ? evaluate(instruction.op, type, values) : ir::convert(values[0], type, instruction.through),
+                  instruction.type);
+}
+
+ValueId Program::constant(Scalar value, DType type) {
+  return add({.opcode = Opcode::Constant, .type = type, .value = ir::convert(value, type, type)});
+}
+
+ValueId Program::size(int64_t value) {
+  return add({.opcode = Opcode::Size, .type = DType::Int64, .value = Scalar::of_integer(value)});
+}
+
+ValueId Program::iota(const Affine& index) { return add({.opcode = Opcode::Iota, .type = DType::Int64, .index = index}); }
+
+ValueId Program::load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset) {
+  Instruction instruction{.opcode = Opcode::Load, .type = held(stored), .buffer = buffer, .index = address};
+  if (offset) instruction.operands = {*offset};
+  return add(std::move(instruction));
+}
+
+ValueId Program::apply(Op op, std::vector<ValueId> operands) {
+  const DType type = instructions_.at(operands.back()).type;
+  expect(accepts(op, type) && length(operands) == info(op).arity, "an instruction takes its operands");
+  return add({Opcode::Apply, result_dtype(op, type), std::move(operands), op});
+}
+
+ValueId Program::convert(ValueId x, DType through) {
+  return add({.opcode = Opcode::Convert, .type = held(through), .operands = {x}, .through = through});
+}
+
+ValueId Program::reduce(Op op, ValueId x, const Axes& over) {
+  return add({.opcode = Opcode::Reduce, .type = instructions_.at(x).type, .operands = {x}, .op = op, .over = over});
+}
+
+Axis Program::add_axis(int64_t extent) {
+  extents.push_back(extent);
+  return length(extents) - 1;
+}
+
+Program Program::transformed(Shape new_extents, const std::function<void(Instruction&)>& change) const {
+  std::vector<bool> needed(instructions_.size());
+  for (const Store& store : stores) needed[store.value] = needed[store.when.value_or(store.value)] = true;
+  for (ValueId id = value_count() - 1; id >= 0; --id) {
+    for (const ValueId operand : instructions_[id].operands) needed[operand] = needed[operand] || needed[id];
+  }
+  Program result;
+  result.extents = std::move(new_extents);
+  std::vector<ValueId> translated(instructions_.size());
+  for (ValueId id = 0; id < value_count(); ++id) {
+    if (!needed[id]) continue;
+    Instruction instruction = instructions_[id];
+    for (ValueId& operand : instruction.operands) operand = translated[operand];
+    if (change) change(instruction);
+    translated[id] = result.add(std::move(instruction));
+  }
+  result.stores = stores;
+  for (Store& store : result.stores) {
+    store.value = translated[store.value];
+    if (store.when) store.when = translated[*store.when];
+  }
+  return result;
+}
+
+Program Program::substituted(Shape new_extents, const std::function<Affine(Axis)>& replacement) const {
+  const auto replace_all = [&](const Axes& axes) {
+    Axes replaced;
+    for (const Axis axis : axes) replaced = std::move(replaced) | replacement(axis).axes();
+    return replaced;
+  };
+  Program result = transformed(std::move(new_extents), [&](Instruction& instruction) {
+    instruction.index = instruction.index.substitute(replacement);
+    instruction.over = replace_all(instruction.over);
+  });
+  for (Store& store : result.stores) {
+    store.address = store.address.substitute(replacement);
+    store.over = replace_all(store.over);
+    store.unfinished = replace_all(store.unfinished);
+  }
+  return result;
+}
+
+Scalar identity_of(Op op, DType type) {
+  if (op == Op::Maximum) return lowest(type);
+  if (op == Op::Minimum) return highest(type);
+  return scalar_of(op == Op::Mul ? 1 : 0, type);
+}
+
+std::string to_text(const Program& program, const std::vector<Buffer>& buffers) {
+  std::string text = text_of("extents ", spell(program.extents), "\n");
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    text += text_of("v", id, ": ", info(program[id].type).short_name, " = ", describe(program[id], buffers), "\n");
+  }
+  for (const Store& store : program.stores) {
+    text += text_of(buffers[store.buffer].name, "[", spell(store.address), "] = v", store.value);
+    if (store.when) text += text_of(" when v", *store.when);
+    if (!store.unfinished.empty()) text += text_of(", partial over ", spell(store.unfinished));
+    text += "\n";
+  }
+  return text;
+}
+
+}  // namespace postlude::ir

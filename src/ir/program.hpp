@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/affine.hpp"
+#include "ir/graph.hpp"
+#include "ir/signature.hpp"
+
+namespace postlude::ir {
+
+using ValueId = int;
+
+enum class Opcode : std::uint8_t {
+  Accumulator,  // the product at the row-major position `index`; in a finished stage, part `index.constant`
+  Load,         // `buffer` at `index`, plus the operand if there is one
+  Constant,     // `value`
+  Size,         // `value`, passed at run time
+  Iota,         // `index`, as an int64
+  Apply,        // `op`
+  Convert,      // a cast to `through`
+  Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum
+};
+
+struct Instruction {
+  Opcode opcode{};
+  DType type{};  // always one that values are held in
+  std::vector<ValueId> operands{};
+  Op op{};
+  DType through{};
+  BufferId buffer = 0;
+  Affine index{};
+  Axes over{};
+  Scalar value{};
+
+  auto operator<=>(const Instruction&) const = default;
+};
+
+/// Writes `value`, converted to the buffer's dtype, at every point of the axes `over` where `when` holds.
+struct Store {
+  BufferId buffer = 0;
+  Affine address{};
+  ValueId value = 0;
+  Axes over{};
+  std::optional<ValueId> when{};
+  /// Not empty for a partial result: the axes that a later stage finishes reducing. The plan then extends `address`
+  /// so that each tile along them writes a slot of its own.
+  Axes unfinished{};
+};
+
+/// What a kernel computes at one point of its iteration space, in SSA form. Layout operations are gone: all that is
+/// left of them is the coefficients of addresses. Equal instructions are merged, and constants folded, as they come.
+class Program {
+ public:
+  ValueId add(Instruction instruction);
+  ValueId constant(Scalar value, DType type);
+  ValueId number(double value, DType type) { return constant(scalar_of(value, type), type); }
+  ValueId size(int64_t value);
+  ValueId iota(const Affine& index);
+  ValueId load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset = std::nullopt);
+  ValueId apply(Op op, std::vector<ValueId> operands);
+  ValueId convert(ValueId x, DType through);
+  ValueId reduce(Op op, ValueId x, const Axes& over);
+
+  Axis add_axis(int64_t extent);
+
+  const Instruction& operator[](ValueId id) const { return instructions_.at(id); }
+  int value_count() const { return length(instructions_); }
+  /// The axes along which a value changes.
+  const Axes& variance(ValueId id) const { return variances_.at(id); }
+
+  /// The same program over axes of the given extents, less whatever no store needs.
+  /// `change` may edit each instruction, whose operands are already translated.
+  Program transformed(Shape new_extents, const std::function<void(Instruction&)>& change) const;
+  /// The same, with each axis replaced.
+  Program substituted(Shape new_extents, const std::function<Affine(Axis)>& replacement) const;
+
+  Shape extents;  // of each axis
+  std::vector<Store> stores;
+
+ private:
+  std::optional<ValueId> fold(const Instruction& instruction);
+
+  std::vector<Instruction> instructions_;
+  std::vector<Axes> variances_;
+  std::map<Instruction, ValueId> known_;
+};
+
+/// What a reduction by `op` starts from, and what padding contributes to it.
+Scalar identity_of(Op op, DType type);
+
+std::string to_text(const Program& program, const std::vector<Buffer>& buffers);
+
+}  // namespace postlude::ir

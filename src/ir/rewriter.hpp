@@ -1,0 +1,26 @@
+#pragma once
+
+#include "ir/graph.hpp"
+
+namespace postlude::ir {
+
+/// Copies what the results need into a new graph, in canonical order. `replace(rewritten, node)` gets each node with
+/// its operands already translated, and returns the node of `rewritten` that takes over all of its uses.
+template <class Replace>
+Graph rewrite(const Graph& graph, Replace replace) {
+  Graph rewritten;
+  std::vector<NodeId> translated(graph.node_count());
+  const auto translate = [&](std::vector<NodeId> ids) {
+    for (NodeId& id : ids) id = translated[id];
+    return ids;
+  };
+  for (const NodeId id : graph.canonical_order(graph.results())) {
+    Node node = graph[id];
+    node.operands = translate(node.operands);
+    translated[id] = replace(rewritten, std::move(node));
+  }
+  rewritten.set_results(translate(graph.results()));
+  return rewritten;
+}
+
+}  // namespace postlude::ir

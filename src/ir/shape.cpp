@@ -1,0 +1,27 @@
+#include "ir/shape.hpp"
+
+#include "postlude/error.hpp"
+#include "support/text.hpp"
+
+namespace postlude::ir {
+
+int64_t element_count(const Shape& shape) {
+  if (contains(shape, 0)) return 0;
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(count, extent, &count)) {
+      throw ArgumentError(text_of("shape ", spell(shape), " has more elements than 64-bit offsets can address"));
+    }
+  }
+  return count;
+}
+
+Shape contiguous_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
+  for (int dim = length(shape) - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  return strides;
+}
+
+std::string spell(const Shape& shape) { return text_of("(", join(shape), shape.size() == 1 ? ",)" : ")"); }
+
+}  // namespace postlude::ir

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "postlude/tensor.hpp"
+#include "support/numeric.hpp"
+
+namespace postlude::ir {
+
+int64_t element_count(const Shape& shape);
+Shape contiguous_strides(const Shape& shape);
+
+/// As Python prints a tuple.
+std::string spell(const Shape& shape);
+
+/// Calls `visit` with the offset that `strides` give each element of `shape`, in row-major order.
+template <class Visit>
+void for_each_offset(const Shape& shape, const Shape& strides, int64_t offset, Visit visit) {
+  Shape index(shape.size());
+  for (int64_t left = element_count(shape); left > 0; --left) {
+    visit(offset);
+    for (int dim = length(shape) - 1; dim >= 0; --dim) {
+      offset += strides[dim];
+      if (++index[dim] < shape[dim]) break;
+      offset -= strides[dim] * shape[dim];
+      index[dim] = 0;
+    }
+  }
+}
+
+}  // namespace postlude::ir

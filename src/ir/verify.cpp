@@ -1,0 +1,85 @@
+#include "ir/graph.hpp"
+#include "postlude/error.hpp"
+#include "support/invariant.hpp"
+#include "support/text.hpp"
+
+namespace postlude::ir {
+namespace {
+
+// Whether two shapes agree once `dim` is set aside.
+bool agree_beside(Shape x, Shape y, int dim) {
+  if (x.size() != y.size()) return false;
+  x.at(dim) = y.at(dim) = 0;
+  return x == y;
+}
+
+void verify_pointwise(const Graph& graph, const Node& node) {
+  expect(length(node.operands) == info(node.op).arity, "an operation has as many operands as its arity");
+  const DType dtype = graph[node.operands.back()].dtype;
+  expect(accepts(node.op, dtype) && node.dtype == result_dtype(node.op, dtype), "an operation takes its dtype");
+  for (int i = 0; i < length(node.operands); ++i) {
+    const Node& operand = graph[node.operands[i]];
+    const bool condition = i == 0 && info(node.op).typing == Typing::Selection;
+    expect(operand.dtype == (condition ? DType::Bool : dtype), "an operation's operands share a dtype");
+    expect(operand.shape == node.shape, "an operation's operands share a shape");
+  }
+}
+
+void verify_layout(const Node& node, const Node& operand) {
+  expect(node.dtype == operand.dtype, "a layout keeps its operand's dtype");
+  if (node.kind == NodeKind::Reshape) {
+    expect(element_count(node.shape) == element_count(operand.shape), "a reshape keeps the number of elements");
+    return;
+  }
+  expect(node.shape.size() == operand.shape.size(), "only a reshape changes the rank");
+  for (int dim = 0; dim < length(node.shape); ++dim) {
+    if (node.kind == NodeKind::Permute) {
+      expect(contains(node.dims, dim), "a permutation names every dimension");
+    } else if (node.kind == NodeKind::Broadcast) {
+      expect(operand.shape[dim] == 1 || operand.shape[dim] == node.shape[dim], "a broadcast stretches only ones");
+    } else if (dim != node.dims.at(0)) {
+      expect(operand.shape[dim] == node.shape[dim], "a slice or concatenation changes one dimension");
+    } else if (node.kind == NodeKind::Slice && node.shape[dim] > 0) {
+      const int64_t last = node.start + (node.shape[dim] - 1) * node.step;
+      expect(std::min(node.start, last) >= 0 && std::max(node.start, last) < operand.shape[dim], "a slice is in range");
+    }
+  }
+}
+
+}  // namespace
+
+void verify(const Graph& graph, const Node& node) {
+  if (length(node.shape) > kMaxRank) {
+    throw UnsupportedError(text_of("shape ", spell(node.shape), " is past the limit of rank ", kMaxRank));
+  }
+  for (const NodeId operand : node.operands) {
+    expect(operand >= 0 && operand < graph.node_count(), "operands come before their users");
+  }
+  switch (node.kind) {
+    case NodeKind::Accumulator:
+    case NodeKind::Argument:
+    case NodeKind::Constant:
+    case NodeKind::Size:
+    case NodeKind::Iota: expect(node.operands.empty(), "a source has no operands"); break;
+    case NodeKind::Pointwise: verify_pointwise(graph, node); break;
+    case NodeKind::Cast:
+    case NodeKind::Relabel: expect(graph[node.operands.at(0)].shape == node.shape, "a cast keeps the shape"); break;
+    case NodeKind::Reshape:
+    case NodeKind::Permute:
+    case NodeKind::Slice:
+    case NodeKind::Concatenate:
+    case NodeKind::Broadcast:
+      for (const NodeId operand : node.operands) verify_layout(node, graph[operand]);
+      break;
+    case NodeKind::Reduce:
+      expect(graph[node.operands.at(0)].dtype != DType::Bool, "a reduction is over numbers");
+      expect(std::ranges::adjacent_find(node.dims) == node.dims.end(), "a reduction names a dimension once");
+      break;
+    case NodeKind::Gather:
+      expect(graph[node.operands.at(1)].dtype == DType::Int64, "indices are int64");
+      expect(agree_beside(graph[node.operands[0]].shape, node.shape, node.dims.at(0)), "a gather's shapes agree");
+      break;
+  }
+}
+
+}  // namespace postlude::ir

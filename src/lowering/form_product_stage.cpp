@@ -1,0 +1,136 @@
+#include "lowering/form_product_stage.hpp"
+
+#include "lowering/axes.hpp"
+#include "lowering/unify_digits.hpp"
+#include "support/text.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+// Past these extents, an axis fills a tile's rows or columns well enough that length no longer decides the choice.
+constexpr int64_t kEnoughRows = 128;
+constexpr int64_t kEnoughColumns = 16;
+
+// Where an operand holds what the accumulator needs at a row-major `position`.
+Affine operand_address(const Product& product, const Product::Operand& operand, const Affine& position) {
+  const Shape strides = contiguous_strides(product.shape);
+  const auto offset_of = [&](int64_t flat) {
+    int64_t offset = 0;
+    for (int dim = 0; dim < length(strides); ++dim) offset += flat / strides[dim] % product.shape[dim] * operand.strides[dim];
+    return offset;
+  };
+  Affine address{offset_of(position.constant)};
+  for (const auto& [axis, step] : position.terms) address = address + Affine::of(axis, offset_of(step));
+  return address;
+}
+
+// Removes the candidate with the highest score, the innermost among equals, and returns it.
+template <class Score>
+std::optional<Axis> take_best(std::vector<Axis>& candidates, Score score) {
+  if (candidates.empty()) return std::nullopt;
+  const auto best = std::ranges::max_element(candidates, {}, score);
+  const Axis axis = *best;
+  candidates.erase(best);
+  return axis;
+}
+
+// The stage's number for each axis. Any axis along which b is constant can serve as the rows; what is left over is
+// walked as a batch, so that every address stays affine.
+std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, int64_t column_count, const Axes& whole) {
+  const Affine position = accumulator_reads(program).at(0);
+  const Axes reduced = reduced_axes(program);
+  std::vector<Axis> rows;
+  std::vector<Axis> columns;
+  for (const auto& [axis, step] : position.terms) {
+    if (step < column_count) {
+      columns.push_back(axis);
+    } else if (b[axis] == 0) {
+      rows.push_back(axis);
+    }
+  }
+  const auto as_rows = [&](Axis axis) { return std::pair{std::min(program.extents[axis], kEnoughRows), reduced.contains(axis)}; };
+  const auto as_columns = [&](Axis axis) {
+    return std::tuple{whole.contains(axis), std::min(program.extents[axis], kEnoughColumns)};
+  };
+  std::map<Axis, Axis> roles;
+  if (const auto axis = take_best(rows, as_rows)) roles[*axis] = kRow;
+  if (const auto axis = take_best(columns, as_columns)) roles[*axis] = kColumn;
+  if (const auto axis = take_best(columns, as_columns)) roles[*axis] = kGroup;
+  Axis next_batch = kFirstBatch;
+  for (const Axis axis : position.axes()) {
+    if (!roles.contains(axis)) roles[axis] = next_batch++;
+  }
+  return roles;
+}
+
+ProductStage form(const Lowering& lowering, Program program, int64_t column_count) {
+  const Product& product = lowering.product;
+  std::vector<Affine> reads = accumulator_reads(program);
+  std::ranges::sort(reads);
+  if (length(reads) > kMaxParts) {
+    throw Unfusable{text_of("one element needs ", reads.size(), " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
+  }
+  Affine a = operand_address(product, product.a, reads.at(0));
+  Affine b = operand_address(product, product.b, reads.at(0));
+  for (const Affine& read : reads) {
+    if (operand_address(product, product.a, read) != a) throw Unfusable{"one element needs several rows of the accumulator"};
+  }
+  program = merge_axes(std::move(program), {&a, &b});
+
+  Axes whole;
+  for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
+  const std::map<Axis, Axis> roles = assign_roles(program, b, column_count, whole);
+  const auto in_role = [&](Axis axis) { return Affine::of(roles.at(axis)); };
+  Shape extents(kFirstBatch, 1);
+  for (const auto& [axis, role] : roles) {
+    extents.resize(std::max(length(extents), role + 1));
+    extents[role] = program.extents[axis];
+  }
+
+  ProductStage stage{{}, product.operand_dtype, product.depth, {Signature::kA, a.substitute(in_role), product.a.depth_stride}, {}, {}};
+  for (const Affine& read : reads) {
+    b.constant = operand_address(product, product.b, read).constant;
+    stage.b.push_back({Signature::kB, b.substitute(in_role), product.b.depth_stride});
+  }
+  for (const Axis axis : whole) stage.whole.insert(roles.at(axis));
+  stage.program = program.substituted(extents, in_role).transformed(extents, [&](Instruction& instruction) {
+    if (instruction.opcode != Opcode::Accumulator) return;
+    // A tile is padded along all three of its axes, even those of extent 1.
+    const int64_t part = std::ranges::find(reads, instruction.index.constant, &Affine::constant) - reads.begin();
+    instruction.index.constant = part;
+    for (auto& term : instruction.index.terms) term.second = 1;
+    for (const Axis axis : kTileAxes) instruction.index.terms[axis] = 1;
+  });
+  for (Store& store : stage.program.stores) {
+    for (const Axis axis : kTileAxes) {
+      if (extents[axis] == 1) store.over.insert(axis);
+    }
+  }
+  return stage;
+}
+
+}  // namespace
+
+ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, int64_t column_unit, int64_t span) {
+  const Shape& b_shape = lowering.buffers[Signature::kB].shape;
+  const int64_t column_count = b_shape.size() > 1 ? b_shape.back() : 1;
+  const auto attempt = [&](bool unroll_narrow_groups) {
+    ProductStage stage = form(lowering, unify_digits(pieces, column_count, unroll_narrow_groups), column_count);
+    if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {
+      throw Unfusable{"a reduction across rows or batches is used again, and no tile holds them all"};
+    }
+    if (const int64_t needed = held_span(stage, column_unit); needed > span) {
+      throw Unfusable{text_of("a reduction over ", needed, " columns is used again, and a tile holds at most ", span)};
+    }
+    return stage;
+  };
+  try {
+    return attempt(true);
+  } catch (const Unfusable&) {
+    return attempt(false);
+  }
+}
+
+}  // namespace postlude::lowering

@@ -1,0 +1,233 @@
+#include "ir/print.hpp"
+#include "lowering/axes.hpp"
+#include "lowering/combiners.hpp"
+#include "lowering/form_product_stage.hpp"
+#include "lowering/scalarise.hpp"
+#include "lowering/unify_digits.hpp"
+#include "support/invariant.hpp"
+#include "support/text.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+struct Kernel {
+  std::vector<Program> pieces;
+  ProductStage stage;
+};
+
+// Whether two stages' columns interleave or coincide. Those that lie side by side are segments, and stay apart.
+bool share_columns(const ProductStage& x, const ProductStage& y) {
+  const auto bounds = [](const ProductStage& stage) {
+    const Affine& b = stage.b.front().address;
+    const int64_t end = stage.b.back().address.constant + b[kGroup] * (stage.extent(kGroup) - 1) + b[kColumn] * (stage.extent(kColumn) - 1);
+    return std::pair{std::min(b.constant, end), std::max(b.constant, end)};
+  };
+  return bounds(x).first <= bounds(y).second && bounds(y).first <= bounds(x).second;
+}
+
+// Replaces the stores of a reduction's terms by stores of what each tile knows about them.
+void fold_terms(Program& program, Reduction reduction, const std::vector<BufferId>& partials) {
+  std::map<Affine, std::vector<Term>> terms;
+  Store partial;
+  for (const Store& store : program.stores) {
+    if (store.buffer == partials.front()) {
+      terms[store.address].push_back({store.value, -1});
+      partial = store;
+    } else if (store.buffer == partials.back()) {
+      std::ranges::find(terms.at(store.address), -1, &Term::position)->position = store.value;
+    }
+  }
+  std::erase_if(program.stores, [&](const Store& store) { return contains(partials, store.buffer); });
+  const Axes in_tile = partial.unfinished & kTileAxes;
+  partial.over = partial.over - in_tile;
+  for (const auto& [address, together] : terms) {
+    const Summary summary = Combiner(program, in_tile, false).summarise(reduction, together);
+    for (int i = 0; i < length(summary); ++i) {
+      program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
+    }
+  }
+}
+
+class Fuser {
+ public:
+  Fuser(Lowering& lowering, const TileLimits& limits)
+      : lowering_(lowering),
+        graph_(lowering.graph),
+        limits_(limits),
+        unreduced_(graph_.reached_from(is_accumulator, [](const Node& node) { return node.kind != NodeKind::Reduce && !is_pick(node); })) {}
+
+  void fuse_results() {
+    // Full results go first, since they may widen the tile to a span that the reduced ones can then use too.
+    for (const bool full : {true, false}) {
+      for (int i = 0; i < length(graph_.results()); ++i) {
+        const NodeId node = graph_.results()[i];
+        if (unreduced_[node] != full || element_count(graph_[node].shape) == 0) continue;
+        const auto scalarise = [&] { return scalarise_store(lowering_, node, lowering_.signature.result(i)); };
+        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? limits_.widest_span : limits_.cheapest_span)) continue;
+        lowering_.pending_results.push_back(i);
+        if (lowering_.from_accumulator[node]) supply(node, text_of("result ", i, ": ", obstacle_));
+      }
+    }
+    if (!spilled_.empty()) spill(common_source());
+  }
+
+  void fuse_nothing() {
+    for (int i = 0; i < length(graph_.results()); ++i) {
+      if (element_count(graph_[graph_.results()[i]].shape) > 0) lowering_.pending_results.push_back(i);
+    }
+    for (NodeId id = 0; id < graph_.node_count(); ++id) {
+      if (!is_accumulator(graph_[id])) continue;
+      lowering_.splits.emplace_back("the general path was asked for");
+      spill(id);
+    }
+  }
+
+  void finish() {
+    for (Kernel& kernel : kernels_) {
+      Program& program = kernel.stage.program;
+      for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node].reduction, partials);
+      program = program.transformed(program.extents, {});
+      lowering_.products.push_back(std::move(kernel.stage));
+    }
+  }
+
+ private:
+  static bool is_accumulator(const Node& node) { return node.kind == NodeKind::Accumulator; }
+  static bool is_pick(const Node& node) { return node.kind == NodeKind::Gather && node.shape[node.dims[0]] == 1; }
+
+  // Whether a node is the accumulator, or is computed from it element by element.
+  bool is_aligned(NodeId id) {
+    for (NodeId next = length(aligned_); next <= id; ++next) {
+      const Node& node = graph_[next];
+      const auto fits = [&](NodeId operand) { return aligned_[operand] || !lowering_.from_accumulator[operand]; };
+      aligned_.push_back(is_accumulator(node) || (node.is_elementwise() && lowering_.from_accumulator[next] && std::ranges::all_of(node.operands, fits)));
+    }
+    return aligned_[id];
+  }
+
+  void place(std::vector<Kernel>& kernels, const Program& piece, int64_t span) const {
+    const ProductStage alone = form_product_stage(lowering_, {piece}, limits_.column_unit, limits_.widest_span);
+    for (Kernel& kernel : kernels) {
+      if (!share_columns(kernel.stage, alone)) continue;
+      std::vector<Program> pieces = kernel.pieces;
+      pieces.push_back(piece);
+      try {
+        const int64_t allowed = std::max(span, held_span(kernel.stage, limits_.column_unit));
+        kernel = {pieces, form_product_stage(lowering_, pieces, limits_.column_unit, allowed)};
+        return;
+      } catch (const Unfusable&) {
+        continue;  // the piece gets a product of its own, which costs less than storing the accumulator
+      }
+    }
+    kernels.push_back({{piece}, form_product_stage(lowering_, {piece}, limits_.column_unit, span)});
+  }
+
+  // Places all of the programs that `scalarise` gives, or none.
+  template <class Scalarise>
+  bool attempt(Scalarise scalarise, int64_t span) {
+    try {
+      std::vector<Kernel> kernels = kernels_;
+      std::vector<LoopStage> without_product;
+      for (const Program& piece : scalarise()) {
+        if (!accumulator_reads(piece).empty()) {
+          place(kernels, piece, span);
+        } else if (piece.stores[0].buffer < length(lowering_.signature.buffers) && reduced_axes(piece).empty()) {
+          without_product.push_back(as_loop_stage(piece));
+        } else {
+          throw Unfusable{"a reduction runs over a concatenation of the accumulator with something else"};
+        }
+      }
+      kernels_ = std::move(kernels);
+      lowering_.after.insert(lowering_.after.end(), without_product.begin(), without_product.end());
+      return true;
+    } catch (const Unfusable& obstacle) {
+      obstacle_ = obstacle.reason;
+      return false;
+    }
+  }
+
+  BufferId workspace_for(NodeId id) { return lowering_.add_workspace(text_of("%", id), held(graph_[id].dtype), graph_[id].shape); }
+
+  bool store_whole(NodeId id, int64_t span) {
+    const BufferId buffer = workspace_for(id);
+    const auto scalarise = [&] {
+      return is_pick(graph_[id]) ? std::vector{scalarise_pick(lowering_, id, buffer)} : scalarise_store(lowering_, id, buffer);
+    };
+    if (!attempt(scalarise, span)) return false;
+    lowering_.stored[id] = buffer;
+    return true;
+  }
+
+  bool store_partials(NodeId id) {
+    const Node& node = graph_[id];
+    const Node& operand = graph_[node.operands[0]];
+    const int64_t count = element_count(node.shape);
+    std::vector<BufferId> partials;
+    for (const DType type : summary_types(node.reduction, held(operand.dtype), position_type(element_count(operand.shape) / count))) {
+      partials.push_back(lowering_.add_workspace(text_of("partials of %", id), type, {1, count}));
+    }
+    if (!attempt([&] { return std::vector{scalarise_terms(lowering_, id, partials)}; }, limits_.cheapest_span)) return false;
+    lowering_.partials[id] = partials;
+    return true;
+  }
+
+  // Has product stages store what a loop stage needs in order to compute `root`: reductions if that will do, and
+  // else the elements themselves.
+  void supply(NodeId root, const std::string& reason) {
+    std::vector<std::pair<NodeId, std::string>> pending = {{root, reason}};
+    while (!pending.empty()) {
+      auto [id, why] = std::move(pending.back());
+      pending.pop_back();
+      const Node& node = graph_[id];
+      if (is_aligned(id)) {
+        spilled_.insert(id);
+        if (!contains(lowering_.splits, why)) lowering_.splits.push_back(why);
+        continue;
+      }
+      if (!lowering_.from_accumulator[id] || !supplied_.insert(id).second) continue;
+      if (node.kind == NodeKind::Reduce || is_pick(node)) {
+        if (store_whole(id, limits_.cheapest_span) || (!is_pick(node) && store_partials(id))) continue;
+        why = text_of(describe(node), ": ", obstacle_);
+      }
+      for (const NodeId operand : node.operands) pending.emplace_back(operand, why);
+    }
+  }
+
+  // The last node from which all that is to be spilled can be computed, so that one intermediate serves.
+  NodeId common_source() {
+    while (spilled_.size() > 1) {
+      for (const NodeId operand : graph_[spilled_.extract(*spilled_.rbegin()).value()].operands) {
+        if (lowering_.from_accumulator[operand]) spilled_.insert(operand);
+      }
+    }
+    return *spilled_.begin();
+  }
+
+  void spill(NodeId id) { expect(store_whole(id, limits_.widest_span), "an elementwise function of the accumulator fuses"); }
+
+  Lowering& lowering_;
+  const Graph& graph_;
+  TileLimits limits_;
+  std::vector<bool> unreduced_;  // whether a node depends on the accumulator other than through reductions
+  std::vector<bool> aligned_;
+  std::vector<Kernel> kernels_;
+  std::set<NodeId> supplied_;
+  std::set<NodeId> spilled_;
+  std::string obstacle_;  // why the last attempt failed
+};
+
+}  // namespace
+
+void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool general) {
+  Fuser fuser(lowering, limits);
+  if (general) {
+    fuser.fuse_nothing();
+  } else {
+    fuser.fuse_results();
+  }
+  fuser.finish();
+}
+
+}  // namespace postlude::lowering

@@ -1,0 +1,130 @@
+#include "lowering/indexer.hpp"
+
+namespace postlude::lowering {
+
+using namespace ir;
+
+Index Indexer::sweep(int64_t extent) { return extent == 1 ? Index{} : Index{Affine::of(program_.add_axis(extent))}; }
+
+Affine Indexer::resolve(const Affine& affine) const {
+  if (splits_.empty()) return affine;
+  return affine.substitute([&](Axis axis) {
+    const auto split = splits_.find(axis);
+    return split == splits_.end() ? Affine::of(axis) : resolve(split->second);
+  });
+}
+
+Point Indexer::resolve(Point point) const {
+  for (Index& index : point) index.affine = resolve(index.affine);
+  return point;
+}
+
+Axes Indexer::axes_of(const Point& point) const {
+  Axes axes;
+  for (const Index& index : point) {
+    axes = std::move(axes) | resolve(index.affine).axes();
+    if (!index.computed) continue;
+    for (const Axis axis : program_.variance(*index.computed)) axes = std::move(axes) | resolve(Affine::of(axis)).axes();
+  }
+  return axes;
+}
+
+std::pair<int64_t, int64_t> Indexer::range(const Affine& affine) const {
+  int64_t low = affine.constant;
+  int64_t high = affine.constant;
+  for (const auto& [axis, coefficient] : affine.terms) (coefficient < 0 ? low : high) += coefficient * (program_.extents[axis] - 1);
+  return {low, high};
+}
+
+ValueId Indexer::value_of(const Index& index) {
+  if (index.computed && index.affine == Affine{}) return *index.computed;
+  const ValueId affine = program_.iota(index.affine);
+  return index.computed ? program_.apply(Op::Add, {affine, *index.computed}) : affine;
+}
+
+Index Indexer::scaled(const Index& index, int64_t factor, int64_t offset) {
+  Index result{index.affine * factor + Affine{offset}};
+  if (index.computed && factor != 0) {
+    result.computed = factor == 1 ? *index.computed : program_.apply(Op::Mul, {*index.computed, program_.size(factor)});
+  }
+  return result;
+}
+
+Index Indexer::dot(const Point& point, const Shape& strides) {
+  Index total;
+  for (int dim = 0; dim < length(point); ++dim) {
+    const Index term = scaled(point[dim], strides[dim]);
+    total.affine = total.affine + term.affine;
+    if (term.computed) total.computed = total.computed ? program_.apply(Op::Add, {*total.computed, *term.computed}) : *term.computed;
+  }
+  return total;
+}
+
+std::optional<std::pair<Index, Index>> Indexer::divide_affine(const Affine& affine, int64_t divisor) const {
+  Affine quotient;
+  Affine remainder{affine.constant};
+  for (const auto& [axis, coefficient] : affine.terms) {
+    if (coefficient % divisor == 0) {
+      quotient.terms[axis] = coefficient / divisor;
+    } else {
+      remainder.terms[axis] = coefficient;
+    }
+  }
+  const auto [low, high] = range(remainder);
+  quotient.constant = floor_div(low, divisor);
+  if (floor_div(high, divisor) != quotient.constant) return std::nullopt;
+  remainder.constant -= quotient.constant * divisor;
+  return std::pair{Index{quotient}, Index{remainder}};
+}
+
+void Indexer::split_axes(const Affine& affine, int64_t divisor) {
+  for (const auto& [axis, coefficient] : affine.terms) {
+    const int64_t extent = program_.extents[axis];
+    const int64_t inner = divisor / std::abs(coefficient);
+    if (divisor % coefficient != 0 || inner == 1 || inner >= extent || extent % inner != 0) continue;
+    const Axis outer_axis = program_.add_axis(extent / inner);
+    splits_[axis] = Affine::of(outer_axis, inner) + Affine::of(program_.add_axis(inner));
+  }
+}
+
+std::pair<Index, Index> Indexer::divide(const Index& index, int64_t divisor) {
+  if (divisor == 1) return {index, {}};
+  if (!index.computed) {
+    if (auto exact = divide_affine(resolve(index.affine), divisor)) return *exact;
+    split_axes(resolve(index.affine), divisor);
+    if (auto exact = divide_affine(resolve(index.affine), divisor)) return *exact;
+  }
+  const std::vector operands = {value_of(index), program_.size(divisor)};
+  return {{{}, program_.apply(Op::TruncDivide, operands)}, {{}, program_.apply(Op::Fmod, operands)}};
+}
+
+Index Indexer::clamped(const Index& index, int64_t extent) {
+  if (extent == 1) return {};
+  const ValueId raised = program_.apply(Op::Maximum, {value_of(index), program_.number(0, DType::Int64)});
+  return {{}, program_.apply(Op::Minimum, {raised, program_.size(extent - 1)})};
+}
+
+// Runs of dimensions with equal products are taken one by one, so that trouble in one leaves the others affine.
+Point Indexer::before_reshape(const Point& point, const Shape& shape, const Shape& source) {
+  Point result(source.size());
+  for (int dim = length(shape), source_dim = length(source); dim > 0 && source_dim > 0;) {
+    const int source_end = source_dim;
+    Shape strides(shape.size());
+    int64_t count = 1;
+    int64_t source_count = source[--source_dim];
+    while (count != source_count) {
+      if (count < source_count) {
+        strides[--dim] = count;
+        count *= shape[dim];
+      } else {
+        source_count *= source[--source_dim];
+      }
+    }
+    Index flat = dot(point, strides);
+    for (int inner = source_end - 1; inner > source_dim; --inner) std::tie(flat, result[inner]) = divide(flat, source[inner]);
+    result[source_dim] = flat;
+  }
+  return result;
+}
+
+}  // namespace postlude::lowering

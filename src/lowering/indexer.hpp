@@ -1,0 +1,52 @@
+#pragma once
+
+#include "ir/program.hpp"
+
+namespace postlude::lowering {
+
+/// A position along one dimension: affine in the axes, plus a value of the program where nothing affine will do.
+struct Index {
+  ir::Affine affine{};
+  std::optional<ir::ValueId> computed{};
+
+  auto operator<=>(const Index&) const = default;
+};
+
+using Point = std::vector<Index>;
+
+/// Index arithmetic over the axes of a growing program. It keeps indices affine wherever splitting an axis into an
+/// outer and an inner one can, which is how a reshape becomes nothing but strides.
+class Indexer {
+ public:
+  explicit Indexer(ir::Program& program) : program_(program) {}
+
+  /// An index that runs over a new axis. Extent 1 needs none.
+  Index sweep(int64_t extent);
+
+  /// Rewrites an expression in terms of the axes that its own have since been split into.
+  ir::Affine resolve(const ir::Affine& affine) const;
+  Point resolve(Point point) const;
+  ir::Axes axes_of(const Point& point) const;
+
+  /// The least and the greatest value.
+  std::pair<int64_t, int64_t> range(const ir::Affine& affine) const;
+
+  ir::ValueId value_of(const Index& index);
+  Index scaled(const Index& index, int64_t factor, int64_t offset = 0);
+  Index dot(const Point& point, const Shape& strides);
+  /// Quotient and remainder of an index that is never negative.
+  std::pair<Index, Index> divide(const Index& index, int64_t divisor);
+  Index clamped(const Index& index, int64_t extent);
+
+  /// Where `point` of a tensor of `shape` lies in the tensor of `source` shape that it was reshaped from.
+  Point before_reshape(const Point& point, const Shape& shape, const Shape& source);
+
+ private:
+  std::optional<std::pair<Index, Index>> divide_affine(const ir::Affine& affine, int64_t divisor) const;
+  void split_axes(const ir::Affine& affine, int64_t divisor);
+
+  ir::Program& program_;
+  std::map<ir::Axis, ir::Affine> splits_;
+};
+
+}  // namespace postlude::lowering

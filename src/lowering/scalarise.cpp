@@ -1,0 +1,107 @@
+#include "lowering/scalarise.hpp"
+
+#include "lowering/scalariser.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+using Mode = Scalariser::Mode;
+
+// Each piece may be a launch, so past this many the pieces of a concatenation are chosen point by point.
+constexpr int kMaxPieces = 32;
+
+// Some of a node's points.
+struct Region {
+  Shape extents;
+  Point point;
+};
+
+// Steps [begin, end) of one axis.
+Region narrowed(Region region, Axis axis, int64_t begin, int64_t end) {
+  region.extents[axis] = end - begin;
+  for (Index& index : region.point) {
+    index.affine.constant += index.affine[axis] * begin;
+    if (end - begin == 1) index.affine.terms.erase(axis);
+  }
+  return region;
+}
+
+Program store_points(Scalariser& scalariser, const Lowering& lowering, NodeId node, BufferId buffer, const Point& point) {
+  Program& program = scalariser.program();
+  scalariser.set_domain(point);
+  ValueId value = scalariser.value_at(node, point);
+  // The store itself rounds, so a cast to the same dtype just before it would be done twice.
+  const Buffer& destination = lowering.buffers[buffer];
+  if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype) value = program[value].operands[0];
+  Indexer& indexer = scalariser.indexer();
+  program.stores = {{buffer, indexer.dot(point, destination.strides).affine, value, indexer.axes_of(point)}};
+  return scalariser.finish();
+}
+
+// `point` with the dimensions that a reduction or gather collapses set to zero.
+Point collapsed(Point point, const Node& node) {
+  for (const int dim : node.dims) point[dim] = {};
+  return point;
+}
+
+}  // namespace
+
+Program scalarise_loop(Lowering& lowering, NodeId node, BufferId buffer) {
+  Scalariser scalariser(lowering, Mode::Loop);
+  return store_points(scalariser, lowering, node, buffer, scalariser.sweep(lowering.graph[node].shape));
+}
+
+std::vector<Program> scalarise_store(Lowering& lowering, NodeId node, BufferId buffer) {
+  Scalariser whole(lowering, Mode::Product);
+  const Point all = whole.sweep(lowering.graph[node].shape);
+  std::vector<Region> pending = {{whole.program().extents, all}};
+  std::vector<Program> pieces;
+  while (!pending.empty()) {
+    const Mode mode = length(pieces) + length(pending) < kMaxPieces ? Mode::ProductWithCuts : Mode::Product;
+    const Region region = std::move(pending.back());
+    pending.pop_back();
+    Scalariser scalariser(lowering, mode, region.extents);
+    try {
+      pieces.push_back(store_points(scalariser, lowering, node, buffer, region.point));
+    } catch (const Cut& cut) {
+      const Region refined{scalariser.program().extents, scalariser.indexer().resolve(region.point)};
+      pending.push_back(narrowed(refined, cut.axis, cut.at, refined.extents[cut.axis]));
+      pending.push_back(narrowed(refined, cut.axis, 0, cut.at));
+    }
+  }
+  return pieces;
+}
+
+Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<BufferId>& partials) {
+  const Node& node = lowering.graph[reduction];
+  Scalariser scalariser(lowering, Mode::Product);
+  Indexer& indexer = scalariser.indexer();
+  const Point point = scalariser.sweep(lowering.graph[node.operands[0]].shape);
+  const Term term = scalariser.term_at(node, point);
+  const Point kept = collapsed(point, node);
+  Store store{partials.front(), indexer.dot(kept, contiguous_strides(node.shape)).affine, term.value, indexer.axes_of(point)};
+  store.unfinished = store.over - indexer.axes_of(kept);
+  scalariser.program().stores = {store};
+  if (needs_positions(node.reduction)) {
+    store.buffer = partials.back();
+    store.value = term.position;
+    scalariser.program().stores.push_back(store);
+  }
+  return scalariser.finish();
+}
+
+Program scalarise_pick(Lowering& lowering, NodeId gather, BufferId buffer) {
+  const Node& node = lowering.graph[gather];
+  Scalariser scalariser(lowering, Mode::Product);
+  Indexer& indexer = scalariser.indexer();
+  const Point point = scalariser.sweep(lowering.graph[node.operands[0]].shape);
+  const Point kept = collapsed(point, node);
+  const ValueId value = scalariser.value_at(node.operands[0], point);
+  const ValueId wanted = scalariser.value_at(node.operands[1], kept);
+  const ValueId found = scalariser.program().apply(Op::Eq, {indexer.value_of(point[node.dims[0]]), wanted});
+  scalariser.program().stores = {{buffer, indexer.dot(kept, contiguous_strides(node.shape)).affine, value, indexer.axes_of(point), found}};
+  return scalariser.finish();
+}
+
+}  // namespace postlude::lowering

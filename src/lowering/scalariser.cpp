@@ -1,0 +1,225 @@
+#include "lowering/scalariser.hpp"
+
+#include "ir/print.hpp"
+#include "support/invariant.hpp"
+#include "support/text.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+// A node wanted at more points than this is stored instead, which keeps programs linear in the size of the graph.
+constexpr int kMaxVisits = 32;
+
+}  // namespace
+
+Scalariser::Scalariser(Lowering& lowering, Mode mode, Shape extents) : lowering_(lowering), graph_(lowering.graph), mode_(mode) {
+  program_.extents = std::move(extents);
+}
+
+Point Scalariser::sweep(const Shape& shape) {
+  Point point;
+  for (const int64_t extent : shape) point.push_back(indexer_.sweep(extent));
+  return point;
+}
+
+Program Scalariser::finish() const {
+  return program_.substituted(program_.extents, [&](Axis axis) { return indexer_.resolve(Affine::of(axis)); });
+}
+
+// A product stage cannot read what product stages store, as it may be the very kernel that stores it.
+bool Scalariser::is_stored(NodeId id) const {
+  return lowering_.stored.contains(id) && (mode_ == Mode::Loop || !lowering_.from_accumulator[id]);
+}
+
+void Scalariser::limit_recomputation(NodeId id) {
+  if (graph_[id].operands.empty() || is_stored(id) || ++visits_[id] <= kMaxVisits) return;
+  if (mode_ != Mode::Loop && lowering_.from_accumulator[id]) {
+    throw Unfusable{text_of(describe(graph_[id]), " is needed at more than ", kMaxVisits, " places for each element")};
+  }
+  materialise(lowering_, id);
+}
+
+// Long chains of elementwise operations are walked with a stack of our own; only a change of point recurses.
+ValueId Scalariser::value_at(NodeId node, const Point& point) {
+  std::map<NodeId, ValueId>& known = values_[indexer_.resolve(point)];
+  std::vector<std::pair<NodeId, bool>> pending = {{node, false}};
+  while (!pending.empty()) {
+    const auto [id, operands_ready] = pending.back();
+    pending.pop_back();
+    if (known.contains(id)) continue;
+    const Node& current = graph_[id];
+    if (operands_ready) {
+      std::vector<ValueId> operands;
+      for (const NodeId operand : current.operands) operands.push_back(known.at(operand));
+      known[id] = elementwise(current, operands);
+      continue;
+    }
+    limit_recomputation(id);
+    if (is_stored(id) || !current.is_elementwise()) {
+      const ValueId value = is_stored(id) ? load(lowering_.stored.at(id), point) : moved(id, indexer_.resolve(point));
+      known[id] = value;
+      continue;
+    }
+    pending.emplace_back(id, true);
+    for (int i = length(current.operands) - 1; i >= 0; --i) pending.emplace_back(current.operands[i], false);
+  }
+  return known.at(node);
+}
+
+ValueId Scalariser::elementwise(const Node& node, const std::vector<ValueId>& operands) {
+  if (node.kind == NodeKind::Cast) return program_.convert(operands[0], node.dtype);
+  return declared(node.kind == NodeKind::Pointwise ? program_.apply(node.op, operands) : operands[0], node.dtype);
+}
+
+// Floats are never rounded on the way, but narrow integers wrap.
+ValueId Scalariser::declared(ValueId value, DType dtype) {
+  return program_.convert(value, is_floating(dtype) ? held(dtype) : dtype);
+}
+
+ValueId Scalariser::moved(NodeId id, Point point) {
+  const Node& node = graph_[id];
+  switch (node.kind) {
+    case NodeKind::Accumulator: return accumulator(node, point);
+    case NodeKind::Argument: return load(lowering_.arguments[node.index], point);
+    case NodeKind::Constant: return program_.constant(node.value, held(node.dtype));
+    case NodeKind::Size: return program_.size(node.value.integer());
+    case NodeKind::Iota: return indexer_.value_of(point[0]);
+    case NodeKind::Concatenate: return concatenation(node, std::move(point));
+    case NodeKind::Reduce: return reduction(id, std::move(point));
+    default: break;
+  }
+  const Shape& source = graph_[node.operands[0]].shape;
+  if (node.kind == NodeKind::Reshape) {
+    point = indexer_.before_reshape(point, node.shape, source);
+  } else if (node.kind == NodeKind::Permute) {
+    const Point permuted = point;
+    for (int dim = 0; dim < length(point); ++dim) point[node.dims[dim]] = permuted[dim];
+  } else if (node.kind == NodeKind::Slice) {
+    point[node.dims[0]] = indexer_.scaled(point[node.dims[0]], node.step, node.start);
+  } else if (node.kind == NodeKind::Gather) {
+    const ValueId index = value_at(node.operands[1], point);
+    point[node.dims[0]] = {{}, index};
+  }
+  for (int dim = 0; dim < length(source); ++dim) {
+    if (source[dim] == 1) point[dim] = {};
+  }
+  return value_at(node.operands[0], point);
+}
+
+ValueId Scalariser::load(BufferId id, const Point& point) {
+  const Buffer& buffer = lowering_.buffers[id];
+  const Index address = indexer_.dot(point, buffer.strides);
+  return program_.load(id, buffer.dtype, address.affine, address.computed);
+}
+
+ValueId Scalariser::accumulator(const Node& node, const Point& point) {
+  expect(mode_ != Mode::Loop, "the accumulator is stored before a loop stage needs it");
+  Axes seen;
+  for (const Index& index : point) {
+    if (index.computed || !(seen & index.affine.axes()).empty()) {
+      throw Unfusable{"the accumulator is read in an order that strides cannot express"};
+    }
+    seen = std::move(seen) | index.affine.axes();
+  }
+  const Affine position = indexer_.dot(point, contiguous_strides(node.shape)).affine;
+  return program_.add({.opcode = Opcode::Accumulator, .type = held(node.dtype), .index = position});
+}
+
+// A cut is clean if the index's most significant axis alone decides which side of `boundary` it is on.
+void Scalariser::request_cut(const Affine& index, int64_t boundary) const {
+  const auto [axis, step] = *std::ranges::max_element(index.terms, {}, [](const auto& term) { return std::abs(term.second); });
+  if (!indexer_.axes_of(domain_).contains(axis)) return;
+  const auto [low, high] = indexer_.range(index + Affine::of(axis, -step));
+  const int64_t at = step > 0 ? ceil_div(boundary - low, step) : floor_div(low - boundary, -step) + 1;
+  if (high + step * (step > 0 ? at - 1 : at) < boundary) throw Cut{axis, at};
+}
+
+ValueId Scalariser::concatenation(const Node& node, Point point) {
+  const int dim = node.dims[0];
+  const Index index = point[dim];
+  Shape starts = {0};
+  for (const NodeId piece : node.operands) starts.push_back(starts.back() + graph_[piece].shape[dim]);
+  const auto piece_at = [&](int64_t position) {
+    return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin()) - 1;
+  };
+  const auto [low, high] = index.computed ? std::pair<int64_t, int64_t>{0, starts.back() - 1} : indexer_.range(index.affine);
+  const int first = piece_at(low);
+  const int last = piece_at(high);
+  if (first == last) {
+    point[dim] = indexer_.scaled(index, 1, -starts[first]);
+    return value_at(node.operands[first], point);
+  }
+  if (mode_ == Mode::ProductWithCuts && !index.computed) request_cut(index.affine, starts[first + 1]);
+
+  // Every piece is evaluated, each at a point that is inside it, and one is chosen.
+  const bool even = std::ranges::all_of(node.operands, [&](NodeId piece) { return graph_[piece].shape[dim] == starts[1]; });
+  const auto [selector, within] = even ? indexer_.divide(index, starts[1]) : std::pair{index, Index{}};
+  ValueId chosen = 0;
+  for (int piece = first; piece <= last; ++piece) {
+    point[dim] = even ? within : indexer_.clamped(indexer_.scaled(index, 1, -starts[piece]), starts[piece + 1] - starts[piece]);
+    const ValueId value = value_at(node.operands[piece], point);
+    const ValueId start = even ? program_.number(piece, DType::Int64) : program_.size(starts[piece]);
+    chosen = piece == first ? value : program_.apply(Op::Where, {program_.apply(Op::Ge, {indexer_.value_of(selector), start}), value, chosen});
+  }
+  return chosen;
+}
+
+Term Scalariser::term_at(const Node& reduction, const Point& point) {
+  Term term{value_at(reduction.operands[0], point)};
+  if (!needs_positions(reduction.reduction)) return term;
+  Shape strides(point.size());
+  int64_t count = 1;
+  for (int i = length(reduction.dims) - 1; i >= 0; --i) {
+    strides[reduction.dims[i]] = count;
+    count *= graph_[reduction.operands[0]].shape[reduction.dims[i]];
+  }
+  term.position = program_.convert(indexer_.value_of(indexer_.dot(point, strides)), position_type(count));
+  return term;
+}
+
+// Reductions along one dimension of one shape share an axis, and with it the instructions of their terms.
+Index Scalariser::reduction_index(const Shape& shape, int dim, const Axes& in_use) {
+  const auto [shared, fresh] = reduction_indices_.try_emplace({shape, dim});
+  if (fresh) shared->second = indexer_.sweep(shape[dim]);
+  return (indexer_.axes_of({shared->second}) & in_use).empty() ? shared->second : indexer_.sweep(shape[dim]);
+}
+
+ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
+  const Node& node = graph_[id];
+  const std::vector<BufferId>& buffers = lowering_.partials.at(id);
+  const Index slot = indexer_.sweep(lowering_.buffers[buffers[0]].shape[0]);
+  const Index element = indexer_.dot(point, contiguous_strides(node.shape));
+  Summary partial;
+  for (const BufferId buffer : buffers) partial.push_back(load(buffer, {slot, element}));
+  return Combiner(program_, slot.affine.axes(), true).merge(node.reduction, partial).back();
+}
+
+ValueId Scalariser::reduction(NodeId id, Point point) {
+  const Node& node = graph_[id];
+  const Axes in_use = indexer_.axes_of(point);
+  // A loop stage reduces on the spot only what no other point would reduce again.
+  const bool once_a_point = open_reductions_ == 0 && (indexer_.axes_of(domain_) - in_use).empty() &&
+                            std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
+  if (mode_ == Mode::Loop ? !once_a_point : !lowering_.from_accumulator[id]) {
+    materialise(lowering_, id);
+    return load(lowering_.stored.at(id), point);
+  }
+  if (mode_ == Mode::Loop && lowering_.partials.contains(id)) return declared(merged_partials(id, point), node.dtype);
+
+  const Shape& shape = graph_[node.operands[0]].shape;
+  Axes over;
+  for (const int dim : node.dims) {
+    point[dim] = reduction_index(shape, dim, in_use);
+    over = std::move(over) | point[dim].affine.axes();
+  }
+  ++open_reductions_;
+  const Term term = term_at(node, point);
+  --open_reductions_;
+  const int64_t count = element_count(shape) / element_count(node.shape);
+  const Summary summary = Combiner(program_, over, mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
+  return declared(summary.back(), node.dtype);
+}
+
+}  // namespace postlude::lowering

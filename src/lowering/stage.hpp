@@ -1,0 +1,70 @@
+#pragma once
+
+#include "ir/program.hpp"
+
+namespace postlude::lowering {
+
+// A product stage's axes always have these numbers; one that the stage lacks has extent 1. The accumulator's columns
+// are `kGroup` times `kColumn`, and a tile covers a range of each. The slot axes count the partial results along
+// each of the three, and every later axis is a batch.
+constexpr ir::Axis kRow = 0;
+constexpr ir::Axis kGroup = 1;
+constexpr ir::Axis kColumn = 2;
+constexpr ir::Axis kRowSlot = 3;
+constexpr ir::Axis kGroupSlot = 4;
+constexpr ir::Axis kColumnSlot = 5;
+constexpr ir::Axis kFirstBatch = 6;
+
+inline const ir::Axes kTileAxes = {kRow, kGroup, kColumn};
+
+constexpr int kMaxParts = 4;
+
+struct Operand {
+  ir::BufferId buffer = 0;
+  ir::Affine address{};  // of the first element along K
+  int64_t depth_stride = 0;
+};
+
+/// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
+struct ProductStage {
+  ir::Program program;
+  DType operand_dtype{};
+  int64_t depth = 0;
+  Operand a;
+  std::vector<Operand> b;  // one for each part
+  ir::Axes whole;          // the axes that one tile must hold whole, as a reduction over them is used at once
+
+  int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
+  int parts() const { return length(b); }
+  int batch_rank() const { return length(program.extents) - kFirstBatch; }
+  int64_t batch_count() const { return ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()}); }
+};
+
+/// A kernel with no product. Its first `rank` axes, outermost first, are the points that it stores. The others belong
+/// to reductions, each of which gives one value a point.
+struct LoopStage {
+  ir::Program program;
+  int rank = 0;
+
+  int64_t point_count() const { return ir::element_count({program.extents.begin(), program.extents.begin() + rank}); }
+};
+
+/// What a target's tiles can hold, in columns of the accumulator, with all parts counted.
+struct TileLimits {
+  int64_t column_unit;    // each group of columns is padded to a multiple of this
+  int64_t widest_span;
+  int64_t cheapest_span;  // beyond this, a reduction that only feeds results is better finished by a later stage
+};
+
+/// How many columns a tile needs in order to hold `stage.whole`.
+inline int64_t held_span(const ProductStage& stage, int64_t column_unit) {
+  const int64_t width = stage.whole.contains(kColumn) ? round_up(stage.extent(kColumn), column_unit) : column_unit;
+  return stage.parts() * width * (stage.whole.contains(kGroup) ? stage.extent(kGroup) : 1);
+}
+
+/// Thrown, and caught, within lowering: a value cannot be computed in the product's own kernel.
+struct Unfusable {
+  std::string reason;
+};
+
+}  // namespace postlude::lowering

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "ir/graph.hpp"
+
+namespace postlude::passes {
+
+/// Hears each pass's name and the IR that it left, as text.
+using Dump = std::function<void(std::string_view pass, const std::string& text)>;
+
+/// Runs the passes below in order, and verifies the graph after each.
+ir::Graph optimise(const ir::Graph& graph, const Dump& dump);
+
+/// Folds constants, merges common subexpressions and removes no-ops. Nothing empty is left but a result.
+ir::Graph simplify(const ir::Graph& graph);
+
+/// Moves sums and gathers ahead of the subtraction in a log-softmax, so that cross-entropy never needs the whole
+/// row and its logsumexp at once. Needs a simplified graph.
+ir::Graph sink_through_log_softmax(const ir::Graph& graph);
+
+/// Drops dead nodes, and numbers the rest in an order that depends on structure alone.
+ir::Graph canonicalise(const ir::Graph& graph);
+
+}  // namespace postlude::passes

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "plan/window.hpp"
+
+namespace postlude::plan {
+
+/// The one definition of a kernel's argument struct. Its declaration in the kernel and its packing on the host both
+/// come from here. Each `add` returns the expression by which generated code reads the new field.
+class ParameterBlock {
+ public:
+  /// A field that each call fills in: the buffer's word, moved on by `byte_offset` if it is an address.
+  struct WordField {
+    std::size_t position;
+    ir::BufferId buffer;
+    int64_t byte_offset;
+  };
+
+  /// A field that each call fills with a TMA descriptor.
+  struct TensorMapField {
+    std::size_t position;
+    Window window;
+  };
+
+  static constexpr std::size_t kTensorMapBytes = 128;
+  static constexpr std::size_t kAlignment = 64;
+
+  std::string add_integer(const std::string& name, int64_t value);
+  /// For a number that the plan knows to fit 32 bits.
+  std::string add_count(const std::string& name, int64_t value);
+  std::string add_word(const std::string& name, const std::string& type, ir::BufferId buffer, int64_t byte_offset = 0);
+  std::string add_tensor_map(const std::string& name, const Window& window);
+
+  std::string declaration() const;
+  /// The struct, with every field that is the same in each call already set.
+  std::vector<std::byte> bytes() const;
+  const std::vector<WordField>& word_fields() const { return word_fields_; }
+  const std::vector<TensorMapField>& tensor_map_fields() const { return tensor_map_fields_; }
+
+ private:
+  /// Returns the field's position.
+  std::size_t append(const std::string& name, const std::string& type, std::size_t size, int64_t value = 0);
+
+  std::string fields_;
+  std::vector<std::byte> bytes_;
+  std::size_t alignment_ = 8;
+  std::vector<WordField> word_fields_;
+  std::vector<TensorMapField> tensor_map_fields_;
+};
+
+}  // namespace postlude::plan

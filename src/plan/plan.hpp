@@ -1,0 +1,21 @@
+#pragma once
+
+#include "passes/graph_passes.hpp"
+#include "plan/target.hpp"
+
+namespace postlude::plan {
+
+/// Everything that a call does, for one signature.
+struct Plan {
+  std::vector<ir::Buffer> buffers;    // the signature's, then workspace
+  std::vector<int64_t> workspace_at;  // the byte offset of each buffer that is workspace
+  int64_t workspace_bytes = 0;
+  std::vector<Launch> launches;
+  std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored
+  std::map<ir::BufferId, std::vector<std::string>> loads;  // the kinds of load by which each argument is read
+};
+
+/// Lowers an optimised graph, and has the target plan each stage.
+Plan make_plan(const ir::Graph& graph, const ir::Signature& signature, const Target& target, bool general, const passes::Dump& dump);
+
+}  // namespace postlude::plan

@@ -1,0 +1,247 @@
+#include "reference/interpreter.hpp"
+
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "ir/product.hpp"
+
+namespace postlude::reference {
+namespace {
+
+using namespace ir;
+
+using Tensor = std::vector<Scalar>;  // row-major
+
+// Reads `source` through strides, which is all that a permute, slice or broadcast does.
+Tensor restride(const Tensor& source, const Shape& shape, const Shape& strides, int64_t offset = 0) {
+  Tensor result;
+  result.reserve(element_count(shape));
+  for_each_offset(shape, strides, offset, [&](int64_t at) { result.push_back(source[at]); });
+  return result;
+}
+
+Scalar fold(Op op, DType dtype, Scalar total, const Tensor& items) {
+  for (const Scalar item : items) total = evaluate(op, dtype, std::array{total, item});
+  return total;
+}
+
+Scalar position_of_best(Op better, DType dtype, const Tensor& items) {
+  int64_t best = 0;
+  for (int64_t i = 0; i < std::ssize(items); ++i) {
+    if (is_floating(dtype) && std::isnan(items[i].real())) return Scalar::of_integer(i);
+    if (evaluate(better, dtype, std::array{items[i], items[best]}).bits != 0) best = i;
+  }
+  return Scalar::of_integer(best);
+}
+
+Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items) {
+  const auto sum_of = [&](auto term) {
+    return std::accumulate(items.begin(), items.end(), 0.0, [&](double sum, Scalar x) { return sum + term(x.real()); });
+  };
+  switch (reduction) {
+    case Reduction::Sum: return fold(Op::Add, dtype, scalar_of(0, dtype), items);
+    case Reduction::Product: return fold(Op::Mul, dtype, scalar_of(1, dtype), items);
+    case Reduction::Max: return fold(Op::Maximum, dtype, lowest(dtype), items);
+    case Reduction::Min: return fold(Op::Minimum, dtype, highest(dtype), items);
+    case Reduction::ArgMax: return position_of_best(Op::Gt, dtype, items);
+    case Reduction::ArgMin: return position_of_best(Op::Lt, dtype, items);
+    case Reduction::LogSumExp: {
+      const double peak = reduce_items(Reduction::Max, dtype, items).real();
+      return Scalar::of_real(std::isinf(peak) ? peak : peak + std::log(sum_of([&](double x) { return std::exp(x - peak); })));
+    }
+    case Reduction::SquaredDeviation: {
+      const double mean = sum_of([](double x) { return x; }) / static_cast<double>(items.size());
+      return Scalar::of_real(sum_of([&](double x) { return (x - mean) * (x - mean); }));
+    }
+  }
+  return {};
+}
+
+class Interpreter {
+ public:
+  Interpreter(const Graph& graph, const Signature& signature, std::span<const Word> words)
+      : graph_(graph), signature_(signature), words_(words), values_(graph.node_count()) {}
+
+  void run() {
+    const std::vector<NodeId> order = graph_.canonical_order(graph_.results());
+    std::vector<int> uses(graph_.node_count());
+    for (const NodeId id : graph_.results()) ++uses[id];
+    for (const NodeId id : order) {
+      for (const NodeId operand : graph_[id].operands) ++uses[operand];
+    }
+    for (const NodeId id : order) {
+      if (element_count(graph_[id].shape) > 0) values_[id] = compute(graph_[id]);
+      for (const NodeId operand : graph_[id].operands) {
+        if (--uses[operand] == 0) values_[operand] = Tensor();
+      }
+    }
+    for (int i = 0; i < length(graph_.results()); ++i) store(signature_.result(i), graph_.results()[i]);
+  }
+
+ private:
+  std::byte* element(BufferId id, int64_t offset) const {
+    return address_in(words_[id]) + offset * bytes_of(signature_.buffers[id].dtype);
+  }
+
+  Tensor load(BufferId id) const {
+    const Buffer& buffer = signature_.buffers[id];
+    if (buffer.by_value) return {Scalar{words_[id]}};
+    Tensor result;
+    for_each_offset(buffer.shape, buffer.strides, 0,
+                    [&](int64_t at) { result.push_back(read_scalar(element(id, at), buffer.dtype)); });
+    return result;
+  }
+
+  void store(BufferId id, NodeId node) const {
+    const Buffer& buffer = signature_.buffers[id];
+    auto next = values_[node].begin();
+    for_each_offset(buffer.shape, buffer.strides, 0, [&](int64_t at) {
+      write_scalar(element(id, at), buffer.dtype, convert(*next++, graph_[node].dtype, buffer.dtype));
+    });
+  }
+
+  // An operand as contiguous doubles, which hold int8 products and their sums exactly too.
+  std::pair<Buffer, std::vector<double>> widen(BufferId id) const {
+    Buffer buffer = signature_.buffers[id];
+    buffer.strides = contiguous_strides(buffer.shape);
+    std::vector<double> numbers;
+    for (const Scalar x : load(id)) numbers.push_back(convert(x, buffer.dtype, DType::Float64).real());
+    return {buffer, numbers};
+  }
+
+  Tensor multiply() const {
+    const auto a = widen(Signature::kA);
+    const auto b = widen(Signature::kB);
+    Product product = product_of(a.first, b.first);
+    // Whole rows are summed at once, so that b is read in order.
+    const int64_t width = b.first.shape.size() > 1 ? std::exchange(product.shape.back(), 1) : 1;
+    Shape b_offsets;
+    for_each_offset(product.shape, product.b.strides, 0, [&](int64_t at) { b_offsets.push_back(at); });
+    Tensor result;
+    auto b_offset = b_offsets.begin();
+    for_each_offset(product.shape, product.a.strides, 0, [&](int64_t a_offset) {
+      std::vector<double> row(width);
+      for (int64_t k = 0; k < product.depth; ++k) {
+        const double factor = a.second[a_offset + k];
+        const double* b_row = &b.second[*b_offset + k * product.b.depth_stride];
+        for (int64_t n = 0; n < width; ++n) row[n] += factor * b_row[n];
+      }
+      ++b_offset;
+      for (const double sum : row) {
+        result.push_back(is_floating(product.dtype) ? Scalar::of_real(sum)
+                                                    : convert(scalar_of(sum, DType::Int64), DType::Int64, product.dtype));
+      }
+    });
+    return result;
+  }
+
+  Tensor apply(const Node& node) const {
+    Tensor result(element_count(node.shape));
+    Tensor operands(node.operands.size());
+    const DType dtype = graph_[node.operands.back()].dtype;
+    for (int64_t i = 0; i < std::ssize(result); ++i) {
+      for (int j = 0; j < length(operands); ++j) operands[j] = values_[node.operands[j]][i];
+      result[i] = evaluate(node.op, dtype, operands);
+    }
+    return result;
+  }
+
+  Tensor cast(const Node& node) const {
+    const DType from = graph_[node.operands[0]].dtype;
+    Tensor result = values_[node.operands[0]];
+    const bool only_label = node.kind == NodeKind::Relabel && is_floating(node.dtype);
+    if (only_label && held(from) == DType::Float32) return result;
+    for (Scalar& x : result) x = convert(x, from, only_label ? held(node.dtype) : node.dtype);
+    return result;
+  }
+
+  Tensor move(const Node& node) const {
+    const Shape& source_shape = graph_[node.operands[0]].shape;
+    const Shape source_strides = contiguous_strides(source_shape);
+    Shape strides = source_strides;
+    int64_t offset = 0;
+    for (int dim = 0; dim < length(strides); ++dim) {
+      if (node.kind == NodeKind::Permute) strides[dim] = source_strides[node.dims[dim]];
+      if (node.kind == NodeKind::Broadcast && source_shape[dim] == 1) strides[dim] = 0;
+    }
+    if (node.kind == NodeKind::Slice) {
+      offset = node.start * strides[node.dims[0]];
+      strides[node.dims[0]] *= node.step;
+    }
+    return restride(values_[node.operands[0]], node.shape, strides, offset);
+  }
+
+  Tensor concatenate(const Node& node) const {
+    Tensor result(element_count(node.shape));
+    const Shape strides = contiguous_strides(node.shape);
+    int64_t offset = 0;
+    for (const NodeId piece : node.operands) {
+      auto next = values_[piece].begin();
+      for_each_offset(graph_[piece].shape, strides, offset, [&](int64_t at) { result[at] = *next++; });
+      offset += graph_[piece].shape[node.dims[0]] * strides[node.dims[0]];
+    }
+    return result;
+  }
+
+  Tensor reduce(const Node& node) const {
+    const Node& operand = graph_[node.operands[0]];
+    const Shape strides = contiguous_strides(operand.shape);
+    Shape span(strides.size(), 1);
+    for (const int dim : node.dims) span[dim] = operand.shape[dim];
+    Tensor result;
+    for_each_offset(node.shape, strides, 0, [&](int64_t at) {
+      result.push_back(reduce_items(node.reduction, operand.dtype, restride(values_[node.operands[0]], span, strides, at)));
+    });
+    return result;
+  }
+
+  Tensor gather(const Node& node) const {
+    Shape strides = contiguous_strides(graph_[node.operands[0]].shape);
+    const int64_t stride = std::exchange(strides[node.dims[0]], 0);
+    auto index = values_[node.operands[1]].begin();
+    Tensor result;
+    for_each_offset(node.shape, strides, 0,
+                    [&](int64_t at) { result.push_back(values_[node.operands[0]].at(at + index++->integer() * stride)); });
+    return result;
+  }
+
+  Tensor compute(const Node& node) const {
+    switch (node.kind) {
+      case NodeKind::Accumulator: return multiply();
+      case NodeKind::Argument: return load(Signature::argument(node.index));
+      case NodeKind::Constant:
+      case NodeKind::Size: return Tensor(element_count(node.shape), node.value);
+      case NodeKind::Iota: {
+        Tensor result;
+        for (int64_t i = 0; i < node.shape[0]; ++i) result.push_back(Scalar::of_integer(i));
+        return result;
+      }
+      case NodeKind::Pointwise: return apply(node);
+      case NodeKind::Cast:
+      case NodeKind::Relabel: return cast(node);
+      case NodeKind::Reshape: return values_[node.operands[0]];
+      case NodeKind::Permute:
+      case NodeKind::Slice:
+      case NodeKind::Broadcast: return move(node);
+      case NodeKind::Concatenate: return concatenate(node);
+      case NodeKind::Reduce: return reduce(node);
+      case NodeKind::Gather: return gather(node);
+    }
+    return {};
+  }
+
+  const Graph& graph_;
+  const Signature& signature_;
+  std::span<const Word> words_;
+  std::vector<Tensor> values_;
+};
+
+}  // namespace
+
+void interpret(const Graph& graph, const Signature& signature, std::span<const Word> words) {
+  Interpreter(graph, signature, words).run();
+}
+
+}  // namespace postlude::reference

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "runtime/executable.hpp"
+
+namespace postlude::runtime {
+
+/// A traced epilogue with all that its plan depends on.
+struct Request {
+  ir::Graph graph;
+  ir::Signature signature;
+  Device device;
+  Options options;
+  plan::Switches switches;
+  std::string accumulator_name = "accum";
+};
+
+/// Appends the results' buffers to a signature that has the operands and arguments: `given`, once they are checked
+/// against the graph, or else contiguous ones.
+void add_results(ir::Signature& signature, const ir::Graph& graph, const std::vector<ir::Buffer>& given);
+
+struct Planned {
+  std::string target;
+  int architecture = 0;  // zero unless it is a GPU
+  ir::Graph optimised;
+  plan::Plan plan;
+};
+
+/// Needs no compiler and no GPU. The reference target has an empty plan.
+Planned plan_request(const Request& request, const passes::Dump& dump = {});
+
+struct Compiled {
+  std::unique_ptr<Executable> executable;
+  int64_t workspace_bytes = 0;
+};
+
+Compiled compile(const Request& request);
+
+Report explain(const Request& request);
+
+}  // namespace postlude::runtime

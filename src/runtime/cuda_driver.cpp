@@ -1,0 +1,171 @@
+#include "runtime/cuda_driver.hpp"
+
+#include <array>
+#include <bit>
+#include <mutex>
+
+#include "postlude/error.hpp"
+#include "runtime/system.hpp"
+#include "support/text.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+// The driver's own numbers and layouts, from cuda.h, which the build does not need.
+constexpr int kMultiprocessorCount = 16;
+constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
+constexpr int kMaxSharedMemoryPerBlockOptIn = 97;
+constexpr int kMaxDynamicSharedSizeBytes = 8;
+constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kL2Promotion256Bytes = 3;
+constexpr std::array kTensorMapTypeBySize = {0, 1, 2, 4};  // unsigned, of 1, 2, 4 and 8 bytes
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+const std::optional<Library>& library() {
+  static const std::optional<Library> opened = Library::open({"libcuda.so.1"});
+  return opened;
+}
+
+template <class... Arguments>
+class DriverFunction {
+ public:
+  explicit DriverFunction(const char* name) : name_(name) {
+    if (!library()) throw TargetError("there is no NVIDIA driver: libcuda.so.1 does not load");
+    function_ = library()->function<int(Arguments...)>(name);
+  }
+
+  int unchecked(Arguments... arguments) const { return function_(arguments...); }
+
+  void operator()(Arguments... arguments) const {
+    const int status = function_(arguments...);
+    if (status == 0) return;
+    const char* reason = nullptr;
+    library()->function<int(int, const char**)>("cuGetErrorString")(status, &reason);
+    throw TargetError(text_of(name_, " failed: ", reason != nullptr ? reason : "unknown error", " (", status, ")"));
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Arguments...);
+};
+
+}  // namespace
+
+std::optional<int> cuda_driver_major() {
+  if (!library()) return std::nullopt;
+  int version = 0;
+  DriverFunction<int*>("cuDriverGetVersion")(&version);
+  return version / 1000;
+}
+
+CudaDevice::CudaDevice(int index) {
+  if (const std::optional<int> major = cuda_driver_major(); major && *major < 12) {
+    throw TargetError(text_of("the NVIDIA driver supports CUDA ", *major, ", and Postlude needs 12 or later"));
+  }
+  DriverFunction<unsigned>("cuInit")(0);
+  int device = 0;
+  DriverFunction<int*, int>("cuDeviceGet")(&device, index);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    DriverFunction<int*, int, int>("cuDeviceGetAttribute")(&value, which, device);
+    return value;
+  };
+  gpu_ = {10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor), attribute(kMultiprocessorCount),
+          attribute(kMaxSharedMemoryPerBlockOptIn)};
+  if (gpu_.architecture < 80) throw TargetError(text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
+  DriverFunction<void**, int>("cuDevicePrimaryCtxRetain")(&context_, device);
+}
+
+const CudaDevice& CudaDevice::get(int index) {
+  static std::mutex mutex;
+  static std::map<int, CudaDevice> devices;
+  const std::lock_guard lock(mutex);
+  if (!devices.contains(index)) devices.emplace(index, CudaDevice(index));
+  return devices.at(index);
+}
+
+CudaDevice::Scope::Scope(const CudaDevice& device) {
+  static const DriverFunction<void**> get_current("cuCtxGetCurrent");
+  static const DriverFunction<void*> push("cuCtxPushCurrent_v2");
+  void* current = nullptr;
+  get_current(&current);
+  if (current == device.context_) return;
+  push(device.context_);
+  pushed_ = true;
+}
+
+CudaDevice::Scope::~Scope() {
+  void* popped = nullptr;
+  if (pushed_) DriverFunction<void**>("cuCtxPopCurrent_v2").unchecked(&popped);
+}
+
+void* CudaDevice::load_kernel(const std::string& cubin) const {
+  void* module = nullptr;
+  void* kernel = nullptr;
+  DriverFunction<void**, const void*>("cuModuleLoadData")(&module, cubin.data());
+  DriverFunction<void**, void*, const char*>("cuModuleGetFunction")(&kernel, module, "postlude");
+  DriverFunction<void*, int, int>("cuFuncSetAttribute")(kernel, kMaxDynamicSharedSizeBytes, gpu_.shared_bytes);
+  return kernel;
+}
+
+void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const {
+  static const DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
+  // Every kernel waits for the one before it only once it has set itself up.
+  const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
+                            {static_cast<unsigned>(launch.threads), 1, 1},
+                            static_cast<unsigned>(launch.local_bytes),
+                            stream,
+                            &overlap,
+                            gpu_.architecture >= 90 ? 1U : 0U};
+  launch_kernel(&config, kernel, &parameters, nullptr);
+}
+
+void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer) {
+  using Sizes = std::array<std::uint64_t, 5>;
+  using Counts = std::array<std::uint32_t, 5>;
+  static const DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int, int> encode("cuTensorMapEncodeTiled");
+  const auto element = static_cast<std::uint64_t>(window.element_bytes());
+  Sizes extents{};
+  Sizes strides{};
+  Counts box{};
+  const Counts steps = {1, 1, 1, 1, 1};
+  for (int i = 0; i < length(window.dimensions); ++i) {
+    const plan::Window::Dimension& dimension = window.dimensions[i];
+    extents[i] = dimension.extent;
+    strides[i] = dimension.extent == 1 ? 16 : dimension.stride * element;  // never used, but it must be valid
+    box[i] = dimension.box;
+  }
+  // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
+  const int swizzle = std::countr_zero(box[0] * element / 16);
+  encode(map, kTensorMapTypeBySize.at(std::countr_zero(element)), length(window.dimensions), ir::address_in(buffer) + window.offset * window.element_bytes(),
+         extents.data(), &strides[1], box.data(), steps.data(), 0, swizzle, kL2Promotion256Bytes, 0);
+}
+
+void* CudaDevice::allocate(int64_t bytes, void* stream) {
+  static const DriverFunction<void**, std::size_t, void*> allocate_async("cuMemAllocAsync");
+  void* memory = nullptr;
+  allocate_async(&memory, bytes, stream);
+  return memory;
+}
+
+void CudaDevice::release(void* memory, void* stream) {
+  static const DriverFunction<void*, void*> free_async("cuMemFreeAsync");
+  free_async.unchecked(memory, stream);
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,48 @@
+#include "ir/print.hpp"
+#include "runtime/compilation.hpp"
+#include "support/text.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+Report::Copy describe(const plan::Transfer& transfer, const plan::Plan& plan) {
+  Report::Copy copy{plan.buffers[transfer.window.buffer].name, transfer.intrinsic, {}};
+  for (const plan::Window::Dimension& dimension : transfer.window.dimensions) copy.box.insert(copy.box.begin(), dimension.box);
+  return copy;
+}
+
+}  // namespace
+
+Report explain(const Request& request) {
+  const Planned planned = plan_request(request);
+  const plan::Plan& plan = planned.plan;
+  Report report;
+  report.kernels = length(plan.launches);
+  report.workspace_bytes = plan.workspace_bytes;
+  report.text = text_of("target ", planned.target, ": ", report.kernels, report.kernels == 1 ? " kernel, " : " kernels, ", plan.workspace_bytes, " bytes of workspace\n");
+
+  std::vector<std::string> names;
+  report.loads[request.accumulator_name] = {"accumulator"};
+  for (int i = 0; i < request.signature.argument_count; ++i) {
+    const auto kinds = plan.loads.find(ir::Signature::argument(i));
+    const std::string& name = names.emplace_back(request.signature.buffers[ir::Signature::argument(i)].name);
+    report.loads[name] = kinds == plan.loads.end() ? std::vector<std::string>{} : kinds->second;
+    if (kinds != plan.loads.end()) report.text += text_of("load ", name, ": ", join(kinds->second), "\n");
+  }
+  for (int i = 0; i < report.kernels; ++i) {
+    const plan::Launch& launch = plan.launches[i];
+    report.text += text_of("kernel ", i + 1, ": ", launch.description, "\n");
+    for (const plan::Transfer& transfer : launch.transfers) {
+      const Report::Copy& copy = report.copies.emplace_back(describe(transfer, plan));
+      report.text += text_of("  copy ", transfer.window.stores ? "to " : "from ", copy.tensor, ": ", copy.intrinsic, ", box ", join(copy.box, "x"), "\n");
+    }
+    report.source += text_of("// Kernel ", i + 1, "\n", launch.source);
+    if (!launch.library_source.empty()) report.source += text_of("// Mainloop of kernel ", i + 1, "\n", launch.library_source);
+  }
+  for (const std::string& reason : plan.splits) report.text += text_of("split: ", reason, "\n");
+  report.key = digest(text_of(planned.target, planned.architecture, plan.launches.empty() ? ir::to_text(planned.optimised) : report.source));
+  report.dot = ir::to_dot(planned.optimised, names);
+  return report;
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,170 @@
+#include "postlude/fused.hpp"
+
+#include <deque>
+#include <iostream>
+#include <mutex>
+
+#include "frontend/trace.hpp"
+#include "postlude/error.hpp"
+#include "runtime/compilation.hpp"
+#include "runtime/views.hpp"
+#include "runtime/warnings.hpp"
+#include "support/text.hpp"
+
+namespace postlude {
+namespace {
+
+using ir::Buffer;
+using ir::Word;
+
+constexpr std::size_t kMemoisedSignatures = 1024;
+
+// A call's tensors and numbers, checked and in the order of a signature.
+struct Call {
+  Call(const TensorView& a, const TensorView& b, const std::vector<Argument>& given, const std::vector<TensorView>& outputs)
+      : arguments(given), device(a.device) {
+    signature.argument_count = length(arguments);
+    signature.buffers = {take("a", a), take("b", b)};
+    for (int i = 0; i < length(arguments); ++i) {
+      const std::string name = text_of("argument ", i);
+      signature.buffers.push_back(std::visit([&](const auto& argument) { return take(name, argument); }, arguments[i]));
+    }
+    for (const TensorView& output : outputs) results.push_back(take(text_of("result ", results.size()), output));
+  }
+
+  Buffer take(const std::string& name, const TensorView& view) {
+    if (view.device != device) throw ArgumentError(text_of(name, " is not on the same device as a"));
+    words.push_back(reinterpret_cast<Word>(view.data));
+    return runtime::buffer_of(name, view);
+  }
+  Buffer take(const std::string& name, double number) { return by_value(name, DType::Float64, ir::Scalar::of_real(number).bits); }
+  Buffer take(const std::string& name, int64_t number) { return by_value(name, DType::Int64, number); }
+  Buffer take(const std::string& name, const Missing& absent) {
+    fills.push_back(ir::Scalar::of_real(absent.fill).integer());
+    return by_value(name, absent.dtype, 0);
+  }
+  Buffer by_value(const std::string& name, DType dtype, Word word) {
+    words.push_back(word);
+    return runtime::number_buffer(name, dtype);
+  }
+
+  ir::Signature with_results() const {
+    ir::Signature whole = signature;
+    whole.buffers.insert(whole.buffers.end(), results.begin(), results.end());
+    whole.aliases = runtime::find_aliases(whole, words);
+    return whole;
+  }
+
+  // Equal for two calls exactly when one executable serves both.
+  Shape key() const {
+    const ir::Signature whole = with_results();
+    Shape numbers = {static_cast<int64_t>(device.kind), device.index, whole.argument_count, length(whole.buffers)};
+    for (const Argument& argument : arguments) numbers.push_back(static_cast<int64_t>(argument.index()));
+    numbers.insert(numbers.end(), fills.begin(), fills.end());
+    for (const Buffer& buffer : whole.buffers) {
+      numbers.insert(numbers.end(), {static_cast<int64_t>(buffer.dtype), buffer.alignment, length(buffer.shape)});
+      numbers.insert(numbers.end(), buffer.shape.begin(), buffer.shape.end());
+      numbers.insert(numbers.end(), buffer.strides.begin(), buffer.strides.end());
+    }
+    for (const auto& [argument, result] : whole.aliases) numbers.insert(numbers.end(), {argument, result});
+    return numbers;
+  }
+
+  const std::vector<Argument>& arguments;
+  Device device;
+  ir::Signature signature;  // without the results
+  std::vector<Buffer> results;
+  std::vector<Word> words;
+  Shape fills;
+};
+
+}  // namespace
+
+class detail::FusedState {
+ public:
+  FusedState(Epilogue epilogue, const Options& options) : epilogue_(std::move(epilogue)), options_(options) {}
+
+  const Epilogue& epilogue() const { return epilogue_; }
+
+  ir::Graph trace(const Call& call) const {
+    frontend::Trace trace;
+    const std::vector<Buffer>& buffers = call.signature.buffers;
+    std::vector<Value> values = {trace.accumulator(buffers[ir::Signature::kA], buffers[ir::Signature::kB])};
+    for (int i = 0; i < length(call.arguments); ++i) {
+      const auto* absent = std::get_if<Missing>(&call.arguments[i]);
+      values.push_back(absent != nullptr ? trace.missing(absent->dtype, absent->fill) : trace.argument(i, buffers[ir::Signature::argument(i)]));
+    }
+    return trace.finish(epilogue_(values));
+  }
+
+  runtime::Request request(const Call& call) const {
+    runtime::Request request{trace(call), call.signature, call.device, options_, {}};
+    runtime::add_results(request.signature, request.graph, call.results);
+    request.signature.aliases = call.with_results().aliases;
+    return request;
+  }
+
+  std::shared_ptr<const runtime::Compiled> compiled(const Call& call) {
+    Shape key = call.key();
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
+    }
+    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(request(call)));
+    for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
+    const std::lock_guard lock(mutex_);
+    if (memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
+    for (; arrivals_.size() > kMemoisedSignatures; arrivals_.pop_front()) memo_.erase(arrivals_.front());
+    return fresh;
+  }
+
+ private:
+  Epilogue epilogue_;
+  Options options_;
+  std::mutex mutex_;
+  std::map<Shape, std::shared_ptr<const runtime::Compiled>> memo_;
+  std::deque<Shape> arrivals_;
+};
+
+void detail::wrong_argument_count(std::size_t given, std::size_t taken) {
+  throw ArgumentError(text_of("the epilogue takes ", taken, " arguments after the product, and was given ", given));
+}
+
+Fused::Fused(detail::Epilogue epilogue, const Options& options) : state_(std::make_shared<detail::FusedState>(std::move(epilogue), options)) {}
+
+void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments, const std::vector<TensorView>& results,
+                       const CallOptions& options) const {
+  if (results.empty()) throw ArgumentError("a call needs a view for each result; result_specs gives their shapes");
+  const Call call(a, b, arguments, results);
+  for (int i = 0; i < length(call.words); ++i) {
+    const int inputs = length(call.signature.buffers);
+    const Buffer& buffer = i < inputs ? call.signature.buffers[i] : call.results[i - inputs];
+    if (call.words[i] == 0 && !buffer.by_value && !contains(buffer.shape, 0)) {
+      throw ArgumentError(text_of(buffer.name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
+    }
+  }
+  const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call);
+  void* workspace = nullptr;
+  if (compiled->workspace_bytes > 0 && options.allocate_workspace) {
+    workspace = options.allocate_workspace(compiled->workspace_bytes);
+    if (workspace == nullptr || reinterpret_cast<Word>(workspace) % ir::kFullAlignment != 0) {
+      throw ArgumentError("allocate_workspace gave a null or misaligned pointer");
+    }
+  }
+  compiled->executable->run(call.words, workspace, options.stream);
+}
+
+std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments) const {
+  const ir::Graph graph = state_->trace({a, b, arguments, {}});
+  std::vector<TensorSpec> specs;
+  for (const ir::NodeId result : graph.results()) specs.push_back({graph[result].dtype, graph[result].shape});
+  return specs;
+}
+
+Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments, const std::vector<TensorView>& results) const {
+  return runtime::explain(state_->request({a, b, arguments, results}));
+}
+
+Fused Fused::with_options(const Options& options) const { return {state_->epilogue(), options}; }
+
+}  // namespace postlude

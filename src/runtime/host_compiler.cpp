@@ -1,0 +1,112 @@
+#include "runtime/host_compiler.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <fstream>
+
+#include "postlude/error.hpp"
+#include "runtime/disk_cache.hpp"
+#include "runtime/system.hpp"
+#include "runtime/thread_pool.hpp"
+#include "support/text.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+// Never -ffast-math, which would lose NaNs and cancel the rounding constants of the math header.
+constexpr std::array kFlags = {"-std=c++17",         "-O2",     "-march=native",   "-ffp-contract=fast", "-fno-math-errno",
+                               "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-fPIC",              "-shared",
+                               "-nostdlib",          "-pipe",   "-w"};
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> pieces;
+  std::istringstream stream(text);
+  for (std::string piece; std::getline(stream, piece, separator);) {
+    if (!piece.empty()) pieces.push_back(piece);
+  }
+  return pieces;
+}
+
+std::optional<std::string> locate(const std::string& program) {
+  const auto runs = [](const std::string& path) { return ::access(path.c_str(), X_OK) == 0; };
+  if (program.find('/') != std::string::npos) return runs(program) ? std::optional(program) : std::nullopt;
+  for (const std::string& folder : split(environment("PATH"), ':')) {
+    if (const std::string path = text_of(folder, "/", program); runs(path)) return path;
+  }
+  return std::nullopt;
+}
+
+// What -march=native goes by.
+const std::string& processor_features() {
+  static const std::string features = [] {
+    std::string found;
+    std::ifstream file("/proc/cpuinfo");
+    for (std::string line; std::getline(file, line) && !line.empty();) {
+      for (const char* field : {"model", "flags", "Features", "CPU part"}) {
+        if (line.starts_with(field)) found += line + "\n";
+      }
+    }
+    return found;
+  }();
+  return features;
+}
+
+void* load(const std::string& binary, const char* function) {
+  // The loader reads a private copy of bytes that have been checked, and never the cache's own file.
+  const TemporaryFolder folder(DiskCache::of_user().working_folder());
+  if (!write_new_file(folder / "kernel.so", binary)) throw TargetError(text_of("cannot write ", folder / "kernel.so"));
+  const std::optional<Library> library = Library::open({folder / "kernel.so"});
+  if (!library) throw TargetError("cannot load a compiled kernel: " + Library::last_error());
+  return library->function<void>(function);
+}
+
+}  // namespace
+
+backends::cpu::Processor host_processor() {
+  backends::cpu::Processor processor{16, 32, std::max<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE), 0), thread_count()};
+  if (processor.l2_bytes == 0) processor.l2_bytes = 512 << 10;
+  processor.l2_bytes = std::clamp<int64_t>(processor.l2_bytes, 256 << 10, 2 << 20);
+#if defined(__x86_64__)
+  processor.vector_bytes = __builtin_cpu_supports("avx512vl") ? 64 : __builtin_cpu_supports("avx2") ? 32 : 16;
+  processor.vector_registers = processor.vector_bytes == 64 ? 32 : 16;
+#endif
+  return processor;
+}
+
+std::optional<HostCompiler> HostCompiler::find() {
+  const std::string chosen = environment("CXX");
+  for (const std::string& candidate : chosen.empty() ? std::vector<std::string>{"c++", "g++", "clang++"} : std::vector{chosen}) {
+    // CXX may be a path with spaces in it, or a command with arguments.
+    std::vector<std::string> command = locate(candidate) ? std::vector{candidate} : split(candidate, ' ');
+    const std::optional<std::string> path = command.empty() ? std::nullopt : locate(command[0]);
+    struct stat status {};
+    if (!path || ::stat(path->c_str(), &status) != 0) continue;
+    command[0] = *path;
+    command.insert(command.end(), kFlags.begin(), kFlags.end());
+    std::string identity = text_of(join(command, " "), "\n", status.st_size, " ", status.st_mtime, "\n", processor_features());
+    return HostCompiler(std::move(command), std::move(identity));
+  }
+  return std::nullopt;
+}
+
+CompileJob HostCompiler::job(const std::string& source, const char* function) const {
+  return {identity_ + source, [*this, source] { return compile(source); }, [function](const std::string& binary) { return load(binary, function); }, -1};
+}
+
+std::string HostCompiler::compile(const std::string& source) const {
+  const TemporaryFolder folder(DiskCache::of_user().working_folder());
+  if (!write_new_file(folder / "kernel.cpp", source)) throw TargetError(text_of("cannot write ", folder / "kernel.cpp"));
+  std::vector<std::string> command = command_;
+  command.insert(command.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc", "-lgcc"});
+  const std::optional<std::string> binary = run_program(command, folder / "log") ? read_file(folder / "kernel.so") : std::nullopt;
+  if (!binary) {
+    constexpr std::size_t kShownBytes = 4000;
+    throw TargetError(text_of(command[0], " failed to compile a kernel (g++ 12 or clang 14 is the least that will do):\n",
+                              read_file(folder / "log").value_or("").substr(0, kShownBytes)));
+  }
+  return *binary;
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,72 @@
+#include "runtime/kernel_cache.hpp"
+
+#include <atomic>
+#include <future>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "runtime/disk_cache.hpp"
+#include "support/text.hpp"
+
+namespace postlude {
+namespace {
+
+std::atomic<std::int64_t> compiles = 0;
+std::atomic<std::int64_t> disk_hits = 0;
+
+struct Entry {
+  std::mutex building;
+  std::atomic<void*> function = nullptr;
+};
+
+Entry& entry_for(const runtime::CompileJob& job) {
+  static std::mutex mutex;
+  static std::map<std::pair<std::string, int>, Entry> entries;
+  const std::pair name{digest(job.key), job.place};
+  const std::lock_guard lock(mutex);
+  return entries[name];
+}
+
+void build(const runtime::CompileJob& job, Entry& entry) {
+  const std::lock_guard lock(entry.building);
+  if (entry.function != nullptr) return;
+  const runtime::DiskCache disk = runtime::DiskCache::of_user();
+  std::optional<std::string> binary = disk.find(job.key);
+  std::atomic<std::int64_t>& counter = binary ? disk_hits : compiles;
+  if (!binary) {
+    binary = job.compile();
+    disk.store(job.key, *binary);
+  }
+  if (job.counted) ++counter;
+  entry.function = job.load(*binary);
+}
+
+}  // namespace
+
+Stats stats() { return {compiles, disk_hits}; }
+
+std::vector<void*> runtime::obtain(const std::vector<CompileJob>& jobs) {
+  std::vector<Entry*> entries;
+  std::vector<std::size_t> absent;
+  for (const CompileJob& job : jobs) {
+    if (entries.emplace_back(&entry_for(job))->function == nullptr) absent.push_back(entries.size() - 1);
+  }
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < absent.size(); i = next++) build(jobs[absent[i]], *entries[absent[i]]);
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min<std::size_t>(absent.size(), std::thread::hardware_concurrency())) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+
+  std::vector<void*> functions;
+  functions.reserve(entries.size());
+  for (const Entry* entry : entries) functions.push_back(entry->function);
+  return functions;
+}
+
+}  // namespace postlude

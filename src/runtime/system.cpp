@@ -1,0 +1,93 @@
+#include "runtime/system.hpp"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <system_error>
+
+#include "postlude/error.hpp"
+#include "support/text.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+thread_local std::string loader_error;
+
+}  // namespace
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::optional<std::string> read_file(const std::filesystem::path& path) {
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) return std::nullopt;
+  return text_of(file.rdbuf());
+}
+
+bool write_new_file(const std::filesystem::path& path, std::string_view bytes) {
+  const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRWXU);
+  if (file < 0) return false;
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(file, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) break;
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  return ::close(file) == 0 && bytes.empty();
+}
+
+TemporaryFolder::TemporaryFolder(const std::filesystem::path& parent) {
+  std::string pattern = parent / "postlude-XXXXXX";
+  if (::mkdtemp(pattern.data()) == nullptr) {
+    throw TargetError(text_of("cannot make a temporary folder in ", parent, ": ", std::generic_category().message(errno)));
+  }
+  path_ = pattern;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+bool run_program(const std::vector<std::string>& command, const std::filesystem::path& log) {
+  std::vector<std::string> words = command;
+  std::vector<char*> arguments;
+  arguments.reserve(words.size() + 1);
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC, S_IRUSR | S_IWUSR);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw TargetError(text_of("cannot run ", command[0], ": ", std::generic_category().message(error)));
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return WIFEXITED(status) && WEXITSTATUS(status) == 0;
+}
+
+std::optional<Library> Library::open(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return Library(handle, name);
+    loader_error = dlerror();
+  }
+  return std::nullopt;
+}
+
+std::string Library::last_error() { return loader_error; }
+
+void* Library::symbol(const char* name) const {
+  void* found = dlsym(handle_, name);
+  if (found == nullptr) throw TargetError(text_of(name_, " has no function ", name, "; it may be too old"));
+  return found;
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace postlude::runtime {
+
+/// Empty if the variable is unset.
+std::string environment(const char* name);
+
+std::optional<std::string> read_file(const std::filesystem::path& path);
+
+/// Creates a file that only its owner can use. Returns whether all of it was written.
+bool write_new_file(const std::filesystem::path& path, std::string_view bytes);
+
+/// A private folder that goes when this does.
+class TemporaryFolder {
+ public:
+  explicit TemporaryFolder(const std::filesystem::path& parent);
+  ~TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+
+  std::filesystem::path operator/(std::string_view name) const { return path_ / name; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+/// Runs a program, with no shell, and sends its output to `log`. Returns whether it succeeded.
+bool run_program(const std::vector<std::string>& command, const std::filesystem::path& log);
+
+/// A shared library, which stays loaded for the life of the process.
+class Library {
+ public:
+  /// The first of `names` that loads.
+  static std::optional<Library> open(const std::vector<std::string>& names);
+
+  /// Throws a TargetError if there is no such function.
+  template <class Function>
+  Function* function(const char* name) const {
+    return reinterpret_cast<Function*>(symbol(name));
+  }
+
+  /// Why the last `open` on this thread failed.
+  static std::string last_error();
+
+ private:
+  Library(void* handle, std::string name) : handle_(handle), name_(std::move(name)) {}
+  void* symbol(const char* name) const;
+
+  void* handle_;
+  std::string name_;
+};
+
+}  // namespace postlude::runtime

@@ -1,0 +1,123 @@
+#include "runtime/thread_pool.hpp"
+
+#include <link.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "runtime/system.hpp"
+#include "runtime/warnings.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+constexpr std::size_t kCacheLine = 64;
+
+// GNU's runtime hangs in a forked child, whose copy of the pool has no threads behind it.
+std::atomic<bool> forked = false;
+const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// GNU's, LLVM's and Intel's runtimes all have these.
+struct OpenMp {
+  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  int (*max_threads)();
+  int (*thread_number)();
+};
+
+// A runtime that the process already has comes first: the idle threads of a second would spin against it.
+const std::optional<OpenMp>& openmp() {
+  static const std::optional<OpenMp> runtime = []() -> std::optional<OpenMp> {
+    std::vector<std::string> names;
+    dl_iterate_phdr(
+        [](dl_phdr_info* loaded, std::size_t, void* found) {
+          const std::string file = std::filesystem::path(loaded->dlpi_name).filename();
+          for (const char* stem : {"libgomp.", "libgomp-", "libomp.", "libomp-", "libiomp5."}) {
+            if (file.starts_with(stem)) static_cast<std::vector<std::string>*>(found)->emplace_back(loaded->dlpi_name);
+          }
+          return 0;
+        },
+        &names);
+    names.insert(names.end(), {"libgomp.so.1", "libomp.so.5", "libomp.so"});
+    const std::optional<Library> library = Library::open(names);
+    if (!library) {
+      warn_once("there is no OpenMP runtime (libgomp or libomp), so CPU kernels run on one thread");
+      return std::nullopt;
+    }
+    return OpenMp{library->function<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel"),
+                  library->function<int()>("omp_get_max_threads"), library->function<int()>("omp_get_thread_num")};
+  }();
+  return runtime;
+}
+
+// Kept between calls, and on huge pages where there are any: a packed block that is contiguous in physical memory
+// fills L2 evenly, where scattered pages collide in it by chance.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { std::free(memory_); }
+
+  std::byte* reserve(int64_t bytes) {
+    constexpr int64_t kHugePage = 2 << 20;
+    if (bytes > size_) {
+      std::free(memory_);
+      size_ = round_up(bytes, kHugePage);
+      memory_ = std::aligned_alloc(kHugePage, size_);
+      if (memory_ == nullptr) size_ = 0;
+      madvise(memory_, size_, MADV_HUGEPAGE);
+    }
+    return static_cast<std::byte*>(memory_);
+  }
+
+ private:
+  void* memory_ = nullptr;
+  int64_t size_ = 0;
+};
+
+// Each thread starts on its own run of tasks, which share packed blocks, and then helps with the others'.
+struct Team {
+  struct alignas(kCacheLine) Queue {
+    std::atomic<int64_t> taken = 0;
+  };
+
+  int64_t count;
+  int64_t scratch_bytes;
+  const std::function<void(int64_t, std::byte*)>& run;
+  std::vector<Queue> queues;
+  std::atomic<bool> started = false;
+
+  void work(int thread) {
+    thread_local Scratch scratch;
+    std::byte* const memory = scratch.reserve(scratch_bytes);
+    if (memory == nullptr) return;  // the other threads take its share
+    started = true;
+    std::memset(memory, 0, kCacheLine);
+    const int threads = length(queues);
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (thread + turn) % threads;
+      const int64_t first = count * owner / threads;
+      const int64_t end = count * (owner + 1) / threads;
+      for (int64_t task = first + queues[owner].taken++; task < end; task = first + queues[owner].taken++) run(task, memory);
+    }
+  }
+};
+
+}  // namespace
+
+int thread_count() { return !forked && openmp() ? openmp()->max_threads() : 1; }
+
+void run_tasks(int64_t count, int64_t scratch_bytes, const std::function<void(int64_t, std::byte*)>& run) {
+  const int threads = count > 1 ? thread_count() : 1;
+  Team team{count, scratch_bytes, run, std::vector<Team::Queue>(threads)};
+  if (threads == 1) {
+    team.work(0);
+  } else {
+    openmp()->parallel([](void* shared) { static_cast<Team*>(shared)->work(openmp()->thread_number()); }, &team, threads, 0);
+  }
+  if (!team.started) throw std::bad_alloc();
+}
+
+}  // namespace postlude::runtime

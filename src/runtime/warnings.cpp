@@ -1,0 +1,26 @@
+#include "runtime/warnings.hpp"
+
+#include <mutex>
+#include <set>
+#include <utility>
+
+namespace postlude::runtime {
+namespace {
+
+std::mutex mutex;
+std::set<std::string> seen;
+std::vector<std::string> queued;
+
+}  // namespace
+
+void warn_once(const std::string& message) {
+  const std::lock_guard lock(mutex);
+  if (seen.insert(message).second) queued.push_back(message);
+}
+
+std::vector<std::string> take_warnings() {
+  const std::lock_guard lock(mutex);
+  return std::exchange(queued, {});
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+
+namespace postlude {
+
+using std::int64_t;
+__extension__ using Int128 = __int128;
+__extension__ using UInt128 = unsigned __int128;
+
+constexpr int64_t floor_div(int64_t x, int64_t y) { return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0); }
+constexpr int64_t ceil_div(int64_t x, int64_t y) { return -floor_div(-x, y); }
+constexpr int64_t round_up(int64_t x, int64_t unit) { return ceil_div(x, unit) * unit; }
+
+/// A container's size as an int, for containers that the graph limits keep small.
+template <class Range>
+int length(const Range& items) {
+  return static_cast<int>(std::size(items));
+}
+
+template <class Range, class Item>
+bool contains(const Range& items, const Item& item) {
+  return std::find(std::begin(items), std::end(items), item) != std::end(items);
+}
+
+}  // namespace postlude

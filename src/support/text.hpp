@@ -1,0 +1,40 @@
+#pragma once
+
+#include <sstream>
+#include <string>
+#include <string_view>
+
+namespace postlude {
+
+template <class... Pieces>
+std::string text_of(const Pieces&... pieces) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());  // a user's locale must not put separators into generated numbers
+  (text << ... << pieces);
+  return text.str();
+}
+
+template <class Range, class Spell>
+std::string join(const Range& items, std::string_view separator, Spell spell) {
+  std::string text;
+  bool first = true;
+  for (const auto& item : items) {
+    if (!first) text += separator;
+    text += spell(item);
+    first = false;
+  }
+  return text;
+}
+
+template <class Range>
+std::string join(const Range& items, std::string_view separator = ", ") {
+  return join(items, separator, [](const auto& item) { return text_of(item); });
+}
+
+/// The shortest decimal that reads back as exactly `value`. A finite one always has a point or an exponent.
+std::string spell_real(double value);
+
+/// 32 hexadecimal digits. It spreads well, but is no defence against someone who seeks a collision.
+std::string digest(std::string_view bytes);
+
+}  // namespace postlude

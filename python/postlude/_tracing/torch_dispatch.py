@@ -20,6 +20,8 @@ from postlude._tracing.views import View
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__", "as_tensor"})
 _DATA_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage"})
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+_WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
+_SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic time
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -107,18 +109,16 @@ class _Operations(TorchDispatchMode):
 
         call = self._tracer.call
         unsupported = f"{call} is not supported" + ("" if call in str(operation) else f" (it needs {operation})")
-        if operation.overloadpacket.__name__ in ("_local_scalar_dense", "is_nonzero", "equal"):
+        name = operation.overloadpacket.__name__
+        if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
-        if torch.Tag.nondeterministic_seeded in operation.tags or operation not in decomposition_table:
+        if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or operation not in decomposition_table:
             raise UnsupportedError(unsupported)
         with self:
             result = decomposition_table[operation](*args, **kwargs)
         if result is NotImplemented:
             raise UnsupportedError(unsupported)
         return result
-
-
-_WHOLE = frozenset({"_fused_rms_norm", "isfinite"})
 
 
 class TorchTracer(Tracer):

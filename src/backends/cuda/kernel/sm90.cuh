@@ -35,13 +35,14 @@ FN u64 describe(u32 offset, int slice) {
   return (fields | (shared_address(offset) & 0x3FFFF) >> 4) + slice * (kDepthMajor ? 32 >> 4 : 2048 >> 4);
 }
 
-FN void start_multiplying(Accumulators& sums, int stage, int first_slab, bool add) {
+template <bool kAdd>
+FN void start_multiplying(Accumulators& sums, int stage, int first_slab) {
   const u32 a = stage * kStageBytes + first_slab * 64 * 128;
   const u32 b = stage * kStageBytes + kTileRows * 128;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4; ++slice) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice), add || slice > 0);
+      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice), kAdd || slice > 0);
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -85,24 +86,29 @@ FN void consume(const Parameters& p, int rank, int warp) {
     if (kPingPong && turn > 0) named_sync(1 + side, 256);
 
     Accumulators sums;
-    u32 previous = 0;
-    if constexpr (kPromote) memset(sums, 0, sizeof sums);
-    for (int step = 0; step < p.steps; ++step, previous = ring.stage, ring.advance()) {
-      Accumulators partial;
+    const int first_slab = kPingPong ? 0 : side * kSlabs;
+    // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
+    stage_full(ring.stage).wait(ring.parity);
+    start_multiplying<false>(sums, ring.stage, first_slab);
+    epilogue.start_loads(p, tile, staging);  // behind the first wgmma, where they delay nothing
+    if constexpr (kPromote) finish_multiplying(sums);
+    ROLLED for (int step = 1; step < p.steps; ++step) {
+      const u32 previous = ring.stage;
+      ring.advance();
       stage_full(ring.stage).wait(ring.parity);
-      start_multiplying(kPromote ? partial : sums, ring.stage, kPingPong ? 0 : side * kSlabs, !kPromote && step > 0);
-      // Tile loads go behind the first wgmma, where they delay nothing.
-      if (step == 0) epilogue.start_loads(p, tile, staging);
       if constexpr (kPromote) {
         // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
+        Accumulators partial;
+        start_multiplying<false>(partial, ring.stage, first_slab);
+        release(previous);
         finish_multiplying(partial);
-        release(ring.stage);
         UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
           UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[slab][i] += partial[slab][i];
         }
       } else {
+        start_multiplying<true>(sums, ring.stage, first_slab);
         asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-        if (step > 0) release(previous);
+        release(previous);
       }
     }
     if (index + stride >= p.tiles) {
@@ -110,10 +116,8 @@ FN void consume(const Parameters& p, int rank, int warp) {
     } else if (kPingPong) {
       named_arrive(2 - side, 256);
     }
-    if constexpr (!kPromote) {
-      finish_multiplying(sums);
-      release(previous);
-    }
+    finish_multiplying(sums);
+    release(ring.stage);
     epilogue.run(p, tile, staging, sums);
   }
   if (elected()) wait_for_tma_stores<0>();

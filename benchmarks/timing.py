@@ -1,0 +1,65 @@
+"""Interleaved timing in the steady state. See docs/performance.md for why each step is there."""
+
+import ctypes
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Timer = Callable[[], float]  # seconds for one call
+
+
+def gpu_timer(function: Callable[..., Any], input_sets: Sequence[Any], window: float) -> Timer:
+    """Replays a CUDA graph for `window` seconds, so that the clock settles, and times as long again."""
+    for inputs in input_sets:
+        function(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for inputs in input_sets:
+            function(*inputs)
+
+    def replay(untimed: int, timed: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for index in range(untimed + timed):
+            if index == untimed:
+                start.record()
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / timed
+
+    replays = math.ceil(window / replay(1, 2))
+    return lambda: replay(replays, replays) / len(input_sets)
+
+
+def cpu_timer(function: Callable[..., Any], input_sets: Sequence[Any]) -> Timer:
+    def measure() -> float:
+        start = time.perf_counter()
+        for inputs in input_sets:
+            function(*inputs)
+        return (time.perf_counter() - start) / len(input_sets)
+
+    measure()
+    return measure
+
+
+def keep_freed_memory_mapped() -> None:
+    """Page faults on fresh outputs would otherwise swamp the differences."""
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    for parameter, value in ((trim_threshold, 2**31 - 1), (mmap_threshold, 32 << 20), (mmap_max, 0)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def race(timers: Mapping[str, Timer], rounds: int) -> tuple[float, dict[str, float]]:
+    """The first contestant's median time, and each one's median ratio to it, round by round."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name in random.sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
+    baseline = next(iter(times.values()))
+    ratios = {name: statistics.median(x / y for x, y in zip(own, baseline, strict=True)) for name, own in times.items()}
+    return statistics.median(baseline), ratios

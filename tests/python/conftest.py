@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+
+from helpers import Target
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+PRESENT = {"cpu": True, "reference": True, "sm80": torch.cuda.is_available(), "sm90": HOPPER}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", default="0:40", metavar="FIRST:END", help="the seeds of the random graphs")
+
+
+def pytest_configure(config):
+    # Workers share the cores, and one cache, which is the project's own.
+    os.environ.setdefault("POSTLUDE_CACHE_DIR", str(config.rootpath / "build" / "test-cache"))
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    torch.set_num_threads(2)
+
+
+def target_fixture(*names):
+    marks = {name: pytest.mark.skipif(not PRESENT[name], reason="needs that GPU") for name in names}
+
+    @pytest.fixture(params=[pytest.param(name, marks=marks[name]) for name in names])
+    def fixture(request):
+        return Target(request.param)
+
+    return fixture
+
+
+target = target_fixture("cpu", "sm90", "sm80")
+any_target = target_fixture("reference", "cpu", "sm90", "sm80")
+gpu = target_fixture("sm90", "sm80")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

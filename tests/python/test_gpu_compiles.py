@@ -1,0 +1,69 @@
+"""GPU kernels are compiled here with or without a GPU, and ptxas says whether they spill."""
+
+import re
+import unittest.mock
+
+import pytest
+import torch
+
+import postlude
+import workloads
+from postlude import _core
+from postlude._specialisation import find_nvrtc
+from random_graphs import RandomGraph
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+WORKLOADS = {workload.name: workload for workload in workloads.GPU}
+
+
+def ptxas_logs(function, inputs, architecture, **keywords):
+    find_nvrtc()
+    fused = postlude.fuse(function, target="sm90" if architecture == 90 else "sm80")
+    for launch in fused._with_switches(architecture=architecture)._request(*inputs, **keywords).launches():
+        assert launch.local_bytes <= SHARED_KIB[architecture] << 10
+        yield _core.ptxas_log(launch.source, architecture)
+
+
+def assert_no_spills(function, inputs, architecture):
+    for log in ptxas_logs(function, inputs, architecture):
+        assert re.findall(r"(\d+) bytes spill stores", log)[0] == "0", log
+        assert "Performance Loss" not in log, log  # wgmma was serialised, or setmaxnreg ignored
+
+
+def unfilled_inputs(workload):
+    with unittest.mock.patch.object(torch, "randn", lambda *shape, device: torch.empty(shape, device="meta")):
+        inputs = workload.inputs("cpu")
+    return [torch.empty_like(x, device="cpu") if torch.is_tensor(x) else x for x in inputs]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_hopper_workloads_do_not_spill(name):
+    assert_no_spills(WORKLOADS[name].epilogue, unfilled_inputs(WORKLOADS[name]), 90)
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 100, 120])
+@pytest.mark.parametrize("name", ["bert_residual", "expert_swiglu_fp8", "int8_dequantize"])
+def test_other_gpus(name, architecture):
+    assert_no_spills(WORKLOADS[name].epilogue, unfilled_inputs(WORKLOADS[name]), architecture)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.float8_e5m2])
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_ragged_and_transposed(dtype, architecture):
+    a, b, bias = (torch.empty(shape, dtype=dtype) for shape in ((520, 4104), (520, 1001), (1001,)))
+    assert_no_spills(lambda accum, bias: (accum + bias.float()).relu(), (a.T, b, bias), architecture)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_a_big_graph_does_not_spill(architecture):
+    def function(accum, *tiles):
+        return tuple(accum * (i + 1) + sum(tiles[i::8]) - tiles[19 - i] for i in range(8))
+
+    assert_no_spills(function, [torch.empty(4096, 4096, dtype=torch.bfloat16) for _ in range(22)], architecture)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs_compile(seed):
+    graph = RandomGraph(seed)
+    inputs, outputs = ([place.allocate("cpu")[1] for place in places] for places in (graph.placements, graph.outputs))
+    assert all("registers" in log for log in ptxas_logs(graph.function, inputs, [80, 90][seed % 2], out=outputs))

@@ -1,0 +1,133 @@
+"""NumPy functions, on NumPy's arrays and on CuPy's."""
+
+import subprocess
+import sys
+import types
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import postlude
+
+RANDOM = np.random.default_rng(0)
+
+
+def whole(*shape, dtype=np.float32):
+    return RANDOM.integers(-3, 4, shape).astype(dtype)
+
+
+A, B, BIAS = whole(20, 8), whole(8, 24), whole(24)
+
+
+@pytest.fixture(params=["numpy", "cupy"])
+def xp(request):
+    if request.param == "cupy" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return pytest.importorskip(request.param)
+
+
+def assert_agrees(found, expected):
+    for ours, theirs in zip(*(x if isinstance(x, tuple) else (x,) for x in (found, expected)), strict=True):
+        ours, theirs = (x.get() if hasattr(x, "get") else np.asarray(x) for x in (ours, theirs))
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=2e-5, atol=2e-5)
+
+
+def in_place(xp, x, y):
+    x += y
+    xp.maximum(x, 0, out=x)
+    x[:, ::2] *= 2
+    x[x > 9] = 9
+    z = np.empty_like(x)
+    xp.multiply(x, 3, out=z)
+    return z, x.T
+
+
+FUNCTIONS = {
+    "gelu": lambda xp, x, y: 0.5 * (x + y) * (1 + xp.tanh(0.79788456 * (x + 0.044715 * x**3))),
+    "real": lambda xp, x, y: (xp.exp(x / 8), xp.log1p(abs(x)), xp.sqrt(xp.square(x)), xp.arctan2(x, y), xp.cbrt(x), xp.sign(x)),
+    "logic": lambda xp, x, y: (xp.where((x > y) & ~(x == 2), x, 0.5), xp.logical_or(x, y), xp.clip(x, -1, 2), xp.isfinite(x)),
+    "integers": lambda xp, x, y: (x.astype(np.int8) * 50, x.astype(np.int32) // 3, x.astype(np.int16) % 5, x.astype(np.int32) / 2),
+    "promotion": lambda xp, x, y: (x.astype(np.int32) + y, x * np.float64(2), x.astype(np.float16) * 2.0, (x > 0).sum(1)),
+    "reductions": lambda xp, x, y: (x.sum(0), xp.mean(x, axis=1, keepdims=True), x.max(), x.argmin(1), x.std(axis=0, ddof=1), np.linalg.norm(x, axis=1)),
+    "softmax": lambda xp, x, y: (lambda e: e / e.sum(-1, keepdims=True))(xp.exp(x - x.max(-1, keepdims=True))),
+    "layouts": lambda xp, x, y: (x.T[::-1], x.reshape(20, 2, 12).transpose(1, 0, 2), x[None, 3, ..., 2:9], np.concatenate(np.split(x, 2, 1)[::-1], -1), np.stack([x, x], -1)),
+    "indexing": lambda xp, x, y: (x + y[abs(x).astype(int) % 24], np.take_along_axis(x, x.argmax(1)[:, None], 1)),
+    "own arrays": lambda xp, x, y: xp.where(xp.arange(24) <= xp.arange(20)[:, None], x, -1) * xp.linspace(0, 1, 24),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(xp, name):
+    a, b, bias = map(xp.asarray, (A, B, BIAS))
+    function = FUNCTIONS[name]
+    found = postlude.fuse(lambda accum, y: function(xp, accum, y))(a, b, bias)
+    assert isinstance(found[0], xp.ndarray)
+    assert_agrees(found, function(xp, a @ b, bias))
+
+
+def test_numbers_and_out(xp):
+    def function(accum, alpha, count, typed):
+        return xp.maximum(alpha * accum, -alpha) + count + xp.sqrt(count * 1.0).astype(np.float32) * typed
+
+    a, b, out = xp.asarray(A.astype(np.float16)), xp.asarray(B.astype(np.float16)), xp.empty((24, 20), np.float32).T
+    for numbers in ((0.5, 4, np.float32(2)), (2.0, 9, np.float32(-1))):
+        assert postlude.fuse(function)(a, b, *numbers, out=out) is out
+        assert_agrees(out, function((a @ b).astype(np.float32), *numbers))
+
+
+def test_negative_strides(xp):
+    a, b, c, out = (xp.asarray(x)[::-1, ::-1] for x in (A, B, whole(20, 24), whole(20, 24)))
+    assert_agrees(postlude.fuse(lambda accum, c: accum + c)(a, b, c, out=out), a @ b + c)
+
+
+def test_read_only_and_oddly_stored_arrays():
+    fused = postlude.fuse(lambda accum, bias: accum + bias)
+    frozen = np.broadcast_to(BIAS, (20, 24))
+    assert_agrees(fused(A, B, frozen), A @ B + BIAS)
+    with pytest.raises(postlude.ArgumentError, match="read-only"):
+        fused(A, B, BIAS, out=frozen)
+    records = np.zeros((20, 24), [("flag", np.uint8), ("value", np.float32)])
+    assert_agrees(fused(A.astype(">f4"), B, BIAS, out=records["value"]), A @ B + BIAS)
+    assert not records["flag"].any()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_ml_dtypes(dtype):
+    found = postlude.fuse(lambda accum, bias: (accum + bias).astype(dtype))(A.astype(dtype), B.astype(dtype), BIAS.astype(dtype))
+    assert_agrees(found, (A @ B + BIAS).astype(dtype))
+
+
+HOLDER = types.SimpleNamespace(bias=BIAS)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda accum: np.cumsum(accum), "cumsum"),
+        (lambda accum: accum.argsort(), "argsort"),
+        (lambda accum: np.add.accumulate(accum), "add.accumulate"),
+        (lambda accum: accum @ accum.T, "matmul"),
+        (lambda accum: accum.sum(where=accum > 0), "where="),
+        (lambda accum: np.asarray(accum), "values"),
+        (lambda accum: accum + BIAS * 2, "pass that tensor"),
+        (lambda accum: accum + HOLDER.bias[None], "pass that tensor"),
+    ],
+)
+def test_refusals(function, message):
+    with pytest.raises(postlude.UnsupportedError, match=message):
+        postlude.fuse(function)(A, B)
+
+
+def test_no_framework_is_imported_unless_it_is_used():
+    script = """
+import sys, postlude
+assert not {"torch", "numpy", "cupy"} & sys.modules.keys()
+import numpy as np
+assert postlude.fuse(lambda accum: accum + 1)(np.ones((2, 3)), np.ones((3, 2))).sum() == 16
+assert not {"torch", "cupy"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

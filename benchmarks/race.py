@@ -50,7 +50,10 @@ def chosen_workloads(options: argparse.Namespace) -> list[Workload]:
 def own_contestants(workload: Workload, inputs: Any, options: argparse.Namespace) -> dict[str, Callable[..., Any]]:
     fused = postlude.fuse(workload.epilogue, target=options.target)
     schedules = max((launch.schedules for launch in fused._request(*inputs).launches()), key=len)
-    variants = {"postlude": fused, **{name: fused._with_switches(schedule=name) for name in schedules[: options.schedules]}}
+    variants = {
+        "postlude": fused,
+        **{name: fused._with_switches(schedule=name) for name in schedules[: options.schedules]},
+    }
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(lambda request: request.compile(), [variant._request(*inputs) for variant in variants.values()]))
     plain, exact = peers.eager(workload)(*inputs), peers.in_float64(workload.epilogue, *inputs)
@@ -62,7 +65,11 @@ def own_contestants(workload: Workload, inputs: Any, options: argparse.Namespace
 def run(workload: Workload, options: argparse.Namespace) -> str:
     on_gpu = options.device == "cuda"
     input_sets = [workload.inputs(options.device) for _ in range(4 if on_gpu else 2)]
-    makers = {"eager": peers.eager, "compile": peers.compiled, "vendor": functools.partial(peers.vendor, device=options.device)}
+    makers = {
+        "eager": peers.eager,
+        "compile": peers.compiled,
+        "vendor": functools.partial(peers.vendor, device=options.device),
+    }
     contestants: dict[str, Any] = {"bare": peers.bare, **own_contestants(workload, input_sets[0], options)}
     contestants.update({name: makers[name](workload) for name in options.peers})  # type: ignore[operator]
     timer = functools.partial(timing.gpu_timer, window=options.window) if on_gpu else timing.cpu_timer
@@ -70,7 +77,9 @@ def run(workload: Workload, options: argparse.Namespace) -> str:
     seconds, ratios = timing.race(timers, options.rounds or (5 if on_gpu else 25))
     cells = [f"{ratios[name]:.2f}" if name in ratios else "" for name in (*options.peers, "postlude")]
     schedules = [f"{name} {ratio:.3f}" for name, ratio in ratios.items() if name[0].isdigit()]
-    return " | ".join(["", workload.name, f"{seconds * 1e6:.0f}", *cells, f"{workload.goal:.2f}", ", ".join(schedules)]).strip()
+    return " | ".join(
+        ["", workload.name, f"{seconds * 1e6:.0f}", *cells, f"{workload.goal:.2f}", ", ".join(schedules)]
+    ).strip()
 
 
 def main() -> None:

@@ -81,7 +81,8 @@ class Fused {
   void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                   const std::vector<TensorView>& results, const CallOptions& options = {}) const;
 
-  std::vector<TensorSpec> result_specs(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {}) const;
+  std::vector<TensorSpec> result_specs(const TensorView& a, const TensorView& b,
+                                       const std::vector<Argument>& arguments = {}) const;
 
   /// Runs nothing. With a GPU target it takes host views too, and needs no GPU.
   Report explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {},
@@ -122,7 +123,8 @@ Epilogue as_epilogue(Function function, std::index_sequence<I...> /*parameters*/
   } else if constexpr (sizeof...(I) <= 64) {
     return as_epilogue(std::move(function), std::make_index_sequence<sizeof...(I) + 1>{});
   } else {
-    static_assert(sizeof...(I) == 0, "an epilogue takes a Value for the product, and one for each of up to 64 arguments");
+    static_assert(sizeof...(I) == 0,
+                  "an epilogue takes a Value for the product, and one for each of up to 64 arguments");
   }
 }
 
@@ -131,8 +133,7 @@ Epilogue as_epilogue(Function function, std::index_sequence<I...> /*parameters*/
 /// `function` takes `a @ b` and then the call's arguments, each as a `Value`. It returns a `Value`, or a tuple,
 /// pair, array or vector of them. It is run once for each new signature, not for each call.
 template <class Function>
-  requires(!std::convertible_to<Function, std::string_view>)
-Fused fuse(Function function, const Options& options = {}) {
+requires(!std::convertible_to<Function, std::string_view>) Fused fuse(Function function, const Options& options = {}) {
   return {detail::as_epilogue(std::move(function), std::index_sequence<0>{}), options};
 }
 

@@ -21,7 +21,8 @@ class Value {
   Value(double number);
   template <std::integral Integer>
   Value(Integer number)
-      : dtype_(std::same_as<Integer, bool> ? DType::Bool : DType::Int64), literal_(static_cast<std::uint64_t>(number)) {}
+      : dtype_(std::same_as<Integer, bool> ? DType::Bool : DType::Int64),
+        literal_(static_cast<std::uint64_t>(number)) {}
   // NOLINTEND(google-explicit-constructor)
 
   DType dtype() const { return dtype_; }

@@ -28,7 +28,8 @@ struct HostArray {
   TensorView view;
 };
 
-void run(const Program& program, const std::map<std::string, std::variant<HostArray, int64_t, double, Function>>& arguments) {
+void run(const Program& program,
+         const std::map<std::string, std::variant<HostArray, int64_t, double, Function>>& arguments) {
   std::map<std::string, std::variant<TensorView, int64_t, double, Function>> bound;
   for (const auto& [name, argument] : arguments) {
     std::visit(
@@ -52,7 +53,9 @@ auto as_tuple(std::vector<Expression> Owner::*member) {
 }  // namespace
 
 void bind_loops(nb::module_& module) {
-  nb::class_<Expression>(module, "Expression", "A number of a descriptor, in terms of outer variables. int() and float() read a constant one.")
+  nb::class_<Expression>(
+      module, "Expression",
+      "A number of a descriptor, in terms of outer variables. int() and float() read a constant one.")
       .def("__str__", &Expression::str)
       .def("__repr__", &Expression::str)
       .def("__int__", [](const Expression& self) { return nb::int_(nb::cast(constant_of(self))); })
@@ -71,12 +74,22 @@ void bind_loops(nb::module_& module) {
       .def_prop_ro("pad_after", as_tuple(&Copy::pad_after))
       .def_ro("pad_value", &Copy::pad_value)
       .def("__repr__", [](const Copy& self) { return intrinsic(self).str(); });
-  nb::class_<HostArray>(module, "HostArray").def("__init__", [](HostArray* self, ir::Word address, DType dtype, int64_t size) {
-    new (self) HostArray{{ir::address_in(address), dtype, {size}}};
-  });
-  nb::class_<Program>(module, "LoopProgram").def("__str__", &Program::str).def("run", &run).def("writes", [](const Program& self, const std::string& buffer) { return writes(self->body, buffer); });
-  nb::class_<Injection>(module, "Injection").def_ro("program", &Injection::program).def_ro("copies", &Injection::copies).def_ro("declined", &Injection::declined);
-  module.def("parse_loops", &parse).def("parse_statement", &statement).def("intrinsic", &intrinsic).def("inject_copies", &inject_copies);
+  nb::class_<HostArray>(module, "HostArray")
+      .def("__init__", [](HostArray* self, ir::Word address, DType dtype, int64_t size) {
+        new (self) HostArray{{ir::address_in(address), dtype, {size}}};
+      });
+  nb::class_<Program>(module, "LoopProgram")
+      .def("__str__", &Program::str)
+      .def("run", &run)
+      .def("writes", [](const Program& self, const std::string& buffer) { return writes(self->body, buffer); });
+  nb::class_<Injection>(module, "Injection")
+      .def_ro("program", &Injection::program)
+      .def_ro("copies", &Injection::copies)
+      .def_ro("declined", &Injection::declined);
+  module.def("parse_loops", &parse)
+      .def("parse_statement", &statement)
+      .def("intrinsic", &intrinsic)
+      .def("inject_copies", &inject_copies);
 }
 
 }  // namespace postlude::binding

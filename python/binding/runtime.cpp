@@ -18,7 +18,8 @@ std::vector<Word> words_of(const nb::list& items) {
   std::vector<Word> words;
   words.reserve(items.size());
   for (const nb::handle item : items) {
-    words.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits : PyLong_AsUnsignedLongLongMask(item.ptr()));
+    words.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits
+                                              : PyLong_AsUnsignedLongLongMask(item.ptr()));
   }
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return words;
@@ -31,17 +32,19 @@ void bind_settings(nb::module_& module) {
       .value("sm80", Target::Sm80)
       .value("sm90", Target::Sm90)
       .value("reference", Target::Reference);
-  nb::class_<Options>(module, "Options").def(nb::init<Target, bool, bool, bool, bool>(), "target"_a, "strict"_a, "tune"_a, "precise"_a, "tf32"_a);
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<Target, bool, bool, bool, bool>(), "target"_a, "strict"_a, "tune"_a, "precise"_a, "tf32"_a);
   nb::class_<plan::Switches>(module, "Switches")
-      .def(nb::init<bool, std::vector<std::string>, int, std::string>(), "general"_a = false, "disabled_intrinsics"_a = std::vector<std::string>{},
-           "architecture"_a = 0, "schedule"_a = "");
+      .def(nb::init<bool, std::vector<std::string>, int, std::string>(), "general"_a = false,
+           "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "");
 }
 
 void bind_request(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer")
       .def("__init__",
            [](Buffer* self, std::string name, Word address, DType dtype, Shape shape, Shape strides) {
-             new (self) Buffer(runtime::buffer_of(std::move(name), {ir::address_in(address), dtype, std::move(shape), std::move(strides)}));
+             new (self) Buffer(runtime::buffer_of(
+                 std::move(name), {ir::address_in(address), dtype, std::move(shape), std::move(strides)}));
            })
       .def_static("number", &runtime::number_buffer);
   nb::class_<ir::Graph>(module, "Graph").def_prop_ro("results", [](const ir::Graph& graph) {
@@ -50,15 +53,23 @@ void bind_request(nb::module_& module) {
     return specs;
   });
   nb::class_<Request>(module, "Request")
-      .def("__init__",
-           [](Request* self, const ir::Graph& graph, const std::string& accumulator_name, const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
-              std::optional<int> gpu, const Options& options, const plan::Switches& switches) {
-             Request request{graph, {inputs, length(inputs) - 2, {}}, gpu ? Device::cuda(*gpu) : Device{}, options, switches, accumulator_name};
-             runtime::add_results(request.signature, graph, outputs);
-             new (self) Request(std::move(request));
-           },
-           "graph"_a, "accumulator_name"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a)
-      .def("find_aliases", [](const Request& self, const nb::list& words) { return runtime::find_aliases(self.signature, words_of(words)); })
+      .def(
+          "__init__",
+          [](Request* self, const ir::Graph& graph, const std::string& accumulator_name,
+             const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, std::optional<int> gpu,
+             const Options& options, const plan::Switches& switches) {
+            Request request{graph,
+                            {inputs, length(inputs) - 2, {}},
+                            gpu ? Device::cuda(*gpu) : Device{},
+                            options,
+                            switches,
+                            accumulator_name};
+            runtime::add_results(request.signature, graph, outputs);
+            new (self) Request(std::move(request));
+          },
+          "graph"_a, "accumulator_name"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a)
+      .def("find_aliases", [](const Request& self,
+                              const nb::list& words) { return runtime::find_aliases(self.signature, words_of(words)); })
       .def("with_aliases",
            [](Request self, const std::vector<std::pair<int, int>>& aliases) {
              self.signature.aliases = aliases;
@@ -69,7 +80,8 @@ void bind_request(nb::module_& module) {
       .def("dumps",
            [](const Request& self) {
              std::vector<std::pair<std::string, std::string>> dumps;
-             runtime::plan_request(self, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
+             runtime::plan_request(
+                 self, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
              return dumps;
            })
       .def("launches", [](const Request& self) { return runtime::plan_request(self).plan.launches; });
@@ -105,11 +117,15 @@ void bind_runtime(nb::module_& module) {
         self.executable->run(words, ir::address_in(workspace), ir::address_in(stream));
       });
   bind_request(module);
-  module.def("stats", [] { return std::map<std::string, int64_t>{{"compiles", stats().compiles}, {"disk_hits", stats().disk_hits}}; });
+  module.def("stats", [] {
+    return std::map<std::string, int64_t>{{"compiles", stats().compiles}, {"disk_hits", stats().disk_hits}};
+  });
   module.def("take_warnings", &runtime::take_warnings);
   module.def("set_nvrtc_folders", &runtime::set_nvrtc_folders);
   module.def(
-      "ptxas_log", [](const std::string& source, int architecture) { return runtime::compile_cuda(source, architecture).log; }, WithoutGil());
+      "ptxas_log",
+      [](const std::string& source, int architecture) { return runtime::compile_cuda(source, architecture).log; },
+      WithoutGil());
 }
 
 }  // namespace postlude::binding

@@ -24,7 +24,10 @@ void bind_value(nb::module_& module) {
       .def_prop_ro("dtype", &Value::dtype)
       .def_prop_ro("shape", &Value::shape)
       .def_prop_ro("weak", &Trace::is_weak)
-      .def_prop_ro("is_iota", [](const Value& x) { return Trace::current().graph()[Trace::current().node_of(x)].kind == ir::NodeKind::Iota; })
+      .def_prop_ro("is_iota",
+                   [](const Value& x) {
+                     return Trace::current().graph()[Trace::current().node_of(x)].kind == ir::NodeKind::Iota;
+                   })
       .def("to", &Value::to)
       .def("relabel", &frontend::relabel)
       .def("__neg__", &neg)
@@ -33,10 +36,17 @@ void bind_value(nb::module_& module) {
   nb::implicitly_convertible<nb::int_, Value>();
   nb::implicitly_convertible<nb::float_, Value>();
   using Binary = Value (*)(const Value&, const Value&);
-  for (const auto& [name, function] : std::initializer_list<std::pair<std::string, Binary>>{
-           {"add", add}, {"sub", sub}, {"mul", mul}, {"truediv", div}, {"pow", pow}, {"and", bitwise_and}, {"or", bitwise_or}, {"xor", bitwise_xor}}) {
+  for (const auto& [name, function] : std::initializer_list<std::pair<std::string, Binary>>{{"add", add},
+                                                                                            {"sub", sub},
+                                                                                            {"mul", mul},
+                                                                                            {"truediv", div},
+                                                                                            {"pow", pow},
+                                                                                            {"and", bitwise_and},
+                                                                                            {"or", bitwise_or},
+                                                                                            {"xor", bitwise_xor}}) {
     value.def(("__" + name + "__").c_str(), function);
-    value.def(("__r" + name + "__").c_str(), [reflected = function](const Value& y, const Value& x) { return reflected(x, y); });
+    value.def(("__r" + name + "__").c_str(),
+              [reflected = function](const Value& y, const Value& x) { return reflected(x, y); });
   }
   value.def("__lt__", &lt).def("__le__", &le).def("__gt__", &gt).def("__ge__", &ge).def("eq", &eq).def("ne", &ne);
 }
@@ -49,10 +59,21 @@ void bind_operations(nb::module_& module) {
   });
   module.def(
       "apply",
-      [](std::string_view name, const std::vector<Value>& operands, std::optional<DType> dtype) { return frontend::apply(ir::op_named(name).value(), operands, dtype); },
+      [](std::string_view name, const std::vector<Value>& operands, std::optional<DType> dtype) {
+        return frontend::apply(ir::op_named(name).value(), operands, dtype);
+      },
       "name"_a, "operands"_a, "dtype"_a = nb::none());
-  module.def("full", &frontend::full).def("where", &where).def("reshape", &reshape).def("permute", &permute).def("expand", &expand);
-  module.def("slice", &slice).def("cat", &cat).def("stack", &stack).def("arange", &arange).def("gather", &gather).def("index_select", &index_select);
+  module.def("full", &frontend::full)
+      .def("where", &where)
+      .def("reshape", &reshape)
+      .def("permute", &permute)
+      .def("expand", &expand);
+  module.def("slice", &slice)
+      .def("cat", &cat)
+      .def("stack", &stack)
+      .def("arange", &arange)
+      .def("gather", &gather)
+      .def("index_select", &index_select);
   module.def("sum", &sum).def("prod", &prod).def("mean", &mean).def("var", &var).def("amax", &amax).def("amin", &amin);
   module.def("argmax", &argmax).def("argmin", &argmin).def("any", &any).def("all", &all).def("logsumexp", &logsumexp);
   module.def("softmax", &softmax).def("log_softmax", &log_softmax);
@@ -64,9 +85,12 @@ void bind_tracing(nb::module_& module) {
   bind_value(module);
   bind_operations(module);
   nb::class_<OpenTrace>(module, "Trace")
-      .def("__init__", [](OpenTrace* self, DType default_float) { new (self) OpenTrace{std::make_unique<Trace>(default_float)}; })
-      .def("accumulator", [](OpenTrace& self, const ir::Buffer& a, const ir::Buffer& b) { return self.trace->accumulator(a, b); })
-      .def("argument", [](OpenTrace& self, int index, const ir::Buffer& buffer) { return self.trace->argument(index, buffer); })
+      .def("__init__",
+           [](OpenTrace* self, DType default_float) { new (self) OpenTrace{std::make_unique<Trace>(default_float)}; })
+      .def("accumulator",
+           [](OpenTrace& self, const ir::Buffer& a, const ir::Buffer& b) { return self.trace->accumulator(a, b); })
+      .def("argument",
+           [](OpenTrace& self, int index, const ir::Buffer& buffer) { return self.trace->argument(index, buffer); })
       .def("missing", [](OpenTrace& self, DType dtype, double fill) { return self.trace->missing(dtype, fill); })
       .def("finish", [](OpenTrace& self, const std::vector<Value>& results) { return self.trace->finish(results); })
       .def("close", [](OpenTrace& self) { self.trace.reset(); });

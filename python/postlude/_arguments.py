@@ -151,7 +151,9 @@ class Parameters:
             if self._signature:
                 self._signature.bind(None, *args, **kwargs)
         except TypeError as error:
-            raise ArgumentError(f"the epilogue's parameters are {self._signature}, the first being a @ b: {error}") from None
+            raise ArgumentError(
+                f"the epilogue's parameters are {self._signature}, the first being a @ b: {error}"
+            ) from None
 
     def name(self, slot: Slot) -> str:
         if isinstance(slot, tuple):

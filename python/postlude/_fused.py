@@ -137,7 +137,13 @@ class Fused:
         return call
 
     def _specialise(
-        self, framework: Framework, a: Any, b: Any, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Any]
+        self,
+        framework: Framework,
+        a: Any,
+        b: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Any],
     ) -> tuple[Specialisation, Call]:
         self._parameters.check(args, kwargs)
         with self._tracing:
@@ -188,16 +194,31 @@ class Fused:
         gpu = None if self._options.target == "reference" else framework.gpu(args[0])
 
         def copy(_: Slot, value: Any) -> Any:
-            if find_framework(value) is not framework or not value.shape and framework.gpu(value) is None and gpu is not None:
+            if (
+                find_framework(value) is not framework
+                or (not value.shape
+                and framework.gpu(value) is None
+                and gpu is not None)
+            ):
                 return value
             usable = framework.gpu(value) == gpu and framework.is_addressable(value)
             return value if usable else framework.moved(value, gpu)
 
         copies = {slot: substituted(slot, value, copy) for slot, value in slots_of(args, kwargs)}
-        return [copies[i] for i in range(len(args))], {k: copies[k] for k in kwargs}, substituted(0, tuple(outputs), copy)
+        return (
+            [copies[i] for i in range(len(args))],
+            {k: copies[k] for k in kwargs},
+            substituted(0, tuple(outputs), copy),
+        )
 
     def _call_on_copies(
-        self, framework: Framework, a: Any, b: Any, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Any]
+        self,
+        framework: Framework,
+        a: Any,
+        b: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[Any],
     ) -> Any:
         copied, copied_kwargs, copied_outputs = self._copies(framework, (a, b, *args), kwargs, outputs)
         results = self(*copied, out=copied_outputs or None, **copied_kwargs)

@@ -42,14 +42,16 @@ Value reshape(const Value& x, Shape shape) {
     if (ir::element_count(shape) <= 0) throw mismatch();
     *unknown = count / ir::element_count(shape);
   }
-  if (std::ranges::any_of(shape, [](int64_t extent) { return extent < 0; }) || ir::element_count(shape) != count) throw mismatch();
+  if (std::ranges::any_of(shape, [](int64_t extent) { return extent < 0; }) || ir::element_count(shape) != count)
+    throw mismatch();
   Trace& trace = Trace::current();
   return trace.record(trace.graph().reshape(trace.node_of(x), shape));
 }
 
 Value permute(const Value& x, Dims dims) {
   const int rank = length(x.shape());
-  if (length(dims) != rank) throw ArgumentError(text_of("a permutation of rank ", rank, " cannot have ", dims.size(), " dimensions"));
+  if (length(dims) != rank)
+    throw ArgumentError(text_of("a permutation of rank ", rank, " cannot have ", dims.size(), " dimensions"));
   dims = frontend::resolve_dims(dims, rank);
   Trace& trace = Trace::current();
   return trace.record(trace.graph().permute(trace.node_of(x), dims));
@@ -80,7 +82,9 @@ Value slice(const Value& x, int dim, int64_t start, int64_t stop, int64_t step) 
   dim = resolve_dim(dim, length(x.shape()));
   const int64_t extent = x.shape()[dim];
   const int64_t shift = step < 0 ? -1 : 0;
-  const auto resolve = [&](int64_t bound) { return std::clamp(bound < 0 ? bound + extent : bound, shift, extent + shift); };
+  const auto resolve = [&](int64_t bound) {
+    return std::clamp(bound < 0 ? bound + extent : bound, shift, extent + shift);
+  };
   const int64_t count = std::max<int64_t>(0, ceil_div(resolve(stop) - resolve(start), step));
   Trace& trace = Trace::current();
   return trace.record(trace.graph().slice(trace.node_of(x), dim, resolve(start), count, step));
@@ -122,7 +126,8 @@ Value cat(const std::vector<Value>& pieces, int dim) {
     const Shape shape = piece.shape();
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
     if (shape != expected) {
-      throw ArgumentError(text_of("cannot concatenate ", spell(pieces[0].shape()), " and ", spell(shape), " along dimension ", dim));
+      throw ArgumentError(
+          text_of("cannot concatenate ", spell(pieces[0].shape()), " and ", spell(shape), " along dimension ", dim));
     }
     nodes.push_back(trace.graph().relabel(trace.node_of(piece), dtype));
   }

@@ -21,8 +21,10 @@ Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtyp
   const bool weak = !dtype && std::ranges::all_of(operands, Trace::is_weak);
   DType declared = dtype ? *dtype : common_dtype(std::span(operands).subspan(selects ? 1 : 0));
   if (!is_floating(declared) && operation.typing == Typing::Rounding) return relabel(operands[0], declared);
-  if (!is_floating(declared) && operation.typing == Typing::Real) declared = weak ? DType::Float64 : trace.default_float();
-  if (selects && !weak && !dtype && declared == DType::Float64 && Trace::is_weak(operands[1]) && Trace::is_weak(operands[2])) {
+  if (!is_floating(declared) && operation.typing == Typing::Real)
+    declared = weak ? DType::Float64 : trace.default_float();
+  if (selects && !weak && !dtype && declared == DType::Float64 && Trace::is_weak(operands[1]) &&
+      Trace::is_weak(operands[2])) {
     declared = trace.default_float();
   }
   // Arithmetic on bools is done on integers, and is true where it is not zero.

@@ -18,7 +18,8 @@ DType promote(DType x, DType y) {
   if (category_rank(x) != category_rank(y)) return category_rank(x) > category_rank(y) ? x : y;
   if (bytes_of(x) < bytes_of(y)) std::swap(x, y);
   if (is_floating(x)) return bytes_of(x) > bytes_of(y) ? x : DType::Float32;
-  const bool holds_both = info(x).category == info(y).category || (info(x).category == Category::Signed && bytes_of(x) > bytes_of(y));
+  const bool holds_both =
+      info(x).category == info(y).category || (info(x).category == Category::Signed && bytes_of(x) > bytes_of(y));
   if (holds_both) return x;
   return bytes_of(x) == 1 ? DType::Int16 : bytes_of(x) == 2 ? DType::Int32 : DType::Int64;
 }

@@ -51,7 +51,8 @@ Value as_wide(const Value& x) {
 
 Value extreme(Reduction reduction, const Value& x, const Dims& dims, bool keepdim) {
   if (span_of(x, dims) == 0) {
-    throw ArgumentError(text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(x.shape())));
+    throw ArgumentError(
+        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(x.shape())));
   }
   return reduce(reduction, as_number(x), dims, keepdim);
 }
@@ -62,9 +63,13 @@ Value truth(const Value& x) { return as_number(relabel(x, DType::Bool)); }
 
 Value sum(const Value& x, const Dims& dims, bool keepdim) { return reduce(Reduction::Sum, as_wide(x), dims, keepdim); }
 
-Value prod(const Value& x, const Dims& dims, bool keepdim) { return reduce(Reduction::Product, as_wide(x), dims, keepdim); }
+Value prod(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(Reduction::Product, as_wide(x), dims, keepdim);
+}
 
-Value mean(const Value& x, const Dims& dims, bool keepdim) { return sum(as_real(x), dims, keepdim) / count_of(x, dims); }
+Value mean(const Value& x, const Dims& dims, bool keepdim) {
+  return sum(as_real(x), dims, keepdim) / count_of(x, dims);
+}
 
 Value var(const Value& x, const Dims& dims, bool keepdim, double correction) {
   return reduce(Reduction::SquaredDeviation, as_real(x), dims, keepdim) / maximum(count_of(x, dims) - correction, 0);
@@ -82,9 +87,13 @@ Value argmax(const Value& x, const Dims& dims, bool keepdim) { return extreme(Re
 
 Value argmin(const Value& x, const Dims& dims, bool keepdim) { return extreme(Reduction::ArgMin, x, dims, keepdim); }
 
-Value any(const Value& x, const Dims& dims, bool keepdim) { return reduce(Reduction::Max, truth(x), dims, keepdim) > 0; }
+Value any(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(Reduction::Max, truth(x), dims, keepdim) > 0;
+}
 
-Value all(const Value& x, const Dims& dims, bool keepdim) { return reduce(Reduction::Min, truth(x), dims, keepdim) > 0; }
+Value all(const Value& x, const Dims& dims, bool keepdim) {
+  return reduce(Reduction::Min, truth(x), dims, keepdim) > 0;
+}
 
 Value logsumexp(const Value& x, const Dims& dims, bool keepdim) {
   return reduce(Reduction::LogSumExp, as_real(x), dims, keepdim);

@@ -22,7 +22,8 @@ Trace::Trace(DType default_float)
 Trace::~Trace() { innermost = outer_; }
 
 Trace& Trace::current() {
-  if (innermost == nullptr) throw UnsupportedError("a traced value can be used only while its epilogue is being traced");
+  if (innermost == nullptr)
+    throw UnsupportedError("a traced value can be used only while its epilogue is being traced");
   return *innermost;
 }
 
@@ -37,8 +38,9 @@ Value Trace::argument(int index, const ir::Buffer& buffer) {
   if (index >= ir::kMaxArguments) {
     throw UnsupportedError(text_of("the epilogue is past the limit of ", ir::kMaxArguments, " arguments"));
   }
-  return wrap(graph_.add({.kind = ir::NodeKind::Argument, .dtype = buffer.dtype, .shape = buffer.shape, .index = index}),
-              buffer.by_value);
+  return wrap(
+      graph_.add({.kind = ir::NodeKind::Argument, .dtype = buffer.dtype, .shape = buffer.shape, .index = index}),
+      buffer.by_value);
 }
 
 Value Trace::missing(DType dtype, double fill) {
@@ -48,7 +50,8 @@ Value Trace::missing(DType dtype, double fill) {
 ir::Graph Trace::finish(const std::vector<Value>& results) {
   if (results.empty()) throw UnsupportedError("the epilogue returns nothing");
   if (length(results) > ir::kMaxResults) {
-    throw UnsupportedError(text_of("the epilogue returns ", results.size(), " results, past the limit of ", ir::kMaxResults));
+    throw UnsupportedError(
+        text_of("the epilogue returns ", results.size(), " results, past the limit of ", ir::kMaxResults));
   }
   std::vector<ir::NodeId> nodes;
   nodes.reserve(results.size());

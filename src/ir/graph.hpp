@@ -60,7 +60,9 @@ struct Node {
   int index = 0;
   Scalar value{};
 
-  bool is_elementwise() const { return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel; }
+  bool is_elementwise() const {
+    return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel;
+  }
   auto operator<=>(const Node&) const = default;
 };
 

@@ -36,7 +36,9 @@ std::string describe(const Node& node) {
 }
 
 std::string to_text(const Graph& graph) {
-  const auto names = [](const std::vector<NodeId>& ids) { return join(ids, ", ", [](NodeId id) { return text_of("%", id); }); };
+  const auto names = [](const std::vector<NodeId>& ids) {
+    return join(ids, ", ", [](NodeId id) { return text_of("%", id); });
+  };
   std::string text;
   for (NodeId id = 0; id < graph.node_count(); ++id) {
     const Node& node = graph[id];

@@ -9,7 +9,8 @@ namespace {
 
 DType accumulator_dtype(DType a, DType b) {
   if (a != b) {
-    throw ArgumentError(text_of("a is ", name_of(a), " and b is ", name_of(b), "; cast one of them to the other's dtype"));
+    throw ArgumentError(
+        text_of("a is ", name_of(a), " and b is ", name_of(b), "; cast one of them to the other's dtype"));
   }
   if (a == DType::Int8) return DType::Int32;
   if (!is_floating(a)) {
@@ -37,7 +38,11 @@ Product product_of(const Buffer& a, const Buffer& b) {
   const int b_depth_dim = std::max(b_rank - 2, 0);
   if (a.shape.back() != b.shape[b_depth_dim]) throw mismatch("the inner dimensions differ");
 
-  Product product{a.dtype, accumulator_dtype(a.dtype, b.dtype), {}, a.shape.back(), {{}, a.strides.back()},
+  Product product{a.dtype,
+                  accumulator_dtype(a.dtype, b.dtype),
+                  {},
+                  a.shape.back(),
+                  {{}, a.strides.back()},
                   {{}, b.strides[b_depth_dim]}};
   const auto append = [&](int64_t extent, int64_t a_stride, int64_t b_stride) {
     product.shape.push_back(extent);

@@ -15,13 +15,15 @@ std::string describe(const Instruction& instruction, const std::vector<Buffer>& 
   switch (instruction.opcode) {
     case Opcode::Accumulator: return text_of("accum[", spell(instruction.index), "]");
     case Opcode::Load:
-      return text_of(buffers[instruction.buffer].name, "[", spell(instruction.index), operands.empty() ? "" : " + ", operands, "]");
+      return text_of(buffers[instruction.buffer].name, "[", spell(instruction.index), operands.empty() ? "" : " + ",
+                     operands, "]");
     case Opcode::Constant: return spell(instruction.value, instruction.type);
     case Opcode::Size: return text_of("size ", instruction.value.integer());
     case Opcode::Iota: return spell(instruction.index);
     case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
-    case Opcode::Reduce: return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", spell(instruction.over));
+    case Opcode::Reduce:
+      return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", spell(instruction.over));
   }
   return {};
 }
@@ -70,7 +72,9 @@ ValueId Program::size(int64_t value) {
   return add({.opcode = Opcode::Size, .type = DType::Int64, .value = Scalar::of_integer(value)});
 }
 
-ValueId Program::iota(const Affine& index) { return add({.opcode = Opcode::Iota, .type = DType::Int64, .index = index}); }
+ValueId Program::iota(const Affine& index) {
+  return add({.opcode = Opcode::Iota, .type = DType::Int64, .index = index});
+}
 
 ValueId Program::load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset) {
   Instruction instruction{.opcode = Opcode::Load, .type = held(stored), .buffer = buffer, .index = address};

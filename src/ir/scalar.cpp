@@ -102,7 +102,8 @@ Scalar read_scalar(const void* address, DType dtype) {
 }
 
 void write_scalar(void* address, DType dtype, Scalar x) {
-  const std::uint64_t code = is_floating(dtype) && dtype != DType::Float64 ? FloatFormat(dtype).encode(x.real()) : x.bits;
+  const std::uint64_t code =
+      is_floating(dtype) && dtype != DType::Float64 ? FloatFormat(dtype).encode(x.real()) : x.bits;
   std::memcpy(address, &code, bytes_of(dtype));
 }
 

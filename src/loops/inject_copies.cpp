@@ -20,7 +20,9 @@ struct Injector {
           return *lowered;
         }
       }
-      result.declined.push_back(text_of("Nest ", number, " is left as it was: ", match != nullptr ? "the callback declined it" : std::get<std::string>(found), "."));
+      result.declined.push_back(text_of(
+          "Nest ", number,
+          " is left as it was: ", match != nullptr ? "the callback declined it" : std::get<std::string>(found), "."));
     }
     detail::StatementNode node = *statement.operator->();
     for (Statement& inner : node.body) inner = visit(inner);

@@ -18,7 +18,8 @@ class Interpreter {
       }
     }
     for (const Parameter& parameter : program->parameters) {
-      if (!arguments.contains(parameter.name)) throw ArgumentError(text_of(program->name, " needs a value for ", parameter.name));
+      if (!arguments.contains(parameter.name))
+        throw ArgumentError(text_of(program->name, " needs a value for ", parameter.name));
       if (!parameter.size) bind_number(parameter);
     }
     for (const Parameter& parameter : program->parameters) {
@@ -40,7 +41,8 @@ class Interpreter {
         }
         break;
       case StatementKind::If:
-        if (const int arm = value(operands[0]).is_true() ? 0 : 1; arm < length(statement->body)) execute(statement->body[arm]);
+        if (const int arm = value(operands[0]).is_true() ? 0 : 1; arm < length(statement->body))
+          execute(statement->body[arm]);
         break;
       case StatementKind::Store: write(statement->name, integer(operands[0]), value(operands[1])); break;
       case StatementKind::Intrinsic: copy(statement->copy.value()); break;
@@ -54,7 +56,8 @@ class Interpreter {
     const auto* whole = std::get_if<int64_t>(&argument);
     const auto* real = std::get_if<double>(&argument);
     if (whole == nullptr && (real == nullptr || !ir::is_floating(parameter.dtype))) {
-      throw ArgumentError(text_of(parameter.name, " must be ", ir::is_floating(parameter.dtype) ? "a number" : "an integer"));
+      throw ArgumentError(
+          text_of(parameter.name, " must be ", ir::is_floating(parameter.dtype) ? "a number" : "an integer"));
     }
     const Typed given = whole != nullptr ? integer_value(*whole) : Typed{ir::Scalar::of_real(*real), DType::Float64};
     variables_[parameter.name] = {given.as(parameter.dtype), parameter.dtype};
@@ -62,12 +65,14 @@ class Interpreter {
 
   void bind_buffer(const Parameter& parameter, int64_t size) {
     const auto* view = std::get_if<TensorView>(&arguments_.at(parameter.name));
-    bool fits = view != nullptr && view->dtype == parameter.dtype && ir::element_count(view->shape) == size && view->device == Device{};
+    bool fits = view != nullptr && view->dtype == parameter.dtype && ir::element_count(view->shape) == size &&
+                view->device == Device{};
     for (int dim = 0; fits && size > 0 && dim < length(view->strides); ++dim) {
       fits = view->shape.at(dim) == 1 || view->strides[dim] == ir::contiguous_strides(view->shape)[dim];
     }
     if (!fits) {
-      throw ArgumentError(text_of(parameter.name, " must be a contiguous host array of ", size, " ", ir::name_of(parameter.dtype), " elements"));
+      throw ArgumentError(text_of(parameter.name, " must be a contiguous host array of ", size, " ",
+                                  ir::name_of(parameter.dtype), " elements"));
     }
     buffers_[parameter.name] = {view->data, view->dtype, {size}};
   }
@@ -75,8 +80,10 @@ class Interpreter {
   std::pair<void*, DType> element(const std::string& name, int64_t index) const {
     const auto buffer = buffers_.find(name);
     const int64_t size = buffer == buffers_.end() ? 0 : buffer->second.shape[0];
-    if (index < 0 || index >= size) throw ArgumentError(text_of(name, "[", index, "] is out of bounds: ", name, " has ", size, " elements"));
-    return {static_cast<std::byte*>(buffer->second.data) + index * ir::bytes_of(buffer->second.dtype), buffer->second.dtype};
+    if (index < 0 || index >= size)
+      throw ArgumentError(text_of(name, "[", index, "] is out of bounds: ", name, " has ", size, " elements"));
+    return {static_cast<std::byte*>(buffer->second.data) + index * ir::bytes_of(buffer->second.dtype),
+            buffer->second.dtype};
   }
 
   Typed read(const std::string& name, int64_t index) const {
@@ -107,7 +114,8 @@ class Interpreter {
 
   int64_t integer(const Expression& expression) const {
     const Typed x = value(expression);
-    if (ir::is_floating(x.dtype)) throw ArgumentError(text_of(expression.str(), " is an index or an extent, but is not an integer"));
+    if (ir::is_floating(x.dtype))
+      throw ArgumentError(text_of(expression.str(), " is an index or an extent, but is not an integer"));
     return x.value.integer();
   }
 
@@ -125,8 +133,10 @@ class Interpreter {
     const Shape after = integers(copy.pad_after);
     const Shape strides = integers(copy.source.strides);
     for (int dim = 0; dim < length(shape); ++dim) {
-      if (std::min({before[dim], inside[dim], after[dim]}) < 0 || Int128{before[dim]} + inside[dim] + after[dim] != shape[dim]) {
-        throw ArgumentError("an intrinsic's destination must be as long as its source and both pads, none of them negative");
+      if (std::min({before[dim], inside[dim], after[dim]}) < 0 ||
+          Int128{before[dim]} + inside[dim] + after[dim] != shape[dim]) {
+        throw ArgumentError(
+            "an intrinsic's destination must be as long as its source and both pads, none of them negative");
       }
     }
     const Typed pad = value(copy.pad_value);
@@ -149,7 +159,8 @@ class Interpreter {
   void call(const Statement& statement) const {
     const auto bound = arguments_.find(statement->name);
     const Function* function = bound == arguments_.end() ? nullptr : std::get_if<Function>(&bound->second);
-    if (function == nullptr) throw ArgumentError(text_of("the program calls ", statement->name, "; pass a function of that name"));
+    if (function == nullptr)
+      throw ArgumentError(text_of("the program calls ", statement->name, "; pass a function of that name"));
     std::vector<std::variant<int64_t, double, std::string>> values;
     for (const Expression& operand : statement->operands) {
       if (operand->kind == ExpressionKind::Variable && buffers_.contains(operand->name)) {
@@ -170,6 +181,8 @@ class Interpreter {
 
 }  // namespace
 
-void Program::run(const std::map<std::string, Binding>& arguments) const { Interpreter(*this, arguments).execute((*this)->body); }
+void Program::run(const std::map<std::string, Binding>& arguments) const {
+  Interpreter(*this, arguments).execute((*this)->body);
+}
 
 }  // namespace postlude::loops

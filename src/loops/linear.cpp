@@ -11,13 +11,16 @@ Expression folded(const Expression& expression) {
 }
 
 bool is_invariant(const Linear& linear) {
-  return std::ranges::all_of(linear.coefficients, [](const Expression& coefficient) { return integer_in(coefficient) == 0; });
+  return std::ranges::all_of(linear.coefficients,
+                             [](const Expression& coefficient) { return integer_in(coefficient) == 0; });
 }
 
 }  // namespace
 
 bool mentions(const Expression& expression, const std::vector<std::string>& variables) {
-  return any_node(expression, [&](const Expression& node) { return node->kind == ExpressionKind::Variable && contains(variables, node->name); });
+  return any_node(expression, [&](const Expression& node) {
+    return node->kind == ExpressionKind::Variable && contains(variables, node->name);
+  });
 }
 
 std::optional<Linear> linearise(const Expression& expression, const std::vector<std::string>& variables) {
@@ -31,7 +34,8 @@ std::optional<Linear> linearise(const Expression& expression, const std::vector<
     return result;
   }
   const Op op = expression->op;
-  if (expression->kind != ExpressionKind::Binary || (op != Op::Add && op != Op::Sub && op != Op::Mul)) return std::nullopt;
+  if (expression->kind != ExpressionKind::Binary || (op != Op::Add && op != Op::Sub && op != Op::Mul))
+    return std::nullopt;
   const std::optional<Linear> x = linearise(expression->operands[0], variables);
   const std::optional<Linear> y = linearise(expression->operands[1], variables);
   if (!x || !y || (op == Op::Mul && !is_invariant(*x) && !is_invariant(*y))) return std::nullopt;

@@ -15,7 +15,9 @@ struct Declined {
 
 Expression least(const Expression& x, const Expression& y) { return arithmetic(Op::Minimum, x, y); }
 Expression greatest(const Expression& x, const Expression& y) { return arithmetic(Op::Maximum, x, y); }
-Expression clamp(const Expression& x, const Expression& low, const Expression& high) { return least(greatest(x, low), high); }
+Expression clamp(const Expression& x, const Expression& low, const Expression& high) {
+  return least(greatest(x, low), high);
+}
 
 bool has_load(const Expression& expression) {
   return any_node(expression, [](const Expression& node) { return node->kind == ExpressionKind::Load; });
@@ -30,7 +32,9 @@ struct Bounds {
   void raise(int loop, const Expression& begin) {
     begins.insert_or_assign(loop, begins.contains(loop) ? greatest(begins.at(loop), begin) : begin);
   }
-  void lower(int loop, const Expression& end) { ends.insert_or_assign(loop, ends.contains(loop) ? least(ends.at(loop), end) : end); }
+  void lower(int loop, const Expression& end) {
+    ends.insert_or_assign(loop, ends.contains(loop) ? least(ends.at(loop), end) : end);
+  }
 
   // The part of [begin, end) that the conditions allow. A false guard empties the first axis, and so the whole box.
   std::pair<Expression, Expression> within(int loop, const Expression& begin, const Expression& end) const {
@@ -91,15 +95,18 @@ class Matcher {
       }
       nest = Statement(nest->body[0]);
     }
-    if (nest->kind == StatementKind::Block && !nest->body.empty()) throw Declined{"there is more than one store in the nest"};
-    if (nest->kind != StatementKind::Store) throw Declined{"the nest holds something other than loops, conditions and one store"};
+    if (nest->kind == StatementKind::Block && !nest->body.empty())
+      throw Declined{"there is more than one store in the nest"};
+    if (nest->kind != StatementKind::Store)
+      throw Declined{"the nest holds something other than loops, conditions and one store"};
     if (variables_.empty()) add_loop("", literal(0), literal(1));
     return nest;
   }
 
   void add_loop(const std::string& name, const Expression& begin, const Expression& end) {
     const Expression extent = end - begin;
-    if (mentions(extent, variables_)) throw Declined{text_of("the extent of ", name, " depends on another loop variable")};
+    if (mentions(extent, variables_))
+      throw Declined{text_of("the extent of ", name, " depends on another loop variable")};
     require_integer(extent, "the extent");
     const std::optional<int64_t> known = constant_after_cancelling(extent);
     variables_.push_back(name);
@@ -111,7 +118,8 @@ class Matcher {
     if (has_load(expression)) throw Declined{text_of(role, " ", expression.str(), " is not affine: it reads memory")};
     const auto is_real = [&](const Expression& node) {
       const Parameter* parameter = node->kind == ExpressionKind::Variable ? program_->find(node->name) : nullptr;
-      return ir::is_floating(parameter != nullptr ? parameter->dtype : node->dtype) || (node->kind == ExpressionKind::Binary && node->op == Op::Div);
+      return ir::is_floating(parameter != nullptr ? parameter->dtype : node->dtype) ||
+             (node->kind == ExpressionKind::Binary && node->op == Op::Div);
     };
     if (any_node(expression, is_real)) throw Declined{text_of(role, " ", expression.str(), " is not an integer")};
   }
@@ -121,7 +129,8 @@ class Matcher {
     require_integer(expression, role);
     std::optional<Linear> linear = linearise(expression, variables_);
     if (!linear) throw Declined{text_of(role, " ", expression.str(), " is not affine in the loop variables")};
-    for (int loop = 0; loop < length(variables_); ++loop) linear->constant = linear->constant + linear->coefficients[loop] * starts_[loop];
+    for (int loop = 0; loop < length(variables_); ++loop)
+      linear->constant = linear->constant + linear->coefficients[loop] * starts_[loop];
     return *linear;
   }
 
@@ -139,7 +148,8 @@ class Matcher {
       const bool loads_when_true = has_load(value->operands[1]);
       Expression pad = value->operands[loads_when_true ? 2 : 1];
       if (has_load(pad)) throw Declined{"both arms of the select load"};
-      if (mentions(pad, variables_)) throw Declined{text_of("the pad value ", pad.str(), " depends on a loop variable")};
+      if (mentions(pad, variables_))
+        throw Declined{text_of("the pad value ", pad.str(), " depends on a loop variable")};
       for (const DType dtype : casts_) pad = cast(dtype, pad);
       if (padded && pad.str() != pad_value_.str()) throw Declined{"the selects have different pad values"};
       padded = true;
@@ -157,11 +167,14 @@ class Matcher {
     const std::optional<Op> negated = binary ? negation_of(condition->op) : std::nullopt;
     if (!mentions(condition, variables_)) {
       const Expression test = truth ? condition : make({ExpressionKind::Not, {condition}});
-      bounds.guard = integer_in(bounds.guard) == 1 ? test : make({.kind = ExpressionKind::Binary, .operands = {bounds.guard, test}, .op = Op::And});
+      bounds.guard = integer_in(bounds.guard) == 1
+                         ? test
+                         : make({.kind = ExpressionKind::Binary, .operands = {bounds.guard, test}, .op = Op::And});
     } else if (condition->kind == ExpressionKind::Not) {
       require(condition->operands[0], !truth, bounds);
     } else if (binary && (condition->op == Op::And || condition->op == Op::Or)) {
-      if ((condition->op == Op::And) != truth) throw Declined{text_of("the condition ", condition.str(), " may leave holes")};
+      if ((condition->op == Op::And) != truth)
+        throw Declined{text_of("the condition ", condition.str(), " may leave holes")};
       for (const Expression& operand : condition->operands) require(operand, truth, bounds);
     } else if (negated) {
       require_integer(condition, "the condition");
@@ -174,7 +187,9 @@ class Matcher {
   // Requires `difference op 0`.
   void compare(Op op, const Expression& difference, const Expression& condition, Bounds& bounds) const {
     const Linear linear = affine(difference, "the condition on");
-    const auto declined = [&](std::string_view why) { return Declined{text_of("the condition ", condition.str(), " ", why)}; };
+    const auto declined = [&](std::string_view why) {
+      return Declined{text_of("the condition ", condition.str(), " ", why)};
+    };
     std::vector<int> loops;
     for (int loop = 0; loop < length(variables_); ++loop) {
       if (integer_in(linear.coefficients[loop]) != 0) loops.push_back(loop);
@@ -215,7 +230,8 @@ class Matcher {
       if (dtype == copy.destination.dtype) {
         narrowest = dtype;
       } else if (!widens(narrowest, dtype)) {
-        throw Declined{text_of("the value is rounded through ", ir::info(dtype).short_name, ", which neither buffer has")};
+        throw Declined{
+            text_of("the value is rounded through ", ir::info(dtype).short_name, ", which neither buffer has")};
       }
     }
   }
@@ -225,7 +241,9 @@ class Matcher {
     Copy& copy = match.copy;
     const auto [written_begin, written_end] = clips_.within(loop, literal(0), extents_[loop]);
     const auto [read_begin, read_end] = pads_.within(loop, written_begin, written_end);
-    const auto distance = [](const Expression& begin, const Expression& end) { return begin.str() == end.str() ? literal(0) : end - begin; };
+    const auto distance = [](const Expression& begin, const Expression& end) {
+      return begin.str() == end.str() ? literal(0) : end - begin;
+    };
     copy.destination.shape.push_back(distance(written_begin, written_end));
     copy.destination.offset = copy.destination.offset + written_begin * copy.destination.strides[loop];
     copy.source.shape.push_back(distance(read_begin, read_end));
@@ -248,13 +266,15 @@ class Matcher {
       shape.push_back(*extent);
       strides.push_back(*stride);
     }
-    if (overlaps_itself(shape, strides) == true) throw Declined{text_of("an element of ", destination.buffer, " is written twice")};
+    if (overlaps_itself(shape, strides) == true)
+      throw Declined{text_of("an element of ", destination.buffer, " is written twice")};
   }
 
   // Goes by the clamped regions where they are constant, and else by the whole box.
   static void require_disjoint(const Match& match) {
     const Copy& copy = match.copy;
-    const auto apart = [&](const Expression& gap, const std::vector<Expression>& read, const std::vector<Expression>& written) {
+    const auto apart = [&](const Expression& gap, const std::vector<Expression>& read,
+                           const std::vector<Expression>& written) {
       std::vector<Multiples> terms;
       for (int dim = 0; dim < length(read); ++dim) {
         const auto reads = integer_in(read[dim]);

@@ -45,15 +45,23 @@ Expression make(detail::ExpressionNode node) {
   return Expression(std::make_shared<detail::ExpressionNode>(std::move(node)));
 }
 
-Statement make_statement(detail::StatementNode node) { return Statement(std::make_shared<detail::StatementNode>(std::move(node))); }
+Statement make_statement(detail::StatementNode node) {
+  return Statement(std::make_shared<detail::StatementNode>(std::move(node)));
+}
 
-Program make_program(detail::ProgramNode node) { return Program(std::make_shared<detail::ProgramNode>(std::move(node))); }
+Program make_program(detail::ProgramNode node) {
+  return Program(std::make_shared<detail::ProgramNode>(std::move(node)));
+}
 
-Expression literal(int64_t value) { return make({.kind = ExpressionKind::Constant, .value = ir::Scalar::of_integer(value)}); }
+Expression literal(int64_t value) {
+  return make({.kind = ExpressionKind::Constant, .value = ir::Scalar::of_integer(value)});
+}
 
 Expression variable(std::string name) { return make({.kind = ExpressionKind::Variable, .name = std::move(name)}); }
 
-Expression load(std::string buffer, Expression index) { return make({ExpressionKind::Load, {std::move(index)}, std::move(buffer)}); }
+Expression load(std::string buffer, Expression index) {
+  return make({ExpressionKind::Load, {std::move(index)}, std::move(buffer)});
+}
 
 Expression arithmetic(Op op, const Expression& x, const Expression& y) {
   const std::optional<int64_t> left = integer_in(x);
@@ -61,7 +69,8 @@ Expression arithmetic(Op op, const Expression& x, const Expression& y) {
   if (left && right) return literal(evaluate(op, {x->value, x->dtype}, {y->value, y->dtype}).value.integer());
   if (op == Op::Mul && (left == 0 || right == 0)) return literal(0);
   if ((op == Op::Add && left == 0) || (op == Op::Mul && left == 1)) return y;
-  if (((op == Op::Add || op == Op::Sub) && right == 0) || ((op == Op::Mul || op == Op::FloorDivide) && right == 1)) return x;
+  if (((op == Op::Add || op == Op::Sub) && right == 0) || ((op == Op::Mul || op == Op::FloorDivide) && right == 1))
+    return x;
   return make({.kind = ExpressionKind::Binary, .operands = {x, y}, .op = op});
 }
 
@@ -82,7 +91,8 @@ std::optional<int64_t> integer_in(const Expression& expression) {
 }
 
 bool any_node(const Expression& expression, const std::function<bool(const Expression&)>& test) {
-  return test(expression) || std::ranges::any_of(expression->operands, [&](const Expression& operand) { return any_node(operand, test); });
+  return test(expression) ||
+         std::ranges::any_of(expression->operands, [&](const Expression& operand) { return any_node(operand, test); });
 }
 
 std::optional<Number> Expression::constant() const {

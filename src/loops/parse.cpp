@@ -14,7 +14,8 @@ using Kind = Token::Kind;
 // Bounds recursion over expressions that are deep without being nested, such as a long sum.
 constexpr int kMaxHeight = 5 * kMaxNesting;
 
-constexpr auto kKeywords = std::to_array<std::string_view>({"and", "def", "elif", "else", "for", "if", "in", "not", "or", "pass", "with"});
+constexpr auto kKeywords =
+    std::to_array<std::string_view>({"and", "def", "elif", "else", "for", "if", "in", "not", "or", "pass", "with"});
 
 class Parser {
  public:
@@ -154,7 +155,8 @@ class Parser {
 
   // Reads ", keyword=", so that the call can go on to the value.
   Parser& after(std::string_view keyword) {
-    for (const std::string_view expected : {std::string_view(","), keyword, std::string_view("=")}) lexer_.require(expected);
+    for (const std::string_view expected : {std::string_view(","), keyword, std::string_view("=")})
+      lexer_.require(expected);
     return *this;
   }
 
@@ -163,14 +165,16 @@ class Parser {
     lexer_.require("(");
     std::string buffer = name();
     lexer_.require(",");
-    Region result{std::move(buffer), dtype(), after("offset").expression(), after("shape").list("[", "]"), after("strides").list("[", "]")};
+    Region result{std::move(buffer), dtype(), after("offset").expression(), after("shape").list("[", "]"),
+                  after("strides").list("[", "]")};
     lexer_.require(")");
     return result;
   }
 
   detail::StatementNode intrinsic_call() {
     lexer_.require("(");
-    detail::StatementNode node{StatementKind::Intrinsic, std::string(lexer_.require(Kind::String, "the intrinsic's name, in quotes"))};
+    detail::StatementNode node{StatementKind::Intrinsic,
+                               std::string(lexer_.require(Kind::String, "the intrinsic's name, in quotes"))};
     node.copy = Copy{after("source").region(), after("destination").region(), after("pad_before").list("[", "]"),
                      after("pad_after").list("[", "]"), after("pad_value").expression()};
     lexer_.require(")");
@@ -201,12 +205,14 @@ class Parser {
 
   Expression binary(int precedence) {
     if (precedence == kAtomPrecedence) return atom();
-    if (precedence == kNotPrecedence && lexer_.accept("not")) return make({ExpressionKind::Not, {nested([&] { return binary(precedence); })}});
+    if (precedence == kNotPrecedence && lexer_.accept("not"))
+      return make({ExpressionKind::Not, {nested([&] { return binary(precedence); })}});
     Expression result = binary(precedence + 1);
     std::optional<Expression> compared;  // the right side of the last comparison of a chain
     while (const std::optional<Op> op = accept_operator(precedence)) {
       const Expression right = binary(precedence + 1);
-      if (compared && (*compared)->height > kMaxChainedHeight) lexer_.fail("the middle of a chained comparison is too deep; use 'and'");
+      if (compared && (*compared)->height > kMaxChainedHeight)
+        lexer_.fail("the middle of a chained comparison is too deep; use 'and'");
       result = compared ? combine(Op::And, result, combine(*op, *compared, right)) : combine(*op, result, right);
       if (precedence == kComparisonPrecedence) compared = right;
     }
@@ -217,12 +223,15 @@ class Parser {
   T number(const std::string& digits, std::string_view where) const {
     T value{};
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (error != std::errc{} || end != digits.data() + digits.size()) lexer_.fail("this is not a 64-bit decimal number", where);
+    if (error != std::errc{} || end != digits.data() + digits.size())
+      lexer_.fail("this is not a 64-bit decimal number", where);
     return value;
   }
 
   Expression real(const std::string& digits, std::string_view where) const {
-    return make({.kind = ExpressionKind::Constant, .dtype = DType::Float64, .value = ir::Scalar::of_real(number<double>(digits, where))});
+    return make({.kind = ExpressionKind::Constant,
+                 .dtype = DType::Float64,
+                 .value = ir::Scalar::of_real(number<double>(digits, where))});
   }
 
   Expression atom() {
@@ -231,7 +240,8 @@ class Parser {
     if (lexer_.peek().kind == Kind::Number) {
       const std::string_view token = lexer_.next().text;
       const std::string digits = text_of(negative ? "-" : "", token);
-      return digits.find_first_of(".eE") == std::string::npos ? literal(number<int64_t>(digits, token)) : real(digits, token);
+      return digits.find_first_of(".eE") == std::string::npos ? literal(number<int64_t>(digits, token))
+                                                              : real(digits, token);
     }
     if (negative) return combine(Op::Mul, literal(-1), nested([&] { return atom(); }));
     if (lexer_.at("True") || lexer_.at("False")) return literal(lexer_.next().text == "True" ? 1 : 0);

@@ -10,7 +10,8 @@ class Verifier {
 
   void run() {
     for (const Parameter& parameter : program_->parameters) {
-      if (program_->find(parameter.name) != &parameter) throw UnsupportedError(text_of("two parameters are named ", parameter.name));
+      if (program_->find(parameter.name) != &parameter)
+        throw UnsupportedError(text_of("two parameters are named ", parameter.name));
     }
     for (const Parameter& parameter : program_->parameters) {
       if (parameter.size) check(*parameter.size);
@@ -21,7 +22,8 @@ class Verifier {
  private:
   const Parameter& buffer(const std::string& name) const {
     const Parameter* parameter = program_->find(name);
-    if (parameter == nullptr || !parameter->size) throw UnsupportedError(text_of(name, " is not a buffer of ", program_->name));
+    if (parameter == nullptr || !parameter->size)
+      throw UnsupportedError(text_of(name, " is not a buffer of ", program_->name));
     return *parameter;
   }
 
@@ -43,7 +45,8 @@ class Verifier {
     const std::size_t rank = copy.pad_before.size();
     for (const Region* region : {&copy.source, &copy.destination}) {
       if (buffer(region->buffer).dtype != region->dtype) {
-        throw UnsupportedError(text_of("an intrinsic takes ", region->buffer, " for ", ir::name_of(region->dtype), ", which it is not"));
+        throw UnsupportedError(
+            text_of("an intrinsic takes ", region->buffer, " for ", ir::name_of(region->dtype), ", which it is not"));
       }
       if (region->shape.size() != rank || region->strides.size() != rank || copy.pad_after.size() != rank) {
         throw UnsupportedError("an intrinsic's shapes, strides and pads must all have one rank");

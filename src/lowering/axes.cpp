@@ -22,13 +22,15 @@ bool walked_as_one(const Program& program, const std::vector<Affine*>& others, A
 
 Axes axes_in(const Program& program) {
   Axes axes;
-  for (ValueId id = 0; id < program.value_count(); ++id) axes = std::move(axes) | program[id].index.axes() | program[id].over;
+  for (ValueId id = 0; id < program.value_count(); ++id)
+    axes = std::move(axes) | program[id].index.axes() | program[id].over;
   for (const Store& store : program.stores) axes = std::move(axes) | store.over;
   return axes;
 }
 
 Program replace_axis(const Program& program, Axis axis, const Affine& replacement) {
-  return program.substituted(program.extents, [&](Axis other) { return other == axis ? replacement : Affine::of(other); });
+  return program.substituted(program.extents,
+                             [&](Axis other) { return other == axis ? replacement : Affine::of(other); });
 }
 
 Program unroll_axis(const Program& program, Axis axis) {
@@ -49,7 +51,8 @@ Program unroll_axis(const Program& program, Axis axis) {
       if (instruction.over.erase(axis) > 0) {
         const ValueId term = program[id].operands[0];
         ValueId& total = instruction.operands[0] = copies[0][term];
-        for (int64_t other = 1; other < extent; ++other) total = result.apply(instruction.op, {total, copies[other][term]});
+        for (int64_t other = 1; other < extent; ++other)
+          total = result.apply(instruction.op, {total, copies[other][term]});
       }
       copies[step][id] = result.add(std::move(instruction));
     }
@@ -88,15 +91,19 @@ LoopStage as_loop_stage(const Program& program) {
   for (const Axis axis : axes_in(merged) - store.over) order.push_back(axis);
   Shape extents;
   for (const Axis axis : order) extents.push_back(merged.extents[axis]);
-  const auto renumbered = [&](Axis axis) { return Affine::of(static_cast<Axis>(std::ranges::find(order, axis) - order.begin())); };
+  const auto renumbered = [&](Axis axis) {
+    return Affine::of(static_cast<Axis>(std::ranges::find(order, axis) - order.begin()));
+  };
   return {merged.substituted(extents, renumbered), length(store.over)};
 }
 
-LoopStage copy_stage(const Shape& extents, DType dtype, BufferId source, const Affine& source_address, BufferId destination,
-                     const Affine& destination_address) {
+LoopStage copy_stage(const Shape& extents, DType dtype, BufferId source, const Affine& source_address,
+                     BufferId destination, const Affine& destination_address) {
   Program program;
-  program.stores = {{destination, destination_address, program.load(source, dtype, source_address), destination_address.axes()}};
-  return as_loop_stage(program.substituted(extents, [&](Axis axis) { return extents[axis] > 1 ? Affine::of(axis) : Affine{}; }));
+  program.stores = {
+      {destination, destination_address, program.load(source, dtype, source_address), destination_address.axes()}};
+  return as_loop_stage(
+      program.substituted(extents, [&](Axis axis) { return extents[axis] > 1 ? Affine::of(axis) : Affine{}; }));
 }
 
 }  // namespace postlude::lowering

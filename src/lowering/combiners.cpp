@@ -8,7 +8,9 @@ using namespace ir;
 
 bool needs_positions(Reduction reduction) { return reduction == Reduction::ArgMax || reduction == Reduction::ArgMin; }
 
-DType position_type(int64_t count) { return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64; }
+DType position_type(int64_t count) {
+  return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
+}
 
 std::vector<DType> summary_types(Reduction reduction, DType values, DType positions) {
   if (needs_positions(reduction)) return {values, positions};
@@ -43,11 +45,13 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
     case Reduction::Min: return {plain(Op::Minimum)};
     case Reduction::LogSumExp: {
       // A finite shift keeps a span of -inf, or one with +inf in it, from giving inf - inf.
-      const double largest = type == DType::Float64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+      const double largest =
+          type == DType::Float64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
       const ValueId floored = p.apply(Op::Maximum, {plain(Op::Maximum), p.number(-largest, type)});
       const ValueId shift = p.apply(Op::Minimum, {floored, p.number(largest, type)});
-      const ValueId total =
-          reduce(Op::Add, terms, [&](Term term) { return p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})}); });
+      const ValueId total = reduce(Op::Add, terms, [&](Term term) {
+        return p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})});
+      });
       return {p.apply(Op::Add, {shift, p.apply(Op::Log, {total})})};
     }
     case Reduction::SquaredDeviation: {

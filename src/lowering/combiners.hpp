@@ -28,7 +28,8 @@ class Combiner {
       : program_(program), over_(std::move(over)), long_sums_(long_sums) {}
 
   /// Reduces all of `terms`, each at every point of the axes. `count` is how many that makes, if it is known.
-  Summary summarise(ir::Reduction reduction, const std::vector<Term>& terms, std::optional<int64_t> count = std::nullopt);
+  Summary summarise(ir::Reduction reduction, const std::vector<Term>& terms,
+                    std::optional<int64_t> count = std::nullopt);
 
   /// Reduces summaries, one at every point of the axes.
   Summary merge(ir::Reduction reduction, const Summary& partial);

@@ -18,7 +18,8 @@ Affine operand_address(const Product& product, const Product::Operand& operand, 
   const Shape strides = contiguous_strides(product.shape);
   const auto offset_of = [&](int64_t flat) {
     int64_t offset = 0;
-    for (int dim = 0; dim < length(strides); ++dim) offset += flat / strides[dim] % product.shape[dim] * operand.strides[dim];
+    for (int dim = 0; dim < length(strides); ++dim)
+      offset += flat / strides[dim] % product.shape[dim] * operand.strides[dim];
     return offset;
   };
   Affine address{offset_of(position.constant)};
@@ -50,7 +51,9 @@ std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, int64
       rows.push_back(axis);
     }
   }
-  const auto as_rows = [&](Axis axis) { return std::pair{std::min(program.extents[axis], kEnoughRows), reduced.contains(axis)}; };
+  const auto as_rows = [&](Axis axis) {
+    return std::pair{std::min(program.extents[axis], kEnoughRows), reduced.contains(axis)};
+  };
   const auto as_columns = [&](Axis axis) {
     return std::tuple{whole.contains(axis), std::min(program.extents[axis], kEnoughColumns)};
   };
@@ -70,12 +73,14 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   std::vector<Affine> reads = accumulator_reads(program);
   std::ranges::sort(reads);
   if (length(reads) > kMaxParts) {
-    throw Unfusable{text_of("one element needs ", reads.size(), " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
+    throw Unfusable{text_of("one element needs ", reads.size(),
+                            " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
   }
   Affine a = operand_address(product, product.a, reads.at(0));
   Affine b = operand_address(product, product.b, reads.at(0));
   for (const Affine& read : reads) {
-    if (operand_address(product, product.a, read) != a) throw Unfusable{"one element needs several rows of the accumulator"};
+    if (operand_address(product, product.a, read) != a)
+      throw Unfusable{"one element needs several rows of the accumulator"};
   }
   program = merge_axes(std::move(program), {&a, &b});
 
@@ -89,7 +94,8 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
     extents[role] = program.extents[axis];
   }
 
-  ProductStage stage{{}, product.operand_dtype, product.depth, {Signature::kA, a.substitute(in_role), product.a.depth_stride}, {}, {}};
+  ProductStage stage{
+      {}, product.operand_dtype, product.depth, {Signature::kA, a.substitute(in_role), product.a.depth_stride}, {}, {}};
   for (const Affine& read : reads) {
     b.constant = operand_address(product, product.b, read).constant;
     stage.b.push_back({Signature::kB, b.substitute(in_role), product.b.depth_stride});
@@ -113,7 +119,8 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
 
 }  // namespace
 
-ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, int64_t column_unit, int64_t span) {
+ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, int64_t column_unit,
+                                int64_t span) {
   const Shape& b_shape = lowering.buffers[Signature::kB].shape;
   const int64_t column_count = b_shape.size() > 1 ? b_shape.back() : 1;
   const auto attempt = [&](bool unroll_narrow_groups) {

@@ -21,7 +21,8 @@ struct Kernel {
 bool share_columns(const ProductStage& x, const ProductStage& y) {
   const auto bounds = [](const ProductStage& stage) {
     const Affine& b = stage.b.front().address;
-    const int64_t end = stage.b.back().address.constant + b[kGroup] * (stage.extent(kGroup) - 1) + b[kColumn] * (stage.extent(kColumn) - 1);
+    const int64_t end = stage.b.back().address.constant + b[kGroup] * (stage.extent(kGroup) - 1) +
+                        b[kColumn] * (stage.extent(kColumn) - 1);
     return std::pair{std::min(b.constant, end), std::max(b.constant, end)};
   };
   return bounds(x).first <= bounds(y).second && bounds(y).first <= bounds(x).second;
@@ -56,7 +57,8 @@ class Fuser {
       : lowering_(lowering),
         graph_(lowering.graph),
         limits_(limits),
-        unreduced_(graph_.reached_from(is_accumulator, [](const Node& node) { return node.kind != NodeKind::Reduce && !is_pick(node); })) {}
+        unreduced_(graph_.reached_from(
+            is_accumulator, [](const Node& node) { return node.kind != NodeKind::Reduce && !is_pick(node); })) {}
 
   void fuse_results() {
     // Full results go first, since they may widen the tile to a span that the reduced ones can then use too.
@@ -65,7 +67,8 @@ class Fuser {
         const NodeId node = graph_.results()[i];
         if (unreduced_[node] != full || element_count(graph_[node].shape) == 0) continue;
         const auto scalarise = [&] { return scalarise_store(lowering_, node, lowering_.signature.result(i)); };
-        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? limits_.widest_span : limits_.cheapest_span)) continue;
+        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? limits_.widest_span : limits_.cheapest_span))
+          continue;
         lowering_.pending_results.push_back(i);
         if (lowering_.from_accumulator[node]) supply(node, text_of("result ", i, ": ", obstacle_));
       }
@@ -102,7 +105,8 @@ class Fuser {
     for (NodeId next = length(aligned_); next <= id; ++next) {
       const Node& node = graph_[next];
       const auto fits = [&](NodeId operand) { return aligned_[operand] || !lowering_.from_accumulator[operand]; };
-      aligned_.push_back(is_accumulator(node) || (node.is_elementwise() && lowering_.from_accumulator[next] && std::ranges::all_of(node.operands, fits)));
+      aligned_.push_back(is_accumulator(node) || (node.is_elementwise() && lowering_.from_accumulator[next] &&
+                                                  std::ranges::all_of(node.operands, fits)));
     }
     return aligned_[id];
   }
@@ -148,12 +152,15 @@ class Fuser {
     }
   }
 
-  BufferId workspace_for(NodeId id) { return lowering_.add_workspace(text_of("%", id), held(graph_[id].dtype), graph_[id].shape); }
+  BufferId workspace_for(NodeId id) {
+    return lowering_.add_workspace(text_of("%", id), held(graph_[id].dtype), graph_[id].shape);
+  }
 
   bool store_whole(NodeId id, int64_t span) {
     const BufferId buffer = workspace_for(id);
     const auto scalarise = [&] {
-      return is_pick(graph_[id]) ? std::vector{scalarise_pick(lowering_, id, buffer)} : scalarise_store(lowering_, id, buffer);
+      return is_pick(graph_[id]) ? std::vector{scalarise_pick(lowering_, id, buffer)}
+                                 : scalarise_store(lowering_, id, buffer);
     };
     if (!attempt(scalarise, span)) return false;
     lowering_.stored[id] = buffer;
@@ -165,10 +172,12 @@ class Fuser {
     const Node& operand = graph_[node.operands[0]];
     const int64_t count = element_count(node.shape);
     std::vector<BufferId> partials;
-    for (const DType type : summary_types(node.reduction, held(operand.dtype), position_type(element_count(operand.shape) / count))) {
+    for (const DType type :
+         summary_types(node.reduction, held(operand.dtype), position_type(element_count(operand.shape) / count))) {
       partials.push_back(lowering_.add_workspace(text_of("partials of %", id), type, {1, count}));
     }
-    if (!attempt([&] { return std::vector{scalarise_terms(lowering_, id, partials)}; }, limits_.cheapest_span)) return false;
+    if (!attempt([&] { return std::vector{scalarise_terms(lowering_, id, partials)}; }, limits_.cheapest_span))
+      return false;
     lowering_.partials[id] = partials;
     return true;
   }
@@ -205,7 +214,9 @@ class Fuser {
     return *spilled_.begin();
   }
 
-  void spill(NodeId id) { expect(store_whole(id, limits_.widest_span), "an elementwise function of the accumulator fuses"); }
+  void spill(NodeId id) {
+    expect(store_whole(id, limits_.widest_span), "an elementwise function of the accumulator fuses");
+  }
 
   Lowering& lowering_;
   const Graph& graph_;

@@ -24,7 +24,8 @@ Axes Indexer::axes_of(const Point& point) const {
   for (const Index& index : point) {
     axes = std::move(axes) | resolve(index.affine).axes();
     if (!index.computed) continue;
-    for (const Axis axis : program_.variance(*index.computed)) axes = std::move(axes) | resolve(Affine::of(axis)).axes();
+    for (const Axis axis : program_.variance(*index.computed))
+      axes = std::move(axes) | resolve(Affine::of(axis)).axes();
   }
   return axes;
 }
@@ -32,7 +33,8 @@ Axes Indexer::axes_of(const Point& point) const {
 std::pair<int64_t, int64_t> Indexer::range(const Affine& affine) const {
   int64_t low = affine.constant;
   int64_t high = affine.constant;
-  for (const auto& [axis, coefficient] : affine.terms) (coefficient < 0 ? low : high) += coefficient * (program_.extents[axis] - 1);
+  for (const auto& [axis, coefficient] : affine.terms)
+    (coefficient < 0 ? low : high) += coefficient * (program_.extents[axis] - 1);
   return {low, high};
 }
 
@@ -55,7 +57,8 @@ Index Indexer::dot(const Point& point, const Shape& strides) {
   for (int dim = 0; dim < length(point); ++dim) {
     const Index term = scaled(point[dim], strides[dim]);
     total.affine = total.affine + term.affine;
-    if (term.computed) total.computed = total.computed ? program_.apply(Op::Add, {*total.computed, *term.computed}) : *term.computed;
+    if (term.computed)
+      total.computed = total.computed ? program_.apply(Op::Add, {*total.computed, *term.computed}) : *term.computed;
   }
   return total;
 }
@@ -121,7 +124,8 @@ Point Indexer::before_reshape(const Point& point, const Shape& shape, const Shap
       }
     }
     Index flat = dot(point, strides);
-    for (int inner = source_end - 1; inner > source_dim; --inner) std::tie(flat, result[inner]) = divide(flat, source[inner]);
+    for (int inner = source_end - 1; inner > source_dim; --inner)
+      std::tie(flat, result[inner]) = divide(flat, source[inner]);
     result[source_dim] = flat;
   }
   return result;

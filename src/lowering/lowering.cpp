@@ -42,7 +42,8 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
 
 void add_remaining_stages(Lowering& lowering) {
   for (const int result : lowering.pending_results) {
-    const Program program = scalarise_loop(lowering, lowering.graph.results()[result], lowering.signature.result(result));
+    const Program program =
+        scalarise_loop(lowering, lowering.graph.results()[result], lowering.signature.result(result));
     lowering.after.push_back(as_loop_stage(program));
   }
 }
@@ -64,8 +65,8 @@ void read_from_copy(Lowering& lowering, BufferId argument) {
     for (Axis axis = 0; axis < length(strides); ++axis) sum = sum + Affine::of(axis, strides[axis]);
     return sum;
   };
-  lowering.before.push_back(
-      copy_stage(source.shape, source.dtype, argument, address(source.strides), copy, address(lowering.buffers[copy].strides)));
+  lowering.before.push_back(copy_stage(source.shape, source.dtype, argument, address(source.strides), copy,
+                                       address(lowering.buffers[copy].strides)));
   lowering.arguments[argument - Signature::argument(0)] = copy;
 }
 
@@ -81,7 +82,8 @@ bool can_share_memory(const Lowering& lowering, BufferId argument, BufferId resu
       reads = true;
       const auto overwrites = [&](const Store& store) {
         const auto same_points = [&](const Store& other) { return other.over == store.over; };
-        return store.buffer == result && store.address == load.index && std::ranges::all_of(program.stores, same_points);
+        return store.buffer == result && store.address == load.index &&
+               std::ranges::all_of(program.stores, same_points);
       };
       if (!load.operands.empty() || std::ranges::none_of(program.stores, overwrites)) return false;
     }

@@ -27,13 +27,15 @@ Region narrowed(Region region, Axis axis, int64_t begin, int64_t end) {
   return region;
 }
 
-Program store_points(Scalariser& scalariser, const Lowering& lowering, NodeId node, BufferId buffer, const Point& point) {
+Program store_points(Scalariser& scalariser, const Lowering& lowering, NodeId node, BufferId buffer,
+                     const Point& point) {
   Program& program = scalariser.program();
   scalariser.set_domain(point);
   ValueId value = scalariser.value_at(node, point);
   // The store itself rounds, so a cast to the same dtype just before it would be done twice.
   const Buffer& destination = lowering.buffers[buffer];
-  if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype) value = program[value].operands[0];
+  if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype)
+    value = program[value].operands[0];
   Indexer& indexer = scalariser.indexer();
   program.stores = {{buffer, indexer.dot(point, destination.strides).affine, value, indexer.axes_of(point)}};
   return scalariser.finish();
@@ -80,7 +82,8 @@ Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<
   const Point point = scalariser.sweep(lowering.graph[node.operands[0]].shape);
   const Term term = scalariser.term_at(node, point);
   const Point kept = collapsed(point, node);
-  Store store{partials.front(), indexer.dot(kept, contiguous_strides(node.shape)).affine, term.value, indexer.axes_of(point)};
+  Store store{partials.front(), indexer.dot(kept, contiguous_strides(node.shape)).affine, term.value,
+              indexer.axes_of(point)};
   store.unfinished = store.over - indexer.axes_of(kept);
   scalariser.program().stores = {store};
   if (needs_positions(node.reduction)) {
@@ -100,7 +103,8 @@ Program scalarise_pick(Lowering& lowering, NodeId gather, BufferId buffer) {
   const ValueId value = scalariser.value_at(node.operands[0], point);
   const ValueId wanted = scalariser.value_at(node.operands[1], kept);
   const ValueId found = scalariser.program().apply(Op::Eq, {indexer.value_of(point[node.dims[0]]), wanted});
-  scalariser.program().stores = {{buffer, indexer.dot(kept, contiguous_strides(node.shape)).affine, value, indexer.axes_of(point), found}};
+  scalariser.program().stores = {
+      {buffer, indexer.dot(kept, contiguous_strides(node.shape)).affine, value, indexer.axes_of(point), found}};
   return scalariser.finish();
 }
 

@@ -14,7 +14,8 @@ constexpr int kMaxVisits = 32;
 
 }  // namespace
 
-Scalariser::Scalariser(Lowering& lowering, Mode mode, Shape extents) : lowering_(lowering), graph_(lowering.graph), mode_(mode) {
+Scalariser::Scalariser(Lowering& lowering, Mode mode, Shape extents)
+    : lowering_(lowering), graph_(lowering.graph), mode_(mode) {
   program_.extents = std::move(extents);
 }
 
@@ -129,7 +130,8 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
 
 // A cut is clean if the index's most significant axis alone decides which side of `boundary` it is on.
 void Scalariser::request_cut(const Affine& index, int64_t boundary) const {
-  const auto [axis, step] = *std::ranges::max_element(index.terms, {}, [](const auto& term) { return std::abs(term.second); });
+  const auto [axis, step] =
+      *std::ranges::max_element(index.terms, {}, [](const auto& term) { return std::abs(term.second); });
   if (!indexer_.axes_of(domain_).contains(axis)) return;
   const auto [low, high] = indexer_.range(index + Affine::of(axis, -step));
   const int64_t at = step > 0 ? ceil_div(boundary - low, step) : floor_div(low - boundary, -step) + 1;
@@ -144,7 +146,8 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   const auto piece_at = [&](int64_t position) {
     return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin()) - 1;
   };
-  const auto [low, high] = index.computed ? std::pair<int64_t, int64_t>{0, starts.back() - 1} : indexer_.range(index.affine);
+  const auto [low, high] =
+      index.computed ? std::pair<int64_t, int64_t>{0, starts.back() - 1} : indexer_.range(index.affine);
   const int first = piece_at(low);
   const int last = piece_at(high);
   if (first == last) {
@@ -154,14 +157,19 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   if (mode_ == Mode::ProductWithCuts && !index.computed) request_cut(index.affine, starts[first + 1]);
 
   // Every piece is evaluated, each at a point that is inside it, and one is chosen.
-  const bool even = std::ranges::all_of(node.operands, [&](NodeId piece) { return graph_[piece].shape[dim] == starts[1]; });
+  const bool even =
+      std::ranges::all_of(node.operands, [&](NodeId piece) { return graph_[piece].shape[dim] == starts[1]; });
   const auto [selector, within] = even ? indexer_.divide(index, starts[1]) : std::pair{index, Index{}};
   ValueId chosen = 0;
   for (int piece = first; piece <= last; ++piece) {
-    point[dim] = even ? within : indexer_.clamped(indexer_.scaled(index, 1, -starts[piece]), starts[piece + 1] - starts[piece]);
+    point[dim] =
+        even ? within : indexer_.clamped(indexer_.scaled(index, 1, -starts[piece]), starts[piece + 1] - starts[piece]);
     const ValueId value = value_at(node.operands[piece], point);
     const ValueId start = even ? program_.number(piece, DType::Int64) : program_.size(starts[piece]);
-    chosen = piece == first ? value : program_.apply(Op::Where, {program_.apply(Op::Ge, {indexer_.value_of(selector), start}), value, chosen});
+    chosen =
+        piece == first
+            ? value
+            : program_.apply(Op::Where, {program_.apply(Op::Ge, {indexer_.value_of(selector), start}), value, chosen});
   }
   return chosen;
 }

@@ -37,7 +37,9 @@ struct ProductStage {
   int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
   int batch_rank() const { return length(program.extents) - kFirstBatch; }
-  int64_t batch_count() const { return ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()}); }
+  int64_t batch_count() const {
+    return ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()});
+  }
 };
 
 /// A kernel with no product. Its first `rank` axes, outermost first, are the points that it stores. The others belong
@@ -51,7 +53,7 @@ struct LoopStage {
 
 /// What a target's tiles can hold, in columns of the accumulator, with all parts counted.
 struct TileLimits {
-  int64_t column_unit;    // each group of columns is padded to a multiple of this
+  int64_t column_unit;  // each group of columns is padded to a multiple of this
   int64_t widest_span;
   int64_t cheapest_span;  // beyond this, a reduction that only feeds results is better finished by a later stage
 };

@@ -68,11 +68,14 @@ std::vector<Digit> digits_in_every_read(const std::vector<Program>& pieces) {
   return shared;
 }
 
-bool starts_with_narrow_group(const std::vector<Digit>& shared, const std::vector<Program>& pieces, int64_t column_count) {
+bool starts_with_narrow_group(const std::vector<Digit>& shared, const std::vector<Program>& pieces,
+                              int64_t column_count) {
   if (shared.size() < 2 || shared[0].extent > kMaxParts || shared[1].step >= column_count) return false;
   return std::ranges::any_of(pieces, [&](const Program& piece) {
     const Axes reduced = reduced_axes(piece);
-    return std::ranges::any_of(digits_of(piece), [&](const auto& entry) { return entry.second == shared[0] && reduced.contains(entry.first); });
+    return std::ranges::any_of(digits_of(piece), [&](const auto& entry) {
+      return entry.second == shared[0] && reduced.contains(entry.first);
+    });
   });
 }
 
@@ -81,7 +84,8 @@ void require_distinct(const Program& piece, const std::map<Axis, Axis>& shared_a
   const auto check = [&](const Axes& axes) {
     Axes seen;
     for (const Axis axis : axes) {
-      if (!seen.insert(shared_axis.at(axis)).second) throw Unfusable{"one element needs a whole row or column of the accumulator"};
+      if (!seen.insert(shared_axis.at(axis)).second)
+        throw Unfusable{"one element needs a whole row or column of the accumulator"};
     }
   };
   for (ValueId id = 0; id < piece.value_count(); ++id) check(piece.variance(id) | piece[id].over);

@@ -61,8 +61,10 @@ class Simplifier {
     switch (node.kind) {
       case NodeKind::Pointwise: return evaluate(node.op, last.dtype, values);
       case NodeKind::Cast: return convert(values[0], last.dtype, node.dtype);
-      case NodeKind::Relabel: return convert(values[0], last.dtype, is_floating(node.dtype) ? held(node.dtype) : node.dtype);
-      case NodeKind::Reduce: return element_count(last.shape) == 0 ? std::optional(empty_reduction(node)) : std::nullopt;
+      case NodeKind::Relabel:
+        return convert(values[0], last.dtype, is_floating(node.dtype) ? held(node.dtype) : node.dtype);
+      case NodeKind::Reduce:
+        return element_count(last.shape) == 0 ? std::optional(empty_reduction(node)) : std::nullopt;
       case NodeKind::Concatenate: return std::nullopt;
       default: return values[0];
     }
@@ -70,7 +72,8 @@ class Simplifier {
 
   bool is(NodeId id, double number) const {
     const Node& node = graph_[id];
-    return node.kind == NodeKind::Constant && convert(node.value, node.dtype, DType::Float64) == Scalar::of_real(number);
+    return node.kind == NodeKind::Constant &&
+           convert(node.value, node.dtype, DType::Float64) == Scalar::of_real(number);
   }
 
   // Only identities that hold for NaN, the infinities and both zeros: x + 0 and x * 0 are not among them.

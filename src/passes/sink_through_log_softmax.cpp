@@ -25,7 +25,8 @@ NodeId unlabelled(const Graph& graph, NodeId id) {
 
 std::optional<LogSoftmax> match(const Graph& graph, NodeId id, const std::vector<int>& dims) {
   const Node& difference = graph[unlabelled(graph, id)];
-  if (!is_pointwise(difference, Op::Sub) || graph[difference.operands[1]].kind != NodeKind::Broadcast) return std::nullopt;
+  if (!is_pointwise(difference, Op::Sub) || graph[difference.operands[1]].kind != NodeKind::Broadcast)
+    return std::nullopt;
   const NodeId normaliser = graph[difference.operands[1]].operands[0];
   const Node& reduction = graph[normaliser];
   if (reduction.kind != NodeKind::Reduce || reduction.reduction != Reduction::LogSumExp || reduction.dims != dims) {
@@ -38,7 +39,8 @@ std::optional<NodeId> sink_gather(Graph& graph, const Node& gather) {
   const std::optional<LogSoftmax> found = match(graph, gather.operands[0], gather.dims);
   if (!found) return std::nullopt;
   const NodeId picked = graph.gather(found->logits, gather.dims[0], gather.operands[1]);
-  return graph.relabel(graph.pointwise(Op::Sub, {picked, graph.broadcast(found->normaliser, gather.shape)}), gather.dtype);
+  return graph.relabel(graph.pointwise(Op::Sub, {picked, graph.broadcast(found->normaliser, gather.shape)}),
+                       gather.dtype);
 }
 
 // sum((x - normaliser) * w) is sum(x * w) - normaliser * sum(w), where w is all ones if the user wrote none.
@@ -54,7 +56,8 @@ std::optional<NodeId> sink_sum(Graph& graph, const Node& sum) {
   const auto total = [&](NodeId x) { return graph.reduce(Reduction::Sum, x, sum.dims); };
   const NodeId logits = graph.relabel(found->logits, sum.dtype);
   const int64_t count = element_count(terms.shape) / element_count(sum.shape);
-  const NodeId mass = weights ? total(*weights) : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), sum.shape);
+  const NodeId mass =
+      weights ? total(*weights) : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), sum.shape);
   return graph.pointwise(Op::Sub, {total(weights ? graph.pointwise(Op::Mul, {logits, *weights}) : logits),
                                    graph.pointwise(Op::Mul, {graph.relabel(found->normaliser, sum.dtype), mass})});
 }

@@ -20,7 +20,8 @@ std::map<BufferId, std::vector<std::string>> load_kinds(const Lowering& lowering
     for (ValueId id = 0; id < program.value_count(); ++id) {
       const auto argument = std::ranges::find(lowering.arguments, program[id].buffer);
       if (program[id].opcode != Opcode::Load || argument == lowering.arguments.end()) continue;
-      std::vector<std::string>& names = kinds[Signature::argument(static_cast<int>(argument - lowering.arguments.begin()))];
+      std::vector<std::string>& names =
+          kinds[Signature::argument(static_cast<int>(argument - lowering.arguments.begin()))];
       if (const std::string name = name_of_load(id); !contains(names, name)) names.push_back(name);
     }
   };
@@ -30,7 +31,8 @@ std::map<BufferId, std::vector<std::string>> load_kinds(const Lowering& lowering
     record(program, [&](ValueId id) {
       const Instruction& load = program[id];
       const auto mirrors = [&](const Store& store) {
-        return store.address.terms == load.index.terms && lowering.buffers[store.buffer].dtype == lowering.buffers[load.buffer].dtype;
+        return store.address.terms == load.index.terms &&
+               lowering.buffers[store.buffer].dtype == lowering.buffers[load.buffer].dtype;
       };
       const LoadKind kind = kind_of(program, id);
       const bool source = kind == LoadKind::Tile && !source_found && std::ranges::any_of(program.stores, mirrors);

@@ -31,12 +31,14 @@ std::string ParameterBlock::add_integer(const std::string& name, int64_t value) 
 std::string ParameterBlock::add_count(const std::string& name, int64_t value) {
   // The margin lets a kernel add a tile's size to any count.
   constexpr int64_t kLimit = std::numeric_limits<std::int32_t>::max() - (1 << 16);
-  if (value > kLimit) throw UnsupportedError(text_of("the product's ", name, " would be ", value, ", past the GPU's limit of ", kLimit));
+  if (value > kLimit)
+    throw UnsupportedError(text_of("the product's ", name, " would be ", value, ", past the GPU's limit of ", kLimit));
   append(name, "int", sizeof(std::int32_t), value);
   return "p." + name;
 }
 
-std::string ParameterBlock::add_word(const std::string& name, const std::string& type, ir::BufferId buffer, int64_t byte_offset) {
+std::string ParameterBlock::add_word(const std::string& name, const std::string& type, ir::BufferId buffer,
+                                     int64_t byte_offset) {
   word_fields_.push_back({append(name, type, sizeof(ir::Word)), buffer, byte_offset});
   return "p." + name;
 }

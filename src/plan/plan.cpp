@@ -12,7 +12,8 @@ using lowering::Lowering;
 constexpr int64_t kWorkspaceAlignment = 256;
 
 // Lowers once, and again with a copy of each argument that a result would overwrite too early.
-Lowering lower(const Graph& graph, const Signature& signature, const Target& target, bool general, std::vector<Launch>& products) {
+Lowering lower(const Graph& graph, const Signature& signature, const Target& target, bool general,
+               std::vector<Launch>& products) {
   std::set<BufferId> copied;
   while (true) {
     Lowering lowering(graph, signature);
@@ -38,13 +39,15 @@ void place_workspace(Plan& plan, int first) {
   for (BufferId id = first; id < length(plan.buffers); ++id) {
     const Buffer& buffer = plan.buffers[id];
     plan.workspace_at.push_back(plan.workspace_bytes);
-    if (used.contains(id)) plan.workspace_bytes += round_up(element_count(buffer.shape) * bytes_of(buffer.dtype), kWorkspaceAlignment);
+    if (used.contains(id))
+      plan.workspace_bytes += round_up(element_count(buffer.shape) * bytes_of(buffer.dtype), kWorkspaceAlignment);
   }
 }
 
 }  // namespace
 
-Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general, const passes::Dump& dump) {
+Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general,
+               const passes::Dump& dump) {
   std::vector<Launch> products;
   const Lowering lowering = lower(graph, signature, target, general, products);
   Plan plan{lowering.buffers, {}, 0, {}, lowering.splits, load_kinds(lowering)};
@@ -53,11 +56,13 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
     for (const Store& store : program.stores) {
       if (!contains(written, plan.buffers[store.buffer].name)) written.push_back(plan.buffers[store.buffer].name);
     }
-    launch.description = text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
+    launch.description =
+        text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
     if (dump) dump("stage", to_text(program, plan.buffers));
     plan.launches.push_back(std::move(launch));
   };
-  for (const lowering::LoopStage& stage : lowering.before) add(target.plan_loop(lowering, stage), stage.program, "loop");
+  for (const lowering::LoopStage& stage : lowering.before)
+    add(target.plan_loop(lowering, stage), stage.program, "loop");
   for (int i = 0; i < length(products); ++i) add(std::move(products[i]), lowering.products[i].program, "product");
   for (const lowering::LoopStage& stage : lowering.after) add(target.plan_loop(lowering, stage), stage.program, "loop");
   place_workspace(plan, length(signature.buffers));

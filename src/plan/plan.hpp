@@ -16,6 +16,7 @@ struct Plan {
 };
 
 /// Lowers an optimised graph, and has the target plan each stage.
-Plan make_plan(const ir::Graph& graph, const ir::Signature& signature, const Target& target, bool general, const passes::Dump& dump);
+Plan make_plan(const ir::Graph& graph, const ir::Signature& signature, const Target& target, bool general,
+               const passes::Dump& dump);
 
 }  // namespace postlude::plan

@@ -44,7 +44,9 @@ std::vector<Sweep> group_by_depth(const Program& program) {
     if (store.over.contains(kColumn)) read_along_columns.insert({store.value, when});
   }
   for (const ValueId id : read_along_columns) {
-    if (program.variance(id).contains(kColumn) || program[id].opcode == Opcode::Constant || program[id].opcode == Opcode::Reduce) continue;
+    if (program.variance(id).contains(kColumn) || program[id].opcode == Opcode::Constant ||
+        program[id].opcode == Opcode::Reduce)
+      continue;
     sweep_at(depth[id], tile_variance(program, id)).kept.push_back(id);
   }
   std::vector<Sweep> ordered;
@@ -56,7 +58,8 @@ std::vector<Sweep> group_by_depth(const Program& program) {
 Values elementwise_in_accumulator(const Program& program) {
   Values found;
   for (ValueId id = 0; id < program.value_count(); ++id) {
-    const bool fed = std::ranges::any_of(program[id].operands, [&](ValueId operand) { return found.contains(operand); });
+    const bool fed =
+        std::ranges::any_of(program[id].operands, [&](ValueId operand) { return found.contains(operand); });
     if (program[id].opcode == Opcode::Accumulator || (fed && program[id].opcode != Opcode::Reduce)) found.insert(id);
   }
   return found;
@@ -78,7 +81,8 @@ std::vector<Sweep> schedule_sweeps(const Program& program, int max_kept) {
     for (auto next = sweep + 1; next != sweeps.end(); ++next) later.merge(roots_of(program, *next));
     const Values at_hand = resident | (needed & full);
     Values crossing = cone(program, later, at_hand) & full;
-    std::erase_if(crossing, [&](ValueId id) { return !at_hand.contains(id) && program[id].opcode != Opcode::Accumulator; });
+    std::erase_if(crossing,
+                  [&](ValueId id) { return !at_hand.contains(id) && program[id].opcode != Opcode::Accumulator; });
     if (length(crossing) > max_kept) continue;
     for (const ValueId id : crossing - resident) {
       if (program[id].opcode == Opcode::Accumulator) continue;

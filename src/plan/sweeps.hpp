@@ -21,6 +21,8 @@ struct Sweep {
 /// time, the accumulators included. Anything else that a later sweep needs, it computes again.
 std::vector<Sweep> schedule_sweeps(const ir::Program& program, int max_kept);
 
-inline ir::Axes tile_variance(const ir::Program& program, ir::ValueId id) { return program.variance(id) & lowering::kTileAxes; }
+inline ir::Axes tile_variance(const ir::Program& program, ir::ValueId id) {
+  return program.variance(id) & lowering::kTileAxes;
+}
 
 }  // namespace postlude::plan

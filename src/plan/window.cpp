@@ -27,13 +27,18 @@ Program copy_program(const Movement& movement, const lowering::ProductStage& sta
     parameters.push_back({corner_name(side), DType::Int64});
     in_memory = in_memory + position * literal(movement.address[axis]);
     in_box = in_box * literal(size) + index;
-    inside = arithmetic(ir::Op::And, inside, arithmetic(ir::Op::Lt, position, literal(axis == kDepth ? stage.depth : stage.extent(axis))));
+    inside = arithmetic(ir::Op::And, inside,
+                        arithmetic(ir::Op::Lt, position, literal(axis == kDepth ? stage.depth : stage.extent(axis))));
   }
-  Statement nest = movement.stores ? make_statement({StatementKind::Store, "memory", {in_memory, load("local", in_box)}})
-                                   : make_statement({StatementKind::Store, "local", {in_box, choose(inside, load("memory", in_memory), literal(0))}});
+  Statement nest =
+      movement.stores
+          ? make_statement({StatementKind::Store, "memory", {in_memory, load("local", in_box)}})
+          : make_statement(
+                {StatementKind::Store, "local", {in_box, choose(inside, load("memory", in_memory), literal(0))}});
   if (movement.stores) nest = make_statement({StatementKind::If, {}, {inside}, {nest}});
   for (int side = length(movement.box) - 1; side >= 0; --side) {
-    nest = make_statement({StatementKind::For, text_of("i", side), {literal(0), literal(movement.box[side].size)}, {nest}});
+    nest = make_statement(
+        {StatementKind::For, text_of("i", side), {literal(0), literal(movement.box[side].size)}, {nest}});
   }
   return make_program({"movement", parameters, make_statement({StatementKind::Pragma, "copy", {}, {nest}})});
 }
@@ -41,18 +46,23 @@ Program copy_program(const Movement& movement, const lowering::ProductStage& sta
 }  // namespace
 
 Movement operand_movement(const lowering::Operand& operand, std::vector<Movement::Side> box, DType local_dtype) {
-  return {operand.buffer, operand.address + ir::Affine::of(kDepth, operand.depth_stride), std::move(box), local_dtype, false};
+  return {operand.buffer, operand.address + ir::Affine::of(kDepth, operand.depth_stride), std::move(box), local_dtype,
+          false};
 }
 
 bool Window::rows_start_on(int64_t bytes) const {
-  const auto fits = [&](const Dimension& dimension) { return dimension.extent == 1 || dimension.stride * element_bytes() % bytes == 0; };
+  const auto fits = [&](const Dimension& dimension) {
+    return dimension.extent == 1 || dimension.stride * element_bytes() % bytes == 0;
+  };
   return is_dense(0) && alignment % bytes == 0 && std::all_of(dimensions.begin() + 1, dimensions.end(), fits);
 }
 
-Window match_window(const Movement& movement, const lowering::ProductStage& stage, const std::vector<ir::Buffer>& buffers) {
+Window match_window(const Movement& movement, const lowering::ProductStage& stage,
+                    const std::vector<ir::Buffer>& buffers) {
   Movement whole = movement;
   for (const ir::Axis axis : movement.address.axes()) {
-    if (std::ranges::count(movement.box, axis, &Movement::Side::axis) == 0) whole.box.insert(whole.box.begin(), {axis, 1});
+    if (std::ranges::count(movement.box, axis, &Movement::Side::axis) == 0)
+      whole.box.insert(whole.box.begin(), {axis, 1});
   }
   const ir::Buffer& buffer = buffers[movement.buffer];
   const Program program = copy_program(whole, stage, buffer.dtype);
@@ -63,7 +73,9 @@ Window match_window(const Movement& movement, const lowering::ProductStage& stag
   std::vector<std::string> corners;
   corners.reserve(whole.box.size());
   for (int side = 0; side < length(whole.box); ++side) corners.push_back(corner_name(side));
-  const auto at_first_corner = [&](const Expression& expression) { return integer_in(linearise(expression, corners).value().constant).value(); };
+  const auto at_first_corner = [&](const Expression& expression) {
+    return integer_in(linearise(expression, corners).value().constant).value();
+  };
   const Region& memory = movement.stores ? match.copy.destination : match.copy.source;
   const int64_t offset = at_first_corner(movement.stores ? match.destination_origin : match.source_origin);
   Window window{movement.buffer,
@@ -74,8 +86,8 @@ Window match_window(const Movement& movement, const lowering::ProductStage& stag
                 movement.stores,
                 {}};
   for (int side = length(whole.box) - 1; side >= 0; --side) {
-    window.dimensions.push_back({whole.box[side].axis, at_first_corner(match.limits[side]), integer_in(memory.strides[side]).value(),
-                                 integer_in(match.box[side]).value()});
+    window.dimensions.push_back({whole.box[side].axis, at_first_corner(match.limits[side]),
+                                 integer_in(memory.strides[side]).value(), integer_in(match.box[side]).value()});
   }
   return window;
 }

@@ -48,6 +48,7 @@ struct Window {
 };
 
 /// Writes a movement as a padded loop nest, and reads back what the copy pass makes of it.
-Window match_window(const Movement& movement, const lowering::ProductStage& stage, const std::vector<ir::Buffer>& buffers);
+Window match_window(const Movement& movement, const lowering::ProductStage& stage,
+                    const std::vector<ir::Buffer>& buffers);
 
 }  // namespace postlude::plan

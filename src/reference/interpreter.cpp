@@ -49,7 +49,8 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items) {
     case Reduction::ArgMin: return position_of_best(Op::Lt, dtype, items);
     case Reduction::LogSumExp: {
       const double peak = reduce_items(Reduction::Max, dtype, items).real();
-      return Scalar::of_real(std::isinf(peak) ? peak : peak + std::log(sum_of([&](double x) { return std::exp(x - peak); })));
+      return Scalar::of_real(std::isinf(peak) ? peak
+                                              : peak + std::log(sum_of([&](double x) { return std::exp(x - peak); })));
     }
     case Reduction::SquaredDeviation: {
       const double mean = sum_of([](double x) { return x; }) / static_cast<double>(items.size());
@@ -130,8 +131,9 @@ class Interpreter {
       }
       ++b_offset;
       for (const double sum : row) {
-        result.push_back(is_floating(product.dtype) ? Scalar::of_real(sum)
-                                                    : convert(scalar_of(sum, DType::Int64), DType::Int64, product.dtype));
+        result.push_back(is_floating(product.dtype)
+                             ? Scalar::of_real(sum)
+                             : convert(scalar_of(sum, DType::Int64), DType::Int64, product.dtype));
       }
     });
     return result;
@@ -192,7 +194,8 @@ class Interpreter {
     for (const int dim : node.dims) span[dim] = operand.shape[dim];
     Tensor result;
     for_each_offset(node.shape, strides, 0, [&](int64_t at) {
-      result.push_back(reduce_items(node.reduction, operand.dtype, restride(values_[node.operands[0]], span, strides, at)));
+      result.push_back(
+          reduce_items(node.reduction, operand.dtype, restride(values_[node.operands[0]], span, strides, at)));
     });
     return result;
   }
@@ -202,8 +205,9 @@ class Interpreter {
     const int64_t stride = std::exchange(strides[node.dims[0]], 0);
     auto index = values_[node.operands[1]].begin();
     Tensor result;
-    for_each_offset(node.shape, strides, 0,
-                    [&](int64_t at) { result.push_back(values_[node.operands[0]].at(at + index++->integer() * stride)); });
+    for_each_offset(node.shape, strides, 0, [&](int64_t at) {
+      result.push_back(values_[node.operands[0]].at(at + index++->integer() * stride));
+    });
     return result;
   }
 

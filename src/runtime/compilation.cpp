@@ -14,7 +14,9 @@ class Interpreted final : public Executable {
  public:
   explicit Interpreted(const Request& request) : graph_(request.graph), signature_(request.signature) {}
 
-  void run(std::span<const ir::Word> words, void* /*workspace*/, void* /*stream*/) const override { reference::interpret(graph_, signature_, words); }
+  void run(std::span<const ir::Word> words, void* /*workspace*/, void* /*stream*/) const override {
+    reference::interpret(graph_, signature_, words);
+  }
 
  private:
   ir::Graph graph_;
@@ -35,9 +37,11 @@ backends::cuda::Settings cuda_settings(const Request& request) {
                   : on_gpu(request) ? CudaDevice::get(request.device.index).gpu()
                                     : Gpu::typical(options.target == Target::Sm90 ? 90 : 80);
   if (options.target == Target::Sm90 && gpu.architecture != 90) {
-    throw TargetError(text_of("target sm90 needs a Hopper GPU, and this one is sm_", gpu.architecture, "; use auto or sm80"));
+    throw TargetError(
+        text_of("target sm90 needs a Hopper GPU, and this one is sm_", gpu.architecture, "; use auto or sm80"));
   }
-  return {gpu, gpu.architecture == 90 && options.target != Target::Sm80, options.precise, options.tf32, request.switches};
+  return {gpu, gpu.architecture == 90 && options.target != Target::Sm80, options.precise, options.tf32,
+          request.switches};
 }
 
 }  // namespace
@@ -45,14 +49,18 @@ backends::cuda::Settings cuda_settings(const Request& request) {
 void add_results(ir::Signature& signature, const ir::Graph& graph, const std::vector<ir::Buffer>& given) {
   const std::vector<ir::NodeId>& results = graph.results();
   if (!given.empty() && given.size() != results.size()) {
-    throw ArgumentError(text_of("the epilogue has ", results.size(), results.size() == 1 ? " result" : " results", ", but out has ", given.size()));
+    throw ArgumentError(text_of("the epilogue has ", results.size(), results.size() == 1 ? " result" : " results",
+                                ", but out has ", given.size()));
   }
   for (int i = 0; i < length(results); ++i) {
     const ir::Node& node = graph[results[i]];
     if (!given.empty() && given[i].shape != node.shape) {
-      throw ArgumentError(text_of(given[i].name, " has shape ", ir::spell(given[i].shape), ", but that result has shape ", ir::spell(node.shape)));
+      throw ArgumentError(text_of(given[i].name, " has shape ", ir::spell(given[i].shape),
+                                  ", but that result has shape ", ir::spell(node.shape)));
     }
-    signature.buffers.push_back(given.empty() ? ir::Buffer{text_of("result ", i), node.dtype, node.shape, ir::contiguous_strides(node.shape)} : given[i]);
+    signature.buffers.push_back(
+        given.empty() ? ir::Buffer{text_of("result ", i), node.dtype, node.shape, ir::contiguous_strides(node.shape)}
+                      : given[i]);
   }
 }
 
@@ -71,21 +79,26 @@ Planned plan_request(const Request& request, const passes::Dump& dump) {
   planned.target = target->name();
   planned.plan = plan::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);
   if (request.options.strict && !planned.plan.splits.empty()) {
-    throw UnsupportedError(text_of("strict: on ", planned.target, " an accumulator-sized intermediate must be stored, because of ", join(planned.plan.splits, "; and ")));
+    throw UnsupportedError(text_of("strict: on ", planned.target,
+                                   " an accumulator-sized intermediate must be stored, because of ",
+                                   join(planned.plan.splits, "; and ")));
   }
   return planned;
 }
 
 Compiled compile(const Request& request) {
   if (wants_gpu(request) != on_gpu(request)) {
-    throw ArgumentError(on_gpu(request) ? "this target runs on the host, but the tensors are on a GPU" : "this target runs on a GPU, but the tensors are on the host");
+    throw ArgumentError(on_gpu(request) ? "this target runs on the host, but the tensors are on a GPU"
+                                        : "this target runs on a GPU, but the tensors are on the host");
   }
   Planned planned = plan_request(request);
   const int64_t workspace_bytes = planned.plan.workspace_bytes;
   if (on_gpu(request)) return {load_for_cuda(std::move(planned.plan), request.device.index), workspace_bytes};
   if (request.options.target != Target::Reference) {
-    if (const std::optional<HostCompiler> compiler = HostCompiler::find()) return {load_for_cpu(std::move(planned.plan), *compiler), workspace_bytes};
-    warn_once("there is no C++ compiler (install g++ or clang++, or set CXX), so epilogues are interpreted, which is slow");
+    if (const std::optional<HostCompiler> compiler = HostCompiler::find())
+      return {load_for_cpu(std::move(planned.plan), *compiler), workspace_bytes};
+    warn_once(
+        "there is no C++ compiler (install g++ or clang++, or set CXX), so epilogues are interpreted, which is slow");
   }
   return {std::make_unique<Interpreted>(request)};
 }

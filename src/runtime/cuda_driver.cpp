@@ -86,7 +86,9 @@ CudaDevice::CudaDevice(int index) {
   };
   gpu_ = {10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor), attribute(kMultiprocessorCount),
           attribute(kMaxSharedMemoryPerBlockOptIn)};
-  if (gpu_.architecture < 80) throw TargetError(text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
+  if (gpu_.architecture < 80)
+    throw TargetError(
+        text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
   DriverFunction<void**, int>("cuDevicePrimaryCtxRetain")(&context_, device);
 }
 
@@ -138,7 +140,9 @@ void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* paramete
 void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer) {
   using Sizes = std::array<std::uint64_t, 5>;
   using Counts = std::array<std::uint32_t, 5>;
-  static const DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int, int> encode("cuTensorMapEncodeTiled");
+  static const DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int,
+                              int>
+      encode("cuTensorMapEncodeTiled");
   const auto element = static_cast<std::uint64_t>(window.element_bytes());
   Sizes extents{};
   Sizes strides{};
@@ -152,8 +156,9 @@ void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Wo
   }
   // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
   const int swizzle = std::countr_zero(box[0] * element / 16);
-  encode(map, kTensorMapTypeBySize.at(std::countr_zero(element)), length(window.dimensions), ir::address_in(buffer) + window.offset * window.element_bytes(),
-         extents.data(), &strides[1], box.data(), steps.data(), 0, swizzle, kL2Promotion256Bytes, 0);
+  encode(map, kTensorMapTypeBySize.at(std::countr_zero(element)), length(window.dimensions),
+         ir::address_in(buffer) + window.offset * window.element_bytes(), extents.data(), &strides[1], box.data(),
+         steps.data(), 0, swizzle, kL2Promotion256Bytes, 0);
 }
 
 void* CudaDevice::allocate(int64_t bytes, void* stream) {

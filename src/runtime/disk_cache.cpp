@@ -19,7 +19,8 @@ constexpr std::string_view kExtension = ".postlude";
 
 bool is_private(const fs::path& path) {
   struct stat status {};
-  return ::stat(path.c_str(), &status) == 0 && status.st_uid == ::geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  return ::stat(path.c_str(), &status) == 0 && status.st_uid == ::geteuid() &&
+         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
 // An entry is this, the bytes, and then their digest.
@@ -43,7 +44,8 @@ DiskCache::DiskCache(const fs::path& folder, std::uintmax_t capacity) : capacity
 
 DiskCache DiskCache::of_user() {
   if (const std::string chosen = environment("POSTLUDE_CACHE_DIR"); !chosen.empty()) return DiskCache(chosen);
-  if (const std::string caches = environment("XDG_CACHE_HOME"); !caches.empty()) return DiskCache(fs::path(caches) / "postlude");
+  if (const std::string caches = environment("XDG_CACHE_HOME"); !caches.empty())
+    return DiskCache(fs::path(caches) / "postlude");
   return DiskCache(environment("HOME") + "/.cache/postlude");
 }
 
@@ -66,7 +68,8 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
   if (!folder_) return;
   try {
     const TemporaryFolder staging(*folder_);
-    if (!write_new_file(staging / "entry", header_of(key) + bytes + digest(bytes))) throw TargetError("the entry was cut short");
+    if (!write_new_file(staging / "entry", header_of(key) + bytes + digest(bytes)))
+      throw TargetError("the entry was cut short");
     fs::rename(staging / "entry", path_of(key));
     evict();
   } catch (const std::runtime_error&) {
@@ -77,7 +80,8 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
 fs::path DiskCache::working_folder() const {
   std::error_code ignored;
   constexpr std::uintmax_t kRoom = 16 << 20;
-  if (folder_ && ::access(folder_->c_str(), W_OK) == 0 && fs::space(*folder_, ignored).available > kRoom) return *folder_;
+  if (folder_ && ::access(folder_->c_str(), W_OK) == 0 && fs::space(*folder_, ignored).available > kRoom)
+    return *folder_;
   const std::string chosen = environment("TMPDIR");
   return chosen.empty() ? "/tmp" : chosen;
 }

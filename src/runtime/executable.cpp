@@ -37,7 +37,8 @@ class PlanExecutable : public Executable {
     packed.resize(std::max(packed.size(), constants.size() / sizeof(Line) + 1));
     auto* const bytes = static_cast<std::byte*>(std::memcpy(packed.data(), constants.data(), constants.size()));
     const auto word_of = [&](ir::BufferId id) {
-      return id < length(words) ? words[id] : reinterpret_cast<Word>(workspace) + plan_.workspace_at[id - length(words)];
+      return id < length(words) ? words[id]
+                                : reinterpret_cast<Word>(workspace) + plan_.workspace_at[id - length(words)];
     };
     const ParameterBlock& block = plan_.launches[index].parameters;
     for (const ParameterBlock::WordField& field : block.word_fields()) {
@@ -61,7 +62,8 @@ class CpuExecutable final : public PlanExecutable {
     std::vector<CompileJob> jobs;
     for (const plan::Launch& launch : plan.launches) {
       jobs.push_back(compiler.job(launch.source, "run"));
-      if (!launch.library_source.empty()) jobs.emplace_back(compiler.job(launch.library_source, "mainloop")).counted = false;
+      if (!launch.library_source.empty())
+        jobs.emplace_back(compiler.job(launch.library_source, "mainloop")).counted = false;
     }
     const std::vector<void*> functions = obtain(jobs);
     auto next = functions.begin();
@@ -107,7 +109,8 @@ class CudaExecutable final : public PlanExecutable {
     std::vector<CompileJob> jobs;
     jobs.reserve(plan.launches.size());
     for (const plan::Launch& launch : plan.launches) {
-      jobs.push_back({nvrtc_identity(architecture) + launch.source, [&] { return compile_cuda(launch.source, architecture).binary; }, load, device_index});
+      jobs.push_back({nvrtc_identity(architecture) + launch.source,
+                      [&] { return compile_cuda(launch.source, architecture).binary; }, load, device_index});
     }
     kernels_ = obtain(jobs);
     keep(std::move(plan));
@@ -117,8 +120,10 @@ class CudaExecutable final : public PlanExecutable {
     const CudaDevice::Scope scope(device_);
     const auto release = [stream](void* memory) { CudaDevice::release(memory, stream); };
     const bool allocates = workspace == nullptr && plan().workspace_bytes > 0;
-    const std::unique_ptr<void, decltype(release)> own(allocates ? CudaDevice::allocate(plan().workspace_bytes, stream) : nullptr, release);
-    for (int i = 0; i < length(kernels_); ++i) device_.launch(kernels_[i], plan().launches[i], pack(i, words, allocates ? own.get() : workspace), stream);
+    const std::unique_ptr<void, decltype(release)> own(
+        allocates ? CudaDevice::allocate(plan().workspace_bytes, stream) : nullptr, release);
+    for (int i = 0; i < length(kernels_); ++i)
+      device_.launch(kernels_[i], plan().launches[i], pack(i, words, allocates ? own.get() : workspace), stream);
   }
 
  private:
@@ -128,8 +133,12 @@ class CudaExecutable final : public PlanExecutable {
 
 }  // namespace
 
-std::unique_ptr<Executable> load_for_cpu(plan::Plan plan, const HostCompiler& compiler) { return std::make_unique<CpuExecutable>(std::move(plan), compiler); }
+std::unique_ptr<Executable> load_for_cpu(plan::Plan plan, const HostCompiler& compiler) {
+  return std::make_unique<CpuExecutable>(std::move(plan), compiler);
+}
 
-std::unique_ptr<Executable> load_for_cuda(plan::Plan plan, int device_index) { return std::make_unique<CudaExecutable>(std::move(plan), device_index); }
+std::unique_ptr<Executable> load_for_cuda(plan::Plan plan, int device_index) {
+  return std::make_unique<CudaExecutable>(std::move(plan), device_index);
+}
 
 }  // namespace postlude::runtime

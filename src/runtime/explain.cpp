@@ -7,7 +7,8 @@ namespace {
 
 Report::Copy describe(const plan::Transfer& transfer, const plan::Plan& plan) {
   Report::Copy copy{plan.buffers[transfer.window.buffer].name, transfer.intrinsic, {}};
-  for (const plan::Window::Dimension& dimension : transfer.window.dimensions) copy.box.insert(copy.box.begin(), dimension.box);
+  for (const plan::Window::Dimension& dimension : transfer.window.dimensions)
+    copy.box.insert(copy.box.begin(), dimension.box);
   return copy;
 }
 
@@ -19,7 +20,9 @@ Report explain(const Request& request) {
   Report report;
   report.kernels = length(plan.launches);
   report.workspace_bytes = plan.workspace_bytes;
-  report.text = text_of("target ", planned.target, ": ", report.kernels, report.kernels == 1 ? " kernel, " : " kernels, ", plan.workspace_bytes, " bytes of workspace\n");
+  report.text =
+      text_of("target ", planned.target, ": ", report.kernels, report.kernels == 1 ? " kernel, " : " kernels, ",
+              plan.workspace_bytes, " bytes of workspace\n");
 
   std::vector<std::string> names;
   report.loads[request.accumulator_name] = {"accumulator"};
@@ -34,13 +37,16 @@ Report explain(const Request& request) {
     report.text += text_of("kernel ", i + 1, ": ", launch.description, "\n");
     for (const plan::Transfer& transfer : launch.transfers) {
       const Report::Copy& copy = report.copies.emplace_back(describe(transfer, plan));
-      report.text += text_of("  copy ", transfer.window.stores ? "to " : "from ", copy.tensor, ": ", copy.intrinsic, ", box ", join(copy.box, "x"), "\n");
+      report.text += text_of("  copy ", transfer.window.stores ? "to " : "from ", copy.tensor, ": ", copy.intrinsic,
+                             ", box ", join(copy.box, "x"), "\n");
     }
     report.source += text_of("// Kernel ", i + 1, "\n", launch.source);
-    if (!launch.library_source.empty()) report.source += text_of("// Mainloop of kernel ", i + 1, "\n", launch.library_source);
+    if (!launch.library_source.empty())
+      report.source += text_of("// Mainloop of kernel ", i + 1, "\n", launch.library_source);
   }
   for (const std::string& reason : plan.splits) report.text += text_of("split: ", reason, "\n");
-  report.key = digest(text_of(planned.target, planned.architecture, plan.launches.empty() ? ir::to_text(planned.optimised) : report.source));
+  report.key = digest(text_of(planned.target, planned.architecture,
+                              plan.launches.empty() ? ir::to_text(planned.optimised) : report.source));
   report.dot = ir::to_dot(planned.optimised, names);
   return report;
 }

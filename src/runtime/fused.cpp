@@ -21,7 +21,8 @@ constexpr std::size_t kMemoisedSignatures = 1024;
 
 // A call's tensors and numbers, checked and in the order of a signature.
 struct Call {
-  Call(const TensorView& a, const TensorView& b, const std::vector<Argument>& given, const std::vector<TensorView>& outputs)
+  Call(const TensorView& a, const TensorView& b, const std::vector<Argument>& given,
+       const std::vector<TensorView>& outputs)
       : arguments(given), device(a.device) {
     signature.argument_count = length(arguments);
     signature.buffers = {take("a", a), take("b", b)};
@@ -37,7 +38,9 @@ struct Call {
     words.push_back(reinterpret_cast<Word>(view.data));
     return runtime::buffer_of(name, view);
   }
-  Buffer take(const std::string& name, double number) { return by_value(name, DType::Float64, ir::Scalar::of_real(number).bits); }
+  Buffer take(const std::string& name, double number) {
+    return by_value(name, DType::Float64, ir::Scalar::of_real(number).bits);
+  }
   Buffer take(const std::string& name, int64_t number) { return by_value(name, DType::Int64, number); }
   Buffer take(const std::string& name, const Missing& absent) {
     fills.push_back(ir::Scalar::of_real(absent.fill).integer());
@@ -92,7 +95,8 @@ class detail::FusedState {
     std::vector<Value> values = {trace.accumulator(buffers[ir::Signature::kA], buffers[ir::Signature::kB])};
     for (int i = 0; i < length(call.arguments); ++i) {
       const auto* absent = std::get_if<Missing>(&call.arguments[i]);
-      values.push_back(absent != nullptr ? trace.missing(absent->dtype, absent->fill) : trace.argument(i, buffers[ir::Signature::argument(i)]));
+      values.push_back(absent != nullptr ? trace.missing(absent->dtype, absent->fill)
+                                         : trace.argument(i, buffers[ir::Signature::argument(i)]));
     }
     return trace.finish(epilogue_(values));
   }
@@ -130,17 +134,19 @@ void detail::wrong_argument_count(std::size_t given, std::size_t taken) {
   throw ArgumentError(text_of("the epilogue takes ", taken, " arguments after the product, and was given ", given));
 }
 
-Fused::Fused(detail::Epilogue epilogue, const Options& options) : state_(std::make_shared<detail::FusedState>(std::move(epilogue), options)) {}
+Fused::Fused(detail::Epilogue epilogue, const Options& options)
+    : state_(std::make_shared<detail::FusedState>(std::move(epilogue), options)) {}
 
-void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments, const std::vector<TensorView>& results,
-                       const CallOptions& options) const {
+void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+                       const std::vector<TensorView>& results, const CallOptions& options) const {
   if (results.empty()) throw ArgumentError("a call needs a view for each result; result_specs gives their shapes");
   const Call call(a, b, arguments, results);
   for (int i = 0; i < length(call.words); ++i) {
     const int inputs = length(call.signature.buffers);
     const Buffer& buffer = i < inputs ? call.signature.buffers[i] : call.results[i - inputs];
     if (call.words[i] == 0 && !buffer.by_value && !contains(buffer.shape, 0)) {
-      throw ArgumentError(text_of(buffer.name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
+      throw ArgumentError(
+          text_of(buffer.name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
     }
   }
   const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call);
@@ -154,14 +160,16 @@ void Fused::operator()(const TensorView& a, const TensorView& b, const std::vect
   compiled->executable->run(call.words, workspace, options.stream);
 }
 
-std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments) const {
+std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b,
+                                            const std::vector<Argument>& arguments) const {
   const ir::Graph graph = state_->trace({a, b, arguments, {}});
   std::vector<TensorSpec> specs;
   for (const ir::NodeId result : graph.results()) specs.push_back({graph[result].dtype, graph[result].shape});
   return specs;
 }
 
-Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments, const std::vector<TensorView>& results) const {
+Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+                      const std::vector<TensorView>& results) const {
   return runtime::explain(state_->request({a, b, arguments, results}));
 }
 

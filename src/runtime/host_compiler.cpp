@@ -16,9 +16,19 @@ namespace postlude::runtime {
 namespace {
 
 // Never -ffast-math, which would lose NaNs and cancel the rounding constants of the math header.
-constexpr std::array kFlags = {"-std=c++17",         "-O2",     "-march=native",   "-ffp-contract=fast", "-fno-math-errno",
-                               "-fno-trapping-math", "-fwrapv", "-fno-exceptions", "-fPIC",              "-shared",
-                               "-nostdlib",          "-pipe",   "-w"};
+constexpr std::array kFlags = {"-std=c++17",
+                               "-O2",
+                               "-march=native",
+                               "-ffp-contract=fast",
+                               "-fno-math-errno",
+                               "-fno-trapping-math",
+                               "-fwrapv",
+                               "-fno-exceptions",
+                               "-fPIC",
+                               "-shared",
+                               "-nostdlib",
+                               "-pipe",
+                               "-w"};
 
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> pieces;
@@ -77,7 +87,8 @@ backends::cpu::Processor host_processor() {
 
 std::optional<HostCompiler> HostCompiler::find() {
   const std::string chosen = environment("CXX");
-  for (const std::string& candidate : chosen.empty() ? std::vector<std::string>{"c++", "g++", "clang++"} : std::vector{chosen}) {
+  for (const std::string& candidate :
+       chosen.empty() ? std::vector<std::string>{"c++", "g++", "clang++"} : std::vector{chosen}) {
     // CXX may be a path with spaces in it, or a command with arguments.
     std::vector<std::string> command = locate(candidate) ? std::vector{candidate} : split(candidate, ' ');
     const std::optional<std::string> path = command.empty() ? std::nullopt : locate(command[0]);
@@ -85,25 +96,30 @@ std::optional<HostCompiler> HostCompiler::find() {
     if (!path || ::stat(path->c_str(), &status) != 0) continue;
     command[0] = *path;
     command.insert(command.end(), kFlags.begin(), kFlags.end());
-    std::string identity = text_of(join(command, " "), "\n", status.st_size, " ", status.st_mtime, "\n", processor_features());
+    std::string identity =
+        text_of(join(command, " "), "\n", status.st_size, " ", status.st_mtime, "\n", processor_features());
     return HostCompiler(std::move(command), std::move(identity));
   }
   return std::nullopt;
 }
 
 CompileJob HostCompiler::job(const std::string& source, const char* function) const {
-  return {identity_ + source, [*this, source] { return compile(source); }, [function](const std::string& binary) { return load(binary, function); }, -1};
+  return {identity_ + source, [*this, source] { return compile(source); },
+          [function](const std::string& binary) { return load(binary, function); }, -1};
 }
 
 std::string HostCompiler::compile(const std::string& source) const {
   const TemporaryFolder folder(DiskCache::of_user().working_folder());
-  if (!write_new_file(folder / "kernel.cpp", source)) throw TargetError(text_of("cannot write ", folder / "kernel.cpp"));
+  if (!write_new_file(folder / "kernel.cpp", source))
+    throw TargetError(text_of("cannot write ", folder / "kernel.cpp"));
   std::vector<std::string> command = command_;
   command.insert(command.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc", "-lgcc"});
-  const std::optional<std::string> binary = run_program(command, folder / "log") ? read_file(folder / "kernel.so") : std::nullopt;
+  const std::optional<std::string> binary =
+      run_program(command, folder / "log") ? read_file(folder / "kernel.so") : std::nullopt;
   if (!binary) {
     constexpr std::size_t kShownBytes = 4000;
-    throw TargetError(text_of(command[0], " failed to compile a kernel (g++ 12 or clang 14 is the least that will do):\n",
+    throw TargetError(text_of(command[0],
+                              " failed to compile a kernel (g++ 12 or clang 14 is the least that will do):\n",
                               read_file(folder / "log").value_or("").substr(0, kShownBytes)));
   }
   return *binary;

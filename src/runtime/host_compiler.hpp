@@ -18,7 +18,8 @@ class HostCompiler {
   CompileJob job(const std::string& source, const char* function) const;
 
  private:
-  HostCompiler(std::vector<std::string> command, std::string identity) : command_(std::move(command)), identity_(std::move(identity)) {}
+  HostCompiler(std::vector<std::string> command, std::string identity)
+      : command_(std::move(command)), identity_(std::move(identity)) {}
   std::string compile(const std::string& source) const;
 
   std::vector<std::string> command_;

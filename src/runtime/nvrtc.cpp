@@ -27,7 +27,8 @@ Nvrtc open_nvrtc() {
   const int newest = cuda_driver_major().value_or(13);
   for (int major = newest; major >= 12; --major) {
     for (const std::string& folder : folders) {
-      const std::optional<Library> library = Library::open({std::filesystem::path(folder) / text_of("libnvrtc.so.", major)});
+      const std::optional<Library> library =
+          Library::open({std::filesystem::path(folder) / text_of("libnvrtc.so.", major)});
       if (!library) continue;
       int minor = 0;
       library->function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
@@ -36,7 +37,8 @@ Nvrtc open_nvrtc() {
       return {*library, 100 * major + minor};
     }
   }
-  throw TargetError(text_of("GPU kernels need NVRTC 12", newest > 12 ? " or 13" : "", ", and there is none: pip install 'postlude[cuda]', or set CUDA_HOME"));
+  throw TargetError(text_of("GPU kernels need NVRTC 12", newest > 12 ? " or 13" : "",
+                            ", and there is none: pip install 'postlude[cuda]', or set CUDA_HOME"));
 }
 
 const Nvrtc& nvrtc() {
@@ -46,8 +48,8 @@ const Nvrtc& nvrtc() {
 
 std::vector<std::string> options_for(int architecture) {
   // Without -default-device, NVRTC takes a generic lambda for a host function.
-  std::vector<std::string> options = {text_of("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++17", "-default-device", "-w",
-                                      "--ptxas-options=-v"};
+  std::vector<std::string> options = {text_of("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++17",
+                                      "-default-device", "-w", "--ptxas-options=-v"};
   if (nvrtc().version >= 1209) options.emplace_back("--no-cache");  // it would only repeat ours
   return options;
 }
@@ -56,20 +58,25 @@ std::vector<std::string> options_for(int architecture) {
 
 void set_nvrtc_folders(std::vector<std::string> folders) { extra_folders = std::move(folders); }
 
-std::string nvrtc_identity(int architecture) { return text_of("nvrtc ", nvrtc().version, " ", join(options_for(architecture), " "), "\n"); }
+std::string nvrtc_identity(int architecture) {
+  return text_of("nvrtc ", nvrtc().version, " ", join(options_for(architecture), " "), "\n");
+}
 
 Cubin compile_cuda(const std::string& source, int architecture) {
   const Library& library = nvrtc().library;
   void* program = nullptr;
-  const auto create = library.function<int(void**, const char*, const char*, int, const char**, const char**)>("nvrtcCreateProgram");
-  if (create(&program, source.c_str(), "postlude.cu", 0, nullptr, nullptr) != 0) throw TargetError("NVRTC could not take a program");
+  const auto create =
+      library.function<int(void**, const char*, const char*, int, const char**, const char**)>("nvrtcCreateProgram");
+  if (create(&program, source.c_str(), "postlude.cu", 0, nullptr, nullptr) != 0)
+    throw TargetError("NVRTC could not take a program");
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, library.function<int(void**)>("nvrtcDestroyProgram"));
 
   const std::vector<std::string> options = options_for(architecture);
   std::vector<const char*> words;
   words.reserve(options.size());
   for (const std::string& option : options) words.push_back(option.c_str());
-  const int status = library.function<int(void*, int, const char**)>("nvrtcCompileProgram")(program, length(words), words.data());
+  const int status =
+      library.function<int(void*, int, const char**)>("nvrtcCompileProgram")(program, length(words), words.data());
   const auto read = [&](const char* sizer, const char* getter) {
     std::size_t size = 0;
     library.function<int(void*, std::size_t*)>(sizer)(program, &size);
@@ -79,7 +86,8 @@ Cubin compile_cuda(const std::string& source, int architecture) {
   };
   std::string log = read("nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   std::erase(log, '\0');
-  if (status != 0) throw TargetError(text_of("NVRTC failed to compile a kernel for sm_", architecture, ":\n", log.substr(0, 4000)));
+  if (status != 0)
+    throw TargetError(text_of("NVRTC failed to compile a kernel for sm_", architecture, ":\n", log.substr(0, 4000)));
   return {read("nvrtcGetCUBINSize", "nvrtcGetCUBIN"), log};
 }
 

@@ -44,7 +44,8 @@ bool write_new_file(const std::filesystem::path& path, std::string_view bytes) {
 TemporaryFolder::TemporaryFolder(const std::filesystem::path& parent) {
   std::string pattern = parent / "postlude-XXXXXX";
   if (::mkdtemp(pattern.data()) == nullptr) {
-    throw TargetError(text_of("cannot make a temporary folder in ", parent, ": ", std::generic_category().message(errno)));
+    throw TargetError(
+        text_of("cannot make a temporary folder in ", parent, ": ", std::generic_category().message(errno)));
   }
   path_ = pattern;
 }
@@ -62,7 +63,8 @@ bool run_program(const std::vector<std::string>& command, const std::filesystem:
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC, S_IRUSR | S_IWUSR);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
+                                   S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
   const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);

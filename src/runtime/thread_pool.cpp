@@ -100,7 +100,8 @@ struct Team {
       const int owner = (thread + turn) % threads;
       const int64_t first = count * owner / threads;
       const int64_t end = count * (owner + 1) / threads;
-      for (int64_t task = first + queues[owner].taken++; task < end; task = first + queues[owner].taken++) run(task, memory);
+      for (int64_t task = first + queues[owner].taken++; task < end; task = first + queues[owner].taken++)
+        run(task, memory);
     }
   }
 };
@@ -115,7 +116,8 @@ void run_tasks(int64_t count, int64_t scratch_bytes, const std::function<void(in
   if (threads == 1) {
     team.work(0);
   } else {
-    openmp()->parallel([](void* shared) { static_cast<Team*>(shared)->work(openmp()->thread_number()); }, &team, threads, 0);
+    openmp()->parallel([](void* shared) { static_cast<Team*>(shared)->work(openmp()->thread_number()); }, &team,
+                       threads, 0);
   }
   if (!team.started) throw std::bad_alloc();
 }

@@ -17,19 +17,25 @@ bool is_absent(const Buffer& buffer) { return buffer.by_value || contains(buffer
 // Whether two views share a byte. `gap` is how far the second starts after the first.
 std::optional<bool> overlap(const Buffer& first, const Buffer& second, int64_t gap) {
   std::vector<Multiples> terms = {{1, 1 - bytes_of(second.dtype), bytes_of(first.dtype) - 1}};
-  for (int dim = 0; dim < length(first.shape); ++dim) terms.push_back({first.strides[dim] * bytes_of(first.dtype), 0, first.shape[dim] - 1});
-  for (int dim = 0; dim < length(second.shape); ++dim) terms.push_back({second.strides[dim] * bytes_of(second.dtype), 1 - second.shape[dim], 0});
+  for (int dim = 0; dim < length(first.shape); ++dim)
+    terms.push_back({first.strides[dim] * bytes_of(first.dtype), 0, first.shape[dim] - 1});
+  for (int dim = 0; dim < length(second.shape); ++dim)
+    terms.push_back({second.strides[dim] * bytes_of(second.dtype), 1 - second.shape[dim], 0});
   return can_sum_to(std::move(terms), gap);
 }
 
 }  // namespace
 
 Buffer buffer_of(std::string name, const TensorView& view) {
-  const auto bad = [&](std::string_view why) { return ArgumentError(text_of(name, " of shape ", spell(view.shape), " ", why)); };
+  const auto bad = [&](std::string_view why) {
+    return ArgumentError(text_of(name, " of shape ", spell(view.shape), " ", why));
+  };
   if (std::ranges::any_of(view.shape, [](int64_t extent) { return extent < 0; })) throw bad("has a negative extent");
-  if (!view.strides.empty() && view.strides.size() != view.shape.size()) throw bad(text_of("cannot have strides ", spell(view.strides)));
+  if (!view.strides.empty() && view.strides.size() != view.shape.size())
+    throw bad(text_of("cannot have strides ", spell(view.strides)));
   const auto alignment = static_cast<int>(std::gcd(reinterpret_cast<Word>(view.data), Word{kFullAlignment}));
-  if (element_count(view.shape) > 0 && alignment < bytes_of(view.dtype)) throw bad(text_of("is not aligned to a whole ", name_of(view.dtype)));
+  if (element_count(view.shape) > 0 && alignment < bytes_of(view.dtype))
+    throw bad(text_of("is not aligned to a whole ", name_of(view.dtype)));
   Shape strides = view.strides.empty() ? contiguous_strides(view.shape) : view.strides;
   for (int dim = 0; dim < length(strides); ++dim) {
     if (view.shape[dim] == 1) strides[dim] = 1;  // frameworks leave anything there
@@ -43,16 +49,19 @@ std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signatu
     const Buffer& result = signature.buffers[id];
     if (is_absent(result)) continue;
     if (overlaps_itself(result.shape, result.strides) != false) {
-      throw ArgumentError(text_of(result.name, " has strides ", spell(result.strides), ", which put several of its elements in one place"));
+      throw ArgumentError(text_of(result.name, " has strides ", spell(result.strides),
+                                  ", which put several of its elements in one place"));
     }
     for (BufferId other_id = 0; other_id < id; ++other_id) {
       const Buffer& other = signature.buffers[other_id];
       const auto gap = static_cast<int64_t>(words[id] - words[other_id]);
       if (is_absent(other)) continue;
-      if (signature.is_argument(other_id) && gap == 0 && other.dtype == result.dtype && other.shape == result.shape && other.strides == result.strides) {
+      if (signature.is_argument(other_id) && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
+          other.strides == result.strides) {
         aliases.emplace_back(other_id, id);
       } else if (overlap(other, result, gap) != false) {
-        throw ArgumentError(text_of(result.name, " overlaps ", other.name, "; an output may share memory only with an argument, as the very same view"));
+        throw ArgumentError(text_of(result.name, " overlaps ", other.name,
+                                    "; an output may share memory only with an argument, as the very same view"));
       }
     }
   }

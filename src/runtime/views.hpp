@@ -10,10 +10,13 @@ namespace postlude::runtime {
 ir::Buffer buffer_of(std::string name, const TensorView& view);
 
 /// A float64 or int64 that is passed by value.
-inline ir::Buffer number_buffer(std::string name, DType dtype) { return {std::move(name), dtype, {}, {}, ir::kFullAlignment, true}; }
+inline ir::Buffer number_buffer(std::string name, DType dtype) {
+  return {std::move(name), dtype, {}, {}, ir::kFullAlignment, true};
+}
 
 /// The (argument, result) pairs that are the very same view. Throws an ArgumentError for any other overlap of a result
 /// with anything, itself included.
-std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signature& signature, std::span<const ir::Word> words);
+std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signature& signature,
+                                                                std::span<const ir::Word> words);
 
 }  // namespace postlude::runtime

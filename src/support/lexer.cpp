@@ -13,7 +13,9 @@ using Kind = Token::Kind;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-bool is_word(char c) { return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c & 0x80) != 0; }
+bool is_word(char c) {
+  return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c & 0x80) != 0;
+}
 
 std::string_view span_of(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_first_not_of(characters));
@@ -80,7 +82,8 @@ Token Lexer::scan(std::string_view rest) const {
   }
   if (rest[0] == '"' || rest[0] == '\'') {
     const std::size_t end = rest.find_first_of(std::string{rest[0]} + "\r\n\\", 1);
-    if (end == std::string_view::npos || rest[end] != rest[0]) fail("a string ends on its own line, and has no backslash", rest);
+    if (end == std::string_view::npos || rest[end] != rest[0])
+      fail("a string ends on its own line, and has no backslash", rest);
     return {Kind::String, rest.substr(1, end - 1)};
   }
   constexpr std::array<std::string_view, 5> kPairs = {"<=", ">=", "==", "!=", "//"};

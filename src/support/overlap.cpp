@@ -65,7 +65,8 @@ std::optional<bool> can_sum_to(std::vector<Multiples> terms, int64_t target) {
 std::optional<bool> overlaps_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
   for (int first = 0; first < length(shape) && !contains(shape, 0); ++first) {
     std::vector<Multiples> terms = {{strides[first], 1, shape[first] - 1}};
-    for (int dim = first + 1; dim < length(shape); ++dim) terms.push_back({strides[dim], 1 - shape[dim], shape[dim] - 1});
+    for (int dim = first + 1; dim < length(shape); ++dim)
+      terms.push_back({strides[dim], 1 - shape[dim], shape[dim] - 1});
     if (const std::optional<bool> found = can_sum_to(terms, 0); found != false) return found;
   }
   return false;

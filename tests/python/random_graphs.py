@@ -7,8 +7,19 @@ import random
 import torch
 
 EXTENTS = [1, 2, 3, 6, 8, 17, 24, 48, 64, 70, 128, 192, 264, 520]
-OPERANDS = [torch.bfloat16] * 4 + [torch.float16] * 2 + [torch.float32] * 2 + [torch.float64, torch.float8_e4m3fn, torch.int8]
-ARGUMENTS = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e5m2, torch.int8, torch.int64, torch.bool]
+OPERANDS = (
+    [torch.bfloat16] * 4 + [torch.float16] * 2 + [torch.float32] * 2 + [torch.float64, torch.float8_e4m3fn, torch.int8]
+)
+ARGUMENTS = [
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    torch.float64,
+    torch.float8_e5m2,
+    torch.int8,
+    torch.int64,
+    torch.bool,
+]
 RESULTS = [torch.bfloat16, torch.float16, torch.float32, torch.float32, torch.float64, torch.int32, torch.int8]
 EXACT_BELOW = 2**22
 POISON = 0xFF  # NaN in every floating dtype
@@ -99,7 +110,11 @@ class RandomGraph:
     def partner(self, x):
         """Something that broadcasts with `x`."""
         rng = self.rng
-        fitting = [name for name, y in self.values.items() if y.dim() <= x.dim() and all(p in (1, q) for p, q in zip(y.shape[::-1], x.shape[::-1], strict=False))]
+        fitting = [
+            name
+            for name, y in self.values.items()
+            if y.dim() <= x.dim() and all(p in (1, q) for p, q in zip(y.shape[::-1], x.shape[::-1], strict=False))
+        ]
         if rng.random() < 0.4:
             return rng.choice(fitting)
         if x.dim() and rng.random() < 0.2:
@@ -111,7 +126,14 @@ class RandomGraph:
     def pointwise(self):
         name, x = self.pick()
         other = self.partner(x)
-        forms = ["{} + {}", "{} - {}", "{} * {}", "torch.maximum({}, {})", "torch.where({0} > {1}, {0}, -{1})", "{}.relu() + {}.abs()"]
+        forms = [
+            "{} + {}",
+            "{} - {}",
+            "{} * {}",
+            "torch.maximum({}, {})",
+            "torch.where({0} > {1}, {0}, -{1})",
+            "{}.relu() + {}.abs()",
+        ]
         self.add(self.rng.choice(forms).format(name, other))
 
     def layout(self):
@@ -149,7 +171,11 @@ class RandomGraph:
             return
         dims = rng.choice([[x.dim() - 1], rng.sample(range(x.dim()), rng.randint(1, x.dim()))])
         keep = f"keepdim={rng.random() < 0.6}"
-        forms = [f"{name}.amax({dims}, {keep})", f"{name}.amin({dims}, {keep})", f"{name}.argmax({dims[0]}, {keep}).float()"]
+        forms = [
+            f"{name}.amax({dims}, {keep})",
+            f"{name}.amin({dims}, {keep})",
+            f"{name}.argmax({dims[0]}, {keep}).float()",
+        ]
         forms += [f"({name} > 1).any({dims}, {keep}).float()", f"{name} - {name}.amax({dims}, keepdim=True)"]
         if x.abs().max() * math.prod(x.shape[dim] for dim in dims) < EXACT_BELOW:
             forms += [f"{name}.sum({dims}, {keep})"] * 2

@@ -20,7 +20,14 @@ def scaled_by_global(accum):
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((3, 9, 8), (8, 16)), ((9, 8), (3, 8, 16)), ((2, 1, 9, 8), (3, 8, 16)), ((8,), (2, 8, 16)), ((2, 9, 8), (8,)), ((8,), (8,))],
+    [
+        ((3, 9, 8), (8, 16)),
+        ((9, 8), (3, 8, 16)),
+        ((2, 1, 9, 8), (3, 8, 16)),
+        ((8,), (2, 8, 16)),
+        ((2, 9, 8), (8,)),
+        ((8,), (8,)),
+    ],
 )
 def test_batches_and_vectors_follow_matmul(target, a, b):
     a, b = integers(*a, dtype=target.dtype), integers(*b, dtype=target.dtype)
@@ -49,7 +56,9 @@ def test_every_load_kind(target):
 
 
 def test_load_kinds_go_by_strides_and_not_by_shape():
-    report = postlude.fuse(lambda accum, x, y: accum + x + y).explain(A, B, torch.ones(6).expand(5, 6), torch.ones(5, 1).expand(5, 6))
+    report = postlude.fuse(lambda accum, x, y: accum + x + y).explain(
+        A, B, torch.ones(6).expand(5, 6), torch.ones(5, 1).expand(5, 6)
+    )
     assert (report.loads["x"], report.loads["y"]) == (("row",), ("column",))
 
 
@@ -62,7 +71,10 @@ def test_missing_reads_as_its_default(any_target):
 
 def test_out_is_returned_and_its_dtype_honoured(target):
     a, b = target.put(*target.operands(exact=True))
-    out = torch.empty(70, 136, dtype=torch.float64, device=target.device), torch.empty(70, dtype=torch.int16, device=target.device)
+    out = (
+        torch.empty(70, 136, dtype=torch.float64, device=target.device),
+        torch.empty(70, dtype=torch.int16, device=target.device),
+    )
     found = target.fuse(lambda accum: (accum / 512 + 1, accum.sum(1)))(a, b, out=out)
     assert found[0] is out[0]
     assert found[1] is out[1]
@@ -286,4 +298,6 @@ def test_a_long_epilogue_runs(target):
 
 
 def test_error_classes():
-    assert all(issubclass(e, postlude.Error) for e in (postlude.UnsupportedError, postlude.ArgumentError, postlude.TargetError))
+    assert all(
+        issubclass(e, postlude.Error) for e in (postlude.UnsupportedError, postlude.ArgumentError, postlude.TargetError)
+    )

@@ -9,7 +9,13 @@ from helpers import assert_same, integers
 # Each intrinsic, and those that must be off for it to be chosen.
 INTRINSICS = {
     "cpu": {"pack.in_place": [], "pack.transpose": [], "pack.rows": ["pack.in_place"]},
-    "sm90": {"tma.load": [], "tma.store": [], "pairs": [], "staged.vectors": ["tma.store"], "staged.elements": ["tma.store", "staged.vectors"]},
+    "sm90": {
+        "tma.load": [],
+        "tma.store": [],
+        "pairs": [],
+        "staged.vectors": ["tma.store"],
+        "staged.elements": ["tma.store", "staged.vectors"],
+    },
     "sm80": {"cp.async": [], "pairs": [], "staged.vectors": [], "staged.elements": ["staged.vectors"]},
 }
 
@@ -22,7 +28,9 @@ def test_switching_an_intrinsic_off_changes_the_source_and_no_value(target):
     a, b = target.operands(150, 200, 104, exact=True)
     inputs = target.put(a, b, integers(200, dtype=target.dtype), integers(150, 200, dtype=target.dtype))
     for intrinsic, others in INTRINSICS[target.name].items():
-        on, off = (target.fuse(function)._with_switches(disabled_intrinsics=names) for names in (others, [*others, intrinsic]))
+        on, off = (
+            target.fuse(function)._with_switches(disabled_intrinsics=names) for names in (others, [*others, intrinsic])
+        )
         assert intrinsic in [copy.intrinsic for copy in on.explain(*inputs).copies]
         assert intrinsic not in [copy.intrinsic for copy in off.explain(*inputs).copies]
         assert on.explain(*inputs).source != off.explain(*inputs).source

@@ -86,7 +86,9 @@ def at_the_end_of_memory(values, device):
 @pytest.mark.parametrize("m", [1, 257])
 def test_no_read_passes_the_edge(case, m):
     inputs = [integers(*shape, dtype=case.dtype) for shape in ((m, 2), (2, 3), (m, 1), (3,))]
-    found = case.target.fuse(lambda accum, x, y: accum * x + y)(*(at_the_end_of_memory(x, case.target.device) for x in inputs))
+    found = case.target.fuse(lambda accum, x, y: accum * x + y)(
+        *(at_the_end_of_memory(x, case.target.device) for x in inputs)
+    )
     assert_same(found, inputs[0] @ inputs[1] * inputs[2] + inputs[3])
 
 
@@ -175,7 +177,9 @@ def test_old_state_does_not_leak_in(case):
 
 
 def test_copies_do_not_race_with_the_epilogue(case):
-    inputs = case.target.put(*case.target.operands(64, 64, 16, dtype=case.dtype), case.target.normal(64, 64, dtype=case.dtype))
+    inputs = case.target.put(
+        *case.target.operands(64, 64, 16, dtype=case.dtype), case.target.normal(64, 64, dtype=case.dtype)
+    )
     fused = case.target.fuse(lambda accum, c: accum + c)
     results = torch.stack([fused(*inputs) for _ in range(1000)])
     assert (results == results[0]).all()

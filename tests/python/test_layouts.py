@@ -49,7 +49,10 @@ LAYOUTS = {
     "segments": (lambda x: tuple(y * (i + 1) for i, y in enumerate(x.split([128, 32, 32], -1))), 3),
     "roll": (lambda x: x.roll(5, 1), 2),
     "pad": (lambda x: F.pad(x, (0, 3), value=2.0), 2),
-    "causal mask": (lambda x: x.masked_fill(torch.arange(192, device=x.device) > torch.arange(96, device=x.device)[:, None], 9), 1),
+    "causal mask": (
+        lambda x: x.masked_fill(torch.arange(192, device=x.device) > torch.arange(96, device=x.device)[:, None], 9),
+        1,
+    ),
     "tril": (lambda x: x.tril(2), 1),
 }
 
@@ -74,7 +77,10 @@ def test_layouts_of_arguments(target):
         twisted = z.T.reshape(8, 15).T.reshape(10, 12)
         return accum + x.T + torch.cat([y[::2], y[:5]])[:12] + twisted + y[:4].repeat(3)
 
-    inputs = *target.operands(10, 12, 8, exact=True), *(integers(*s, dtype=target.dtype) for s in ((12, 10), (16,), (20, 6)))
+    inputs = (
+        *target.operands(10, 12, 8, exact=True),
+        *(integers(*s, dtype=target.dtype) for s in ((12, 10), (16,), (20, 6))),
+    )
     target.check(function, *inputs, strict=True)
 
 
@@ -105,7 +111,9 @@ def test_qkv_with_head_norms_and_rope_from_a_table(target, rotate, joined):
 def test_gathers(target):
     def function(accum, table, rows, columns, labels):
         every_row = torch.arange(len(accum), device=accum.device)
-        looked_up = table[rows[:, None], columns] + table.gather(0, rows[:, None].expand(70, 136)) + F.embedding(rows, table)
+        looked_up = (
+            table[rows[:, None], columns] + table.gather(0, rows[:, None].expand(70, 136)) + F.embedding(rows, table)
+        )
         return accum + looked_up + table[0][accum.abs().long()] + table[[1], :], accum[every_row, labels]
 
     indices = torch.randint(9, (70,)), torch.randint(136, (136,), dtype=torch.int32), torch.randint(136, (70,))

@@ -47,13 +47,48 @@ def in_place(xp, x, y):
 
 FUNCTIONS = {
     "gelu": lambda xp, x, y: 0.5 * (x + y) * (1 + xp.tanh(0.79788456 * (x + 0.044715 * x**3))),
-    "real": lambda xp, x, y: (xp.exp(x / 8), xp.log1p(abs(x)), xp.sqrt(xp.square(x)), xp.arctan2(x, y), xp.cbrt(x), xp.sign(x)),
-    "logic": lambda xp, x, y: (xp.where((x > y) & ~(x == 2), x, 0.5), xp.logical_or(x, y), xp.clip(x, -1, 2), xp.isfinite(x)),
-    "integers": lambda xp, x, y: (x.astype(np.int8) * 50, x.astype(np.int32) // 3, x.astype(np.int16) % 5, x.astype(np.int32) / 2),
-    "promotion": lambda xp, x, y: (x.astype(np.int32) + y, x * np.float64(2), x.astype(np.float16) * 2.0, (x > 0).sum(1)),
-    "reductions": lambda xp, x, y: (x.sum(0), xp.mean(x, axis=1, keepdims=True), x.max(), x.argmin(1), x.std(axis=0, ddof=1), np.linalg.norm(x, axis=1)),
+    "real": lambda xp, x, y: (
+        xp.exp(x / 8),
+        xp.log1p(abs(x)),
+        xp.sqrt(xp.square(x)),
+        xp.arctan2(x, y),
+        xp.cbrt(x),
+        xp.sign(x),
+    ),
+    "logic": lambda xp, x, y: (
+        xp.where((x > y) & ~(x == 2), x, 0.5),
+        xp.logical_or(x, y),
+        xp.clip(x, -1, 2),
+        xp.isfinite(x),
+    ),
+    "integers": lambda xp, x, y: (
+        x.astype(np.int8) * 50,
+        x.astype(np.int32) // 3,
+        x.astype(np.int16) % 5,
+        x.astype(np.int32) / 2,
+    ),
+    "promotion": lambda xp, x, y: (
+        x.astype(np.int32) + y,
+        x * np.float64(2),
+        x.astype(np.float16) * 2.0,
+        (x > 0).sum(1),
+    ),
+    "reductions": lambda xp, x, y: (
+        x.sum(0),
+        xp.mean(x, axis=1, keepdims=True),
+        x.max(),
+        x.argmin(1),
+        x.std(axis=0, ddof=1),
+        np.linalg.norm(x, axis=1),
+    ),
     "softmax": lambda xp, x, y: (lambda e: e / e.sum(-1, keepdims=True))(xp.exp(x - x.max(-1, keepdims=True))),
-    "layouts": lambda xp, x, y: (x.T[::-1], x.reshape(20, 2, 12).transpose(1, 0, 2), x[None, 3, ..., 2:9], np.concatenate(np.split(x, 2, 1)[::-1], -1), np.stack([x, x], -1)),
+    "layouts": lambda xp, x, y: (
+        x.T[::-1],
+        x.reshape(20, 2, 12).transpose(1, 0, 2),
+        x[None, 3, ..., 2:9],
+        np.concatenate(np.split(x, 2, 1)[::-1], -1),
+        np.stack([x, x], -1),
+    ),
     "indexing": lambda xp, x, y: (x + y[abs(x).astype(int) % 24], np.take_along_axis(x, x.argmax(1)[:, None], 1)),
     "own arrays": lambda xp, x, y: xp.where(xp.arange(24) <= xp.arange(20)[:, None], x, -1) * xp.linspace(0, 1, 24),
     "in place": in_place,
@@ -97,7 +132,9 @@ def test_read_only_and_oddly_stored_arrays():
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 def test_ml_dtypes(dtype):
-    found = postlude.fuse(lambda accum, bias: (accum + bias).astype(dtype))(A.astype(dtype), B.astype(dtype), BIAS.astype(dtype))
+    found = postlude.fuse(lambda accum, bias: (accum + bias).astype(dtype))(
+        A.astype(dtype), B.astype(dtype), BIAS.astype(dtype)
+    )
     assert_agrees(found, (A @ B + BIAS).astype(dtype))
 
 

@@ -26,7 +26,9 @@ SMOOTH = {
     "gates": each(F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.silu, F.mish, F.hardsigmoid, F.glu),
     "soft": each(F.softplus, lambda x: F.softplus(x, 2, 5), F.softsign, F.logsigmoid, F.tanhshrink, F.softshrink),
     "tails": each(*(lambda x, f=f: f(x * 0.25 - 3) for f in (F.gelu, F.silu, torch.sigmoid, F.softplus))),
-    "decomposed": each(lambda x: torch.addcdiv(x, x, x.exp()), lambda x: torch.xlogy(x, x * x + 1), torch.sinc, torch.deg2rad),
+    "decomposed": each(
+        lambda x: torch.addcdiv(x, x, x.exp()), lambda x: torch.xlogy(x, x * x + 1), torch.sinc, torch.deg2rad
+    ),
 }
 
 
@@ -105,10 +107,27 @@ def test_writes_show_through_views_and_never_reach_arguments(any_target):
     assert torch.equal(other, before)
 
 
-EDGES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-40, 88.7, 88.8, -87.4, -100.0, -110.0, -1.0, 1.0, 3e38, -3e38]
+EDGES = [
+    math.nan,
+    math.inf,
+    -math.inf,
+    0.0,
+    -0.0,
+    1e-40,
+    -1e-40,
+    88.7,
+    88.8,
+    -87.4,
+    -100.0,
+    -110.0,
+    -1.0,
+    1.0,
+    3e38,
+    -3e38,
+]
 
 
-@pytest.mark.parametrize("name", "exp expm1 log log1p tanh erf erfc sqrt rsqrt exp2 log2 sin".split())
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sqrt", "rsqrt", "exp2", "log2", "sin"])
 def test_within_4_ulp(target, name):
     bits = torch.arange(0, 0x7F800000, 16411, dtype=torch.int32).view(torch.float32)
     x = torch.cat([torch.tensor(EDGES), bits, -bits, torch.linspace(-10, 10, 50001)])[None]
@@ -129,7 +148,9 @@ def test_activations_at_the_edges(target):
     def function(accum, x):
         return each(*functions)(accum + x)
 
-    for found, exact in zip(target.run(function, *zeros, x), postlude.fuse(function, target="reference")(*zeros, x), strict=True):
+    for found, exact in zip(
+        target.run(function, *zeros, x), postlude.fuse(function, target="reference")(*zeros, x), strict=True
+    ):
         torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
@@ -146,7 +167,17 @@ DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.f
 @pytest.mark.parametrize("first", DTYPES)
 def test_promotion_is_pytorchs(first):
     def function(_, x, y, scalar, number):
-        return x + y, x * scalar, x + 1, x * 0.5, x / y, x * number, torch.where(x > 0, x, y), torch.cat([x, y]), x.sum()
+        return (
+            x + y,
+            x * scalar,
+            x + 1,
+            x * 0.5,
+            x / y,
+            x * number,
+            torch.where(x > 0, x, y),
+            torch.cat([x, y]),
+            x.sum(),
+        )
 
     for second in DTYPES:
         arguments = torch.ones(2, dtype=first), torch.ones(2, dtype=second), torch.ones((), dtype=second), 2.0

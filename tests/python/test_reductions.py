@@ -29,7 +29,16 @@ def test_exact_reductions(target, span, shared_b):
         x, dims = accum.float().unflatten(-1, (5, 128)) + 1, SPANS[span]
         flat = x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
         signs = torch.where(flat > 9, -1, 1)
-        return x.sum(dims), x.amax(dims), (x + 99).amin(dims), flat.argmax(-1), flat.argmin(-1), (x > 12).any(dims), (x > -9).all(dims), signs.prod(-1)
+        return (
+            x.sum(dims),
+            x.amax(dims),
+            (x + 99).amin(dims),
+            flat.argmax(-1),
+            flat.argmin(-1),
+            (x > 12).any(dims),
+            (x > -9).all(dims),
+            signs.prod(-1),
+        )
 
     a, b = target.operands(150, 640, 16, batch=(3,), exact=True)
     b = b if shared_b else integers(3, 16, 640, dtype=target.dtype, bound=1)
@@ -58,7 +67,13 @@ def test_groups_of_any_width(target, group):
 def test_reductions_of_parts_and_of_reductions(target):
     def function(accum):
         gated = torch.mul(*accum.float().chunk(2, -1))
-        return gated.sum(1), gated.abs().amax(), accum.float().amax(1).sum(), accum.argmax(1), accum.float().sum(1).sqrt().isnan()
+        return (
+            gated.sum(1),
+            gated.abs().amax(),
+            accum.float().amax(1).sum(),
+            accum.argmax(1),
+            accum.float().sum(1).sqrt().isnan(),
+        )
 
     target.check(function, *target.operands(70, 1200, 8, exact=True), strict=True)
 
@@ -99,7 +114,9 @@ def test_variance_under_a_large_mean(target, n):
 
     a, b = target.operands(300, n, 16, exact=True)
     exact = (a @ b).double()
-    for found, truth in zip(target.run(function, a, b), (exact.var(1), exact.var(0), F.layer_norm(exact, (n,))), strict=True):
+    for found, truth in zip(
+        target.run(function, a, b), (exact.var(1), exact.var(0), F.layer_norm(exact, (n,))), strict=True
+    ):
         assert relative_error(found, truth) < 1e-3  # float32 resolves 0.002 at 30,000, and the spread is about 5
 
 
@@ -107,7 +124,9 @@ def test_variance_under_a_large_mean(target, n):
 def test_rows_of_mostly_minus_infinity(target, n):
     mask = torch.full((70, n), -math.inf)
     mask[1:, -3:], mask[2, 0], mask[3, 7] = 0, math.inf, math.nan
-    target.check(lambda x, m: ((x + m).softmax(-1), (x + m).logsumexp(-1), (x + m).argmax(-1) * 0), *target.operands(70, n), mask)
+    target.check(
+        lambda x, m: ((x + m).softmax(-1), (x + m).logsumexp(-1), (x + m).argmax(-1) * 0), *target.operands(70, n), mask
+    )
     found = target.run(lambda x, m: (x + m).argmax(-1), *target.operands(70, n), mask)
     assert (found[0], found[2], found[3]) == (0, 0, 7)
 
@@ -148,6 +167,10 @@ def test_a_label_out_of_range_gives_nan(any_target):
 @pytest.mark.parametrize("name", ["sm90", "sm80"])
 def test_cross_entropy_needs_little_workspace(name):
     m, n, k = 8192, 50257, 768
-    inputs = torch.empty(m, k, dtype=torch.bfloat16), torch.empty(n, k, dtype=torch.bfloat16).T, torch.empty(m, dtype=torch.long)
+    inputs = (
+        torch.empty(m, k, dtype=torch.bfloat16),
+        torch.empty(n, k, dtype=torch.bfloat16).T,
+        torch.empty(m, dtype=torch.long),
+    )
     report = postlude.fuse(workloads.cross_entropy, target=name, strict=True).explain(*inputs)
     assert report.workspace_bytes < 0.02 * m * n * torch.bfloat16.itemsize

@@ -8,8 +8,26 @@ import torch
 import postlude
 from helpers import assert_same, integers, plain_product
 
-OPERANDS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
-OTHERS = [*OPERANDS, torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
+OPERANDS = [
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.int8,
+]
+OTHERS = [
+    *OPERANDS,
+    torch.bool,
+    torch.uint8,
+    torch.int16,
+    torch.uint16,
+    torch.int32,
+    torch.uint32,
+    torch.int64,
+    torch.uint64,
+]
 
 
 def by_columns(x):
@@ -25,7 +43,9 @@ def test_operand_dtypes_and_layouts(target, dtype, layout, shape):
     assert_same(target.run(lambda accum: accum, a, b, strict=True), plain_product(a, b))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 300, 70), (300, 1, 70), (3, 1030, 2100), (1100, 38, 4500), (3000, 2200, 200)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 300, 70), (300, 1, 70), (3, 1030, 2100), (1100, 38, 4500), (3000, 2200, 200)]
+)
 def test_shapes(target, shape):
     m, n, k = shape
     arguments = integers(m, n, dtype=target.dtype), integers(n, dtype=target.dtype), integers(m, 1, dtype=target.dtype)
@@ -57,7 +77,10 @@ def test_fp8_sums_are_promoted(target):
 
 def test_float32_is_true_unless_tf32_is_asked_for(gpu):
     a, b = gpu.operands(130, 140, 256, dtype=torch.float32)
-    errors = [(gpu.run(lambda x: x, a, b, tf32=tf32) - a.double() @ b.double()).norm() / (a @ b).norm() for tf32 in (False, True)]
+    errors = [
+        (gpu.run(lambda x: x, a, b, tf32=tf32) - a.double() @ b.double()).norm() / (a @ b).norm()
+        for tf32 in (False, True)
+    ]
     assert errors[0] < 1e-6 < errors[1] < 4e-4
 
 
@@ -95,7 +118,9 @@ def test_every_small_float_converts_exactly(any_target, dtype):
 def test_casts_to_integers_saturate(any_target):
     dtypes = torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64
     x = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e30, 2.9, -2.9])
-    found = any_target.run(lambda accum, x: tuple((accum + x).to(d) for d in dtypes), torch.zeros(1), torch.zeros(1, 7), x)
+    found = any_target.run(
+        lambda accum, x: tuple((accum + x).to(d) for d in dtypes), torch.zeros(1), torch.zeros(1, 7), x
+    )
     for result, dtype in zip(found, dtypes, strict=True):
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         assert result.tolist() == [0, high, low, high, low, 2, max(low, -2)]
@@ -111,7 +136,12 @@ def test_twenty_tile_arguments_and_eight_results(target):
     def function(accum, *tiles):
         return tuple(accum * (i + 1) + sum(tiles[i::8]) - tiles[19 - i] for i in range(8))
 
-    target.check(function, *target.operands(300, 400, 16, exact=True), *(integers(300, 400, dtype=target.dtype) for _ in range(20)), strict=True)
+    target.check(
+        function,
+        *target.operands(300, 400, 16, exact=True),
+        *(integers(300, 400, dtype=target.dtype) for _ in range(20)),
+        strict=True,
+    )
 
 
 @pytest.mark.parametrize(

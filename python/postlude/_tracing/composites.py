@@ -101,7 +101,13 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
     if not others:
         return _core.index_select(x, first, position)
     rows = x.shape[0]
-    if len(others) == 1 and first == 0 and len(x.shape) == 2 and _is_iota(indices[0], rows) and given[1].shape == [rows]:
+    if (
+        len(others) == 1
+        and first == 0
+        and len(x.shape) == 2
+        and _is_iota(indices[0], rows)
+        and given[1].shape == [rows]
+    ):
         return _core.reshape(_core.gather(x, 1, _core.reshape(given[1], [rows, 1])), [rows])
 
     # Several indices are one, into their dimensions flattened together.

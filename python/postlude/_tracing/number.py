@@ -19,7 +19,9 @@ class Number:
 
     __array_priority__ = 1000
 
-    def __init__(self, value: Value, example: Any, slots: frozenset[Hashable], as_array: Callable[[Value], Any]) -> None:
+    def __init__(
+        self, value: Value, example: Any, slots: frozenset[Hashable], as_array: Callable[[Value], Any]
+    ) -> None:
         self.value = value
         self.example = example
         self.slots = slots

@@ -92,7 +92,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "reduce" and ufunc.__name__ in UFUNC_REDUCTIONS:
             return self._tracer.call(UFUNC_REDUCTIONS[ufunc.__name__], *inputs, **{"axis": 0, **options})
-        return self._tracer.ufunc(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", inputs, **options)
+        return self._tracer.ufunc(
+            ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", inputs, **options
+        )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self._tracer.call(function.__name__, *args, **kwargs)
@@ -101,14 +103,16 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_scipy_").removeprefix("special_")
         if name == "where":
             return self._tracer.call(name, *inputs)
-        return self._tracer.ufunc(_CUPY_NAMES.get(name, name), inputs[: kernel.nin], **{"out": inputs[kernel.nin :], **options})
+        return self._tracer.ufunc(
+            _CUPY_NAMES.get(name, name), inputs[: kernel.nin], **{"out": inputs[kernel.nin :], **options}
+        )
 
     @property
-    def T(self) -> "TracedArray":  # noqa: N802
+    def T(self) -> "TracedArray":
         return self.transpose()
 
     @property
-    def mT(self) -> Any:  # noqa: N802
+    def mT(self) -> Any:
         return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> Any:
@@ -145,7 +149,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def _indexed(self, key: Any) -> tuple[View, list[Value | None] | None]:
         """The view that the slices, integers and new axes give, and then any arrays that index that view."""
         items = list(key) if isinstance(key, tuple) else [key]
-        advanced = [isinstance(item, list) or bool(getattr(item, "ndim", 0)) or isinstance(item, TracedArray) for item in items]
+        advanced = [
+            isinstance(item, list) or bool(getattr(item, "ndim", 0)) or isinstance(item, TracedArray) for item in items
+        ]
         spare = self.ndim - sum(item is not None and item is not ... for item in items)
         if spare < 0:
             raise ArgumentError(f"too many indices for an array of shape {self.shape}")
@@ -198,10 +204,14 @@ class NumPyTracer(Tracer):
         self._temporaries.append(weakref.ref(array.base if hasattr(array.base, "dtype") else array))
         return self.embed(array)
 
-    def ufunc(self, name: str, inputs: Sequence[Any], out: Any = None, dtype: Any = None, where: Any = True, **options: Any) -> Any:
+    def ufunc(
+        self, name: str, inputs: Sequence[Any], out: Any = None, dtype: Any = None, where: Any = True, **options: Any
+    ) -> Any:
         if name not in UFUNCS:
             raise UnsupportedError(f"{name} is not supported")
-        _refuse_options(name, {key: value for key, value in options.items() if key not in ("casting", "order", "subok")})
+        _refuse_options(
+            name, {key: value for key, value in options.items() if key not in ("casting", "order", "subok")}
+        )
         # SciPy's special functions promote as any real function does.
         result = _result_dtype(getattr(np, name, np.exp), *inputs, dtype=dtype)
         common = _result_dtype(np.add, inputs[0], inputs[-1]) if result == "bool" else result

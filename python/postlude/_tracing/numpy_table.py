@@ -119,7 +119,10 @@ def _reshape(x: View, shape: Any, order: str = "C") -> View:
 
 def _move_axes(x: View, source: Any, destination: Any) -> View:
     rank = len(x.shape)
-    moved = {resolve_dim(to, rank): resolve_dim(at, rank) for at, to in zip(_integers(source), _integers(destination), strict=True)}
+    moved = {
+        resolve_dim(to, rank): resolve_dim(at, rank)
+        for at, to in zip(_integers(source), _integers(destination), strict=True)
+    }
     rest = (dim for dim in range(rank) if dim not in moved.values())
     return x.permute([moved[dim] if dim in moved else next(rest) for dim in range(rank)])
 
@@ -225,7 +228,9 @@ def _filled_like(fill: float) -> Callable[..., Value]:
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": lambda tracer, condition, x, y: where(tracer.value_of(condition), *tracer.common(x, y)),
     "clip": _clip,
-    **dict.fromkeys(("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))),
+    **dict.fromkeys(
+        ("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))
+    ),
     "fix": lambda tracer, x: op("trunc", tracer.value_of(x)),
     "nan_to_num": _nan_to_num,
     "concatenate": _concatenate,

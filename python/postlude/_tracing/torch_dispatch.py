@@ -17,7 +17,9 @@ from postlude._tracing.tracer import Tracer, captured_array, needs_data
 from postlude._tracing.views import View
 
 # The calls whose casts are the user's own, and so round. Any other call's are PyTorch's, and only relabel.
-_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__", "as_tensor"})
+_CASTS = frozenset(
+    {"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__", "as_tensor"}
+)
 _DATA_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage"})
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
 _WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
@@ -31,7 +33,7 @@ class TracedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, view: View, device: torch.device) -> "TracedTensor":  # noqa: PLW0211
+    def __new__(cls, view: View, device: torch.device) -> "TracedTensor":
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, view.shape, strides=view.strides, dtype=getattr(torch, view.dtype), device=device
         )
@@ -78,7 +80,9 @@ class _Calls(TorchFunctionMode):
         needed = NeedsConstants(slot for number in numbers for slot in number.slots)
         if name.endswith("item__") or not any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
             raise needed
-        args, kwargs = _mapped((args, kwargs), (int, float), lambda x: self._tracer.wrap(x.value) if is_number(x) else x)
+        args, kwargs = _mapped(
+            (args, kwargs), (int, float), lambda x: self._tracer.wrap(x.value) if is_number(x) else x
+        )
         try:
             return function(*args, **kwargs)
         except Exception:
@@ -112,7 +116,11 @@ class _Operations(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
-        if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or operation not in decomposition_table:
+        if (
+            torch.Tag.nondeterministic_seeded in operation.tags
+            or name in _SCANS
+            or operation not in decomposition_table
+        ):
             raise UnsupportedError(unsupported)
         with self:
             result = decomposition_table[operation](*args, **kwargs)

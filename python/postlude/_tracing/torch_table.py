@@ -96,7 +96,9 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
     return handle
 
 
-def _vector_norm(x: Value, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+def _vector_norm(
+    x: Value, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
     return composites.norm(_as(x, dtype), 2 if ord is None else ord, _dims(x, dim), keepdim)
 
 
@@ -127,7 +129,9 @@ def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ign
     classes = min(len(x.shape) - 1, 1)
     others = x.shape[:classes] + x.shape[classes + 1 :]
     if math.prod(target.shape) != math.prod(others) or (classes and target.shape != others):
-        raise ArgumentError(f"logits of shape {tuple(x.shape)} need labels of shape {tuple(others)}, not {tuple(target.shape)}")
+        raise ArgumentError(
+            f"logits of shape {tuple(x.shape)} need labels of shape {tuple(others)}, not {tuple(target.shape)}"
+        )
     target = _core.reshape(target, others)
     picked = _core.gather(x, classes, _core.reshape(target, [*others[:classes], 1, *others[classes:]]))
     counted = target.ne(ignore_index)

@@ -52,7 +52,9 @@ def _put(whole: Value, dim: int, positions: range, part: Value) -> Value:
         rows = _core.reshape(take(_core.cat([whole, overhang], dim), dim, window), shaped(len(positions), step))
         rows = _put(rows, dim + 1, range(offset, offset + 1), _core.reshape(part, shaped(len(positions), 1)))
         part = take(_core.reshape(rows, shaped(len(window))), dim, range(min(window.stop, shape[dim]) - window.start))
-    return _core.cat([take(whole, dim, range(window.start)), part, take(whole, dim, range(window.stop, shape[dim]))], dim)
+    return _core.cat(
+        [take(whole, dim, range(window.start)), part, take(whole, dim, range(window.stop, shape[dim]))], dim
+    )
 
 
 def _reshaped_strides(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> list[int] | None:

@@ -11,7 +11,8 @@ std::string literal(Scalar value, DType type) {
   std::string digits = spell(value, type);
   if (is_floating(type) && std::isnan(value.real())) digits = "not_a_number()";
   if (is_floating(type) && std::isinf(value.real())) digits = value.real() < 0 ? "-infinity()" : "infinity()";
-  if (bytes_of(type) == 8 && is_integer(type) && value.integer() != static_cast<std::int32_t>(value.bits)) digits = text_of(value.bits, "ULL");
+  if (bytes_of(type) == 8 && is_integer(type) && value.integer() != static_cast<std::int32_t>(value.bits))
+    digits = text_of(value.bits, "ULL");
   return fill_in("V<$>($)", type_name(type), digits);
 }
 
@@ -23,8 +24,9 @@ std::string operation_templates() {
   std::string text;
   for (const Operation& operation : operations()) {
     if (operation.code.empty()) continue;
-    text += fill_in("template <class T> FN $ $($) { return $; }\n", operation.typing == Typing::Comparison ? "V<bool>" : "T", operation.name,
-                 std::string_view("T x, T y, T z").substr(0, 5 * operation.arity - 2), operation.code);
+    text += fill_in("template <class T> FN $ $($) { return $; }\n",
+                    operation.typing == Typing::Comparison ? "V<bool>" : "T", operation.name,
+                    std::string_view("T x, T y, T z").substr(0, 5 * operation.arity - 2), operation.code);
   }
   return text;
 }
@@ -66,10 +68,13 @@ const Printer::Fields& Printer::fields(BufferId buffer, const Affine& index) {
     found.origin = index.constant == 0 ? "i64(0)" : parameters_.add_integer(name, index.constant);
   } else {
     const std::string_view pattern = buffers_[buffer].by_value ? "$" : "Stored<$>*";
-    found.origin = parameters_.add_word(name, fill_in(pattern, stored_type(buffer)), buffer, index.constant * bytes_of(buffers_[buffer].dtype));
+    found.origin = parameters_.add_word(name, fill_in(pattern, stored_type(buffer)), buffer,
+                                        index.constant * bytes_of(buffers_[buffer].dtype));
   }
   for (const auto& [axis, stride] : index.terms) {
-    found.strides[axis] = stride == 1 ? "1" : parameters_.add_integer(axis == plan::kDepth ? name + "_k" : text_of(name, "_", axis), stride);
+    found.strides[axis] =
+        stride == 1 ? "1"
+                    : parameters_.add_integer(axis == plan::kDepth ? name + "_k" : text_of(name, "_", axis), stride);
   }
   return found;
 }
@@ -83,7 +88,9 @@ std::string Printer::sum(BufferId buffer, const Affine& index, const Axes& excep
   return text;
 }
 
-std::string Printer::address(BufferId buffer, const Affine& index, const Axes& except) { return sum(buffer, index, except); }
+std::string Printer::address(BufferId buffer, const Affine& index, const Axes& except) {
+  return sum(buffer, index, except);
+}
 
 std::string Printer::stride(BufferId buffer, const Affine& index, Axis axis) {
   return index[axis] == 0 ? "0" : fields(buffer, index).strides.at(axis);
@@ -124,10 +131,13 @@ void Printer::decompose(Code& code, std::string_view type, std::string flat, con
   if (!axes.empty()) code.line("const $ $ = $;", type, coordinate(axes[0]), flat);
 }
 
-void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage, const std::function<std::string(ValueId)>& access,
+void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage,
+                 const std::function<std::string(ValueId)>& access,
                  const std::function<void(ValueId, const std::function<void()>&)>& print_reduction) {
   const Program& program = stage.program;
-  const auto is_term = [&](ValueId id) { return !program.variance(id).empty() && *program.variance(id).rbegin() >= stage.rank; };
+  const auto is_term = [&](ValueId id) {
+    return !program.variance(id).empty() && *program.variance(id).rbegin() >= stage.rank;
+  };
   for (ValueId id = 0; id < program.value_count(); ++id) {
     if (is_term(id)) continue;
     if (program[id].opcode != Opcode::Reduce) {
@@ -142,7 +152,8 @@ void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage,
       for (const ValueId term : needed) {
         if (is_term(term)) printer.define(code, term, access);
       }
-      code.line("$ = $;", Printer::name(id), printer.combine(id, Printer::name(id), Printer::name(program[id].operands[0])));
+      code.line("$ = $;", Printer::name(id),
+                printer.combine(id, Printer::name(id), Printer::name(program[id].operands[0])));
     });
   }
 }

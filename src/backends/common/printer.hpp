@@ -70,7 +70,8 @@ class Printer {
 
 /// Prints what a loop stage computes at one point. `print_reduction` declares a reduction's value, given a function
 /// that prints the body of its loop.
-void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage, const std::function<std::string(ir::ValueId)>& access,
+void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage,
+                 const std::function<std::string(ir::ValueId)>& access,
                  const std::function<void(ir::ValueId, const std::function<void()>&)>& print_reduction);
 
 }  // namespace postlude::backends

@@ -34,7 +34,8 @@ void choose_columns(Blocking& blocking, const ProductStage& stage, int64_t wante
 Blocking choose_blocking(const ProductStage& stage, const Processor& processor, bool may_use_dots) {
   const DType real = stage.operand_dtype == DType::Float64 ? DType::Float64 : DType::Float32;
   const int64_t m = stage.extent(kRow);
-  Blocking blocking{real, processor.vector_bytes / ir::bytes_of(real), 6, processor.vector_registers / 8, may_use_dots && m <= kMostDotRows};
+  Blocking blocking{real, processor.vector_bytes / ir::bytes_of(real), 6, processor.vector_registers / 8,
+                    may_use_dots && m <= kMostDotRows};
   const int64_t tile_columns = int64_t{blocking.lanes} * blocking.tile_vectors;
   const int64_t block_elements = processor.l2_bytes / 2 / ir::bytes_of(real);
   // int8 products are summed as floats, which is exact for 1,024 of them.
@@ -42,18 +43,22 @@ Blocking choose_blocking(const ProductStage& stage, const Processor& processor, 
   blocking.block_depth = even_piece(stage.depth, std::min(deepest, block_elements / (2 * tile_columns)), 1);
   choose_columns(blocking, stage, std::min(kUsualColumns, block_elements / blocking.block_depth));
   if (blocking.pitch * blocking.block_depth > block_elements * 5 / 4) {
-    blocking.block_depth = even_piece(stage.depth, std::clamp<int64_t>(block_elements / blocking.pitch, 256, deepest), 1);
+    blocking.block_depth =
+        even_piece(stage.depth, std::clamp<int64_t>(block_elements / blocking.pitch, 256, deepest), 1);
   }
   const bool fits = blocking.pitch * blocking.block_depth <= block_elements * 5 / 4;
-  blocking.block_columns = fits ? blocking.pitch : even_piece(blocking.pitch, block_elements / blocking.block_depth, tile_columns);
+  blocking.block_columns =
+      fits ? blocking.pitch : even_piece(blocking.pitch, block_elements / blocking.block_depth, tile_columns);
   blocking.whole_panel = blocking.dots || reduced_axes(stage.program).contains(kRow);
 
   // Tasks of one column share their packed block if it is the only one. Otherwise each packs anew, and needs many
   // rows to pay for that.
   blocking.rows = even_piece(m, int64_t{8} * blocking.tile_rows, blocking.tile_rows);
   if (!fits || blocking.block_depth < stage.depth) {
-    const int64_t others = stage.batch_count() * ceil_div(stage.extent(kGroup), blocking.groups) * ceil_div(stage.extent(kColumn), blocking.width);
-    int64_t panels = ceil_div(m, std::clamp<int64_t>(kPanelBytes / ir::bytes_of(real) / blocking.pitch, blocking.tile_rows, 1024));
+    const int64_t others = stage.batch_count() * ceil_div(stage.extent(kGroup), blocking.groups) *
+                           ceil_div(stage.extent(kColumn), blocking.width);
+    int64_t panels =
+        ceil_div(m, std::clamp<int64_t>(kPanelBytes / ir::bytes_of(real) / blocking.pitch, blocking.tile_rows, 1024));
     while (panels * others < int64_t{4} * processor.threads && panels * others % processor.threads != 0) ++panels;
     blocking.rows = round_up(ceil_div(m, panels), blocking.tile_rows);
   }

@@ -14,7 +14,8 @@ Code begin_source(DType real, int lanes) {
 
 std::string finish_source(Code source, const plan::ParameterBlock& parameters, const Code& body) {
   source.include("backends/cpu/kernel/math.hpp");
-  source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel", operation_templates(), parameters.declaration(), body.text());
+  source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel", operation_templates(), parameters.declaration(),
+              body.text());
   return source.text();
 }
 

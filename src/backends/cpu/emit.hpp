@@ -34,7 +34,9 @@ void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::opti
 /// Prints the function `epilogue`, which runs a product stage's program on a strip of sums.
 void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch);
 
-plan::Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor, const plan::Switches& switches);
-plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor);
+plan::Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor,
+                          const plan::Switches& switches);
+plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage,
+                       const Processor& processor);
 
 }  // namespace postlude::backends::cpu

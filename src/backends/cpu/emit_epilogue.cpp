@@ -40,12 +40,13 @@ class EpilogueEmitter {
   }
 
   void for_each_element(ValueId id, const std::string& statement) {
-    code_.line("for (i64 i = 0; i < $ * $ * $; ++i) $", varies(id, kRow) ? "rows" : "1", varies(id, kGroup) ? "tile.groups" : "1",
-               varies(id, kColumn) ? "vectors" : "1", statement);
+    code_.line("for (i64 i = 0; i < $ * $ * $; ++i) $", varies(id, kRow) ? "rows" : "1",
+               varies(id, kGroup) ? "tile.groups" : "1", varies(id, kColumn) ? "vectors" : "1", statement);
   }
 
   void allocate(ValueId id) {
-    const int64_t vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) * (varies(id, kGroup) ? blocking_.groups : 1) *
+    const int64_t vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) *
+                            (varies(id, kGroup) ? blocking_.groups : 1) *
                             (varies(id, kColumn) ? blocking_.width / blocking_.lanes : 1);
     const DType lane = program_[id].type == DType::Bool ? blocking_.real : program_[id].type;
     const int64_t offset = scratch_.take(vectors * blocking_.lanes * bytes_of(lane));
@@ -55,7 +56,8 @@ class EpilogueEmitter {
 
   void read_inputs(const plan::Sweep& sweep, bool along_columns) {
     for (const ValueId id : sweep.inputs) {
-      if (varies(id, kColumn) == along_columns) code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
+      if (varies(id, kColumn) == along_columns)
+        code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
     }
   }
 
@@ -63,7 +65,8 @@ class EpilogueEmitter {
     const std::optional<Axis> lane_axis = sweep.domain.contains(kColumn) ? std::optional(kColumn) : std::nullopt;
     const auto access = [&](ValueId id) {
       if (program_[id].opcode != Opcode::Accumulator) return access_lanes(printer_, id, lane_axis);
-      return fill_in("load<Sum>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width + c)", program_[id].index.constant);
+      return fill_in("load<Sum>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width + c)",
+                     program_[id].index.constant);
     };
     for (const ValueId id : sweep.values) printer_.define(code_, id, access);
     for (const ValueId id : sweep.kept) code_.line("$ = $;", element(id), Printer::name(id));
@@ -71,7 +74,9 @@ class EpilogueEmitter {
       const std::string term = Printer::name(program_[id].operands[0]);
       const bool in_lanes = program_[id].over.contains(kColumn);
       const std::string total = in_lanes ? text_of("run", id) : element(id);
-      code_.line("$ = $;", total, printer_.combine(id, total, in_lanes ? fill_in("masked($, count, $)", term, printer_.identity(id)) : term));
+      code_.line(
+          "$ = $;", total,
+          printer_.combine(id, total, in_lanes ? fill_in("masked($, count, $)", term, printer_.identity(id)) : term));
     }
     for (const Store& store : sweep.stores) store_lanes(code_, printer_, store, lane_axis);
   }
@@ -79,12 +84,14 @@ class EpilogueEmitter {
   void emit_columns(const plan::Sweep& sweep, const std::vector<ValueId>& in_lanes) {
     code_.open("for (i64 first = 0; first < tile.columns; first += $)", kRunColumns);
     for (const ValueId id : in_lanes) code_.line("$ run$ = $;", printer_.type(id), id, printer_.identity(id));
-    code_.open("for_each_vector(first, least(first + $, tile.columns), [&](i64 c, int count) ALWAYS_INLINE", kRunColumns);
+    code_.open("for_each_vector(first, least(first + $, tile.columns), [&](i64 c, int count) ALWAYS_INLINE",
+               kRunColumns);
     code_.line("const i64 column = tile.column + c;");
     read_inputs(sweep, true);
     emit_point(sweep);
     code_.close(");");
-    for (const ValueId id : in_lanes) code_.line("$ = $;", element(id), printer_.combine(id, element(id), text_of("run", id)));
+    for (const ValueId id : in_lanes)
+      code_.line("$ = $;", element(id), printer_.combine(id, element(id), text_of("run", id)));
     code_.close();
   }
 
@@ -108,7 +115,8 @@ class EpilogueEmitter {
     code_.close();
     code_.close();
     for (const ValueId id : in_lanes) {
-      for_each_element(id, fill_in("resident$[i] = across_lanes(resident$[i], [](auto x, auto y) { return $; });", id, id, printer_.combine(id, "x", "y")));
+      for_each_element(id, fill_in("resident$[i] = across_lanes(resident$[i], [](auto x, auto y) { return $; });", id,
+                                   id, printer_.combine(id, "x", "y")));
     }
   }
 

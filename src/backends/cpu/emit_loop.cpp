@@ -13,7 +13,8 @@ constexpr int64_t kTaskElements = 1 << 14;
 }  // namespace
 
 // Lanes run along the innermost axis. An item is one vector of points, and a task is a run of items.
-plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor) {
+plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage,
+                       const Processor& processor) {
   const Program& program = stage.program;
   const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
   const std::optional<Axis> lane_axis = stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
@@ -28,9 +29,11 @@ plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopS
   Code body;
   body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char*, void*)");
   body.line("const Parameters p = *parameters;");
-  body.line("const i64 line = $, vectors = rounded_up(line, kLanes) / kLanes;", lane_axis ? printer.extent(*lane_axis) : "1");
+  body.line("const i64 line = $, vectors = rounded_up(line, kLanes) / kLanes;",
+            lane_axis ? printer.extent(*lane_axis) : "1");
   const std::string each = launch.parameters.add_integer("items_per_task", items_per_task);
-  body.open("for (i64 item = task * $, end = least(item + $, $); item < end;)", each, each, launch.parameters.add_integer("items", items));
+  body.open("for (i64 item = task * $, end = least(item + $, $); item < end;)", each, each,
+            launch.parameters.add_integer("items", items));
   std::vector<Axis> outer(std::max(stage.rank - 1, 0));
   std::iota(outer.begin(), outer.end(), 0);
   printer.decompose(body, "i64", "item / vectors", outer);

@@ -23,17 +23,19 @@ Code begin_product_source(const ProductStage& stage, const Blocking& blocking) {
   return source;
 }
 
-std::string mainloop_source(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking, const plan::Switches& switches,
-                            std::vector<plan::Transfer>& transfers) {
+std::string mainloop_source(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking,
+                            const plan::Switches& switches, std::vector<plan::Transfer>& transfers) {
   const auto packing = [&](const Operand& operand, const std::vector<plan::Movement::Side>& box, bool is_a) {
-    const plan::Window window = match_window(plan::operand_movement(operand, box, blocking.real), stage, lowering.buffers);
+    const plan::Window window =
+        match_window(plan::operand_movement(operand, box, blocking.real), stage, lowering.buffers);
     std::string name = blocking.dots ? "in_place" : choose_packing(window, is_a, switches);
     transfers.push_back({window, "pack." + name});
     return name;
   };
   const std::string a = packing(stage.a, {{kRow, blocking.tile_rows}, {kDepth, blocking.block_depth}}, true);
   std::string b;
-  for (const Operand& part : stage.b) b = packing(part, {{kDepth, blocking.block_depth}, {kColumn, blocking.lanes}}, false);
+  for (const Operand& part : stage.b)
+    b = packing(part, {{kDepth, blocking.block_depth}, {kColumn, blocking.lanes}}, false);
 
   Code source = begin_product_source(stage, blocking);
   source.line("using Operand = $;", type_name(stage.operand_dtype));
@@ -48,41 +50,47 @@ std::string mainloop_source(const Lowering& lowering, const ProductStage& stage,
 
 // Tasks go down the rows first, so that a thread's next one can use the block of B that it has packed.
 void emit_run(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, Scratch& scratch) {
-  const auto number = [&](const std::string& name, int64_t value) { return printer.parameters().add_integer(name, value); };
+  const auto number = [&](const std::string& name, int64_t value) {
+    return printer.parameters().add_integer(name, value);
+  };
   code.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
   code.line("const Parameters& p = *parameters;");
   code.line("Tile tile;");
   std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
   for (int batch = 0; batch < stage.batch_rank(); ++batch) counters.push_back(kFirstBatch + batch);
-  for (const Axis axis : counters) code.line("$ = task % $, task /= $;", printer.coordinate(axis), printer.extent(axis), printer.extent(axis));
-  for (const auto& [axis, size] : {std::pair{kRow, blocking.rows}, {kGroup, blocking.groups}, {kColumn, blocking.width}}) {
+  for (const Axis axis : counters)
+    code.line("$ = task % $, task /= $;", printer.coordinate(axis), printer.extent(axis), printer.extent(axis));
+  for (const auto& [axis, size] :
+       {std::pair{kRow, blocking.rows}, {kGroup, blocking.groups}, {kColumn, blocking.width}}) {
     const std::string& name = printer.coordinate(axis);
     const std::string step = number(name + "s_per_tile", size);
     code.line("const i64 $ = tile.$ = tile.$_slot * $;", name, name, name, step);
     code.line("tile.$s = least($, $ - $);", name, step, printer.extent(axis), name);
   }
   code.line("tile.a = $;", printer.address(stage.a.buffer, stage.a.address));
-  for (int part = 0; part < stage.parts(); ++part) code.line("tile.b[$] = $;", part, printer.address(stage.b[part].buffer, stage.b[part].address));
+  for (int part = 0; part < stage.parts(); ++part)
+    code.line("tile.b[$] = $;", part, printer.address(stage.b[part].buffer, stage.b[part].address));
   const int64_t element = bytes_of(blocking.real);
   const bool one_block = blocking.pitch <= blocking.block_columns && stage.depth <= blocking.block_depth;
-  for (const auto& [field, value] : std::initializer_list<std::pair<std::string, int64_t>>{
-           {"a_row_stride", stage.a.address[kRow]},
-           {"a_depth_stride", stage.a.depth_stride},
-           {"b_group_stride", stage.b[0].address[kGroup]},
-           {"b_column_stride", stage.b[0].address[kColumn]},
-           {"b_depth_stride", stage.b[0].depth_stride},
-           {"parts", stage.parts()},
-           {"depth", stage.depth},
-           {"pitch", blocking.pitch},
-           {"block_columns", blocking.block_columns},
-           {"block_depth", blocking.block_depth},
-           {"whole_panel", blocking.whole_panel ? 1 : 0}}) {
+  for (const auto& [field, value] :
+       std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage.a.address[kRow]},
+                                                              {"a_depth_stride", stage.a.depth_stride},
+                                                              {"b_group_stride", stage.b[0].address[kGroup]},
+                                                              {"b_column_stride", stage.b[0].address[kColumn]},
+                                                              {"b_depth_stride", stage.b[0].depth_stride},
+                                                              {"parts", stage.parts()},
+                                                              {"depth", stage.depth},
+                                                              {"pitch", blocking.pitch},
+                                                              {"block_columns", blocking.block_columns},
+                                                              {"block_depth", blocking.block_depth},
+                                                              {"whole_panel", blocking.whole_panel ? 1 : 0}}) {
     code.line("tile.$ = $;", field, number(field, value));
   }
   code.line("tile.width = rounded_up(tile.columns, kLanes);");
   code.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
   const auto carve = [&](const std::string& field, std::string_view type, int64_t elements) {
-    code.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type, number(field, scratch.take(elements * element)));
+    code.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type,
+              number(field, scratch.take(elements * element)));
   };
   carve("packed_b", "Real", blocking.dots ? 0 : blocking.block_columns * blocking.block_depth);
   carve("packed_a", "Real", blocking.tile_rows * round_up(blocking.block_depth, blocking.lanes));
@@ -94,9 +102,11 @@ void emit_run(Code& code, Printer& printer, const ProductStage& stage, const Blo
 
 }  // namespace
 
-plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const plan::Switches& switches) {
+plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor,
+                          const plan::Switches& switches) {
   const bool dense_depth = stage.a.depth_stride == 1 && stage.b[0].depth_stride == 1;
-  const Blocking blocking = choose_blocking(stage, processor, dense_depth && !contains(switches.disabled_intrinsics, "pack.in_place"));
+  const Blocking blocking =
+      choose_blocking(stage, processor, dense_depth && !contains(switches.disabled_intrinsics, "pack.in_place"));
   const SlotCounts tiles{ceil_div(stage.extent(kRow), blocking.rows), ceil_div(stage.extent(kGroup), blocking.groups),
                          ceil_div(stage.extent(kColumn), blocking.width)};
   assign_slots(lowering, stage, tiles);
@@ -120,8 +130,9 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
   launch.blocks = tiles.rows * tiles.groups * tiles.columns * stage.batch_count();
   launch.local_bytes = scratch.used();
   launch.description = blocking.dots ? fill_in("dot products, $ columns a task", blocking.pitch)
-                                     : fill_in("$x$ tasks, $x$ blocks of b, $x$ register tiles", blocking.rows, blocking.pitch, blocking.block_depth,
-                                            blocking.block_columns, blocking.tile_rows, blocking.tile_vectors * blocking.lanes);
+                                     : fill_in("$x$ tasks, $x$ blocks of b, $x$ register tiles", blocking.rows,
+                                               blocking.pitch, blocking.block_depth, blocking.block_columns,
+                                               blocking.tile_rows, blocking.tile_vectors * blocking.lanes);
   return launch;
 }
 

@@ -9,12 +9,15 @@ namespace {
 
 class CpuTarget final : public plan::Target {
  public:
-  CpuTarget(const Processor& processor, plan::Switches switches) : processor_(processor), switches_(std::move(switches)) {}
+  CpuTarget(const Processor& processor, plan::Switches switches)
+      : processor_(processor), switches_(std::move(switches)) {}
 
   std::string name() const override { return "cpu"; }
 
   // A task can hold a panel of whole rows, however long they are.
-  lowering::TileLimits limits(DType /*operand_dtype*/) const override { return {1, std::numeric_limits<int64_t>::max(), kUsualColumns}; }
+  lowering::TileLimits limits(DType /*operand_dtype*/) const override {
+    return {1, std::numeric_limits<int64_t>::max(), kUsualColumns};
+  }
 
   plan::Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     return emit_product(lowering, stage, processor_, switches_);

@@ -15,17 +15,25 @@ constexpr int kMostEarlyRegisters = 24;  // they are held through the mainloop
 bool is_even(const Program& program, ValueId id) {
   const Instruction& instruction = program[id];
   const auto even = [&](ValueId operand) { return is_even(program, operand); };
-  if (instruction.opcode == Opcode::Size || instruction.opcode == Opcode::Constant) return instruction.value.bits % 2 == 0;
+  if (instruction.opcode == Opcode::Size || instruction.opcode == Opcode::Constant)
+    return instruction.value.bits % 2 == 0;
   if (instruction.opcode != Opcode::Apply) return false;
   // An offset is a sum of indices times strides.
-  if (instruction.op == Op::Mul) return program[instruction.operands[1]].opcode == Opcode::Size && even(instruction.operands[1]);
+  if (instruction.op == Op::Mul)
+    return program[instruction.operands[1]].opcode == Opcode::Size && even(instruction.operands[1]);
   return instruction.op == Op::Add && even(instruction.operands[1]) && even(instruction.operands[0]);
 }
 
 class Planner {
  public:
-  Planner(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling, int slot_budget, const Settings& settings)
-      : lowering_(lowering), stage_(stage), program_(stage.program), tiling_(tiling), slot_budget_(slot_budget), settings_(settings) {}
+  Planner(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling, int slot_budget,
+          const Settings& settings)
+      : lowering_(lowering),
+        stage_(stage),
+        program_(stage.program),
+        tiling_(tiling),
+        slot_budget_(slot_budget),
+        settings_(settings) {}
 
   Accesses run(const std::vector<plan::Sweep>& sweeps) {
     // The slots can be filled ahead of time only for the first sweep that uses them.
@@ -53,7 +61,9 @@ class Planner {
   Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kPatchRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
     const int box_columns = std::min(tiling_.strip(), kLineBytes / bytes_of(dtype));
-    return {plan::match_window({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores}, stage_, lowering_.buffers), Intrinsic::Elements};
+    return {plan::match_window({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores}, stage_,
+                               lowering_.buffers),
+            Intrinsic::Elements};
   }
 
   bool reserve_early(int registers) {
@@ -66,8 +76,10 @@ class Planner {
 
   void fetch_early(ValueId id) {
     const Axes& variance = program_.variance(id);
-    const int count = (variance.contains(kRow) ? 2 * tiling_.slabs : 1) * (variance.contains(kGroup) ? tiling_.groups : 1);
-    if (program_[id].operands.empty() && !accesses_.early_loads.contains(id) && reserve_early(count * ((bytes_loaded(id) + 3) / 4))) {
+    const int count =
+        (variance.contains(kRow) ? 2 * tiling_.slabs : 1) * (variance.contains(kGroup) ? tiling_.groups : 1);
+    if (program_[id].operands.empty() && !accesses_.early_loads.contains(id) &&
+        reserve_early(count * ((bytes_loaded(id) + 3) / 4))) {
       accesses_.early_loads.insert(id);
     }
   }
@@ -75,7 +87,8 @@ class Planner {
   bool fetch_as_vector(ValueId id) {
     if (accesses_.row_vectors.contains(id)) return true;
     const int registers = (tiling_.groups * tiling_.width + 63) / 64 * ((bytes_loaded(id) + 1) / 2);
-    if (program_.variance(id).contains(kRow) || !program_[id].operands.empty() || !reserve_early(registers)) return false;
+    if (program_.variance(id).contains(kRow) || !program_[id].operands.empty() || !reserve_early(registers))
+      return false;
     Stream vector = stream(program_[id].buffer, program_[id].index, false, 1);
     vector.intrinsic = choose_intrinsic(vector.window, {Intrinsic::Pairs}, settings_);
     accesses_.row_vectors.emplace(id, vector);
@@ -97,8 +110,11 @@ class Planner {
 
   Stream load_stream(ValueId id, bool may_stage) {
     const Instruction& load = program_[id];
-    const auto keeps_pairs = [&](ValueId offset) { return !program_.variance(offset).contains(kColumn) && is_even(program_, offset); };
-    return placed(stream(load.buffer, load.index, false), may_stage && load.operands.empty() ? std::vector{Intrinsic::TmaLoad} : std::vector<Intrinsic>{},
+    const auto keeps_pairs = [&](ValueId offset) {
+      return !program_.variance(offset).contains(kColumn) && is_even(program_, offset);
+    };
+    return placed(stream(load.buffer, load.index, false),
+                  may_stage && load.operands.empty() ? std::vector{Intrinsic::TmaLoad} : std::vector<Intrinsic>{},
                   std::ranges::all_of(load.operands, keeps_pairs));
   }
 
@@ -123,8 +139,8 @@ class Planner {
 
 }  // namespace
 
-Accesses plan_accesses(const Lowering& lowering, const ProductStage& stage, const std::vector<plan::Sweep>& sweeps, const Tiling& tiling,
-                       int slot_budget, const Settings& settings) {
+Accesses plan_accesses(const Lowering& lowering, const ProductStage& stage, const std::vector<plan::Sweep>& sweeps,
+                       const Tiling& tiling, int slot_budget, const Settings& settings) {
   return Planner(lowering, stage, tiling, slot_budget, settings).run(sweeps);
 }
 

@@ -13,7 +13,9 @@ struct Stream {
   int offset = 0;  // within a staging slot
 
   bool is_staged() const { return intrinsic != Intrinsic::Pairs && intrinsic != Intrinsic::Elements; }
-  int patch_bytes(const Tiling& tiling) const { return kPatchRows * tiling.strip() * static_cast<int>(window.element_bytes()); }
+  int patch_bytes(const Tiling& tiling) const {
+    return kPatchRows * tiling.strip() * static_cast<int>(window.element_bytes());
+  }
 };
 
 /// The streams of one sweep over rows and columns. Other sweeps have none, and go element by element.
@@ -35,7 +37,8 @@ inline bool is_patch_sweep(const plan::Sweep& sweep) {
 }
 
 /// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
-Accesses plan_accesses(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const std::vector<plan::Sweep>& sweeps,
-                       const Tiling& tiling, int slot_budget, const Settings& settings);
+Accesses plan_accesses(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                       const std::vector<plan::Sweep>& sweeps, const Tiling& tiling, int slot_budget,
+                       const Settings& settings);
 
 }  // namespace postlude::backends::cuda

@@ -4,10 +4,12 @@ namespace postlude::backends::cuda {
 
 using namespace ir;
 
-void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const plan::ParameterBlock& parameters, const Code& body) {
+void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings,
+                   const plan::ParameterBlock& parameters, const Code& body) {
   const bool fast = !settings.precise && bytes_of(lowering.product.operand_dtype) <= 2;
   source.include(fast ? "backends/cuda/kernel/fast_math.cuh" : "backends/cuda/kernel/math.cuh");
-  source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel\n", operation_templates(), parameters.declaration(), body.text());
+  source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel\n", operation_templates(),
+              parameters.declaration(), body.text());
 }
 
 std::string address_of(Printer& printer, ValueId load, const Axes& except) {

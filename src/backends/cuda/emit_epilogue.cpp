@@ -14,7 +14,12 @@ using namespace lowering;
 class EpilogueEmitter {
  public:
   EpilogueEmitter(Code& code, Printer& printer, const Schedule& schedule)
-      : code_(code), printer_(printer), program_(printer.program()), schedule_(schedule), tiling_(schedule.tiling), accesses_(schedule.accesses) {}
+      : code_(code),
+        printer_(printer),
+        program_(printer.program()),
+        schedule_(schedule),
+        tiling_(schedule.tiling),
+        accesses_(schedule.accesses) {}
 
   void emit() {
     code_.open("struct Epilogue");
@@ -35,7 +40,9 @@ class EpilogueEmitter {
   std::string limit(Axis axis) { return fill_in("int($)", printer_.extent(axis)); }
 
   // M is left to run time, so rows are always checked.
-  bool is_ragged(Axis axis) const { return axis == kRow || program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width) != 0; }
+  bool is_ragged(Axis axis) const {
+    return axis == kRow || program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width) != 0;
+  }
 
   static std::string subscripts(const Axes& axes) {
     return join(axes, "", [](Axis axis) { return fill_in("[$]", kIndices[axis]); });
@@ -47,11 +54,16 @@ class EpilogueEmitter {
 
   void open_loops(const Axes& axes) {
     code_.open("");
-    for (const Axis axis : axes) code_.open("UNROLL for (int $ = 0; $ < $; ++$)", kIndices[axis], kIndices[axis], kCounts.at(axis), kIndices[axis]);
+    for (const Axis axis : axes)
+      code_.open("UNROLL for (int $ = 0; $ < $; ++$)", kIndices[axis], kIndices[axis], kCounts.at(axis),
+                 kIndices[axis]);
   }
 
   void for_each_element(ValueId id, const std::string& statement) {
-    const auto loop = [](Axis axis) { return fill_in("UNROLL for (int $ = 0; $ < $; ++$) ", kIndices[axis], kIndices[axis], kCounts.at(axis), kIndices[axis]); };
+    const auto loop = [](Axis axis) {
+      return fill_in("UNROLL for (int $ = 0; $ < $; ++$) ", kIndices[axis], kIndices[axis], kCounts.at(axis),
+                     kIndices[axis]);
+    };
     code_.line("$$", join(axes_of(id), "", loop), statement);
   }
 
@@ -81,7 +93,9 @@ class EpilogueEmitter {
   }
 
   void declare_patch_corner() {
-    code_.line("const int row = tile.row + patch.slab * kSlabStride, group = tile.group + g, column = tile.column + patch.first_column;");
+    code_.line(
+        "const int row = tile.row + patch.slab * kSlabStride, group = tile.group + g, column = tile.column + "
+        "patch.first_column;");
   }
 
   void open_fragment_loop(int step = 1) {
@@ -91,8 +105,10 @@ class EpilogueEmitter {
   }
 
   void emit_fetch_vectors() {
-    for (const auto& entry : accesses_.row_vectors) code_.line("RowVector<$> vector$;", type_of_load(entry.first), entry.first);
-    for (const ValueId id : accesses_.early_loads) code_.line("Stored<$> early$$;", type_of_load(id), id, bounds(axes_of(id)));
+    for (const auto& entry : accesses_.row_vectors)
+      code_.line("RowVector<$> vector$;", type_of_load(entry.first), entry.first);
+    for (const ValueId id : accesses_.early_loads)
+      code_.line("Stored<$> early$$;", type_of_load(id), id, bounds(axes_of(id)));
     code_.open("FN void fetch_vectors(const Parameters& p, const Tile& tile)");
     for (const auto& [id, stream] : accesses_.row_vectors) {
       code_.open("vector$.fetch(tile, [&](int any_group, int first)", id);
@@ -101,7 +117,8 @@ class EpilogueEmitter {
       if (stream.intrinsic == Intrinsic::Pairs) {
         code_.line("return Pair<$>::at(at($));", type_of_load(id), clamped(kColumn, "first", 2));
       } else {
-        code_.line("return Pair<$>::of_stored(*at($), *at($));", type_of_load(id), clamped(kColumn, "first"), clamped(kColumn, "first + 1"));
+        code_.line("return Pair<$>::of_stored(*at($), *at($));", type_of_load(id), clamped(kColumn, "first"),
+                   clamped(kColumn, "first + 1"));
       }
       code_.close(");");
     }
@@ -121,7 +138,8 @@ class EpilogueEmitter {
     const std::string map = printer_.parameters().add_tensor_map(text_of("map", map_count_++), stream.window);
     const int columns = static_cast<int>(stream.window.dimensions[0].box);
     for (int first = 0; first < tiling_.strip(); first += columns) {
-      emit(stream.offset + stream.patch_bytes(tiling_) / tiling_.strip() * first, map, corner_of(printer_, stream.window, first));
+      emit(stream.offset + stream.patch_bytes(tiling_) / tiling_.strip() * first, map,
+           corner_of(printer_, stream.window, first));
     }
   }
 
@@ -142,7 +160,8 @@ class EpilogueEmitter {
     }
     for (const Stream& stream : staged) {
       for_each_box(stream, [&](int offset, const std::string& map, const std::string& corner) {
-        code_.line("to_slot ? tma_load(staging.slot(index) + $, $, $, staging.filled(index)) : tma_prefetch($, $);", offset, map, corner, map, corner);
+        code_.line("to_slot ? tma_load(staging.slot(index) + $, $, $, staging.filled(index)) : tma_prefetch($, $);",
+                   offset, map, corner, map, corner);
       });
     }
     code_.close(";");
@@ -154,23 +173,29 @@ class EpilogueEmitter {
 
   std::string access(ValueId id, const plan::Sweep& sweep, const SweepStreams& streams) {
     if (program_[id].opcode == Opcode::Accumulator) return fill_in("part$[e]", program_[id].index.constant);
-    if (accesses_.early_loads.contains(id)) return fill_in("widen<$>(early$$)", type_of_load(id), id, subscripts(axes_of(id)));
+    if (accesses_.early_loads.contains(id))
+      return fill_in("widen<$>(early$$)", type_of_load(id), id, subscripts(axes_of(id)));
     if (is_patch_sweep(sweep) && accesses_.row_vectors.contains(id)) return fill_in("vector$[e]", id);
     const auto stream = streams.loads.find(id);
-    if (stream == streams.loads.end() || stream->second.intrinsic == Intrinsic::Elements) return access_element(printer_, id);
+    if (stream == streams.loads.end() || stream->second.intrinsic == Intrinsic::Elements)
+      return access_element(printer_, id);
     if (stream->second.is_staged()) return fill_in("staged$[e]", id);
     // Both elements of a pair spell the same load, which the compiler makes once.
-    return fill_in("Pair<$>::at($ + $)[e % 2]", type_of_load(id), address_of(printer_, id, {kColumn}), clamped(kColumn, "tile.column_of(c & ~1)", 2));
+    return fill_in("Pair<$>::at($ + $)[e % 2]", type_of_load(id), address_of(printer_, id, {kColumn}),
+                   clamped(kColumn, "tile.column_of(c & ~1)", 2));
   }
 
   void emit_point(const plan::Sweep& sweep, const SweepStreams& streams) {
-    for (const ValueId id : sweep.inputs) code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
-    for (const ValueId id : sweep.values) printer_.define(code_, id, [&](ValueId value) { return access(value, sweep, streams); });
+    for (const ValueId id : sweep.inputs)
+      code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
+    for (const ValueId id : sweep.values)
+      printer_.define(code_, id, [&](ValueId value) { return access(value, sweep, streams); });
     for (const ValueId id : sweep.kept) code_.line("$ = $;", element(id), Printer::name(id));
     for (const ValueId id : sweep.reductions) {
       const std::vector<std::string> conditions = inside(program_[id].over);
       const std::string term = Printer::name(program_[id].operands[0]);
-      code_.line("$$ = $;", conditions.empty() ? "" : fill_in("if ($) ", join(conditions, " && ")), element(id), printer_.combine(id, element(id), term));
+      code_.line("$$ = $;", conditions.empty() ? "" : fill_in("if ($) ", join(conditions, " && ")), element(id),
+                 printer_.combine(id, element(id), term));
     }
   }
 
@@ -178,13 +203,15 @@ class EpilogueEmitter {
   std::string store_guard(const Axes& domain, const std::string& when) {
     std::vector<std::string> conditions = inside(domain);
     if (!domain.contains(kColumn)) conditions.emplace_back("(lane() & kColumnLanes) == 0");
-    if (!domain.contains(kRow)) conditions.push_back(fill_in("(lane() & kRowLanes) == 0 && tile.row_slot < $", printer_.extent(kRowSlot)));
+    if (!domain.contains(kRow))
+      conditions.push_back(fill_in("(lane() & kRowLanes) == 0 && tile.row_slot < $", printer_.extent(kRowSlot)));
     if (!when.empty()) conditions.push_back(when);
     return join(conditions, " && ");
   }
 
   void emit_store(const Store& store, const Axes& domain, const std::string& value, const std::string& when) {
-    code_.line("if ($) *($) = narrow<$>($);", store_guard(domain, when), printer_.address(store.buffer, store.address), printer_.stored_type(store.buffer), value);
+    code_.line("if ($) *($) = narrow<$>($);", store_guard(domain, when), printer_.address(store.buffer, store.address),
+               printer_.stored_type(store.buffer), value);
   }
 
   std::string staged_patch(const Stream& stream) const {
@@ -195,8 +222,8 @@ class EpilogueEmitter {
     const bool pairs = stream.intrinsic == Intrinsic::Pairs;
     open_fragment_loop(pairs ? 2 : 1);
     if (pairs) {
-      code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""), printer_.stored_type(store.buffer), number, number,
-                 printer_.address(store.buffer, store.address));
+      code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""),
+                 printer_.stored_type(store.buffer), number, number, printer_.address(store.buffer, store.address));
     } else {
       emit_store(store, kTileAxes, fill_in("out$[e]", number), store.when ? fill_in("when$[e]", number) : "");
     }
@@ -205,11 +232,15 @@ class EpilogueEmitter {
 
   void emit_copy_out(const Store& store, const Stream& stream) {
     const auto& dimensions = stream.window.dimensions;
-    const bool down_columns = stream.intrinsic == Intrinsic::StagedElements && dimensions[1].extent > 1 && std::abs(dimensions[1].stride) < std::abs(dimensions[0].stride);
-    const std::string unit = stream.intrinsic == Intrinsic::StagedVectors ? "uint4" : fill_in("Stored<$>", printer_.stored_type(store.buffer));
+    const bool down_columns = stream.intrinsic == Intrinsic::StagedElements && dimensions[1].extent > 1 &&
+                              std::abs(dimensions[1].stride) < std::abs(dimensions[0].stride);
+    const std::string unit = stream.intrinsic == Intrinsic::StagedVectors
+                                 ? "uint4"
+                                 : fill_in("Stored<$>", printer_.stored_type(store.buffer));
     const std::string corner = printer_.address(store.buffer, store.address);
-    code_.line("if (group < $) $.copy_out<$, $>($, $, $, $ - row, $ - column);", limit(kGroup), staged_patch(stream), unit, down_columns ? "true" : "false", corner,
-               printer_.stride(store.buffer, store.address, kRow), printer_.stride(store.buffer, store.address, kColumn), limit(kRow), limit(kColumn));
+    code_.line("if (group < $) $.copy_out<$, $>($, $, $, $ - row, $ - column);", limit(kGroup), staged_patch(stream),
+               unit, down_columns ? "true" : "false", corner, printer_.stride(store.buffer, store.address, kRow),
+               printer_.stride(store.buffer, store.address, kColumn), limit(kRow), limit(kColumn));
   }
 
   void emit_patch_stores(const plan::Sweep& sweep, const SweepStreams& streams, bool loads_staged) {
@@ -219,7 +250,8 @@ class EpilogueEmitter {
         emit_direct_store(sweep.stores[i], streams.stores[i], i);
         continue;
       }
-      if (!std::exchange(stores_staged, true)) code_.line(loads_staged ? "__syncwarp();" : "staging.open<false>(index);");
+      if (!std::exchange(stores_staged, true))
+        code_.line(loads_staged ? "__syncwarp();" : "staging.open<false>(index);");
       code_.line("$.write(out$);", staged_patch(streams.stores[i]), i);
     }
     if (!stores_staged && !loads_staged) return;
@@ -247,7 +279,8 @@ class EpilogueEmitter {
     declare_patch();
     for (const ValueId id : sweep.values) {
       const int64_t part = program_[id].index.constant;
-      if (program_[id].opcode == Opcode::Accumulator) code_.line("const auto part$ = fragment_of(sums, $, patch);", part, part);
+      if (program_[id].opcode == Opcode::Accumulator)
+        code_.line("const auto part$ = fragment_of(sums, $, patch);", part, part);
       if (accesses_.row_vectors.contains(id)) code_.line("vector$.prepare(patch);", id);
     }
     bool loads_staged = false;
@@ -264,7 +297,8 @@ class EpilogueEmitter {
     emit_point(sweep, streams);
     for (int i = 0; i < length(sweep.stores); ++i) {
       code_.line("out$[e] = $;", i, Printer::name(sweep.stores[i].value));
-      if (const std::optional<ValueId> when = sweep.stores[i].when) code_.line("when$[e] = $;", i, Printer::name(*when));
+      if (const std::optional<ValueId> when = sweep.stores[i].when)
+        code_.line("when$[e] = $;", i, Printer::name(*when));
     }
     code_.close();
     emit_patch_stores(sweep, streams, loads_staged);
@@ -275,7 +309,8 @@ class EpilogueEmitter {
     for (const auto* values : {&sweep.kept, &sweep.reductions}) {
       for (const ValueId id : *values) code_.line("$ resident$$;", printer_.type(id), id, bounds(axes_of(id)));
     }
-    for (const ValueId id : sweep.reductions) for_each_element(id, fill_in("$ = $;", element(id), printer_.identity(id)));
+    for (const ValueId id : sweep.reductions)
+      for_each_element(id, fill_in("$ = $;", element(id), printer_.identity(id)));
     if (is_patch_sweep(sweep)) {
       emit_patches(sweep, streams);
     } else {
@@ -283,13 +318,16 @@ class EpilogueEmitter {
       open_loops(sweep.domain);
       declare_coordinates(sweep.domain);
       emit_point(sweep, streams);
-      for (const Store& store : sweep.stores) emit_store(store, sweep.domain, Printer::name(store.value), store.when ? Printer::name(*store.when) : "");
+      for (const Store& store : sweep.stores)
+        emit_store(store, sweep.domain, Printer::name(store.value), store.when ? Printer::name(*store.when) : "");
       code_.close_to(depth);
     }
     for (const ValueId id : sweep.reductions) {
       const Axes& over = program_[id].over;
-      for_each_element(id, fill_in("$ = across_lanes<$ | $>($, [](auto x, auto y) { return $; });", element(id), over.contains(kRow) ? "kRowLanes" : "0",
-                                over.contains(kColumn) ? "kColumnLanes" : "0", element(id), printer_.combine(id, "x", "y")));
+      for_each_element(id,
+                       fill_in("$ = across_lanes<$ | $>($, [](auto x, auto y) { return $; });", element(id),
+                               over.contains(kRow) ? "kRowLanes" : "0", over.contains(kColumn) ? "kColumnLanes" : "0",
+                               element(id), printer_.combine(id, "x", "y")));
     }
   }
 
@@ -304,6 +342,8 @@ class EpilogueEmitter {
 
 }  // namespace
 
-void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule) { EpilogueEmitter(code, printer, schedule).emit(); }
+void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule) {
+  EpilogueEmitter(code, printer, schedule).emit();
+}
 
 }  // namespace postlude::backends::cuda

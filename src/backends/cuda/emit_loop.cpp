@@ -40,14 +40,18 @@ bool terms_are_adjacent(const LoopStage& stage) {
 class LoopEmitter {
  public:
   LoopEmitter(const lowering::Lowering& lowering, const LoopStage& stage, const Gpu& gpu, plan::Launch& launch)
-      : stage_(stage), program_(stage.program), gpu_(gpu), launch_(launch),
+      : stage_(stage),
+        program_(stage.program),
+        gpu_(gpu),
+        launch_(launch),
         printer_(program_, lowering.buffers, launch.parameters, Printer::coordinates_of(stage)) {}
 
   Code emit() {
     int64_t terms = 1;
     for (ValueId id = 0; id < program_.value_count(); ++id) terms = std::max(terms, term_count(program_, id));
     body_.line("using Index = $;", std::max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
-    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)", kThreads);
+    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
+               kThreads);
     body_.line("wait_for_previous_kernel();");
     if (terms > 1 || stage_.rank == 0) {
       emit_with_teams(terms);
@@ -59,7 +63,9 @@ class LoopEmitter {
   }
 
  private:
-  std::string index_parameter(const std::string& name, int64_t value) { return fill_in("Index($)", launch_.parameters.add_integer(name, value)); }
+  std::string index_parameter(const std::string& name, int64_t value) {
+    return fill_in("Index($)", launch_.parameters.add_integer(name, value));
+  }
 
   void emit_point() {
     print_point(
@@ -68,17 +74,20 @@ class LoopEmitter {
           const std::string total = Printer::name(id);
           body_.line("$ $ = $;", printer_.type(id), total, printer_.identity(id));
           body_.line("#pragma unroll $", kTermsPerThread);
-          body_.open("for (Index term = team.member(); term < $; term += team.size)", index_parameter(text_of("terms", id), term_count(program_, id)));
+          body_.open("for (Index term = team.member(); term < $; term += team.size)",
+                     index_parameter(text_of("terms", id), term_count(program_, id)));
           printer_.decompose(body_, "Index", "term", {program_[id].over.begin(), program_[id].over.end()});
           print_term();
           body_.close();
-          body_.line("$ = team.reduce($, [](auto x, auto y) { return $; });", total, total, printer_.combine(id, "x", "y"));
+          body_.line("$ = team.reduce($, [](auto x, auto y) { return $; });", total, total,
+                     printer_.combine(id, "x", "y"));
         });
   }
 
   std::string store(const std::string& value) {
     const Store& only = program_.stores.at(0);
-    return fill_in("*($) = narrow<$>($);", printer_.address(only.buffer, only.address), printer_.stored_type(only.buffer), value);
+    return fill_in("*($) = narrow<$>($);", printer_.address(only.buffer, only.address),
+                   printer_.stored_type(only.buffer), value);
   }
 
   // A thread's points lie a quarter of the innermost axis apart, so that a warp's are neighbours. All are loaded
@@ -87,13 +96,15 @@ class LoopEmitter {
     const Axis inner = stage_.rank - 1;
     const int64_t spacing = ceil_div(program_.extents[inner], kPointsPerThread);
     const int64_t items = stage_.point_count() / program_.extents[inner] * spacing;
-    body_.line("const Index item = Index(blockIdx.x) * $ + threadIdx.x, spacing = $, line = $;", kThreads, index_parameter("spacing", spacing), printer_.extent(inner));
+    body_.line("const Index item = Index(blockIdx.x) * $ + threadIdx.x, spacing = $, line = $;", kThreads,
+               index_parameter("spacing", spacing), printer_.extent(inner));
     body_.line("if (item >= $) return;", index_parameter("items", items));
     printer_.decompose(body_, "Index", "item / spacing", first_axes(inner));
     body_.line("$ values[$];", printer_.type(program_.stores[0].value), kPointsPerThread);
     const auto open_points = [&] {
       body_.open("UNROLL for (int j = 0; j < $; ++j)", kPointsPerThread);
-      body_.line("const Index place = item % spacing + j * spacing, $ = min(place, line - 1);", printer_.coordinate(inner));
+      body_.line("const Index place = item % spacing + j * spacing, $ = min(place, line - 1);",
+                 printer_.coordinate(inner));
     };
     open_points();
     emit_point();
@@ -110,11 +121,14 @@ class LoopEmitter {
     const bool adjacent = terms_are_adjacent(stage_);
     // Otherwise neighbouring threads take neighbouring points, and teams grow only as far as it takes to fill the GPU.
     const int64_t to_fill = power_of_two_from(ceil_div(int64_t{2} * kThreads * gpu_.multiprocessors, points));
-    const int64_t most = adjacent ? kThreads : std::min(to_fill, kThreads / std::min<int64_t>(power_of_two_from(points), 16));
+    const int64_t most =
+        adjacent ? kThreads : std::min(to_fill, kThreads / std::min<int64_t>(power_of_two_from(points), 16));
     const int64_t size = std::min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
     plan::ParameterBlock& parameters = launch_.parameters;
-    body_.line("const Team team{$, $};", parameters.add_count("team_size", size), parameters.add_count("team_spacing", adjacent ? 1 : kThreads / size));
-    body_.line("const Index points = $, place = Index(blockIdx.x) * ($ / team.size) + team.number();", index_parameter("points", points), kThreads);
+    body_.line("const Team team{$, $};", parameters.add_count("team_size", size),
+               parameters.add_count("team_spacing", adjacent ? 1 : kThreads / size));
+    body_.line("const Index points = $, place = Index(blockIdx.x) * ($ / team.size) + team.number();",
+               index_parameter("points", points), kThreads);
     printer_.decompose(body_, "Index", "min(place, points - 1)", first_axes(stage_.rank));
     emit_point();
     body_.line("if (place < points && team.member() == 0) $", store(Printer::name(program_.stores[0].value)));

@@ -23,8 +23,8 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   std::string flags = integer ? "" : ", 1, 1";
   if (bytes_of(stage.operand_dtype) == 2) flags += fill_in(", $, $", !form.depth_major_a, !form.depth_major_b);
   code.open("FN void wgmma(Sum (&d)[$], u64 a, u64 b, int add)", count);
-  code.line(R"(asm volatile("{.reg .pred p; setp.ne.b32 p, %$, 0; wgmma.mma_async.sync.aligned.m64n$k$.$.$.$ ")", count + 2, tiling.columns(),
-            32 / bytes_of(stage.operand_dtype), integer ? "s32" : "f32", type, type);
+  code.line(R"(asm volatile("{.reg .pred p; setp.ne.b32 p, %$, 0; wgmma.mma_async.sync.aligned.m64n$k$.$.$.$ ")",
+            count + 2, tiling.columns(), 32 / bytes_of(stage.operand_dtype), integer ? "s32" : "f32", type, type);
   code.line(R"(             "{$}, %$, %$, p$;}")", join(places, ","), count, count + 1, flags);
   code.line(R"(             : $ : "l"(a), "l"(b), "r"(add));)", join(operands, ","));
   code.close();
@@ -33,16 +33,19 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
 // Prints `load_operands`, which fills one stage of the ring: A, then B as [part][group][column].
 class OperandEmitter {
  public:
-  OperandEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage, const Tiling& tiling, const Settings& settings)
+  OperandEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
+                 const Tiling& tiling, const Settings& settings)
       : code_(code), printer_(printer), lowering_(lowering), stage_(stage), tiling_(tiling), settings_(settings) {}
 
   std::vector<plan::Transfer> emit(const OperandForm& form) {
-    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int step, u32 stage$)", tiling_.hopper ? ", Barrier done, int rank" : "");
+    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int step, u32 stage$)",
+               tiling_.hopper ? ", Barrier done, int rank" : "");
     code_.line("const int k = step * $;", kLineBytes / bytes_of(stage_.operand_dtype));
     emit_boxes(stage_.a, kRow, form.depth_major_a ? tiling_.rows() : 64, form.depth_major_a);
     // The blocks of a cluster take B's boxes in turn, so there should be an even number.
     const bool halved = tiling_.cluster > 1 && tiling_.parts * tiling_.groups % 2 == 1;
-    for (const Operand& part : stage_.b) emit_boxes(part, kColumn, form.depth_major_b ? tiling_.width / (halved ? 2 : 1) : 64, form.depth_major_b);
+    for (const Operand& part : stage_.b)
+      emit_boxes(part, kColumn, form.depth_major_b ? tiling_.width / (halved ? 2 : 1) : 64, form.depth_major_b);
     code_.close();
     if (tiling_.hopper) {
       code_.open("FN void prefetch_maps(const Parameters& p)");
@@ -55,19 +58,23 @@ class OperandEmitter {
  private:
   void emit_boxes(const Operand& operand, Axis axis, int lines, bool depth_major) {
     const plan::Window window = operand_window(lowering_, stage_, operand, axis, lines, depth_major);
-    const Intrinsic intrinsic = choose_intrinsic(window, {tiling_.hopper ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
+    const Intrinsic intrinsic =
+        choose_intrinsic(window, {tiling_.hopper ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
     transfers_.push_back({window, name_of(intrinsic)});
     if (tiling_.hopper) maps_.push_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), window));
     for (int group = 0; group < (axis == kRow ? 1 : tiling_.groups); ++group) {
-      for (int first = 0; first < (axis == kRow ? tiling_.rows() : tiling_.width); first += lines, offset_ += lines * kLineBytes) {
+      for (int first = 0; first < (axis == kRow ? tiling_.rows() : tiling_.width);
+           first += lines, offset_ += lines * kLineBytes) {
         code_.open("");
-        code_.line("const int $ = tile.$ + $, group = tile.group + $;", printer_.coordinate(axis), printer_.coordinate(axis), first, group);
+        code_.line("const int $ = tile.$ + $, group = tile.group + $;", printer_.coordinate(axis),
+                   printer_.coordinate(axis), first, group);
         if (!tiling_.hopper) {
           emit_block_copy(operand, window, intrinsic);
         } else if (axis == kRow || tiling_.cluster == 1) {
           code_.line("tma_load(stage + $, $, $, done);", offset_, maps_.back(), corner_of(printer_, window));
         } else {
-          code_.line("if (rank == $) tma_multicast(stage + $, $, $, done);", shared_boxes_++ % 2, offset_, maps_.back(), corner_of(printer_, window));
+          code_.line("if (rank == $) tma_multicast(stage + $, $, $, done);", shared_boxes_++ % 2, offset_, maps_.back(),
+                     corner_of(printer_, window));
         }
         code_.close();
       }
@@ -77,12 +84,16 @@ class OperandEmitter {
   void emit_block_copy(const Operand& operand, const plan::Window& window, Intrinsic intrinsic) {
     const Affine address = plan::operand_movement(operand, {}, stage_.operand_dtype).address;
     const auto remaining = [&](Axis axis) {
-      return axis == plan::kDepth ? "p.depth - k" : fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis));
+      return axis == plan::kDepth ? "p.depth - k"
+                                  : fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis));
     };
     const plan::Window::Dimension& lines = window.dimensions[1];
-    const std::string corner = fill_in("$ + k * i64($)", printer_.address(operand.buffer, address, {plan::kDepth}), printer_.stride(operand.buffer, address, plan::kDepth));
-    code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);", intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
-               printer_.stride(operand.buffer, address, lines.axis), printer_.extent(kGroup), remaining(lines.axis), remaining(window.dimensions[0].axis));
+    const std::string corner = fill_in("$ + k * i64($)", printer_.address(operand.buffer, address, {plan::kDepth}),
+                                       printer_.stride(operand.buffer, address, plan::kDepth));
+    code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
+               intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
+               printer_.stride(operand.buffer, address, lines.axis), printer_.extent(kGroup), remaining(lines.axis),
+               remaining(window.dimensions[0].axis));
   }
 
   Code& code_;
@@ -100,22 +111,27 @@ class OperandEmitter {
 void emit_locate_batch(Code& code, Printer& printer, const ProductStage& stage) {
   code.open("FN void locate_batch(const Parameters& p, Tile& tile, int flat)");
   for (Axis axis = kFirstBatch; axis < kFirstBatch + stage.batch_rank(); ++axis) {
-    code.line("$ = flat % int($), flat /= int($);", printer.coordinate(axis), printer.extent(axis), printer.extent(axis));
+    code.line("$ = flat % int($), flat /= int($);", printer.coordinate(axis), printer.extent(axis),
+              printer.extent(axis));
   }
   code.close();
 }
 
-void emit_settings(Code& source, const ProductStage& stage, const Schedule& schedule, const OperandForm& form, bool tf32) {
+void emit_settings(Code& source, const ProductStage& stage, const Schedule& schedule, const OperandForm& form,
+                   bool tf32) {
   const Tiling& tiling = schedule.tiling;
   source.include("backends/common/kernel/types.hpp");
   source.line("using Operand = $;\nusing Sum = Held<Operand>;", type_name(stage.operand_dtype));
-  source.line("constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = $;", tiling.hopper, form.depth_major_a,
-              form.depth_major_b, is_float8(stage.operand_dtype), tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1);
-  source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kCluster = $, kBatchRank = $;", tiling.warps, tiling.slabs, tiling.hopper ? 64 : kPatchRows,
-              tiling.cluster, stage.batch_rank());
-  source.line("constexpr int kParts = $, kGroups = $, kWidth = $, kStrip = $;", tiling.parts, tiling.groups, tiling.width, tiling.strip());
-  source.line("constexpr int kStages = $, kSlots = $, kSlotBytes = $, kStagingAt = $, kBarriersAt = $;\n", schedule.stages, schedule.slots,
-              schedule.accesses.slot_bytes, schedule.staging_at(), schedule.barriers_at());
+  source.line("constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = $;",
+              tiling.hopper, form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
+              tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1);
+  source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kCluster = $, kBatchRank = $;", tiling.warps,
+              tiling.slabs, tiling.hopper ? 64 : kPatchRows, tiling.cluster, stage.batch_rank());
+  source.line("constexpr int kParts = $, kGroups = $, kWidth = $, kStrip = $;", tiling.parts, tiling.groups,
+              tiling.width, tiling.strip());
+  source.line("constexpr int kStages = $, kSlots = $, kSlotBytes = $, kStagingAt = $, kBarriersAt = $;\n",
+              schedule.stages, schedule.slots, schedule.accesses.slot_bytes, schedule.staging_at(),
+              schedule.barriers_at());
 }
 
 void list_transfers(const Accesses& accesses, std::vector<plan::Transfer>& transfers) {
@@ -135,7 +151,8 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   const Tiling tiling = choose_tiling(lowering, stage, form, settings, launch.schedules);
   const SlotCounts tiles = tile_counts(stage, tiling);
   // Each warp leaves a partial result of its own, so that a reduction over rows needs no barrier.
-  assign_slots(lowering, stage, {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, tiles.groups, tiles.columns});
+  assign_slots(lowering, stage,
+               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, tiles.groups, tiles.columns});
   const Schedule schedule = fit_schedule(lowering, stage, tiling, settings).value();
 
   const int64_t clusters = tiles.rows * tiles.groups * tiles.columns * stage.batch_count();
@@ -166,10 +183,13 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   source.include(tiling.hopper ? "backends/cuda/kernel/sm90.cuh" : "backends/cuda/kernel/sm80.cuh");
 
   launch.source = source.text();
-  launch.blocks = tiling.cluster * (tiling.hopper ? std::min<int64_t>(clusters, settings.gpu.multiprocessors / tiling.cluster) : clusters);
+  launch.blocks =
+      tiling.cluster *
+      (tiling.hopper ? std::min<int64_t>(clusters, settings.gpu.multiprocessors / tiling.cluster) : clusters);
   launch.threads = tiling.hopper ? kHopperThreads : 32 * tiling.warps;
   launch.local_bytes = schedule.shared_bytes();
-  launch.description = fill_in("$, schedule $, $ stages", tiling.hopper ? "wgmma" : "mma.sync", tiling.name(), schedule.stages);
+  launch.description =
+      fill_in("$, schedule $, $ stages", tiling.hopper ? "wgmma" : "mma.sync", tiling.name(), schedule.stages);
   return launch;
 }
 

@@ -16,9 +16,11 @@ bool has_whole_units(const Window& window, int64_t bytes) {
 
 bool fits_tensor_map(const Window& window) {
   const auto fits = [&](const Window::Dimension& dimension) {
-    return dimension.extent == 1 || (dimension.stride > 0 && dimension.stride * window.element_bytes() < kTensorMapStrideBytes);
+    return dimension.extent == 1 ||
+           (dimension.stride > 0 && dimension.stride * window.element_bytes() < kTensorMapStrideBytes);
   };
-  return length(window.dimensions) <= kTensorMapRank && window.rows_start_on(16) && std::ranges::all_of(window.dimensions, fits);
+  return length(window.dimensions) <= kTensorMapRank && window.rows_start_on(16) &&
+         std::ranges::all_of(window.dimensions, fits);
 }
 
 bool accepts(Intrinsic intrinsic, const Window& window) {
@@ -38,7 +40,8 @@ bool accepts(Intrinsic intrinsic, const Window& window) {
 }  // namespace
 
 std::string name_of(Intrinsic intrinsic) {
-  constexpr std::array kNames = {"tma.load", "tma.store", "cp.async", "staged.vectors", "staged.elements", "pairs", "elements"};
+  constexpr std::array kNames = {"tma.load",        "tma.store", "cp.async", "staged.vectors",
+                                 "staged.elements", "pairs",     "elements"};
   return kNames.at(static_cast<std::size_t>(intrinsic));
 }
 

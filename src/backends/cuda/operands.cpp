@@ -15,7 +15,9 @@ using plan::kDepth;
 constexpr int kMostOuterAxes = 3;
 
 bool suits_wgmma(const ProductStage& stage, const Settings& settings) {
-  const auto has_few_axes = [](const Operand& operand, Axis axis) { return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes; };
+  const auto has_few_axes = [](const Operand& operand, Axis axis) {
+    return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes;
+  };
   return settings.hopper && settings.offers(name_of(Intrinsic::TmaLoad)) && bytes_of(stage.operand_dtype) <= 2 &&
          has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
 }
@@ -35,14 +37,17 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
   }
   const Buffer source = lowering.buffers[operand.buffer];
   const BufferId buffer = lowering.add_workspace("packed " + source.name, stage.operand_dtype, {size});
-  lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer, operand.address + Affine::of(depth, operand.depth_stride), buffer, packed));
+  lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer,
+                                       operand.address + Affine::of(depth, operand.depth_stride), buffer, packed));
   operand = {buffer, packed + Affine::of(depth, -packed[depth]), packed[depth]};
 }
 
 // Returns whether the lines run along K. Only 16-bit operands can be read by the tensor cores the other way.
-bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis, bool hopper, bool may_transpose) {
+bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis, bool hopper,
+             bool may_transpose) {
   const int64_t line_stride = std::abs(parts[0].address[axis]);
-  const bool depth_major = !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 || line_stride >= std::abs(parts[0].depth_stride);
+  const bool depth_major = !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 ||
+                           line_stride >= std::abs(parts[0].depth_stride);
   for (Operand& operand : parts) {
     const plan::Window window = operand_window(lowering, stage, operand, axis, 64, depth_major);
     // Repacking answers to an instruction's rules alone, whatever is switched off.
@@ -55,7 +60,8 @@ bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> p
 
 }  // namespace
 
-plan::Window operand_window(const Lowering& lowering, const ProductStage& stage, const Operand& operand, Axis axis, int lines, bool depth_major) {
+plan::Window operand_window(const Lowering& lowering, const ProductStage& stage, const Operand& operand, Axis axis,
+                            int lines, bool depth_major) {
   std::vector<plan::Movement::Side> box = {{axis, lines}, {kDepth, kLineBytes / bytes_of(stage.operand_dtype)}};
   if (!depth_major) std::swap(box[0], box[1]);
   return match_window(plan::operand_movement(operand, box, stage.operand_dtype), stage, lowering.buffers);
@@ -66,8 +72,10 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!hopper && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
   // Boxes of 64 columns would be mostly padding for narrow groups, and may not fit what the tile must hold.
-  const bool wide_enough = (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) && !candidate_tilings(stage, hopper, 64).empty();
-  return {hopper, prepare(lowering, stage, {&stage.a, 1}, kRow, hopper, true), prepare(lowering, stage, stage.b, kColumn, hopper, wide_enough)};
+  const bool wide_enough =
+      (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) && !candidate_tilings(stage, hopper, 64).empty();
+  return {hopper, prepare(lowering, stage, {&stage.a, 1}, kRow, hopper, true),
+          prepare(lowering, stage, stage.b, kColumn, hopper, wide_enough)};
 }
 
 }  // namespace postlude::backends::cuda

@@ -19,7 +19,7 @@ struct OperandForm {
 OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
 
 /// The box in which an operand arrives: `lines` rows or columns by one stage's worth of K.
-plan::Window operand_window(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const lowering::Operand& operand,
-                            ir::Axis axis, int lines, bool depth_major);
+plan::Window operand_window(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                            const lowering::Operand& operand, ir::Axis axis, int lines, bool depth_major);
 
 }  // namespace postlude::backends::cuda

@@ -48,16 +48,18 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 
 }  // namespace
 
-std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling, const Settings& settings) {
+std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
+                                     const Settings& settings) {
   Schedule schedule{tiling, plan::schedule_sweeps(stage.program, stage.parts()), {}};
-  schedule.accesses = plan_accesses(lowering, stage, schedule.sweeps, tiling, slot_budget(tiling, settings.gpu), settings);
+  schedule.accesses =
+      plan_accesses(lowering, stage, schedule.sweeps, tiling, slot_budget(tiling, settings.gpu), settings);
   if (!share_out_memory(schedule, settings.gpu)) return std::nullopt;
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;
 }
 
-Tiling choose_tiling(const Lowering& lowering, const ProductStage& stage, const OperandForm& form, const Settings& settings,
-                         std::vector<std::string>& names) {
+Tiling choose_tiling(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
+                     const Settings& settings, std::vector<std::string>& names) {
   std::multimap<double, Tiling> ranked;
   for (const Tiling& tiling : candidate_tilings(stage, form.hopper, form.column_unit())) {
     if (const std::optional<Schedule> schedule = fit_schedule(lowering, stage, tiling, settings)) {

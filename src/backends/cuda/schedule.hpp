@@ -17,15 +17,20 @@ struct Schedule {
   int ring_bytes() const { return stages * tiling.stage_bytes(); }
   /// Without persistence there is no next tile to load, so the slots can lie over the ring.
   int staging_at() const { return tiling.hopper ? ring_bytes() : 0; }
-  int barriers_at() const { return std::max(ring_bytes(), staging_at() + tiling.staging_warps() * slots * accesses.slot_bytes); }
-  int shared_bytes() const { return barriers_at() + (tiling.hopper ? 8 * (2 * stages + tiling.staging_warps() * slots) : 0); }
+  int barriers_at() const {
+    return std::max(ring_bytes(), staging_at() + tiling.staging_warps() * slots * accesses.slot_bytes);
+  }
+  int shared_bytes() const {
+    return barriers_at() + (tiling.hopper ? 8 * (2 * stages + tiling.staging_warps() * slots) : 0);
+  }
 };
 
 /// Empty if the tiling leaves no room for a ring.
-std::optional<Schedule> fit_schedule(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Tiling& tiling, const Settings& settings);
+std::optional<Schedule> fit_schedule(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                                     const Tiling& tiling, const Settings& settings);
 
 /// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
 Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,
-                         const Settings& settings, std::vector<std::string>& names);
+                     const Settings& settings, std::vector<std::string>& names);
 
 }  // namespace postlude::backends::cuda

@@ -23,7 +23,9 @@ std::optional<Tiling> with_columns(Tiling tiling, const ProductStage& stage, int
 
 }  // namespace
 
-std::string Tiling::name() const { return text_of(rows(), "x", columns(), ping_pong() ? "p" : hopper ? "c" : "m", cluster); }
+std::string Tiling::name() const {
+  return text_of(rows(), "x", columns(), ping_pong() ? "p" : hopper ? "c" : "m", cluster);
+}
 
 int widest_tile(DType operand_dtype, bool hopper) {
   if (operand_dtype == DType::Float64) return 128;
@@ -42,7 +44,8 @@ std::vector<Tiling> candidate_tilings(const ProductStage& stage, bool hopper, in
     for (const int warps : {4, 8}) {
       for (const int slabs : {1, 2}) {
         for (int cluster = 1; cluster <= (hopper ? 2 : 1); ++cluster) {
-          const std::optional<Tiling> tiling = with_columns({hopper, warps, slabs, cluster}, stage, columns, column_unit);
+          const std::optional<Tiling> tiling =
+              with_columns({hopper, warps, slabs, cluster}, stage, columns, column_unit);
           const bool fits = tiling && accumulator_registers(*tiling, stage.operand_dtype) <= kMostAccumulatorRegisters;
           if (fits && !contains(candidates, *tiling)) candidates.push_back(*tiling);
         }
@@ -53,8 +56,8 @@ std::vector<Tiling> candidate_tilings(const ProductStage& stage, bool hopper, in
 }
 
 SlotCounts tile_counts(const ProductStage& stage, const Tiling& tiling) {
-  return {ceil_div(stage.extent(kRow), int64_t{tiling.rows()} * tiling.cluster), ceil_div(stage.extent(kGroup), tiling.groups),
-          ceil_div(stage.extent(kColumn), tiling.width)};
+  return {ceil_div(stage.extent(kRow), int64_t{tiling.rows()} * tiling.cluster),
+          ceil_div(stage.extent(kGroup), tiling.groups), ceil_div(stage.extent(kColumn), tiling.width)};
 }
 
 }  // namespace postlude::backends::cuda

@@ -35,9 +35,9 @@ FN T pow(T base, T exponent) {
 }  // namespace integers
 
 /// The floor of x / y for floats, which rounding the quotient first would get wrong. Needs the target's own math.
-#define POSTLUDE_FLOOR_DIVIDE(T)                                                                  \
-  FN T floor_divide(T x, T y) {                                                                   \
-    const T rest = fmod(x, y);                                                                    \
-    const T borrow = where((rest != T(0)) & ((rest < T(0)) ^ (y < T(0))), T(1), T(0));            \
-    return where(y == T(0), x / y, round((x - rest) / y) - borrow);                               \
+#define POSTLUDE_FLOOR_DIVIDE(T)                                                       \
+  FN T floor_divide(T x, T y) {                                                        \
+    const T rest = fmod(x, y);                                                         \
+    const T borrow = where((rest != T(0)) & ((rest < T(0)) ^ (y < T(0))), T(1), T(0)); \
+    return where(y == T(0), x / y, round((x - rest) / y) - borrow);                    \
   }

@@ -16,7 +16,8 @@ FN V<f32> decode(V<u32> code) {
     const V<f32> least = reinterpret<f32>(U((128 - S::kBias - S::kFraction) << 23));
     const U subnormal = reinterpret<u32>(cast<f32>(cast<i32>(magnitude)) * least);
     const U special = where(magnitude == U(S::kOverflow), U(0x7F800000), U(0x7FC00000));
-    const U bits = where(magnitude < U(1U << S::kFraction), subnormal, where(magnitude > U(S::kLargest), special, normal));
+    const U bits =
+        where(magnitude < U(1U << S::kFraction), subnormal, where(magnitude > U(S::kLargest), special, normal));
     return reinterpret<f32>(bits | where(code == magnitude, U(0), U(0x80000000)));
   }
 }
@@ -34,7 +35,8 @@ FN V<u32> encode(V<f32> x) {
     // Adding a float whose last place is the least subnormal has the hardware do that rounding.
     const U scale = U((128 - S::kBias + kDropped) << 23);
     const U subnormal = reinterpret<u32>(reinterpret<f32>(magnitude) + reinterpret<f32>(scale)) - scale;
-    code = where(magnitude < U((128 - S::kBias) << 23), subnormal, where(code > U(S::kOverflow), U(S::kOverflow), code));
+    code =
+        where(magnitude < U((128 - S::kBias) << 23), subnormal, where(code > U(S::kOverflow), U(S::kOverflow), code));
   }
   return where(x != x, U(S::kSign - 1), code | where(bits == magnitude, U(0), U(S::kSign)));
 }

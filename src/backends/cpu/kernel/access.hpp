@@ -22,7 +22,8 @@ template <class S>
 FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes) {
   using Vector = V<Stored<S>>;
   if (__builtin_constant_p(stride) && stride == 0) return widen<S>(Vector(*address));
-  if (stride == 1 && count == kLanes) return widen<S>(Vector(typename Vector::Native(*(const typename Vector::Unaligned*)address)));
+  if (stride == 1 && count == kLanes)
+    return widen<S>(Vector(typename Vector::Native(*(const typename Vector::Unaligned*)address)));
   Vector stored;
   read_lanes(stored, address, stride, count);
   return widen<S>(stored);
@@ -30,7 +31,8 @@ FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes)
 
 template <class S>
 FN V<Held<S>> gather(const Stored<S>* address, i64 stride, int count, V<i64> offsets) {
-  return widen<S>(each_lane<Stored<S>>([&](int lane) { return lane < count ? address[lane * stride + offsets.lanes[lane]] : 0; }));
+  return widen<S>(
+      each_lane<Stored<S>>([&](int lane) { return lane < count ? address[lane * stride + offsets.lanes[lane]] : 0; }));
 }
 
 template <class S, class T>

@@ -29,11 +29,13 @@ static void dot_columns(const Element* a, const Element* b, i64 column_stride, i
 
 extern "C" void mainloop(const Task& task) {
   for (i64 span = 0; span < task.parts * task.groups; ++span) {
-    const Element* const b = static_cast<const Element*>(task.b[span / task.groups]) + span % task.groups * task.b_group_stride;
+    const Element* const b =
+        static_cast<const Element*>(task.b[span / task.groups]) + span % task.groups * task.b_group_stride;
     for (i64 j = 0; j < task.columns; j += kStreams) {
       for (i64 i = 0; i < task.rows; ++i) {
-        dot_columns(static_cast<const Element*>(task.a) + i * task.a_row_stride, b + j * task.b_column_stride, task.b_column_stride,
-                    task.columns - j, task.depth, task.sums + i * task.pitch + span * task.width + j);
+        dot_columns(static_cast<const Element*>(task.a) + i * task.a_row_stride, b + j * task.b_column_stride,
+                    task.b_column_stride, task.columns - j, task.depth,
+                    task.sums + i * task.pitch + span * task.width + j);
       }
     }
   }

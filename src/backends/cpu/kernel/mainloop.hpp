@@ -54,15 +54,18 @@ static void pack_b(const Task& task, i64 first, i64 count, i64 k0, i64 depth) {
       const i64 column = (first + j) % task.width;
       const bool inside = span < task.parts * task.groups;
       const Element* const source = static_cast<const Element*>(task.b[inside ? span / task.groups : 0]) +
-                                    span % task.groups * task.b_group_stride + column * task.b_column_stride + (k0 + k) * task.b_depth_stride;
-      pack<kPackB>(task.packed_b + (j / kTileColumns * depth + k) * kTileColumns + j % kTileColumns, kTileColumns, source,
-                   task.b_depth_stride, task.b_column_stride, least(run, depth - k), inside ? least(kLanes, task.columns - column) : 0);
+                                    span % task.groups * task.b_group_stride + column * task.b_column_stride +
+                                    (k0 + k) * task.b_depth_stride;
+      pack<kPackB>(task.packed_b + (j / kTileColumns * depth + k) * kTileColumns + j % kTileColumns, kTileColumns,
+                   source, task.b_depth_stride, task.b_column_stride, least(run, depth - k),
+                   inside ? least(kLanes, task.columns - column) : 0);
     }
   }
 }
 
 static Strip strip_of_a(const Task& task, i64 first_row, i64 k0, i64 depth) {
-  const Element* const a = static_cast<const Element*>(task.a) + first_row * task.a_row_stride + k0 * task.a_depth_stride;
+  const Element* const a =
+      static_cast<const Element*>(task.a) + first_row * task.a_row_stride + k0 * task.a_depth_stride;
   const i64 rows = least(kTileRows, task.rows - first_row);
   if constexpr (kPackA == Packing::in_place) return {reinterpret_cast<const Real*>(a), task.a_row_stride, rows, depth};
   const i64 pitch = rounded_up(depth, kLanes);
@@ -81,7 +84,8 @@ extern "C" void mainloop(const Task& task) {
   const i64 columns = rounded_up(task.parts * task.groups * task.width, kTileColumns);
   const bool one_block = task.pitch <= task.block_columns && task.depth <= task.block_depth;
   PackedBlock& held = *task.last_packed;
-  const bool already_packed = one_block && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
+  const bool already_packed =
+      one_block && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
   held = {task.b[0], task.groups, task.columns};
   for (i64 j0 = 0; j0 < columns; j0 += task.block_columns) {
     const i64 count = least(task.block_columns, columns - j0);
@@ -92,11 +96,13 @@ extern "C" void mainloop(const Task& task) {
       for (i64 i = 0; i < task.rows; i += kTileRows) {
         const Strip strip = strip_of_a(task, i, k0, depth);
         Sum* const sums = task.sums + (one_block && !task.whole_panel ? 0 : i * task.pitch);
-        const Element* const next = static_cast<const Element*>(task.a) + (i + kTileRows) * task.a_row_stride + k0 * task.a_depth_stride;
+        const Element* const next =
+            static_cast<const Element*>(task.a) + (i + kTileRows) * task.a_row_stride + k0 * task.a_depth_stride;
         // The next strip's rows are shared out among this strip's register tiles, to prefetch.
         for (i64 j = 0, r = 0; j < count; j += kTileColumns, ++r) {
           multiply(strip, task.packed_b + j * depth, sums + j0 + j, task.pitch, k0 > 0,
-                   reinterpret_cast<const char*>(next + least(r, kTileRows - 1) * task.a_row_stride), r < kTileRows ? sizeof(Element) : 0);
+                   reinterpret_cast<const char*>(next + least(r, kTileRows - 1) * task.a_row_stride),
+                   r < kTileRows ? sizeof(Element) : 0);
         }
         if (last && !task.whole_panel) task.epilogue(task, i, strip.rows, sums);
       }

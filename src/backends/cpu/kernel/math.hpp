@@ -11,13 +11,18 @@ namespace kernel {
 
 using F = V<f32>;
 
-#define POSTLUDE_BY_LANE(name, T, call) \
-  FN V<T> name(V<T> x) { return each_lane<T>([&](int i) { return call(x.lanes[i]); }); }
-#define POSTLUDE_BY_LANE_2(name, T, call) \
-  FN V<T> name(V<T> x, V<T> y) { return each_lane<T>([&](int i) { return call(x.lanes[i], y.lanes[i]); }); }
+#define POSTLUDE_BY_LANE(name, T, call)                           \
+  FN V<T> name(V<T> x) {                                          \
+    return each_lane<T>([&](int i) { return call(x.lanes[i]); }); \
+  }
+#define POSTLUDE_BY_LANE_2(name, T, call)                                     \
+  FN V<T> name(V<T> x, V<T> y) {                                              \
+    return each_lane<T>([&](int i) { return call(x.lanes[i], y.lanes[i]); }); \
+  }
 #define POSTLUDE_DOUBLE(name) POSTLUDE_BY_LANE(name, f64, __builtin_##name)
 #define POSTLUDE_LIBRARY(name) POSTLUDE_DOUBLE(name) POSTLUDE_BY_LANE(name, f32, __builtin_##name##f)
-#define POSTLUDE_LIBRARY_2(name) POSTLUDE_BY_LANE_2(name, f64, __builtin_##name) POSTLUDE_BY_LANE_2(name, f32, __builtin_##name##f)
+#define POSTLUDE_LIBRARY_2(name) \
+  POSTLUDE_BY_LANE_2(name, f64, __builtin_##name) POSTLUDE_BY_LANE_2(name, f32, __builtin_##name##f)
 #define POSTLUDE_INTEGER(name) \
   template <class T>           \
   POSTLUDE_BY_LANE_2(name, T, integers::name)
@@ -114,8 +119,8 @@ FN F log(F x) {
   const I bits = reinterpret<i32>(where(subnormal, x * F(0x1p24F), x));
   const I exponent = (bits - reinterpret<i32>(F(0.70710678F))) >> I(23);  // leaves a factor within sqrt(2) of 1
   const F f = reinterpret<f32>(bits - (exponent << I(23))) - F(1);
-  const F tail = polynomial(f, -0.5F, 0.333333317F, -0.250008211F, 0.200012272F, -0.166233546F, 0.142017491F, -0.131602013F,
-                            0.127616544F, -0.0763454457F);
+  const F tail = polynomial(f, -0.5F, 0.333333317F, -0.250008211F, 0.200012272F, -0.166233546F, 0.142017491F,
+                            -0.131602013F, 0.127616544F, -0.0763454457F);
   const F result = cast<f32>(where(subnormal, exponent - I(24), exponent)) * F(0.693147181F) + (f + f * f * tail);
   const F special = where(x == F(0), F(-infinity()), where(x < F(0), F(not_a_number()), x));
   return where((x > F(0)) & (x < F(infinity())), result, special);
@@ -147,12 +152,13 @@ FN F gelu_tanh(F x) { return x / one_plus_exp(x * polynomial(x * x, -1.59576912F
 // The normal distribution's lower tail is half of 2 to a polynomial, to within 5e-8.
 FN F gelu(F x) {
   const F t = abs(x);
-  const F power = at_least(t * polynomial(t, -1.15110959F, -0.459159692F, -0.0526673633F, 0.00733440749F, -0.000354941291F,
-                                          -9.41251591e-05F, 2.00234928e-05F, -1.24263102e-06F),
+  const F power = at_least(t * polynomial(t, -1.15110959F, -0.459159692F, -0.0526673633F, 0.00733440749F,
+                                          -0.000354941291F, -9.41251591e-05F, 2.00234928e-05F, -1.24263102e-06F),
                            -126);
   const F rounded = power + F(kRounder);
   const F fraction = power - (rounded - F(kRounder));
-  const F tail = half_power_of_two(rounded) * polynomial(fraction, 1, 0.693146978F, 0.24022242F, 0.0555073376F, 0.00967151657F, 0.00132647369F);
+  const F tail = half_power_of_two(rounded) *
+                 polynomial(fraction, 1, 0.693146978F, 0.24022242F, 0.0555073376F, 0.00967151657F, 0.00132647369F);
   return x * where(x > F(0), F(1) - tail, tail);
 }
 

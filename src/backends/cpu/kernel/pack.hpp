@@ -14,7 +14,8 @@ FN V<Real> load_operand(const Element* address, i64 stride = 1, int count = kLan
 
 /// Fills `length` vectors, `pitch` apart. Vector k has `count` lanes, from `source[k * step + lane * lane_stride]`.
 template <Packing kMethod>
-__attribute__((noinline)) void pack(Real* destination, i64 pitch, const Element* source, i64 step, i64 lane_stride, i64 length, int count) {
+__attribute__((noinline)) void pack(Real* destination, i64 pitch, const Element* source, i64 step, i64 lane_stride,
+                                    i64 length, int count) {
   i64 k = 0;
   for (; kMethod == Packing::transpose && count == kLanes && k + kLanes <= length; k += kLanes) {
     V<Real> block[kLanes];
@@ -30,6 +31,7 @@ __attribute__((noinline)) void pack(Real* destination, i64 pitch, const Element*
     UNROLL for (int i = 0; i < kLanes; ++i) store<Real>(destination + (k + i) * pitch, 1, kLanes, block[i]);
   }
   for (; k < length; ++k) {
-    store<Real>(destination + k * pitch, 1, kLanes, load_operand(source + k * step, kMethod == Packing::rows ? 1 : lane_stride, count));
+    store<Real>(destination + k * pitch, 1, kLanes,
+                load_operand(source + k * step, kMethod == Packing::rows ? 1 : lane_stride, count));
   }
 }

@@ -43,10 +43,10 @@ constexpr int kBits = 8 * sizeof(typename T::Lane);
   FN V<T> operator op(V<T> x, V<T> y) { \
     return x.lanes op y.lanes;          \
   }
-#define POSTLUDE_COMPARISON(op)                                            \
-  template <class T>                                                       \
-  FN V<bool> operator op(V<T> x, V<T> y) {                                 \
-    return __builtin_convertvector(x.lanes op y.lanes, V<bool>::Native);   \
+#define POSTLUDE_COMPARISON(op)                                          \
+  template <class T>                                                     \
+  FN V<bool> operator op(V<T> x, V<T> y) {                               \
+    return __builtin_convertvector(x.lanes op y.lanes, V<bool>::Native); \
   }
 POSTLUDE_ARITHMETIC(+)
 POSTLUDE_ARITHMETIC(-)

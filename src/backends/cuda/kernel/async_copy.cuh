@@ -18,7 +18,8 @@ FN void copy_async(u32 offset, const T* corner, i64 line_stride, int lines, int 
   const T* source = corner + first * line_stride + chunk * kPerChunk;
   UNROLL for (int line = 0; line < kLines; line += kThreads / 8, source += kThreads / 8 * line_stride) {
     if (line + kThreads / 8 > kLines && first + line >= kLines) break;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset + swizzled(first, chunk) + line * 128)),
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                     shared_address(offset + swizzled(first, chunk) + line * 128)),
                  "l"(source), "r"(first + line < lines ? bytes : 0)
                  : "memory");
   }

@@ -27,12 +27,16 @@ FN f32 div(f32 x, f32 y) {
 FN f32 exp(f32 x) { return quick_exp2(x * kLog2E); }
 FN f32 sigmoid(f32 x) { return quick_reciprocal(1 + quick_exp2(x * -kLog2E)); }
 FN f32 silu(f32 x) { return x * sigmoid(x); }
-FN f32 gelu_tanh(f32 x) { return x * quick_reciprocal(1 + quick_exp2(x * (-1.59576912F * kLog2E - 0.0713548163F * kLog2E * (x * x)))); }
+FN f32 gelu_tanh(f32 x) {
+  return x * quick_reciprocal(1 + quick_exp2(x * (-1.59576912F * kLog2E - 0.0713548163F * kLog2E * (x * x))));
+}
 
 // The normal distribution's lower tail is 2 to a polynomial, which falls without bound.
 FN f32 gelu(f32 x) {
   const f32 t = abs(x);
-  const f32 tail = quick_exp2(-1 + t * (-1.15105614F + t * (-0.459462796F + t * (-0.0522073796F + t * (0.00717617215F + t * -0.000475633305F)))));
+  const f32 tail =
+      quick_exp2(-1 + t * (-1.15105614F +
+                           t * (-0.459462796F + t * (-0.0522073796F + t * (0.00717617215F + t * -0.000475633305F)))));
   return x * (x > 0 ? 1 - tail : tail);
 }
 

@@ -8,15 +8,15 @@
 
 namespace kernel {
 
-#define POSTLUDE_RENAMED(name, library)        \
+#define POSTLUDE_RENAMED(name, library)          \
   FN f32 name(f32 x) { return ::library##f(x); } \
   FN f64 name(f64 x) { return ::library(x); }
 #define POSTLUDE_LIBRARY(name) POSTLUDE_RENAMED(name, name)
-#define POSTLUDE_LIBRARY_2(name)                           \
+#define POSTLUDE_LIBRARY_2(name)                        \
   FN f32 name(f32 x, f32 y) { return ::name##f(x, y); } \
   FN f64 name(f64 x, f64 y) { return ::name(x, y); }
 // Signed overflow would be undefined, and it must wrap.
-#define POSTLUDE_WRAPPING(T, Unsigned)                       \
+#define POSTLUDE_WRAPPING(T, Unsigned)                     \
   FN T add(T x, T y) { return Unsigned(x) + Unsigned(y); } \
   FN T sub(T x, T y) { return Unsigned(x) - Unsigned(y); } \
   FN T mul(T x, T y) { return Unsigned(x) * Unsigned(y); } \

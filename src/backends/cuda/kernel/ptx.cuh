@@ -13,10 +13,10 @@ FN int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 template <bool kTransposed>
 FN void load_matrices(u32* r, u32 offset) {
-#define POSTLUDE_LDMATRIX(modifier)                                                \
+#define POSTLUDE_LDMATRIX(modifier)                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                    \
-               : "r"(shared_address(offset))                                       \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
+               : "r"(shared_address(offset))                                               \
                : "memory")
   if constexpr (kTransposed) {
     POSTLUDE_LDMATRIX(".trans");
@@ -32,8 +32,8 @@ struct alignas(64) TensorMap {
 };
 
 FN void store_matrices(u32 offset, const u32* r) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(offset)), "r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(offset)), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
                : "memory");
 }
 
@@ -47,17 +47,23 @@ FN bool elected() {
 struct Barrier {
   u32 address;
 
-  FN void initialise(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  FN void initialise(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
   FN void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   FN void arrive_in_block(u32 rank) const {
-    asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address), "r"(rank)
-                 : "memory");
+    asm volatile(
+        "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
   }
   FN void wait(u32 parity) const {
-    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address), "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -70,11 +76,15 @@ FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 
 // The four bulk tensor copies, for a box whose corner has `rank` coordinates. Each statement is given all five.
 #define POSTLUDE_CORNER "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2 % kRank]), "r"(c[3 % kRank]), "r"(c[4 % kRank])
-#define POSTLUDE_BY_RANK(head, tail, before, after, ...)                                                                              \
-  if constexpr (kRank == 2) asm volatile(head ".2d" tail before "[%0, {%1,%2}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");       \
-  if constexpr (kRank == 3) asm volatile(head ".3d" tail before "[%0, {%1,%2,%3}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");    \
-  if constexpr (kRank == 4) asm volatile(head ".4d" tail before "[%0, {%1,%2,%3,%4}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory"); \
-  if constexpr (kRank == 5) asm volatile(head ".5d" tail before "[%0, {%1,%2,%3,%4,%5}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory")
+#define POSTLUDE_BY_RANK(head, tail, before, after, ...)                                                        \
+  if constexpr (kRank == 2)                                                                                     \
+    asm volatile(head ".2d" tail before "[%0, {%1,%2}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");       \
+  if constexpr (kRank == 3)                                                                                     \
+    asm volatile(head ".3d" tail before "[%0, {%1,%2,%3}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");    \
+  if constexpr (kRank == 4)                                                                                     \
+    asm volatile(head ".4d" tail before "[%0, {%1,%2,%3,%4}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory"); \
+  if constexpr (kRank == 5)                                                                                     \
+  asm volatile(head ".5d" tail before "[%0, {%1,%2,%3,%4,%5}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory")
 
 template <int kRank>
 FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
@@ -85,8 +95,8 @@ FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrie
 /// To the same place in both blocks of a cluster.
 template <int kRank>
 FN void tma_multicast(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
-  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", " [%6], ", ", [%7], %8;",
-                   "r"(shared_address(offset)), "r"(done.address), "h"(u16(0b11)));
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                   " [%6], ", ", [%7], %8;", "r"(shared_address(offset)), "r"(done.address), "h"(u16(0b11)));
 }
 
 template <int kRank>
@@ -96,7 +106,8 @@ FN void tma_prefetch(const TensorMap& map, const int (&c)[kRank]) {
 
 template <int kRank>
 FN void tma_store(u32 offset, const TensorMap& map, const int (&c)[kRank]) {
-  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", " ", ", [%6];", "r"(shared_address(offset)));
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", " ", ", [%6];",
+                   "r"(shared_address(offset)));
 }
 
 FN void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -11,10 +11,10 @@ constexpr int kStageBytes = (kTileRows + kTileColumns) * 128;
 
 // Each of these adds a 16 x 8 product over 32 bytes of K to four sums.
 
-#define POSTLUDE_MMA(shape_and_types, constraint)                                                                      \
+#define POSTLUDE_MMA(shape_and_types, constraint)                                                           \
   asm volatile("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+               : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 FN void mma(i32* sums, const u32* a, const u32* b) { POSTLUDE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
 
@@ -33,9 +33,12 @@ template <bool kDepthMajor, bool kLinesFirst>
 FN void load_operand(u32* r, u32 base, int first_line, int slice) {
   const int line = first_line + 8 * (kLinesFirst ? lane() / 8 % 2 : lane() / 16);
   const int chunk = 2 * slice + (kLinesFirst ? lane() / 16 : lane() / 8 % 2);
-  load_matrices<!kDepthMajor>(r, base + (kDepthMajor ? swizzled(line + lane() % 8, chunk) : swizzled(line / 64 * 64 + chunk * 8 + lane() % 8, line % 64 / 8)));
+  load_matrices<!kDepthMajor>(r,
+                              base + (kDepthMajor ? swizzled(line + lane() % 8, chunk)
+                                                  : swizzled(line / 64 * 64 + chunk * 8 + lane() % 8, line % 64 / 8)));
   // The tensor cores would truncate.
-  UNROLL for (int i = 0; kSame<Operand, f32> && i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[i]) : "f"(reinterpret<f32>(r[i])));
+  UNROLL for (int i = 0; kSame<Operand, f32> && i < 4;
+              ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[i]) : "f"(reinterpret<f32>(r[i])));
 }
 
 template <class T>
@@ -48,7 +51,9 @@ template <class T>
 FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
   if constexpr (kSame<T, f64>) {
     ROLLED for (int slice = 0; slice < 4; ++slice) {
-      const auto element = [&](u32 base, int line) { return shared_at<f64>(base + swizzled(line + lane() / 4, 2 * slice + lane() % 4 / 2) + lane() % 2 * 8); };
+      const auto element = [&](u32 base, int line) {
+        return shared_at<f64>(base + swizzled(line + lane() / 4, 2 * slice + lane() % 4 / 2) + lane() % 2 * 8);
+      };
       UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
         UNROLL for (int r = 0; r < kRows; ++r) {
           T* const pair = &sums[r / 2][c * 4 + r % 2 * 2];
@@ -66,18 +71,21 @@ FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
         const float4 right = shared_at<float4>(b + c / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
         UNROLL for (int r = 0; r < kRows; ++r) {
           T& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];
-          sum = fmaf(left[r].w, right.w, fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
+          sum = fmaf(left[r].w, right.w,
+                     fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
         }
       }
     }
   } else {
     UNROLL for (int slice = 0; slice < 4; ++slice) {
       u32 left[kSlabs][4];
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) load_operand<kDepthMajorA, true>(left[slab], a, row + 16 * slab, slice);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab)
+          load_operand<kDepthMajorA, true>(left[slab], a, row + 16 * slab, slice);
       UNROLL for (int column = 0; column < kTileColumns; column += 16) {
         u32 right[4];
         load_operand<kDepthMajorB, false>(right, b, column, slice);
-        UNROLL for (int i = 0; i < 2 * kSlabs; ++i) mma(&sums[i / 2][column / 2 + i % 2 * 4], left[i / 2], right + i % 2 * 2);
+        UNROLL for (int i = 0; i < 2 * kSlabs; ++i)
+            mma(&sums[i / 2][column / 2 + i % 2 * 4], left[i / 2], right + i % 2 * 2);
       }
     }
   }

@@ -42,7 +42,8 @@ FN void start_multiplying(Accumulators& sums, int stage, int first_slab) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4; ++slice) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice), kAdd || slice > 0);
+      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice),
+            kAdd || slice > 0);
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -54,7 +55,8 @@ FN void keep_in_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 FN void finish_multiplying(Accumulators& sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // Without this the compiler may read the sums above the wait.
-  UNROLL for (int i = 0; i < kSlabs * kTileColumns / 2; ++i) keep_in_register(sums[i / (kTileColumns / 2)][i % (kTileColumns / 2)]);
+  UNROLL for (int i = 0; i < kSlabs * kTileColumns / 2; ++i)
+      keep_in_register(sums[i / (kTileColumns / 2)][i % (kTileColumns / 2)]);
 }
 
 FN void release(int stage) {
@@ -77,7 +79,8 @@ FN void consume(const Parameters& p, int rank, int warp) {
   const int side = warp / 4;
   const int stride = gridDim.x / kCluster;
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), slot_filled(warp, 0).address};
-  for (int turn = kPingPong ? side : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles; turn += kPingPong ? 2 : 1) {
+  for (int turn = kPingPong ? side : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles;
+       turn += kPingPong ? 2 : 1) {
     const Tile tile = locate(p, index, rank, warp % kTileWarps);
     Epilogue epilogue;
     epilogue.fetch_vectors(p, tile);
@@ -123,7 +126,8 @@ FN void consume(const Parameters& p, int rank, int warp) {
   if (elected()) wait_for_tma_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(kCluster, 1, 1) postlude(const __grid_constant__ Parameters p) {
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(kCluster, 1, 1)
+    postlude(const __grid_constant__ Parameters p) {
   const int warp = warp_index() - 4;  // the consumers count from zero
   const int rank = blockIdx.x % kCluster;
   if (elected()) {

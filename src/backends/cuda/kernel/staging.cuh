@@ -62,7 +62,8 @@ struct StagedPatch {
     UNROLL for (int r = 0; r < 16; r += 32 / kAcross) {
       UNROLL for (int c = 0; c < kStrip; c += kAcross * kUnit) {
         if (first_row + r >= min(rows, 16) || first_column + c >= columns) continue;
-        *reinterpret_cast<Unit*>(corner + c * column_stride) = *reinterpret_cast<const Unit*>(shared + offset(first_row + r, first_column + c));
+        *reinterpret_cast<Unit*>(corner + c * column_stride) =
+            *reinterpret_cast<const Unit*>(shared + offset(first_row + r, first_column + c));
       }
       corner += 32 / kAcross * row_stride;
     }

@@ -31,7 +31,8 @@ struct Tile {
 struct Patch {
   int slab, g, first_column;
 
-  FN explicit Patch(int index) : slab(index % kSlabs), g(index / kSlabs * kStrip / kWidth), first_column(index / kSlabs * kStrip % kWidth) {}
+  FN explicit Patch(int index)
+      : slab(index % kSlabs), g(index / kSlabs * kStrip / kWidth), first_column(index / kSlabs * kStrip % kWidth) {}
   FN int r(int element) const { return slab * 2 + element / 2 % 2; }
   FN int c(int element) const { return first_column / 4 + element / 4 * 2 + element % 2; }
 };
@@ -46,7 +47,8 @@ struct Fragment {
 
 FN Fragment<Sum> fragment_of(const Accumulators& sums, int part, Patch patch) {
   Fragment<Sum> fragment;
-  UNROLL for (int e = 0; e < kFragment; ++e) fragment[e] = sums[patch.slab][((part * kGroups + patch.g) * kWidth + patch.first_column) / 2 + e];
+  UNROLL for (int e = 0; e < kFragment; ++e) fragment[e] =
+      sums[patch.slab][((part * kGroups + patch.g) * kWidth + patch.first_column) / 2 + e];
   return fragment;
 }
 

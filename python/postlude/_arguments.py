@@ -2,11 +2,10 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from postlude._arrays import Framework, find_framework
+from postlude._arrays import Framework, find_framework, is_instance
 from postlude._arrays.framework import dtype_name
 from postlude._errors import ArgumentError
 
@@ -46,7 +45,7 @@ class Call:
         self.framework = framework
         self.constant_slots = constant_slots
         self.like = like
-        self.key: list[Hashable] = []
+        self.key: list[object] = []
         self.words: list[int | float] = []
         self.leaves: list[Leaf] | None = [] if keeps_leaves else None
 
@@ -75,7 +74,7 @@ class Call:
             self.key.append((kind, len(value)))
             for index, item in enumerate(value):
                 self.add((slot, index), item)
-        elif isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())) and value.dtype.kind not in "bSU":
+        elif is_instance(value, "numpy", "generic") and value.dtype.kind not in "bSU":
             self._add_number(slot, value, dtype_name(value.dtype) if self.framework.name != "PyTorch" else None)
         else:
             self.key.append(constant_key(value))
@@ -106,7 +105,7 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> object:
     """Equal only for values that trace alike: 1, 1.0 and True all differ, as do the two zeros."""
     if isinstance(value, float):
         return type(value), value.hex()

@@ -1,5 +1,6 @@
 """The closure variables and globals that a function reads, so that rebinding one retraces it."""
 
+import builtins
 import dis
 import functools
 import types
@@ -39,7 +40,7 @@ class Captures:
                 self._visit(_contents(cell))
         scope = function.__globals__
         for name in dict.fromkeys(_globals_read(function.__code__)):
-            is_builtin = name not in scope and name in function.__builtins__
+            is_builtin = name not in scope and hasattr(builtins, name)
             if not is_builtin and not isinstance(scope.get(name), types.ModuleType):
                 self._globals.append((scope, name))
                 self._visit(scope.get(name))

@@ -194,11 +194,8 @@ class Fused:
         gpu = None if self._options.target == "reference" else framework.gpu(args[0])
 
         def copy(_: Slot, value: Any) -> Any:
-            if (
-                find_framework(value) is not framework
-                or (not value.shape
-                and framework.gpu(value) is None
-                and gpu is not None)
+            if find_framework(value) is not framework or (
+                not value.shape and framework.gpu(value) is None and gpu is not None
             ):
                 return value
             usable = framework.gpu(value) == gpu and framework.is_addressable(value)

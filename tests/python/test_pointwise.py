@@ -127,7 +127,9 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sqrt", "rsqrt", "exp2", "log2", "sin"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sqrt", "rsqrt", "exp2", "log2", "sin"]
+)
 def test_within_4_ulp(target, name):
     bits = torch.arange(0, 0x7F800000, 16411, dtype=torch.int32).view(torch.float32)
     x = torch.cat([torch.tensor(EDGES), bits, -bits, torch.linspace(-10, 10, 50001)])[None]

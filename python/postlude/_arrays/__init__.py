@@ -6,7 +6,7 @@ from typing import Any
 from postlude._arrays.framework import Framework
 from postlude._errors import ArgumentError
 
-__all__ = ["Framework", "find_framework", "framework_of"]
+__all__ = ["Framework", "find_framework", "framework_of", "is_instance"]
 
 _BY_TYPE: dict[type, Framework] = {}
 
@@ -15,15 +15,15 @@ def find_framework(array: Any) -> Framework | None:
     if (known := _BY_TYPE.get(type(array))) is not None:
         return known
     found: Framework
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         from postlude._arrays.torch import TORCH
 
         found = TORCH
-    elif _is_instance(array, "numpy", "ndarray"):
+    elif is_instance(array, "numpy", "ndarray"):
         from postlude._arrays.numpy import NUMPY
 
         found = NUMPY
-    elif _is_instance(array, "cupy", "ndarray"):
+    elif is_instance(array, "cupy", "ndarray"):
         from postlude._arrays.cupy import CUPY
 
         found = CUPY
@@ -40,5 +40,5 @@ def framework_of(array: Any) -> Framework:
     return found
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,5 +1,6 @@
 """A Python number that stays a run-time value for as long as the function lets it."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
@@ -58,7 +59,7 @@ class Number:
         return self
 
     def __neg__(self) -> Any:
-        return self * -1
+        return operator.mul(self, -1)
 
     def __abs__(self) -> "Number":
         if not self.value.weak:

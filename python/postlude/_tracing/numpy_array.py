@@ -7,7 +7,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,7 +29,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar_type)
     return np.dtype(name)
 
 
@@ -108,7 +109,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         )
 
     @property
-    def T(self) -> "TracedArray":
+    def T(self) -> Any:
         return self.transpose()
 
     @property
@@ -195,7 +196,7 @@ class NumPyTracer(Tracer):
         if isinstance(x, TracedArray):
             return x.traced.read()
         if is_number(x):
-            return x.value
+            return cast(Value, x.value)
         if isinstance(x, np.generic):
             return Value(x.item()).to(dtype_name(x.dtype))
         if isinstance(x, bool | int | float):

@@ -157,7 +157,8 @@ class TorchTracer(Tracer):
         destination = kwargs.pop("out", None)
         if name in _IN_PLACE_SHIFTS or (name.endswith("_") and not name.endswith("__")):
             name, destination = _IN_PLACE_SHIFTS.get(name, name[:-1]), args[0]
-        handler = {"_to_copy": self._converted, "copy": self._copied}.get(name) or OPERATIONS.get(name)
+        casts: dict[str, Callable[..., Value]] = {"_to_copy": self._converted, "copy": self._copied}
+        handler = casts.get(name) or OPERATIONS.get(name)
         values, options = _mapped((args, kwargs), torch.Tensor, lambda tensor: _view_of(tensor).read())
         if handler is None:
             if destination is not None and destination is not args[0]:

@@ -23,7 +23,7 @@ def find_nvrtc() -> None:
 class Specialisation:
     def __init__(self, framework: Framework, like: Any, traced: Traced, request: _core.Request, has_out: bool) -> None:
         self.request = request
-        self.pack = traced.pack
+        self._pack = traced.pack
         self._framework = framework
         self._gpu = framework.gpu(like)
         self._constants = traced.constants  # kept alive here
@@ -36,28 +36,29 @@ class Specialisation:
         """Puts the trace's own arrays between the arguments' words and those of the outputs."""
         words[len(words) - outputs : len(words) - outputs] = self._constant_words
 
-    def run(self, words: list[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+    def run(self, words: list[Any], outputs: Sequence[Any]) -> Any:
         framework, gpu = self._framework, self._gpu
         if self._constant_words:
             self.complete(words, len(outputs))
-        aliases = tuple(self.request.find_aliases(words)) if outputs else ()
-        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases)
-        for output in outputs:
-            framework.mark_written(output)
-        if not outputs:
-            outputs = [allocate() for allocate in self._allocators]
+        if outputs:
+            aliases = tuple(self.request.find_aliases(words))
+            for output in outputs:
+                framework.mark_written(output)
+        else:
+            aliases, outputs = (), [allocate() for allocate in self._allocators]
             words += map(framework.address, outputs)
-        workspace = allocate_workspace() if allocate_workspace else None
         stream = 0 if gpu is None else framework.stream(gpu)
+        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases)
+        workspace = allocate_workspace() if allocate_workspace else None
         compiled.run(words, 0 if workspace is None else framework.address(workspace), stream)
-        return outputs
+        return self._pack(outputs)
 
     def _compile(self, aliases: tuple[tuple[int, int], ...]) -> tuple[_core.Compiled, Any]:
         if self._gpu is not None:
             find_nvrtc()
         compiled = self.request.with_aliases(aliases).compile()
         for message in _core.take_warnings():
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.
         size = compiled.workspace_bytes if self._gpu is not None else 0
         entry = compiled, self._framework.allocator((size,), "uint8", self._like()) if size else None

@@ -6,13 +6,13 @@ from typing import Any
 from postlude._arrays.framework import Framework
 from postlude._errors import ArgumentError
 
-__all__ = ["Framework", "find_framework", "framework_of", "is_instance"]
+__all__ = ["FRAMEWORK_BY_TYPE", "Framework", "find_framework", "framework_of", "is_instance"]
 
-_BY_TYPE: dict[type, Framework] = {}
+FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
 
 
 def find_framework(array: Any) -> Framework | None:
-    if (known := _BY_TYPE.get(type(array))) is not None:
+    if (known := FRAMEWORK_BY_TYPE.get(type(array))) is not None:
         return known
     found: Framework
     if is_instance(array, "torch", "Tensor"):
@@ -30,7 +30,7 @@ def find_framework(array: Any) -> Framework | None:
     else:
         return None
     found.check_type(type(array))
-    _BY_TYPE[type(array)] = found
+    FRAMEWORK_BY_TYPE[type(array)] = found
     return found
 
 

@@ -28,6 +28,8 @@ def dtype_name(dtype: Any) -> str:
 
 class Framework(abc.ABC):
     name: str
+    keeps_scalar_dtypes = True  # whether a NumPy scalar promotes by its dtype, or as a Python number
+    shows_captures = False  # whether a trace sees what an array was made from
     dtype_name = staticmethod(dtype_name)
 
     @abc.abstractmethod

@@ -5,28 +5,33 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.torch_dispatch import TorchTracer
 from postlude._tracing.tracer import Tracer
+from postlude._tracing.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
 
 
 class Torch(Framework):
     name = "PyTorch"
+    keeps_scalar_dtypes = False
+    shows_captures = True
 
     def describe(self, array: Any) -> tuple[Hashable, int]:
         try:
             address = array.data_ptr()
-            layout = (array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg())
+            layout = array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg()
         except RuntimeError as error:
-            raise ArgumentError(f"a {array.layout} tensor has no plain strides and data; pass a dense one") from error
+            raise ArgumentError(
+                "a sparse, nested or torch.func tensor has no plain strides and data; pass a dense one"
+            ) from error
         return (layout, address & ALIGNMENT_MASK), address
 
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def strides(self, array: Any) -> Sequence[int]:
         return tuple(array.stride())
@@ -35,7 +40,11 @@ class Torch(Framework):
         return int(array.device.index) if array.is_cuda else None
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        return functools.partial(torch.empty, tuple(shape), dtype=getattr(torch, dtype), device=like.device)
+        # torch.empty takes several microseconds longer to choose among its overloads.
+        strides = tuple(contiguous_strides(shape))
+        return functools.partial(
+            torch.empty_strided, tuple(shape), strides, dtype=getattr(torch, dtype), device=like.device
+        )
 
     def tracer(self) -> type[Tracer]:
         return TorchTracer
@@ -54,6 +63,8 @@ class Torch(Framework):
             raise UnsupportedError(
                 f"{name} requires a gradient, and gradients are not built yet; call under torch.no_grad(), or detach it"
             )
+        if forward_ad.unpack_dual(array).tangent is not None:
+            raise UnsupportedError(f"{name} has a tangent, and gradients are not built yet; pass its primal")
 
     def is_addressable(self, array: Any) -> bool:
         return not array.is_neg() and array.data_ptr() % array.element_size() == 0
@@ -63,7 +74,9 @@ class Torch(Framework):
 
     def context(self) -> Hashable:
         autocast = _autocasting() and tuple(_autocast_dtype(device) for device in ("cpu", "cuda"))
-        return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+        # No description shows a tangent, so while there may be any, each call is checked afresh.
+        tangents = forward_ad._current_level >= 0 and object()
+        return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
         if not _autocasting() or not isinstance(b, torch.Tensor) or (dtype := _autocast_dtype(a.device.type)) is None:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from postlude import _core
 from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
-from postlude._arrays import Framework
+from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
@@ -24,14 +24,13 @@ class Traced:
 
 def trace(
     function: Callable[..., Any],
-    framework: Framework,
     parameters: Parameters,
+    call: Call,
     leaves: Sequence[Leaf],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
     captures_arrays: bool,
 ) -> Traced:
     """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be."""
+    framework = call.framework
     a, b, *arguments = leaves
     buffers = [framework.buffer("a", a.value), framework.buffer("b", b.value)]
     constants: list[Any] = []
@@ -41,7 +40,7 @@ def trace(
         return recording.argument(len(buffers) - 3, buffer)
 
     def embed(array: Any) -> _core.Value:
-        if captures_arrays and framework.name != "PyTorch":  # NumPy cannot say what an array was made from
+        if captures_arrays and not framework.shows_captures:
             raise captured_array()
         constants.append(framework.moved(array, framework.gpu(a.value)))
         return add_argument(framework.buffer(f"constant {len(constants)}", constants[-1]))
@@ -62,8 +61,8 @@ def trace(
         return stand_ins.get(slot, value)
 
     def run() -> tuple[list[_core.Value], Callable[[Iterator[Any]], Any]]:
-        traced_args = [substituted(slot, value, replace) for slot, value in enumerate(args)]
-        traced_kwargs = {slot: substituted(slot, value, replace) for slot, value in kwargs.items()}
+        traced_args = [substituted(slot, value, replace) for slot, value in enumerate(call.args)]
+        traced_kwargs = {slot: substituted(slot, value, replace) for slot, value in call.kwargs.items()}
         with tracer.running():
             returned = function(accumulator, *traced_args, **traced_kwargs)
         results: list[_core.Value] = []

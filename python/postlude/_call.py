@@ -1,0 +1,108 @@
+"""One walk over a call's arguments, for the key that picks its kernels and the words that they are run with."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from postlude._arguments import Leaf, Slot, items_of
+from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of, is_instance
+from postlude._arrays.framework import dtype_name
+from postlude._constants import constant_key
+from postlude._errors import ArgumentError, UnsupportedError
+
+_INT64 = range(-(2**63), 2**63)
+_NESTING_LIMIT = 200
+
+
+class Call:
+    """Every call makes one, so the common arguments come first and take few steps. Only a trace needs `leaves`."""
+
+    __slots__ = ("a", "args", "b", "constant_slots", "framework", "key", "kwargs", "leaves", "outputs", "words")
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        out: Any,
+        constant_slots: Set[Slot],
+        leaves: list[Leaf] | None = None,
+    ) -> None:
+        framework = self.framework = FRAMEWORK_BY_TYPE.get(type(a)) or framework_of(a)
+        self.a, self.b = a, b = framework.operands(a, b)
+        self.args = args
+        self.kwargs = kwargs
+        self.outputs: Sequence[Any] = () if out is None else _outputs(out)
+        self.constant_slots = constant_slots
+        self.leaves = leaves
+        self.key: list[object] = [len(args), len(self.outputs), framework.context()]
+        self.words: list[int | float] = []
+        self._add_array("a", a)
+        self._add_array("b", b)
+        for slot, value in enumerate(args):
+            self._add(slot, value)
+        for name, value in kwargs.items():
+            self.key.append(name)
+            self._add(name, value)
+        for index, output in enumerate(self.outputs):
+            self._add_array(f"out[{index}]" if len(self.outputs) > 1 else "out", output)
+
+    def with_leaves(self, constant_slots: Set[Slot]) -> "Call":
+        return Call(self.a, self.b, self.args, self.kwargs, self.outputs or None, constant_slots, [])
+
+    def is_host_scalar(self, array: Any) -> bool:
+        """A 0-d array on the host can join a call on a GPU, as it can an operation there."""
+        return not array.ndim and framework_of(array).gpu(array) is None and self.framework.gpu(self.a) is not None
+
+    def _add_array(self, slot: Slot, array: Any) -> None:
+        framework = self.framework
+        if FRAMEWORK_BY_TYPE.get(type(array)) is not framework and find_framework(array) is not framework:
+            if slot == "b" and type(array) is tuple:
+                raise UnsupportedError("b as a tuple is not built yet; concatenate the matrices along N")
+            name = slot if isinstance(slot, str) else f"argument {slot}"
+            kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
+            raise ArgumentError(f"a is a {framework.name} array, so {name} must be one too, and it is a {kind}")
+        layout, address = framework.describe(array)
+        self.key.append(layout)
+        self.words.append(address)
+        if self.leaves is not None:
+            self.leaves.append(Leaf(slot, array, True))
+
+    def _add(self, slot: Slot, value: Any, depth: int = 0) -> None:
+        kind = type(value)
+        if kind is float or (kind is int and value in _INT64):
+            self._add_number(slot, value, value, None)
+        elif (framework := FRAMEWORK_BY_TYPE.get(kind) or find_framework(value)) is not None:
+            if value.ndim or not self.is_host_scalar(value):
+                self._add_array(slot, value)
+            else:
+                framework.check(value, f"argument {slot}", False)
+                self._add_number(slot, value, value.item(), dtype_name(value.dtype))
+        elif (items := items_of(value)) is not None:
+            if depth == _NESTING_LIMIT:
+                raise UnsupportedError(f"an argument is past the limit of nesting {_NESTING_LIMIT}")
+            self.key.append((kind, constant_key(tuple(value)) if kind is dict else len(value)))
+            for place, item in items:
+                self._add((slot, place), item, depth + 1)
+        elif is_instance(value, "numpy", "generic") and value.dtype.kind not in "bSU":
+            dtype = dtype_name(value.dtype)
+            self._add_number(slot, value, value.item(), dtype if self.framework.keeps_scalar_dtypes else None)
+        else:
+            self.key.append(constant_key(value))
+
+    def _add_number(self, slot: Slot, value: Any, number: int | float, dtype: str | None) -> None:
+        if slot in self.constant_slots:
+            self.key.append((dtype, constant_key(number)))
+            return
+        self.key.append((dtype, type(number)))
+        self.words.append(number)
+        if self.leaves is not None:
+            self.leaves.append(Leaf(slot, value, False, dtype))
+
+
+def _outputs(out: Any) -> Sequence[Any]:
+    if not isinstance(out, tuple | list):
+        return (out,)
+    if not out:
+        raise ArgumentError("out is empty; it needs an array for each result")
+    return out

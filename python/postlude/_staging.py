@@ -1,0 +1,41 @@
+"""Calls on arrays that are not where, or how, the kernels can address them. These go through copies."""
+
+from collections.abc import Set
+from typing import Any
+
+from postlude._arguments import Slot, substituted
+from postlude._arrays import find_framework
+from postlude._call import Call
+
+
+class NeedsCopiesError(Exception):
+    pass
+
+
+def staged(call: Call, on_host: bool, constant_slots: Set[Slot]) -> Call:
+    framework = call.framework
+    gpu = None if on_host else framework.gpu(call.a)
+
+    def copy(_: Slot, value: Any) -> Any:
+        if find_framework(value) is not framework or (gpu is not None and call.is_host_scalar(value)):
+            return value
+        usable = framework.gpu(value) == gpu and framework.is_addressable(value)
+        return value if usable else framework.moved(value, gpu)
+
+    a, b, args, kwargs, outputs = substituted(0, (call.a, call.b, call.args, call.kwargs, tuple(call.outputs)), copy)
+    return Call(a, b, args, kwargs, outputs or None, constant_slots)
+
+
+def restored(call: Call, results: Any) -> Any:
+    """The staged call's results, where `call` asked for them."""
+    framework, gpu = call.framework, call.framework.gpu(call.a)
+    destinations = iter(call.outputs)
+
+    def restore(_: Slot, result: Any) -> Any:
+        if not call.outputs:
+            return result if gpu is None else framework.moved(result, gpu)
+        if (destination := next(destinations)) is not result:
+            framework.assign(destination, result)
+        return destination
+
+    return substituted(0, results, restore)

@@ -55,7 +55,11 @@ def own_contestants(workload: Workload, inputs: Any, options: argparse.Namespace
         **{name: fused._with_switches(schedule=name) for name in schedules[: options.schedules]},
     }
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(lambda request: request.compile(), [variant._request(*inputs) for variant in variants.values()]))
+        list(
+            pool.map(
+                lambda request: request.compile([], 0), [variant._request(*inputs) for variant in variants.values()]
+            )
+        )
     plain, exact = peers.eager(workload)(*inputs), peers.in_float64(workload.epilogue, *inputs)
     for variant in variants.values():
         peers.check_accuracy(variant(*inputs), plain, exact)

@@ -75,7 +75,12 @@ void bind_request(nb::module_& module) {
              self.signature.aliases = aliases;
              return self;
            })
-      .def("compile", &runtime::compile, WithoutGil())
+      .def("compile",
+           [](const Request& self, const nb::list& items, Word stream) {
+             const std::vector<Word> words = words_of(items);
+             const nb::gil_scoped_release released;
+             return runtime::compile(self, words, ir::address_in(stream));
+           })
       .def("explain", &runtime::explain, WithoutGil())
       .def("dumps",
            [](const Request& self) {
@@ -111,6 +116,7 @@ void bind_runtime(nb::module_& module) {
       .def_ro("text", &Report::text);
   nb::class_<runtime::Compiled>(module, "Compiled")
       .def_ro("workspace_bytes", &runtime::Compiled::workspace_bytes)
+      .def_ro("provisional", &runtime::Compiled::provisional)
       .def("run", [](const runtime::Compiled& self, const nb::list& items, Word workspace, Word stream) {
         const std::vector<Word> words = words_of(items);
         const nb::gil_scoped_release released;

@@ -48,19 +48,22 @@ class Specialisation:
             aliases, outputs = (), [allocate() for allocate in self._allocators]
             words += map(framework.address, outputs)
         stream = 0 if gpu is None else framework.stream(gpu)
-        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases)
+        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases, words, stream)
         workspace = allocate_workspace() if allocate_workspace else None
         compiled.run(words, 0 if workspace is None else framework.address(workspace), stream)
         return self._pack(outputs)
 
-    def _compile(self, aliases: tuple[tuple[int, int], ...]) -> tuple[_core.Compiled, Any]:
+    def _compile(
+        self, aliases: tuple[tuple[int, int], ...], words: list[Any], stream: int
+    ) -> tuple[_core.Compiled, Any]:
         if self._gpu is not None:
             find_nvrtc()
-        compiled = self.request.with_aliases(aliases).compile()
+        compiled = self.request.with_aliases(aliases).compile(words, stream)
         for message in _core.take_warnings():
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.
         size = compiled.workspace_bytes if self._gpu is not None else 0
         entry = compiled, self._framework.allocator((size,), "uint8", self._like()) if size else None
-        self._compiled[aliases] = entry
+        if not compiled.provisional:
+            self._compiled[aliases] = entry
         return entry

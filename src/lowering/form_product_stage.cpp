@@ -119,7 +119,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
 
 }  // namespace
 
-ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, int64_t column_unit,
+ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, const TileLimits& limits,
                                 int64_t span) {
   const Shape& b_shape = lowering.buffers[Signature::kB].shape;
   const int64_t column_count = b_shape.size() > 1 ? b_shape.back() : 1;
@@ -128,8 +128,11 @@ ProductStage form_product_stage(const Lowering& lowering, const std::vector<Prog
     if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {
       throw Unfusable{"a reduction across rows or batches is used again, and no tile holds them all"};
     }
-    if (const int64_t needed = held_span(stage, column_unit); needed > span) {
-      throw Unfusable{text_of("a reduction over ", needed, " columns is used again, and a tile holds at most ", span)};
+    const bool may_exchange = stage.extent(kGroup) == 1 && stage.batch_rank() <= limits.exchanged_batch_rank;
+    const int64_t most = std::min(span, std::max(limits.widest_span, may_exchange ? limits.exchanged_span : 0));
+    if (const int64_t needed = held_span(stage, limits.column_unit); needed > most) {
+      throw Unfusable{
+          text_of("a reduction over ", needed, " columns is used again, and a kernel holds at most ", most)};
     }
     return stage;
   };

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "ir/print.hpp"
 #include "lowering/axes.hpp"
 #include "lowering/combiners.hpp"
@@ -11,6 +13,8 @@ namespace postlude::lowering {
 namespace {
 
 using namespace ir;
+
+constexpr int64_t kAnySpan = std::numeric_limits<int64_t>::max();
 
 struct Kernel {
   std::vector<Program> pieces;
@@ -67,8 +71,7 @@ class Fuser {
         const NodeId node = graph_.results()[i];
         if (unreduced_[node] != full || element_count(graph_[node].shape) == 0) continue;
         const auto scalarise = [&] { return scalarise_store(lowering_, node, lowering_.signature.result(i)); };
-        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? limits_.widest_span : limits_.cheapest_span))
-          continue;
+        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
         lowering_.pending_results.push_back(i);
         if (lowering_.from_accumulator[node]) supply(node, text_of("result ", i, ": ", obstacle_));
       }
@@ -112,20 +115,20 @@ class Fuser {
   }
 
   void place(std::vector<Kernel>& kernels, const Program& piece, int64_t span) const {
-    const ProductStage alone = form_product_stage(lowering_, {piece}, limits_.column_unit, limits_.widest_span);
+    const ProductStage alone = form_product_stage(lowering_, {piece}, limits_, kAnySpan);
     for (Kernel& kernel : kernels) {
       if (!share_columns(kernel.stage, alone)) continue;
       std::vector<Program> pieces = kernel.pieces;
       pieces.push_back(piece);
       try {
         const int64_t allowed = std::max(span, held_span(kernel.stage, limits_.column_unit));
-        kernel = {pieces, form_product_stage(lowering_, pieces, limits_.column_unit, allowed)};
+        kernel = {pieces, form_product_stage(lowering_, pieces, limits_, allowed)};
         return;
       } catch (const Unfusable&) {
         continue;  // the piece gets a product of its own, which costs less than storing the accumulator
       }
     }
-    kernels.push_back({{piece}, form_product_stage(lowering_, {piece}, limits_.column_unit, span)});
+    kernels.push_back({{piece}, form_product_stage(lowering_, {piece}, limits_, span)});
   }
 
   // Places all of the programs that `scalarise` gives, or none.
@@ -214,9 +217,7 @@ class Fuser {
     return *spilled_.begin();
   }
 
-  void spill(NodeId id) {
-    expect(store_whole(id, limits_.widest_span), "an elementwise function of the accumulator fuses");
-  }
+  void spill(NodeId id) { expect(store_whole(id, kAnySpan), "an elementwise function of the accumulator fuses"); }
 
   Lowering& lowering_;
   const Graph& graph_;

@@ -32,6 +32,8 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
     Shape& shape = lowering.buffers[store.buffer].shape;
     int64_t slots = 1;
     for (const Axis axis : store.unfinished) {
+      // Tiles that hold whole rows between them all have the same answer for a row.
+      if (axis == kColumn && stage.whole.contains(kColumn) && !store.unfinished.contains(kRow)) continue;
       const Axis slot = kTileAxes.contains(axis) ? axis + kRowSlot : axis;
       store.address = store.address + Affine::of(slot, slots * shape[1]);
       slots *= program.extents[slot];

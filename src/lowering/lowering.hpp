@@ -37,6 +37,8 @@ struct SlotCounts {
   int64_t rows;
   int64_t groups;
   int64_t columns;
+
+  int64_t total() const { return rows * groups * columns; }
 };
 
 /// Step two, once a product stage's tile is chosen. Gives each tile's partial results a place.

@@ -55,7 +55,9 @@ struct LoopStage {
 struct TileLimits {
   int64_t column_unit;  // each group of columns is padded to a multiple of this
   int64_t widest_span;
-  int64_t cheapest_span;  // beyond this, a reduction that only feeds results is better finished by a later stage
+  int64_t cheapest_span;         // beyond this, a reduction that only feeds results is better finished by a later stage
+  int64_t exchanged_span = 0;    // of a row that several tiles hold between them, in a stage with no groups
+  int exchanged_batch_rank = 0;  // the most batch axes that such a stage may have
 };
 
 /// How many columns a tile needs in order to hold `stage.whole`.

@@ -38,7 +38,7 @@ void place_workspace(Plan& plan, int first) {
   }
   for (BufferId id = first; id < length(plan.buffers); ++id) {
     const Buffer& buffer = plan.buffers[id];
-    plan.workspace_at.push_back(plan.workspace_bytes);
+    plan.workspace_at[id] = plan.workspace_bytes;
     if (used.contains(id))
       plan.workspace_bytes += round_up(element_count(buffer.shape) * bytes_of(buffer.dtype), kWorkspaceAlignment);
   }

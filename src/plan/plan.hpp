@@ -7,8 +7,8 @@ namespace postlude::plan {
 
 /// Everything that a call does, for one signature.
 struct Plan {
-  std::vector<ir::Buffer> buffers;    // the signature's, then workspace
-  std::vector<int64_t> workspace_at;  // the byte offset of each buffer that is workspace
+  std::vector<ir::Buffer> buffers;               // the signature's, then workspace
+  std::map<ir::BufferId, int64_t> workspace_at;  // the byte offset of each buffer that is workspace
   int64_t workspace_bytes = 0;
   std::vector<Launch> launches;
   std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored

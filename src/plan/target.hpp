@@ -12,7 +12,7 @@ struct Switches {
   bool general = false;                          // fuse nothing
   std::vector<std::string> disabled_intrinsics;  // by the names that reports give them
   int architecture = 0;                          // plan for this GPU, such as 86, whatever is installed
-  std::string schedule;                          // by the name that reports give it
+  std::string schedule;                          // for each product that can have it, by the name that reports give it
 };
 
 /// A copy, and the instruction that its target chose for it.
@@ -29,7 +29,8 @@ struct Launch {
   ParameterBlock parameters;
   int64_t blocks = 1;  // on the CPU, tasks
   int threads = 1;
-  int64_t local_bytes = 0;  // shared memory for each block, or scratch memory for each thread
+  int64_t local_bytes = 0;              // shared memory for each block, or scratch memory for each thread
+  std::optional<ir::BufferId> mailbox;  // filled with ones before a launch whose blocks wait for each other
   std::vector<Transfer> transfers;
   std::vector<std::string> schedules;  // those that could have been used, likeliest first
 };

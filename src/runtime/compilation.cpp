@@ -2,6 +2,7 @@
 
 #include "postlude/error.hpp"
 #include "reference/interpreter.hpp"
+#include "runtime/tuning.hpp"
 #include "runtime/warnings.hpp"
 #include "support/text.hpp"
 
@@ -65,7 +66,6 @@ void add_results(ir::Signature& signature, const ir::Graph& graph, const std::ve
 }
 
 Planned plan_request(const Request& request, const passes::Dump& dump) {
-  if (request.options.tune) throw UnsupportedError("tune is not built yet");
   if (request.options.target == Target::Reference) return {"reference", 0, request.graph, {}};
   Planned planned{{}, 0, passes::optimise(request.graph, dump), {}};
   std::unique_ptr<plan::Target> target;
@@ -86,11 +86,12 @@ Planned plan_request(const Request& request, const passes::Dump& dump) {
   return planned;
 }
 
-Compiled compile(const Request& request) {
+Compiled compile(const Request& request, std::span<const ir::Word> words, void* stream) {
   if (wants_gpu(request) != on_gpu(request)) {
     throw ArgumentError(on_gpu(request) ? "this target runs on the host, but the tensors are on a GPU"
                                         : "this target runs on a GPU, but the tensors are on the host");
   }
+  if (request.options.tune && on_gpu(request)) return compile_tuned(request, words, stream);
   Planned planned = plan_request(request);
   const int64_t workspace_bytes = planned.plan.workspace_bytes;
   if (on_gpu(request)) return {load_for_cuda(std::move(planned.plan), request.device.index), workspace_bytes};

@@ -31,9 +31,11 @@ Planned plan_request(const Request& request, const passes::Dump& dump = {});
 struct Compiled {
   std::unique_ptr<Executable> executable;
   int64_t workspace_bytes = 0;
+  bool provisional = false;  // it could not be tuned now, and should be asked for again
 };
 
-Compiled compile(const Request& request);
+/// Tuning times kernels on the inputs in `words`, which need not have the results, and on `stream`.
+Compiled compile(const Request& request, std::span<const ir::Word> words, void* stream);
 
 Report explain(const Request& request);
 

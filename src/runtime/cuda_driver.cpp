@@ -17,6 +17,7 @@ constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 constexpr int kMaxSharedMemoryPerBlockOptIn = 97;
 constexpr int kMaxDynamicSharedSizeBytes = 8;
+constexpr int kCooperative = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kL2Promotion256Bytes = 3;
 constexpr std::array kTensorMapTypeBySize = {0, 1, 2, 4};  // unsigned, of 1, 2, 4 and 8 bytes
@@ -89,6 +90,9 @@ CudaDevice::CudaDevice(int index) {
   if (gpu_.architecture < 80)
     throw TargetError(
         text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
+  std::array<char, 256> name{};
+  DriverFunction<char*, int, int>("cuDeviceGetName")(name.data(), length(name), device);
+  name_ = name.data();
   DriverFunction<void**, int>("cuDevicePrimaryCtxRetain")(&context_, device);
 }
 
@@ -126,13 +130,13 @@ void* CudaDevice::load_kernel(const std::string& cubin) const {
 
 void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const {
   static const DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
-  // Every kernel waits for the one before it only once it has set itself up.
-  const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+  // Blocks that wait for each other must all be resident. Any other kernel may set itself up before the last one ends.
+  const LaunchAttribute attribute{launch.mailbox ? kCooperative : kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
                             {static_cast<unsigned>(launch.threads), 1, 1},
                             static_cast<unsigned>(launch.local_bytes),
                             stream,
-                            &overlap,
+                            &attribute,
                             gpu_.architecture >= 90 ? 1U : 0U};
   launch_kernel(&config, kernel, &parameters, nullptr);
 }
@@ -161,16 +165,41 @@ void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Wo
          steps.data(), 0, swizzle, kL2Promotion256Bytes, 0);
 }
 
-void* CudaDevice::allocate(int64_t bytes, void* stream) {
-  static const DriverFunction<void**, std::size_t, void*> allocate_async("cuMemAllocAsync");
-  void* memory = nullptr;
-  allocate_async(&memory, bytes, stream);
-  return memory;
+void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {
+  static const DriverFunction<ir::Word, unsigned, std::size_t, void*> set("cuMemsetD32Async");
+  set(address, ~0U, words, stream);
 }
 
-void CudaDevice::release(void* memory, void* stream) {
+bool CudaDevice::is_capturing(void* stream) {
+  int status = 0;
+  // The legacy stream answers with an error while another one is being captured.
+  return DriverFunction<void*, int*>("cuStreamIsCapturing").unchecked(stream, &status) != 0 || status != 0;
+}
+
+double CudaDevice::time(void* stream, const std::function<void()>& enqueue) {
+  const auto destroy = [](void* event) { DriverFunction<void*>("cuEventDestroy_v2").unchecked(event); };
+  const auto record = [&] {
+    void* event = nullptr;
+    DriverFunction<void**, unsigned>("cuEventCreate")(&event, 0);
+    std::unique_ptr<void, decltype(destroy)> owned(event, destroy);
+    DriverFunction<void*, void*>("cuEventRecord")(event, stream);
+    return owned;
+  };
+  const auto start = record();
+  enqueue();
+  const auto end = record();
+  float milliseconds = 0;
+  DriverFunction<void*>("cuEventSynchronize")(end.get());
+  DriverFunction<float*, void*, void*>("cuEventElapsedTime")(&milliseconds, start.get(), end.get());
+  return milliseconds / 1e3;
+}
+
+CudaDevice::Memory CudaDevice::allocate(int64_t bytes, void* stream) {
+  static const DriverFunction<void**, std::size_t, void*> allocate_async("cuMemAllocAsync");
   static const DriverFunction<void*, void*> free_async("cuMemFreeAsync");
-  free_async.unchecked(memory, stream);
+  void* memory = nullptr;
+  if (bytes > 0) allocate_async(&memory, bytes, stream);
+  return {memory, [stream](void* allocated) { free_async.unchecked(allocated, stream); }};
 }
 
 }  // namespace postlude::runtime

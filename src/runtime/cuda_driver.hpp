@@ -14,6 +14,7 @@ class CudaDevice {
   /// Throws a TargetError if there is no such device.
   static const CudaDevice& get(int index);
 
+  const std::string& name() const { return name_; }
   const backends::cuda::Gpu& gpu() const { return gpu_; }
 
   /// Makes the device current on this thread for as long as it lives. The functions below need one.
@@ -31,12 +32,19 @@ class CudaDevice {
   void* load_kernel(const std::string& cubin) const;
   void launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const;
   static void encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer);
-  static void* allocate(int64_t bytes, void* stream);
-  static void release(void* memory, void* stream);
+  static void fill_with_ones(ir::Word address, int64_t words, void* stream);
+  static bool is_capturing(void* stream);
+  /// Waits for what `enqueue` puts on the stream, and returns how many seconds it took.
+  static double time(void* stream, const std::function<void()>& enqueue);
+
+  /// Allocated and freed in stream order. It is null if there are no bytes.
+  using Memory = std::unique_ptr<void, std::function<void(void*)>>;
+  static Memory allocate(int64_t bytes, void* stream);
 
  private:
   explicit CudaDevice(int index);
 
+  std::string name_;
   void* context_ = nullptr;
   backends::cuda::Gpu gpu_{};
 };

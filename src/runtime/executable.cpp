@@ -30,16 +30,17 @@ class PlanExecutable : public Executable {
 
   const plan::Plan& plan() const { return plan_; }
 
+  Word in_workspace(ir::BufferId id, void* workspace) const {
+    return reinterpret_cast<Word>(workspace) + plan_.workspace_at.at(id);
+  }
+
   // The result lasts until this thread's next call.
   void* pack(int index, std::span<const Word> words, void* workspace) const {
     thread_local std::vector<Line> packed;
     const std::vector<std::byte>& constants = constants_[index];
     packed.resize(std::max(packed.size(), constants.size() / sizeof(Line) + 1));
     auto* const bytes = static_cast<std::byte*>(std::memcpy(packed.data(), constants.data(), constants.size()));
-    const auto word_of = [&](ir::BufferId id) {
-      return id < length(words) ? words[id]
-                                : reinterpret_cast<Word>(workspace) + plan_.workspace_at[id - length(words)];
-    };
+    const auto word_of = [&](ir::BufferId id) { return id < length(words) ? words[id] : in_workspace(id, workspace); };
     const ParameterBlock& block = plan_.launches[index].parameters;
     for (const ParameterBlock::WordField& field : block.word_fields()) {
       const Word word = word_of(field.buffer) + field.byte_offset;
@@ -118,12 +119,15 @@ class CudaExecutable final : public PlanExecutable {
 
   void run(std::span<const Word> words, void* workspace, void* stream) const override {
     const CudaDevice::Scope scope(device_);
-    const auto release = [stream](void* memory) { CudaDevice::release(memory, stream); };
-    const bool allocates = workspace == nullptr && plan().workspace_bytes > 0;
-    const std::unique_ptr<void, decltype(release)> own(
-        allocates ? CudaDevice::allocate(plan().workspace_bytes, stream) : nullptr, release);
-    for (int i = 0; i < length(kernels_); ++i)
-      device_.launch(kernels_[i], plan().launches[i], pack(i, words, allocates ? own.get() : workspace), stream);
+    const CudaDevice::Memory own = CudaDevice::allocate(workspace == nullptr ? plan().workspace_bytes : 0, stream);
+    if (own) workspace = own.get();
+    for (int i = 0; i < length(kernels_); ++i) {
+      const plan::Launch& launch = plan().launches[i];
+      if (const std::optional<ir::BufferId> mailbox = launch.mailbox) {
+        CudaDevice::fill_with_ones(in_workspace(*mailbox, workspace), plan().buffers[*mailbox].shape[0], stream);
+      }
+      device_.launch(kernels_[i], launch, pack(i, words, workspace), stream);
+    }
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "ir/print.hpp"
 #include "runtime/compilation.hpp"
+#include "runtime/tuning.hpp"
 #include "support/text.hpp"
 
 namespace postlude::runtime {
@@ -15,7 +16,7 @@ Report::Copy describe(const plan::Transfer& transfer, const plan::Plan& plan) {
 }  // namespace
 
 Report explain(const Request& request) {
-  const Planned planned = plan_request(request);
+  const Planned planned = plan_request(as_last_tuned(request));
   const plan::Plan& plan = planned.plan;
   Report report;
   report.kernels = length(plan.launches);

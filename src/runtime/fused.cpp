@@ -108,16 +108,16 @@ class detail::FusedState {
     return request;
   }
 
-  std::shared_ptr<const runtime::Compiled> compiled(const Call& call) {
+  std::shared_ptr<const runtime::Compiled> compiled(const Call& call, void* stream) {
     Shape key = call.key();
     {
       const std::lock_guard lock(mutex_);
       if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
     }
-    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(request(call)));
+    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(request(call), call.words, stream));
     for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
     const std::lock_guard lock(mutex_);
-    if (memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
+    if (!fresh->provisional && memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
     for (; arrivals_.size() > kMemoisedSignatures; arrivals_.pop_front()) memo_.erase(arrivals_.front());
     return fresh;
   }
@@ -149,7 +149,7 @@ void Fused::operator()(const TensorView& a, const TensorView& b, const std::vect
           text_of(buffer.name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
     }
   }
-  const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call);
+  const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call, options.stream);
   void* workspace = nullptr;
   if (compiled->workspace_bytes > 0 && options.allocate_workspace) {
     workspace = options.allocate_workspace(compiled->workspace_bytes);

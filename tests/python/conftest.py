@@ -33,6 +33,7 @@ def target_fixture(*names):
 target = target_fixture("cpu", "sm90", "sm80")
 any_target = target_fixture("reference", "cpu", "sm90", "sm80")
 gpu = target_fixture("sm90", "sm80")
+hopper = target_fixture("sm90")
 
 
 @pytest.fixture(autouse=True)

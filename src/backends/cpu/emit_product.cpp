@@ -127,7 +127,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
   Code source = begin_product_source(stage, blocking);
   source.include("backends/cpu/kernel/task.hpp");
   launch.source = finish_source(std::move(source), launch.parameters, body);
-  launch.blocks = tiles.rows * tiles.groups * tiles.columns * stage.batch_count();
+  launch.blocks = tiles.total() * stage.batch_count();
   launch.local_bytes = scratch.used();
   launch.description = blocking.dots ? fill_in("dot products, $ columns a task", blocking.pitch)
                                      : fill_in("$x$ tasks, $x$ blocks of b, $x$ register tiles", blocking.rows,

@@ -1,15 +1,12 @@
 #include "backends/cuda/accesses.hpp"
 
-#include <utility>
-
 namespace postlude::backends::cuda {
 namespace {
 
 using namespace ir;
 using namespace lowering;
 
-constexpr int kSwizzleAlignment = 1024;
-constexpr int kMostStagedLoads = 4;
+constexpr int kSwizzleLines = 8;         // after which its pattern repeats, and to which a box is aligned
 constexpr int kMostEarlyRegisters = 24;  // they are held through the mainloop
 
 bool is_even(const Program& program, ValueId id) {
@@ -39,14 +36,14 @@ class Planner {
     // The slots can be filled ahead of time only for the first sweep that uses them.
     for (const plan::Sweep& sweep : sweeps) {
       SweepStreams& streams = accesses_.streams.emplace_back();
-      const bool may_stage_loads = tiling_.hopper && accesses_.slot_bytes == 0;
+      const bool may_stage_loads = tiling_.hopper() && accesses_.slot_bytes == 0;
       used_ = 0;
       for (const ValueId id : sweep.values) {
         if (program_[id].opcode != Opcode::Load || lowering_.buffers[program_[id].buffer].by_value) continue;
         if (!program_.variance(id).contains(kColumn)) {
           fetch_early(id);
         } else if (is_patch_sweep(sweep) && !fetch_as_vector(id)) {
-          streams.loads.emplace(id, load_stream(id, may_stage_loads && length(streams.loads) < kMostStagedLoads));
+          streams.loads.emplace(id, load_stream(id, may_stage_loads));
         }
       }
       used_ = 0;
@@ -60,7 +57,7 @@ class Planner {
  private:
   Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kPatchRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
-    const int box_columns = std::min(tiling_.strip(), kLineBytes / bytes_of(dtype));
+    const int box_columns = std::min(tiling_.strip, kLineBytes / bytes_of(dtype));
     return {plan::match_window({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores}, stage_,
                                lowering_.buffers),
             Intrinsic::Elements};
@@ -97,12 +94,15 @@ class Planner {
 
   // Picks from `staged` if the slot has room, and takes that room.
   Stream placed(Stream stream, std::vector<Intrinsic> staged, bool may_pair) {
-    const int end = used_ + static_cast<int>(round_up(stream.patch_bytes(tiling_), kSwizzleAlignment));
+    const int64_t alignment = kSwizzleLines * stream.window.dimensions[0].box * stream.window.element_bytes();
+    const int start = static_cast<int>(round_up(used_, alignment));
+    const int end = static_cast<int>(round_up(start + stream.patch_bytes(tiling_), kSwizzleLines * kLineBytes));
     if (end > slot_budget_) staged.clear();
     if (may_pair) staged.push_back(Intrinsic::Pairs);
     stream.intrinsic = choose_intrinsic(stream.window, staged, settings_);
     if (stream.is_staged()) {
-      stream.offset = std::exchange(used_, end);
+      stream.offset = start;
+      used_ = start + stream.patch_bytes(tiling_);
       accesses_.slot_bytes = std::max(accesses_.slot_bytes, end);
     }
     return stream;
@@ -122,7 +122,7 @@ class Planner {
     Stream result = stream(store.buffer, store.address, true);
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
-    if (tiling_.hopper) staged.insert(staged.begin(), Intrinsic::TmaStore);
+    if (tiling_.hopper()) staged.insert(staged.begin(), Intrinsic::TmaStore);
     return placed(std::move(result), staged, true);
   }
 
@@ -138,6 +138,12 @@ class Planner {
 };
 
 }  // namespace
+
+bool stages_loads(const Accesses& accesses) {
+  return std::ranges::any_of(accesses.streams, [](const SweepStreams& streams) {
+    return std::ranges::any_of(streams.loads, [](const auto& load) { return load.second.is_staged(); });
+  });
+}
 
 Accesses plan_accesses(const Lowering& lowering, const ProductStage& stage, const std::vector<plan::Sweep>& sweeps,
                        const Tiling& tiling, int slot_budget, const Settings& settings) {

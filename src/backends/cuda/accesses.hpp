@@ -14,7 +14,7 @@ struct Stream {
 
   bool is_staged() const { return intrinsic != Intrinsic::Pairs && intrinsic != Intrinsic::Elements; }
   int patch_bytes(const Tiling& tiling) const {
-    return kPatchRows * tiling.strip() * static_cast<int>(window.element_bytes());
+    return kPatchRows * tiling.strip * static_cast<int>(window.element_bytes());
   }
 };
 
@@ -31,6 +31,8 @@ struct Accesses {
   std::set<ir::ValueId> early_loads;          // loads that do not vary along columns, fetched before it too
   int slot_bytes = 0;
 };
+
+bool stages_loads(const Accesses& accesses);
 
 inline bool is_patch_sweep(const plan::Sweep& sweep) {
   return sweep.domain.contains(lowering::kRow) && sweep.domain.contains(lowering::kColumn);

@@ -24,7 +24,7 @@ class EpilogueEmitter {
   void emit() {
     code_.open("struct Epilogue");
     emit_fetch_vectors();
-    if (tiling_.hopper) emit_staged_loads();
+    if (tiling_.hopper()) emit_staged_loads();
     code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums)");
     for (int i = 0; i < length(schedule_.sweeps); ++i) emit_sweep(schedule_.sweeps[i], accesses_.streams[i]);
     code_.close();
@@ -137,8 +137,8 @@ class EpilogueEmitter {
   void for_each_box(const Stream& stream, Emit emit) {
     const std::string map = printer_.parameters().add_tensor_map(text_of("map", map_count_++), stream.window);
     const int columns = static_cast<int>(stream.window.dimensions[0].box);
-    for (int first = 0; first < tiling_.strip(); first += columns) {
-      emit(stream.offset + stream.patch_bytes(tiling_) / tiling_.strip() * first, map,
+    for (int first = 0; first < tiling_.strip; first += columns) {
+      emit(stream.offset + stream.patch_bytes(tiling_) / tiling_.strip * first, map,
            corner_of(printer_, stream.window, first));
     }
   }
@@ -185,11 +185,30 @@ class EpilogueEmitter {
                    clamped(kColumn, "tile.column_of(c & ~1)", 2));
   }
 
+  // The x of 1 + erf(x). That needs erf only to an absolute error, which is much cheaper than a relative one.
+  std::optional<ValueId> erf_plus_one(ValueId id, const plan::Sweep& sweep) const {
+    const auto applies = [&](ValueId value, Op op) {
+      return program_[value].opcode == Opcode::Apply && program_[value].op == op;
+    };
+    for (int side = 0; side < 2 && applies(id, Op::Add); ++side) {
+      const ValueId erf = program_[id].operands[side];
+      const Instruction& other = program_[program_[id].operands[1 - side]];
+      const bool adds_one = other.opcode == Opcode::Constant && other.value == Scalar::of_real(1);
+      if (adds_one && applies(erf, Op::Erf) && contains(sweep.values, erf)) return program_[erf].operands[0];
+    }
+    return std::nullopt;
+  }
+
   void emit_point(const plan::Sweep& sweep, const SweepStreams& streams) {
     for (const ValueId id : sweep.inputs)
       code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
-    for (const ValueId id : sweep.values)
-      printer_.define(code_, id, [&](ValueId value) { return access(value, sweep, streams); });
+    for (const ValueId id : sweep.values) {
+      if (const std::optional<ValueId> x = erf_plus_one(id, sweep)) {
+        code_.line("const $ $ = one_plus_erf($);", printer_.type(id), Printer::name(id), Printer::name(*x));
+      } else {
+        printer_.define(code_, id, [&](ValueId value) { return access(value, sweep, streams); });
+      }
+    }
     for (const ValueId id : sweep.kept) code_.line("$ = $;", element(id), Printer::name(id));
     for (const ValueId id : sweep.reductions) {
       const std::vector<std::string> conditions = inside(program_[id].over);
@@ -218,8 +237,35 @@ class EpilogueEmitter {
     return fill_in("StagedPatch<$>{staging.slot(index) + $}", type_name(stream.window.dtype), stream.offset);
   }
 
+  // Few patches hold the column that a row picks, so the search through a fragment sits behind a branch.
+  void open_pick_guard(const Instruction& test) {
+    if (test.opcode != Opcode::Apply || test.op != Op::Eq) return;
+    const Instruction& position = program_[test.operands[0]];
+    const ValueId wanted = test.operands[1];
+    if (position.opcode != Opcode::Iota || position.index.terms != Affine::of(kColumn).terms ||
+        axes_of(wanted).contains(kColumn) || program_[wanted].opcode == Opcode::Constant) {
+      return;
+    }
+    code_.open("");
+    declare_patch_corner();
+    code_.line("const auto holds = [&](int r) { return u64($ - ($)) < kStrip; };", element(wanted),
+               printer_.position(position.index));
+    code_.open("if (holds(2 * patch.slab) || holds(2 * patch.slab + 1))");
+  }
+
+  void emit_exchange(ValueId id) {
+    if (!schedule_.mailbox || !schedule_.mailbox->boxes.contains(id)) return;
+    const std::string box = printer_.address(schedule_.mailbox->buffer, schedule_.mailbox->boxes.at(id));
+    code_.line(
+        "if (tile.row < $) exchange(resident$, $, tile.column_slot, p.column_tiles, $, [](auto x, auto y) { return $; "
+        "});",
+        limit(kRow), id, box, printer_.identity(id), printer_.combine(id, "x", "y"));
+  }
+
   void emit_direct_store(const Store& store, const Stream& stream, int number) {
     const bool pairs = stream.intrinsic == Intrinsic::Pairs;
+    const int depth = code_.depth();
+    if (store.when) open_pick_guard(program_[*store.when]);
     open_fragment_loop(pairs ? 2 : 1);
     if (pairs) {
       code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""),
@@ -227,7 +273,7 @@ class EpilogueEmitter {
     } else {
       emit_store(store, kTileAxes, fill_in("out$[e]", number), store.when ? fill_in("when$[e]", number) : "");
     }
-    code_.close();
+    code_.close_to(depth);
   }
 
   void emit_copy_out(const Store& store, const Stream& stream) {
@@ -250,8 +296,7 @@ class EpilogueEmitter {
         emit_direct_store(sweep.stores[i], streams.stores[i], i);
         continue;
       }
-      if (!std::exchange(stores_staged, true))
-        code_.line(loads_staged ? "__syncwarp();" : "staging.open<false>(index);");
+      if (!std::exchange(stores_staged, true) && loads_staged) code_.line("__syncwarp();");
       code_.line("$.write(out$);", staged_patch(streams.stores[i]), i);
     }
     if (!stores_staged && !loads_staged) return;
@@ -261,7 +306,7 @@ class EpilogueEmitter {
       code_.line("__syncwarp();");
       emit_copy_out(sweep.stores[i], streams.stores[i]);
     }
-    if (!tiling_.hopper) return;
+    if (!tiling_.hopper()) return;
     code_.open("const auto store = [&]");
     for (const Stream& stream : streams.stores) {
       if (stream.intrinsic != Intrinsic::TmaStore) continue;
@@ -289,6 +334,8 @@ class EpilogueEmitter {
       if (!std::exchange(loads_staged, true)) code_.line("staging.open<true>(index);");
       code_.line("const auto staged$ = $.read();", id, staged_patch(stream));
     }
+    if (!loads_staged && std::ranges::any_of(streams.stores, &Stream::is_staged))
+      code_.line("staging.open<false>(index);");
     for (int i = 0; i < length(sweep.stores); ++i) {
       code_.line("Fragment<$> out$;", printer_.type(sweep.stores[i].value), i);
       if (sweep.stores[i].when) code_.line("Fragment<bool> when$;", i);
@@ -329,6 +376,7 @@ class EpilogueEmitter {
                                over.contains(kRow) ? "kRowLanes" : "0", over.contains(kColumn) ? "kColumnLanes" : "0",
                                element(id), printer_.combine(id, "x", "y")));
     }
+    for (const ValueId id : sweep.reductions) emit_exchange(id);
   }
 
   Code& code_;

@@ -6,7 +6,6 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int kHopperThreads = 384;
 constexpr int kBandRows = 2048;  // of the tiles that are walked together
 
 // wgmma names each register of its result, so its text depends on the tile's width.
@@ -30,7 +29,7 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   code.close();
 }
 
-// Prints `load_operands`, which fills one stage of the ring: A, then B as [part][group][column].
+// Prints `load_operands`, which fills one block of a stage: A, then B as [part][group][column].
 class OperandEmitter {
  public:
   OperandEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
@@ -38,16 +37,16 @@ class OperandEmitter {
       : code_(code), printer_(printer), lowering_(lowering), stage_(stage), tiling_(tiling), settings_(settings) {}
 
   std::vector<plan::Transfer> emit(const OperandForm& form) {
-    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int step, u32 stage$)",
-               tiling_.hopper ? ", Barrier done, int rank" : "");
-    code_.line("const int k = step * $;", kLineBytes / bytes_of(stage_.operand_dtype));
-    emit_boxes(stage_.a, kRow, form.depth_major_a ? tiling_.rows() : 64, form.depth_major_a);
+    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int block, u32 stage$)",
+               tiling_.hopper() ? ", Barrier done, int rank" : "");
+    code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
+    emit_boxes(stage_.a, kRow, form.depth_major_a ? tiling_.loaded_rows : 64, form.depth_major_a);
     // The blocks of a cluster take B's boxes in turn, so there should be an even number.
     const bool halved = tiling_.cluster > 1 && tiling_.parts * tiling_.groups % 2 == 1;
     for (const Operand& part : stage_.b)
       emit_boxes(part, kColumn, form.depth_major_b ? tiling_.width / (halved ? 2 : 1) : 64, form.depth_major_b);
     code_.close();
-    if (tiling_.hopper) {
+    if (tiling_.hopper()) {
       code_.open("FN void prefetch_maps(const Parameters& p)");
       for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
       code_.close();
@@ -59,16 +58,17 @@ class OperandEmitter {
   void emit_boxes(const Operand& operand, Axis axis, int lines, bool depth_major) {
     const plan::Window window = operand_window(lowering_, stage_, operand, axis, lines, depth_major);
     const Intrinsic intrinsic =
-        choose_intrinsic(window, {tiling_.hopper ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
+        choose_intrinsic(window, {tiling_.hopper() ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
     transfers_.push_back({window, name_of(intrinsic)});
-    if (tiling_.hopper) maps_.push_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), window));
+    if (tiling_.hopper())
+      maps_.push_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), window));
     for (int group = 0; group < (axis == kRow ? 1 : tiling_.groups); ++group) {
-      for (int first = 0; first < (axis == kRow ? tiling_.rows() : tiling_.width);
+      for (int first = 0; first < (axis == kRow ? tiling_.loaded_rows : tiling_.width);
            first += lines, offset_ += lines * kLineBytes) {
         code_.open("");
         code_.line("const int $ = tile.$ + $, group = tile.group + $;", printer_.coordinate(axis),
                    printer_.coordinate(axis), first, group);
-        if (!tiling_.hopper) {
+        if (!tiling_.hopper()) {
           emit_block_copy(operand, window, intrinsic);
         } else if (axis == kRow || tiling_.cluster == 1) {
           code_.line("tma_load(stage + $, $, $, done);", offset_, maps_.back(), corner_of(printer_, window));
@@ -123,15 +123,36 @@ void emit_settings(Code& source, const ProductStage& stage, const Schedule& sche
   source.include("backends/common/kernel/types.hpp");
   source.line("using Operand = $;\nusing Sum = Held<Operand>;", type_name(stage.operand_dtype));
   source.line("constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = $;",
-              tiling.hopper, form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
+              tiling.hopper(), form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
               tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1);
   source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kCluster = $, kBatchRank = $;", tiling.warps,
-              tiling.slabs, tiling.hopper ? 64 : kPatchRows, tiling.cluster, stage.batch_rank());
+              tiling.slabs, tiling.hopper() ? 64 : kPatchRows, tiling.cluster, stage.batch_rank());
+  source.line("constexpr int kThreads = $, kConsumerWarps = $, kLoadedRows = $, kDepthBlocks = $;", tiling.threads(),
+              tiling.consumer_warps(), tiling.loaded_rows, tiling.depth_blocks);
   source.line("constexpr int kParts = $, kGroups = $, kWidth = $, kStrip = $;", tiling.parts, tiling.groups,
-              tiling.width, tiling.strip());
+              tiling.width, tiling.strip);
   source.line("constexpr int kStages = $, kSlots = $, kSlotBytes = $, kStagingAt = $, kBarriersAt = $;\n",
               schedule.stages, schedule.slots, schedule.accesses.slot_bytes, schedule.staging_at(),
               schedule.barriers_at());
+}
+
+// Laid out as kernel/exchange.cuh has it.
+Mailbox make_mailbox(Lowering& lowering, const ProductStage& stage) {
+  const Program& program = stage.program;
+  std::map<ValueId, Affine> boxes;
+  int64_t words = 0;
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    if (!program[id].over.contains(kColumn) || program[id].over.contains(kRow)) continue;
+    int64_t size =
+        32 * stage.extent(kColumnSlot) * (program[id].type == DType::Float32 ? 1 : bytes_of(program[id].type) / 2);
+    Affine& box = boxes[id] = Affine{words};
+    for (Axis axis = kRowSlot; axis < length(program.extents); axis = std::max(axis + 1, kFirstBatch)) {
+      box = box + Affine::of(axis, size);
+      size *= stage.extent(axis);
+    }
+    words += size;
+  }
+  return {lowering.add_workspace("mailbox", DType::UInt32, {words}), boxes};
 }
 
 void list_transfers(const Accesses& accesses, std::vector<plan::Transfer>& transfers) {
@@ -153,23 +174,25 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   // Each warp leaves a partial result of its own, so that a reduction over rows needs no barrier.
   assign_slots(lowering, stage,
                {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, tiles.groups, tiles.columns});
-  const Schedule schedule = fit_schedule(lowering, stage, tiling, settings).value();
+  Schedule schedule =
+      fit_schedule(lowering, stage, plan::schedule_sweeps(stage.program, stage.parts()), tiling, settings).value();
+  if (exchanges(stage, tiling)) launch.mailbox = schedule.mailbox.emplace(make_mailbox(lowering, stage)).buffer;
 
-  const int64_t clusters = tiles.rows * tiles.groups * tiles.columns * stage.batch_count();
   plan::ParameterBlock& parameters = launch.parameters;
   parameters.add_count("rows", stage.extent(kRow));
   parameters.add_count("columns", stage.extent(kGroup) * stage.extent(kColumn));
   parameters.add_count("depth", stage.depth);
-  parameters.add_count("steps", ceil_div(stage.depth * bytes_of(stage.operand_dtype), kLineBytes));
-  parameters.add_count("tiles", clusters);
+  parameters.add_count("steps", step_count(stage, tiling));
+  parameters.add_count("tiles", tiles.total() * stage.batch_count());
   parameters.add_count("row_tiles", tiles.rows);
   parameters.add_count("group_tiles", tiles.groups);
   parameters.add_count("column_tiles", tiles.columns);
-  parameters.add_count("band", std::min<int64_t>(tiles.rows, kBandRows / (tiling.rows() * tiling.cluster)));
+  parameters.add_count(
+      "band", schedule.mailbox ? 1 : std::min<int64_t>(tiles.rows, kBandRows / (tiling.rows() * tiling.cluster)));
 
   Printer printer(stage.program, lowering.buffers, parameters, Printer::coordinates_of(stage));
   Code body;
-  if (tiling.hopper) emit_wgmma(body, stage, tiling, form);
+  if (tiling.hopper()) emit_wgmma(body, stage, tiling, form);
   emit_locate_batch(body, printer, stage);
   launch.transfers = OperandEmitter(body, printer, lowering, stage, tiling, settings).emit(form);
   emit_epilogue(body, printer, schedule);
@@ -178,18 +201,17 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   Code source;
   emit_settings(source, stage, schedule, form, settings.tf32);
   source.include("backends/cuda/kernel/staging.cuh");
-  if (!tiling.hopper) source.include("backends/cuda/kernel/async_copy.cuh");
+  if (schedule.mailbox) source.include("backends/cuda/kernel/exchange.cuh");
+  if (!tiling.hopper()) source.include("backends/cuda/kernel/async_copy.cuh");
   append_kernel(source, lowering, settings, parameters, body);
-  source.include(tiling.hopper ? "backends/cuda/kernel/sm90.cuh" : "backends/cuda/kernel/sm80.cuh");
+  source.include(tiling.hopper() ? "backends/cuda/kernel/sm90.cuh" : "backends/cuda/kernel/sm80.cuh");
 
   launch.source = source.text();
-  launch.blocks =
-      tiling.cluster *
-      (tiling.hopper ? std::min<int64_t>(clusters, settings.gpu.multiprocessors / tiling.cluster) : clusters);
-  launch.threads = tiling.hopper ? kHopperThreads : 32 * tiling.warps;
+  launch.blocks = tiling.cluster * launched_clusters(stage, tiling, settings.gpu);
+  launch.threads = tiling.threads();
   launch.local_bytes = schedule.shared_bytes();
   launch.description =
-      fill_in("$, schedule $, $ stages", tiling.hopper ? "wgmma" : "mma.sync", tiling.name(), schedule.stages);
+      fill_in("$, schedule $, $ stages", tiling.hopper() ? "wgmma" : "mma.sync", tiling.name(), schedule.stages);
   return launch;
 }
 

@@ -11,15 +11,12 @@ using namespace ir;
 using namespace lowering;
 using plan::kDepth;
 
-// A tensor map has five dimensions, and an operand's lines and K take two.
-constexpr int kMostOuterAxes = 3;
-
 bool suits_wgmma(const ProductStage& stage, const Settings& settings) {
   const auto has_few_axes = [](const Operand& operand, Axis axis) {
     return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes;
   };
-  return settings.hopper && settings.offers(name_of(Intrinsic::TmaLoad)) && bytes_of(stage.operand_dtype) <= 2 &&
-         has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
+  return may_use_wgmma(stage.operand_dtype, settings) && has_few_axes(stage.a, kRow) &&
+         has_few_axes(stage.b[0], kColumn);
 }
 
 // Copies an operand into workspace, with dense, aligned lines along K or else along `axis`.
@@ -60,6 +57,10 @@ bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> p
 
 }  // namespace
 
+bool may_use_wgmma(DType operand_dtype, const Settings& settings) {
+  return settings.hopper && settings.offers(name_of(Intrinsic::TmaLoad)) && bytes_of(operand_dtype) <= 2;
+}
+
 plan::Window operand_window(const Lowering& lowering, const ProductStage& stage, const Operand& operand, Axis axis,
                             int lines, bool depth_major) {
   std::vector<plan::Movement::Side> box = {{axis, lines}, {kDepth, kLineBytes / bytes_of(stage.operand_dtype)}};
@@ -72,8 +73,8 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!hopper && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
   // Boxes of 64 columns would be mostly padding for narrow groups, and may not fit what the tile must hold.
-  const bool wide_enough =
-      (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) && !candidate_tilings(stage, hopper, 64).empty();
+  const bool wide_enough = (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) &&
+                           !candidate_tilings(stage, {hopper, true, false}, settings.gpu).empty();
   return {hopper, prepare(lowering, stage, {&stage.a, 1}, kRow, hopper, true),
           prepare(lowering, stage, stage.b, kColumn, hopper, wide_enough)};
 }

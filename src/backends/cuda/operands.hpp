@@ -5,15 +5,10 @@
 
 namespace postlude::backends::cuda {
 
-/// Which kernel multiplies a stage's operands, and whether each one's lines run along K.
-struct OperandForm {
-  bool hopper;
-  bool depth_major_a;
-  bool depth_major_b;
+/// A tensor map has five dimensions, and an operand's lines and K take two.
+constexpr int kMostOuterAxes = 3;
 
-  /// Lines along N come in boxes of 64 columns.
-  int column_unit() const { return depth_major_b ? kColumnUnit : 64; }
-};
+bool may_use_wgmma(DType operand_dtype, const Settings& settings);
 
 /// Chooses the kernel, and repacks each operand that it could not load as it lies.
 OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);

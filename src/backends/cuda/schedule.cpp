@@ -1,9 +1,8 @@
 #include "backends/cuda/schedule.hpp"
 
 #include "backends/cuda/cost_model.hpp"
-#include "postlude/error.hpp"
+
 #include "support/invariant.hpp"
-#include "support/text.hpp"
 
 namespace postlude::backends::cuda {
 namespace {
@@ -16,28 +15,28 @@ constexpr int kMostSlots = 8;
 constexpr int kDeepRingBytes = 160 << 10;  // enough to hide the latency of memory
 constexpr int kMostUnrolledInstructions = 12000;
 
-bool stages_loads(const Accesses& accesses) {
-  return std::ranges::any_of(accesses.streams, [](const SweepStreams& streams) {
-    return std::ranges::any_of(streams.loads, [](const auto& load) { return load.second.is_staged(); });
-  });
+// A solo block takes half of the multiprocessor, less the kilobyte that the driver keeps for each block.
+int usable_bytes(const Tiling& tiling, const Gpu& gpu) {
+  return (tiling.crew == Crew::Solo ? gpu.shared_bytes / 2 - 1024 : gpu.shared_bytes) - kBarrierBytes;
 }
 
 int slot_budget(const Tiling& tiling, const Gpu& gpu) {
-  if (!tiling.hopper) return 2 * tiling.stage_bytes() / tiling.warps;
-  return (gpu.shared_bytes - kBarrierBytes - 3 * tiling.stage_bytes()) / (2 * tiling.staging_warps());
+  if (!tiling.hopper()) return 2 * tiling.stage_bytes() / tiling.warps;
+  return (usable_bytes(tiling, gpu) - 3 * tiling.stage_bytes()) / (2 * tiling.consumer_warps());
 }
 
 // Returns whether a ring fits at all.
 bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   const Tiling& tiling = schedule.tiling;
-  if (!tiling.hopper) {
+  if (!tiling.hopper()) {
     schedule.stages = std::min(3, gpu.shared_bytes / tiling.stage_bytes());
     return schedule.stages >= 2;
   }
-  const int available = gpu.shared_bytes - kBarrierBytes;
-  const int one_slot = tiling.staging_warps() * schedule.accesses.slot_bytes;
+  const int available = usable_bytes(tiling, gpu);
+  const int one_slot = tiling.consumer_warps() * schedule.accesses.slot_bytes;
   schedule.slots = std::min(2, tiling.patches());
-  schedule.stages = std::min(kMostStages, (available - schedule.slots * one_slot) / tiling.stage_bytes());
+  schedule.stages =
+      std::min(kMostStages, (available - schedule.slots * one_slot - schedule.ring_bytes()) / tiling.stage_bytes());
   if (stages_loads(schedule.accesses)) {
     // Each patch that is loaded during the mainloop is one that the epilogue never waits for.
     schedule.stages = std::min(schedule.stages, static_cast<int>(ceil_div(kDeepRingBytes, tiling.stage_bytes())));
@@ -48,9 +47,10 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 
 }  // namespace
 
-std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
+std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStage& stage,
+                                     const std::vector<plan::Sweep>& sweeps, const Tiling& tiling,
                                      const Settings& settings) {
-  Schedule schedule{tiling, plan::schedule_sweeps(stage.program, stage.parts()), {}};
+  Schedule schedule{tiling, sweeps, {}};
   schedule.accesses =
       plan_accesses(lowering, stage, schedule.sweeps, tiling, slot_budget(tiling, settings.gpu), settings);
   if (!share_out_memory(schedule, settings.gpu)) return std::nullopt;
@@ -60,19 +60,19 @@ std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStag
 
 Tiling choose_tiling(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
                      const Settings& settings, std::vector<std::string>& names) {
+  const std::vector<plan::Sweep> sweeps = plan::schedule_sweeps(stage.program, stage.parts());
   std::multimap<double, Tiling> ranked;
-  for (const Tiling& tiling : candidate_tilings(stage, form.hopper, form.column_unit())) {
-    if (const std::optional<Schedule> schedule = fit_schedule(lowering, stage, tiling, settings)) {
+  for (const Tiling& tiling : candidate_tilings(stage, form, settings.gpu)) {
+    if (const std::optional<Schedule> schedule = fit_schedule(lowering, stage, sweeps, tiling, settings)) {
       ranked.emplace(estimate_cycles(stage, *schedule, settings), tiling);
     }
   }
   expect(!ranked.empty(), "some tile fits in shared memory");
   for (const auto& entry : ranked) names.push_back(entry.second.name());
-  const std::string& wanted = settings.switches.schedule;
   for (const auto& entry : ranked) {
-    if (wanted.empty() || wanted == entry.second.name()) return entry.second;
+    if (settings.switches.schedule == entry.second.name()) return entry.second;
   }
-  throw ArgumentError(text_of("there is no schedule ", wanted, " for this product; there are ", join(names)));
+  return ranked.begin()->second;
 }
 
 }  // namespace postlude::backends::cuda

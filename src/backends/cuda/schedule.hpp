@@ -5,6 +5,12 @@
 
 namespace postlude::backends::cuda {
 
+/// Where tiles exchange each reduction along their rows.
+struct Mailbox {
+  ir::BufferId buffer;
+  std::map<ir::ValueId, ir::Affine> boxes;  // a warp's own, for each reduction
+};
+
 /// Every choice that a product kernel is generated from. It is also the one definition of shared memory's layout.
 struct Schedule {
   Tiling tiling;
@@ -12,22 +18,27 @@ struct Schedule {
   Accesses accesses;
   int stages = 0;
   int slots = 1;
+  std::optional<Mailbox> mailbox{};
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
 
-  int ring_bytes() const { return stages * tiling.stage_bytes(); }
+  /// wgmma reads all of a tile's rows of A, loaded or not.
+  int ring_bytes() const {
+    return stages * tiling.stage_bytes() + std::max(0, tiling.rows() * kLineBytes - tiling.block_bytes());
+  }
   /// Without persistence there is no next tile to load, so the slots can lie over the ring.
-  int staging_at() const { return tiling.hopper ? ring_bytes() : 0; }
+  int staging_at() const { return tiling.hopper() ? ring_bytes() : 0; }
   int barriers_at() const {
-    return std::max(ring_bytes(), staging_at() + tiling.staging_warps() * slots * accesses.slot_bytes);
+    return std::max(ring_bytes(), staging_at() + tiling.consumer_warps() * slots * accesses.slot_bytes);
   }
   int shared_bytes() const {
-    return barriers_at() + (tiling.hopper ? 8 * (2 * stages + tiling.staging_warps() * slots) : 0);
+    return barriers_at() + (tiling.hopper() ? 8 * (2 * stages + tiling.consumer_warps() * slots) : 0);
   }
 };
 
 /// Empty if the tiling leaves no room for a ring.
 std::optional<Schedule> fit_schedule(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                     const Tiling& tiling, const Settings& settings);
+                                     const std::vector<plan::Sweep>& sweeps, const Tiling& tiling,
+                                     const Settings& settings);
 
 /// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
 Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,

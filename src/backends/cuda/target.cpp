@@ -5,6 +5,9 @@
 namespace postlude::backends::cuda {
 namespace {
 
+constexpr int kExchangingColumns = 128;
+constexpr int kMostPeers = 66;
+
 class CudaTarget final : public plan::Target {
  public:
   explicit CudaTarget(Settings settings) : settings_(std::move(settings)) {}
@@ -13,7 +16,10 @@ class CudaTarget final : public plan::Target {
 
   lowering::TileLimits limits(DType operand_dtype) const override {
     const int64_t widest = widest_tile(operand_dtype, settings_.hopper);
-    return {kColumnUnit, widest, widest};
+    const int64_t exchanged = may_use_wgmma(operand_dtype, settings_)
+                                  ? kExchangingColumns * std::min(settings_.gpu.multiprocessors, kMostPeers)
+                                  : 0;
+    return {kColumnUnit, widest, widest, exchanged, kMostOuterAxes};
   }
 
   plan::Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {

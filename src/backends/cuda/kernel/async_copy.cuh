@@ -5,8 +5,6 @@
 
 #include "backends/cuda/kernel/tile.cuh"
 
-constexpr int kThreads = 32 * kTileWarps;
-
 FN u32 swizzled(int line, int chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
 
 template <int kLines, class T>

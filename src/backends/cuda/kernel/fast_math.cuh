@@ -31,13 +31,18 @@ FN f32 gelu_tanh(f32 x) {
   return x * quick_reciprocal(1 + quick_exp2(x * (-1.59576912F * kLog2E - 0.0713548163F * kLog2E * (x * x))));
 }
 
-// The normal distribution's lower tail is 2 to a polynomial, which falls without bound.
-FN f32 gelu(f32 x) {
+/// `height` times the normal distribution function at `scale * x`. Its lower tail is 2 to a polynomial, which falls
+/// without bound. Both numbers fold into the coefficients.
+FN f32 normal_distribution(f32 x, f32 scale, int log2_height) {
   const f32 t = abs(x);
-  const f32 tail =
-      quick_exp2(-1 + t * (-1.15105614F +
-                           t * (-0.459462796F + t * (-0.0522073796F + t * (0.00717617215F + t * -0.000475633305F)))));
-  return x * (x > 0 ? 1 - tail : tail);
+  const f32 s = scale;
+  const f32 high =
+      -0.0522073796F * s * s * s + t * (0.00717617215F * s * s * s * s + t * (-0.000475633305F * s * s * s * s * s));
+  const f32 tail = quick_exp2(log2_height - 1 + t * (-1.15105614F * s + t * (-0.459462796F * s * s + t * high)));
+  return x > 0 ? (1 << log2_height) - tail : tail;
 }
+
+FN f32 gelu(f32 x) { return x * normal_distribution(x, 1, 0); }
+FN f32 one_plus_erf(f32 x) { return normal_distribution(x, 1.41421356F, 1); }
 
 }  // namespace kernel

@@ -64,16 +64,25 @@ FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
       }
     }
   } else if constexpr (kSame<Operand, f32> && !kTf32) {
-    ROLLED for (int chunk = 0; chunk < 8; ++chunk) {
-      float4 left[kRows];
-      UNROLL for (int r = 0; r < kRows; ++r) left[r] = shared_at<float4>(a + swizzled(row + 8 * r + lane() / 4, chunk));
-      UNROLL for (int c = 0; c < kTileColumns / 4; ++c) {
-        const float4 right = shared_at<float4>(b + c / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          T& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];
-          sum = fmaf(left[r].w, right.w,
-                     fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
+    // Each stage is summed apart and then added in, so that a long K loses little to rounding.
+    constexpr int kAtOnce = kTileColumns % 64 == 0 ? 16 : 4;
+    UNROLL for (int first = 0; first < kTileColumns / 4; first += kAtOnce) {
+      T partial[kAtOnce][kRows] = {};
+      ROLLED for (int chunk = 0; chunk < 8; ++chunk) {
+        float4 left[kRows];
+        UNROLL for (int r = 0; r < kRows; ++r) left[r] =
+            shared_at<float4>(a + swizzled(row + 8 * r + lane() / 4, chunk));
+        UNROLL for (int c = 0; c < kAtOnce; ++c) {
+          const float4 right = shared_at<float4>(b + (first + c) / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            T& sum = partial[c][r];
+            sum = fmaf(left[r].w, right.w,
+                       fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
+          }
         }
+      }
+      UNROLL for (int c = 0; c < kAtOnce; ++c) {
+        UNROLL for (int r = 0; r < kRows; ++r) sums[r / 2][(first + c) / 2 * 4 + r % 2 * 2 + c % 2] += partial[c][r];
       }
     }
   } else {

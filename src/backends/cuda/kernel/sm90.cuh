@@ -1,16 +1,17 @@
 #pragma once
 
-// Hopper's mainloop: a persistent block of three warpgroups. One thread of the first keeps a ring of stages filled by
-// TMA, and the other two multiply with wgmma. They either share a tile, or take turns (ping-pong), so that the
-// epilogue of one runs behind the product of the other.
+// Hopper's mainloop. A block stays on its multiprocessor and goes from tile to tile. One thread keeps a ring of stages
+// filled by TMA, and one or two warpgroups multiply with wgmma; `Crew` in tiling.hpp says how two share the work.
 
 #include "backends/cuda/kernel/schedule.cuh"
 
 namespace kernel {
 
-constexpr bool kPingPong = kTileWarps == 4;
-constexpr int kStageBytes = (kTileRows + kTileColumns) * 128;
-static_assert(kStageBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
+constexpr bool kPingPong = kConsumerWarps > kTileWarps;
+constexpr bool kSolo = kConsumerWarps == 4;
+constexpr int kBlockBytes = (kLoadedRows + kTileColumns) * 128;
+constexpr int kStageBytes = kDepthBlocks * kBlockBytes;
+static_assert(kBlockBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
 
 FN Barrier barrier(int index) { return {shared_address(kBarriersAt + 8 * index)}; }
 FN Barrier stage_full(int stage) { return barrier(stage); }
@@ -32,15 +33,16 @@ struct RingPosition {
 template <bool kDepthMajor>
 FN u64 describe(u32 offset, int slice) {
   const u64 fields = u64(kDepthMajor ? 1 : 8192 >> 4) << 16 | u64(1024 >> 4) << 32 | 1ULL << 62;
-  return (fields | (shared_address(offset) & 0x3FFFF) >> 4) + slice * (kDepthMajor ? 32 >> 4 : 2048 >> 4);
+  return (fields | (shared_address(offset) & 0x3FFFF) >> 4) +
+         (slice / 4 * kBlockBytes + slice % 4 * (kDepthMajor ? 32 : 2048) >> 4);
 }
 
 template <bool kAdd>
 FN void start_multiplying(Accumulators& sums, int stage, int first_slab) {
   const u32 a = stage * kStageBytes + first_slab * 64 * 128;
-  const u32 b = stage * kStageBytes + kTileRows * 128;
+  const u32 b = stage * kStageBytes + kLoadedRows * 128;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLL for (int slice = 0; slice < 4; ++slice) {
+  UNROLL for (int slice = 0; slice < 4 * kDepthBlocks; ++slice) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice),
             kAdd || slice > 0);
@@ -70,7 +72,10 @@ FN void produce(const Parameters& p, int rank) {
     for (int step = 0; step < p.steps; ++step, ring.advance()) {
       stage_empty(ring.stage).wait(ring.parity);
       stage_full(ring.stage).arrive_expecting(kStageBytes);
-      load_operands(p, tile, step, ring.stage * kStageBytes, stage_full(ring.stage), rank);
+      UNROLL for (int block = 0; block < kDepthBlocks; ++block) {
+        load_operands(p, tile, step * kDepthBlocks + block, ring.stage * kStageBytes + block * kBlockBytes,
+                      stage_full(ring.stage), rank);
+      }
     }
   }
 }
@@ -126,28 +131,29 @@ FN void consume(const Parameters& p, int rank, int warp) {
   if (elected()) wait_for_tma_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(kCluster, 1, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_dims__(kCluster, 1, 1)
     postlude(const __grid_constant__ Parameters p) {
-  const int warp = warp_index() - 4;  // the consumers count from zero
+  const int warp = warp_index();
   const int rank = blockIdx.x % kCluster;
   if (elected()) {
-    if (warp == -4) prefetch_maps(p);
-    for (int stage = 0; warp == -3 && stage < kStages; ++stage) {
+    if (warp == kConsumerWarps) prefetch_maps(p);
+    for (int stage = 0; warp == 0 && stage < kStages; ++stage) {
       stage_full(stage).initialise(1);
       stage_empty(stage).initialise(kTileWarps * kCluster);
     }
-    for (int slot = 0; warp >= 0 && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
+    for (int slot = 0; warp < kConsumerWarps && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
     publish_barriers();
   }
   __syncthreads();
   if constexpr (kCluster > 1) cluster_sync();
   wait_for_previous_kernel();
+  if constexpr (kSolo) let_next_kernel_start();
 
-  if (warp < 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == -4 && elected()) produce(p, rank);
+  if (warp >= kConsumerWarps) {
+    if constexpr (!kSolo) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == kConsumerWarps && elected()) produce(p, rank);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (!kSolo) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(p, rank, warp);
   }
   if constexpr (kCluster > 1) {

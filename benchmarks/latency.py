@@ -1,0 +1,76 @@
+"""Times what happens on the host: each workload's first call, the same from the disk cache, and a warm call."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import peers
+import postlude
+import timing
+import workloads
+
+
+def first_calls(device: str) -> None:
+    """Less the time that the kernels themselves run."""
+    seconds = {}
+    for workload in workloads.GPU if device == "cuda" else workloads.CPU:
+        inputs = workload.inputs(device)
+        peers.eager(workload)(*inputs)  # starts the framework and the driver
+        fused = postlude.fuse(workload.epilogue)
+        first, second = (host_seconds(fused, inputs, 1) for _ in range(2))
+        seconds[workload.name] = first - second
+    print(", ".join(f"{name} {value:.3f}" for name, value in seconds.items()))
+    print(
+        f"median {statistics.median(seconds.values()):.3f} s, most {max(seconds.values()):.3f} s, {postlude.stats()}\n"
+    )
+
+
+def host_seconds(function: Callable[..., Any], inputs: Any, calls: int) -> float:
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(*inputs)
+    return (time.perf_counter() - start) / calls
+
+
+def warm_calls(device: str) -> None:
+    """On a product so small that the device never keeps the host waiting."""
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    x, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((8, 8), (8, 8), (8,)))
+    fused = postlude.fuse(lambda accum, bias: F.gelu(accum + bias))
+    timers = {
+        "eager": lambda: host_seconds(lambda x, w, bias: F.gelu(F.linear(x, w, bias)), (x, weight, bias), 200),
+        "postlude": lambda: host_seconds(fused, transposed, 200),
+    }
+    transposed = x, weight.T, bias
+    seconds, ratios = timing.race(timers, 51)
+    print(f"A warm call takes {ratios['postlude']:.2f} times eager's {seconds * 1e6:.1f} us on the host.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--first-calls", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.first_calls:
+        return first_calls(options.device)
+    with tempfile.TemporaryDirectory() as cache:
+        for title in ("Seconds for a first call, with an empty cache:", "In a new process, from the disk cache:"):
+            print(title, flush=True)
+            command = [sys.executable, __file__, "--first-calls", "--device", options.device]
+            subprocess.run(command, env={**os.environ, "POSTLUDE_CACHE_DIR": cache}, check=True)
+    return warm_calls(options.device)
+
+
+if __name__ == "__main__":
+    main()

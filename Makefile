@@ -1,0 +1,66 @@
+# Each target does its own set-up: a virtual environment in .venv, and an incremental build in build/cmake.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD := build/cmake
+ENVIRONMENT := .venv/.installed
+
+CXX_FILES = $(shell find include src python/binding examples tests/cpp -name '*.[ch]pp' -o -name '*.cuh')
+# Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
+TIDY_FILES ?= $(filter %.cpp,$(CXX_FILES))
+TIDY_FLAGS = -std=c++20 -Iinclude -Isrc \
+  -isystem $(shell $(BIN)/python -c 'import nanobind; print(nanobind.include_dir())') \
+  -isystem $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+# $(call need,a command that succeeds if they are there,Debian packages)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+need = @($(1)) >/dev/null 2>&1 || { $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq -y $(2); }
+
+# $(call install,ON or OFF for the C++ tests). Going through pip tests the packaging too.
+install = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --no-deps . \
+  -Cbuild-dir=$(BUILD) -Ccmake.define.POSTLUDE_TESTS=$(1)
+
+.PHONY: run test build lint tidy format clean compiler clang-tools
+.NOTPARALLEL:
+
+run: compiler $(ENVIRONMENT)
+	$(call install,OFF)
+	$(BIN)/python examples/transformer_layer.py
+
+build: compiler $(ENVIRONMENT)
+	$(call need,echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ -,libgtest-dev)
+	$(call install,ON)
+
+test: build
+	POSTLUDE_CACHE_DIR=build/test-cache $(BUILD)/postlude_tests --gtest_brief=1
+	POSTLUDE_CACHE_DIR=build/test-cache $(BUILD)/bias_gelu
+	$(BIN)/pytest -q -n 2 tests/python
+
+lint: clang-tools $(ENVIRONMENT)
+	@echo clang-format && clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(MAKE) --no-print-directory tidy
+
+# The flags are spelled out because the build's own name a precompiled header that only GCC can read.
+tidy: clang-tools $(ENVIRONMENT)
+	@echo clang-tidy && printf '%s\n' $(TIDY_FILES) | xargs -P "$$(nproc)" -I {} clang-tidy --quiet {} -- $(TIDY_FLAGS) -fno-caret-diagnostics
+
+format: clang-tools $(ENVIRONMENT)
+	@clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf build .venv
+
+compiler:
+	$(call need,command -v $(CXX) && command -v cmake,g++ cmake)
+
+clang-tools:
+	$(call need,command -v clang-format && command -v clang-tidy,clang-format clang-tidy)
+
+$(ENVIRONMENT): requirements-dev.txt
+	$(call need,$(PYTHON) -c 'import ensurepip' && $(PYTHON)-config --includes,python3-venv python3-dev)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	touch $@

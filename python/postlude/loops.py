@@ -37,8 +37,12 @@ class Program:
         """Interprets the program in place on NumPy arrays. A call statement runs the function of its name."""
 
         def bind(name: str, value: Any) -> Any:
+            if isinstance(value, numbers.Integral):
+                if not -(2**63) <= int(value) < 2**63:
+                    raise ArgumentError(f"{name} does not fit in 64 bits")
+                return int(value)
             if isinstance(value, numbers.Real):
-                return int(value) if isinstance(value, numbers.Integral) else float(value)
+                return float(value)
             if callable(value):
                 return lambda values: value(*(arguments[x] if isinstance(x, str) else x for x in values))
             framework = framework_of(value)

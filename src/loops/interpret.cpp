@@ -66,9 +66,10 @@ class Interpreter {
   void bind_buffer(const Parameter& parameter, int64_t size) {
     const auto* view = std::get_if<TensorView>(&arguments_.at(parameter.name));
     bool fits = view != nullptr && view->dtype == parameter.dtype && ir::element_count(view->shape) == size &&
-                view->device == Device{};
+                view->device == Device{} && (view->data != nullptr || size == 0) &&
+                (view->strides.empty() || view->strides.size() == view->shape.size());
     for (int dim = 0; fits && size > 0 && dim < length(view->strides); ++dim) {
-      fits = view->shape.at(dim) == 1 || view->strides[dim] == ir::contiguous_strides(view->shape)[dim];
+      fits = view->shape[dim] == 1 || view->strides[dim] == ir::contiguous_strides(view->shape)[dim];
     }
     if (!fits) {
       throw ArgumentError(text_of(parameter.name, " must be a contiguous host array of ", size, " ",

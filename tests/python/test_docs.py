@@ -1,0 +1,19 @@
+"""The manual's Python examples, which hold assertions of their own. A page's examples share their names."""
+
+import pathlib
+import re
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/semantics.md", "docs/copy-pass.md"])
+def test_the_examples_run(page):
+    text = (ROOT / page).read_text()
+    examples = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    assert examples
+    names = {"__name__": "example"}
+    for example in examples:
+        padding = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback has the page's line numbers
+        exec(compile(padding + example[1], ROOT / page, "exec"), names)

@@ -21,10 +21,11 @@ class Captures:
         self._seen: set[Callable[..., Any]] = set()
         self._visit(function)
 
-    def holds_arrays(self) -> bool:
+    def hides_arrays(self) -> bool:
+        """Whether it holds an array that a trace could mistake for one of the function's own making."""
         values = [*self._values(), *self._bound]
         values += [item for value in values for _, item in items_of(value) or ()]
-        return any(find_framework(value) for value in values)
+        return any(framework and not framework.shows_captures for framework in map(find_framework, values))
 
     def _values(self) -> list[Any]:
         return [*map(_contents, self._cells), *(scope.get(name) for scope, name in self._globals)]

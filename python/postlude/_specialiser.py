@@ -69,7 +69,7 @@ class Specialiser:
         if interpreted or not all(framework.is_addressable(leaf.value) for leaf in leaves if leaf.is_array):
             raise NeedsCopiesError
 
-        traced = trace(self._function, self._parameters, call, leaves[:input_count], self._captures.holds_arrays())
+        traced = trace(self._function, self._parameters, call, leaves[:input_count], self._captures.hides_arrays())
         request = _core.Request(
             traced.graph,
             self._parameters.accumulator,

@@ -1,10 +1,13 @@
+import collections
 import concurrent.futures
+import functools
 import math
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import postlude
 from helpers import assert_same, integers
@@ -137,6 +140,41 @@ def test_a_number_that_is_needed_becomes_a_constant(function):
         torch.testing.assert_close(fused(A, B, n), function(A @ B, n))
 
 
+def test_a_failed_call_leaves_numbers_as_run_time_values():
+    fused = postlude.fuse(lambda accum, bias, alpha: accum * alpha + bias)
+    with pytest.raises(postlude.ArgumentError, match="broadcast"):
+        fused(A, B, torch.ones(7), 2.0)
+    assert fused.explain(A, B, torch.ones(6), 2.0).key == fused.explain(A, B, torch.ones(6), 3.0).key
+
+
+def test_dicts_and_named_tuples_carry_arguments():
+    pair = collections.namedtuple("pair", "bias scale")
+    fused = postlude.fuse(lambda accum, p, d: (accum + p.bias) * p.scale - d["x"] * d["y"], target="reference")
+    for scale in (2.0, 3.0):
+        bias, x = integers(6), integers(5, 1)
+        assert torch.equal(fused(A, B, pair(bias, scale), {"x": x, "y": 4}), (A @ B + bias) * scale - x * 4)
+        assert torch.equal(fused(A, B, pair(bias, scale), {"y": x, "x": 4}), (A @ B + bias) * scale - x * 4)
+
+
+class Scale(torch.nn.Module):
+    def forward(self, accum, shift=0.0):
+        return accum * SCALE + shift
+
+
+@pytest.mark.parametrize("function", [Scale(), Scale().forward, functools.partial(Scale(), shift=1.0)])
+def test_any_callable_sees_a_rebound_global(function, monkeypatch):
+    fused = postlude.fuse(function, target="reference")
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert torch.equal(fused(A, B), function(A @ B))
+
+
+def test_a_capture_may_hold_itself():
+    settings = {"scale": 2}
+    settings["parent"] = settings
+    assert torch.equal(postlude.fuse(lambda accum: accum * settings["scale"], target="reference")(A, B), A @ B * 2)
+
+
 def test_rebinding_a_capture_retraces(monkeypatch):
     shift = 1.0
     fused = postlude.fuse(lambda accum: accum + shift)
@@ -212,6 +250,7 @@ def test_pickling():
 
 
 CAPTURED = torch.ones(6)
+CAPTURED_ARRAY = CAPTURED.numpy()
 
 
 @pytest.mark.parametrize(
@@ -227,7 +266,10 @@ CAPTURED = torch.ones(6)
         (lambda accum: accum if accum.sum() > 0 else -accum, "branch"),
         (lambda accum: accum * accum[0, 0].item(), "item"),
         (lambda accum: accum.view(torch.int32), "dtype"),
+        (lambda accum: accum.to(torch.complex64), "complex64"),
+        (lambda accum: torch.exp(accum, out=torch.empty(2, 5, 6)), "resize"),
         (lambda accum: accum + CAPTURED, "pass that tensor"),
+        (lambda accum: accum + torch.as_tensor(CAPTURED_ARRAY), "pass that tensor"),
     ],
 )
 def test_refusals_name_the_operation_and_the_line(function, message):
@@ -267,6 +309,14 @@ def test_gradients_are_refused_and_never_dropped():
         assert torch.equal(fused(A, weight), (A @ B).relu())
     with pytest.raises(postlude.UnsupportedError, match="gradient"):
         fused(A, weight)
+
+
+def test_tangents_are_refused_and_never_dropped():
+    fused = postlude.fuse(torch.relu, target="reference")
+    with forward_ad.dual_level():
+        assert torch.equal(fused(A, B), (A @ B).relu())
+        with pytest.raises(postlude.UnsupportedError, match="tangent"):
+            fused(forward_ad.make_dual(A, A), B)
 
 
 def chain(length):

@@ -104,6 +104,56 @@ def test_functions(xp, name):
     assert_agrees(found, function(xp, a @ b, bias))
 
 
+def assigned(x, key, value):
+    x[key] = value
+    return x
+
+
+SPELLINGS = [
+    lambda x, y: (x.sum(1, keepdims=1), x.sum(np.int64(1)), np.sum(a=x), x.max(1, initial=5), x.sum(0, initial=2)),
+    lambda x, y: (abs(x).astype(np.uint8) < 300, abs(x).astype(np.uint8) == -1),
+    lambda x, y: (x * isinstance(x, np.ndarray), x * x.itemsize, x * np.size(x, 0), x.real, x.conj()),
+    lambda x, y: (x.astype(np.float64, order="C", casting="safe"), y.transpose((0,)), np.roll(x, (1, 2), (0, 1))),
+    lambda x, y: (
+        x[:, (1, 2)],
+        x[range(20), x.argmax(1)],
+        assigned(x.copy(), (..., y > 0), 7),
+        assigned(x, 0, y[None]),
+    ),
+    lambda x, y: (*divmod(x, 2), np.sinc(x / 4), np.logaddexp2(x, y), np.logaddexp.reduce(x, 1), np.outer(y, y)),
+    lambda x, y: (np.isclose(x, y), np.select([x > 1, x < 0], [x, y], 0), np.isneginf(np.where(x > 0, -np.inf, x))),
+    lambda x, y: (np.ptp(x, 1), np.count_nonzero(x, 1), np.average(x, 1, abs(y) + 1), np.average(x, 0)),
+    lambda x, y: tuple(f(np.where(x > 2, np.nan, x), 1) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin)),
+    lambda x, y: (np.atleast_2d(y), np.atleast_3d(y), *np.broadcast_arrays(x, y), *np.unstack(x[:2])),
+    lambda x, y: (np.dstack([x, x]), np.column_stack([x.T, y]), np.vstack([x, y]), np.hstack([y, x.sum()])),
+    lambda x, y: (np.append(x, y), np.fliplr(x), np.flipud(x), np.diff(x, 2), np.pad(x, ((0, 0), (1, 2)))),
+    lambda x, y: (np.copyto(x, y, where=x > 0), x)[1],
+]
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_spellings(function):
+    assert_agrees(postlude.fuse(function, target="reference")(A, B, BIAS), function(A @ B, BIAS))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8, np.int64])
+def test_scipy_promotes_in_its_own_way(dtype):
+    special = pytest.importorskip("scipy.special")
+
+    def function(_, x):
+        return (
+            special.erf(x),
+            special.expit(x),
+            special.log1p(x),
+            special.xlogy(x, x),
+            special.entr(x),
+            special.exp10(x),
+        )
+
+    x = abs(BIAS).astype(dtype)
+    assert_agrees(postlude.fuse(function, target="reference")(A, B, x), function(None, x))
+
+
 def test_numbers_and_out(xp):
     def function(accum, alpha, count, typed):
         return xp.maximum(alpha * accum, -alpha) + count + xp.sqrt(count * 1.0).astype(np.float32) * typed
@@ -151,6 +201,7 @@ HOLDER = types.SimpleNamespace(bias=BIAS)
         (lambda accum: accum.sum(where=accum > 0), "where="),
         (lambda accum: np.asarray(accum), "values"),
         (lambda accum: accum + BIAS * 2, "pass that tensor"),
+        (lambda accum, bias=BIAS: accum + bias * 2, "pass that tensor"),
         (lambda accum: accum + HOLDER.bias[None], "pass that tensor"),
     ],
 )

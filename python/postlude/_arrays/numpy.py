@@ -8,7 +8,8 @@ import numpy as np
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework
 from postlude._errors import ArgumentError
-from postlude._tracing.numpy_array import NumPyTracer, numpy_dtype
+from postlude._tracing.numpy_array import numpy_dtype
+from postlude._tracing.numpy_dispatch import NumPyTracer
 from postlude._tracing.tracer import Tracer
 
 

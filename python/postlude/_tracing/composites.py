@@ -6,7 +6,7 @@ from typing import Any
 
 from postlude import _core
 from postlude._core import Value
-from postlude._errors import UnsupportedError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.views import resolve_dim, take
 
 
@@ -48,7 +48,7 @@ def log_add_exp(x: Value, y: Value) -> Value:
 
 
 def all_dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
-    return list(range(len(x.shape))) if dims is None else [dims] if isinstance(dims, int) else list(dims)
+    return list(range(len(x.shape))) if dims is None else list(dims) if isinstance(dims, Sequence) else [dims]
 
 
 def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:
@@ -62,6 +62,8 @@ def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:
 
 
 def triangle(x: Value, diagonal: int, lower: bool) -> Value:
+    if len(x.shape) < 2:
+        raise ArgumentError(f"a triangle needs two dimensions, and the shape is {tuple(x.shape)}")
     rows, columns = _core.reshape(_core.arange(x.shape[-2]), [x.shape[-2], 1]), _core.arange(x.shape[-1])
     return _core.where(columns - rows <= diagonal if lower else columns - rows >= diagonal, x, Value(0).to(x.dtype))
 
@@ -126,9 +128,12 @@ def _is_iota(x: Value | None, count: int) -> bool:
     return x is not None and x.is_iota and x.shape == [count]
 
 
-def masked_assignment(x: Value, mask: Value, value: Value) -> Value:
-    """`x[mask] = value`, for one value."""
-    if mask.dtype != "bool" or math.prod(value.shape) != 1:
+def masked_assignment(x: Value, indices: Sequence[Value | None], value: Value) -> Value:
+    """`x[mask] = value` or `x[:, mask] = value`, for one value."""
+    (first, mask), *others = ((dim, item) for dim, item in enumerate(indices) if item is not None)
+    if others or mask.dtype != "bool" or math.prod(value.shape) != 1:
         raise UnsupportedError("assigning through indices is not supported, but for `x[mask] = number`; use where")
-    mask = _core.reshape(mask, mask.shape + [1] * (len(x.shape) - len(mask.shape)))
+    if mask.shape != x.shape[first : first + len(mask.shape)]:
+        raise ArgumentError(f"a mask of shape {tuple(mask.shape)} does not match {tuple(x.shape)} at dimension {first}")
+    mask = _core.reshape(mask, mask.shape + [1] * (len(x.shape) - first - len(mask.shape)))
     return _core.where(mask, _core.reshape(value, []).to(x.dtype), x)

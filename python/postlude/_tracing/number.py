@@ -16,7 +16,7 @@ class NeedsConstants(BaseException):
 
 
 class Number:
-    """`example` is this call's own number. `as_array` makes a 0-d array of the framework from a value."""
+    """`example` is a number of the same type. `as_array` makes a 0-d array of the framework from a value."""
 
     __array_priority__ = 1000
 
@@ -78,7 +78,7 @@ def numbers_in(x: Any) -> list[Number]:
 
 
 def _define(method: str, operation: str | None, reflected: bool) -> None:
-    """Arithmetic between floats joins the graph. Anything else that only Python can do exactly asks for the numbers."""
+    """Plain arithmetic joins the graph. Anything else that only Python can do exactly asks for the numbers."""
 
     def operate(self: Number, other: Any) -> Any:
         if not is_number(other) and hasattr(type(other), "shape") and not isinstance(other, float):
@@ -86,10 +86,12 @@ def _define(method: str, operation: str | None, reflected: bool) -> None:
         slots = self.slots | other.slots if is_number(other) else self.slots
         value, example = (other.value, other.example) if is_number(other) else (other, other)
         kinds = {type(self.example), type(example)}
-        if operation is None or not kinds <= {int, float} or float not in kinds:
+        # The type of a power of integers depends on the exponent's sign.
+        if operation is None or not kinds <= {int, float} or (operation == "pow" and float not in kinds):
             raise NeedsConstants(slots)
         operands = [value, self.value] if reflected else [self.value, value]
-        return Number(_core.apply(operation, operands), 1.0, slots, self.as_array)
+        result = _core.apply(operation, operands)
+        return Number(result, 1.0 if result.dtype == "float64" else 1, slots, self.as_array)
 
     setattr(Number, method, operate)
 

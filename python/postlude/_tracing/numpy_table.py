@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from postlude import _core
-from postlude._arrays.framework import dtype_name
 from postlude._core import Value, where
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing import composites
 from postlude._tracing.composites import all_dims, op, truth
+from postlude._tracing.tracer import dtype_in_function
 from postlude._tracing.views import View, resolve_dim
 
 _RENAMED = {
@@ -60,6 +60,12 @@ UFUNCS: dict[str, Callable[..., Value]] = {
     "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, where(op("isnan", x), x, x > 0)),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    "logaddexp2": lambda x, y: composites.log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2),
+    # SciPy's.
+    "exp10": lambda x: 10**x,
+    "xlogy": lambda x, y: where(x.eq(0) & ~op("isnan", y), 0, x * op("log", y)),
+    "xlog1py": lambda x, y: where(x.eq(0) & ~op("isnan", y), 0, x * op("log1p", y)),
+    "entr": lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * op("log", x))),
     "logit": lambda x: op("log", x / (1 - x)),
     "log_expit": lambda x: -op("softplus", -x),
     "ndtr": lambda x: 0.5 * op("erfc", x * -math.sqrt(0.5)),
@@ -72,7 +78,11 @@ UFUNC_REDUCTIONS = {
     "minimum": "min",
     "logical_or": "any",
     "logical_and": "all",
+    "logaddexp": "logsumexp",
 }
+
+# How `initial=` joins a reduction.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "amax": "maximum", "min": "minimum", "amin": "minimum"}
 
 
 def _along(reduce: Callable[..., Value]) -> Callable[..., Value]:
@@ -98,6 +108,7 @@ _SPREAD = ("axis", "dtype", "out", "ddof", "keepdims")
 REDUCTIONS: dict[str, tuple[tuple[str, ...], Callable[..., Value]]] = {
     **{name: (_SUMMING, _along(getattr(_core, name))) for name in ("sum", "prod", "mean")},
     **{name: (_CHOOSING, _along(getattr(_core, name))) for name in ("amax", "amin", "argmax", "argmin", "any", "all")},
+    "logsumexp": (_SUMMING, _along(_core.logsumexp)),
     "max": (_CHOOSING, _along(_core.amax)),
     "min": (_CHOOSING, _along(_core.amin)),
     "var": (_SPREAD, _variance),
@@ -127,6 +138,12 @@ def _move_axes(x: View, source: Any, destination: Any) -> View:
     return x.permute([moved[dim] if dim in moved else next(rest) for dim in range(rank)])
 
 
+def _squeeze(x: View, axis: Any = None) -> View:
+    if axis is not None and any(x.shape[resolve_dim(dim, len(x.shape))] != 1 for dim in _integers(axis)):
+        raise ArgumentError(f"cannot squeeze axis {axis} of {x.shape}")
+    return x.squeeze(None if axis is None else _integers(axis))
+
+
 def _expand_dims(x: View, axis: Any) -> View:
     axes = _integers(axis)
     return functools.reduce(View.unsqueeze, sorted(resolve_dim(dim, len(x.shape) + len(axes)) for dim in axes), x)
@@ -135,6 +152,8 @@ def _expand_dims(x: View, axis: Any) -> View:
 def _array_split(x: View, indices_or_sections: Any, axis: int = 0) -> list[View]:
     cuts = indices_or_sections
     if not isinstance(cuts, Sequence | np.ndarray):
+        if cuts < 1:
+            raise ArgumentError(f"cannot split an array into {cuts} pieces")
         each, longer = divmod(x.shape[resolve_dim(axis, len(x.shape))], cuts)
         cuts = [i * each + min(i, longer) for i in range(1, cuts)]
     return [x.slice(axis, slice(*bounds)) for bounds in itertools.pairwise([0, *_integers(cuts), None])]
@@ -142,7 +161,7 @@ def _array_split(x: View, indices_or_sections: Any, axis: int = 0) -> list[View]
 
 def _split(x: View, indices_or_sections: Any, axis: int = 0) -> list[View]:
     pieces = _array_split(x, indices_or_sections, axis)
-    if isinstance(indices_or_sections, int) and pieces[0].shape != pieces[-1].shape:
+    if np.ndim(indices_or_sections) == 0 and pieces[0].shape != pieces[-1].shape:
         raise ArgumentError(f"cannot split axis {axis} of {x.shape} into {indices_or_sections} equal pieces")
     return pieces
 
@@ -159,13 +178,14 @@ VIEWS: dict[str, Callable[..., View | list[View]]] = {
     "matrix_transpose": lambda x: x.transpose(-1, -2),
     "swapaxes": lambda x, axis1, axis2: x.transpose(axis1, axis2),
     "moveaxis": _move_axes,
-    "squeeze": lambda x, axis=None: x.squeeze(None if axis is None else _integers(axis)),
+    "squeeze": _squeeze,
     "expand_dims": _expand_dims,
     "broadcast_to": lambda x, shape: x.expand(_integers(shape)),
     "split": _split,
     "array_split": _array_split,
     "hsplit": lambda x, sections: _split(x, sections, min(len(x.shape) - 1, 1)),
     "vsplit": _split,
+    "dsplit": lambda x, sections: _split(x, sections, 2),
     "flip": _flip,
 }
 
@@ -174,9 +194,21 @@ def _flat_unless(x: Value, axis: int | None) -> tuple[Value, int]:
     return (_core.reshape(x, [-1]), 0) if axis is None else (x, resolve_dim(axis, len(x.shape)))
 
 
+def _where(tracer: Any, condition: Any, *choices: Any) -> Value:
+    if not choices:
+        raise UnsupportedError("where with a condition alone gives a shape that depends on the data")
+    return where(tracer.value_of(condition), *tracer.common(*choices))
+
+
+def _sinc(tracer: Any, x: Any) -> Value:
+    angle = tracer.value_of(x) * math.pi
+    return where(angle.eq(0), 1, op("sin", angle) / angle)
+
+
 def _clip(tracer: Any, x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
     bounds = [a_min if min is None else min, a_max if max is None else max]
-    value, *given = tracer.common(x, *(bound for bound in bounds if bound is not None))
+    operands = [x, *(bound for bound in bounds if bound is not None)]
+    value, *given = tracer.common(*operands, like=np.clip if len(operands) == 3 else None)
     return composites.clamp(value, *(None if bound is None else given.pop(0) for bound in bounds))
 
 
@@ -201,17 +233,23 @@ def _repeat(tracer: Any, x: Any, repeats: int, axis: int | None = None) -> Value
     return composites.repeat(value, [int(repeats) if d == dim else 1 for d in range(len(value.shape))], True)
 
 
-def _roll(tracer: Any, x: Any, shift: int, axis: int | None = None) -> Value:
-    value, dim = _flat_unless(tracer.value_of(x), axis)
-    return _core.reshape(composites.roll(value, int(shift), dim), x.shape)
+def _roll(tracer: Any, x: Any, shift: Any, axis: Any = None) -> Value:
+    value = tracer.value_of(x) if axis is not None else _core.reshape(tracer.value_of(x), [-1])
+    for count, dim in np.broadcast(_integers(shift), _integers(axis or 0)):
+        value = composites.roll(value, int(count), int(dim))
+    return _core.reshape(value, x.shape)
 
 
 def _full_like(tracer: Any, x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
-    name = dtype_name(x.dtype if dtype is None else np.dtype(dtype))
+    name = dtype_in_function(x.dtype if dtype is None else np.dtype(dtype))
     return _core.full(x.shape if shape is None else _integers(shape), tracer.value_of(fill_value), name)
 
 
-def _nan_to_num(tracer: Any, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+def _nan_to_num(
+    tracer: Any, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Value:
+    if not copy:
+        raise UnsupportedError("nan_to_num with copy=False is not supported; use its result")
     value: Value = tracer.value_of(x)
     if not composites.is_floating(value):
         return value
@@ -226,16 +264,15 @@ def _filled_like(fill: float) -> Callable[..., Value]:
 
 # Each takes the tracer, and then NumPy's own arguments.
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "where": lambda tracer, condition, x, y: where(tracer.value_of(condition), *tracer.common(x, y)),
+    "where": _where,
     "clip": _clip,
+    "sinc": _sinc,
     **dict.fromkeys(
         ("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))
     ),
     "fix": lambda tracer, x: op("trunc", tracer.value_of(x)),
     "nan_to_num": _nan_to_num,
     "concatenate": _concatenate,
-    "hstack": lambda tracer, arrays: _concatenate(tracer, arrays, min(arrays[0].ndim - 1, 1)),
-    "vstack": lambda tracer, arrays: _concatenate(tracer, [x[None] if x.ndim == 1 else x for x in arrays]),
     "stack": lambda tracer, arrays, axis=0: _core.stack(tracer.common(*arrays), axis),
     "take": _take,
     "take_along_axis": _take_along_axis,

@@ -1,6 +1,7 @@
 """Traces PyTorch: a wrapper tensor, one mode that sees the user's calls, and one that sees the ATen operations."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from postlude._arrays.framework import dtype_name
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.number import NeedsConstants, is_number, numbers_in
-from postlude._tracing.torch_table import OPERATIONS, VIEWS
-from postlude._tracing.tracer import Tracer, captured_array, needs_data
+from postlude._tracing.torch_layouts import VIEWS
+from postlude._tracing.torch_table import OPERATIONS
+from postlude._tracing.tracer import Tracer, captured_array, dtype_in_function, needs_data
 from postlude._tracing.views import View
 
 # The calls whose casts are the user's own, and so round. Any other call's are PyTorch's, and only relabel.
@@ -22,6 +23,8 @@ _CASTS = frozenset(
 )
 _DATA_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage"})
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+_IN_PLACE_VIEWS = frozenset({"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"})
+_CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
 _WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
 _SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic time
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -33,15 +36,16 @@ class TracedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, view: View, device: torch.device) -> "TracedTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls, view.shape, strides=view.strides, dtype=getattr(torch, view.dtype), device=device
-        )
+    def __new__(cls, view: View, device: torch.device, dtype: torch.dtype) -> "TracedTensor":
+        tensor = torch.Tensor._make_wrapper_subclass(cls, view.shape, strides=view.strides, dtype=dtype, device=device)
         tensor.traced = view
         return tensor
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<traced {self.traced.dtype} tensor of shape {self.traced.shape}>"
+
+    def __deepcopy__(self, _: Any) -> torch.Tensor:
+        return self.clone()
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -56,10 +60,26 @@ def _mapped(x: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any])
     return change(x) if isinstance(x, kind) else x
 
 
+def _is_composite(operation: Any) -> bool:
+    """The operation's own method also counts kernels written in Python, and redispatching to one of those crashes."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
+
+
 def _view_of(tensor: torch.Tensor) -> View:
     if not isinstance(tensor, TracedTensor):
         raise captured_array()
     return tensor.traced
+
+
+def _typed_view_of(tensor: torch.Tensor) -> View:
+    """A view of a number is a tensor like any other."""
+    view = _view_of(tensor)
+    is_weak = not view.shape and view.read().weak
+    return View(view.read().relabel(dtype_in_function(tensor.dtype))) if is_weak else view
+
+
+def _is_position(key: Any) -> bool:
+    return isinstance(key, TracedTensor) and not key.dim() and key.dtype in (torch.int32, torch.int64)
 
 
 class _Calls(TorchFunctionMode):
@@ -74,19 +94,37 @@ class _Calls(TorchFunctionMode):
         if name in _DATA_READS:
             raise needs_data(name)
         kwargs = kwargs or {}
-        numbers = numbers_in([*args, *kwargs.values()])
-        if not numbers:
-            return function(*args, **kwargs)
-        needed = NeedsConstants(slot for number in numbers for slot in number.slots)
-        if name.endswith("item__") or not any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
-            raise needed
-        args, kwargs = _mapped(
-            (args, kwargs), (int, float), lambda x: self._tracer.wrap(x.value) if is_number(x) else x
-        )
-        try:
-            return function(*args, **kwargs)
-        except Exception:
-            raise needed from None
+        if numbers := numbers_in([*args, *kwargs.values()]):
+            try:
+                return self._call_with_numbers(name, function, args, kwargs)
+            except Exception:
+                raise NeedsConstants(slot for number in numbers for slot in number.slots) from None
+        if name in _IN_PLACE_VIEWS:
+            view = getattr(args[0], name[:-1])(*args[1:], **kwargs)
+            args[0].data, args[0].traced = view, view.traced
+            return args[0]
+        if name == "__getitem__" and _is_position(args[1]):
+            return args[0][args[1][None]][0]  # PyTorch would read the position, to make a view
+        return function(*args, **kwargs)
+
+    def _call_with_numbers(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Passes run-time numbers as 0-d tensors, which fails where PyTorch takes only true numbers."""
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if name.endswith("item__") or not tensors:
+            raise needs_data(name)
+        floating = [x.dtype for x in tensors if x.is_floating_point()]
+        real = functools.reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
+
+        def as_tensor(x: Any) -> Any:
+            if not is_number(x) and name not in _CLAMPS:  # whose bounds are both numbers or both tensors
+                return x
+            return self._tracer.wrap(x.value if is_number(x) else Value(x), real if isinstance(x, float) else None)
+
+        args, kwargs = _mapped((args, kwargs), (int, float), as_tensor)
+        if name.rstrip("_") in ("add", "sub") and len(args) == 2 and isinstance(kwargs.get("alpha"), TracedTensor):
+            common = torch.result_type(*args)
+            args = args[0], args[1].to(torch.promote_types(args[1].dtype, common)) * kwargs.pop("alpha")
+        return function(*args, **kwargs)
 
 
 class _Operations(TorchDispatchMode):
@@ -100,12 +138,12 @@ class _Operations(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         # In a decomposition, composite operations arrive whole.
-        if operation.overloadpacket.__name__ not in _WHOLE and operation.has_kernel_for_dispatch_key(_COMPOSITE):
+        if operation.overloadpacket.__name__ not in _WHOLE and _is_composite(operation):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
-        result = self._tracer.record(operation.overloadpacket.__name__, args, kwargs)
+        result = self._tracer.record(operation, args, kwargs)
         return self._decompose(operation, args, kwargs) if result is NotImplemented else result
 
     def _decompose(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -132,13 +170,19 @@ class _Operations(TorchDispatchMode):
 class TorchTracer(Tracer):
     call = ""  # the user's call in progress
 
+    def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
+        super().__init__(like, embed)
+        self._device: torch.device = like.device
+
     @property
     def default_float(self) -> str:  # type: ignore[override]
-        return dtype_name(torch.get_default_dtype())
+        return dtype_in_function(torch.get_default_dtype())
 
-    def wrap(self, value: Value | View) -> TracedTensor:
+    def wrap(self, value: Value | View, dtype: torch.dtype | None = None) -> TracedTensor:
+        """`dtype` is what PyTorch is to take a weakly typed value for."""
+        view = value if isinstance(value, View) else View(value)
         with torch.inference_mode(False):
-            return TracedTensor(value if isinstance(value, View) else View(value), self.like.device)
+            return TracedTensor(view, self._device, dtype or getattr(torch, view.dtype))
 
     def unwrap(self, result: Any) -> Value | None:
         return _view_of(result).read() if isinstance(result, torch.Tensor) else None
@@ -148,43 +192,57 @@ class TorchTracer(Tracer):
         with torch.inference_mode(False), torch.no_grad(), _Operations(self), _Calls(self):
             yield
 
-    def record(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def record(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """NotImplemented if the tables have no such operation."""
+        name = operation.overloadpacket.__name__
         if name in ("lift_fresh", "lift_fresh_copy"):
             return self.wrap(self._literal(args[0]))
         if name in VIEWS:
-            return _mapped(VIEWS[name](*_mapped(args, torch.Tensor, _view_of), **kwargs), View, self.wrap)
-        destination = kwargs.pop("out", None)
+            return _mapped(VIEWS[name](*_mapped(args, torch.Tensor, _typed_view_of), **kwargs), View, self.wrap)
+        outs = [parameter.name for parameter in operation._schema.arguments if parameter.is_out] if kwargs else []
+        destinations = [kwargs[out] for out in outs]
         if name in _IN_PLACE_SHIFTS or (name.endswith("_") and not name.endswith("__")):
-            name, destination = _IN_PLACE_SHIFTS.get(name, name[:-1]), args[0]
+            name, destinations = _IN_PLACE_SHIFTS.get(name, name[:-1]), [args[0]]
         casts: dict[str, Callable[..., Value]] = {"_to_copy": self._converted, "copy": self._copied}
         handler = casts.get(name) or OPERATIONS.get(name)
-        values, options = _mapped((args, kwargs), torch.Tensor, lambda tensor: _view_of(tensor).read())
+        inputs = args, {key: value for key, value in kwargs.items() if key not in outs}
+        values, options = _mapped(inputs, torch.Tensor, lambda tensor: _view_of(tensor).read())
         if handler is None:
-            if destination is not None and destination is not args[0]:
-                kwargs["out"] = destination
             return NotImplemented
-        _mapped((args, kwargs), complex, lambda _: dtype_name("complex"))
+        _mapped(inputs, complex, lambda _: dtype_in_function("complex"))
         result = handler(*values, **options)
-        if destination is None:
-            return _mapped(result, Value, self.wrap)
-        view = _view_of(destination)
-        if not torch.can_cast(getattr(torch, result.dtype), destination.dtype) and result.dtype != "bool":
-            raise ArgumentError(f"{name} gives {result.dtype}, which cannot be written in place to {view.dtype}")
-        view.write(result)
-        return destination
+        if not destinations:
+            return _mapped(result, Value, self._wrap_result)
+        for destination, value in zip(destinations, result if isinstance(result, tuple) else [result], strict=True):
+            view = _view_of(destination)
+            if outs and view.shape != tuple(value.shape):
+                raise UnsupportedError(
+                    f"{name} gives shape {tuple(value.shape)}, and cannot resize out= from {view.shape}"
+                )
+            if not torch.can_cast(getattr(torch, value.dtype), destination.dtype) and value.dtype != "bool":
+                raise ArgumentError(f"{name} gives {value.dtype}, which cannot be written in place to {view.dtype}")
+            view.write(value)
+        return tuple(destinations) if isinstance(result, tuple) else destinations[0]
+
+    def _wrap_result(self, value: Value) -> TracedTensor:
+        """Even from numbers alone, PyTorch makes a tensor with a dtype of its own."""
+        if value.weak:
+            value = value.relabel(self.default_float if value.dtype == "float64" else value.dtype)
+        return self.wrap(value)
 
     def _literal(self, tensor: torch.Tensor) -> Value:
         """A tensor that the function has just made from Python numbers."""
-        return self.embed(tensor) if tensor.dim() else Value(tensor.item()).to(dtype_name(tensor.dtype))
+        dtype = dtype_in_function(tensor.dtype)
+        with torch._C.DisableTorchFunction():
+            return self.embed(tensor) if tensor.dim() else Value(tensor.item()).to(dtype)
 
     def _cast(self, x: Value, dtype: str) -> Value:
         return x.to(dtype) if self.call in _CASTS else x.relabel(dtype)
 
     def _converted(self, x: Value, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Value:
-        if device is not None and device.type != self.like.device.type:
-            raise UnsupportedError(f"an epilogue cannot move a tensor from {self.like.device} to {device}")
-        return x if dtype is None else self._cast(x, dtype_name(dtype))
+        if device is not None and device.type != self._device.type:
+            raise UnsupportedError(f"an epilogue cannot move a tensor from {self._device} to {device}")
+        return x if dtype is None else self._cast(x, dtype_in_function(dtype))
 
     def _copied(self, destination: Value, source: Value, *_: Any) -> Value:
         return self._cast(source, destination.dtype)

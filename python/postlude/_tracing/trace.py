@@ -7,6 +7,7 @@ from typing import Any
 
 from postlude import _core
 from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
+from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
 from postlude._tracing.location import located
@@ -40,7 +41,7 @@ def trace(
         return recording.argument(len(buffers) - 3, buffer)
 
     def embed(array: Any) -> _core.Value:
-        if captures_arrays and not framework.shows_captures:
+        if captures_arrays:
             raise captured_array()
         constants.append(framework.moved(array, framework.gpu(a.value)))
         return add_argument(framework.buffer(f"constant {len(constants)}", constants[-1]))
@@ -77,7 +78,7 @@ def trace(
             results, rebuild = run()
         except Exception as error:
             # Something that takes only a true number has met a stand-in. If not, the same error comes again.
-            if numbers := [leaf.slot for leaf in arguments if not leaf.is_array]:
+            if numbers := [leaf.slot for leaf in arguments if find_framework(leaf.value) is None]:
                 raise NeedsConstants(numbers) from None
             if isinstance(error, Error):
                 raise located(error) from None

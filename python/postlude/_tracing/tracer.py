@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from postlude._arrays.framework import dtype_name
 from postlude._core import Value
-from postlude._errors import UnsupportedError
+from postlude._errors import ArgumentError, UnsupportedError
 
 
 def captured_array() -> UnsupportedError:
@@ -15,6 +16,14 @@ def captured_array() -> UnsupportedError:
 
 def needs_data(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} needs a tensor's values, which do not exist until the kernel runs; use where")
+
+
+def dtype_in_function(dtype: Any) -> str:
+    """A dtype that the function asks for, which is no fault of the call's if it is refused."""
+    try:
+        return dtype_name(dtype)
+    except ArgumentError as error:
+        raise UnsupportedError(str(error)) from None
 
 
 class Tracer(abc.ABC):

@@ -31,7 +31,7 @@ def take(x: Value, dim: int, positions: range) -> Value:
 
 
 def flip(x: Value, dim: int) -> Value:
-    return take(x, dim, range(x.shape[dim])[::-1])
+    return take(x, dim, range(x.shape[resolve_dim(dim, len(x.shape))])[::-1])
 
 
 def _put(whole: Value, dim: int, positions: range, part: Value) -> Value:

@@ -1,0 +1,92 @@
+"""The many ways to write one thing in PyTorch. These test the tracer, so the reference target serves."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import postlude
+from helpers import integers
+
+SPELLINGS = [
+    lambda x, y, row, labels: F.batch_norm(x, row, row.abs() + 1, row, row),
+    lambda x, y, row, labels: F.batch_norm(x, None, None, training=True),
+    lambda x, y, row, labels: F.group_norm(x.view(3, 8, 2), 2, row, row),
+    lambda x, y, row, labels: F.interpolate(x[None], scale_factor=2),
+    lambda x, y, row, labels: F.pad(x, (1, 2), mode="reflect"),
+    lambda x, y, row, labels: torch.lerp(x * 1e30, y, 1.0),
+    lambda x, y, row, labels: torch.cat([labels[:, None], torch.empty(0)], 1),
+    lambda x, y, row, labels: x.sum().flip(0),
+    lambda x, y, row, labels: y[labels[0] % 6] + x,
+    lambda x, y, row, labels: (x.t_(), x.unsqueeze_(0).transpose_(0, 1).squeeze_(1).add_(1), x),
+    lambda x, y, row, labels: (x[:2].unsqueeze_(0).zero_(), x),
+    lambda x, y, row, labels: (torch.max(x, 1, out=(y[:, 0], labels))[0], y, labels),
+    lambda x, y, row, labels: (x.__setitem__((slice(None), row > 0), 9), x)[1],
+    lambda x, y, row, labels: x * torch.Tensor([2.0]) + torch.from_numpy(np.arange(8)),
+    lambda x, y, row, labels: (copy.deepcopy(x).zero_(), x),
+]
+
+
+def inputs(dtype=torch.float32):
+    return (*(integers(*shape, dtype=dtype) for shape in ((6, 4), (4, 8), (6, 8), (8,))), torch.randint(8, (6,)))
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_spellings(function):
+    a, b, *arguments = inputs()
+    found = postlude.fuse(function, target="reference")(a, b, *arguments)
+    torch.testing.assert_close(found, function(a @ b, *arguments))
+
+
+WITH_NUMBERS = [
+    lambda x, labels, s, n: torch.where(x > 0, s, 0.0),
+    lambda x, labels, s, n: torch.xlogy(labels, s) + torch.xlogy(s, labels + 1),
+    lambda x, labels, s, n: torch.xlogy(x, s),
+    lambda x, labels, s, n: (x.clamp(0, s), labels.clamp(1, n), labels.clamp(s, 3)),
+    lambda x, labels, s, n: (torch.add(x, x, alpha=s), torch.sub(x, labels[:, None], alpha=s), x.add_(x, alpha=n)),
+    lambda x, labels, s, n: torch.add(labels, labels.to(torch.int8), alpha=n * 50),
+    lambda x, labels, s, n: (x * (n + 1), labels * -n, labels * (1 / n), x / (n * n)),
+]
+
+
+@pytest.mark.parametrize("function", WITH_NUMBERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_run_time_numbers_promote_as_numbers(function, dtype):
+    a, b, _, _, labels = inputs(dtype)
+    fused, keys = postlude.fuse(function, target="reference"), set()
+    for numbers in ((0.5, 2), (0.25, 4)):
+        torch.testing.assert_close(fused(a, b, labels, *numbers), function(a @ b, labels, *numbers))
+        keys.add(fused.with_options(target="cpu").explain(a, b, labels, *numbers).key)
+    assert len(keys) == 1
+
+
+def test_a_run_time_number_keeps_every_bit_beside_float64():
+    def function(x, s):
+        return torch.where(x > 0, s, x), x.clamp(0, s), torch.add(x * 0, x, alpha=s), torch.xlogy(s, x * 0 + 1) + s
+
+    a, b = inputs(torch.float64)[:2]
+    torch.testing.assert_close(
+        postlude.fuse(function, target="reference")(a, b, 0.1), function(a @ b, 0.1), rtol=0, atol=0
+    )
+
+
+def test_a_tensor_made_from_numbers_has_the_default_dtype():
+    found = postlude.fuse(lambda accum, s: torch.mul(s, s), target="reference")(*inputs()[:2], 0.5)
+    torch.testing.assert_close(found, torch.tensor(0.25))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: F.gelu(x, approximate="fast"), "one of 'none', 'tanh'"),
+        (lambda x: x[0].tril(), "two dimensions"),
+        (lambda x: x.roll((1, 2), 0), "2 shifts"),
+        (lambda x: x.flip(3), "out of range"),
+        (lambda x: x + torch.arange(0, 8, 0), "step"),
+    ],
+)
+def test_mistakes_are_named(function, message):
+    with pytest.raises(postlude.ArgumentError, match=message):
+        postlude.fuse(function)(*inputs()[:2])

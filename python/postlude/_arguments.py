@@ -20,6 +20,8 @@ class Missing:
 
 def missing(dtype: Any, default: float = 0) -> Missing:
     """Stands for a null tensor argument, and reads as `default`."""
+    if not hasattr(default, "__float__"):
+        raise ArgumentError(f"the default of a missing tensor must be a number, not {type(default).__name__}")
     return Missing(dtype_name(dtype), float(default))
 
 
@@ -67,8 +69,11 @@ class Parameters:
             if self._signature:
                 self._signature.bind(None, *args, **kwargs)
         except TypeError as error:
+            advice = (
+                "; a call's out= is Postlude's own, so pass the epilogue's by position" if "'out'" in str(error) else ""
+            )
             raise ArgumentError(
-                f"the epilogue's parameters are {self._signature}, the first being a @ b: {error}"
+                f"the epilogue's parameters are {self._signature}, the first being a @ b: {error}{advice}"
             ) from None
 
     def name(self, slot: Slot) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from postlude._arguments import Leaf, Slot, items_of
 from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of, is_instance
 from postlude._arrays.framework import dtype_name
+from postlude._captures import Captures
 from postlude._constants import constant_key
 from postlude._errors import ArgumentError, UnsupportedError
 
@@ -87,6 +88,8 @@ class Call:
         elif is_instance(value, "numpy", "generic") and value.dtype.kind not in "bSU":
             dtype = dtype_name(value.dtype)
             self._add_number(slot, value, value.item(), dtype if self.framework.keeps_scalar_dtypes else None)
+        elif callable(value):
+            self.key.append((constant_key(value), Captures(value).key()))
         else:
             self.key.append(constant_key(value))
 

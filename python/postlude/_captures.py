@@ -4,7 +4,7 @@ import builtins
 import dis
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from postlude._arguments import items_of
@@ -56,7 +56,7 @@ class Captures:
                 self._cells.append(cell)
                 self._visit(_contents(cell))
         scope = function.__globals__
-        for name in dict.fromkeys(_globals_read(function.__code__)):
+        for name in _globals_read(function.__code__):
             is_builtin = name not in scope and hasattr(builtins, name)
             if not is_builtin and not isinstance(scope.get(name), types.ModuleType):
                 self._globals.append((scope, name))
@@ -70,8 +70,10 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _globals_read(constant)
+            names += _globals_read(constant)
+    return tuple(dict.fromkeys(names))

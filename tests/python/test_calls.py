@@ -169,6 +169,15 @@ def test_any_callable_sees_a_rebound_global(function, monkeypatch):
         assert torch.equal(fused(A, B), function(A @ B))
 
 
+def test_a_function_passed_as_an_argument_sees_a_rebound_capture():
+    def activation(x):
+        return x * slope
+
+    fused = postlude.fuse(lambda accum, activation: activation(accum), target="reference")
+    for slope in (2.0, 3.0):
+        assert torch.equal(fused(A, B, activation), A @ B * slope)
+
+
 def test_a_capture_may_hold_itself():
     settings = {"scale": 2}
     settings["parent"] = settings
@@ -253,6 +262,11 @@ CAPTURED = torch.ones(6)
 CAPTURED_ARRAY = CAPTURED.numpy()
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -266,6 +280,7 @@ CAPTURED_ARRAY = CAPTURED.numpy()
         (lambda accum: accum if accum.sum() > 0 else -accum, "branch"),
         (lambda accum: accum * accum[0, 0].item(), "item"),
         (lambda accum: accum.view(torch.int32), "dtype"),
+        (lambda accum: scaled_by_global(accum, accum.T), "fused call"),
         (lambda accum: accum.to(torch.complex64), "complex64"),
         (lambda accum: torch.exp(accum, out=torch.empty(2, 5, 6)), "resize"),
         (lambda accum: accum + CAPTURED, "pass that tensor"),
@@ -291,6 +306,9 @@ def test_refusals_name_the_operation_and_the_line(function, message):
         (lambda f: f(A, B, CAPTURED.cfloat()), "complex64"),
         (lambda f: f(A, B, CAPTURED.to_sparse()), "dense"),
         (lambda f: f(A, B, CAPTURED.to("meta")), "meta"),
+        (lambda f: f(A, B, freed(torch.ones(6))), "no memory"),
+        (lambda f: f(A, B, postlude.missing(torch.half, None)), "must be a number"),
+        (lambda f: postlude.fuse(lambda accum, out: accum)(A, B, out=torch.ones(5, 6)), "by position"),
         (lambda f: f(A, B, CAPTURED, out=torch.ones(6, 5)), "has shape"),
         (lambda f: f(A, B, CAPTURED, out=(torch.ones(5, 6), torch.ones(5, 6))), "1 result"),
         (lambda f: f.with_options(target="sm90")(A, B, CAPTURED), "on the host"),
@@ -317,6 +335,12 @@ def test_tangents_are_refused_and_never_dropped():
         assert torch.equal(fused(A, B), (A @ B).relu())
         with pytest.raises(postlude.UnsupportedError, match="tangent"):
             fused(forward_ad.make_dual(A, A), B)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_is_refused_and_never_left_wrong():
+    with pytest.raises(postlude.UnsupportedError, match="jit"):
+        torch.jit.trace(lambda a: scaled_by_global(a, B), A)
 
 
 def chain(length):

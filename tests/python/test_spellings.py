@@ -72,6 +72,12 @@ def test_a_run_time_number_keeps_every_bit_beside_float64():
     )
 
 
+@pytest.mark.parametrize("make", [torch.asarray, torch.as_tensor])
+def test_a_constructor_with_a_dtype_is_a_cast(make):
+    fused = postlude.fuse(lambda accum: make(accum, dtype=torch.bfloat16).float(), target="reference")
+    assert fused(torch.tensor([[257.0]]), torch.ones(1, 1)).item() == 256
+
+
 def test_a_tensor_made_from_numbers_has_the_default_dtype():
     found = postlude.fuse(lambda accum, s: torch.mul(s, s), target="reference")(*inputs()[:2], 0.5)
     torch.testing.assert_close(found, torch.tensor(0.25))

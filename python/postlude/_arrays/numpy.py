@@ -8,9 +8,9 @@ import numpy as np
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework
 from postlude._errors import ArgumentError
-from postlude._tracing.numpy_array import numpy_dtype
+from postlude._tracing.numpy_array import TracedArray, numpy_dtype
 from postlude._tracing.numpy_dispatch import NumPyTracer
-from postlude._tracing.tracer import Tracer
+from postlude._tracing.tracer import Tracer, escaped_stand_in
 
 
 class NumPy(Framework):
@@ -36,6 +36,8 @@ class NumPy(Framework):
         return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
 
     def check_type(self, kind: type) -> None:
+        if kind is TracedArray:
+            raise escaped_stand_in()
         if issubclass(kind, np.matrix) or kind.__module__.startswith("numpy.ma"):
             raise ArgumentError(f"a {kind.__name__} has rules of its own; pass a plain array")
 

@@ -9,11 +9,12 @@ from torch.autograd import forward_ad
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._tracing.torch_dispatch import TorchTracer
-from postlude._tracing.tracer import Tracer
+from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
+from postlude._tracing.tracer import Tracer, escaped_stand_in
 from postlude._tracing.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
+_recording = torch._C._is_tracing
 
 
 class Torch(Framework):
@@ -29,6 +30,8 @@ class Torch(Framework):
             raise ArgumentError(
                 "a sparse, nested or torch.func tensor has no plain strides and data; pass a dense one"
             ) from error
+        if not address and array.numel():
+            raise ArgumentError(f"a tensor of shape {tuple(array.shape)} on {array.device} has no memory behind it")
         return (layout, address & ALIGNMENT_MASK), address
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
@@ -53,6 +56,8 @@ class Torch(Framework):
         return array.detach().resolve_neg().to("cpu" if gpu is None else f"cuda:{gpu}", copy=True).contiguous()
 
     def check_type(self, kind: type) -> None:
+        if kind is TracedTensor:
+            raise escaped_stand_in()
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
             raise ArgumentError(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
 
@@ -73,6 +78,8 @@ class Torch(Framework):
         return torch._C._cuda_getCurrentRawStream(gpu)
 
     def context(self) -> Hashable:
+        if _recording():
+            raise UnsupportedError("torch.jit.trace cannot see a fused call, and would leave it out")
         autocast = _autocasting() and tuple(_autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
         tangents = forward_ad._current_level >= 0 and object()

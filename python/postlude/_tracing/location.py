@@ -1,5 +1,6 @@
 """Finds the user's own line for an error."""
 
+import functools
 import pathlib
 import sys
 import traceback
@@ -9,6 +10,7 @@ from postlude._errors import Error
 _LIBRARIES = ("postlude", "torch", "numpy", "cupy", "cupyx", "scipy", "contextlib", "functools")
 
 
+@functools.cache
 def is_library_file(filename: str) -> bool:
     for name in _LIBRARIES:
         if file := getattr(sys.modules.get(name), "__file__", None):

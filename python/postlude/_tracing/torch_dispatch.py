@@ -19,7 +19,8 @@ from postlude._tracing.views import View
 
 # The calls whose casts are the user's own, and so round. Any other call's are PyTorch's, and only relabel.
 _CASTS = frozenset(
-    {"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__", "as_tensor"}
+    {"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__"}
+    | {"tensor", "as_tensor", "asarray", "new_tensor"}
 )
 _DATA_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage"})
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}

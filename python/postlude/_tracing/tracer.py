@@ -14,6 +14,12 @@ def captured_array() -> UnsupportedError:
     return UnsupportedError("the function uses a tensor that it captured; pass that tensor as an argument")
 
 
+def escaped_stand_in() -> UnsupportedError:
+    return UnsupportedError(
+        "a traced tensor cannot enter a fused call: an epilogue can neither make one nor keep its tensors"
+    )
+
+
 def needs_data(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} needs a tensor's values, which do not exist until the kernel runs; use where")
 

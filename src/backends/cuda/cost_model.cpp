@@ -9,6 +9,7 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kBookkeepingRegisters = 20;
+constexpr double kLoadLatency = 1900;  // in cycles, with memory busy
 
 double instructions_for(const Instruction& instruction) {
   if (instruction.opcode == Opcode::Accumulator || instruction.opcode == Opcode::Constant) return 0;
@@ -56,6 +57,8 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
       needed += stream.patch_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
     for (const Stream& stream : streams.stores) needed += stream.intrinsic == Intrinsic::TmaStore ? 0 : row_addresses;
     for (const ValueId id : sweep.values) needed += schedule.accesses.row_vectors.contains(id) ? tiling.strip / 8 : 0;
+    // A reduction's chain keeps the compiler from finishing with one element before it starts the next.
+    if (!sweep.reductions.empty()) needed += tiling.strip / 4 * length(sweep.stores);
     most = std::max(most, needed);
   }
   return accumulator_registers(tiling, stage.operand_dtype) + kBookkeepingRegisters + most;
@@ -64,7 +67,7 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
 int registers_available(const ProductStage& stage, const Tiling& tiling) {
   if (tiling.hopper()) return tiling.crew == Crew::Solo ? 200 : 232;
   // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
-  return stage.operand_dtype == DType::Float32 ? 160 : 192;
+  return stage.operand_dtype == DType::Float32 ? 160 : 176;
 }
 
 // How many of a tile's patches are loaded only once its epilogue has begun.
@@ -72,14 +75,16 @@ int late_patches(const Schedule& schedule) {
   return stages_loads(schedule.accesses) ? schedule.tiling.patches() - schedule.slots : 0;
 }
 
-// The card is limited by power, so each byte brought from L2 slows the tensor cores even where it is hidden.
+// The card is limited by power, so each byte brought from L2, or into shared memory, slows the tensor cores even where
+// it is hidden.
 double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double waves, double epilogue) {
   const Tiling& tiling = schedule.tiling;
   const double blocks = tiling.depth_blocks;
   const double fetched =
       blocks * kLineBytes * (tiling.loaded_rows + static_cast<double>(tiling.columns()) / tiling.cluster);
   const double multiplying = blocks * tiling.rows() * std::max(tiling.columns(), 32 + tiling.columns() / 2) / 32.0;
-  double step = std::max({0.85 * multiplying + 0.0047 * fetched, fetched / 48, 1400.0 / (schedule.stages - 1)});
+  const double powered = 0.8 * multiplying + 0.003 * fetched + 0.0023 * tiling.stage_bytes();
+  double step = std::max({powered, fetched / 48, kLoadLatency / (schedule.stages - 1)});
   if (schedule.stages < 4) step *= 1.05;
   // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
   if (is_float8(stage.operand_dtype)) step *= tiling.crew == Crew::Cooperative ? 1.1 : 1.6;
@@ -120,7 +125,7 @@ double epilogue_instructions(const ProductStage& stage, const Schedule& schedule
     if (!is_patch_sweep(sweep)) continue;
     for (const ValueId id : sweep.values) each_element += instructions_for(stage.program[id]);
     for (const ValueId id : sweep.reductions)
-      each_element += stage.program[id].over.contains(kRow) ? 1 + 3.0 / tiling.slabs : 1;
+      each_element += stage.program[id].over.contains(kRow) ? 1 + 1.75 / tiling.slabs : 1;
     for (const auto& [id, stream] : streams.loads) each_element += instructions_for(stream, tiling);
     for (int store = 0; store < length(sweep.stores); ++store) {
       // A pick sits behind a branch, and with it its test.

@@ -228,8 +228,8 @@ class EpilogueEmitter {
     return join(conditions, " && ");
   }
 
-  void emit_store(const Store& store, const Axes& domain, const std::string& value, const std::string& when) {
-    code_.line("if ($) *($) = narrow<$>($);", store_guard(domain, when), printer_.address(store.buffer, store.address),
+  void emit_store(const Store& store, const std::string& guard, const std::string& value) {
+    code_.line("if ($) *($) = narrow<$>($);", guard, printer_.address(store.buffer, store.address),
                printer_.stored_type(store.buffer), value);
   }
 
@@ -271,7 +271,8 @@ class EpilogueEmitter {
       code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""),
                  printer_.stored_type(store.buffer), number, number, printer_.address(store.buffer, store.address));
     } else {
-      emit_store(store, kTileAxes, fill_in("out$[e]", number), store.when ? fill_in("when$[e]", number) : "");
+      emit_store(store, store_guard(kTileAxes, store.when ? fill_in("when$[e]", number) : ""),
+                 fill_in("out$[e]", number));
     }
     code_.close_to(depth);
   }
@@ -352,6 +353,39 @@ class EpilogueEmitter {
     code_.close();
   }
 
+  // Whether a reduction over rows is only ever stored, by a sweep that does nothing else. No lane then needs it all.
+  bool is_scattered(ValueId id) const {
+    const auto only_stores = [&](const plan::Sweep& sweep) {
+      const auto over_rows = [&](ValueId input) {
+        return program_[input].over == Axes{kRow} && axes_of(input) == sweep.domain && reader_count(input) == 1;
+      };
+      return contains(sweep.inputs, id) && sweep.values.empty() && sweep.reductions.empty() &&
+             std::ranges::all_of(sweep.inputs, over_rows);
+    };
+    return tiling_.width % 32 == 0 && axes_of(id) == Axes{kGroup, kColumn} &&
+           std::ranges::any_of(schedule_.sweeps, only_stores);
+  }
+
+  int64_t reader_count(ValueId id) const {
+    return std::ranges::count_if(schedule_.sweeps,
+                                 [&](const plan::Sweep& sweep) { return contains(sweep.inputs, id); });
+  }
+
+  void emit_scattered_stores(const plan::Sweep& sweep) {
+    code_.open("UNROLL for (int g = 0; g < kGroups; ++g) UNROLL for (int first = 0; first < kColumns; first += 8)");
+    code_.line("const int c = first + lane() / 4;");
+    declare_coordinates(sweep.domain);
+    for (const ValueId id : sweep.inputs) {
+      code_.line("scatter_across_rows(&resident$[g][first], [](auto x, auto y) { return $; });", id,
+                 printer_.combine(id, "x", "y"));
+    }
+    std::vector<std::string> conditions = inside(sweep.domain);
+    conditions.push_back("tile.row_slot < " + printer_.extent(kRowSlot));
+    for (const Store& store : sweep.stores)
+      emit_store(store, join(conditions, " && "), fill_in("resident$[g][first]", store.value));
+    code_.close();
+  }
+
   void emit_sweep(const plan::Sweep& sweep, const SweepStreams& streams) {
     for (const auto* values : {&sweep.kept, &sweep.reductions}) {
       for (const ValueId id : *values) code_.line("$ resident$$;", printer_.type(id), id, bounds(axes_of(id)));
@@ -360,16 +394,21 @@ class EpilogueEmitter {
       for_each_element(id, fill_in("$ = $;", element(id), printer_.identity(id)));
     if (is_patch_sweep(sweep)) {
       emit_patches(sweep, streams);
+    } else if (std::ranges::any_of(sweep.inputs, [&](ValueId id) { return is_scattered(id); })) {
+      emit_scattered_stores(sweep);
     } else {
       const int depth = code_.depth();
       open_loops(sweep.domain);
       declare_coordinates(sweep.domain);
       emit_point(sweep, streams);
-      for (const Store& store : sweep.stores)
-        emit_store(store, sweep.domain, Printer::name(store.value), store.when ? Printer::name(*store.when) : "");
+      for (const Store& store : sweep.stores) {
+        emit_store(store, store_guard(sweep.domain, store.when ? Printer::name(*store.when) : ""),
+                   Printer::name(store.value));
+      }
       code_.close_to(depth);
     }
     for (const ValueId id : sweep.reductions) {
+      if (is_scattered(id)) continue;
       const Axes& over = program_[id].over;
       for_each_element(id,
                        fill_in("$ = across_lanes<$ | $>($, [](auto x, auto y) { return $; });", element(id),

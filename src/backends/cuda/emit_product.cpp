@@ -6,6 +6,7 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
+constexpr int kFewRows = 64;     // that one tile holds, so that each element of B is read once
 constexpr int kBandRows = 2048;  // of the tiles that are walked together
 
 // wgmma names each register of its result, so its text depends on the tile's width.
@@ -70,8 +71,12 @@ class OperandEmitter {
                    printer_.coordinate(axis), first, group);
         if (!tiling_.hopper()) {
           emit_block_copy(operand, window, intrinsic);
+        } else if (axis == kRow && depth_major) {
+          emit_rows_of_a(operand, window);
         } else if (axis == kRow || tiling_.cluster == 1) {
-          code_.line("tma_load(stage + $, $, $, done);", offset_, maps_.back(), corner_of(printer_, window));
+          const bool once = axis == kColumn && stage_.extent(kRow) * stage_.batch_count() <= kFewRows;
+          code_.line("tma_load$(stage + $, $, $, done);", once ? "_once" : "", offset_, maps_.back(),
+                     corner_of(printer_, window));
         } else {
           code_.line("if (rank == $) tma_multicast(stage + $, $, $, done);", shared_boxes_++ % 2, offset_, maps_.back(),
                      corner_of(printer_, window));
@@ -79,6 +84,17 @@ class OperandEmitter {
         code_.close();
       }
     }
+  }
+
+  // TMA is several times slower at filling rows with zeros than at loading them, so the last rows of A come in a box of
+  // their own height. What the rest of the tile then holds reaches only sums that are never used.
+  void emit_rows_of_a(const Operand& operand, const plan::Window& window) {
+    const int last_rows = static_cast<int>((stage_.extent(kRow) - 1) % tiling_.rows()) + 1;
+    const plan::Window last = operand_window(lowering_, stage_, operand, kRow, last_rows, true);
+    const std::string whole = maps_.back();
+    maps_.push_back(printer_.parameters().add_tensor_map("last_rows", last));
+    code_.line("if (row < p.rows) tma_load(stage, p.rows - row < kTileRows ? $ : $, $, done);", maps_.back(), whole,
+               corner_of(printer_, window));
   }
 
   void emit_block_copy(const Operand& operand, const plan::Window& window, Intrinsic intrinsic) {

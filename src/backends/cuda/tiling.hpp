@@ -26,7 +26,7 @@ struct Tiling {
   int groups = 1;
   int width = kColumnUnit;
   int strip = kColumnUnit;  // the columns of a patch
-  int loaded_rows = 0;      // fewer than the tile's where A has so few that the rest need not be filled
+  int loaded_rows = 0;      // that a stage has room for: fewer than the tile's where A has fewer
   int depth_blocks = 1;     // in one stage, so that a small tile still moves a good amount at a time
 
   bool hopper() const { return crew != Crew::Warps; }

@@ -74,7 +74,7 @@ FN void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::
 
 FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// The four bulk tensor copies, for a box whose corner has `rank` coordinates. Each statement is given all five.
+// The bulk tensor copies, for a box whose corner has `rank` coordinates. Each statement is given all five.
 #define POSTLUDE_CORNER "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2 % kRank]), "r"(c[3 % kRank]), "r"(c[4 % kRank])
 #define POSTLUDE_BY_RANK(head, tail, before, after, ...)                                                        \
   if constexpr (kRank == 2)                                                                                     \
@@ -90,6 +90,15 @@ template <int kRank>
 FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
   POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%6], ", ", [%7];",
                    "r"(shared_address(offset)), "r"(done.address));
+}
+
+/// For what nothing else will read, so that it is the first to leave L2.
+template <int kRank>
+FN void tma_load_once(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+                   " [%6], ", ", [%7], %8;", "r"(shared_address(offset)), "r"(done.address), "l"(policy));
 }
 
 /// To the same place in both blocks of a cluster.

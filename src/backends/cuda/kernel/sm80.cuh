@@ -46,28 +46,84 @@ FN T shared_at(u32 offset) {
   return *reinterpret_cast<const T*>(shared + offset);
 }
 
-/// Adds one stage's product. `row` is the warp's first, and `a` and `b` are where the operands lie.
+/// Both multipliers add one stage's product to the sums. Each calls `done` once it has read the stage, and `done`
+/// returns when the next stage has landed.
 template <class T>
-FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
-  if constexpr (kSame<T, f64>) {
+struct TensorCoreMultiplier {
+  int row;  // the warp's first
+  // Operands are loaded ahead, and across the end of a stage too, so that no mma waits for shared memory.
+  static constexpr int kPieces = kTileColumns / 16;  // of B, in each of a stage's four slices
+  static constexpr int kAhead = kPieces < 4 ? kPieces : 4;
+  u32 left[2][kSlabs][4];
+  u32 right[kAhead][4];
+
+  FN void load_left(u32 stage, int slice) {
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      load_operand<kDepthMajorA, true>(left[slice % 2][slab], stage, row + 16 * slab, slice);
+    }
+  }
+
+  FN void load_right(u32 stage, int piece) {
+    load_operand<kDepthMajorB, false>(right[piece % kAhead], stage + kTileRows * 128, piece % kPieces * 16,
+                                      piece / kPieces);
+  }
+
+  FN void start() {
+    load_left(0, 0);
+    UNROLL for (int piece = 0; piece < kAhead; ++piece) load_right(0, piece);
+  }
+
+  template <class Done>
+  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 next_stage, Done done) {
+    UNROLL for (int piece = 0; piece < 4 * kPieces; ++piece) {
+      const int ahead = (piece + kAhead) % (4 * kPieces);
+      if (ahead == 0) {
+        done();
+        stage = next_stage;
+      }
+      if (ahead % kPieces == 0) load_left(stage, ahead / kPieces);
+      UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
+        mma(&sums[i / 2][piece % kPieces * 8 + i % 2 * 4], left[piece / kPieces % 2][i / 2],
+            right[piece % kAhead] + i % 2 * 2);
+      }
+      load_right(stage, ahead);
+    }
+  }
+};
+
+template <class T>
+struct WideMultiplier {
+  int row;
+
+  FN void start() {}
+
+  template <class Done>
+  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 /*next_stage*/, Done done) {
+    add(sums, stage, stage + kTileRows * 128);
+    done();
+  }
+
+  FN void add(f64 (&sums)[kSlabs][kTileColumns / 2], u32 a, u32 b) {
     ROLLED for (int slice = 0; slice < 4; ++slice) {
       const auto element = [&](u32 base, int line) {
         return shared_at<f64>(base + swizzled(line + lane() / 4, 2 * slice + lane() % 4 / 2) + lane() % 2 * 8);
       };
       UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
         UNROLL for (int r = 0; r < kRows; ++r) {
-          T* const pair = &sums[r / 2][c * 4 + r % 2 * 2];
+          f64* const pair = &sums[r / 2][c * 4 + r % 2 * 2];
           asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
               : "+d"(pair[0]), "+d"(pair[1])
               : "d"(element(a, row + 8 * r)), "d"(element(b, 8 * c)));
         }
       }
     }
-  } else if constexpr (kSame<Operand, f32> && !kTf32) {
+  }
+
+  FN void add(f32 (&sums)[kSlabs][kTileColumns / 2], u32 a, u32 b) {
     // Each stage is summed apart and then added in, so that a long K loses little to rounding.
     constexpr int kAtOnce = kTileColumns % 64 == 0 ? 16 : 4;
     UNROLL for (int first = 0; first < kTileColumns / 4; first += kAtOnce) {
-      T partial[kAtOnce][kRows] = {};
+      f32 partial[kAtOnce][kRows] = {};
       ROLLED for (int chunk = 0; chunk < 8; ++chunk) {
         float4 left[kRows];
         UNROLL for (int r = 0; r < kRows; ++r) left[r] =
@@ -75,7 +131,7 @@ FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
         UNROLL for (int c = 0; c < kAtOnce; ++c) {
           const float4 right = shared_at<float4>(b + (first + c) / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
           UNROLL for (int r = 0; r < kRows; ++r) {
-            T& sum = partial[c][r];
+            f32& sum = partial[c][r];
             sum = fmaf(left[r].w, right.w,
                        fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
           }
@@ -85,19 +141,16 @@ FN void multiply(T (&sums)[kSlabs][kTileColumns / 2], int row, u32 a, u32 b) {
         UNROLL for (int r = 0; r < kRows; ++r) sums[r / 2][(first + c) / 2 * 4 + r % 2 * 2 + c % 2] += partial[c][r];
       }
     }
-  } else {
-    UNROLL for (int slice = 0; slice < 4; ++slice) {
-      u32 left[kSlabs][4];
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab)
-          load_operand<kDepthMajorA, true>(left[slab], a, row + 16 * slab, slice);
-      UNROLL for (int column = 0; column < kTileColumns; column += 16) {
-        u32 right[4];
-        load_operand<kDepthMajorB, false>(right, b, column, slice);
-        UNROLL for (int i = 0; i < 2 * kSlabs; ++i)
-            mma(&sums[i / 2][column / 2 + i % 2 * 4], left[i / 2], right + i % 2 * 2);
-      }
-    }
   }
+};
+
+constexpr bool kWide = kSame<Operand, f64> || (kSame<Operand, f32> && !kTf32);
+using Multiplier = Either<kWide, WideMultiplier<Sum>, TensorCoreMultiplier<Sum>>;
+
+template <int kPending>
+FN void wait_for_stage() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) postlude(const __grid_constant__ Parameters p) {
@@ -110,17 +163,18 @@ extern "C" __global__ void __launch_bounds__(kThreads) postlude(const __grid_con
     if (step < p.steps) load_operands(p, block, step, step % kStages * kStageBytes);
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
-  ROLLED for (int step = 0; step < kStages - 1; ++step) fetch(step);
+  ROLLED for (int step = 0; step < kStages; ++step) fetch(step);
   Epilogue epilogue;
   epilogue.fetch_vectors(p, tile);
 
   Accumulators sums = {};
+  Multiplier multiplier{warp * kSlabs * 16};
+  wait_for_stage<kStages - 1>();
+  multiplier.start();
   ROLLED for (int step = 0; step < p.steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    __syncthreads();  // this step's stage has landed, and every warp is done with the last one's
-    fetch(step + kStages - 1);
-    const u32 stage = step % kStages * kStageBytes;
-    multiply(sums, warp * kSlabs * 16, stage, stage + kTileRows * 128);
+    multiplier.add(sums, step % kStages * kStageBytes, (step + 1) % kStages * kStageBytes,
+                   [] { wait_for_stage<kStages - 2>(); });
+    fetch(step + kStages);  // into the stage that every warp has just finished reading
   }
   __syncthreads();  // the staging slots lie over the ring
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), 0};

@@ -69,9 +69,10 @@ FN void produce(const Parameters& p, int rank) {
   RingPosition ring{0, 1};
   for (int index = blockIdx.x / kCluster; index < p.tiles; index += gridDim.x / kCluster) {
     const Tile tile = locate(p, index, rank, 0);
+    const int rows = kDepthMajorA ? max(0, min(p.rows - tile.row, kTileRows)) : kTileRows;
     for (int step = 0; step < p.steps; ++step, ring.advance()) {
       stage_empty(ring.stage).wait(ring.parity);
-      stage_full(ring.stage).arrive_expecting(kStageBytes);
+      stage_full(ring.stage).arrive_expecting(kDepthBlocks * (rows + kTileColumns) * 128);
       UNROLL for (int block = 0; block < kDepthBlocks; ++block) {
         load_operands(p, tile, step * kDepthBlocks + block, ring.stage * kStageBytes + block * kBlockBytes,
                       stage_full(ring.stage), rank);

@@ -138,6 +138,18 @@ struct RowVector {
   FN Held<S> operator[](int element) const { return spread[element / 4][element % 2]; }
 };
 
+/// Finishes eight reductions over rows at once. Each round halves what a lane keeps, which takes 7 shuffles rather than
+/// 24, and leaves in `x[0]` the one numbered `lane() / 4`.
+template <class T, class Combine>
+FN void scatter_across_rows(T* x, Combine combine) {
+  UNROLL for (int half = 4; half > 0; half /= 2) {
+    const bool upper = lane() & 4 * half;
+    UNROLL for (int i = 0; i < half; ++i) {
+      x[i] = combine(upper ? x[i + half] : x[i], __shfl_xor_sync(~0U, upper ? x[i] : x[i + half], 4 * half));
+    }
+  }
+}
+
 /// Finishes a reduction among the lanes whose numbers differ only in the bits of `kMask`. All of them get the result.
 constexpr int kColumnLanes = 0b00011;
 constexpr int kRowLanes = 0b11100;

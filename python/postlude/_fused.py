@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from postlude import _core
 from postlude._call import Call
+from postlude._dynamo import hide_from_dynamo
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._report import Report
@@ -19,6 +20,7 @@ class Fused:
     """An epilogue, ready to be called on matrices. Make one with `fuse`."""
 
     def __init__(self, function: Callable[..., Any], options: Options, switches: Mapping[str, Any]) -> None:
+        hide_from_dynamo(Fused.__call__)  # here, since PyTorch may be imported after Postlude
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options

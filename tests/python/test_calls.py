@@ -337,10 +337,19 @@ def test_tangents_are_refused_and_never_dropped():
             fused(forward_ad.make_dual(A, A), B)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_jit_trace_is_refused_and_never_left_wrong():
     with pytest.raises(postlude.UnsupportedError, match="jit"):
         torch.jit.trace(lambda a: scaled_by_global(a, B), A)
+
+
+def test_a_call_inside_torch_compile():
+    fused = postlude.fuse(lambda accum, bias, alpha: F.relu(accum + bias) * alpha, target="reference")
+    model = torch.compile(lambda a, bias, alpha: fused(a * 2, B, bias, alpha) + 1, backend="eager")
+    for rows, alpha in ((5, 0.5), (5, 2.0), (7, 3.0)):
+        a, bias = integers(rows, 4), integers(6)
+        assert torch.equal(model(a, bias, alpha), F.relu(a * 2 @ B + bias) * alpha + 1)
 
 
 def chain(length):

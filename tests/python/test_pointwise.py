@@ -27,7 +27,7 @@ SMOOTH = {
     "soft": each(F.softplus, lambda x: F.softplus(x, 2, 5), F.softsign, F.logsigmoid, F.tanhshrink, F.softshrink),
     "tails": each(*(lambda x, f=f: f(x * 0.25 - 3) for f in (F.gelu, F.silu, torch.sigmoid, F.softplus))),
     "decomposed": each(
-        lambda x: torch.addcdiv(x, x, x.exp()), lambda x: torch.xlogy(x, x * x + 1), torch.sinc, torch.deg2rad
+        lambda x: torch.special.entr(x.abs()), lambda x: torch.xlogy(x, x * x + 1), torch.sinc, torch.deg2rad
     ),
 }
 

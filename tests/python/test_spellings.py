@@ -1,6 +1,8 @@
 """The many ways to write one thing in PyTorch. These test the tracer, so the reference target serves."""
 
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -19,6 +21,15 @@ SPELLINGS = [
     lambda x, y, row, labels: torch.lerp(x * 1e30, y, 1.0),
     lambda x, y, row, labels: torch.cat([labels[:, None], torch.empty(0)], 1),
     lambda x, y, row, labels: x.sum().flip(0),
+    lambda x, y, row, labels: ((x / 4).frac(), torch.addcdiv(x, y, row + 9, value=2), (x / 8).logit(0.01)),
+    lambda x, y, row, labels: ((x / y).nan_to_num(), (x / y).isposinf(), (x / y).isneginf(), (x * y / y).nansum(1)),
+    lambda x, y, row, labels: (
+        *x.aminmax(dim=1),
+        x.count_nonzero(0),
+        F.mse_loss(x, y),
+        F.mse_loss(x, y, reduction="sum"),
+    ),
+    lambda x, y, row, labels: F.binary_cross_entropy((x / 8).sigmoid(), y.sigmoid()),
     lambda x, y, row, labels: y[labels[0] % 6] + x,
     lambda x, y, row, labels: (x.t_(), x.unsqueeze_(0).transpose_(0, 1).squeeze_(1).add_(1), x),
     lambda x, y, row, labels: (x[:2].unsqueeze_(0).zero_(), x),
@@ -38,6 +49,18 @@ def test_spellings(function):
     a, b, *arguments = inputs()
     found = postlude.fuse(function, target="reference")(a, b, *arguments)
     torch.testing.assert_close(found, function(a @ b, *arguments))
+
+
+def test_common_operations_import_nothing_slow():
+    script = """
+import sys, torch, torch.nn.functional as F, postlude
+def function(x, labels):
+    x = F.rms_norm(F.layer_norm(F.gelu(x).nan_to_num(), (4,)), (4,)).softmax(1)
+    return F.cross_entropy(x, labels, label_smoothing=0.1), F.mse_loss(x, F.normalize(x)), x.aminmax()
+postlude.fuse(function).explain(torch.ones(2, 3), torch.ones(3, 4), torch.arange(2))
+assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 WITH_NUMBERS = [

@@ -14,7 +14,7 @@ from postlude._tracing.tracer import Tracer, escaped_stand_in
 from postlude._tracing.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
-_recording = torch._C._is_tracing
+_recording = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out
 
 
 class Torch(Framework):

@@ -43,6 +43,13 @@ def unless_nan(name: str, x: Value, y: Value) -> Value:
     return _core.where(op("isnan", x), y, _core.where(op("isnan", y), x, op(name, x, y)))
 
 
+def made_finite(x: Value, largest: float, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    """nan_to_num, of a floating value."""
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    bounded = _core.where(x.eq(math.inf), high, _core.where(x.eq(-math.inf), low, x))
+    return _core.where(op("isnan", x), 0 if nan is None else nan, bounded)
+
+
 def log_add_exp(x: Value, y: Value) -> Value:
     return _core.where(x.eq(y), x + math.log(2), op("maximum", x, y) + op("log1p", op("exp", -op("abs", x - y))))
 

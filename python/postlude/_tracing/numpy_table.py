@@ -38,6 +38,11 @@ _RENAMED = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 
+
+def _times_log(name: str, x: Value, y: Value) -> Value:
+    return where(x.eq(0) & ~op("isnan", y), 0, x * op(name, y))
+
+
 # Each takes its operands in their common dtype.
 UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(op, name) for name in _core.operation_names()},
@@ -63,8 +68,8 @@ UFUNCS: dict[str, Callable[..., Value]] = {
     "logaddexp2": lambda x, y: composites.log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2),
     # SciPy's.
     "exp10": lambda x: 10**x,
-    "xlogy": lambda x, y: where(x.eq(0) & ~op("isnan", y), 0, x * op("log", y)),
-    "xlog1py": lambda x, y: where(x.eq(0) & ~op("isnan", y), 0, x * op("log1p", y)),
+    "xlogy": functools.partial(_times_log, "log"),
+    "xlog1py": functools.partial(_times_log, "log1p"),
     "entr": lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * op("log", x))),
     "logit": lambda x: op("log", x / (1 - x)),
     "log_expit": lambda x: -op("softplus", -x),
@@ -254,8 +259,7 @@ def _nan_to_num(
     if not composites.is_floating(value):
         return value
     largest = float(np.nextafter(x.dtype.type(math.inf), x.dtype.type(0)))
-    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return where(op("isnan", value), nan, where(value.eq(math.inf), high, where(value.eq(-math.inf), low, value)))
+    return composites.made_finite(value, largest, nan, posinf, neginf)
 
 
 def _filled_like(fill: float) -> Callable[..., Value]:

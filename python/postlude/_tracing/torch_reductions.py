@@ -96,6 +96,13 @@ def _group_norm(
     return _affine(_core.reshape(y, x.shape), weight, bias), *(_core.reshape(z, [batch, groups]) for z in (mean, scale))
 
 
+def _squared_error(x: Value, target: Value, reduction: int = 1) -> Value:
+    losses = (x - target) * (x - target)
+    return (
+        losses if reduction == 0 else (_core.mean if reduction == 1 else _core.sum)(losses, _dims(losses, None), False)
+    )
+
+
 def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int) -> Any:
     classes = min(len(x.shape) - 1, 1)
     others = x.shape[:classes] + x.shape[classes + 1 :]
@@ -117,6 +124,10 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(getattr(_core, name)) for name in ("amax", "amin", "argmax", "argmin")},
     "max": _extreme(_core.amax, _core.argmax),
     "min": _extreme(_core.amin, _core.argmin),
+    "aminmax": lambda x, dim=None, keepdim=False: tuple(f(x, _dims(x, dim), keepdim) for f in (_core.amin, _core.amax)),
+    "nansum": _reduction(lambda x, *how: _core.sum(where(op("isnan", x), False, x), *how)),
+    "count_nonzero": lambda x, dim=None: _core.sum(x.ne(0), _dims(x, dim), False),
+    "mse_loss": _squared_error,
     "any": _logical(_core.any),
     "all": _logical(_core.all),
     "var": _spread(False, False),

@@ -1,13 +1,16 @@
 """ATen operations as graph values. Each takes ATen's own arguments, with values in the place of tensors.
 
 An operation with a row of the same name in the operation table needs no entry, and nor does one that PyTorch can
-decompose. Some that it can are here all the same, because the first decomposition imports SymPy, which takes longer
+decompose. Some that it can are here all the same, because the first decomposition imports Dynamo, which takes longer
 than compiling a kernel.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from postlude import _core
 from postlude._core import Value, where
@@ -38,6 +41,17 @@ def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
 def _lerp(x: Value, y: Value, weight: Any) -> Value:
     """From the nearer end, as PyTorch does, so that a weight of 1 gives `y` exactly."""
     return where(op("abs", weight) < 0.5, x + (y - x) * weight, y - (y - x) * (1 - weight))
+
+
+def _nan_to_num(x: Value, *args: Any, **options: Any) -> Value:
+    if not composites.is_floating(x):
+        return x
+    return composites.made_finite(x, torch.finfo(getattr(torch, x.dtype)).max, *args, **options)
+
+
+def _logit(x: Value, eps: float | None = None) -> Value:
+    x = x if eps is None else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return op("log", x / (1.0 - x))
 
 
 def _gelu(x: Value, approximate: str = "none") -> Value:
@@ -93,6 +107,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "logical_xor": lambda x, y: truth(x) ^ truth(y),
     "masked_fill": lambda x, mask, value: where(mask, full_like(x, value, []), x),
     "addcmul": lambda x, y, z, value=1: x + _scaled(y * z, value),
+    "addcdiv": lambda x, y, z, value=1: x + _scaled(y / z, value),
+    "frac": lambda x: x - op("trunc", x),
+    "nan_to_num": _nan_to_num,
+    "isposinf": lambda x: x.eq(math.inf),
+    "isneginf": lambda x: x.eq(-math.inf),
+    "logit": _logit,
     "lerp": _lerp,
     # Activations.
     "gelu": _gelu,
@@ -111,6 +131,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid_forward": lambda x: (-op("softplus", -x), x),
     "glu": _glu,
     # What decompositions end in.
+    "_assert_async": lambda *_: None,  # a kernel never faults
     "convert_element_type": relabelled,
     "isfinite": lambda x: ~(composites.is_infinite(x) | op("isnan", x)),
     **REDUCTIONS,

@@ -59,7 +59,7 @@ class Number:
         return self
 
     def __neg__(self) -> Any:
-        return operator.mul(self, -1)
+        return operator.mul(self, -1) if isinstance(self.example, float) else operator.sub(0, self)
 
     def __abs__(self) -> "Number":
         if not self.value.weak:
@@ -86,8 +86,8 @@ def _define(method: str, operation: str | None, reflected: bool) -> None:
         slots = self.slots | other.slots if is_number(other) else self.slots
         value, example = (other.value, other.example) if is_number(other) else (other, other)
         kinds = {type(self.example), type(example)}
-        # The type of a power of integers depends on the exponent's sign.
-        if operation is None or not kinds <= {int, float} or (operation == "pow" and float not in kinds):
+        # Products and powers of integers soon outgrow 64 bits.
+        if operation is None or not kinds <= {int, float} or (operation in ("mul", "pow") and float not in kinds):
             raise NeedsConstants(slots)
         operands = [value, self.value] if reflected else [self.value, value]
         result = _core.apply(operation, operands)

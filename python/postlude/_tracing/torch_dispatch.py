@@ -79,6 +79,12 @@ def _typed_view_of(tensor: torch.Tensor) -> View:
     return View(view.read().relabel(dtype_in_function(tensor.dtype))) if is_weak else view
 
 
+def _real_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """What a float becomes among these."""
+    floating = [x.dtype for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    return functools.reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
+
+
 def _is_position(key: Any) -> bool:
     return isinstance(key, TracedTensor) and not key.dim() and key.dtype in (torch.int32, torch.int64)
 
@@ -113,8 +119,7 @@ class _Calls(TorchFunctionMode):
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
         if name.endswith("item__") or not tensors:
             raise needs_data(name)
-        floating = [x.dtype for x in tensors if x.is_floating_point()]
-        real = functools.reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
+        real = _real_dtype(tensors)
 
         def as_tensor(x: Any) -> Any:
             if not is_number(x) and name not in _CLAMPS:  # whose bounds are both numbers or both tensors
@@ -123,7 +128,8 @@ class _Calls(TorchFunctionMode):
 
         args, kwargs = _mapped((args, kwargs), (int, float), as_tensor)
         if name.rstrip("_") in ("add", "sub") and len(args) == 2 and isinstance(kwargs.get("alpha"), TracedTensor):
-            common = torch.result_type(*args)
+            if (common := torch.result_type(*args)) == torch.bool:
+                raise needs_data(name)
             args = args[0], args[1].to(torch.promote_types(args[1].dtype, common)) * kwargs.pop("alpha")
         return function(*args, **kwargs)
 
@@ -213,7 +219,7 @@ class TorchTracer(Tracer):
         _mapped(inputs, complex, lambda _: dtype_in_function("complex"))
         result = handler(*values, **options)
         if not destinations:
-            return _mapped(result, Value, self._wrap_result)
+            return _mapped(result, Value, lambda value: self._wrap_result(value, args))
         for destination, value in zip(destinations, result if isinstance(result, tuple) else [result], strict=True):
             view = _view_of(destination)
             if outs and view.shape != tuple(value.shape):
@@ -225,10 +231,10 @@ class TorchTracer(Tracer):
             view.write(value)
         return tuple(destinations) if isinstance(result, tuple) else destinations[0]
 
-    def _wrap_result(self, value: Value) -> TracedTensor:
+    def _wrap_result(self, value: Value, args: Sequence[Any]) -> TracedTensor:
         """Even from numbers alone, PyTorch makes a tensor with a dtype of its own."""
         if value.weak:
-            value = value.relabel(self.default_float if value.dtype == "float64" else value.dtype)
+            value = value.relabel(dtype_in_function(_real_dtype(args)) if value.dtype == "float64" else value.dtype)
         return self.wrap(value)
 
     def _literal(self, tensor: torch.Tensor) -> Value:

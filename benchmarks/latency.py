@@ -48,11 +48,11 @@ def warm_calls(device: str) -> None:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     x, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((8, 8), (8, 8), (8,)))
     fused = postlude.fuse(lambda accum, bias: F.gelu(accum + bias))
+    transposed = x, weight.T, bias
     timers = {
         "eager": lambda: host_seconds(lambda x, w, bias: F.gelu(F.linear(x, w, bias)), (x, weight, bias), 200),
         "postlude": lambda: host_seconds(fused, transposed, 200),
     }
-    transposed = x, weight.T, bias
     seconds, ratios = timing.race(timers, 51)
     print(f"A warm call takes {ratios['postlude']:.2f} times eager's {seconds * 1e6:.1f} us on the host.")
 

@@ -7,6 +7,8 @@ import argparse
 import concurrent.futures
 import json
 import pathlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +50,7 @@ def measure(n: int, k: int, options: argparse.Namespace) -> dict[int, dict[str, 
         plain, exact = eager(*input_sets[0]), peers.in_float64(workloads.bias_gelu, *input_sets[0])
         for variant in variants[m].values():
             peers.check_accuracy(variant(*input_sets[0]), plain, exact)
-        contestants = {"eager": eager, "compile": compiled, **variants[m]}
+        contestants: dict[str, Callable[..., Any]] = {"eager": eager, "compile": compiled, **variants[m]}
         timers = {name: timing.gpu_timer(call, input_sets, options.window) for name, call in contestants.items()}
         seconds, ratios = timing.race(timers, options.rounds)
         best = min(ratios["eager"], ratios["compile"])

@@ -85,11 +85,12 @@ double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double
   const double multiplying = blocks * tiling.rows() * std::max(tiling.columns(), 32 + tiling.columns() / 2) / 32.0;
   const double powered = 0.8 * multiplying + 0.003 * fetched + 0.0023 * tiling.stage_bytes();
   double step = std::max({powered, fetched / 48, kLoadLatency / (schedule.stages - 1)});
-  if (schedule.stages < 4) step *= 1.05;
+  if (tiling.crew == Crew::Cooperative && tiling.slabs > 1) step *= 1.03;
+  if (tiling.crew == Crew::PingPong && schedule.stages < 5) step *= 1.02;
   // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
   if (is_float8(stage.operand_dtype)) step *= tiling.crew == Crew::Cooperative ? 1.1 : 1.6;
   const double mainloop = static_cast<double>(step_count(stage, tiling)) * step;
-  const double waiting = 600 + 700.0 * late_patches(schedule) + (exchanges(stage, tiling) ? 3000 : 0);
+  const double waiting = 600 + 400.0 * late_patches(schedule) + (exchanges(stage, tiling) ? 3000 : 0);
   const double start = (tiling.cluster > 1 ? 500 : 0) + (tiling.crew == Crew::Solo ? 0 : 1500);
   const double latency = 2 * epilogue + waiting;
   // Ping-pong hides an epilogue's latency, but not its issue slots.

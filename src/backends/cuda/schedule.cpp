@@ -29,7 +29,8 @@ int slot_budget(const Tiling& tiling, const Gpu& gpu) {
 bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   const Tiling& tiling = schedule.tiling;
   if (!tiling.hopper()) {
-    schedule.stages = std::min(3, gpu.shared_bytes / tiling.stage_bytes());
+    // Small blocks keep their rings short, so that two of them fit a multiprocessor.
+    schedule.stages = std::min(tiling.warps > 4 ? 4 : 3, gpu.shared_bytes / tiling.stage_bytes());
     return schedule.stages >= 2;
   }
   const int available = usable_bytes(tiling, gpu);

@@ -74,7 +74,7 @@ int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
 
 std::vector<Tiling> candidate_tilings(const ProductStage& stage, const OperandForm& form, const Gpu& gpu) {
   std::vector<Tiling> candidates;
-  for (const int columns : {256, 224, 192, 160, 128, 96, 64, 48, 32, 16}) {
+  for (const int columns : {256, 224, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16}) {
     for (const Tiling& crew : form.hopper ? std::span<const Tiling>(kHopperCrews) : kOtherCrews) {
       std::optional<Tiling> tiling = with_columns(crew, stage, columns, form);
       if (!tiling || !is_feasible(stage, *tiling, gpu)) continue;

@@ -41,7 +41,7 @@ FN void exchange(Resident& resident, u32* box, int mine, int peers, T identity, 
   constexpr int kWords = Letter<T>::kWords;
   constexpr int kInFlight = kWords == 1 ? 8 : 2;
   T own = rows[0];
-  UNROLL for (int r = 1; r < kCount; ++r) own = lane() % 4 == r ? rows[r] : own;
+  UNROLL for (int r = 1; r < kCount; ++r) own = where(lane() % 4 == r, rows[r], own);
   const auto place = [&](int peer, int word) { return box + (peer * kWords + word) * 32 + lane(); };
   UNROLL for (int w = 0; w < kWords; ++w) {
     asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(place(mine, w)), "r"(Letter<T>::of(own).words[w]) : "memory");

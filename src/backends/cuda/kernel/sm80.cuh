@@ -31,11 +31,16 @@ FN void mma(f32* sums, const u32* a, const u32* b) {
 /// Loads 16 lines by 32 bytes of K as four 8 x 8 matrices. `kLinesFirst` says which way the matrices are numbered.
 template <bool kDepthMajor, bool kLinesFirst>
 FN void load_operand(u32* r, u32 base, int first_line, int slice) {
-  const int line = first_line + 8 * (kLinesFirst ? lane() / 8 % 2 : lane() / 16);
-  const int chunk = 2 * slice + (kLinesFirst ? lane() / 16 : lane() / 8 % 2);
-  load_matrices<!kDepthMajor>(r,
-                              base + (kDepthMajor ? swizzled(line + lane() % 8, chunk)
-                                                  : swizzled(line / 64 * 64 + chunk * 8 + lane() % 8, line % 64 / 8)));
+  const u32 line_half = kLinesFirst ? lane() / 8 % 2 : lane() / 16;
+  const u32 depth_half = kLinesFirst ? lane() / 16 : lane() / 8 % 2;
+  // The swizzle is an exclusive or, so each address is one of a few that depend on the lane, plus a constant.
+  if constexpr (kDepthMajor) {
+    load_matrices<false>(r, base + (swizzled(8 * line_half + lane() % 8, depth_half) ^ slice * 32) + first_line * 128);
+  } else {
+    const u32 first = first_line;
+    load_matrices<true>(r, base + (swizzled(8 * depth_half + lane() % 8, line_half) ^ first % 64 * 2) +
+                               first / 64 * 8192 + slice * 2048);
+  }
   // The tensor cores would truncate.
   UNROLL for (int i = 0; kSame<Operand, f32> && i < 4;
               ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[i]) : "f"(reinterpret<f32>(r[i])));
@@ -47,7 +52,7 @@ FN T shared_at(u32 offset) {
 }
 
 /// Both multipliers add one stage's product to the sums. Each calls `done` once it has read the stage, and `done`
-/// returns when the next stage has landed.
+/// returns when the next stage has landed. Before that it calls `refill(half)` at the start of each half of its work.
 template <class T>
 struct TensorCoreMultiplier {
   int row;  // the warp's first
@@ -73,9 +78,10 @@ struct TensorCoreMultiplier {
     UNROLL for (int piece = 0; piece < kAhead; ++piece) load_right(0, piece);
   }
 
-  template <class Done>
-  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 next_stage, Done done) {
+  template <class Refill, class Done>
+  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 next_stage, Refill refill, Done done) {
     UNROLL for (int piece = 0; piece < 4 * kPieces; ++piece) {
+      if (piece % (2 * kPieces) == 0) refill(piece / (2 * kPieces));
       const int ahead = (piece + kAhead) % (4 * kPieces);
       if (ahead == 0) {
         done();
@@ -97,8 +103,9 @@ struct WideMultiplier {
 
   FN void start() {}
 
-  template <class Done>
-  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 /*next_stage*/, Done done) {
+  template <class Refill, class Done>
+  FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 /*next_stage*/, Refill refill, Done done) {
+    ROLLED for (int half = 0; half < 2; ++half) refill(half);
     add(sums, stage, stage + kTileRows * 128);
     done();
   }
@@ -147,9 +154,8 @@ struct WideMultiplier {
 constexpr bool kWide = kSame<Operand, f64> || (kSame<Operand, f32> && !kTf32);
 using Multiplier = Either<kWide, WideMultiplier<Sum>, TensorCoreMultiplier<Sum>>;
 
-template <int kPending>
 FN void wait_for_stage() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
   __syncthreads();
 }
 
@@ -163,18 +169,21 @@ extern "C" __global__ void __launch_bounds__(kThreads) postlude(const __grid_con
     if (step < p.steps) load_operands(p, block, step, step % kStages * kStageBytes);
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
-  ROLLED for (int step = 0; step < kStages; ++step) fetch(step);
+  ROLLED for (int step = 0; step < kStages - 1; ++step) fetch(step);
   Epilogue epilogue;
   epilogue.fetch_vectors(p, tile);
 
   Accumulators sums = {};
   Multiplier multiplier{warp * kSlabs * 16};
-  wait_for_stage<kStages - 1>();
+  wait_for_stage();
   multiplier.start();
   ROLLED for (int step = 0; step < p.steps; ++step) {
-    multiplier.add(sums, step % kStages * kStageBytes, (step + 1) % kStages * kStageBytes,
-                   [] { wait_for_stage<kStages - 2>(); });
-    fetch(step + kStages);  // into the stage that every warp has just finished reading
+    // Warps that share a tensor core refill the last stage at different times, so that one of them keeps it busy.
+    const auto refill = [&](int half) {
+      if (half == (kTileWarps > 4 ? warp / 4 : 0)) fetch(step + kStages - 1);
+    };
+    multiplier.add(sums, step % kStages * kStageBytes, (step + 1) % kStages * kStageBytes, refill,
+                   [] { wait_for_stage(); });
   }
   __syncthreads();  // the staging slots lie over the ring
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), 0};

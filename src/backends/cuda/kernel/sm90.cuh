@@ -134,15 +134,18 @@ FN void consume(const Parameters& p, int rank, int warp) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_dims__(kCluster, 1, 1)
     postlude(const __grid_constant__ Parameters p) {
-  const int warp = warp_index();
+  // Consumers count from zero, and must start on a multiple of four.
+  constexpr int kProducer = kSolo ? 4 : -4;
+  const int warp = warp_index() - (kSolo ? 0 : 4);
+  const bool consumes = warp >= 0 && warp < kConsumerWarps;
   const int rank = blockIdx.x % kCluster;
   if (elected()) {
-    if (warp == kConsumerWarps) prefetch_maps(p);
+    if (warp == kProducer) prefetch_maps(p);
     for (int stage = 0; warp == 0 && stage < kStages; ++stage) {
       stage_full(stage).initialise(1);
       stage_empty(stage).initialise(kTileWarps * kCluster);
     }
-    for (int slot = 0; warp < kConsumerWarps && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
+    for (int slot = 0; consumes && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
     publish_barriers();
   }
   __syncthreads();
@@ -150,12 +153,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_
   wait_for_previous_kernel();
   if constexpr (kSolo) let_next_kernel_start();
 
-  if (warp >= kConsumerWarps) {
+  if (!consumes) {
     if constexpr (!kSolo) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kConsumerWarps && elected()) produce(p, rank);
+    if (warp == kProducer && elected()) produce(p, rank);
   } else {
     if constexpr (!kSolo) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume(p, rank, warp);
+    consume(p, rank, warp_index() - (kSolo ? 0 : 4));  // asked again, so that it is not held across the hand-over
   }
   if constexpr (kCluster > 1) {
     __syncwarp();

@@ -21,6 +21,11 @@ SPELLINGS = [
     lambda x, y, row, labels: torch.lerp(x * 1e30, y, 1.0),
     lambda x, y, row, labels: torch.cat([labels[:, None], torch.empty(0)], 1),
     lambda x, y, row, labels: x.sum().flip(0),
+    lambda x, y, row, labels: (
+        x.half().add(labels[:, None], alpha=0.5),
+        x.add(y.char(), alpha=100),
+        (x > 0).add(y > 0, alpha=2),
+    ),
     lambda x, y, row, labels: ((x / 4).frac(), torch.addcdiv(x, y, row + 9, value=2), (x / 8).logit(0.01)),
     lambda x, y, row, labels: ((x / y).nan_to_num(), (x / y).isposinf(), (x / y).isneginf(), (x * y / y).nansum(1)),
     lambda x, y, row, labels: (

@@ -32,6 +32,14 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if alpha == 1 else x * alpha
 
 
+def _with_alpha(name: str, x: Any, y: Any, alpha: Any = 1) -> Value:
+    """`alpha` takes no part in promotion."""
+    plain = op(name, x, y)
+    if alpha == 1:
+        return plain
+    return op(name, x, (y.relabel(plain.dtype) if isinstance(y, Value) else y) * alpha).relabel(plain.dtype)
+
+
 def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
     return op(
         _chosen("rounding_mode", rounding_mode, {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}), x, y
@@ -85,9 +93,9 @@ def _glu(x: Value, dim: int = -1) -> Value:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(op, name) for name in _core.operation_names()},
-    "add": lambda x, y, alpha=1: op("add", x, _scaled(y, alpha)),
-    "sub": lambda x, y, alpha=1: op("sub", x, _scaled(y, alpha)),
-    "rsub": lambda x, y, alpha=1: op("sub", y, _scaled(x, alpha)),
+    "add": functools.partial(_with_alpha, "add"),
+    "sub": functools.partial(_with_alpha, "sub"),
+    "rsub": lambda x, y, alpha=1: _with_alpha("sub", y, x, alpha),
     "div": _divide,
     "sgn": functools.partial(op, "sign"),
     "round": composites.rounded,

@@ -104,6 +104,14 @@ Value softmax(const Value& x, int dim) {
   return weights / sum(weights, {dim}, true);
 }
 
-Value log_softmax(const Value& x, int dim) { return x - logsumexp(x, {dim}, true); }
+// A confident class's log-probability is a small difference of two large numbers, so the normaliser keeps more bits.
+Value log_softmax(const Value& x, int dim) {
+  Trace& trace = Trace::current();
+  const Value logits = as_real(x);
+  const DType precision = trace.has_coarse_product() ? logits.dtype() : DType::Float64;
+  const Value normaliser = trace.record(
+      trace.graph().reduce(Reduction::LogSumExp, trace.node_of(logits), reduced_dims(logits, {dim}), precision));
+  return relabel(logits - normaliser, logits.dtype());
+}
 
 }  // namespace postlude

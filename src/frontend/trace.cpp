@@ -30,6 +30,7 @@ Trace& Trace::current() {
 Value Trace::accumulator(const ir::Buffer& a, const ir::Buffer& b) {
   const ir::Product product = ir::product_of(a, b);
   scalar_product_ = product.shape.empty();
+  coarse_product_ = ir::bytes_of(product.dtype) == 2;
   if (product.depth == 0) return wrap(graph_.constant({}, product.dtype, product.shape));
   return wrap(graph_.add({ir::NodeKind::Accumulator, product.dtype, product.shape}));
 }

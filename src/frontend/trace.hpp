@@ -27,6 +27,8 @@ class Trace {
   ir::Graph finish(const std::vector<Value>& results);
 
   ir::Graph& graph() { return graph_; }
+  /// Whether eager would round the product to 16 bits, and so be far less exact than anything here.
+  bool has_coarse_product() const { return coarse_product_; }
   DType default_float() const { return default_float_; }
 
   ir::NodeId node_of(const Value& value);
@@ -45,6 +47,7 @@ class Trace {
   DType default_float_;
   int operation_count_ = 0;
   bool scalar_product_ = false;
+  bool coarse_product_ = false;
 };
 
 }  // namespace postlude::frontend

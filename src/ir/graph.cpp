@@ -85,9 +85,9 @@ NodeId Graph::broadcast(NodeId x, const Shape& shape) {
   return padded == shape ? x : add({NodeKind::Broadcast, nodes_[x].dtype, shape, {x}});
 }
 
-NodeId Graph::reduce(Reduction reduction, NodeId x, std::vector<int> dims) {
+NodeId Graph::reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype) {
   const bool position = reduction == Reduction::ArgMax || reduction == Reduction::ArgMin;
-  Node node{NodeKind::Reduce, position ? DType::Int64 : nodes_[x].dtype, nodes_[x].shape, {x}};
+  Node node{NodeKind::Reduce, position ? DType::Int64 : dtype.value_or(nodes_[x].dtype), nodes_[x].shape, {x}};
   for (const int dim : dims) node.shape.at(dim) = 1;
   std::ranges::sort(dims);
   node.reduction = reduction;

@@ -38,7 +38,7 @@ enum class Reduction : std::uint8_t {
   Product,
   Max,
   Min,
-  LogSumExp,
+  LogSumExp,         // its node may be float64 over float32 terms, and then its last addition is too
   SquaredDeviation,  // the sum of squares about the mean
   ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,
@@ -84,7 +84,7 @@ class Graph {
   NodeId concatenate(std::vector<NodeId> pieces, int dim);
   /// Adds leading dimensions as needed.
   NodeId broadcast(NodeId x, const Shape& shape);
-  NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims);
+  NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype = std::nullopt);
   NodeId gather(NodeId x, int dim, NodeId indices);
 
   const Node& operator[](NodeId id) const { return nodes_.at(id); }

@@ -12,9 +12,9 @@ DType position_type(int64_t count) {
   return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
 }
 
-std::vector<DType> summary_types(Reduction reduction, DType values, DType positions) {
+std::vector<DType> summary_types(Reduction reduction, DType values, DType positions, DType result) {
   if (needs_positions(reduction)) return {values, positions};
-  return std::vector<DType>(reduction == Reduction::SquaredDeviation ? 3 : 1, values);
+  return std::vector<DType>(reduction == Reduction::SquaredDeviation ? 3 : 1, result);
 }
 
 ValueId Combiner::reduce(Op op, ValueId value) {
@@ -52,7 +52,7 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
       const ValueId total = reduce(Op::Add, terms, [&](Term term) {
         return p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})});
       });
-      return {p.apply(Op::Add, {shift, p.apply(Op::Log, {total})})};
+      return {p.apply(Op::Add, {p.convert(shift, result_), p.convert(p.apply(Op::Log, {total}), result_)})};
     }
     case Reduction::SquaredDeviation: {
       const ValueId weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, p.number(length(terms), type));

@@ -17,15 +17,15 @@ bool needs_positions(ir::Reduction reduction);
 /// The narrowest type for positions below `count`.
 DType position_type(int64_t count);
 
-std::vector<DType> summary_types(ir::Reduction reduction, DType values, DType positions);
+std::vector<DType> summary_types(ir::Reduction reduction, DType values, DType positions, DType result);
 
 /// Writes every reduction in terms of the four that back ends know: sum, product, maximum and minimum. Those that
 /// need more make two passes over their terms, which is as steady under a large mean as a running update, and cheaper.
 class Combiner {
  public:
   /// `long_sums` adds in float64, for loops that may run over any number of terms one by one.
-  Combiner(ir::Program& program, ir::Axes over, bool long_sums)
-      : program_(program), over_(std::move(over)), long_sums_(long_sums) {}
+  Combiner(ir::Program& program, ir::Axes over, DType result, bool long_sums)
+      : program_(program), over_(std::move(over)), result_(result), long_sums_(long_sums) {}
 
   /// Reduces all of `terms`, each at every point of the axes. `count` is how many that makes, if it is known.
   Summary summarise(ir::Reduction reduction, const std::vector<Term>& terms,
@@ -41,6 +41,7 @@ class Combiner {
 
   ir::Program& program_;
   ir::Axes over_;
+  DType result_;  // what the reduction's value is held in
   bool long_sums_;
 };
 

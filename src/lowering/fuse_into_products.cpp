@@ -33,7 +33,7 @@ bool share_columns(const ProductStage& x, const ProductStage& y) {
 }
 
 // Replaces the stores of a reduction's terms by stores of what each tile knows about them.
-void fold_terms(Program& program, Reduction reduction, const std::vector<BufferId>& partials) {
+void fold_terms(Program& program, const Node& node, const std::vector<BufferId>& partials) {
   std::map<Affine, std::vector<Term>> terms;
   Store partial;
   for (const Store& store : program.stores) {
@@ -48,7 +48,7 @@ void fold_terms(Program& program, Reduction reduction, const std::vector<BufferI
   const Axes in_tile = partial.unfinished & kTileAxes;
   partial.over = partial.over - in_tile;
   for (const auto& [address, together] : terms) {
-    const Summary summary = Combiner(program, in_tile, false).summarise(reduction, together);
+    const Summary summary = Combiner(program, in_tile, held(node.dtype), false).summarise(node.reduction, together);
     for (int i = 0; i < length(summary); ++i) {
       program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
     }
@@ -93,7 +93,7 @@ class Fuser {
   void finish() {
     for (Kernel& kernel : kernels_) {
       Program& program = kernel.stage.program;
-      for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node].reduction, partials);
+      for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node], partials);
       program = program.transformed(program.extents, {});
       lowering_.products.push_back(std::move(kernel.stage));
     }
@@ -175,8 +175,8 @@ class Fuser {
     const Node& operand = graph_[node.operands[0]];
     const int64_t count = element_count(node.shape);
     std::vector<BufferId> partials;
-    for (const DType type :
-         summary_types(node.reduction, held(operand.dtype), position_type(element_count(operand.shape) / count))) {
+    for (const DType type : summary_types(node.reduction, held(operand.dtype),
+                                          position_type(element_count(operand.shape) / count), held(node.dtype))) {
       partials.push_back(lowering_.add_workspace(text_of("partials of %", id), type, {1, count}));
     }
     if (!attempt([&] { return std::vector{scalarise_terms(lowering_, id, partials)}; }, limits_.cheapest_span))

@@ -201,7 +201,7 @@ ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
   Summary partial;
   for (const BufferId buffer : buffers) partial.push_back(load(buffer, {slot, element}));
-  return Combiner(program_, slot.affine.axes(), true).merge(node.reduction, partial).back();
+  return Combiner(program_, slot.affine.axes(), held(node.dtype), true).merge(node.reduction, partial).back();
 }
 
 ValueId Scalariser::reduction(NodeId id, Point point) {
@@ -226,7 +226,8 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   const Term term = term_at(node, point);
   --open_reductions_;
   const int64_t count = element_count(shape) / element_count(node.shape);
-  const Summary summary = Combiner(program_, over, mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
+  const Summary summary =
+      Combiner(program_, over, held(node.dtype), mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
   return declared(summary.back(), node.dtype);
 }
 

@@ -31,6 +31,18 @@ std::map<Axis, Digit> digits_of(const Program& program) {
   return digits;
 }
 
+// A short axis that reads walk by different steps, as x and x.flip(-1) walk a pair, becomes parts.
+Program without_short_disagreements(Program program) {
+  std::map<Axis, std::set<int64_t>> steps;
+  for (const Affine& read : accumulator_reads(program)) {
+    for (const auto& [axis, step] : read.terms) steps[axis].insert(step);
+  }
+  for (const auto& [axis, taken] : steps) {
+    if (taken.size() > 1 && program.extents[axis] <= kMaxParts) program = unroll_axis(program, axis);
+  }
+  return program;
+}
+
 Program walked_forwards(Program program) {
   for (const auto& [axis, digit] : digits_of(program)) {
     if (digit.step < 0) program = replace_axis(program, axis, Affine::of(axis, -1) + Affine{digit.extent - 1});
@@ -146,7 +158,7 @@ Axes reduced_axes(const Program& program) {
 Program unify_digits(std::vector<Program> pieces, int64_t column_count, bool unroll_narrow_groups) {
   std::set<int64_t> boundaries;
   for (Program& piece : pieces) {
-    piece = walked_forwards(std::move(piece));
+    piece = walked_forwards(without_short_disagreements(std::move(piece)));
     for (const auto& [axis, digit] : digits_of(piece)) boundaries.insert({digit.step, digit.step * digit.extent});
   }
   for (const int64_t boundary : boundaries) {

@@ -14,10 +14,10 @@ struct LogSoftmax {
 
 bool is_pointwise(const Node& node, Op op) { return node.kind == NodeKind::Pointwise && node.op == op; }
 
-// Looks through promotions between floats of one precision, which change nothing.
+// Looks through changes of label between floats.
 NodeId unlabelled(const Graph& graph, NodeId id) {
-  while (graph[id].kind == NodeKind::Relabel && held(graph[id].dtype) == DType::Float32 &&
-         held(graph[graph[id].operands[0]].dtype) == DType::Float32) {
+  while (graph[id].kind == NodeKind::Relabel && is_floating(graph[id].dtype) &&
+         is_floating(graph[graph[id].operands[0]].dtype)) {
     id = graph[id].operands[0];
   }
   return id;
@@ -54,7 +54,7 @@ std::optional<NodeId> sink_sum(Graph& graph, const Node& sum) {
   }
   if (!found) return std::nullopt;
   const auto total = [&](NodeId x) { return graph.reduce(Reduction::Sum, x, sum.dims); };
-  const NodeId logits = graph.relabel(found->logits, sum.dtype);
+  const NodeId logits = graph.relabel(unlabelled(graph, found->logits), sum.dtype);
   const int64_t count = element_count(terms.shape) / element_count(sum.shape);
   const NodeId mass =
       weights ? total(*weights) : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), sum.shape);

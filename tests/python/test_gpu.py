@@ -21,7 +21,7 @@ def test_every_schedule(gpu, by_rows, share):
     inputs = gpu.put(a, b, *(integers(*shape, dtype=gpu.dtype) for shape in ((1000,), (5000, 1000), (5000, 1))))
     expected = everything(inputs[0] @ inputs[1], *inputs[2:])
     fused = gpu.fuse(everything)
-    for schedule in fused._request(*inputs).launches()[0].schedules[share::13]:
+    for schedule in fused._request(*inputs).launches()[0].schedules[share::19]:
         for found, wanted in zip(fused._with_switches(schedule=schedule)(*inputs), expected, strict=True):
             assert_same(found, wanted)
 

@@ -21,6 +21,11 @@ def rotate_by_negation(x, cos, sin):
     return x * torch.cat([cos, cos], -1) + torch.cat([-high, low], -1) * torch.cat([sin, sin], -1)
 
 
+def rotate_by_flipping(x, cos, sin):
+    pairs = x.unflatten(-1, (-1, 2))
+    return (pairs * cos[..., None] + pairs.flip(-1) * torch.stack([-sin, sin], -1)).flatten(-2)
+
+
 def rotate_in_place(x, cos, sin):
     y = torch.empty_like(x)
     y[..., ::2] = x[..., ::2] * cos - x[..., 1::2] * sin
@@ -84,7 +89,9 @@ def test_layouts_of_arguments(target):
     target.check(function, *inputs, strict=True)
 
 
-@pytest.mark.parametrize("rotate", [rotate_halves, rotate_pairs, rotate_by_negation, rotate_in_place])
+@pytest.mark.parametrize(
+    "rotate", [rotate_halves, rotate_pairs, rotate_by_negation, rotate_by_flipping, rotate_in_place]
+)
 @pytest.mark.parametrize("head", [64, 80])
 def test_rope(target, rotate, head):
     def function(accum, cos, sin):

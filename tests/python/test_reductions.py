@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import postlude
 import workloads
 from helpers import assert_same, integers
-from peers import relative_error
+from peers import check_accuracy, in_float64, relative_error
 
 # Of a [3, 150, 640] accumulator, seen as [3, 150, 5, 128].
 SPANS = {
@@ -155,6 +155,16 @@ def test_cross_entropy_of_a_batch_with_shifted_labels(target):
         return F.cross_entropy(accum[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
 
     target.check(function, *target.operands(20, 700, batch=(3,)), torch.randint(700, (3, 20)), strict=True)
+
+
+@pytest.mark.parametrize("n", [200, 2000])
+def test_confident_logits_keep_their_small_losses(target, n):
+    def function(accum, boost, labels):
+        return F.cross_entropy(accum + boost, labels, reduction="none"), (accum + boost).log_softmax(-1).amax(-1)
+
+    labels = torch.randint(n, (64,))
+    a, b, *rest = inputs = *target.operands(64, n, dtype=torch.float32), 14.0 * F.one_hot(labels, n), labels
+    check_accuracy(target.run(function, *inputs), function(a @ b, *rest), in_float64(function, *inputs))
 
 
 def test_a_label_out_of_range_gives_nan(any_target):

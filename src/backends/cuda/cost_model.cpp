@@ -55,7 +55,7 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
     const int row_addresses = 4 * tiling.slabs;
     for (const auto& [id, stream] : streams.loads)
       needed += stream.patch_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
-    for (const Stream& stream : streams.stores) needed += stream.intrinsic == Intrinsic::TmaStore ? 0 : row_addresses;
+    for (const Stream& stream : streams.stores) needed += stream.is_staged() ? 0 : row_addresses;
     for (const ValueId id : sweep.values) needed += schedule.accesses.row_vectors.contains(id) ? tiling.strip / 8 : 0;
     // A reduction's chain keeps the compiler from finishing with one element before it starts the next.
     if (!sweep.reductions.empty()) needed += tiling.strip / 4 * length(sweep.stores);
@@ -67,7 +67,7 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
 int registers_available(const ProductStage& stage, const Tiling& tiling) {
   if (tiling.hopper()) return tiling.crew == Crew::Solo ? 200 : 232;
   // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
-  return stage.operand_dtype == DType::Float32 ? 160 : 176;
+  return stage.operand_dtype == DType::Float32 ? 160 : 184 - 6 * tiling.slabs;
 }
 
 // How many of a tile's patches are loaded only once its epilogue has begun.
@@ -86,7 +86,7 @@ double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double
   const double powered = 0.8 * multiplying + 0.003 * fetched + 0.0023 * tiling.stage_bytes();
   double step = std::max({powered, fetched / 48, kLoadLatency / (schedule.stages - 1)});
   if (tiling.crew == Crew::Cooperative && tiling.slabs > 1) step *= 1.03;
-  if (tiling.crew == Crew::PingPong && schedule.stages < 5) step *= 1.02;
+
   // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
   if (is_float8(stage.operand_dtype)) step *= tiling.crew == Crew::Cooperative ? 1.1 : 1.6;
   const double mainloop = static_cast<double>(step_count(stage, tiling)) * step;
@@ -104,15 +104,16 @@ double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double
 double ampere_cycles(const ProductStage& stage, const Schedule& schedule, const Gpu& gpu, double waves,
                      double epilogue) {
   const Tiling& tiling = schedule.tiling;
+  const int warps = tiling.consumer_warps();
   const double lines_moved =
-      tiling.warps * (kPatchRows * tiling.slabs + tiling.columns()) + tiling.rows() + tiling.columns();
-  const double multiplying = tiling.rows() * tiling.columns() / 32.0 * (bytes_of(stage.operand_dtype) > 2 ? 4 : 1.5);
-  const int resident_warps = gpu.shared_bytes / schedule.shared_bytes() * tiling.warps;
+      warps * (kPatchRows * tiling.slabs + tiling.columns()) + tiling.rows() + tiling.across * tiling.columns();
+  const double multiplying =
+      tiling.rows() * tiling.across * tiling.columns() / 32.0 * (bytes_of(stage.operand_dtype) > 2 ? 4 : 1.25);
+  const int resident_warps = gpu.shared_bytes / schedule.shared_bytes() * warps;
   const double step =
       std::max(lines_moved, multiplying) * (resident_warps < 8 ? 1.3 : 1) * (schedule.stages < 3 ? 1.2 : 1);
-  const double overlap = resident_warps > tiling.warps ? 0.5 : 1;
-  return waves *
-         (static_cast<double>(step_count(stage, tiling)) * step + overlap * (epilogue * tiling.warps / 2 + 2000));
+  const double overlap = resident_warps > warps ? 0.5 : 1;
+  return waves * (static_cast<double>(step_count(stage, tiling)) * step + overlap * (epilogue * warps / 2 + 2000));
 }
 
 }  // namespace

@@ -41,7 +41,8 @@ class EpilogueEmitter {
 
   // M is left to run time, so rows are always checked.
   bool is_ragged(Axis axis) const {
-    return axis == kRow || program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width) != 0;
+    return axis == kRow ||
+           program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width * tiling_.across) != 0;
   }
 
   static std::string subscripts(const Axes& axes) {

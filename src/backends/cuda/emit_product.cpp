@@ -30,7 +30,7 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   code.close();
 }
 
-// Prints `load_operands`, which fills one block of a stage: A, then B as [part][group][column].
+// Prints `load_operands`, which fills one block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
   OperandEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
@@ -44,8 +44,10 @@ class OperandEmitter {
     emit_boxes(stage_.a, kRow, form.depth_major_a ? tiling_.loaded_rows : 64, form.depth_major_a);
     // The blocks of a cluster take B's boxes in turn, so there should be an even number.
     const bool halved = tiling_.cluster > 1 && tiling_.parts * tiling_.groups % 2 == 1;
-    for (const Operand& part : stage_.b)
-      emit_boxes(part, kColumn, form.depth_major_b ? tiling_.width / (halved ? 2 : 1) : 64, form.depth_major_b);
+    const int lines = form.depth_major_b ? tiling_.width / (halved ? 2 : 1) : 64;
+    for (int tile = 0; tile < tiling_.across; ++tile) {
+      for (const Operand& part : stage_.b) emit_boxes(part, kColumn, lines, form.depth_major_b, tile * tiling_.width);
+    }
     code_.close();
     if (tiling_.hopper()) {
       code_.open("FN void prefetch_maps(const Parameters& p)");
@@ -56,11 +58,11 @@ class OperandEmitter {
   }
 
  private:
-  void emit_boxes(const Operand& operand, Axis axis, int lines, bool depth_major) {
+  void emit_boxes(const Operand& operand, Axis axis, int lines, bool depth_major, int start = 0) {
     const plan::Window window = operand_window(lowering_, stage_, operand, axis, lines, depth_major);
     const Intrinsic intrinsic =
         choose_intrinsic(window, {tiling_.hopper() ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
-    transfers_.push_back({window, name_of(intrinsic)});
+    if (start == 0) transfers_.push_back({window, name_of(intrinsic)});
     if (tiling_.hopper())
       maps_.push_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), window));
     for (int group = 0; group < (axis == kRow ? 1 : tiling_.groups); ++group) {
@@ -68,7 +70,7 @@ class OperandEmitter {
            first += lines, offset_ += lines * kLineBytes) {
         code_.open("");
         code_.line("const int $ = tile.$ + $, group = tile.group + $;", printer_.coordinate(axis),
-                   printer_.coordinate(axis), first, group);
+                   printer_.coordinate(axis), start + first, group);
         if (!tiling_.hopper()) {
           emit_block_copy(operand, window, intrinsic);
         } else if (axis == kRow && depth_major) {
@@ -141,8 +143,9 @@ void emit_settings(Code& source, const ProductStage& stage, const Schedule& sche
   source.line("constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = $;",
               tiling.hopper(), form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
               tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1);
-  source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kCluster = $, kBatchRank = $;", tiling.warps,
-              tiling.slabs, tiling.hopper() ? 64 : kPatchRows, tiling.cluster, stage.batch_rank());
+  source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kCluster = $, kAcross = $, kBatchRank = $;",
+              tiling.warps, tiling.slabs, tiling.hopper() ? 64 : kPatchRows, tiling.cluster, tiling.across,
+              stage.batch_rank());
   source.line("constexpr int kThreads = $, kConsumerWarps = $, kLoadedRows = $, kDepthBlocks = $;", tiling.threads(),
               tiling.consumer_warps(), tiling.loaded_rows, tiling.depth_blocks);
   source.line("constexpr int kParts = $, kGroups = $, kWidth = $, kStrip = $;", tiling.parts, tiling.groups,
@@ -188,8 +191,9 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   const Tiling tiling = choose_tiling(lowering, stage, form, settings, launch.schedules);
   const SlotCounts tiles = tile_counts(stage, tiling);
   // Each warp leaves a partial result of its own, so that a reduction over rows needs no barrier.
-  assign_slots(lowering, stage,
-               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, tiles.groups, tiles.columns});
+  assign_slots(
+      lowering, stage,
+      {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, tiles.groups, tiles.columns * tiling.across});
   Schedule schedule =
       fit_schedule(lowering, stage, plan::schedule_sweeps(stage.program, stage.parts()), tiling, settings).value();
   if (exchanges(stage, tiling)) launch.mailbox = schedule.mailbox.emplace(make_mailbox(lowering, stage)).buffer;

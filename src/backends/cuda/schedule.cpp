@@ -21,7 +21,7 @@ int usable_bytes(const Tiling& tiling, const Gpu& gpu) {
 }
 
 int slot_budget(const Tiling& tiling, const Gpu& gpu) {
-  if (!tiling.hopper()) return 2 * tiling.stage_bytes() / tiling.warps;
+  if (!tiling.hopper()) return 2 * tiling.stage_bytes() / tiling.consumer_warps();
   return (usable_bytes(tiling, gpu) - 3 * tiling.stage_bytes()) / (2 * tiling.consumer_warps());
 }
 
@@ -30,7 +30,7 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   const Tiling& tiling = schedule.tiling;
   if (!tiling.hopper()) {
     // Small blocks keep their rings short, so that two of them fit a multiprocessor.
-    schedule.stages = std::min(tiling.warps > 4 ? 4 : 3, gpu.shared_bytes / tiling.stage_bytes());
+    schedule.stages = std::min(tiling.consumer_warps() > 4 ? 4 : 3, gpu.shared_bytes / tiling.stage_bytes());
     return schedule.stages >= 2;
   }
   const int available = usable_bytes(tiling, gpu);

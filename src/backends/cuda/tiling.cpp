@@ -21,8 +21,9 @@ constexpr std::array kHopperCrews = {
     Tiling{Crew::PingPong, 4, 2, 1},    Tiling{Crew::PingPong, 4, 2, 2},    Tiling{Crew::Solo, 4, 1, 1},
     Tiling{Crew::Solo, 4, 1, 2},
 };
-constexpr std::array kOtherCrews = {Tiling{Crew::Warps, 4, 1, 1}, Tiling{Crew::Warps, 4, 2, 1},
-                                    Tiling{Crew::Warps, 8, 1, 1}, Tiling{Crew::Warps, 8, 2, 1}};
+constexpr std::array kOtherCrews = {Tiling{Crew::Warps, 4, 1, 1},    Tiling{Crew::Warps, 4, 2, 1},
+                                    Tiling{Crew::Warps, 8, 1, 1},    Tiling{Crew::Warps, 8, 2, 1},
+                                    Tiling{Crew::Warps, 4, 4, 1, 2}, Tiling{Crew::Warps, 2, 4, 1, 2}};
 
 // Shares out up to `columns` among the parts and groups.
 std::optional<Tiling> with_columns(Tiling tiling, const ProductStage& stage, int columns, const OperandForm& form) {
@@ -50,6 +51,7 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
   const int registers = tiling.crew == Crew::Solo ? kMostSoloAccumulatorRegisters : kMostAccumulatorRegisters;
   if (accumulator_registers(tiling, stage.operand_dtype) > registers) return false;
   if (tiling.cluster > 1 && stage.extent(kRow) <= tiling.rows()) return false;
+  if (tiling.across > 1 && stage.extent(kColumn) <= tiling.width) return false;
   if (!exchanges(stage, tiling)) return true;
   const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype, tiling.hopper());
   return needed && tile_counts(stage, tiling).columns * tiling.cluster <= gpu.multiprocessors;
@@ -58,7 +60,8 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
 }  // namespace
 
 std::string Tiling::name() const {
-  return text_of(rows(), "x", columns(), std::string_view("cpsw")[static_cast<int>(crew)], cluster, "/", strip);
+  return text_of(rows(), "x", across > 1 ? text_of(across, "x") : "", columns(),
+                 std::string_view("cpsw")[static_cast<int>(crew)], cluster, "/", strip);
 }
 
 int widest_tile(DType operand_dtype, bool hopper) {
@@ -90,7 +93,8 @@ std::vector<Tiling> candidate_tilings(const ProductStage& stage, const OperandFo
 
 SlotCounts tile_counts(const ProductStage& stage, const Tiling& tiling) {
   return {ceil_div(stage.extent(kRow), int64_t{tiling.rows()} * tiling.cluster),
-          ceil_div(stage.extent(kGroup), tiling.groups), ceil_div(stage.extent(kColumn), tiling.width)};
+          ceil_div(stage.extent(kGroup), tiling.groups),
+          ceil_div(stage.extent(kColumn), int64_t{tiling.width} * tiling.across)};
 }
 
 int64_t launched_clusters(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu) {

@@ -22,6 +22,7 @@ struct Tiling {
   int warps;  // that share a tile
   int slabs;
   int cluster;
+  int across = 1;  // tiles side by side in one block, each with warps of its own, which share A
   int parts = 1;
   int groups = 1;
   int width = kColumnUnit;
@@ -33,9 +34,9 @@ struct Tiling {
   int rows() const { return warps * slabs * kPatchRows; }
   int columns() const { return parts * groups * width; }
   int patches() const { return groups * width / strip * slabs; }
-  int block_bytes() const { return (loaded_rows + columns()) * kLineBytes; }
+  int block_bytes() const { return (loaded_rows + across * columns()) * kLineBytes; }
   int stage_bytes() const { return depth_blocks * block_bytes(); }
-  int consumer_warps() const { return crew == Crew::PingPong ? 2 * warps : warps; }
+  int consumer_warps() const { return crew == Crew::PingPong ? 2 * warps : across * warps; }
   /// Registers are handed over by whole warpgroups, so a producer that gives them up needs one of its own.
   int threads() const { return 32 * (consumer_warps() + (crew == Crew::Warps ? 0 : crew == Crew::Solo ? 1 : 4)); }
 
@@ -60,7 +61,7 @@ int accumulator_registers(const Tiling& tiling, DType operand_dtype);
 /// Every tiling that holds what the stage needs held, alone or with the others of its row.
 std::vector<Tiling> candidate_tilings(const lowering::ProductStage& stage, const OperandForm& form, const Gpu& gpu);
 
-/// How many tiles there are along each axis. Rows are counted in clusters.
+/// How many tiles there are along each axis. Rows are counted in clusters, and columns in blocks.
 lowering::SlotCounts tile_counts(const lowering::ProductStage& stage, const Tiling& tiling);
 
 /// Whether the tiles of a row must exchange their reductions.

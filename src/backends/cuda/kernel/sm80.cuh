@@ -7,7 +7,7 @@
 
 namespace kernel {
 
-constexpr int kStageBytes = (kTileRows + kTileColumns) * 128;
+constexpr int kStageBytes = (kTileRows + kAcross * kTileColumns) * 128;
 
 // Each of these adds a 16 x 8 product over 32 bytes of K to four sums.
 
@@ -55,7 +55,8 @@ FN T shared_at(u32 offset) {
 /// returns when the next stage has landed. Before that it calls `refill(half)` at the start of each half of its work.
 template <class T>
 struct TensorCoreMultiplier {
-  int row;  // the warp's first
+  int row;   // the warp's first
+  u32 b_at;  // where its columns lie in a stage
   // Operands are loaded ahead, and across the end of a stage too, so that no mma waits for shared memory.
   static constexpr int kPieces = kTileColumns / 16;  // of B, in each of a stage's four slices
   static constexpr int kAhead = kPieces < 4 ? kPieces : 4;
@@ -69,8 +70,7 @@ struct TensorCoreMultiplier {
   }
 
   FN void load_right(u32 stage, int piece) {
-    load_operand<kDepthMajorB, false>(right[piece % kAhead], stage + kTileRows * 128, piece % kPieces * 16,
-                                      piece / kPieces);
+    load_operand<kDepthMajorB, false>(right[piece % kAhead], stage + b_at, piece % kPieces * 16, piece / kPieces);
   }
 
   FN void start() {
@@ -100,13 +100,14 @@ struct TensorCoreMultiplier {
 template <class T>
 struct WideMultiplier {
   int row;
+  u32 b_at;
 
   FN void start() {}
 
   template <class Refill, class Done>
   FN void add(T (&sums)[kSlabs][kTileColumns / 2], u32 stage, u32 /*next_stage*/, Refill refill, Done done) {
     ROLLED for (int half = 0; half < 2; ++half) refill(half);
-    add(sums, stage, stage + kTileRows * 128);
+    add(sums, stage, stage + b_at);
     done();
   }
 
@@ -174,13 +175,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) postlude(const __grid_con
   epilogue.fetch_vectors(p, tile);
 
   Accumulators sums = {};
-  Multiplier multiplier{warp * kSlabs * 16};
+  Multiplier multiplier{warp % kTileWarps * kSlabs * 16, u32(kTileRows + warp / kTileWarps * kTileColumns) * 128};
   wait_for_stage();
   multiplier.start();
   ROLLED for (int step = 0; step < p.steps; ++step) {
     // Warps that share a tensor core refill the last stage at different times, so that one of them keeps it busy.
     const auto refill = [&](int half) {
-      if (half == (kTileWarps > 4 ? warp / 4 : 0)) fetch(step + kStages - 1);
+      if (half == (warp / 4)) fetch(step + kStages - 1);
     };
     multiplier.add(sums, step % kStages * kStageBytes, (step + 1) % kStages * kStageBytes, refill,
                    [] { wait_for_stage(); });

@@ -55,17 +55,17 @@ struct StagedPatch {
   template <class Unit, bool kDownColumns>
   FN void copy_out(Stored<S>* corner, i64 row_stride, i64 column_stride, int rows, int columns) const {
     constexpr int kUnit = sizeof(Unit) / kBytes;
-    constexpr int kAcross = kDownColumns ? 2 : kStrip / kUnit < 32 ? kStrip / kUnit : 32;
-    const int first_row = kDownColumns ? lane() % 16 : lane() / kAcross;
-    const int first_column = (kDownColumns ? lane() / 16 : lane() % kAcross) * kUnit;
+    constexpr int kLanesPerRow = kDownColumns ? 2 : kStrip / kUnit < 32 ? kStrip / kUnit : 32;
+    const int first_row = kDownColumns ? lane() % 16 : lane() / kLanesPerRow;
+    const int first_column = (kDownColumns ? lane() / 16 : lane() % kLanesPerRow) * kUnit;
     corner += first_row * row_stride + first_column * column_stride;
-    UNROLL for (int r = 0; r < 16; r += 32 / kAcross) {
-      UNROLL for (int c = 0; c < kStrip; c += kAcross * kUnit) {
+    UNROLL for (int r = 0; r < 16; r += 32 / kLanesPerRow) {
+      UNROLL for (int c = 0; c < kStrip; c += kLanesPerRow * kUnit) {
         if (first_row + r >= min(rows, 16) || first_column + c >= columns) continue;
         *reinterpret_cast<Unit*>(corner + c * column_stride) =
             *reinterpret_cast<const Unit*>(shared + offset(first_row + r, first_column + c));
       }
-      corner += 32 / kAcross * row_stride;
+      corner += 32 / kLanesPerRow * row_stride;
     }
   }
 };
@@ -93,8 +93,10 @@ struct Staging {
       filled(patch).wait(parities >> patch % kSlots & 1);
       parities ^= 1 << patch % kSlots;
     } else if constexpr (kHopper) {
-      if (patch == 0 && elected()) wait_for_tma_stores<0>();
-      if (patch >= kSlots && elected()) wait_for_tma_stores<kSlots - 1>();
+      // Every lane waits, though only one has stores. Behind a branch, ptxas does all of a patch's arithmetic first and
+      // bunches its stores, which costs 6% at K = 768.
+      if (patch == 0) wait_for_tma_stores<0>();
+      if (patch >= kSlots) wait_for_tma_stores<kSlots - 1>();
     }
     __syncwarp();
   }

@@ -38,7 +38,7 @@ enum class Reduction : std::uint8_t {
   Product,
   Max,
   Min,
-  LogSumExp,         // its node may be float64 over float32 terms, and then its last addition is too
+  LogSumExp,         // its node may be float64 over float32 terms, and then its sums are too
   SquaredDeviation,  // the sum of squares about the mean
   ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,

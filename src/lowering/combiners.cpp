@@ -50,9 +50,11 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
       const ValueId floored = p.apply(Op::Maximum, {plain(Op::Maximum), p.number(-largest, type)});
       const ValueId shift = p.apply(Op::Minimum, {floored, p.number(largest, type)});
       const ValueId total = reduce(Op::Add, terms, [&](Term term) {
-        return p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})});
+        return p.convert(p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})}), result_);
       });
-      return {p.apply(Op::Add, {p.convert(shift, result_), p.convert(p.apply(Op::Log, {total}), result_)})};
+      // The peak's own term is 1, and what the others add to it may be tiny.
+      const ValueId others = p.convert(p.apply(Op::Sub, {total, p.number(1, result_)}), type);
+      return {p.apply(Op::Add, {p.convert(shift, result_), p.convert(p.apply(Op::Log1p, {others}), result_)})};
     }
     case Reduction::SquaredDeviation: {
       const ValueId weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, p.number(length(terms), type));

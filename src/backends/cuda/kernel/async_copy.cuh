@@ -10,26 +10,32 @@ FN u32 swizzled(u32 line, u32 chunk) { return line * 128 + (chunk ^ line % 8) * 
 template <int kLines, class T>
 FN void copy_async(u32 offset, const T* corner, i64 line_stride, int lines, int elements) {
   constexpr int kPerChunk = 16 / sizeof(T);
+  constexpr int kLinesAtOnce = kThreads / 8;
   const int first = threadIdx.x / 8;
   const int chunk = threadIdx.x % 8;
   const T* const source = corner + first * line_stride + chunk * kPerChunk;
-  const u32 destination = shared_address(offset + swizzled(first, chunk));
-  constexpr int kLinesAtOnce = kThreads / 8;
-  // A copy that may be cut short takes a dozen more instructions, so boxes inside the matrix have a loop of their own.
+  const u32 destination = offset + swizzled(first, chunk);
+  const auto copy_chunk = [&](int line) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(destination + line * 128)),
+                 "l"(source + line * line_stride)
+                 : "memory");
+  };
   if (lines >= kLines && elements >= 8 * kPerChunk) {
     UNROLL for (int line = 0; line < kLines; line += kLinesAtOnce) {
-      if (line + kLinesAtOnce > kLines && first + line >= kLines) break;
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination + line * 128),
-                   "l"(source + line * line_stride)
-                   : "memory");
+      if (line + kLinesAtOnce <= kLines || first + line < kLines) copy_chunk(line);
     }
     return;
   }
-  const int bytes = max(0, min(elements - chunk * kPerChunk, kPerChunk)) * sizeof(T);
+  // cp.async can pad a short chunk itself, but it still addresses all 16 bytes, which may pass the end of the buffer.
   ROLLED for (int line = 0; first + line < kLines; line += kLinesAtOnce) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination + line * 128),
-                 "l"(source + line * line_stride), "r"(first + line < lines ? bytes : 0)
-                 : "memory");
+    const int inside = first + line < lines ? elements - chunk * kPerChunk : 0;
+    if (inside >= kPerChunk) {
+      copy_chunk(line);
+      continue;
+    }
+    char* const place = shared + destination + line * 128;
+    *reinterpret_cast<uint4*>(place) = {};
+    ROLLED for (int i = 0; i < inside; ++i) memcpy(place + i * sizeof(T), source + line * line_stride + i, sizeof(T));
   }
 }
 

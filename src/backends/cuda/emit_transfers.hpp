@@ -1,0 +1,27 @@
+#pragma once
+
+#include "backends/cuda/tile_printer.hpp"
+
+namespace postlude::backends::cuda {
+
+/// Prints the code that moves an epilogue's arguments and results, by the intrinsics that `Accesses` chose.
+class TransferEmitter : public TilePrinter {
+ public:
+  using TilePrinter::TilePrinter;
+
+  void emit_fetch_vectors();
+  void emit_staged_loads();
+  void emit_patch_stores(const plan::Sweep& sweep, const SweepStreams& streams, bool loads_staged);
+
+ private:
+  using EmitBox = std::function<void(int offset, const std::string& map, const std::string& corner)>;
+
+  void for_each_box(const Stream& stream, const EmitBox& emit);
+  void open_pick_guard(const ir::Instruction& test);
+  void emit_direct_store(const ir::Store& store, const Stream& stream, int number);
+  void emit_copy_out(const ir::Store& store, const Stream& stream);
+
+  int map_count_ = 0;
+};
+
+}  // namespace postlude::backends::cuda

@@ -75,7 +75,7 @@ class FusedState;
 /// An epilogue, ready to be called on matrices. Copies share their kernels, and any thread may call one.
 class Fused {
  public:
-  Fused(detail::Epilogue epilogue, const Options& options);
+  Fused(detail::Epilogue epilogue, const Options& options, std::vector<std::string> argument_names = {});
 
   /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. It never synchronises.
   void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
@@ -136,5 +136,9 @@ template <class Function>
 requires(!std::convertible_to<Function, std::string_view>) Fused fuse(Function function, const Options& options = {}) {
   return {detail::as_epilogue(std::move(function), std::index_sequence<0>{}), options};
 }
+
+/// `text` is in the epilogue language: a `def` with a parameter named `accum`, or a lone expression such as
+/// `gelu(accum + bias)`, whose other names are its arguments in order of appearance.
+Fused fuse(std::string_view text, const Options& options = {});
 
 }  // namespace postlude

@@ -9,11 +9,12 @@ from typing import Any, overload
 from postlude import _core
 from postlude._call import Call
 from postlude._dynamo import hide_from_dynamo
-from postlude._errors import ArgumentError, UnsupportedError
+from postlude._errors import ArgumentError
 from postlude._options import Options
 from postlude._report import Report
 from postlude._specialiser import Specialiser
 from postlude._staging import NeedsCopiesError, restored, staged
+from postlude._text import Text
 
 
 class Fused:
@@ -81,7 +82,7 @@ class Fused:
 
 @overload
 def fuse(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | str,
     *,
     target: str = ...,
     strict: bool = ...,
@@ -98,7 +99,7 @@ def fuse(
 
 
 def fuse(
-    fn: Callable[..., Any] | None = None,
+    fn: Callable[..., Any] | str | None = None,
     *,
     target: str = "auto",
     strict: bool = False,
@@ -109,7 +110,7 @@ def fuse(
     """Compiles `fn`, whose first parameter is `a @ b`, into the product's own kernel. Also a decorator.
 
     Args:
-        fn: A plain PyTorch, NumPy or CuPy function.
+        fn: A plain PyTorch, NumPy or CuPy function, or text in the epilogue language.
         target: "auto" (from where the arrays live), "cpu", "sm80", "sm90" or "reference".
         strict: Refuse to store an accumulator-sized intermediate.
         tune: Time the candidate schedules, and remember the fastest.
@@ -118,11 +119,11 @@ def fuse(
     """
     options = Options(target, strict, tune, precise, tf32)
 
-    def decorate(function: Callable[..., Any]) -> Fused:
+    def decorate(function: Callable[..., Any] | str) -> Fused:
         if isinstance(function, str):
-            raise UnsupportedError("the epilogue language is not built yet; pass a function")
+            return Fused(Text(function), options, {})
         if not callable(function):
-            raise ArgumentError(f"fuse takes a function, not {type(function).__name__}")
+            raise ArgumentError(f"fuse takes a function or a string, not {type(function).__name__}")
         return Fused(function, options, {})
 
     return decorate if fn is None else decorate(fn)

@@ -19,7 +19,7 @@ constexpr auto kKeywords =
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : lexer_(text) {}
+  explicit Parser(std::string_view text) : source_{std::string(text)}, lexer_(source_) {}
 
   Program program() {
     lexer_.require("def");
@@ -34,20 +34,12 @@ class Parser {
   Statement statements(Kind end) {
     std::vector<Statement> body;
     do {
-      body.push_back(nested([&] { return statement(); }));
+      body.push_back(lexer_.nested([&] { return statement(); }));
     } while (!lexer_.accept(end));
     return body.size() == 1 ? body[0] : make_statement({.kind = StatementKind::Block, .body = body});
   }
 
  private:
-  template <class Parse>
-  std::invoke_result_t<Parse> nested(Parse parse) {
-    if (++depth_ > kMaxNesting) lexer_.fail(text_of("this is past the limit of nesting ", kMaxNesting));
-    auto result = parse();
-    --depth_;
-    return result;
-  }
-
   template <class Item, class Parse>
   std::vector<Item> separated(std::string_view closer, Parse parse) {
     std::vector<Item> items;
@@ -124,7 +116,7 @@ class Parser {
   Statement conditional() {
     detail::StatementNode node{StatementKind::If, {}, {expression()}, {suite()}};
     if (lexer_.accept("elif")) {
-      node.body.push_back(nested([&] { return conditional(); }));
+      node.body.push_back(lexer_.nested([&] { return conditional(); }));
     } else if (lexer_.accept("else")) {
       node.body.push_back(suite());
     }
@@ -187,7 +179,7 @@ class Parser {
   }
 
   Expression expression() {
-    return nested([&] {
+    return lexer_.nested([&] {
       Expression value = binary(1);
       if (!lexer_.accept("if")) return value;
       const Expression condition = binary(1);
@@ -206,7 +198,7 @@ class Parser {
   Expression binary(int precedence) {
     if (precedence == kAtomPrecedence) return atom();
     if (precedence == kNotPrecedence && lexer_.accept("not"))
-      return make({ExpressionKind::Not, {nested([&] { return binary(precedence); })}});
+      return make({ExpressionKind::Not, {lexer_.nested([&] { return binary(precedence); })}});
     Expression result = binary(precedence + 1);
     std::optional<Expression> compared;  // the right side of the last comparison of a chain
     while (const std::optional<Op> op = accept_operator(precedence)) {
@@ -243,7 +235,7 @@ class Parser {
       return digits.find_first_of(".eE") == std::string::npos ? literal(number<int64_t>(digits, token))
                                                               : real(digits, token);
     }
-    if (negative) return combine(Op::Mul, literal(-1), nested([&] { return atom(); }));
+    if (negative) return combine(Op::Mul, literal(-1), lexer_.nested([&] { return atom(); }));
     if (lexer_.at("True") || lexer_.at("False")) return literal(lexer_.next().text == "True" ? 1 : 0);
     if (lexer_.peek().kind != Kind::Name) lexer_.fail("expected an expression");
     if (lexer_.peek(1).text == "(") return call();
@@ -270,8 +262,8 @@ class Parser {
   // A chain uses its middle operand twice, so chains within chains would double the size at each level.
   static constexpr int kMaxChainedHeight = 16;
 
+  Source source_;
   Lexer lexer_;
-  int depth_ = 0;
 };
 
 }  // namespace

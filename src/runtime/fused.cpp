@@ -4,6 +4,7 @@
 #include <iostream>
 #include <mutex>
 
+#include "frontend/language/script.hpp"
 #include "frontend/trace.hpp"
 #include "postlude/error.hpp"
 #include "runtime/compilation.hpp"
@@ -22,12 +23,12 @@ constexpr std::size_t kMemoisedSignatures = 1024;
 // A call's tensors and numbers, checked and in the order of a signature.
 struct Call {
   Call(const TensorView& a, const TensorView& b, const std::vector<Argument>& given,
-       const std::vector<TensorView>& outputs)
+       const std::vector<TensorView>& outputs, const std::vector<std::string>& names)
       : arguments(given), device(a.device) {
     signature.argument_count = length(arguments);
     signature.buffers = {take("a", a), take("b", b)};
     for (int i = 0; i < length(arguments); ++i) {
-      const std::string name = text_of("argument ", i);
+      const std::string name = i < length(names) ? names[i] : text_of("argument ", i);
       signature.buffers.push_back(std::visit([&](const auto& argument) { return take(name, argument); }, arguments[i]));
     }
     for (const TensorView& output : outputs) results.push_back(take(text_of("result ", results.size()), output));
@@ -85,9 +86,11 @@ struct Call {
 
 class detail::FusedState {
  public:
-  FusedState(Epilogue epilogue, const Options& options) : epilogue_(std::move(epilogue)), options_(options) {}
+  FusedState(Epilogue epilogue, const Options& options, std::vector<std::string> names)
+      : epilogue_(std::move(epilogue)), options_(options), names_(std::move(names)) {}
 
   const Epilogue& epilogue() const { return epilogue_; }
+  const std::vector<std::string>& names() const { return names_; }
 
   ir::Graph trace(const Call& call) const {
     frontend::Trace trace;
@@ -125,6 +128,7 @@ class detail::FusedState {
  private:
   Epilogue epilogue_;
   Options options_;
+  std::vector<std::string> names_;  // of the arguments, if the epilogue has any for them
   std::mutex mutex_;
   std::map<Shape, std::shared_ptr<const runtime::Compiled>> memo_;
   std::deque<Shape> arrivals_;
@@ -134,13 +138,21 @@ void detail::wrong_argument_count(std::size_t given, std::size_t taken) {
   throw ArgumentError(text_of("the epilogue takes ", taken, " arguments after the product, and was given ", given));
 }
 
-Fused::Fused(detail::Epilogue epilogue, const Options& options)
-    : state_(std::make_shared<detail::FusedState>(std::move(epilogue), options)) {}
+Fused::Fused(detail::Epilogue epilogue, const Options& options, std::vector<std::string> argument_names)
+    : state_(std::make_shared<detail::FusedState>(std::move(epilogue), options, std::move(argument_names))) {}
+
+Fused fuse(std::string_view text, const Options& options) {
+  const auto script = std::make_shared<const language::Script>(language::parse({std::string(text), "<epilogue>"}));
+  const auto epilogue = [script](const std::vector<Value>& values) {
+    return language::evaluate(*script, values[0], {values.begin() + 1, values.end()}).values;
+  };
+  return {epilogue, options, script->argument_names()};
+}
 
 void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                        const std::vector<TensorView>& results, const CallOptions& options) const {
   if (results.empty()) throw ArgumentError("a call needs a view for each result; result_specs gives their shapes");
-  const Call call(a, b, arguments, results);
+  const Call call(a, b, arguments, results, state_->names());
   for (int i = 0; i < length(call.words); ++i) {
     const int inputs = length(call.signature.buffers);
     const Buffer& buffer = i < inputs ? call.signature.buffers[i] : call.results[i - inputs];
@@ -162,7 +174,7 @@ void Fused::operator()(const TensorView& a, const TensorView& b, const std::vect
 
 std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b,
                                             const std::vector<Argument>& arguments) const {
-  const ir::Graph graph = state_->trace({a, b, arguments, {}});
+  const ir::Graph graph = state_->trace({a, b, arguments, {}, state_->names()});
   std::vector<TensorSpec> specs;
   for (const ir::NodeId result : graph.results()) specs.push_back({graph[result].dtype, graph[result].shape});
   return specs;
@@ -170,9 +182,9 @@ std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorVie
 
 Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                       const std::vector<TensorView>& results) const {
-  return runtime::explain(state_->request({a, b, arguments, results}));
+  return runtime::explain(state_->request({a, b, arguments, results, state_->names()}));
 }
 
-Fused Fused::with_options(const Options& options) const { return {state_->epilogue(), options}; }
+Fused Fused::with_options(const Options& options) const { return {state_->epilogue(), options, state_->names()}; }
 
 }  // namespace postlude

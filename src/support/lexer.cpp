@@ -1,10 +1,12 @@
 #include "support/lexer.hpp"
 
 #include <array>
+#include <iomanip>
 
 #include "postlude/error.hpp"
 #include "support/numeric.hpp"
 #include "support/text.hpp"
+#include "support/unicode.hpp"
 
 namespace postlude {
 namespace {
@@ -13,9 +15,7 @@ using Kind = Token::Kind;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-bool is_word(char c) {
-  return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c & 0x80) != 0;
-}
+bool is_quote(char c) { return c == '"' || c == '\''; }
 
 std::string_view span_of(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_first_not_of(characters));
@@ -23,13 +23,47 @@ std::string_view span_of(std::string_view text, std::string_view characters) {
 
 std::string_view rest_of_line(std::string_view text) { return text.substr(0, text.find_first_of("\r\n")); }
 
+std::size_t line_break_bytes(std::string_view text) {
+  return text.starts_with("\r\n") ? 2 : text.starts_with('\r') || text.starts_with('\n') ? 1 : 0;
+}
+
+std::size_t word_bytes(std::string_view text) {
+  std::size_t size = 0;
+  while (size < text.size() && first_character(text.substr(size)).is_word())
+    size += first_character(text.substr(size)).bytes;
+  return size;
+}
+
+// It takes in any letters that touch the number, for the parser to refuse.
+std::size_t number_bytes(std::string_view text) {
+  const bool decimal = !text.starts_with("0x") && !text.starts_with("0X");
+  std::size_t size = word_bytes(text);
+  while (size < text.size()) {
+    const bool after_exponent = decimal && size > 0 && (text[size - 1] == 'e' || text[size - 1] == 'E');
+    if (text[size] != '.' && !(after_exponent && (text[size] == '+' || text[size] == '-'))) break;
+    size += 1 + word_bytes(text.substr(size + 1));
+  }
+  return size;
+}
+
+// Longest first.
+constexpr auto kLongSymbols =
+    std::to_array<std::string_view>({"**=", "//=", "<<=", ">>=", "...", "**", "//", "<<", ">>", "<=", ">=", "==",
+                                     "!=",  "->",  ":=",  "+=",  "-=",  "*=", "/=", "%=", "&=", "|=", "^=", "@="});
+
 }  // namespace
 
-Lexer::Lexer(std::string_view source) : source_(source) {
-  if (source.size() > kMaxTextBytes) throw UnsupportedError("the text is past the limit of 1 MiB");
-  if (source_.starts_with("\xEF\xBB\xBF")) source_.remove_prefix(3);
+int Token::opened_brackets() const {
+  if (kind != Kind::Symbol) return 0;
+  return text == "(" || text == "[" || text == "{" ? 1 : text == ")" || text == "]" || text == "}" ? -1 : 0;
+}
+
+Lexer::Lexer(const Source& source) : source_(source) {
+  if (source.text.size() > kMaxTextBytes) throw UnsupportedError("the text is past the limit of 1 MiB");
+  std::string_view rest = without_byte_order_mark(source.text);
+  if (rest.starts_with("\xFF\xFE") || rest.starts_with("\xFE\xFF")) fail("this is UTF-16; save it as UTF-8", rest);
   std::vector<std::string_view> indents;
-  std::string_view rest = source_;
+  std::string_view end = rest.substr(0, 0);  // of the last token, so that an error there shows a line with text on it
   int open_brackets = 0;
   bool line_open = false;
   while (true) {
@@ -37,30 +71,29 @@ Lexer::Lexer(std::string_view source) : source_(source) {
     rest.remove_prefix(space.size());
     if (rest.starts_with('#')) rest.remove_prefix(rest_of_line(rest).size());
     if (rest.empty()) break;
-    if (rest.starts_with("\\\n") || rest.starts_with("\\\r\n")) {
-      rest.remove_prefix(rest.find('\n') + 1);
-    } else if (rest_of_line(rest.substr(0, 1)).empty()) {
-      if (line_open && open_brackets == 0) tokens_.push_back({Kind::Newline, rest.substr(0, 0)});
+    if (rest.starts_with('\\') && line_break_bytes(rest.substr(1)) > 0) {
+      rest.remove_prefix(1 + line_break_bytes(rest.substr(1)));
+    } else if (line_break_bytes(rest) > 0) {
+      if (line_open && open_brackets == 0) tokens_.push_back({Kind::Newline, end});
       line_open = line_open && open_brackets > 0;
-      rest.remove_prefix(1);
+      rest.remove_prefix(line_break_bytes(rest));
     } else {
       if (!line_open) start_line(space, indents);
       line_open = true;
       const Token token = tokens_.emplace_back(scan(rest));
       rest.remove_prefix(token.text.size() + (token.kind == Kind::String ? 2 : 0));
-      if (token.kind != Kind::Symbol) continue;
-      if (token.text == "(" || token.text == "[") ++open_brackets;
-      if (token.text == ")" || token.text == "]") open_brackets = std::max(open_brackets - 1, 0);
+      open_brackets = std::max(open_brackets + token.opened_brackets(), 0);
+      end = rest.substr(0, 0);
     }
   }
-  if (line_open) tokens_.push_back({Kind::Newline, rest});
-  for (int open = length(indents); open > 1; --open) tokens_.push_back({Kind::Dedent, rest});
-  tokens_.push_back({Kind::End, rest});
+  if (line_open) tokens_.push_back({Kind::Newline, end});
+  for (int open = length(indents); open > 1; --open) tokens_.push_back({Kind::Dedent, end});
+  tokens_.push_back({Kind::End, end});
 }
 
 // The first line's indentation is the margin, so that text may be written inside an indented string.
 void Lexer::start_line(std::string_view indent, std::vector<std::string_view>& indents) {
-  const std::string_view here = source_.substr(indent.data() + indent.size() - source_.data(), 0);
+  const std::string_view here = indent.substr(indent.size());
   if (indents.empty() || (indent != indents.back() && indent.starts_with(indents.back()))) {
     if (!indents.empty()) tokens_.push_back({Kind::Indent, here});
     indents.push_back(indent);
@@ -70,24 +103,38 @@ void Lexer::start_line(std::string_view indent, std::vector<std::string_view>& i
 }
 
 Token Lexer::scan(std::string_view rest) const {
-  const bool number = is_digit(rest[0]) || (rest.size() > 1 && rest[0] == '.' && is_digit(rest[1]));
-  if (number || is_word(rest[0])) {
-    const auto continues = [&](std::size_t i) {
-      const bool exponent_sign = (rest[i] == '+' || rest[i] == '-') && (rest[i - 1] == 'e' || rest[i - 1] == 'E');
-      return is_word(rest[i]) || (number && (rest[i] == '.' || exponent_sign));
-    };
-    std::size_t size = 1;
-    while (size < rest.size() && continues(size)) ++size;
-    return {number ? Kind::Number : Kind::Name, rest.substr(0, size)};
+  if (is_digit(rest[0]) || (rest.size() > 1 && rest[0] == '.' && is_digit(rest[1])))
+    return {Kind::Number, rest.substr(0, number_bytes(rest))};
+  const std::string_view word = rest.substr(0, word_bytes(rest));
+  const bool is_prefix = word.size() <= 2 && span_of(word, "rRuUbB") == word;
+  if (is_prefix && word.size() < rest.size() && is_quote(rest[word.size()])) return scan_string(rest, word.size());
+  if (!word.empty()) return {Kind::Name, word};
+  for (const std::string_view symbol : kLongSymbols) {
+    if (rest.starts_with(symbol)) return {Kind::Symbol, rest.substr(0, symbol.size())};
   }
-  if (rest[0] == '"' || rest[0] == '\'') {
-    const std::size_t end = rest.find_first_of(std::string{rest[0]} + "\r\n\\", 1);
-    if (end == std::string_view::npos || rest[end] != rest[0])
-      fail("a string ends on its own line, and has no backslash", rest);
-    return {Kind::String, rest.substr(1, end - 1)};
+  if (const char32_t code = first_character(rest).code; code < ' ' || code > '~') {
+    std::ostringstream digits;
+    digits << std::hex << std::uppercase << std::setfill('0') << std::setw(4) << static_cast<unsigned>(code);
+    fail(text_of("the character U+", digits.str(), " can stand only in a comment or a string"), rest);
   }
-  constexpr std::array<std::string_view, 5> kPairs = {"<=", ">=", "==", "!=", "//"};
-  return {Kind::Symbol, rest.substr(0, contains(kPairs, rest.substr(0, 2)) ? 2 : 1)};
+  return {Kind::Symbol, rest.substr(0, 1)};
+}
+
+Token Lexer::scan_string(std::string_view rest, std::size_t prefix) const {
+  const bool triple = rest.substr(prefix).starts_with(std::string(3, rest[prefix]));
+  const std::string_view quotes = rest.substr(prefix, triple ? 3 : 1);
+  bool plain = prefix == 0 && !triple;
+  for (std::size_t at = prefix + quotes.size(); at < rest.size(); ++at) {
+    if (rest.substr(at).starts_with(quotes)) {
+      return plain ? Token{Kind::String, rest.substr(1, at - 1)}
+                   : Token{Kind::Prose, rest.substr(0, at + quotes.size())};
+    }
+    if (!triple && line_break_bytes(rest.substr(at)) > 0) break;
+    if (rest[at] != '\\') continue;
+    plain = false;
+    at += std::max<std::size_t>(line_break_bytes(rest.substr(at + 1)), 1);
+  }
+  fail("this string is never closed", rest);
 }
 
 const Token& Lexer::peek(int ahead) const { return tokens_[std::min(position_ + ahead, tokens_.size() - 1)]; }
@@ -98,7 +145,9 @@ Token Lexer::next() {
   return token;
 }
 
-bool Lexer::at(std::string_view text) const { return peek().kind != Kind::String && peek().text == text; }
+bool Lexer::at(std::string_view text, int ahead) const {
+  return peek(ahead).kind != Kind::String && peek(ahead).text == text;
+}
 
 bool Lexer::accept(std::string_view text) {
   const bool found = at(text);
@@ -122,15 +171,7 @@ std::string_view Lexer::require(Kind kind, std::string_view what) {
 }
 
 void Lexer::fail(std::string_view message, std::string_view where) const {
-  const std::string_view before = source_.substr(0, where.data() - source_.data());
-  const std::size_t line_start = before.find_last_of("\r\n") + 1;
-  std::string margin;
-  for (const char c : before.substr(line_start)) {
-    const bool starts_character = (c & 0xC0) != 0x80;
-    if (starts_character) margin += c == '\t' ? '\t' : ' ';
-  }
-  throw UnsupportedError(text_of("line ", std::ranges::count(before, '\n') + 1, ": ", message, "\n",
-                                 rest_of_line(source_.substr(line_start)), "\n", margin, "^"));
+  throw UnsupportedError(source_.located(message, where));
 }
 
 }  // namespace postlude

@@ -10,6 +10,7 @@ from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
+from postlude._text import Text, TextTracer
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
 from postlude._tracing.tracer import captured_array
@@ -69,7 +70,7 @@ def trace(
         results: list[_core.Value] = []
         return results, _flatten(returned, tracer.unwrap, results)
 
-    tracer = framework.tracer()(a.value, embed)
+    tracer = (TextTracer if isinstance(function, Text) else framework.tracer())(a.value, embed)
     recording = _core.Trace(tracer.default_float)
     try:
         accumulator = tracer.wrap(recording.accumulator(*buffers))

@@ -1,0 +1,86 @@
+#include "frontend/language/evt_rules.hpp"
+
+#include "frontend/pointwise.hpp"
+#include "frontend/trace.hpp"
+#include "postlude/error.hpp"
+#include "support/text.hpp"
+
+namespace postlude::language::evt {
+namespace {
+
+using ir::spell;
+
+constexpr int kProductRank = 3;
+
+Shape padded(Shape shape, int rank) {
+  shape.insert(shape.begin(), std::max(rank - length(shape), 0), 1);
+  return shape;
+}
+
+bool same_but_for_leading_ones(const Shape& x, const Shape& y) { return padded(x, length(y)) == padded(y, length(x)); }
+
+Shape squeezed(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+bool broadcasts(const Shape& from, const Shape& to) {
+  return std::ranges::equal(padded(from, length(to)), padded(to, length(from)),
+                            [](int64_t x, int64_t y) { return x == 1 || x == y; });
+}
+
+Value batched(const Value& x) { return reshape(x, padded(x.shape(), kProductRank)); }
+
+}  // namespace
+
+Value as_input(std::string_view name, const Value& x, const TensorSpec& example) {
+  if (frontend::Trace::is_weak(x)) return x;
+  const bool is_scalar = name != "accum" && squeezed(x.shape()).empty();  // as a missing tensor is
+  const bool fits = same_but_for_leading_ones(x.shape(), example.shape);
+  if (!fits && !is_scalar) {
+    throw ArgumentError(text_of(name, " has shape ", spell(x.shape()), ", but was traced with ", spell(example.shape),
+                                "; trace again, or use fuse for any shape"));
+  }
+  const Value shaped = fits ? reshape(x, example.shape) : expand(reshape(x, {}), example.shape);
+  const bool is_index = x.dtype() == DType::Int64;
+  return ir::is_integer(x.dtype()) && !is_index ? frontend::relabel(shaped, DType::Float32) : shaped;
+}
+
+Data with_batch(const Function& function, Data operands) {
+  using enum Function::Family;
+  if ((function.family != Reduction && function.family != Permutation) || operands[1].is<None>()) return operands;
+  const int rank = length(operands[0].value().shape());
+  const Dims dims = operands[1].dims();
+  if (std::ranges::any_of(dims, [&](int dim) { return dim >= rank || dim < -rank; }))
+    operands[0] = batched(operands[0].value());
+  return operands;
+}
+
+std::optional<Value> reduced_to(const Shape& declared, const Function& reduction, Data operands) {
+  const Value x = batched(operands[0].value());
+  const Shape shape = x.shape();
+  if (!broadcasts(declared, shape)) return std::nullopt;
+  operands[0] = x;
+  if (const Value written = reduction.evaluate(operands).value(); same_but_for_leading_ones(written.shape(), declared))
+    return written;
+  const Shape kept = padded(declared, length(shape));
+  Data dims;
+  for (int64_t dim = -length(shape); dim < 0; ++dim) {
+    if (kept.end()[dim] == 1) dims.emplace_back(dim);
+  }
+  if (dims.empty()) return std::nullopt;
+  operands[1] = Tuple(std::move(dims));
+  return reduction.evaluate(operands).value();
+}
+
+Value as_result(std::string_view name, const Value& x, const TensorSpec& declared) {
+  const Shape shape = x.shape();
+  const bool same_elements = squeezed(shape) == squeezed(declared.shape);
+  if (!same_elements && (shape.size() > declared.shape.size() || !broadcasts(shape, declared.shape)))
+    throw ArgumentError(text_of(name, " has shape ", spell(shape), ", but its example has ", spell(declared.shape)));
+  const Value shaped = same_elements ? reshape(x, declared.shape) : expand(x, declared.shape);
+  if (ir::is_floating(declared.dtype)) return frontend::relabel(shaped, declared.dtype);
+  return (ir::is_integer(declared.dtype) ? round(shaped) : shaped).to(declared.dtype);
+}
+
+}  // namespace postlude::language::evt

@@ -1,0 +1,196 @@
+#include "frontend/language/functions.hpp"
+
+#include <array>
+#include <limits>
+#include <numbers>
+#include <numeric>
+
+#include "frontend/dimensions.hpp"
+#include "frontend/pointwise.hpp"
+#include "ir/graph.hpp"
+
+namespace postlude::language {
+namespace {
+
+using Family = Function::Family;
+using Parameter = Function::Parameter;
+using namespace std::string_view_literals;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+Dims dims_or_all(const Value& x, const Datum& dim) {
+  if (dim.is<Tuple>() && dim.items().empty()) throw UnsupportedError("dim is empty; leave it out to reduce over all");
+  if (!dim.is<None>()) return dim.dims();
+  Dims all(x.shape().size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+Function reduction(std::string_view name, Value (*reduce)(const Value&, const Dims&, bool)) {
+  return {name,
+          {{"x"}, {"dim", None{}}, {"keepdim", false}},
+          [reduce](const Data& x) { return reduce(x[0].value(), dims_or_all(x[0].value(), x[1]), x[2].flag()); },
+          Family::Reduction};
+}
+
+Function cast(std::string_view name, DType dtype) {
+  return {name, {{"x"}}, [dtype](const Data& x) { return x[0].value().to(dtype); }};
+}
+
+Datum gelu_of(const Data& x) {
+  const auto* form = x[1].get<std::string_view>();
+  if (form == nullptr || (*form != "none" && *form != "tanh"))
+    throw UnsupportedError(text_of("approximate is 'none' or 'tanh', not ", x[1].kind()));
+  return *form == "tanh" ? gelu_tanh(x[0].value()) : gelu(x[0].value());
+}
+
+Datum clamped(const Data& x) {
+  const Value raised = x[1].is<None>() ? x[0].value() : maximum(x[0].value(), x[1].value());
+  return x[2].is<None>() ? raised : minimum(raised, x[2].value());
+}
+
+// Both Python's float and PyTorch's method.
+Datum floated(const Data& x) {
+  if (x[0].is<Value>()) return x[0].value().to(DType::Float32);
+  if (!x[0].is<std::string_view>()) return x[0].real();
+  const std::string_view word = *x[0].get<std::string_view>();
+  if (word == "inf" || word == "-inf") return word == "inf" ? kInfinity : -kInfinity;
+  if (word == "nan") return kNaN;
+  throw UnsupportedError(text_of("float takes 'inf', '-inf' or 'nan', not ", x[0].kind()));
+}
+
+Datum unsqueezed(const Data& x) {
+  Shape shape = x[0].value().shape();
+  shape.insert(shape.begin() + frontend::resolve_dim(x[1].dim(), length(shape) + 1), 1);
+  return reshape(x[0].value(), shape);
+}
+
+// One size stands for as many pieces of that size as fit, and then the rest.
+Datum pieces_of(const Data& x) {
+  const Value whole = x[0].value();
+  if (x[1].is<Tuple>()) return tuple_of(split(whole, x[1].integers(), x[2].dim()));
+  const int64_t extent = whole.shape()[frontend::resolve_dim(x[2].dim(), length(whole.shape()))];
+  const int64_t size = x[1].integer();
+  if (size < 1) throw ArgumentError(text_of("cannot split into pieces of ", size));
+  Data pieces;
+  for (int64_t start = 0; start < extent || pieces.empty(); start += size)
+    pieces.emplace_back(slice(whole, x[2].dim(), start, start + std::min(size, extent - start)));
+  return Tuple(std::move(pieces));
+}
+
+Datum chunks_of(const Data& x) {
+  const int64_t count = x[1].integer();
+  if (count < 1 || count > ir::kMaxOperations) throw ArgumentError(text_of("cannot make ", count, " chunks"));
+  return tuple_of(chunk(x[0].value(), static_cast<int>(count), x[2].dim()));
+}
+
+std::vector<Function> composites() {
+  const Parameter first_dim = {"dim", int64_t{0}};
+  const auto reshaped = [](const Data& x) { return reshape(x[0].value(), x[1].integers()); };
+  return {
+      {"gelu", {{"x"}, {"approximate", "none"sv}}, gelu_of},
+      {"identity", {{"x"}}, [](const Data& x) { return x[0].value(); }},
+      {"square", {{"x"}}, [](const Data& x) { return x[0].value() * x[0].value(); }},
+      {"multiply_add", {{"x"}, {"y"}, {"z"}}, [](const Data& x) { return x[0].value() * x[1].value() + x[2].value(); }},
+      {"hardswish", {{"x"}}, [](const Data& x) { return x[0].value() * clamp(x[0].value() + 3, 0, 6) / 6; }},
+      {"leaky_relu",
+       {{"x"}, {"negative_slope", 0.01}},
+       [](const Data& x) { return leaky_relu(x[0].value(), x[1].value()); }},
+      {"clamp", {{"x"}, {"min", None{}}, {"max", None{}}}, clamped},
+      {"bitwise_not", {{"x"}}, [](const Data& x) { return ~x[0].value(); }},
+
+      {"to", {{"x"}, {"dtype"}}, [](const Data& x) { return x[0].value().to(x[1].dtype()); }},
+      {"float", {{"x"}}, floated},
+      cast("double", DType::Float64),
+      cast("half", DType::Float16),
+      cast("bfloat16", DType::BFloat16),
+
+      reduction("sum", sum),
+      reduction("prod", prod),
+      reduction("mean", mean),
+      reduction("amax", amax),
+      reduction("amin", amin),
+      reduction("max", amax),
+      reduction("min", amin),
+      reduction("argmax", argmax),
+      reduction("argmin", argmin),
+      reduction("any", any),
+      reduction("all", all),
+      reduction("logsumexp", logsumexp),
+      {"var",
+       {{"x"}, {"dim", None{}}, {"correction", 1.0}, {"keepdim", false}},
+       [](const Data& x) { return var(x[0].value(), dims_or_all(x[0].value(), x[1]), x[3].flag(), x[2].real()); },
+       Family::Reduction},
+      {"softmax", {{"x"}, {"dim"}}, [](const Data& x) { return softmax(x[0].value(), x[1].dim()); }},
+      {"log_softmax", {{"x"}, {"dim"}}, [](const Data& x) { return log_softmax(x[0].value(), x[1].dim()); }},
+
+      {"reshape", {{"x"}, {"new_shape"}}, reshaped, Family::Reshaping},
+      {"view", {{"x"}, {"new_shape"}}, reshaped, Family::Reshaping},
+      {"expand",
+       {{"x"}, {"new_shape"}},
+       [](const Data& x) { return expand(x[0].value(), x[1].integers()); },
+       Family::Reshaping},
+      {"permute",
+       {{"x"}, {"indices"}},
+       [](const Data& x) { return permute(x[0].value(), x[1].dims()); },
+       Family::Permutation},
+      {"transpose",
+       {{"x"}, {"dim0"}, {"dim1"}},
+       [](const Data& x) { return transpose(x[0].value(), x[1].dim(), x[2].dim()); }},
+      {"unsqueeze", {{"x"}, {"dim"}}, unsqueezed},
+      {"split", {{"x"}, {"sizes"}, first_dim}, pieces_of},
+      {"chunk", {{"x"}, {"chunks"}, first_dim}, chunks_of},
+      {"cat", {{"tensors"}, first_dim}, [](const Data& x) { return cat(x[0].values(), x[1].dim()); }},
+      {"stack", {{"tensors"}, first_dim}, [](const Data& x) { return stack(x[0].values(), x[1].dim()); }},
+      {"arange", {{"count"}}, [](const Data& x) { return arange(x[0].integer()); }},
+      {"gather",
+       {{"x"}, {"dim"}, {"index"}},
+       [](const Data& x) { return gather(x[0].value(), x[1].dim(), x[2].value()); }},
+      {"index_select",
+       {{"x"}, {"dim"}, {"index"}},
+       [](const Data& x) { return index_select(x[0].value(), x[1].dim(), x[2].value()); }},
+  };
+}
+
+Function pointwise(const ir::Operation& operation) {
+  std::vector<Parameter> parameters = {{"x"}, {"y"}, {"z"}};
+  parameters.resize(operation.arity);
+  return {operation.name, std::move(parameters),
+          [op = operation.op](const Data& x) { return frontend::apply(op, Datum(Tuple(x)).values()); }};
+}
+
+}  // namespace
+
+const std::vector<Function>& functions() {
+  static const std::vector<Function> table = [] {
+    std::vector<Function> all = composites();
+    for (const ir::Operation& operation : ir::operations()) {
+      if (std::ranges::count(all, operation.name, &Function::name) == 0) all.push_back(pointwise(operation));
+    }
+    return all;
+  }();
+  return table;
+}
+
+const Function* function_named(std::string_view name) {
+  const auto found = std::ranges::find(functions(), name, &Function::name);
+  return found == functions().end() ? nullptr : &*found;
+}
+
+bool differs_in(std::string_view library, std::string_view name) {
+  if (library == "torch") return name == "max" || name == "min";
+  if (library == "Tensor") return name == "max" || name == "min" || name == "where";
+  return (library == "numpy" || library == "cupy") && (name == "var" || name == "split" || name == "sign");
+}
+
+std::optional<Datum> constant_named(std::string_view name) {
+  using Row = std::pair<std::string_view, double>;
+  for (const auto& [known, number] :
+       {Row{"pi", std::numbers::pi}, {"e", std::numbers::e}, {"inf", kInfinity}, {"nan", kNaN}}) {
+    if (known == name) return number;
+  }
+  return ir::dtype_named(name);
+}
+
+}  // namespace postlude::language

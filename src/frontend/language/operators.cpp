@@ -1,0 +1,92 @@
+#include "frontend/language/operators.hpp"
+
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "frontend/pointwise.hpp"
+#include "postlude/error.hpp"
+#include "support/text.hpp"
+
+namespace postlude::language {
+namespace {
+
+using ir::Op;
+
+constexpr auto kOperators = std::to_array<Operator>({
+    {"<", Op::Lt, kComparisonPrecedence},
+    {"<=", Op::Le, kComparisonPrecedence},
+    {">", Op::Gt, kComparisonPrecedence},
+    {">=", Op::Ge, kComparisonPrecedence},
+    {"==", Op::Eq, kComparisonPrecedence},
+    {"!=", Op::Ne, kComparisonPrecedence},
+    {"|", Op::Or, 2},
+    {"^", Op::Xor, 3},
+    {"&", Op::And, 4},
+    {"<<", Op::ShiftLeft, 5},
+    {">>", Op::ShiftRight, 5},
+    {"+", Op::Add, 6},
+    {"-", Op::Sub, 6},
+    {"*", Op::Mul, 7},
+    {"/", Op::Div, 7},
+    {"//", Op::FloorDivide, 7},
+    {"%", Op::Remainder, 7},
+    {"**", Op::Pow, kPowerPrecedence},
+});
+
+bool is_whole(const Datum& x) { return x.is<int64_t>() || x.is<bool>(); }
+
+bool is_number(const Datum& x) { return is_whole(x) || x.is<double>(); }
+
+Int128 whole(const Datum& x) { return x.is<bool>() ? static_cast<Int128>(x.flag()) : x.integer(); }
+
+// Python's integers have no bound. One that outgrows 64 bits becomes a float, as it would on meeting a tensor.
+Datum fold(Op op, const Datum& x, const Datum& y) {
+  const ir::Operation& operation = ir::info(op);
+  const bool integers = is_whole(x) && is_whole(y);
+  if (y.real() == 0 && (op == Op::Div || op == Op::FloorDivide || op == Op::Remainder))
+    throw UnsupportedError("this divides a constant by zero");
+  if (op == Op::ShiftLeft && integers && whole(y) >= 0) return fold(Op::Mul, x, fold(Op::Pow, int64_t{2}, y));
+  const double real = operation.real(x.real(), y.real(), 0);
+  if (operation.typing == ir::Typing::Comparison)
+    return integers ? operation.integer(whole(x), whole(y), 0) != 0 : real != 0;
+  const bool exact = integers && op != Op::Div && (op != Op::Pow || whole(y) >= 0) && std::fabs(real) < 0x1p64;
+  if (exact) {
+    const Int128 result = operation.integer(whole(x), whole(y), 0);
+    if (operation.typing == ir::Typing::Bits && x.is<bool>() && y.is<bool>()) return result != 0;
+    return result == static_cast<int64_t>(result) ? Datum(static_cast<int64_t>(result)) : Datum(real);
+  }
+  if (!ir::accepts(op, DType::Float64)) throw UnsupportedError(text_of(operation.name, " does not take a float"));
+  return real;
+}
+
+}  // namespace
+
+std::span<const Operator> binary_operators() { return kOperators; }
+
+Datum binary(Op op, const Datum& x, const Datum& y) {
+  if (is_number(x) && is_number(y)) return fold(op, x, y);
+  if (op != Op::Add || !x.is<Tuple>() || !y.is<Tuple>()) return frontend::apply(op, {x.value(), y.value()});
+  Data joined = x.items();
+  joined.insert(joined.end(), y.items().begin(), y.items().end());
+  return Tuple(std::move(joined));
+}
+
+Datum unary(char symbol, const Datum& x) {
+  if (is_number(x)) return fold(symbol == '~' ? Op::Xor : Op::Mul, x, int64_t{symbol == '+' ? 1 : -1});
+  return symbol == '+' ? x.value() : symbol == '-' ? -x.value() : ~x.value();
+}
+
+std::vector<std::string_view> attribute_names() { return {"T", "mT", "shape", "ndim", "dtype"}; }
+
+Datum attribute(const Value& x, std::string_view name) {
+  if (name == "shape") return tuple_of(x.shape());
+  if (name == "ndim") return int64_t{length(x.shape())};
+  if (name == "dtype") return x.dtype();
+  if (name == "mT") return transpose(x, -1, -2);
+  Dims reversed(x.shape().size());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  return permute(x, reversed);
+}
+
+}  // namespace postlude::language

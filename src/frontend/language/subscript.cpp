@@ -1,0 +1,98 @@
+#include <limits>
+
+#include "frontend/language/operators.hpp"
+#include "frontend/pointwise.hpp"
+#include "frontend/trace.hpp"
+#include "postlude/error.hpp"
+#include "support/text.hpp"
+
+namespace postlude::language {
+namespace {
+
+constexpr int64_t kPastAnyEnd = std::numeric_limits<int64_t>::max() / 2;
+
+struct Bounds {
+  int64_t start;
+  int64_t stop;
+  int64_t step;
+};
+
+Bounds bounds_of(const Slice& range) {
+  const auto bounded = [](int64_t number) { return std::clamp(number, -kPastAnyEnd, kPastAnyEnd); };
+  const int64_t step = bounded(range.step.value_or(1));
+  if (step == 0) throw ArgumentError("a slice's step cannot be zero");
+  const int64_t last = step > 0 ? kPastAnyEnd : -kPastAnyEnd;
+  return {bounded(range.start.value_or(-last)), bounded(range.stop.value_or(last)), step};
+}
+
+int64_t position_in(int64_t extent, int64_t index) {
+  if (index < -extent || index >= extent)
+    throw ArgumentError(text_of("index ", index, " is out of range for a size of ", extent));
+  return index < 0 ? index + extent : index;
+}
+
+Datum of_tuple(const Data& items, const Datum& key) {
+  const int64_t count = length(items);
+  if (!key.is<Slice>()) return items[position_in(count, key.integer())];
+  const auto [start, stop, step] = bounds_of(*key.get<Slice>());
+  const int64_t shift = step < 0 ? -1 : 0;
+  const auto resolve = [&](int64_t bound) {
+    return std::clamp(bound < 0 ? bound + count : bound, shift, count + shift);
+  };
+  Data taken;
+  for (int64_t i = resolve(start); step > 0 ? i < resolve(stop) : i > resolve(stop); i += step)
+    taken.push_back(items[i]);
+  return Tuple(std::move(taken));
+}
+
+Value select(const Value& x, int dim, int64_t index) {
+  Shape shape = x.shape();
+  const int64_t position = position_in(shape[dim], index);
+  shape.erase(shape.begin() + dim);
+  return reshape(slice(x, dim, position, position + 1), shape);
+}
+
+Value take(const Value& x, int dim, const Value& indices) {
+  if (indices.dtype() == DType::Bool)
+    throw UnsupportedError("indexing by a mask gives a shape that depends on the data; use where");
+  if (!ir::is_integer(indices.dtype())) return index_select(x, dim, indices);  // which refuses them
+  frontend::Trace& trace = frontend::Trace::current();
+  const Value wide = frontend::relabel(indices, DType::Int64);
+  return index_select(x, dim, where(wide < 0, wide + trace.wrap(trace.graph().size(x.shape()[dim])), wide));
+}
+
+Value of_tensor(Value x, const Data& keys) {
+  const auto count = [&]<class T>() { return static_cast<int>(std::ranges::count_if(keys, &Datum::is<T>)); };
+  const int ellipses = count.operator()<Ellipsis>();
+  const int spare = length(x.shape()) - (length(keys) - ellipses - count.operator()<None>());
+  if (spare < 0 || ellipses > 1) throw ArgumentError(text_of("too many indices for shape ", ir::spell(x.shape())));
+  if (count.operator()<Value>() > 1) throw UnsupportedError("only one index can be a tensor; use gather");
+  int dim = 0;
+  for (const Datum& key : keys) {
+    if (key.is<Ellipsis>()) {
+      dim += spare;
+    } else if (key.is<None>()) {
+      Shape shape = x.shape();
+      shape.insert(shape.begin() + dim++, 1);
+      x = reshape(x, shape);
+    } else if (key.is<Slice>()) {
+      const auto [start, stop, step] = bounds_of(*key.get<Slice>());
+      x = slice(x, dim++, start, stop, step);
+    } else if (key.is<Value>()) {
+      x = take(x, dim, key.value());
+      dim += length(key.value().shape());
+    } else {
+      x = select(x, dim, key.integer());
+    }
+  }
+  return x;
+}
+
+}  // namespace
+
+Datum subscript(const Datum& x, const Datum& key) {
+  if (x.is<Tuple>()) return of_tuple(x.items(), key);
+  return of_tensor(x.value(), key.is<Tuple>() ? key.items() : Data{key});
+}
+
+}  // namespace postlude::language

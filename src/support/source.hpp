@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace postlude {
+
+/// Text that a user wrote, and where it came from.
+struct Source {
+  std::string text;
+  std::string file{};  // empty if there is none to name
+  int first_line = 1;
+
+  /// `message` after the file and line of `where`, which is a view of the text, and then that line and a caret.
+  std::string located(std::string_view message, std::string_view where) const;
+};
+
+}  // namespace postlude

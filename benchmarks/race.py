@@ -90,8 +90,7 @@ def main() -> None:
     options = parse_options()
     timing.keep_freed_memory_mapped()
     torch.manual_seed(0)
-    cpu = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
-    print(f"{torch.cuda.get_device_name() if options.device == 'cuda' else cpu}, PyTorch {torch.__version__}\n")
+    print(timing.machine(options.device == "cuda"), end="\n\n")
     columns = ["Workload", "Bare, us", *options.peers, "Postlude", "Goal"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for workload in chosen_workloads(options):

@@ -47,6 +47,29 @@ def cpu_timer(function: Callable[..., Any], input_sets: Sequence[Any]) -> Timer:
     return measure
 
 
+def step_timer(function: Callable[[], Any], on_gpu: bool) -> Timer:
+    """For a step of many milliseconds. On a GPU, two untimed steps settle the clock and fill the queue."""
+    if not on_gpu:
+        return cpu_timer(function, [()])
+
+    def measure() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for index in range(5):
+            if index == 2:
+                start.record()
+            function()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / 3
+
+    return measure
+
+
+def machine(on_gpu: bool) -> str:
+    cpu = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
+    return f"{torch.cuda.get_device_name() if on_gpu else cpu}, PyTorch {torch.__version__}"
+
+
 def keep_freed_memory_mapped() -> None:
     """Page faults on fresh outputs would otherwise swamp the differences."""
     trim_threshold, mmap_threshold, mmap_max = -1, -3, -4

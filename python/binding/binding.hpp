@@ -35,6 +35,7 @@ namespace nb = nanobind;
 void bind_tracing(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_language(nb::module_& module);
+void bind_graphs(nb::module_& module);
 void bind_loops(nb::module_& module);
 
 }  // namespace postlude::binding

@@ -89,6 +89,7 @@ void bind_request(nb::module_& module) {
                  self, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
              return dumps;
            })
+      .def("plan", [](const Request& self) { return runtime::plan_request(self).plan; })
       .def("launches", [](const Request& self) { return runtime::plan_request(self).plan.launches; });
 }
 
@@ -101,6 +102,10 @@ void bind_runtime(nb::module_& module) {
       .def_ro("source", &plan::Launch::source)
       .def_ro("local_bytes", &plan::Launch::local_bytes)
       .def_ro("schedules", &plan::Launch::schedules);
+  nb::class_<plan::Plan>(module, "Plan")
+      .def_prop_ro("kernels", [](const plan::Plan& self) { return self.launches.size(); })
+      .def_ro("splits", &plan::Plan::splits)
+      .def_ro("product_elements", &plan::Plan::product_elements);
   nb::class_<Report::Copy>(module, "ReportedCopy")
       .def_ro("tensor", &Report::Copy::tensor)
       .def_ro("intrinsic", &Report::Copy::intrinsic)

@@ -30,6 +30,7 @@ void bind_value(nb::module_& module) {
                    })
       .def("to", &Value::to)
       .def("relabel", &frontend::relabel)
+      .def("detach", &frontend::detach)
       .def("__neg__", &neg)
       .def("__invert__", &bitwise_not);
   nb::implicitly_convertible<nb::bool_, Value>();

@@ -76,6 +76,8 @@ class Call:
         elif (framework := FRAMEWORK_BY_TYPE.get(kind) or find_framework(value)) is not None:
             if value.ndim or not self.is_host_scalar(value):
                 self._add_array(slot, value)
+            elif framework.needs_gradient(value):
+                self._add_array(slot, value.to(self.a.device))
             else:
                 framework.check(value, f"argument {slot}", False)
                 self._add_number(slot, value, value.item(), dtype_name(value.dtype))

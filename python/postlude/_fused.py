@@ -36,7 +36,7 @@ class Fused:
         except NeedsCopiesError:
             pass
         else:
-            return found.run(words, call.outputs)
+            return found.run(words, call.outputs) if found.layer is None else found.run_layer(self, call)
         copies = self._staged(call)
         found, words = self._specialiser.find(copies)
         return restored(call, found.run(words, copies.outputs))

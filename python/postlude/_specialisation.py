@@ -4,11 +4,12 @@ import functools
 import importlib.util
 import pathlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._arrays import Framework
+from postlude._arrays.framework import Layer
+from postlude._call import Call
 from postlude._tracing.trace import Traced
 
 
@@ -21,12 +22,16 @@ def find_nvrtc() -> None:
 
 
 class Specialisation:
-    def __init__(self, framework: Framework, like: Any, traced: Traced, request: _core.Request, has_out: bool) -> None:
+    def __init__(self, call: Call, traced: Traced, request: _core.Request, layer: Layer | None) -> None:
+        framework, like, has_out = call.framework, call.a, bool(call.outputs)
+        self.traced = traced
         self.request = request
+        self.layer = layer
+        self._layered: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+        self._constant_slots = call.constant_slots
         self._pack = traced.pack
         self._framework = framework
         self._gpu = framework.gpu(like)
-        self._constants = traced.constants  # kept alive here
         self._constant_words = [framework.address(constant) for constant in traced.constants]
         self._allocators = [] if has_out else [framework.allocator(s, d, like) for d, s in traced.graph.results]
         self._like = framework.allocator((0,), "uint8", like)
@@ -35,6 +40,17 @@ class Specialisation:
     def complete(self, words: list[Any], outputs: int) -> None:
         """Puts the trace's own arrays between the arguments' words and those of the outputs."""
         words[len(words) - outputs : len(words) - outputs] = self._constant_words
+
+    def inputs(self, call: Call) -> list[Any]:
+        """The arrays and run-time numbers, in the order that the graph knows them by."""
+        return [leaf.value for leaf in call.with_leaves(self._constant_slots).leaves or ()]
+
+    def run_layer(self, fused: Any, call: Call) -> Any:
+        inputs = self.inputs(call)
+        if self._layered is None:
+            assert self.layer
+            self._layered = self.layer(fused, self.traced, inputs)
+        return self._pack(self._layered(inputs))
 
     def run(self, words: list[Any], outputs: Sequence[Any]) -> Any:
         framework, gpu = self._framework, self._gpu

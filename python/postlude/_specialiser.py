@@ -66,7 +66,11 @@ class Specialiser:
                         f"a is on {call.a.device} and {name} is on {leaf.value.device}; move them to one device"
                     )
         interpreted = self._options.target == "reference" and gpu is not None
-        if interpreted or not all(framework.is_addressable(leaf.value) for leaf in leaves if leaf.is_array):
+        arrays = [leaf.value for leaf in leaves if leaf.is_array]
+        layer = framework.layer(arrays)
+        if layer and call.outputs:
+            raise ArgumentError("out= cannot be used with a DTensor, or with a tensor that needs a gradient")
+        if not layer and (interpreted or not all(map(framework.is_addressable, arrays))):
             raise NeedsCopiesError
 
         traced = trace(self._function, self._parameters, call, leaves[:input_count], self._captures.hides_arrays())
@@ -79,4 +83,4 @@ class Specialiser:
             self._options.for_core(),
             _core.Switches(**self._switches),
         )
-        return Specialisation(framework, call.a, traced, request, bool(call.outputs))
+        return Specialisation(call, traced, request, layer)

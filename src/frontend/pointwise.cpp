@@ -47,6 +47,11 @@ Value relabel(const Value& x, DType dtype) {
   return trace.wrap(trace.graph().relabel(trace.node_of(x), dtype));
 }
 
+Value detach(const Value& x) {
+  Trace& trace = Trace::current();
+  return trace.wrap(trace.graph().detach(trace.node_of(x)), Trace::is_weak(x));
+}
+
 Value full(const Shape& shape, const Value& fill, DType dtype) { return expand(fill.to(dtype), shape); }
 
 }  // namespace frontend

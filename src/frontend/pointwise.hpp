@@ -13,6 +13,9 @@ Value apply(ir::Op op, const std::vector<Value>& operands, std::optional<DType> 
 /// Changes the declared dtype as promotion would, without rounding a float.
 Value relabel(const Value& x, DType dtype);
 
+/// The same values, through which no gradient flows.
+Value detach(const Value& x);
+
 /// `fill` is a number, rounded to `dtype`.
 Value full(const Shape& shape, const Value& fill, DType dtype);
 

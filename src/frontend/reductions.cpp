@@ -100,7 +100,7 @@ Value logsumexp(const Value& x, const Dims& dims, bool keepdim) {
 }
 
 Value softmax(const Value& x, int dim) {
-  const Value weights = exp(as_real(x) - reduce(Reduction::Max, as_real(x), {dim}, true));
+  const Value weights = exp(as_real(x) - frontend::detach(reduce(Reduction::Max, as_real(x), {dim}, true)));
   return weights / sum(weights, {dim}, true);
 }
 

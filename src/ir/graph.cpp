@@ -43,6 +43,10 @@ NodeId Graph::relabel(NodeId x, DType dtype) {
   return nodes_[x].dtype == dtype ? x : add({NodeKind::Relabel, dtype, nodes_[x].shape, {x}});
 }
 
+NodeId Graph::detach(NodeId x) {
+  return is_floating(nodes_[x].dtype) ? add({NodeKind::Relabel, nodes_[x].dtype, nodes_[x].shape, {x}}) : x;
+}
+
 NodeId Graph::reshape(NodeId x, Shape shape) {
   return nodes_[x].shape == shape ? x : add({NodeKind::Reshape, nodes_[x].dtype, std::move(shape), {x}});
 }

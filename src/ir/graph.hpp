@@ -23,7 +23,7 @@ enum class NodeKind : std::uint8_t {
   Iota,         // 0, 1, 2 and so on, along one dimension
   Pointwise,    // `op`, over operands of one shape
   Cast,         // a conversion that the user wrote, which rounds
-  Relabel,      // a conversion that promotion implies: into a float, it only changes the declared dtype
+  Relabel,      // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
   Reshape,
   Permute,      // result dimension i is the operand's `dims[i]`
   Slice,        // the operand at `start + i * step` along `dims[0]`
@@ -78,6 +78,8 @@ class Graph {
   NodeId pointwise(Op op, std::vector<NodeId> operands);
   NodeId cast(NodeId x, DType dtype);
   NodeId relabel(NodeId x, DType dtype);
+  /// The same values, through which no gradient flows: a relabel to the dtype that `x` has.
+  NodeId detach(NodeId x);
   NodeId reshape(NodeId x, Shape shape);
   NodeId permute(NodeId x, std::vector<int> dims);
   NodeId slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step);
@@ -88,6 +90,9 @@ class Graph {
   NodeId gather(NodeId x, int dim, NodeId indices);
 
   const Node& operator[](NodeId id) const { return nodes_.at(id); }
+  bool is_detach(const Node& node) const {
+    return node.kind == NodeKind::Relabel && node.dtype == nodes_.at(node.operands[0]).dtype;
+  }
   int node_count() const { return length(nodes_); }
   const std::vector<NodeId>& results() const { return results_; }
 

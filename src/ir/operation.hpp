@@ -34,6 +34,7 @@ struct Operation {
   double (*real)(double, double, double);
   Int128 (*integer)(Int128, Int128, Int128);
   std::string_view code;
+  std::string_view gradients;
 };
 
 std::span<const Operation> operations();

@@ -14,6 +14,7 @@ struct Pass {
 };
 
 constexpr std::array kPasses = {
+    Pass{"drop_detaches", drop_detaches},
     Pass{"simplify", simplify},
     Pass{"sink_through_log_softmax", sink_through_log_softmax},
     Pass{"canonicalise", canonicalise},

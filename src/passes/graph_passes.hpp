@@ -13,6 +13,9 @@ using Dump = std::function<void(std::string_view pass, const std::string& text)>
 /// Runs the passes below in order, and verifies the graph after each.
 ir::Graph optimise(const ir::Graph& graph, const Dump& dump);
 
+/// Removes the marks that stop gradients, which mean nothing to a kernel. The later passes keep any that they meet.
+ir::Graph drop_detaches(const ir::Graph& graph);
+
 /// Folds constants, merges common subexpressions and removes no-ops. Nothing empty is left but a result.
 ir::Graph simplify(const ir::Graph& graph);
 

@@ -16,7 +16,7 @@ bool is_pointwise(const Node& node, Op op) { return node.kind == NodeKind::Point
 
 // Looks through changes of label between floats.
 NodeId unlabelled(const Graph& graph, NodeId id) {
-  while (graph[id].kind == NodeKind::Relabel && is_floating(graph[id].dtype) &&
+  while (graph[id].kind == NodeKind::Relabel && !graph.is_detach(graph[id]) && is_floating(graph[id].dtype) &&
          is_floating(graph[graph[id].operands[0]].dtype)) {
     id = graph[id].operands[0];
   }

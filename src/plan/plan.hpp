@@ -13,6 +13,7 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored
   std::map<ir::BufferId, std::vector<std::string>> loads;  // the kinds of load by which each argument is read
+  int64_t product_elements = 0;  // that the launches compute between them, which may be some more than once
 };
 
 /// Lowers an optimised graph, and has the target plan each stage.

@@ -321,14 +321,6 @@ def test_bad_calls(call, message):
         call(postlude.fuse(lambda accum, bias: accum + bias))
 
 
-def test_gradients_are_refused_and_never_dropped():
-    fused, weight = postlude.fuse(torch.relu), torch.nn.Parameter(B.clone())
-    with torch.no_grad():
-        assert torch.equal(fused(A, weight), (A @ B).relu())
-    with pytest.raises(postlude.UnsupportedError, match="gradient"):
-        fused(A, weight)
-
-
 def test_tangents_are_refused_and_never_dropped():
     fused = postlude.fuse(torch.relu, target="reference")
     with forward_ad.dual_level():

@@ -6,9 +6,10 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python\n" in page.read_text()]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/semantics.md", "docs/copy-pass.md"])
+@pytest.mark.parametrize("page", [str(page.relative_to(ROOT)) for page in PAGES])
 def test_the_examples_run(page):
     text = (ROOT / page).read_text()
     examples = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))

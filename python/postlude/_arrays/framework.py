@@ -16,6 +16,9 @@ DTYPES = frozenset(
 )
 ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
 
+# Made from a `Fused`, its trace and a call's inputs, and then called with those of each call like it, for the results.
+Layer = Callable[[Any, Any, Sequence[Any]], Callable[[Sequence[Any]], Sequence[Any]]]
+
 
 def dtype_name(dtype: Any) -> str:
     """The name that PyTorch and NumPy share, from either's dtype, a scalar type or that name."""
@@ -62,6 +65,13 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def check(self, array: Any, name: str, written: bool) -> None:
         """Refuses an array for something that its description says."""
+
+    def needs_gradient(self, array: Any) -> bool:
+        return False
+
+    def layer(self, arrays: Sequence[Any]) -> Layer | None:
+        """What must take a call on these arrays in the place of the kernels, if anything."""
+        return None
 
     def address(self, array: Any) -> int:
         return self.describe(array)[1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
 from postlude._tracing.tracer import Tracer, escaped_stand_in
@@ -64,12 +64,18 @@ class Torch(Framework):
     def check(self, array: Any, name: str, written: bool) -> None:
         if array.device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"{name} is on {array.device}, and Postlude runs on cpu and cuda")
-        if array.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} requires a gradient, and gradients are not built yet; call under torch.no_grad(), or detach it"
-            )
         if forward_ad.unpack_dual(array).tangent is not None:
-            raise UnsupportedError(f"{name} has a tangent, and gradients are not built yet; pass its primal")
+            raise UnsupportedError(f"{name} has a tangent, and only reverse mode is supported; pass its primal")
+
+    def needs_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad) and torch.is_grad_enabled()
+
+    def layer(self, arrays: Sequence[Any]) -> Layer | None:
+        if not any(map(self.needs_gradient, arrays)):
+            return None
+        from postlude._torch.autograd import Differentiable
+
+        return Differentiable
 
     def is_addressable(self, array: Any) -> bool:
         return not array.is_neg() and array.data_ptr() % array.element_size() == 0

@@ -51,21 +51,27 @@ def made_finite(x: Value, largest: float, nan: Any = None, posinf: Any = None, n
 
 
 def log_add_exp(x: Value, y: Value) -> Value:
-    return _core.where(x.eq(y), x + math.log(2), op("maximum", x, y) + op("log1p", op("exp", -op("abs", x - y))))
+    return op("maximum", x, y) + op("log1p", op("exp", _core.where(x.eq(y), 0, -op("abs", x - y))))
 
 
 def all_dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     return list(range(len(x.shape))) if dims is None else list(dims) if isinstance(dims, Sequence) else [dims]
 
 
+def root(x: Value, order: float = 2) -> Value:
+    """Its slope is infinite at zero, where a norm's gradient is taken to be zero."""
+    return _core.where(x.eq(0), 0, x ** (1 / order))
+
+
 def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:
     if order == 2:
-        return op("sqrt", _core.sum(x * x, dims, keepdim))
+        return root(_core.sum(x * x, dims, keepdim))
     if order == 0:
         return _core.sum(x.ne(0).relabel(x.dtype), dims, keepdim)
     if math.isinf(order):
         return (_core.amax if order > 0 else _core.amin)(op("abs", x), dims, keepdim)
-    return _core.sum(op("abs", x) ** order, dims, keepdim) ** (1 / order)
+    total = _core.sum(op("abs", x) ** order, dims, keepdim)
+    return root(total, order) if order > 0 else total ** (1 / order)
 
 
 def triangle(x: Value, diagonal: int, lower: bool) -> Value:

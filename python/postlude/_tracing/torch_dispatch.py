@@ -150,7 +150,7 @@ class _Operations(TorchDispatchMode):
         if operation.overloadpacket.__name__ not in _WHOLE and _is_composite(operation):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
-        result = self._tracer.record(operation, args, kwargs)
+        result = self._tracer.record(operation, self._tracer.in_grad_mode(operation, args), kwargs)
         return self._decompose(operation, args, kwargs) if result is NotImplemented else result
 
     def _decompose(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -196,8 +196,24 @@ class TorchTracer(Tracer):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), _Operations(self), _Calls(self):
+        with torch.inference_mode(False), torch.enable_grad(), _Operations(self), _Calls(self):
             yield
+
+    def in_grad_mode(self, operation: Any, args: Sequence[Any]) -> Any:
+        """Under the function's own `torch.no_grad()`, no gradient reaches an operation's arguments."""
+        if torch.is_grad_enabled():
+            return args
+        if not torch._C._is_fwd_grad_enabled():  # which only these two switch off
+            self.why_not_differentiable = (
+                "the epilogue uses a torch.autograd.Function or inference mode, so it cannot be differentiated; "
+                "write the gradient that you want with detach, as in x + (x.round() - x).detach()"
+            )
+        if operation._schema.is_mutable:
+            self.why_not_differentiable = (
+                f"{self.call} writes in place under torch.no_grad(), so the epilogue cannot be differentiated"
+            )
+            return args
+        return _mapped(args, TracedTensor, lambda tensor: self.wrap(tensor.traced.detach(), tensor.dtype))
 
     def record(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """NotImplemented if the tables have no such operation."""

@@ -127,7 +127,8 @@ def _broadcast_in_dim(x: View, shape: Sequence[int], dims: Sequence[int]) -> Vie
 
 # These take and give views, so that writing to one shows in the others.
 VIEWS: dict[str, Callable[..., View | list[View]]] = {
-    **dict.fromkeys(("alias", "detach", "view_of"), lambda x: x),
+    **dict.fromkeys(("alias", "view_of"), lambda x: x),
+    "detach": View.detach,
     **dict.fromkeys(("view", "_unsafe_view", "_reshape_alias"), _view),
     **dict.fromkeys(("split", "unsafe_split"), _split),
     "split_with_sizes": lambda x, sizes, dim=0: x.split(dim, sizes),

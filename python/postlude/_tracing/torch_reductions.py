@@ -50,7 +50,7 @@ def _logical(reduce: Callable[..., Value]) -> Callable[..., Value]:
 def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
     def handle(x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
         spread = _core.var(x, _dims(x, dim), keepdim, 1 if correction is None else correction)
-        spread = op("sqrt", spread) if root else spread
+        spread = composites.root(spread) if root else spread
         return (spread, _core.mean(x, _dims(x, dim), keepdim)) if with_mean else spread
 
     return handle

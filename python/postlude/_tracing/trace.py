@@ -10,6 +10,7 @@ from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
+from postlude._graphs.replay import Replay
 from postlude._text import Text, TextTracer
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
@@ -22,6 +23,9 @@ class Traced:
     buffers: list[_core.Buffer]  # a, b, the arguments, then the constants
     constants: list[Any]  # arrays that the function made from numbers alone
     pack: Callable[[Sequence[Any]], Any]  # gives results the structure that the function gave them
+    operand_count: int  # a, and the matrices of b
+    has_empty_input: bool
+    why_not_differentiable: str | None
 
 
 def trace(
@@ -70,7 +74,7 @@ def trace(
         results: list[_core.Value] = []
         return results, _flatten(returned, tracer.unwrap, results)
 
-    tracer = (TextTracer if isinstance(function, Text) else framework.tracer())(a.value, embed)
+    tracer = (TextTracer if isinstance(function, Text | Replay) else framework.tracer())(a.value, embed)
     recording = _core.Trace(tracer.default_float)
     try:
         accumulator = tracer.wrap(recording.accumulator(*buffers))
@@ -86,7 +90,9 @@ def trace(
             raise
         tracer.check_temporaries()
         pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
-        return Traced(recording.finish(results), buffers, constants, pack)
+        is_empty = any(leaf.is_array and 0 in leaf.value.shape for leaf in leaves)
+        graph, operand_count = recording.finish(results), len(leaves) - len(arguments)
+        return Traced(graph, buffers, constants, pack, operand_count, is_empty, tracer.why_not_differentiable)
     finally:
         recording.close()
 

@@ -36,6 +36,7 @@ class Tracer(abc.ABC):
     """One run of a function. `embed` turns an array that the function itself made into a value."""
 
     default_float = "float64"
+    why_not_differentiable: str | None = None  # set if the graph cannot show what the gradients should be
 
     def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
         self.like = like

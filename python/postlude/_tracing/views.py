@@ -116,6 +116,10 @@ class View:
         step = _Step(lambda x: _core.reshape(x, shape), lambda parent, new: _core.reshape(new, parent.shape))
         return self._then(step, strides, value)
 
+    def detach(self) -> "View":
+        step = _Step(Value.detach, lambda _, new: new)
+        return self._then(step, self.strides, self.read().detach())
+
     def permute(self, dims: Sequence[int]) -> "View":
         value = _core.permute(self.read(), dims)
         order = [dim % len(dims) for dim in dims]

@@ -1,0 +1,1 @@
+"""Traced graphs as Python objects, from which further graphs are derived: gradients, chunks and shards."""

@@ -1,0 +1,152 @@
+"""Reverse-mode differentiation. The formula for each pointwise operation is in the operation table."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from types import CodeType
+
+from postlude import _core
+from postlude._core import NodeKind, Reduction
+from postlude._graphs.node import (
+    Node,
+    apply,
+    concatenate,
+    full,
+    iota,
+    ordered,
+    placeholder,
+    reached,
+    size,
+    where,
+    with_extent,
+)
+
+_FORMULAS: dict[str, list[CodeType]] = {
+    name: [compile(formula.strip(), f"<gradient of {name}>", "eval") for formula in formulas.split(";") if formula]
+    for name, formulas in _core.gradient_formulas().items()
+}
+_OPERATIONS = {name: functools.partial(apply, name) for name in _FORMULAS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter:
+    """The gradient of a gather, which no kernel can compute: `values`, added up at `indices` along `dim`."""
+
+    dim: int
+    indices: Node
+    values: Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivatives:
+    gradients: dict[Node, Node]  # of each source that the results depend on
+    scatters: dict[Node, Scatter]  # what each placeholder in them stands for
+
+
+def varying(results: Iterable[Node], sources: Collection[Node]) -> set[Node]:
+    """The nodes through which a gradient can flow back to `sources`."""
+
+    def passes(node: Node) -> bool:
+        is_flat = node.kind is NodeKind.POINTWISE and not _FORMULAS[node.op]
+        return node.is_floating and not node.is_detach and not is_flat
+
+    return reached(ordered(results), sources, passes)
+
+
+def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node]) -> Derivatives:
+    """`seeds` pairs results with their gradients."""
+    results = [result for result, _ in seeds]
+    active = varying(results, sources)
+    gradients: dict[Node, Node] = {}
+    scatters: dict[Node, Scatter] = {}
+
+    def add(node: Node, gradient: Node) -> None:
+        gradients[node] = gradients[node] + gradient if node in gradients else gradient
+
+    for result, seed in seeds:
+        if result in active:
+            add(result, seed)
+    for node in reversed(ordered(results)):
+        if node not in gradients:
+            continue
+        if node.kind is NodeKind.GATHER and not node.is_pick:
+            source, indices = node.operands
+            total = placeholder(("scatter", node), node.unrounded().dtype, source.shape)
+            scatters[total] = Scatter(node.dims[0], indices, gradients[node].unrounded())
+            add(source, total.relabel(source.dtype))
+            continue
+        for position, operand in enumerate(node.operands):
+            if operand in active:
+                add(operand, _pull_back(node, position, gradients[node]))
+    return Derivatives({source: gradients[source] for source in sources if source in gradients}, scatters)
+
+
+def _pull_back(node: Node, position: int, g: Node) -> Node:
+    """The gradient of one operand, from that of the node."""
+    x = node.operands[position]
+    match node.kind:
+        case NodeKind.POINTWISE:
+            names = {**_OPERATIONS, **dict(zip("xyz", node.operands, strict=False)), "r": node, "g": g}
+            gradient: Node | int = eval(_FORMULAS[node.op][position], names)
+            return gradient if isinstance(gradient, Node) else full(x.shape, gradient, x.dtype)
+        case NodeKind.CAST | NodeKind.RELABEL:
+            return g.relabel(x.dtype)
+        case NodeKind.RESHAPE:
+            return g.reshape(x.shape)
+        case NodeKind.PERMUTE:
+            return g.permute([node.dims.index(dim) for dim in range(len(x.shape))])
+        case NodeKind.BROADCAST:
+            return g.sum([dim for dim, extent in enumerate(x.shape) if extent != node.shape[dim]])
+        case NodeKind.SLICE:
+            return _among_zeros(g, node.dims[0], node.start, node.step, x.shape[node.dims[0]])
+        case NodeKind.CONCATENATE:
+            (dim,) = node.dims
+            return g.slice(dim, sum(piece.shape[dim] for piece in node.operands[:position]), x.shape[dim])
+        case NodeKind.GATHER:
+            return where(iota(x.shape, node.dims[0]).eq(node.operands[1]), g, 0)
+        case _:
+            return _through_reduction(node, g.relabel(x.dtype))
+
+
+def _among_zeros(g: Node, dim: int, start: int, step: int, extent: int) -> Node:
+    """Undoes a slice."""
+    count = g.shape[dim]
+    if step < 0:
+        return _among_zeros(g.slice(dim, count - 1, count, -1), dim, start + (count - 1) * step, -step, extent)
+
+    def padded(x: Node, along: int, before: int, whole: int) -> Node:
+        zeros = [full(with_extent(x.shape, along, n), 0, x.dtype) for n in (before, whole - before - x.shape[along])]
+        return concatenate([zeros[0], x, zeros[1]], along)
+
+    if step > 1:
+        offset = start % step
+        start -= offset
+        rows = padded(g.reshape(with_extent(g.shape, dim, count, 1)), dim + 1, offset, step)
+        g = rows.reshape(with_extent(g.shape, dim, count * step)).slice(dim, 0, min(count * step, extent - start))
+    return padded(g, dim, start, extent)
+
+
+def _through_reduction(node: Node, g: Node) -> Node:
+    (x,), dims = node.operands, node.dims
+    match node.reduction:
+        case Reduction.SUM:
+            return g.broadcast(x.shape)
+        case Reduction.LOGSUMEXP:
+            return g * apply("exp", (x.relabel(node.dtype) - node).relabel(x.dtype))
+        case Reduction.SQUARED_DEVIATION:
+            return 2 * g * (x - x.sum(dims) / size(x.count // node.count).relabel(x.dtype))
+        case Reduction.PRODUCT:
+            is_zero = x.eq(0)
+            factors = where(is_zero, 1, x)
+            other_zeros = is_zero.relabel("int64").sum(dims) - is_zero.relabel("int64")
+            return where(other_zeros.eq(0), g * factors.reduce(Reduction.PRODUCT, dims) / factors, 0)
+        case _:
+            # Another kernel may round x differently, so equality alone could find no winner.
+            first = x.reduce(Reduction.ARGMAX if node.reduction is Reduction.MAX else Reduction.ARGMIN, dims)
+            strides = [size(math.prod(x.shape[later] for later in dims if later > dim)) for dim in dims]
+            position = sum(
+                (iota(x.shape, dim) * stride for dim, stride in zip(dims, strides, strict=True)), full((), 0, "int64")
+            )
+            wins = x.eq(node) | first.eq(position)
+            return where(wins, g / wins.relabel(x.dtype).sum(dims), 0)

@@ -1,0 +1,1 @@
+"""Postlude among the rest of PyTorch: autograd, torch.compile and DTensor."""

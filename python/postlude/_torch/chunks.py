@@ -1,0 +1,130 @@
+"""A backward pass that recomputes the product a chunk at a time, so that nothing of its size is ever stored."""
+
+from collections.abc import Callable, Collection, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postlude._core import NodeKind
+from postlude._fused import Fused
+from postlude._graphs.node import Node, in_stages, ordered
+from postlude._graphs.shards import Axis, Cut, NotLocalError, Shard
+from postlude._torch.products import OperandGradients, operand_dims
+from postlude._torch.program import Evaluation
+
+_FEWEST_CHUNKS = 8
+_SMALLEST, _LARGEST = 2**21, 2**27  # elements in a chunk: enough to fill a device, and then no more memory than that
+_TILE = 256  # whole tiles of every kernel
+
+
+def plan_chunks(
+    targets: Sequence[Node], gradient: Node | None, given: Collection[Node], like: Fused
+) -> "Chunks | None":
+    """None if the product is small or not needed, or if the targets cannot be had from one sweep along any axis."""
+    accumulator = next((x for x in ordered(targets, given) if x.kind is NodeKind.ACCUMULATOR), None)
+    if accumulator is None or accumulator in given:
+        return None
+    elements = min(max(accumulator.count // _FEWEST_CHUNKS, _SMALLEST), _LARGEST)
+    for dim, extent in sorted(enumerate(accumulator.shape), key=lambda pair: -pair[1]):
+        width = max(elements * extent // accumulator.count, 1)
+        width = -(-width // _TILE) * _TILE if extent >= _TILE * _FEWEST_CHUNKS else width
+        if width >= extent:
+            continue
+        try:
+            return Chunks(targets, gradient, given, like, Axis(Cut(dim, (extent,)), (*range(0, extent, width), extent)))
+        except NotLocalError:
+            continue
+    return None
+
+
+class Chunks:
+    """`gradient`, if there is one, is the accumulator's. It is among the targets, and each chunk of it is used up."""
+
+    def __init__(
+        self, targets: Sequence[Node], gradient: Node | None, given: Collection[Node], like: Fused, axis: Axis
+    ) -> None:
+        self._axis = axis
+        self._shards = [Shard(targets, [axis], [index], given) for index in range(len(axis.bounds) - 1)]
+        first = self._shards[0]
+        self._cuts = {target: cut for target, (cut,) in zip(targets, first.cuts, strict=True)}
+        self._gradient = None if gradient is None else targets.index(gradient)
+        self._finished = {x: local for x, local in zip(targets, first.results, strict=True) if not self._cuts[x]}
+
+        sources = {rows: [exchange.partial] for rows, exchange in first.exchanges.items()}
+        later = {node for stage in in_stages(first.results, sources)[1:] for node in stage}
+        cuts = [*self._cuts.values(), *(cut for _, (cut,) in first.pieces.values())]
+        if (
+            not later <= set(self._finished.values())
+            or any(cut and len(cut.runs) > 1 for cut in cuts)
+            or (gradient is not None and self._cuts[gradient] != axis.cut)
+        ):
+            raise NotLocalError(0, "one sweep is not enough")
+
+        swept = [self._swept(shard) for shard in self._shards]
+        programs = {nodes: Evaluation(nodes, like) for nodes in set(swept)}
+        self._sweeps = [programs[nodes] for nodes in swept]
+        self._finish = Evaluation(list(self._finished.values()), like)
+
+    def _swept(self, shard: Shard) -> tuple[Node, ...]:
+        cut = [local for local, (cut,) in zip(shard.results, shard.cuts, strict=True) if cut]
+        return (*cut, *(exchange.partial for exchange in shard.exchanges.values()))
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        values: MutableMapping[Node, Any],
+        stored: Collection[Node],
+        sides: Sequence[int],
+        products: OperandGradients,
+    ) -> dict[int, Tensor]:
+        """Adds the `stored` targets to `values`, and returns the gradients of the operands in `sides`."""
+        operands, dims = (a, b), operand_dims(a.shape, b.shape)[self._axis.cut.dim]
+        sides = () if self._gradient is None else sides
+        # An operand that every chunk uses whole sums its gradient unrounded.
+        wide = torch.float64 if a.dtype == torch.float64 else torch.float32
+        totals = {
+            side: torch.zeros_like(operands[side], dtype=wide)
+            if dims[side] is None
+            else torch.empty_like(operands[side])
+            for side in sides
+        }
+        for target, cut in self._cuts.items():
+            if cut and target in stored:
+                values[target] = a.new_empty(target.shape, dtype=getattr(torch, target.dtype))
+        rows: dict[Node, list[Tensor]] = {name: [] for name in self._shards[0].exchanges}
+
+        for index, (shard, sweep) in enumerate(zip(self._shards, self._sweeps, strict=True)):
+            part = self._narrowing(index)
+            local = self._inputs(shard, values, part)
+            parts = part(a, dims[0]), part(b, dims[1])
+            sweep(*parts, local)
+            for name, exchange in shard.exchanges.items():
+                rows[name].append(local[exchange.partial])
+            for (target, cut), result in zip(self._cuts.items(), shard.results, strict=True):
+                if cut and target in stored:
+                    part(values[target], cut.dim).copy_(local[result])
+            for side, total in totals.items():
+                update = products.add if dims[side] is None else products.write
+                update(side, local[shard.results[self._gradient or 0]], *parts, part(total, dims[side]))
+
+        local = self._inputs(self._shards[0], values, self._narrowing(0))
+        local.update({name: torch.cat(partials) for name, partials in rows.items()})
+        self._finish(a, b, local)
+        values.update({target: local[result] for target, result in self._finished.items()})
+        return {side: total.to(operands[side].dtype) for side, total in totals.items()}
+
+    def _narrowing(self, index: int) -> Callable[[Any, int | None], Any]:
+        def part(x: Any, dim: int | None) -> Any:
+            if dim is None:
+                return x
+            window = self._axis.window(index, x.shape[dim])
+            return x.narrow(dim, window.start, len(window))
+
+        return part
+
+    @staticmethod
+    def _inputs(shard: Shard, values: MutableMapping[Node, Any], part: Callable[..., Any]) -> dict[Node, Any]:
+        pieces = {name: part(values[node], cut and cut.dim) for name, (node, (cut,)) in shard.pieces.items()}
+        return {**pieces, **shard.offsets}

@@ -1,0 +1,190 @@
+"""For one signature: the forward pass, what it keeps, and the backward pass."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postlude._core import NodeKind
+from postlude._errors import UnsupportedError
+from postlude._fused import Fused
+from postlude._graphs.derivatives import Derivatives, differentiate, varying
+from postlude._graphs.node import Node, in_stages, ordered, placeholder, reached, results_of
+from postlude._torch.chunks import plan_chunks
+from postlude._torch.products import OperandGradients, gradient_dtype
+from postlude._torch.program import MOST_RESULTS, Evaluation, Program
+from postlude._tracing.trace import Traced
+
+
+class Gradients:
+    """`inputs` are always `a`, the matrices of `b`, then the run-time arguments. `wanted` has a flag for each."""
+
+    def __init__(self, fused: Fused, traced: Traced, wanted: Sequence[bool]) -> None:
+        if traced.why_not_differentiable:
+            raise UnsupportedError(traced.why_not_differentiable)
+        self._wanted, self._constants = wanted, traced.constants
+        self._operand_count = traced.operand_count
+        self._results = results_of(traced.graph)
+        nodes = ordered(self._results)
+        self._accumulator = next((node for node in nodes if node.kind is NodeKind.ACCUMULATOR), None)
+        self._arguments = {
+            node: self._operand_count + node.index
+            for node in nodes
+            if isinstance(node.index, int) and node.kind is NodeKind.ARGUMENT
+        }
+        self._sides = [side for side, flags in enumerate((wanted[:1], wanted[1 : self._operand_count])) if any(flags)]
+        self._sources = [node for node, at in self._arguments.items() if at < len(wanted) and wanted[at]]
+        if self._accumulator and self._sides:
+            self._sources.append(self._accumulator)
+        # Simplifying an empty graph loses its dependences, and all of their gradients are zero.
+        self._is_empty = traced.has_empty_input
+        active = varying(self._results, self._sources)
+        self.differentiable = [x in active or (self._is_empty and x.is_floating) for x in self._results]
+        self._seeds = [placeholder(("gradient", i), x.dtype, x.shape) for i, x in enumerate(self._results)]
+
+        self._kept = self._choose_kept()
+        self.kept = [node.unrounded() if node.reduces else node for node in self._kept]
+        self.keeps_product = not all(node.reduces for node in self._kept)
+        self._extras = [node for node in self.kept if node not in self._results]
+        self._forward = Program(self._results + self._extras, fused)
+        self._forward_into = Program(self._results + self.kept, fused)
+        self._lenient = fused.with_options(strict=False)
+        self._products = OperandGradients(self._lenient)
+        self._passes: dict[tuple[bool, ...], _Backward] = {}
+
+    def forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The results, and what the backward pass needs, which may be among them."""
+        outputs = self._forward(*self._operands(inputs), self._values(inputs))
+        values = dict(zip(self._results + self._extras, outputs, strict=True))
+        return outputs[: len(self._results)], [values[node] for node in self.kept]
+
+    def forward_into(self, inputs: Sequence[Any], results: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
+        self._forward_into(*self._operands(inputs), self._values(inputs), out=(*results, *kept))
+
+    def needs(self, position: int) -> bool:
+        """Whether the backward pass reads an input. Autograd need not hold the others."""
+        return position < self._operand_count or position in self._needed or self._is_empty
+
+    def backward(
+        self, inputs: Sequence[Any], kept: Sequence[Tensor] | None, seeds: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """With nothing `kept`, it starts again from the inputs, in a way that is itself differentiable."""
+        present = [seed is not None for seed in seeds]
+        key = (kept is None, *present)
+        if key not in self._passes:
+            dtype = str(gradient_dtype(inputs[0].dtype)).removeprefix("torch.")
+            given = None if kept is None else self._kept
+            self._passes[key] = _Backward(self._differentiate(present), self._accumulator, dtype, given, self._lenient)
+        values = self._values(inputs)
+        values.update(zip(self._kept, kept or (), strict=False))
+        values.update(zip(self._seeds, seeds, strict=True))
+        a, b = self._operands(inputs)
+        with torch._C._DisableAutocast():
+            of_operands, of_arguments = self._passes[key](a, _joined(b), values, self._sides, self._products)
+
+        gradients = {self._arguments[node]: gradient for node, gradient in of_arguments.items()}
+        if 0 in of_operands:
+            gradients[0] = of_operands[0]
+        if 1 in of_operands:
+            pieces = of_operands[1].split([x.shape[-1] for x in b], -1) if isinstance(b, tuple) else [of_operands[1]]
+            gradients.update(enumerate(pieces, 1))
+        if self._is_empty:
+            gradients = {**{at: torch.zeros_like(x) for at, x in enumerate(inputs) if self._wanted[at]}, **gradients}
+        return [gradients.get(at) if flag else None for at, flag in enumerate(self._wanted)]
+
+    def _operands(self, inputs: Sequence[Any]) -> tuple[Tensor, Any]:
+        return inputs[0], inputs[1] if self._operand_count == 2 else tuple(inputs[1 : self._operand_count])
+
+    def _values(self, inputs: Sequence[Any]) -> dict[Node, Any]:
+        everything = [*inputs, *self._constants]
+        return {node: everything[at] for node, at in self._arguments.items()}
+
+    def _differentiate(self, present: Sequence[bool]) -> Derivatives:
+        pairs = zip(self._results, self._seeds, present, strict=True)
+        return differentiate([(result, seed) for result, seed, is_present in pairs if is_present], self._sources)
+
+    def _choose_kept(self) -> list[Node]:
+        derivatives = self._differentiate(self.differentiable)
+        roots = [*derivatives.gradients.values()]
+        roots += [node for scatter in derivatives.scatters.values() for node in (scatter.indices, scatter.values)]
+        nodes, forward = ordered(roots), set(ordered(self._results))
+        self._needed = {self._arguments[node] for node in nodes if node in self._arguments}
+        room = MOST_RESULTS - len(self._results)
+        if self._accumulator is None or self._accumulator not in nodes or not room:
+            return []
+        unreduced = reached(ordered(self._results), [self._accumulator], lambda node: not node.reduces)
+        if unreduced.isdisjoint(self._results):
+            return _statistics(roots, forward, {*self._seeds, *derivatives.scatters})[:room]
+        return [_last_common_value(self._accumulator, roots, forward, self._results)]
+
+
+def _statistics(roots: Sequence[Node], forward: Collection[Node], late: Collection[Node]) -> list[Node]:
+    """The reductions that a backward pass reads, and that the forward pass has or can have in the same sweep."""
+    nodes = ordered(roots)
+    unknown = reached(nodes, late)
+    reduced = reached(nodes, {node for node in nodes if node.reduces})
+    known = {
+        node
+        for node in nodes
+        if node.reduces and node not in unknown and (node in forward or node.operands[0] not in reduced)
+    }
+    return [node for node in ordered(roots, known) if node in known]
+
+
+def _last_common_value(node: Node, roots: Sequence[Node], forward: Collection[Node], results: Sequence[Node]) -> Node:
+    """The last value through which the backward pass sees the accumulator. It may be stored as a result anyway."""
+    nodes = ordered(roots)
+    while node not in results and node not in roots:
+        user, *others = [other for other in nodes if node in other.operands]
+        if others or user not in forward or user.kind is not NodeKind.POINTWISE or user.dtype != node.dtype:
+            break
+        node = user
+    return node
+
+
+def _joined(b: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """The gradient of `a` sums over all of `b`'s columns, which one product can do only if they are one matrix."""
+    if not isinstance(b, tuple):
+        return b
+    return torch.cat([x.mT for x in b], -2).mT if b[0].stride(-2) < b[0].stride(-1) else torch.cat(b, -1)
+
+
+class _Backward:
+    """Runs of generated kernels, with a scatter between two wherever the forward pass gathered."""
+
+    def __init__(
+        self, derivatives: Derivatives, accumulator: Node | None, dtype: str, kept: Sequence[Node] | None, like: Fused
+    ) -> None:
+        self._scatters = derivatives.scatters
+        self._of_arguments = {x: gradient for x, gradient in derivatives.gradients.items() if x is not accumulator}
+        found = derivatives.gradients.get(accumulator) if accumulator else None
+        self._of_accumulator = found and found.relabel(dtype)
+        sources = {total: (scatter.indices, scatter.values) for total, scatter in self._scatters.items()}
+        self._stored = {*self._of_arguments.values(), *(node for pair in sources.values() for node in pair)}
+        targets = [*self._of_arguments.values(), *filter(None, [self._of_accumulator])]
+        given = set(kept or ())
+        self._runs = []
+        for stage in in_stages(targets, sources):
+            gradient = self._of_accumulator if self._of_accumulator in stage else None
+            chunks = None if kept is None else plan_chunks(stage, gradient, given, like)
+            self._runs.append(chunks or Evaluation(stage, like, given))
+
+    def __call__(
+        self, a: Tensor, b: Tensor, values: dict[Node, Any], sides: Sequence[int], products: OperandGradients
+    ) -> tuple[dict[int, Tensor], dict[Node, Tensor]]:
+        of_operands: dict[int, Tensor] = {}
+        for run in self._runs:
+            if isinstance(run, Evaluation):
+                run(a, b, values)
+            else:
+                of_operands.update(run(a, b, values, self._stored, sides, products))
+            for total, scatter in self._scatters.items():
+                if total not in values and scatter.indices in values and scatter.values in values:
+                    terms = values[scatter.values]
+                    values[total] = terms.new_zeros(total.shape).scatter_add(
+                        scatter.dim, values[scatter.indices], terms
+                    )
+        if self._of_accumulator and not of_operands:
+            of_operands = {side: products.compute(side, values[self._of_accumulator], a, b) for side in sides}
+        return of_operands, {node: values[gradient] for node, gradient in self._of_arguments.items()}

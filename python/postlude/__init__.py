@@ -1,8 +1,9 @@
 """Postlude compiles the code that follows a matrix product into the product's own kernel."""
 
-from postlude import loops
+from postlude import loops, ops
 from postlude._arguments import missing
 from postlude._errors import ArgumentError, Error, TargetError, UnsupportedError
+from postlude._evt import trace
 from postlude._fused import Fused, fuse, stats
 from postlude._report import Report
 
@@ -16,5 +17,7 @@ __all__ = [
     "fuse",
     "loops",
     "missing",
+    "ops",
     "stats",
+    "trace",
 ]

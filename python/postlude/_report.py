@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from postlude import _core
+from postlude import _core, _drawing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,3 +29,9 @@ class Report:
 
     def __repr__(self) -> str:
         return self._text.rstrip()
+
+    def _repr_html_(self) -> str:
+        return _drawing.as_html(self._text, self.dot)
+
+    def _repr_svg_(self) -> str | None:
+        return _drawing.as_svg(self.dot)

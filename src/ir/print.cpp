@@ -1,20 +1,43 @@
 #include "ir/print.hpp"
 
 #include "support/text.hpp"
+#include "support/unicode.hpp"
 
 namespace postlude::ir {
 namespace {
 
 std::string type_of(const Node& node) { return text_of(info(node.dtype).short_name, "[", join(node.shape), "]"); }
 
+// Graphviz reads escapes and HTML's entities even between quotes, and refuses a very long string.
 std::string escape_label(std::string_view text) {
+  constexpr std::size_t kShownBytes = 200;
   std::string escaped;
-  for (const char c : text) {
+  for (const char c : printable(text.substr(0, kShownBytes))) {
     if (c == '"' || c == '\\') escaped += '\\';
-    escaped += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+    escaped += c;
+    if (c == '&') escaped += "amp;";
   }
   return escaped;
 }
+
+// `prefix` keeps this graph's nodes apart from those of another in the same drawing.
+std::string draw(const Graph& graph, const Labels& labels, const std::string& prefix) {
+  std::string text;
+  for (const NodeId id : graph.canonical_order(graph.results())) {
+    const Node& node = graph[id];
+    const std::string label = node.kind == NodeKind::Argument ? labels.arguments.at(node.index) : describe(node);
+    text += text_of("  ", prefix, id, " [label=\"", escape_label(label), "\\n", type_of(node), "\"];\n");
+    for (const NodeId operand : node.operands) text += text_of("  ", prefix, operand, " -> ", prefix, id, ";\n");
+  }
+  for (int i = 0; i < length(graph.results()); ++i) {
+    const std::string label = i < length(labels.results) ? labels.results[i] : text_of("result ", i);
+    text += text_of("  ", prefix, "r", i, " [label=\"", escape_label(label), "\", shape=plain];\n");
+    text += text_of("  ", prefix, graph.results()[i], " -> ", prefix, "r", i, ";\n");
+  }
+  return text;
+}
+
+constexpr std::string_view kDrawingStart = "digraph epilogue {\n  node [shape=box, style=rounded];\n";
 
 }  // namespace
 
@@ -48,18 +71,16 @@ std::string to_text(const Graph& graph) {
   return text_of(text, "return ", names(graph.results()), "\n");
 }
 
-std::string to_dot(const Graph& graph, const std::vector<std::string>& argument_names) {
-  std::string text = "digraph epilogue {\n  node [shape=box, style=rounded];\n";
-  for (const NodeId id : graph.canonical_order(graph.results())) {
-    const Node& node = graph[id];
-    const std::string label = node.kind == NodeKind::Argument ? argument_names.at(node.index) : describe(node);
-    text += text_of("  n", id, " [label=\"", escape_label(label), "\\n", type_of(node), "\"];\n");
-    for (const NodeId operand : node.operands) text += text_of("  n", operand, " -> n", id, ";\n");
-  }
-  for (int i = 0; i < length(graph.results()); ++i) {
-    text += text_of("  r", i, " [label=\"result ", i, "\", shape=plain];\n  n", graph.results()[i], " -> r", i, ";\n");
-  }
-  return text + "}\n";
+std::string to_dot(const Graph& graph, const Labels& labels) {
+  return text_of(kDrawingStart, draw(graph, labels, "n"), "}\n");
+}
+
+std::string to_dot(const Graph& before, const Graph& after, const Labels& labels) {
+  const auto panel = [&](const Graph& graph, const std::string& when) {
+    return text_of("subgraph cluster_", when, " {\n  label=\"", when, " the passes\";\n", draw(graph, labels, when),
+                   "}\n");
+  };
+  return text_of(kDrawingStart, panel(before, "before"), panel(after, "after"), "}\n");
 }
 
 }  // namespace postlude::ir

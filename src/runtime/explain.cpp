@@ -48,7 +48,7 @@ Report explain(const Request& request) {
   for (const std::string& reason : plan.splits) report.text += text_of("split: ", reason, "\n");
   report.key = digest(text_of(planned.target, planned.architecture,
                               plan.launches.empty() ? ir::to_text(planned.optimised) : report.source));
-  report.dot = ir::to_dot(planned.optimised, names);
+  report.dot = ir::to_dot(planned.optimised, {names});
   return report;
 }
 

@@ -111,12 +111,12 @@ from postlude.ops import (
 
 @postlude.fuse(**{"strict": True})
 @staticmethod
-def épilogue(accum: "torch.Tensor", α: float | None,
+def épilogue(accum: "torch.Tensor", λ: float | None,
              偏置: dict[str, tuple[int, ...]] = 10) -> tuple[Tensor, ...]:
 	r\'\'\'Scales \\d, and isn't indented below.
 so\'\'\'
 # a comment in the margin
-	x = α * \\
+	x = λ * \\
   accum  # \\
 
 	"a note, with an \\" escape"
@@ -130,7 +130,7 @@ so\'\'\'
 def test_a_file_works_as_it_was_saved(line_end, mark):
     text = mark + SAVED.replace("\n", line_end)
     assert run(text, 2.0).tolist() == [[12, 14, 10], [16, 18, 10]]
-    assert run(text + line_end, **{"偏置": 0, "α": 1}).tolist() == [[1, 2, 0], [3, 4, 0]]
+    assert run(text + line_end, 偏置=0, λ=1).tolist() == [[1, 2, 0], [3, 4, 0]]
     with pytest.raises(postlude.UnsupportedError, match=r"^<epilogue>:23: there is no function rectfy"):
         postlude.fuse(text.replace("rectify(x)", "rectfy(x)"))
 
@@ -140,14 +140,15 @@ def test_a_file_works_as_it_was_saved(line_end, mark):
     [
         ("gleu(accum)", "<epilogue>:1: there is no function gleu; did you mean gelu?\ngleu(accum)\n^"),
         (
-            "def f(accum, bias):\n\tα = 偏 = 1; return accum + bais",
-            "<epilogue>:2: bais is not defined; did you mean bias?\n\tα = 偏 = 1; return accum + bais\n\t"
+            "def f(accum, bias):\n\tλ = 偏 = 1; return accum + bais",
+            "<epilogue>:2: bais is not defined; did you mean bias?\n\tλ = 偏 = 1; return accum + bais\n\t"
             + " " * 27
             + "^",
         ),
         (
             "1 + relu(acum)",
-            "<epilogue>:1: the expression does not use accum, which is the product; did you mean accum?\n1 + relu(acum)\n         ^",
+            "<epilogue>:1: the expression does not use accum, which is the product; did you mean accum?\n"
+            "1 + relu(acum)\n         ^",
         ),
     ],
 )

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,6 +86,10 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self._tracer.call(function.__name__, *args, **kwargs)
+
+    def apply(self, operation: str, operands: Sequence[Any]) -> Any:
+        """One of the table's operations on floats, for which NumPy has no function."""
+        return self._tracer.ufunc(operation, operands, None)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **options: Any) -> Any:
         name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_scipy_").removeprefix("special_")

@@ -16,7 +16,7 @@ from postlude._tracing.composites import all_dims, op, truth
 from postlude._tracing.tracer import dtype_in_function
 from postlude._tracing.views import View, resolve_dim
 
-_RENAMED = {
+RENAMED = {
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -46,7 +46,7 @@ def _times_log(name: str, x: Value, y: Value) -> Value:
 # Each takes its operands in their common dtype.
 UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(op, name) for name in _core.operation_names()},
-    **{name: functools.partial(op, ours) for name, ours in _RENAMED.items()},
+    **{name: functools.partial(op, ours) for name, ours in RENAMED.items()},
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": lambda x: x * x,

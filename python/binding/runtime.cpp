@@ -100,6 +100,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<plan::Launch>(module, "Launch")
       .def_ro("description", &plan::Launch::description)
       .def_ro("source", &plan::Launch::source)
+      .def_ro("blocks", &plan::Launch::blocks)
       .def_ro("local_bytes", &plan::Launch::local_bytes)
       .def_ro("schedules", &plan::Launch::schedules);
   nb::class_<plan::Plan>(module, "Plan")

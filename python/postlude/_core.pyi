@@ -36,6 +36,7 @@ class Switches:
 class Launch:
     description: str
     source: str
+    blocks: int
     local_bytes: int
     schedules: list[str]
 

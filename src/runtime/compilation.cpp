@@ -2,6 +2,7 @@
 
 #include "postlude/error.hpp"
 #include "reference/interpreter.hpp"
+#include "runtime/host_processor.hpp"
 #include "runtime/tuning.hpp"
 #include "runtime/warnings.hpp"
 #include "support/text.hpp"
@@ -74,7 +75,8 @@ Planned plan_request(const Request& request, const passes::Dump& dump) {
     planned.architecture = settings.gpu.architecture;
     target = backends::cuda::make_target(settings);
   } else {
-    target = backends::cpu::make_target(host_processor(), request.switches);
+    target = backends::cpu::make_target(host_processor(), ir::product_of(request.signature), request.options.strict,
+                                        request.switches);
   }
   planned.target = target->name();
   planned.plan = plan::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);

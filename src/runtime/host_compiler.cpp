@@ -5,11 +5,12 @@
 
 #include <array>
 #include <fstream>
+#include <map>
+#include <mutex>
 
 #include "postlude/error.hpp"
 #include "runtime/disk_cache.hpp"
 #include "runtime/system.hpp"
-#include "runtime/thread_pool.hpp"
 #include "support/text.hpp"
 
 namespace postlude::runtime {
@@ -18,7 +19,6 @@ namespace {
 // Never -ffast-math, which would lose NaNs and cancel the rounding constants of the math header.
 constexpr std::array kFlags = {"-std=c++17",
                                "-O2",
-                               "-march=native",
                                "-ffp-contract=fast",
                                "-fno-math-errno",
                                "-fno-trapping-math",
@@ -29,6 +29,14 @@ constexpr std::array kFlags = {"-std=c++17",
                                "-nostdlib",
                                "-pipe",
                                "-w"};
+
+#if defined(__aarch64__)
+constexpr const char* kThisProcessor = "-mcpu=native";
+#else
+constexpr const char* kThisProcessor = "-march=native";
+#endif
+
+bool names_a_processor(const std::string& flag) { return flag.starts_with("-march=") || flag.starts_with("-mcpu="); }
 
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> pieces;
@@ -74,17 +82,6 @@ void* load(const std::string& binary, const char* function) {
 
 }  // namespace
 
-backends::cpu::Processor host_processor() {
-  backends::cpu::Processor processor{16, 32, std::max<int64_t>(::sysconf(_SC_LEVEL2_CACHE_SIZE), 0), thread_count()};
-  if (processor.l2_bytes == 0) processor.l2_bytes = 512 << 10;
-  processor.l2_bytes = std::clamp<int64_t>(processor.l2_bytes, 256 << 10, 2 << 20);
-#if defined(__x86_64__)
-  processor.vector_bytes = __builtin_cpu_supports("avx512vl") ? 64 : __builtin_cpu_supports("avx2") ? 32 : 16;
-  processor.vector_registers = processor.vector_bytes == 64 ? 32 : 16;
-#endif
-  return processor;
-}
-
 std::optional<HostCompiler> HostCompiler::find() {
   const std::string chosen = environment("CXX");
   for (const std::string& candidate :
@@ -95,6 +92,7 @@ std::optional<HostCompiler> HostCompiler::find() {
     struct stat status {};
     if (!path || ::stat(path->c_str(), &status) != 0) continue;
     command[0] = *path;
+    if (std::ranges::none_of(command, names_a_processor)) command.emplace_back(kThisProcessor);
     command.insert(command.end(), kFlags.begin(), kFlags.end());
     std::string identity =
         text_of(join(command, " "), "\n", status.st_size, " ", status.st_mtime, "\n", processor_features());
@@ -103,17 +101,36 @@ std::optional<HostCompiler> HostCompiler::find() {
   return std::nullopt;
 }
 
+bool HostCompiler::defines(std::string_view macro) const {
+  static std::mutex mutex;
+  static std::map<std::string, std::string> known;
+  const std::lock_guard lock(mutex);
+  auto macros = known.find(identity_);
+  if (macros == known.end()) {
+    const DiskCache disk = DiskCache::of_user();
+    const std::string key = identity_ + "macros";
+    std::optional<std::string> text = disk.find(key);
+    if (!text) disk.store(key, *(text = run("", {"-dM", "-E"})));
+    macros = known.emplace(identity_, *text).first;
+  }
+  return macros->second.find(text_of("#define ", macro, " ")) != std::string::npos;
+}
+
 CompileJob HostCompiler::job(const std::string& source, const char* function) const {
-  return {identity_ + source, [*this, source] { return compile(source); },
+  std::vector<std::string> flags = {"-lm", "-lc", "-lgcc"};
+  // Otherwise clang splits each vector in two.
+  if (defines("__AVX512F__")) flags.emplace_back("-mprefer-vector-width=512");
+  return {identity_ + source, [*this, source, flags] { return run(source, flags); },
           [function](const std::string& binary) { return load(binary, function); }, -1};
 }
 
-std::string HostCompiler::compile(const std::string& source) const {
+std::string HostCompiler::run(const std::string& source, const std::vector<std::string>& flags) const {
   const TemporaryFolder folder(DiskCache::of_user().working_folder());
   if (!write_new_file(folder / "kernel.cpp", source))
     throw TargetError(text_of("cannot write ", folder / "kernel.cpp"));
   std::vector<std::string> command = command_;
-  command.insert(command.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so", "-lm", "-lc", "-lgcc"});
+  command.insert(command.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so"});
+  command.insert(command.end(), flags.begin(), flags.end());
   const std::optional<std::string> binary =
       run_program(command, folder / "log") ? read_file(folder / "kernel.so") : std::nullopt;
   if (!binary) {

@@ -4,8 +4,10 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <atomic>
 #include <cstring>
+#include <sstream>
 
 #include "runtime/system.hpp"
 #include "runtime/warnings.hpp"
@@ -15,8 +17,24 @@ namespace {
 
 constexpr std::size_t kCacheLine = 64;
 
+constexpr std::array kRuntimeStems = {"libgomp.", "libgomp-", "libomp.", "libomp-", "libiomp5."};
+
+// Whether this process was forked, before it loaded us, from one that has an OpenMP runtime.
+bool inherited_a_runtime() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  const std::string status = read_file("/proc/self/stat").value_or("");
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string parent;
+  std::string skipped;
+  unsigned flags = 0;
+  fields >> skipped >> parent >> skipped >> skipped >> skipped >> skipped >> flags;
+  if ((flags & kForkedWithoutExec) == 0) return false;
+  const std::string maps = read_file("/proc/" + parent + "/maps").value_or("");
+  return std::ranges::any_of(kRuntimeStems, [&](const char* stem) { return maps.find(stem) != std::string::npos; });
+}
+
 // GNU's runtime hangs in a forked child, whose copy of the pool has no threads behind it.
-std::atomic<bool> forked = false;
+std::atomic<bool> forked = inherited_a_runtime();
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 // GNU's, LLVM's and Intel's runtimes all have these.
@@ -33,7 +51,7 @@ const std::optional<OpenMp>& openmp() {
     dl_iterate_phdr(
         [](dl_phdr_info* loaded, std::size_t, void* found) {
           const std::string file = std::filesystem::path(loaded->dlpi_name).filename();
-          for (const char* stem : {"libgomp.", "libgomp-", "libomp.", "libomp-", "libiomp5."}) {
+          for (const char* stem : kRuntimeStems) {
             if (file.starts_with(stem)) static_cast<std::vector<std::string>*>(found)->emplace_back(loaded->dlpi_name);
           }
           return 0;
@@ -100,8 +118,10 @@ struct Team {
       const int owner = (thread + turn) % threads;
       const int64_t first = count * owner / threads;
       const int64_t end = count * (owner + 1) / threads;
-      for (int64_t task = first + queues[owner].taken++; task < end; task = first + queues[owner].taken++)
-        run(task, memory);
+      // Looking first leaves an empty queue's cache line shared among all who pass.
+      for (std::atomic<int64_t>& taken = queues[owner].taken; first + taken.load(std::memory_order_relaxed) < end;) {
+        if (const int64_t task = first + taken.fetch_add(1, std::memory_order_relaxed); task < end) run(task, memory);
+      }
     }
   }
 };

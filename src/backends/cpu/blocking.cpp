@@ -1,14 +1,20 @@
 #include "backends/cpu/blocking.hpp"
 
+#include <set>
+
+#include "backends/cpu/cost_model.hpp"
 #include "lowering/unify_digits.hpp"
+#include "support/text.hpp"
 
 namespace postlude::backends::cpu {
 namespace {
 
 using namespace lowering;
 
-constexpr int64_t kMostDotRows = 4;
-constexpr int64_t kPanelBytes = 4 << 20;
+constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
+constexpr int64_t kMostRows = 1024;
+constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
+constexpr int64_t kShallowestSteps = 128;
 
 // The size, in whole units, of the fewest equal pieces of `extent` that stay within `limit`.
 int64_t even_piece(int64_t extent, int64_t limit, int64_t unit) {
@@ -16,53 +22,98 @@ int64_t even_piece(int64_t extent, int64_t limit, int64_t unit) {
   return round_up(ceil_div(extent, pieces), unit);
 }
 
-void choose_columns(Blocking& blocking, const ProductStage& stage, int64_t wanted) {
-  const int64_t tile_columns = int64_t{blocking.lanes} * blocking.tile_vectors;
-  const int64_t padded = round_up(stage.extent(kColumn), blocking.lanes);
+// The groups and width of each tile that is worth a thought.
+std::set<std::pair<int64_t, int64_t>> column_choices(const ProductStage& stage, const Method& method) {
+  const int64_t padded = round_up(stage.extent(kColumn), method.lanes);
   const int64_t least_groups = stage.whole.contains(kGroup) ? stage.extent(kGroup) : 1;
-  const int64_t share = wanted / stage.parts() / least_groups;
-  const bool whole_columns = stage.whole.contains(kColumn) || padded <= share;
+  const int64_t step = std::max(method.tile_columns, method.lanes);
   // The parts together should fill whole register tiles.
-  const int64_t unit = blocking.tile_vectors % stage.parts() == 0 ? tile_columns / stage.parts() : tile_columns;
-  blocking.width = whole_columns ? padded : even_piece(padded, share, unit);
-  blocking.groups = least_groups > 1 ? least_groups : even_piece(stage.extent(kGroup), share / blocking.width, 1);
-  blocking.pitch = round_up(stage.parts() * blocking.groups * blocking.width, tile_columns);
+  const int64_t unit = step / method.lanes % stage.parts() == 0 ? step / stage.parts() : step;
+  const int64_t widest = method.loop == Method::Loop::Rows ? 4 * kUsualColumns : kUsualColumns;
+  std::set<std::pair<int64_t, int64_t>> choices;
+  for (int64_t wanted = step; wanted <= widest; wanted += step) {
+    const int64_t share = wanted / stage.parts() / least_groups;
+    const bool whole_columns = stage.whole.contains(kColumn) || padded <= share;
+    const int64_t width = whole_columns ? padded : std::min(padded, even_piece(padded, share, unit));
+    choices.emplace(least_groups > 1 ? least_groups : even_piece(stage.extent(kGroup), share / width, 1), width);
+  }
+  return choices;
+}
+
+std::set<int64_t> depth_choices(const ProductStage& stage, const Method& method) {
+  if (method.loop != Method::Loop::Packed) return {stage.depth};
+  const int64_t word_depth = method.word_depth(stage.operand_dtype);
+  // int8 products that are summed as floats are exact for 1,024 of them.
+  const int64_t deepest = stage.operand_dtype == DType::Int8 ? 1024 * word_depth : 2048;
+  std::set<int64_t> choices;
+  for (int64_t limit = deepest; limit >= kShallowestSteps * word_depth; limit /= 2)
+    choices.insert(std::min(stage.depth, even_piece(stage.depth, limit, method.lanes * word_depth)));
+  return choices;
+}
+
+std::set<int64_t> row_choices(const ProductStage& stage, const Blocking& blocking, bool reduces_rows) {
+  const Method& method = blocking.method;
+  int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
+  if (reduces_rows) most = std::min(most, kMostReducedRows);
+  // A lone partial result is finished by another kernel than several are, and a new M should not compile one.
+  if (reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, stage.extent(kRow) - 1);
+  const int64_t unit = most < method.packed_rows() ? method.tile_rows : method.packed_rows();
+  std::set<int64_t> choices = {even_piece(stage.extent(kRow), most, unit)};
+  for (int64_t limit = unit; limit < most; limit = round_up(limit * 4 / 3, unit))
+    choices.insert(even_piece(stage.extent(kRow), limit, unit));
+  return choices;
+}
+
+// A block takes half of L2, which leaves room for what streams past it and for another thread on the same core.
+void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor& processor) {
+  const Method& method = blocking.method;
+  blocking.block_columns = blocking.columns;
+  if (method.loop != Method::Loop::Packed) return;
+  const auto column_bytes = [&](int64_t depth) {
+    return round_up(ceil_div(depth, method.word_depth(stage.operand_dtype)), method.lanes) * method.word_bytes();
+  };
+  blocking.block_columns =
+      even_piece(blocking.columns, processor.l2_bytes / 2 / column_bytes(blocking.block_depth), method.tile_columns);
+  const int64_t all_bytes = round_up(blocking.columns, method.tile_columns) * column_bytes(stage.depth);
+  const int64_t block_bytes = blocking.block_columns * column_bytes(blocking.block_depth);
+  blocking.keeps_b = all_bytes <= block_bytes || (all_bytes <= kMostKeptBytes && blocking.rows < stage.extent(kRow));
+  blocking.packed_bytes = blocking.keeps_b ? all_bytes : block_bytes;
 }
 
 }  // namespace
 
-Blocking choose_blocking(const ProductStage& stage, const Processor& processor, bool may_use_dots) {
-  const DType real = stage.operand_dtype == DType::Float64 ? DType::Float64 : DType::Float32;
-  const int64_t m = stage.extent(kRow);
-  Blocking blocking{real, processor.vector_bytes / ir::bytes_of(real), 6, processor.vector_registers / 8,
-                    may_use_dots && m <= kMostDotRows};
-  const int64_t tile_columns = int64_t{blocking.lanes} * blocking.tile_vectors;
-  const int64_t block_elements = processor.l2_bytes / 2 / ir::bytes_of(real);
-  // int8 products are summed as floats, which is exact for 1,024 of them.
-  const int64_t deepest = stage.operand_dtype == DType::Int8 ? 1024 : 2048;
-  blocking.block_depth = even_piece(stage.depth, std::min(deepest, block_elements / (2 * tile_columns)), 1);
-  choose_columns(blocking, stage, std::min(kUsualColumns, block_elements / blocking.block_depth));
-  if (blocking.pitch * blocking.block_depth > block_elements * 5 / 4) {
-    blocking.block_depth =
-        even_piece(stage.depth, std::clamp<int64_t>(block_elements / blocking.pitch, 256, deepest), 1);
-  }
-  const bool fits = blocking.pitch * blocking.block_depth <= block_elements * 5 / 4;
-  blocking.block_columns =
-      fits ? blocking.pitch : even_piece(blocking.pitch, block_elements / blocking.block_depth, tile_columns);
-  blocking.whole_panel = blocking.dots || reduced_axes(stage.program).contains(kRow);
+SlotCounts Blocking::tiles(const ProductStage& stage) const {
+  return {ceil_div(stage.extent(kRow), rows), ceil_div(stage.extent(kGroup), groups),
+          ceil_div(stage.extent(kColumn), width)};
+}
 
-  // Tasks of one column share their packed block if it is the only one. Otherwise each packs anew, and needs many
-  // rows to pay for that.
-  blocking.rows = even_piece(m, int64_t{8} * blocking.tile_rows, blocking.tile_rows);
-  if (!fits || blocking.block_depth < stage.depth) {
-    const int64_t others = stage.batch_count() * ceil_div(stage.extent(kGroup), blocking.groups) *
-                           ceil_div(stage.extent(kColumn), blocking.width);
-    int64_t panels =
-        ceil_div(m, std::clamp<int64_t>(kPanelBytes / ir::bytes_of(real) / blocking.pitch, blocking.tile_rows, 1024));
-    while (panels * others < int64_t{4} * processor.threads && panels * others % processor.threads != 0) ++panels;
-    blocking.rows = round_up(ceil_div(m, panels), blocking.tile_rows);
+std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth); }
+
+std::vector<Blocking> rank_blockings(const ProductStage& stage, const Method& method, bool whole_panel,
+                                     const Processor& processor) {
+  const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
+  const CostModel model(stage, processor);
+  std::vector<std::pair<double, Blocking>> ranked;
+  Blocking blocking{method, whole_panel || method.loop != Method::Loop::Packed};
+  for (const auto& [groups, width] : column_choices(stage, method)) {
+    blocking.groups = groups;
+    blocking.width = width;
+    blocking.columns = stage.parts() * groups * width;
+    for (const int64_t rows : row_choices(stage, blocking, reduces_rows)) {
+      blocking.rows = rows;
+      for (const int64_t depth : depth_choices(stage, method)) {
+        blocking.block_depth = depth;
+        size_blocks(blocking, stage, processor);
+        blocking.tiles_per_task = model.tiles_per_task(blocking);
+        ranked.emplace_back(model.cycles(blocking), blocking);
+      }
+    }
   }
-  return blocking;
+  std::ranges::stable_sort(ranked, {}, &std::pair<double, Blocking>::first);
+  std::vector<Blocking> blockings;
+  blockings.reserve(ranked.size());
+  for (const auto& entry : ranked) blockings.push_back(entry.second);
+  return blockings;
 }
 
 }  // namespace postlude::backends::cpu

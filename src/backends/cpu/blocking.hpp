@@ -1,31 +1,36 @@
 #pragma once
 
-#include "backends/cpu/target.hpp"
+#include "backends/cpu/method.hpp"
 
 namespace postlude::backends::cpu {
 
-/// How a product stage is cut into tasks, cache blocks and register tiles.
+/// How a product stage is cut into tasks, tiles and cache blocks.
 struct Blocking {
-  DType real;  // what products are summed in
-  int lanes;
-  int tile_rows;
-  int tile_vectors;
-  bool dots;  // no packing: see dot_mainloop.hpp
+  Method method;
+  bool whole_panel = false;  // whether the epilogue runs once a tile, rather than on each strip
 
-  int64_t rows = 0;  // a task's tile, as rows by groups by columns
+  int64_t rows = 0;  // a tile, as rows by groups by columns
   int64_t groups = 0;
   int64_t width = 0;
-  int64_t pitch = 0;
+  int64_t columns = 0;  // with all its parts and groups
   int64_t block_columns = 0;
   int64_t block_depth = 0;
-  bool whole_panel = false;
+  int64_t packed_bytes = 0;  // of B, for each thread
+  bool keeps_b = false;      // whether that holds all of a tile's blocks, for the tiles below to use again
+  int64_t tiles_per_task = 1;
 
-  int64_t epilogue_rows() const { return whole_panel ? rows : tile_rows; }
+  int64_t epilogue_rows() const { return whole_panel ? rows : method.tile_rows; }
+  lowering::SlotCounts tiles(const lowering::ProductStage& stage) const;
+  int64_t tile_count(const lowering::ProductStage& stage) const { return tiles(stage).total() * stage.batch_count(); }
+  /// Rows by columns by depth, as in `96x256x384`.
+  std::string name() const;
 };
 
 /// The widest tile that suits the cache.
 constexpr int64_t kUsualColumns = 512;
 
-Blocking choose_blocking(const lowering::ProductStage& stage, const Processor& processor, bool may_use_dots);
+/// The blockings that a stage could have, the likeliest to be fastest first.
+std::vector<Blocking> rank_blockings(const lowering::ProductStage& stage, const Method& method, bool whole_panel,
+                                     const Processor& processor);
 
 }  // namespace postlude::backends::cpu

@@ -31,6 +31,9 @@ std::string finish_source(Code source, const plan::ParameterBlock& parameters, c
 std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
 void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
 
+/// Whether a stage's epilogue must see all of a tile's rows at once, rather than a strip at a time.
+bool needs_whole_panel(const ir::Program& program);
+
 /// Prints the function `epilogue`, which runs a product stage's program on a strip of sums.
 void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch);
 

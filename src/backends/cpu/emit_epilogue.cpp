@@ -12,6 +12,24 @@ using namespace lowering;
 // Each run of this many columns is summed apart and then added in, so that a long row loses little to rounding.
 constexpr int kRunColumns = 512;
 
+std::vector<plan::Sweep> sweeps_of(const Program& program) {
+  return plan::schedule_sweeps(program, std::numeric_limits<int>::max());
+}
+
+// Which sweeps depend on a reduction over the tile's rows, and so must wait for the last of them.
+std::vector<bool> wait_for_rows(const Program& program, const std::vector<plan::Sweep>& sweeps) {
+  std::vector<bool> waits;
+  IdSet late;
+  for (const plan::Sweep& sweep : sweeps) {
+    waits.push_back(std::ranges::any_of(sweep.inputs, [&](ValueId id) { return late.contains(id); }));
+    if (waits.back()) late.insert(sweep.kept.begin(), sweep.kept.end());
+    for (const ValueId id : sweep.reductions) {
+      if (waits.back() || program[id].over.contains(kRow)) late.insert(id);
+    }
+  }
+  return waits;
+}
+
 // Resident values are arrays of whole vectors in scratch memory. One that is the same in every column holds its
 // value in every lane.
 class EpilogueEmitter {
@@ -25,7 +43,10 @@ class EpilogueEmitter {
     code_.line("const Tile tile = static_cast<const Tile&>(task);");
     code_.line("const Parameters p = *tile.parameters;");
     code_.line("const i64 vectors = tile.width / kLanes;");
-    for (const plan::Sweep& sweep : plan::schedule_sweeps(program_, std::numeric_limits<int>::max())) emit_sweep(sweep);
+    code_.line("const bool last_strip = first_row + rows == tile.rows;");
+    const std::vector<plan::Sweep> sweeps = sweeps_of(program_);
+    const std::vector<bool> waits = wait_for_rows(program_, sweeps);
+    for (int i = 0; i < length(sweeps); ++i) emit_sweep(sweeps[i], waits[i]);
     code_.close();
   }
 
@@ -39,17 +60,19 @@ class EpilogueEmitter {
     return fill_in("resident$[$]", id, index);
   }
 
-  void for_each_element(ValueId id, const std::string& statement) {
-    code_.line("for (i64 i = 0; i < $ * $ * $; ++i) $", varies(id, kRow) ? "rows" : "1",
+  // A reduction over rows runs on from strip to strip, so only the `strip` at one end of the tile does this for it.
+  void for_each_element(ValueId id, std::string_view strip, const std::string& statement) {
+    code_.line("$for (i64 i = 0; i < $ * $ * $; ++i) $",
+               program_[id].over.contains(kRow) ? fill_in("if ($) ", strip) : "", varies(id, kRow) ? "rows" : "1",
                varies(id, kGroup) ? "tile.groups" : "1", varies(id, kColumn) ? "vectors" : "1", statement);
   }
 
   void allocate(ValueId id) {
     const int64_t vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) *
                             (varies(id, kGroup) ? blocking_.groups : 1) *
-                            (varies(id, kColumn) ? blocking_.width / blocking_.lanes : 1);
-    const DType lane = program_[id].type == DType::Bool ? blocking_.real : program_[id].type;
-    const int64_t offset = scratch_.take(vectors * blocking_.lanes * bytes_of(lane));
+                            (varies(id, kColumn) ? blocking_.width / blocking_.method.lanes : 1);
+    const DType lane = program_[id].type == DType::Bool ? blocking_.method.real : program_[id].type;
+    const int64_t offset = scratch_.take(vectors * blocking_.method.lanes * bytes_of(lane));
     code_.line("auto* const resident$ = reinterpret_cast<$*>(tile.scratch + $);", id, printer_.type(id),
                printer_.parameters().add_integer(text_of("resident", id), offset));
   }
@@ -95,12 +118,14 @@ class EpilogueEmitter {
     code_.close();
   }
 
-  void emit_sweep(const plan::Sweep& sweep) {
+  void emit_sweep(const plan::Sweep& sweep, bool waits) {
     std::vector<ValueId> in_lanes;
     for (const ValueId id : sweep.kept) allocate(id);
+    for (const ValueId id : sweep.reductions) allocate(id);
+    const int depth = code_.depth();
+    if (waits) code_.open("if (last_strip)");
     for (const ValueId id : sweep.reductions) {
-      allocate(id);
-      for_each_element(id, fill_in("resident$[i] = $;", id, printer_.identity(id)));
+      for_each_element(id, "first_row == 0", fill_in("resident$[i] = $;", id, printer_.identity(id)));
       if (program_[id].over.contains(kColumn)) in_lanes.push_back(id);
     }
     code_.open("for (i64 r = 0; r < $; ++r)", sweep.domain.contains(kRow) ? "rows" : "1");
@@ -115,9 +140,11 @@ class EpilogueEmitter {
     code_.close();
     code_.close();
     for (const ValueId id : in_lanes) {
-      for_each_element(id, fill_in("resident$[i] = across_lanes(resident$[i], [](auto x, auto y) { return $; });", id,
-                                   id, printer_.combine(id, "x", "y")));
+      for_each_element(id, "last_strip",
+                       fill_in("resident$[i] = across_lanes(resident$[i], [](auto x, auto y) { return $; });", id, id,
+                               printer_.combine(id, "x", "y")));
     }
+    code_.close_to(depth);
   }
 
   Code& code_;
@@ -128,6 +155,15 @@ class EpilogueEmitter {
 };
 
 }  // namespace
+
+bool needs_whole_panel(const Program& program) {
+  const std::vector<plan::Sweep> sweeps = sweeps_of(program);
+  const std::vector<bool> waits = wait_for_rows(program, sweeps);
+  for (int i = 0; i < length(sweeps); ++i) {
+    if (waits[i] && sweeps[i].domain.contains(kRow)) return true;
+  }
+  return false;
+}
 
 void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, Scratch& scratch) {
   EpilogueEmitter(code, printer, blocking, scratch).emit();

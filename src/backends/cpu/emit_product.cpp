@@ -5,114 +5,173 @@ namespace {
 
 using namespace ir;
 using namespace lowering;
-using plan::kDepth;
+using Loop = Method::Loop;
 
-// The best intrinsic that takes a box, whose innermost dimension becomes the lanes of a vector. Each is named in
-// reports as "pack." and its name in pack.hpp.
-std::string choose_packing(const plan::Window& window, bool is_a, const plan::Switches& switches) {
-  const auto offered = [&](const std::string& name) { return !contains(switches.disabled_intrinsics, "pack." + name); };
-  if (is_a && window.is_dense(0) && !window.converts && offered("in_place")) return "in_place";
-  if (window.is_dense(0) && offered("rows")) return "rows";
-  if (!is_a && window.is_dense(1) && offered("transpose")) return "transpose";
-  return "elements";
-}
+constexpr int kListedSchedules = 256;
 
-Code begin_product_source(const ProductStage& stage, const Blocking& blocking) {
-  Code source = begin_source(blocking.real, blocking.lanes);
+Code begin_product_source(const ProductStage& stage, const Method& method) {
+  Code source = begin_source(method.real, method.lanes);
   source.line("using Sum = $;", type_name(held(stage.operand_dtype)));
   return source;
 }
 
-std::string mainloop_source(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking,
-                            const plan::Switches& switches, std::vector<plan::Transfer>& transfers) {
-  const auto packing = [&](const Operand& operand, const std::vector<plan::Movement::Side>& box, bool is_a) {
-    const plan::Window window =
-        match_window(plan::operand_movement(operand, box, blocking.real), stage, lowering.buffers);
-    std::string name = blocking.dots ? "in_place" : choose_packing(window, is_a, switches);
-    transfers.push_back({window, "pack." + name});
-    return name;
-  };
-  const std::string a = packing(stage.a, {{kRow, blocking.tile_rows}, {kDepth, blocking.block_depth}}, true);
-  std::string b;
-  for (const Operand& part : stage.b)
-    b = packing(part, {{kDepth, blocking.block_depth}, {kColumn, blocking.lanes}}, false);
-
-  Code source = begin_product_source(stage, blocking);
+std::string mainloop_source(const ProductStage& stage, const Method& method) {
+  Code source = begin_product_source(stage, method);
   source.line("using Operand = $;", type_name(stage.operand_dtype));
-  source.include("backends/cpu/kernel/pack.hpp");
-  if (!blocking.dots) {
-    source.line("constexpr int kTileRows = $, kTileVectors = $;", blocking.tile_rows, blocking.tile_vectors);
-    source.line("constexpr Packing kPackA = Packing::$, kPackB = Packing::$;", a, b);
+  source.line("constexpr int kTileRows = $, kTileColumns = $;", method.tile_rows, method.tile_columns);
+  const bool amx = method.instruction == Method::Instruction::Amx;
+  source.include(amx                                               ? "backends/cpu/kernel/amx.hpp"
+                 : method.instruction == Method::Instruction::Vnni ? "backends/cpu/kernel/vnni.hpp"
+                                                                   : "backends/cpu/kernel/fma.hpp");
+  if (method.loop == Loop::Packed) {
+    source.include(amx ? "backends/cpu/kernel/matrix_tile.hpp" : "backends/cpu/kernel/vector_tile.hpp");
+    source.include("backends/cpu/kernel/pack.hpp");
+    source.line("constexpr Packing kPackA = Packing::$, kPackB = Packing::$;", name_of(method.a), name_of(method.b));
+    source.line("constexpr int kPackedRows = $;", method.packed_rows());
   }
-  source.include(blocking.dots ? "backends/cpu/kernel/dot_mainloop.hpp" : "backends/cpu/kernel/mainloop.hpp");
+  source.include(method.loop == Loop::Packed ? "backends/cpu/kernel/mainloop.hpp"
+                 : method.loop == Loop::Dots ? "backends/cpu/kernel/dot_mainloop.hpp"
+                                             : "backends/cpu/kernel/row_mainloop.hpp");
   return source.text();
 }
 
-// Tasks go down the rows first, so that a thread's next one can use the block of B that it has packed.
-void emit_run(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, Scratch& scratch) {
-  const auto number = [&](const std::string& name, int64_t value) {
-    return printer.parameters().add_integer(name, value);
-  };
-  code.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
-  code.line("const Parameters& p = *parameters;");
-  code.line("Tile tile;");
-  std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
-  for (int batch = 0; batch < stage.batch_rank(); ++batch) counters.push_back(kFirstBatch + batch);
-  for (const Axis axis : counters)
-    code.line("$ = task % $, task /= $;", printer.coordinate(axis), printer.extent(axis), printer.extent(axis));
-  for (const auto& [axis, size] :
-       {std::pair{kRow, blocking.rows}, {kGroup, blocking.groups}, {kColumn, blocking.width}}) {
-    const std::string& name = printer.coordinate(axis);
-    const std::string step = number(name + "s_per_tile", size);
-    code.line("const i64 $ = tile.$ = tile.$_slot * $;", name, name, name, step);
-    code.line("tile.$s = least($, $ - $);", name, step, printer.extent(axis), name);
-  }
-  code.line("tile.a = $;", printer.address(stage.a.buffer, stage.a.address));
+std::vector<plan::Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage,
+                                         const Blocking& blocking) {
+  const Method& method = blocking.method;
+  std::vector<plan::Transfer> transfers = {
+      {window_of_a(lowering, stage, method, blocking.block_depth), text_of("pack.", name_of(method.a))}};
   for (int part = 0; part < stage.parts(); ++part)
-    code.line("tile.b[$] = $;", part, printer.address(stage.b[part].buffer, stage.b[part].address));
-  const int64_t element = bytes_of(blocking.real);
-  const bool one_block = blocking.pitch <= blocking.block_columns && stage.depth <= blocking.block_depth;
-  for (const auto& [field, value] :
-       std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage.a.address[kRow]},
-                                                              {"a_depth_stride", stage.a.depth_stride},
-                                                              {"b_group_stride", stage.b[0].address[kGroup]},
-                                                              {"b_column_stride", stage.b[0].address[kColumn]},
-                                                              {"b_depth_stride", stage.b[0].depth_stride},
-                                                              {"parts", stage.parts()},
-                                                              {"depth", stage.depth},
-                                                              {"pitch", blocking.pitch},
-                                                              {"block_columns", blocking.block_columns},
-                                                              {"block_depth", blocking.block_depth},
-                                                              {"whole_panel", blocking.whole_panel ? 1 : 0}}) {
-    code.line("tile.$ = $;", field, number(field, value));
-  }
-  code.line("tile.width = rounded_up(tile.columns, kLanes);");
-  code.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
-  const auto carve = [&](const std::string& field, std::string_view type, int64_t elements) {
-    code.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type,
-              number(field, scratch.take(elements * element)));
-  };
-  carve("packed_b", "Real", blocking.dots ? 0 : blocking.block_columns * blocking.block_depth);
-  carve("packed_a", "Real", blocking.tile_rows * round_up(blocking.block_depth, blocking.lanes));
-  carve("sums", "Sum", (one_block ? blocking.epilogue_rows() : blocking.rows) * blocking.pitch);
-  code.line("tile.epilogue = epilogue, tile.parameters = parameters, tile.scratch = scratch;");
-  code.line("mainloop(tile);");
-  code.close();
+    transfers.push_back(
+        {window_of_b(lowering, stage, method, blocking.block_depth, part), text_of("pack.", name_of(method.b))});
+  return transfers;
 }
+
+std::string describe(const Blocking& blocking) {
+  const Method& method = blocking.method;
+  const std::string tiles = fill_in("$, $x$ tiles", name_of(method.instruction), blocking.rows, blocking.columns);
+  if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
+  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_depth, blocking.block_columns,
+                 method.tile_rows, method.tile_columns);
+}
+
+// Prints the entry point, which describes each tile of its task to the mainloop.
+class RunEmitter {
+ public:
+  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, Scratch& scratch)
+      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch) {}
+
+  void emit() {
+    code_.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
+    code_.line("const Parameters& p = *parameters;");
+    code_.line("Tile tile;");
+    code_.line("tile.epilogue = epilogue, tile.parameters = parameters, tile.scratch = scratch;");
+    emit_constants();
+    const std::string each = number("tiles_per_task", blocking_.tiles_per_task);
+    code_.open("for (i64 next = task * $, end = least(next + $, $); next < end; ++next)", each, each,
+               number("tiles", blocking_.tile_count(stage_)));
+    emit_position();
+    emit_streams();
+    code_.line("mainloop(tile);");
+    code_.close();
+    code_.close();
+  }
+
+ private:
+  std::string number(const std::string& name, int64_t value) { return printer_.parameters().add_integer(name, value); }
+
+  void carve(const std::string& field, std::string_view type, int64_t bytes) {
+    code_.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type, number(field, scratch_.take(bytes)));
+  }
+
+  void emit_constants() {
+    const Method& method = blocking_.method;
+    // An odd number of vectors spreads the rows of sums over the cache's sets.
+    const int64_t pitch = (blocking_.columns / method.lanes | 1) * method.lanes;
+    for (const auto& [field, value] :
+         std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage_.a.address[kRow]},
+                                                                {"a_depth_stride", stage_.a.depth_stride},
+                                                                {"b_group_stride", stage_.b[0].address[kGroup]},
+                                                                {"b_column_stride", stage_.b[0].address[kColumn]},
+                                                                {"b_depth_stride", stage_.b[0].depth_stride},
+                                                                {"parts", stage_.parts()},
+                                                                {"depth", stage_.depth},
+                                                                {"pitch", pitch},
+                                                                {"block_columns", blocking_.block_columns},
+                                                                {"block_depth", blocking_.block_depth},
+                                                                {"keeps_b", blocking_.keeps_b ? 1 : 0},
+                                                                {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
+      code_.line("tile.$ = $;", field, number(field, value));
+    }
+    code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
+    const int64_t vectors_of_a =
+        ceil_div(blocking_.block_depth, int64_t{method.lanes} * method.word_depth(stage_.operand_dtype)) | 1;
+    const bool one_block = blocking_.columns <= blocking_.block_columns && stage_.depth <= blocking_.block_depth;
+    carve("packed_b", "char", blocking_.packed_bytes);
+    carve("packed_a", "char",
+          method.a == Method::Packing::InPlace
+              ? 0
+              : method.packed_rows() * vectors_of_a * method.lanes * method.word_bytes());
+    carve("sums", "Sum", (one_block ? blocking_.epilogue_rows() : blocking_.rows) * pitch * method.word_bytes());
+  }
+
+  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed.
+  void emit_position() {
+    std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
+    for (int batch = 0; batch < stage_.batch_rank(); ++batch) counters.push_back(kFirstBatch + batch);
+    code_.line("i64 rest = next;");
+    for (const Axis axis : counters)
+      code_.line("$ = take_digit(rest, $);", printer_.coordinate(axis), printer_.extent(axis));
+    for (const auto& [axis, size] :
+         {std::pair{kRow, blocking_.rows}, {kGroup, blocking_.groups}, {kColumn, blocking_.width}}) {
+      const std::string& name = printer_.coordinate(axis);
+      const std::string step = number(name + "s_per_tile", size);
+      code_.line("const i64 $ = tile.$ = tile.$_slot * $;", name, name, name, step);
+      code_.line("tile.$s = least($, $ - $);", name, step, printer_.extent(axis), name);
+    }
+    code_.line("tile.width = rounded_up(tile.columns, kLanes);");
+    code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
+    for (int part = 0; part < stage_.parts(); ++part)
+      code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
+  }
+
+  void emit_streams() {
+    std::vector<std::string> streams;
+    const auto add = [&](BufferId buffer, const Affine& address) {
+      if (address[kRow] == 0 || address[kColumn] != 1) return;
+      const int bytes = bytes_of(printer_.buffer(buffer).dtype);
+      streams.push_back(fill_in("{$, $ * $, $ * $, $}", printer_.address(buffer, address),
+                                printer_.stride(buffer, address, kRow), bytes, printer_.stride(buffer, address, kGroup),
+                                bytes, bytes));
+    };
+    const Program& program = stage_.program;
+    for (ValueId id = 0; id < program.value_count(); ++id) {
+      if (program[id].opcode == Opcode::Load && program[id].operands.empty())
+        add(program[id].buffer, program[id].index);
+    }
+    for (const Store& store : program.stores) add(store.buffer, store.address);
+    if (!streams.empty()) code_.line("const Stream streams[] = {$};", join(streams));
+    code_.line("tile.streams = $, tile.stream_count = $;", streams.empty() ? "nullptr" : "streams", streams.size());
+  }
+
+  Code& code_;
+  Printer& printer_;
+  const ProductStage& stage_;
+  const Blocking& blocking_;
+  Scratch& scratch_;
+};
 
 }  // namespace
 
 plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor,
                           const plan::Switches& switches) {
-  const bool dense_depth = stage.a.depth_stride == 1 && stage.b[0].depth_stride == 1;
-  const Blocking blocking =
-      choose_blocking(stage, processor, dense_depth && !contains(switches.disabled_intrinsics, "pack.in_place"));
-  const SlotCounts tiles{ceil_div(stage.extent(kRow), blocking.rows), ceil_div(stage.extent(kGroup), blocking.groups),
-                         ceil_div(stage.extent(kColumn), blocking.width)};
-  assign_slots(lowering, stage, tiles);
+  const Method method = choose_method(lowering, stage, processor, switches);
+  const std::vector<Blocking> ranked = rank_blockings(stage, method, needs_whole_panel(stage.program), processor);
+  const auto asked =
+      switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
+  const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;
+  assign_slots(lowering, stage, blocking.tiles(stage));
 
   plan::Launch launch;
-  launch.library_source = mainloop_source(lowering, stage, blocking, switches, launch.transfers);
   Printer printer(stage.program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
   Scratch scratch;
   Code body;
@@ -122,17 +181,17 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
   body.close(";\n");
   emit_epilogue(body, printer, blocking, scratch);
   body.line("");
-  emit_run(body, printer, stage, blocking, scratch);
+  RunEmitter(body, printer, stage, blocking, scratch).emit();
 
-  Code source = begin_product_source(stage, blocking);
+  Code source = begin_product_source(stage, method);
   source.include("backends/cpu/kernel/task.hpp");
   launch.source = finish_source(std::move(source), launch.parameters, body);
-  launch.blocks = tiles.total() * stage.batch_count();
+  launch.library_source = mainloop_source(stage, method);
+  launch.transfers = transfers_of(lowering, stage, blocking);
+  launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
-  launch.description = blocking.dots ? fill_in("dot products, $ columns a task", blocking.pitch)
-                                     : fill_in("$x$ tasks, $x$ blocks of b, $x$ register tiles", blocking.rows,
-                                               blocking.pitch, blocking.block_depth, blocking.block_columns,
-                                               blocking.tile_rows, blocking.tile_vectors * blocking.lanes);
+  launch.description = describe(blocking);
+  for (int i = 0; i < std::min(length(ranked), kListedSchedules); ++i) launch.schedules.push_back(ranked[i].name());
   return launch;
 }
 

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "backends/cpu/cost_model.hpp"
 #include "backends/cpu/emit.hpp"
 
 namespace postlude::backends::cpu {
@@ -9,14 +10,13 @@ namespace {
 
 class CpuTarget final : public plan::Target {
  public:
-  CpuTarget(const Processor& processor, plan::Switches switches)
-      : processor_(processor), switches_(std::move(switches)) {}
+  CpuTarget(const Processor& processor, int64_t widest_span, plan::Switches switches)
+      : processor_(processor), widest_span_(widest_span), switches_(std::move(switches)) {}
 
   std::string name() const override { return "cpu"; }
 
-  // A task can hold a panel of whole rows, however long they are.
   lowering::TileLimits limits(DType /*operand_dtype*/) const override {
-    return {1, std::numeric_limits<int64_t>::max(), kUsualColumns};
+    return {1, widest_span_, std::min(widest_span_, kUsualColumns)};
   }
 
   plan::Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
@@ -29,13 +29,19 @@ class CpuTarget final : public plan::Target {
 
  private:
   Processor processor_;
+  int64_t widest_span_;
   plan::Switches switches_;
 };
 
 }  // namespace
 
-std::unique_ptr<plan::Target> make_target(const Processor& processor, const plan::Switches& switches) {
-  return std::make_unique<CpuTarget>(processor, switches);
+std::unique_ptr<plan::Target> make_target(const Processor& processor, const ir::Product& product, bool strict,
+                                          const plan::Switches& switches) {
+  // A task can hold a panel of whole rows, however long they are.
+  const bool splits_rows = !strict && is_too_short_for_whole_rows(product, processor.threads);
+  const int64_t widest_span = splits_rows ? std::max<int64_t>(product.shape.back() / 2, lowering::kMaxParts)
+                                          : std::numeric_limits<int64_t>::max();
+  return std::make_unique<CpuTarget>(processor, widest_span, switches);
 }
 
 }  // namespace postlude::backends::cpu

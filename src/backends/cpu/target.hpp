@@ -9,10 +9,14 @@ struct Processor {
   int vector_registers;
   int64_t l2_bytes;
   int threads;
+  bool vnni = false;
+  /// Set where there is AMX. The system has to agree to its use, so this is called only for a product that needs it.
+  bool (*enable_amx)() = nullptr;
 };
 
 /// Each launch's source exports `run(const Parameters*, i64 task, char* scratch, Mainloop)`, and its library
 /// `mainloop`. The first word of a thread's scratch must be zero before its first task of a launch.
-std::unique_ptr<plan::Target> make_target(const Processor& processor, const plan::Switches& switches);
+std::unique_ptr<plan::Target> make_target(const Processor& processor, const ir::Product& product, bool strict,
+                                          const plan::Switches& switches);
 
 }  // namespace postlude::backends::cpu

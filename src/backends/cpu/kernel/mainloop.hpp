@@ -1,111 +1,131 @@
 #pragma once
 
-// A thread packs a block of B into its L2 cache and streams A past it, kTileRows rows at a time. Each strip of sums
-// lands in L1, where the epilogue finds it. The generator defines kTileRows, kTileVectors, kPackA and kPackB.
+// A thread packs a block of B into its L2 cache and streams A past it, a strip of kTileRows rows at a time. Each strip
+// of sums is still hot when the epilogue finds it. The generator defines kPackA, kPackB and kPackedRows, and includes
+// a register tile first: vector_tile.hpp or matrix_tile.hpp.
 
+#include "backends/cpu/kernel/lookahead.hpp"
 #include "backends/cpu/kernel/pack.hpp"
 #include "backends/cpu/kernel/task.hpp"
 
-constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kLineElements = 64 / sizeof(Real);
+/// The columns [first, first + count) of a task's sums, over `depth` of K from `k0`.
+struct Block {
+  i64 first, count, k0, depth;
 
-struct Strip {
-  const Real* a;
-  i64 row_stride;
-  i64 rows;
-  i64 depth;
+  FN i64 steps() const { return rounded_up(pieces_in(depth, kWordDepth), kStepUnit); }
+  /// Of one register tile's columns, which are packed as [step][kTileColumns].
+  FN i64 panel_words() const { return pieces_in(depth, kVectorDepth) * kLanes * kTileColumns; }
 };
 
-/// One register tile. Each step prefetches a little more from `ahead`.
-static __attribute__((noinline)) void multiply(const Strip& strip, const Real* panel, Sum* sums, i64 pitch, bool resume,
-                                               const char* ahead, i64 ahead_step) {
-  V<Real> total[kTileRows][kTileVectors];
-  const Real* row[kTileRows];
-  UNROLL for (int r = 0; r < kTileRows; ++r) {
-    row[r] = strip.a + least(r, strip.rows - 1) * strip.row_stride;  // a ragged edge repeats its last row
-    UNROLL for (int v = 0; v < kTileVectors; ++v) total[r][v] = V<Real>(0);
-  }
-  const i64 depth = strip.depth;
-  // Unrolled, this loop has g++ copy accumulators about.
-  ROLLED for (i64 k = 0; k < depth; ++k, panel += kTileColumns, ahead += ahead_step) {
-    V<Real> b[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = load<Real>(panel + v * kLanes);
-    UNROLL for (int j = 0; j < kTileColumns; j += kLineElements) __builtin_prefetch(panel + 8 * kTileColumns + j);
-    __builtin_prefetch(ahead, 0, 2);
-    UNROLL for (int r = 0; r < kTileRows; ++r) {
-      UNROLL for (int v = 0; v < kTileVectors; ++v) total[r][v] = total[r][v] + V<Real>(row[r][k]) * b[v];
-    }
-  }
-  UNROLL for (int r = 0; r < kTileRows; ++r) {
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      Sum* const place = sums + r * pitch + v * kLanes;
-      store<Sum>(place, 1, kLanes, resume ? cast<Sum>(total[r][v]) + load<Sum>(place) : cast<Sum>(total[r][v]));
-    }
-  }
-}
-
-/// Packs the tile's columns [first, first + count) as panels of [depth][kTileColumns].
-static void pack_b(const Task& task, i64 first, i64 count, i64 k0, i64 depth) {
+static void pack_b(const Task& task, const Block& block, Word* packed) {
   // Where columns are neighbours in memory, a few rows are finished at a time so that each cache line is read once.
-  const i64 run = kPackB == Packing::rows ? 16 : depth;
-  for (i64 k = 0; k < depth; k += run) {
-    for (i64 j = 0; j < count; j += kLanes) {
-      const i64 span = (first + j) / task.width;
-      const i64 column = (first + j) % task.width;
-      const bool inside = span < task.parts * task.groups;
-      const Element* const source = static_cast<const Element*>(task.b[inside ? span / task.groups : 0]) +
-                                    span % task.groups * task.b_group_stride + column * task.b_column_stride +
-                                    (k0 + k) * task.b_depth_stride;
-      pack<kPackB>(task.packed_b + (j / kTileColumns * depth + k) * kTileColumns + j % kTileColumns, kTileColumns,
-                   source, task.b_depth_stride, task.b_column_stride, least(run, depth - k),
-                   inside ? least(kLanes, task.columns - column) : 0);
+  const i64 steps = block.steps();
+  const i64 run = kPackB == Packing::rows ? 16 : steps;
+  const i64 first_span = block.first / task.width;
+  for (i64 step = 0; step < steps; step += run) {
+    const i64 k = step * kWordDepth;
+    i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
+    for (i64 j = 0; j < block.count; j += kLanes) {
+      const Element* const origin = static_cast<const Element*>(task.b[part]) + group * task.b_group_stride +
+                                    column * task.b_column_stride + (block.k0 + k) * task.b_depth_stride;
+      pack_columns<kPackB>(
+          packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns, kTileColumns,
+          least(run, steps - step),
+          {origin, task.b_column_stride, task.b_depth_stride, least(kLanes, task.columns - column), block.depth - k});
+      if ((column += kLanes) == task.width) column = 0, ++group;
+      if (group == task.groups) group = 0, ++part;
     }
   }
 }
 
-static Strip strip_of_a(const Task& task, i64 first_row, i64 k0, i64 depth) {
-  const Element* const a =
-      static_cast<const Element*>(task.a) + first_row * task.a_row_stride + k0 * task.a_depth_stride;
-  const i64 rows = least(kTileRows, task.rows - first_row);
-  if constexpr (kPackA == Packing::in_place) return {reinterpret_cast<const Real*>(a), task.a_row_stride, rows, depth};
-  const i64 pitch = rounded_up(depth, kLanes);
-  const i64 whole = depth / kLanes;
-  const i64 step = kLanes * task.a_depth_stride;
-  for (i64 r = 0; r < rows; ++r) {
-    Real* const packed = task.packed_a + r * pitch;
-    pack<kPackA>(packed, kLanes, a + r * task.a_row_stride, step, task.a_depth_stride, whole, kLanes);
-    pack<kPackA>(packed + whole * kLanes, kLanes, a + r * task.a_row_stride + whole * step, step, task.a_depth_stride,
-                 pitch / kLanes - whole, depth % kLanes);
+FN const Element* corner_of_a(const Task& task, i64 row, i64 k) {
+  return static_cast<const Element*>(task.a) + row * task.a_row_stride + k * task.a_depth_stride;
+}
+
+/// Packs kPackedRows rows at a time, when the first of their strips is asked for.
+FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
+  const Element* const a = corner_of_a(task, row, block.k0);
+  const i64 rows = task.rows - row;
+  if constexpr (kPackA == Packing::in_place)
+    return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.depth};
+  Word* const packed = static_cast<Word*>(task.packed_a);
+  const i64 pitch = (pieces_in(block.depth, kVectorDepth) | 1) * kLanes;  // odd, to spread rows over the cache's sets
+  if (row % kPackedRows == 0) {
+    pack_rows<kPackA>([=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); },
+                      {a, task.a_row_stride, task.a_depth_stride, least(kPackedRows, rows), block.depth});
   }
-  return {task.packed_a, pitch, rows, depth};
+  return {packed + row % kPackedRows * pitch, pitch, rows, block.steps()};
+}
+
+/// This strip's share of the rows of A that come next.
+FN void look_ahead_in_a(Lookahead& ahead, const Task& task, const Block& block, i64 row, bool more_blocks) {
+  constexpr i64 kBytes = sizeof(Element);
+  i64 next = row - row % kPackedRows + kPackedRows, k0 = block.k0;
+  // After the last block come the next task's rows.
+  if (next >= task.rows) next = more_blocks ? 0 : task.rows, k0 = k0 + block.depth < task.depth ? k0 + block.depth : 0;
+  if constexpr (kPackA == Packing::transpose) {
+    const i64 share = pieces_in(block.depth, kPackedRows / kTileRows);
+    ahead.add(corner_of_a(task, next, k0 + row % kPackedRows / kTileRows * share), task.a_depth_stride * kBytes, share,
+              kPackedRows * kBytes);
+  } else if constexpr (kPackA != Packing::elements) {
+    ahead.add(corner_of_a(task, next, k0), task.a_row_stride * kBytes, kTileRows, block.depth * kBytes);
+  }
+}
+
+FN void look_ahead_in_streams(Lookahead& ahead, const Task& task, i64 row, i64 rows) {
+  for (const Stream* stream = task.streams; stream < task.streams + task.stream_count; ++stream) {
+    const char* const origin = static_cast<const char*>(stream->origin) + row * stream->row_stride;
+    const i64 bytes = task.columns * stream->element_bytes;
+    const bool joined = stream->group_stride == bytes;
+    for (i64 group = 0; group < (joined ? 1 : task.groups); ++group)
+      ahead.add(origin + group * stream->group_stride, stream->row_stride, rows, joined ? bytes * task.groups : bytes);
+  }
+}
+
+template <int kVectors = kTileVectors, class... Arguments>
+FN void multiply_columns(i64 columns, const Arguments&... arguments) {
+  if constexpr (kVectors > 1) {
+    if (columns < kVectors * kLanes) return multiply_columns<kVectors - 1>(columns, arguments...);
+  }
+  multiply<kVectors>(arguments...);
+}
+
+static void multiply_block(const Task& task, const Block& block, const Word* packed, bool only, bool last) {
+  Lookahead ahead;
+  for (i64 row = 0; row < task.rows; row += kTileRows) {
+    const Strip strip = strip_of_a(task, block, row);
+    const i64 rows = least(kTileRows, task.rows - row);
+    Sum* const sums = task.sums + (only && !task.whole_panel ? 0 : row * task.pitch);
+    ahead.clear();
+    look_ahead_in_a(ahead, task, block, row, !last);
+    if (last) look_ahead_in_streams(ahead, task, row, rows);
+    if (!only)
+      ahead.add(sums + kTileRows * task.pitch + block.first, task.pitch * sizeof(Sum), kTileRows,
+                block.count * sizeof(Sum));
+    ahead.share(pieces_in(block.count, kTileColumns), strip.steps / kStepsATurn);
+    const Word* panel = packed;
+    for (i64 j = 0; j < block.count; j += kTileColumns, panel += block.panel_words())
+      multiply_columns(block.count - j, strip, panel, sums + block.first + j, task.pitch, block.k0 > 0, ahead.take());
+    if (last && !task.whole_panel) task.epilogue(task, row, rows, sums);
+  }
 }
 
 extern "C" void mainloop(const Task& task) {
-  const i64 columns = rounded_up(task.parts * task.groups * task.width, kTileColumns);
-  const bool one_block = task.pitch <= task.block_columns && task.depth <= task.block_depth;
+  [[maybe_unused]] const TileUnit unit;
+  const i64 columns = task.parts * task.groups * task.width;
   PackedBlock& held = *task.last_packed;
   const bool already_packed =
-      one_block && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
+      task.keeps_b && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
   held = {task.b[0], task.groups, task.columns};
-  for (i64 j0 = 0; j0 < columns; j0 += task.block_columns) {
-    const i64 count = least(task.block_columns, columns - j0);
+  Word* packed = static_cast<Word*>(task.packed_b);
+  for (i64 first = 0; first < columns; first += task.block_columns) {
     for (i64 k0 = 0; k0 < task.depth; k0 += task.block_depth) {
-      const i64 depth = least(task.block_depth, task.depth - k0);
-      if (!already_packed) pack_b(task, j0, count, k0, depth);
-      const bool last = j0 + count == columns && k0 + depth == task.depth;
-      for (i64 i = 0; i < task.rows; i += kTileRows) {
-        const Strip strip = strip_of_a(task, i, k0, depth);
-        Sum* const sums = task.sums + (one_block && !task.whole_panel ? 0 : i * task.pitch);
-        const Element* const next =
-            static_cast<const Element*>(task.a) + (i + kTileRows) * task.a_row_stride + k0 * task.a_depth_stride;
-        // The next strip's rows are shared out among this strip's register tiles, to prefetch.
-        for (i64 j = 0, r = 0; j < count; j += kTileColumns, ++r) {
-          multiply(strip, task.packed_b + j * depth, sums + j0 + j, task.pitch, k0 > 0,
-                   reinterpret_cast<const char*>(next + least(r, kTileRows - 1) * task.a_row_stride),
-                   r < kTileRows ? sizeof(Element) : 0);
-        }
-        if (last && !task.whole_panel) task.epilogue(task, i, strip.rows, sums);
-      }
+      const Block block{first, least(task.block_columns, columns - first), k0,
+                        least(task.block_depth, task.depth - k0)};
+      if (!already_packed) pack_b(task, block, packed);
+      const bool last = first + block.count == columns && k0 + block.depth == task.depth;
+      multiply_block(task, block, packed, last && first == 0 && k0 == 0, last);
+      if (task.keeps_b) packed += pieces_in(block.count, kTileColumns) * block.panel_words();
     }
   }
   if (task.whole_panel) task.epilogue(task, 0, task.rows, task.sums);

@@ -9,6 +9,12 @@ struct PackedBlock {
   i64 groups, columns;
 };
 
+/// A tile that the epilogue reads or writes, dense along its columns. Strides are in bytes.
+struct Stream {
+  const void* origin;
+  i64 row_stride, group_stride, element_bytes;
+};
+
 /// One tile of the product. Its sums lie in rows of `pitch`, each of them [part][group][`width` columns].
 struct Task {
   const void* a;
@@ -17,14 +23,25 @@ struct Task {
   i64 b_group_stride, b_column_stride, b_depth_stride;
   i64 rows, parts, groups, columns, depth;
   i64 width, pitch;
-  i64 block_columns, block_depth;  // of the piece of B that is packed at a time
-  PackedBlock* last_packed;        // so that the thread's next task can use that piece again
-  Real* packed_b;
-  Real* packed_a;
+  i64 block_columns, block_depth;  // of the piece of B that is in use at a time
+  bool keeps_b;                    // whether `packed_b` has room for every piece
+  PackedBlock* last_packed;        // so that the thread's next task can use them again
+  void* packed_b;
+  void* packed_a;
   Sum* sums;
+  const Stream* streams;
+  i64 stream_count;
   bool whole_panel;  // whether the epilogue needs all rows at once, rather than each strip while it is hot
-  /// Runs on `rows` rows from the tile's `first_row`.
+  /// Runs on `rows` rows from the tile's `first_row`. Calls for one tile come in order.
   void (*epilogue)(const Task& task, i64 first_row, i64 rows, const Sum* sums);
 };
 
 using Mainloop = void (*)(const Task&);
+
+/// Takes the lowest digit off a mixed-radix number. A division would be much of a tiny tile's time, and few need one.
+FN i64 take_digit(i64& number, i64 radix) {
+  const i64 rest = radix == 1 ? number : number < radix ? 0 : number / radix;
+  const i64 digit = number - rest * radix;
+  number = rest;
+  return digit;
+}

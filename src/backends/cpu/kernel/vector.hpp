@@ -13,7 +13,8 @@
 FN double infinity() { return __builtin_inf(); }
 FN double not_a_number() { return __builtin_nan(""); }
 FN i64 least(i64 x, i64 y) { return x < y ? x : y; }
-FN i64 rounded_up(i64 x, i64 unit) { return (x + unit - 1) / unit * unit; }
+FN i64 pieces_in(i64 x, i64 unit) { return (x + unit - 1) / unit; }
+FN i64 rounded_up(i64 x, i64 unit) { return pieces_in(x, unit) * unit; }
 
 template <class T>
 using SignedLike = Either<sizeof(T) == 8, i64, i32>;
@@ -38,15 +39,44 @@ struct V {
 template <class T>
 constexpr int kBits = 8 * sizeof(typename T::Lane);
 
+template <int... I>
+struct Lanes {};
+template <int Count, int... I>
+struct AllLanes : AllLanes<Count - 1, Count - 1, I...> {};
+template <int... I>
+struct AllLanes<0, I...> : Lanes<I...> {};
+
+/// Whether a V<T> takes two registers. g++ splits arithmetic on those, but compares and selects them lane by lane.
+template <class T>
+constexpr bool kIsWide = sizeof(typename V<T>::Lane) > sizeof(Real);
+
+template <class T>
+struct Halves {
+  typedef typename V<T>::Lane Half __attribute__((vector_size(sizeof(V<T>) / 2)));
+  FN explicit Halves(V<T> x) { __builtin_memcpy(this, &x, sizeof x); }
+  Half low, high;
+};
+
+/// The mask of a wide vector, from those of its halves.
+template <class Half, int... I>
+FN V<bool> joined_masks(Half low, Half high, Lanes<I...>) {
+  return __builtin_shufflevector((V<bool>::Native)low, (V<bool>::Native)high, (2 * I)...);
+}
+
 #define POSTLUDE_ARITHMETIC(op)         \
   template <class T>                    \
   FN V<T> operator op(V<T> x, V<T> y) { \
     return x.lanes op y.lanes;          \
   }
-#define POSTLUDE_COMPARISON(op)                                          \
-  template <class T>                                                     \
-  FN V<bool> operator op(V<T> x, V<T> y) {                               \
-    return __builtin_convertvector(x.lanes op y.lanes, V<bool>::Native); \
+#define POSTLUDE_COMPARISON(op)                                                                \
+  template <class T>                                                                           \
+  FN V<bool> operator op(V<T> x, V<T> y) {                                                     \
+    if constexpr (kIsWide<T>) {                                                                \
+      const Halves<T> left(x), right(y);                                                       \
+      return joined_masks(left.low op right.low, left.high op right.high, AllLanes<kLanes>{}); \
+    } else {                                                                                   \
+      return __builtin_convertvector(x.lanes op y.lanes, V<bool>::Native);                     \
+    }                                                                                          \
   }
 POSTLUDE_ARITHMETIC(+)
 POSTLUDE_ARITHMETIC(-)
@@ -81,7 +111,13 @@ FN V<To> reinterpret(V<From> x) {
 
 template <class T>
 FN V<T> where(V<bool> condition, V<T> x, V<T> y) {
-  return cast<SignedLike<typename V<T>::Lane>>(condition).lanes ? x.lanes : y.lanes;
+  using Bits = SignedLike<typename V<T>::Lane>;
+  if constexpr (kIsWide<T>) {
+    return reinterpret<T>(reinterpret<Bits>(y) ^
+                          ((reinterpret<Bits>(x) ^ reinterpret<Bits>(y)) & cast<Bits>(condition)));
+  } else {
+    return cast<Bits>(condition).lanes ? x.lanes : y.lanes;
+  }
 }
 
 template <class T, class Function>
@@ -92,33 +128,29 @@ FN V<T> each_lane(Function function) {
 }
 
 template <int... I>
-struct Lanes {};
-template <int Count, int... I>
-struct AllLanes : AllLanes<Count - 1, Count - 1, I...> {};
-template <int... I>
-struct AllLanes<0, I...> : Lanes<I...> {};
-
-/// Interleaves the lower (Half = 0) or upper halves of two vectors.
-template <int Half, class T, int... I>
-FN V<T> zip(V<T> x, V<T> y, Lanes<I...>) {
-  return __builtin_shufflevector(x.lanes, y.lanes, (Half * kLanes / 2 + I / 2 + I % 2 * kLanes)...);
-}
-template <int Half, class T>
-FN V<T> zip(V<T> x, V<T> y) {
-  return zip<Half>(x, y, AllLanes<kLanes>{});
-}
-
-template <int... I>
 FN V<i32> lane_numbers(Lanes<I...>) {
   return V<i32>::Native{I...};
 }
 FN V<i32> lane_numbers() { return lane_numbers(AllLanes<kLanes>{}); }
 
+template <int kDistance, class T, int... I>
+FN V<T> swap_lanes(V<T> x, Lanes<I...>) {
+  return __builtin_shufflevector(x.lanes, x.lanes, (I ^ kDistance)...);
+}
+
 /// Combines all lanes in a fixed order, and leaves the result in each.
-template <class T, class Combine>
+template <int kDistance = kLanes / 2, class T, class Combine>
 FN V<T> across_lanes(V<T> x, Combine combine) {
-  UNROLL for (int width = 1; width < kLanes; width *= 2) x = combine(zip<0>(x, x), zip<1>(x, x));
-  return x;
+  if constexpr (kDistance == 0) {
+    return x.lanes[0] - typename V<T>::Native{};
+  } else {
+    return across_lanes<kDistance / 2>(combine(x, swap_lanes<kDistance>(x, AllLanes<kLanes>{})), combine);
+  }
+}
+
+template <class T>
+FN T sum_of_lanes(V<T> x) {
+  return across_lanes(x, [](V<T> a, V<T> b) ALWAYS_INLINE { return a + b; }).lanes[0];
 }
 
 /// `x` in the first `count` lanes, and `fill` in the padding.

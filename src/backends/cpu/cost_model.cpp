@@ -1,0 +1,134 @@
+#include "backends/cpu/cost_model.hpp"
+
+#include <cmath>
+
+namespace postlude::backends::cpu {
+namespace {
+
+using namespace lowering;
+using Loop = Method::Loop;
+using Packing = Method::Packing;
+
+// Cycles for each byte that is...
+constexpr double kPacked = 0.12;    // read from beyond L2 and packed
+constexpr double kReloaded = 0.04;  // brought back into L2 while multiplies wait for it
+constexpr double kStreamed = 0.03;  // prefetched behind multiplies
+
+// Cycles for each...
+constexpr double kTile = 400;
+constexpr double kRegisterTile = 40;  // beyond its multiplies
+constexpr double kRun = 30;           // run of memory that a row of a tile starts
+constexpr double kStoredSum = 4;      // that goes to memory and comes back in later kernels
+constexpr double kWakingThreads = 6000;
+constexpr double kLeastTask = 12000;
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+double products_a_cycle(const Method& method, DType operand) {
+  // AMX could do 16 times one vector, but waits on L2 for about half of its time.
+  return (method.instruction == Method::Instruction::Amx ? 9 : 2) * method.lanes * method.word_depth(operand);
+}
+
+double cycles_a_byte_of_a(Packing packing) {
+  return packing == Packing::InPlace     ? kStreamed
+         : packing == Packing::Rows      ? 2 * kStreamed
+         : packing == Packing::Transpose ? kPacked
+                                         : 1;
+}
+
+}  // namespace
+
+bool is_too_short_for_whole_rows(const ir::Product& product, int threads) {
+  if (product.shape.empty() || product.b.strides.back() == 0) return false;
+  double rows = 1;
+  double sharers = threads;  // of each of B's matrices
+  for (int dim = 0; dim < length(product.shape) - 1; ++dim) {
+    rows *= real(product.shape[dim]);
+    if (product.b.strides[dim] != 0) sharers /= real(product.shape[dim]);
+  }
+  if (sharers < 2) return false;
+  const double columns = real(product.shape.back());
+  const double saved =
+      columns * real(product.depth * ir::bytes_of(product.operand_dtype)) * kPacked * (1 - 1 / sharers);
+  return saved > 4 * kWakingThreads + rows * columns * kStoredSum / threads;
+}
+
+CostModel::CostModel(const ProductStage& stage, const Processor& processor) : stage_(stage), processor_(processor) {
+  const ir::Program& program = stage.program;
+  for (ir::ValueId id = 0; id < program.value_count(); ++id) {
+    const ir::Axes& variance = program.variance(id);
+    const bool is_tile = variance.contains(kRow) && variance.contains(kColumn);
+    if (is_tile) cycles_a_vector_ += 1;
+    if ((is_tile && program[id].opcode == ir::Opcode::Load) || program[id].over.contains(kColumn))
+      cycles_a_row_ += kRun;
+    if (program[id].over.contains(kRow)) cycles_a_column_ += 2;
+  }
+  cycles_a_row_ += kRun * length(program.stores);
+}
+
+double CostModel::packing_cycles(const Blocking& blocking) const {
+  const Method& method = blocking.method;
+  const double bytes =
+      real(blocking.columns * stage_.depth) * method.word_bytes() / method.word_depth(stage_.operand_dtype);
+  const bool by_rows = method.b == Packing::Rows || method.loop == Loop::Rows;
+  const int64_t runs =
+      by_rows ? stage_.depth * stage_.parts() : blocking.columns * ceil_div(stage_.depth, blocking.block_depth);
+  return bytes * (method.b == Packing::Elements ? 1 : kPacked) + real(runs) * kRun / 2;
+}
+
+double CostModel::row_cycles(const Blocking& blocking) const {
+  const Method& method = blocking.method;
+  const double columns = real(blocking.columns);
+  const double depth_blocks = real(ceil_div(stage_.depth, blocking.block_depth));
+  const double column_blocks = real(ceil_div(blocking.columns, blocking.block_columns));
+  // A register tile at the edge does less, but cannot keep the multipliers busy.
+  const double paid_columns = (columns + real(round_up(blocking.columns, method.tile_columns))) / 2;
+  double cycles = paid_columns * real(stage_.depth) / products_a_cycle(method, stage_.operand_dtype);
+  cycles += cycles_a_row_ + cycles_a_vector_ * columns / method.lanes;
+  cycles += depth_blocks * paid_columns / method.tile_columns * kRegisterTile / method.tile_rows;
+  cycles += column_blocks * (depth_blocks * kRun / 2 +
+                             real(stage_.depth * ir::bytes_of(stage_.operand_dtype)) * cycles_a_byte_of_a(method.a));
+  if (blocking.whole_panel || depth_blocks * column_blocks > 1) {
+    const bool spills = blocking.rows * blocking.columns * method.word_bytes() > processor_.l2_bytes / 4;
+    cycles += depth_blocks * columns * method.word_bytes() * (spills ? 2 : 1) * kStreamed;
+  }
+  return cycles;
+}
+
+// Less the packing of B, where that is kept from tile to tile.
+double CostModel::tile_cycles(const Blocking& blocking) const {
+  const int64_t rows =
+      blocking.method.loop == Loop::Packed ? blocking.rows : std::min(blocking.rows, stage_.extent(kRow));
+  const double cycles = kTile + real(rows) * row_cycles(blocking) + cycles_a_column_ * real(blocking.columns);
+  if (!blocking.keeps_b) return cycles + packing_cycles(blocking);
+  return cycles + (blocking.packed_bytes > processor_.l2_bytes / 2 ? real(blocking.packed_bytes) * kReloaded : 0);
+}
+
+int64_t CostModel::tiles_per_task(const Blocking& blocking) const {
+  const double packing = blocking.keeps_b ? packing_cycles(blocking) / real(blocking.tiles(stage_).rows) : 0;
+  return std::min(blocking.tile_count(stage_),
+                  static_cast<int64_t>(std::ceil(kLeastTask / (tile_cycles(blocking) + packing))));
+}
+
+double CostModel::cycles(const Blocking& blocking) const {
+  const int64_t tiles = blocking.tile_count(stage_);
+  const int64_t tasks = ceil_div(tiles, blocking.tiles_per_task);
+  const int64_t threads = std::min<int64_t>(processor_.threads, tasks);
+  const SlotCounts counts = blocking.tiles(stage_);
+  // Tiles at the edges are smaller, and other threads make up the difference.
+  const double filled =
+      real(round_up(stage_.extent(kRow), blocking.method.tile_rows)) / real(counts.rows * blocking.rows) *
+      real(stage_.extent(kGroup)) / real(counts.groups * blocking.groups) *
+      real(round_up(stage_.extent(kColumn), blocking.method.lanes)) / real(counts.columns * blocking.width);
+  const double task = tile_cycles(blocking) * real(blocking.tiles_per_task);
+  double cycles = task * (1 + real(ceil_div(tasks, threads) - 1) * filled);
+  const double packing = blocking.keeps_b ? packing_cycles(blocking) : 0;
+  const int64_t panels = tiles / counts.rows;
+  const bool straddles = panels % threads != 0 && threads % panels != 0 && counts.rows > 1;
+  cycles += packing * real(ceil_div(panels, threads) + (straddles ? 1 : 0));
+  // Some thread is always late. The others take over its tasks, and pack for them, but not the one that it has begun.
+  if (processor_.threads > 1) cycles += (threads > 1 ? kWakingThreads : 0) + (task + packing) / 4;
+  return cycles;
+}
+
+}  // namespace postlude::backends::cpu

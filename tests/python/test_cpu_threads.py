@@ -1,0 +1,136 @@
+"""How the CPU target lives with the rest of a process."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+
+import pytest
+import torch
+
+import postlude
+import workloads
+from helpers import assert_same, integers
+
+
+def run_alone(code):
+    finished = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false"},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_pytorchs_pool_is_shared_and_a_child_that_imports_late_does_not_hang():
+    run_alone("""
+        import os, re, signal, torch
+
+        def threads_and_runtimes():
+            runtimes = re.findall(r"/\\S*lib[gi]?omp\\S*", open("/proc/self/maps").read())
+            return len(os.listdir("/proc/self/task")), set(runtimes)
+
+        def multiply():
+            import postlude
+            return (postlude.fuse(lambda accum: accum + 1)(ones, ones).numpy() == 1025).all()
+
+        ones = torch.ones(1024, 1024).relu()  # starts PyTorch's threads
+        if (child := os.fork()) == 0:
+            signal.alarm(120)
+            os._exit(0 if multiply() else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        before = threads_and_runtimes()
+        assert multiply()
+        assert threads_and_runtimes() == before
+    """)
+
+
+def test_openmps_thread_count_is_followed():
+    run_alone("""
+        import os, numpy as np, postlude
+
+        ones = np.ones((1024, 1024), np.float32)
+        before = len(os.listdir("/proc/self/task"))
+        postlude.fuse(lambda accum: accum + 1)(ones, ones)
+        assert len(os.listdir("/proc/self/task")) == before + 2
+    """)
+
+
+def test_python_runs_while_a_kernel_does():
+    """Another thread sees a result that is only partly written, which it could not if the call held the GIL."""
+    ones, out = torch.ones(1024, 1024), torch.zeros(1024, 1024)
+    fused, corners = postlude.fuse(lambda accum: accum + 1), out.numpy()[::1023, ::1023]
+    seen, done = threading.Event(), threading.Event()
+
+    def watch():
+        while not (seen.is_set() or done.is_set()):
+            (first, _), (_, last) = corners.tolist()  # no other Python runs between these two reads
+            if first != last:
+                seen.set()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    for _ in range(200):
+        corners[:] = 0
+        fused(ones, ones, out=out)
+        if seen.is_set():
+            break
+    done.set()
+    watcher.join()
+    assert seen.is_set()
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("count", [3, 7, 16])
+@pytest.mark.parametrize(
+    "shape", [(1, 8192, 1024), (40, 4096, 512), (1000, 1000, 200), (30000, 8, 64), (200, 200, 9000)]
+)
+def test_work_divides_evenly_and_values_stay(threads, count, shape):
+    threads(count)
+    m, n, k = shape
+    a, b = integers(m, k), integers(n, k).T
+    fused = postlude.fuse(lambda accum: accum)
+    tasks = fused._request(a, b).launches()[0].blocks
+    assert tasks / (count * -(-tasks // count)) >= 0.85
+    assert_same(fused(a, b), a @ b)
+
+
+@pytest.mark.parametrize("function", [lambda x: x - x.amax(-1, keepdim=True), lambda x: x.argmax(-1)])
+def test_threads_share_a_few_long_rows_unless_strict(threads, function):
+    threads(8)
+    a, b = integers(2, 2048), integers(500, 2048).T
+    shared, whole = postlude.fuse(function), postlude.fuse(function, strict=True)
+    assert shared._request(a, b).launches()[0].blocks >= 8
+    assert whole.explain(a, b).workspace_bytes == 0
+    assert shared.explain(torch.empty(20000, 2048), b).workspace_bytes == 0
+    for fused in (shared, whole):
+        assert_same(fused(a, b), function(a @ b))
+
+
+@pytest.mark.parametrize("workload", workloads.CPU, ids=lambda workload: workload.name)
+def test_only_partials_grow_with_the_rows(workload):
+    def memory(rows):
+        a, b, *arguments = dataclasses.replace(workload, m=rows).inputs("meta")
+        inputs = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) if torch.is_tensor(x) else x
+            for x in (a, b, *arguments)
+        ]
+        fused = postlude.fuse(workload.epilogue, strict=True)
+        return fused.explain(*inputs).workspace_bytes, max(
+            launch.local_bytes for launch in fused._request(*inputs).launches()
+        )
+
+    (workspace, _), (tall_workspace, tall_scratch) = memory(workload.m), memory(10 * workload.m)
+    has_partials = workload.epilogue in (workloads.gelu_backward, workloads.mixed_dag, workloads.cross_entropy)
+    assert (workspace > 0) == has_partials
+    assert tall_workspace <= 10 * workspace
+    assert tall_scratch <= 4 << 20

@@ -41,6 +41,12 @@ inline Missing missing(DType dtype, double fill = 0) { return {dtype, fill}; }
 /// A number is passed by value at run time, and is weakly typed.
 using Argument = std::variant<TensorView, double, std::int64_t, Missing>;
 
+enum class ExportFormat : std::uint8_t { Native, Cutlass };
+
+namespace detail {
+struct Exportable;
+}  // namespace detail
+
 /// What a call would do. The members stay; their contents are diagnostic and may change.
 struct Report {
   struct Copy {
@@ -57,6 +63,15 @@ struct Report {
   std::string source;
   std::string dot;
   std::string text;  ///< All of it, for people.
+
+  /// Writes stand-alone source for the call, at any M, and beside it a C header of the same stem; see docs/export.md.
+  /// `path` ends in `.cu` for a GPU and `.cpp` for the CPU, or has no suffix and is given one. Its stem names the entry
+  /// points, `<stem>_run` and `<stem>_workspace_bytes`. Only files from an earlier export are replaced.
+  /// `architecture` is for CUTLASS: 80, 90 or 100, and by default the target's. Returns the source's path.
+  std::string export_to(const std::string& path, ExportFormat format = ExportFormat::Native,
+                        int architecture = 0) const;
+
+  std::shared_ptr<const detail::Exportable> exportable;  ///< For `export_to` alone.
 };
 
 struct Stats {

@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {
   const nb::exception<TargetError> target(module, "TargetError", error);
   binding::bind_runtime(module);
   binding::bind_graphs(module);
+  binding::bind_exporting(module);
   binding::bind_tracing(module);
   binding::bind_language(module);
   binding::bind_loops(module);

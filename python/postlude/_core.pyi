@@ -97,6 +97,22 @@ def take_warnings() -> list[str]: ...
 def set_nvrtc_folders(folders: Sequence[str], /) -> None: ...
 def ptxas_log(source: str, architecture: int, /) -> str: ...
 
+# exporting.cpp
+
+class ExportFormat(enum.Enum):
+    native = ...
+    cutlass = ...
+
+def export_call(
+    request: Request,
+    retrace: Callable[[list[Buffer]], Graph | str],
+    constants: _Integers,
+    path: bytes,
+    format: ExportFormat,
+    architecture: int,
+    /,
+) -> tuple[str, str]: ...
+
 # tracing.cpp
 
 class Value:

@@ -10,8 +10,10 @@ from postlude import _core
 from postlude._call import Call
 from postlude._dynamo import hide_from_dynamo
 from postlude._errors import ArgumentError
+from postlude._exporter import Exporter
 from postlude._options import Options
 from postlude._report import Report
+from postlude._specialisation import Specialisation
 from postlude._specialiser import Specialiser
 from postlude._staging import NeedsCopiesError, restored, staged
 from postlude._text import Text
@@ -43,7 +45,8 @@ class Fused:
 
     def explain(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Report:
         """Says what the call would do, and runs nothing. With a GPU target it takes host arrays, and needs no GPU."""
-        return Report(self._request(a, b, *args, out=out, **kwargs).explain())
+        call, found, request = self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))
+        return Report(request.explain(), Exporter(self._function, call, request, found.traced.constants))
 
     def with_options(self, **options: Any) -> "Fused":
         """Another `Fused`, with some of `fuse`'s options changed."""
@@ -67,14 +70,17 @@ class Fused:
         return Fused(self._function, self._options, {**self._switches, **switches})
 
     def _request(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> _core.Request:
-        call = Call(a, b, args, kwargs, out, self._specialiser.constant_slots)
+        return self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))[2]
+
+    def _resolve(self, call: Call) -> tuple[Call, Specialisation, _core.Request]:
         try:
             found, words = self._specialiser.find(call)
         except NeedsCopiesError:
             call = self._staged(call)
             found, words = self._specialiser.find(call)
         found.complete(words, len(call.outputs))
-        return found.request.with_aliases(found.request.find_aliases(words) if call.outputs else [])
+        request = found.request.with_aliases(found.request.find_aliases(words) if call.outputs else [])
+        return call.with_leaves(self._specialiser.constant_slots), found, request
 
     def _staged(self, call: Call) -> Call:
         return staged(call, self._options.target == "reference", self._specialiser.constant_slots)

@@ -19,7 +19,8 @@ std::size_t ParameterBlock::append(const std::string& name, const std::string& t
   alignment_ = std::max(alignment_, alignment);
   bytes_.resize(position + size);
   std::memcpy(&bytes_[position], &value, std::min(size, sizeof value));
-  fields_ += text_of("  ", type, " ", name, ";\n");
+  members_ += text_of("  ", type, " ", name, ";\n");
+  fields_.push_back({name, position, value});
   return position;
 }
 
@@ -49,7 +50,7 @@ std::string ParameterBlock::add_tensor_map(const std::string& name, const Window
 }
 
 std::string ParameterBlock::declaration() const {
-  return text_of("struct Parameters {\n", fields_, "};\nstatic_assert(sizeof(Parameters) == ", bytes().size(), ");\n");
+  return text_of("struct Parameters {\n", members_, "};\nstatic_assert(sizeof(Parameters) == ", bytes().size(), ");\n");
 }
 
 std::vector<std::byte> ParameterBlock::bytes() const {

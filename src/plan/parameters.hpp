@@ -8,6 +8,12 @@ namespace postlude::plan {
 /// come from here. Each `add` returns the expression by which generated code reads the new field.
 class ParameterBlock {
  public:
+  struct Field {
+    std::string name;
+    std::size_t position;
+    int64_t value;  // unless each call fills it in
+  };
+
   /// A field that each call fills in: the buffer's word, moved on by `byte_offset` if it is an address.
   struct WordField {
     std::size_t position;
@@ -33,6 +39,7 @@ class ParameterBlock {
   std::string declaration() const;
   /// The struct, with every field that is the same in each call already set.
   std::vector<std::byte> bytes() const;
+  const std::vector<Field>& fields() const { return fields_; }
   const std::vector<WordField>& word_fields() const { return word_fields_; }
   const std::vector<TensorMapField>& tensor_map_fields() const { return tensor_map_fields_; }
 
@@ -40,7 +47,8 @@ class ParameterBlock {
   /// Returns the field's position.
   std::size_t append(const std::string& name, const std::string& type, std::size_t size, int64_t value = 0);
 
-  std::string fields_;
+  std::string members_;
+  std::vector<Field> fields_;
   std::vector<std::byte> bytes_;
   std::size_t alignment_ = 8;
   std::vector<WordField> word_fields_;

@@ -1,9 +1,9 @@
 #include "runtime/cuda_driver.hpp"
 
 #include <array>
-#include <bit>
 #include <mutex>
 
+#include "backends/cuda/tensor_map.hpp"
 #include "postlude/error.hpp"
 #include "runtime/system.hpp"
 #include "support/text.hpp"
@@ -19,8 +19,6 @@ constexpr int kMaxSharedMemoryPerBlockOptIn = 97;
 constexpr int kMaxDynamicSharedSizeBytes = 8;
 constexpr int kCooperative = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
-constexpr int kL2Promotion256Bytes = 3;
-constexpr std::array kTensorMapTypeBySize = {0, 1, 2, 4};  // unsigned, of 1, 2, 4 and 8 bytes
 
 struct LaunchAttribute {
   int id;
@@ -142,27 +140,13 @@ void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* paramete
 }
 
 void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer) {
-  using Sizes = std::array<std::uint64_t, 5>;
-  using Counts = std::array<std::uint32_t, 5>;
   static const DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int,
                               int>
       encode("cuTensorMapEncodeTiled");
-  const auto element = static_cast<std::uint64_t>(window.element_bytes());
-  Sizes extents{};
-  Sizes strides{};
-  Counts box{};
-  const Counts steps = {1, 1, 1, 1, 1};
-  for (int i = 0; i < length(window.dimensions); ++i) {
-    const plan::Window::Dimension& dimension = window.dimensions[i];
-    extents[i] = dimension.extent;
-    strides[i] = dimension.extent == 1 ? 16 : dimension.stride * element;  // never used, but it must be valid
-    box[i] = dimension.box;
-  }
-  // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
-  const int swizzle = std::countr_zero(box[0] * element / 16);
-  encode(map, kTensorMapTypeBySize.at(std::countr_zero(element)), length(window.dimensions),
-         ir::address_in(buffer) + window.offset * window.element_bytes(), extents.data(), &strides[1], box.data(),
-         steps.data(), 0, swizzle, kL2Promotion256Bytes, 0);
+  const backends::cuda::TensorMapArguments given = backends::cuda::tensor_map_arguments(window);
+  const std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
+  encode(map, given.type, given.rank, ir::address_in(buffer) + given.byte_offset, given.extents.data(),
+         &given.strides[1], given.box.data(), steps.data(), 0, given.swizzle, given.promotion, 0);
 }
 
 void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {

@@ -7,7 +7,7 @@
 #include "frontend/language/script.hpp"
 #include "frontend/trace.hpp"
 #include "postlude/error.hpp"
-#include "runtime/compilation.hpp"
+#include "runtime/exportable.hpp"
 #include "runtime/views.hpp"
 #include "runtime/warnings.hpp"
 #include "support/text.hpp"
@@ -92,12 +92,13 @@ class detail::FusedState {
   const Epilogue& epilogue() const { return epilogue_; }
   const std::vector<std::string>& names() const { return names_; }
 
-  ir::Graph trace(const Call& call) const {
+  ir::Graph trace(const Call& call) const { return trace(call.signature.buffers, call.arguments); }
+
+  ir::Graph trace(const std::vector<Buffer>& buffers, const std::vector<Argument>& arguments) const {
     frontend::Trace trace;
-    const std::vector<Buffer>& buffers = call.signature.buffers;
     std::vector<Value> values = {trace.accumulator(buffers[ir::Signature::kA], buffers[ir::Signature::kB])};
-    for (int i = 0; i < length(call.arguments); ++i) {
-      const auto* absent = std::get_if<Missing>(&call.arguments[i]);
+    for (int i = 0; i < length(arguments); ++i) {
+      const auto* absent = std::get_if<Missing>(&arguments[i]);
       values.push_back(absent != nullptr ? trace.missing(absent->dtype, absent->fill)
                                          : trace.argument(i, buffers[ir::Signature::argument(i)]));
     }
@@ -182,7 +183,16 @@ std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorVie
 
 Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                       const std::vector<TensorView>& results) const {
-  return runtime::explain(state_->request({a, b, arguments, results, state_->names()}));
+  const Call call(a, b, arguments, results, state_->names());
+  detail::Exportable exportable{state_->request(call), [state = state_, arguments](const std::vector<Buffer>& inputs) {
+                                  return state->trace(inputs, arguments);
+                                }};
+  for (int i = 0; i < length(arguments); ++i) {
+    if (std::holds_alternative<Missing>(arguments[i])) exportable.absent.insert(ir::Signature::argument(i));
+  }
+  Report report = runtime::explain(exportable.request);
+  report.exportable = std::make_shared<const detail::Exportable>(std::move(exportable));
+  return report;
 }
 
 Fused Fused::with_options(const Options& options) const { return {state_->epilogue(), options, state_->names()}; }

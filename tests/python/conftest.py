@@ -11,6 +11,7 @@ PRESENT = {"cpu": True, "reference": True, "sm80": torch.cuda.is_available(), "s
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:40", metavar="FIRST:END", help="the seeds of the random graphs")
+    parser.addoption("--cutlass", action="store_true", help="build every CUTLASS export, which takes minutes each")
 
 
 def pytest_configure(config):

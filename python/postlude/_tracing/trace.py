@@ -34,11 +34,15 @@ def trace(
     call: Call,
     leaves: Sequence[Leaf],
     captures_arrays: bool,
+    resized: Sequence[_core.Buffer] = (),
 ) -> Traced:
-    """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be."""
+    """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be.
+
+    `resized` has a buffer for each leaf, to be traced in place of what its array says.
+    """
     framework = call.framework
     a, b, *arguments = leaves
-    buffers = [framework.buffer("a", a.value), framework.buffer("b", b.value)]
+    buffers = list(resized[:2]) or [framework.buffer("a", a.value), framework.buffer("b", b.value)]
     constants: list[Any] = []
 
     def add_argument(buffer: _core.Buffer) -> _core.Value:
@@ -54,7 +58,7 @@ def trace(
     def stand_in(leaf: Leaf) -> Any:
         name = parameters.name(leaf.slot)
         if leaf.is_array:
-            return tracer.wrap(add_argument(framework.buffer(name, leaf.value)))
+            return tracer.wrap(add_argument(resized[len(buffers)] if resized else framework.buffer(name, leaf.value)))
         is_real = "float" in leaf.dtype if leaf.dtype else isinstance(leaf.value, float)
         value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
         if leaf.dtype:

@@ -44,12 +44,16 @@ FN f32 decode<f16>(u32 code) {
 }
 
 #if __CUDA_ARCH__ >= 890
+constexpr bool kConvertsFp8 = true;
+
 template <>
 FN f32 decode<e4m3>(u32 code) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
   return decode<f16>(halves);
 }
+#else
+constexpr bool kConvertsFp8 = false;
 #endif
 
 /// Two floats in one instruction, where there is one. Conversion to e5m2 always saturates, so it is not used.
@@ -60,7 +64,7 @@ FN u32 encode_pair(f32 low, f32 high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else if constexpr (kSame<S, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else if constexpr (kSame<S, e4m3> && __CUDA_ARCH__ >= 890) {
+  } else if constexpr (kSame<S, e4m3> && kConvertsFp8) {
     asm("{.reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, %1, %2; cvt.u32.u16 %0, t;}" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     pair = encode<S>(low) | encode<S>(high) << 8;

@@ -1,0 +1,62 @@
+"""What a report keeps of its call, so that it can export it."""
+
+import os
+import pathlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from postlude import _core
+from postlude._arguments import Parameters, Slot, substituted
+from postlude._arrays import find_framework, framework_of
+from postlude._call import Call
+from postlude._errors import ArgumentError
+from postlude._tracing.number import NeedsConstants
+from postlude._tracing.trace import trace
+
+
+class Exporter:
+    def __init__(self, function: Callable[..., Any], call: Call, request: _core.Request, constants: Sequence[Any]):
+        self._function = function
+        self._call = _hollow(call)
+        self._request = request
+        self._constants = constants
+
+    def export(self, path: str | os.PathLike[str], format: str, architecture: int | None) -> pathlib.Path:
+        formats = _core.ExportFormat.__members__
+        if not isinstance(format, str) or format not in formats:
+            raise ArgumentError(f"format must be {' or '.join(map(repr, formats))}, not {format!r}")
+        if architecture is not None and (type(architecture) is not int or architecture not in (80, 90, 100)):
+            raise ArgumentError(f"architecture must be 80, 90 or 100, not {architecture!r}")
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"export takes a path, not {type(path).__name__}")
+        on_host = [self._call.framework.moved(array, None) for array in self._constants]
+        addresses = [framework_of(array).address(array) for array in on_host]
+        suffix, warning = _core.export_call(
+            self._request, self._retrace, addresses, os.fsencode(path), formats[format], architecture or 0
+        )
+        if warning:
+            warnings.warn(warning, RuntimeWarning, stacklevel=3)
+        return pathlib.Path(os.fsdecode(path) + suffix)
+
+    def _retrace(self, inputs: Sequence[_core.Buffer]) -> _core.Graph | str:
+        try:
+            return trace(
+                self._function, Parameters(self._function), self._call, self._call.leaves or [], False, inputs
+            ).graph
+        except NeedsConstants:
+            return "it does not trace"
+        except Exception as error:  # the function's own, or its framework's
+            return str(error)
+
+
+def _hollow(call: Call) -> Call:
+    """The call with an empty array in the place of each of its own, so that a report keeps no memory alive."""
+    empty = call.framework.allocator((0,), call.framework.dtype_name(call.a.dtype), call.a)()
+
+    def emptied(_: Slot, value: Any) -> Any:
+        is_array = find_framework(value) is not None and not call.is_host_scalar(value)
+        return empty if is_array else value
+
+    args, kwargs = substituted(0, (tuple(call.args), dict(call.kwargs)), emptied)
+    return Call(empty, empty, args, kwargs, None, call.constant_slots, [])

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backends/cutlass/nodes.hpp"
+
+namespace postlude::backends::cutlass {
+
+/// Puts nodes together as the type `Root`, whose value is the last node's. A subgraph in which each node has one user
+/// is a tree visitor; what is left, if anything, is a topological one. Returns the initialiser of `Root::Arguments`.
+std::string print_tree(Code& types, const std::vector<Node>& nodes);
+
+}  // namespace postlude::backends::cutlass

@@ -1,0 +1,94 @@
+#pragma once
+
+// Runs kernels on OpenMP's threads, or on the caller's alone when built without OpenMP.
+
+#include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "backends/native/kernel/words.hpp"
+
+#ifdef __FAST_MATH__
+#error "-ffast-math would lose NaNs, and cancel the rounding constants in these kernels"
+#endif
+
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Weverything"
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("wrapv", "fp-contract=fast", "no-trapping-math")
+#pragma GCC diagnostic ignored "-Wpsabi"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
+#pragma GCC diagnostic ignored "-Wunused-but-set-parameter"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wparentheses"
+#endif
+
+namespace {
+
+/// Kept between calls, and on huge pages where there are any, so that a packed block fills L2 evenly.
+class Scratch {
+ public:
+  ~Scratch() { free(memory_); }
+
+  char* reserve(i64 bytes) {
+    constexpr i64 kHugePage = 2 << 20;
+    if (bytes <= size_) return memory_;
+    free(memory_);
+    size_ = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    memory_ = static_cast<char*>(aligned_alloc(kHugePage, size_));
+    if (memory_ == nullptr) size_ = 0;
+#ifdef MADV_HUGEPAGE
+    madvise(memory_, size_, MADV_HUGEPAGE);
+#endif
+    return memory_;
+  }
+
+ private:
+  char* memory_ = nullptr;
+  i64 size_ = 0;
+};
+
+struct Launcher {
+  void* stream;
+  postlude_status status = POSTLUDE_OK;
+
+  Word constant(const void* bytes) const { return word_of(bytes); }
+
+  template <class Parameters, class Mainloop>
+  void launch(void (*run)(const Parameters*, i64, char*, Mainloop), void* mainloop, const Parameters& parameters,
+              i64 tasks, i64 scratch_bytes) {
+    if (status != POSTLUDE_OK) return;
+    // A kernel and its mainloop each declare the task that passes between them, so they must be optimised apart.
+    const Mainloop volatile opaque = reinterpret_cast<Mainloop>(mainloop);
+    bool short_of_memory = false;
+#ifdef _OPENMP
+#pragma omp parallel if (tasks > 1) reduction(|| : short_of_memory)
+#endif
+    {
+      char* const scratch = own_scratch().reserve(scratch_bytes);
+      short_of_memory = scratch == nullptr;
+      if (scratch != nullptr)
+        memset(scratch, 0, 64);  // its first line says what it still holds
+                                 // Neighbouring tasks share their packed blocks.
+#ifdef _OPENMP
+#pragma omp for schedule(guided) nowait
+#endif
+      for (i64 task = 0; task < tasks; ++task) {
+        if (scratch != nullptr) run(&parameters, task, scratch, opaque);
+      }
+    }
+    if (short_of_memory) status = POSTLUDE_TARGET_ERROR;
+  }
+
+  static Scratch& own_scratch() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
+};
+
+}  // namespace

@@ -1,0 +1,115 @@
+#include "exporting/totals.hpp"
+
+namespace postlude::exporting {
+namespace {
+
+using namespace ir;
+
+class Extender {
+ public:
+  Extender(Graph& graph, const Node& reduction, NodeId terms_before, NodeId terms)
+      : graph_(graph), reduction_(reduction), before_(graph.broadcast(terms_before, reduction.shape)), terms_(terms) {}
+
+  Total run(const Total& old) {
+    const Total own = summarise();
+    Total total = merge(old, own);
+    const NodeId is_first = apply(Op::Eq, {before_, graph_.constant({}, DType::Int64, reduction_.shape)});
+    for (int i = 0; i < length(total); ++i) total[i] = apply(Op::Where, {is_first, own[i], total[i]});
+    return total;
+  }
+
+ private:
+  NodeId apply(Op op, std::vector<NodeId> operands) { return graph_.pointwise(op, std::move(operands)); }
+
+  NodeId reduce(Reduction reduction, std::optional<DType> dtype = std::nullopt) {
+    const NodeId value = graph_.reduce(reduction, terms_, reduction_.dims, dtype);
+    return graph_.relabel(value, held(graph_[value].dtype));
+  }
+
+  // A size, and no constant, so that chunks of every height share their kernels.
+  NodeId own_count() {
+    int64_t count = 1;
+    for (const int dim : reduction_.dims) count *= graph_[terms_].shape[dim];
+    return graph_.relabel(graph_.broadcast(graph_.size(count), reduction_.shape), held(reduction_.dtype));
+  }
+
+  Total summarise() {
+    const NodeId value = reduce(reduction_.reduction, reduction_.dtype);
+    switch (reduction_.reduction) {
+      case Reduction::SquaredDeviation: return {apply(Op::Div, {reduce(Reduction::Sum), own_count()}), value};
+      case Reduction::ArgMax: return {reduce(Reduction::Max), apply(Op::Add, {value, before_})};
+      case Reduction::ArgMin: return {reduce(Reduction::Min), apply(Op::Add, {value, before_})};
+      default: return {value};
+    }
+  }
+
+  Total merge(const Total& old, const Total& own) {
+    switch (reduction_.reduction) {
+      case Reduction::Sum: return {apply(Op::Add, {old[0], own[0]})};
+      case Reduction::Product: return {apply(Op::Mul, {old[0], own[0]})};
+      case Reduction::Max: return {apply(Op::Maximum, {old[0], own[0]})};
+      case Reduction::Min: return {apply(Op::Minimum, {old[0], own[0]})};
+      case Reduction::LogSumExp: return {log_add_exp(old[0], own[0])};
+      case Reduction::SquaredDeviation: return merge_deviations(old, own);
+      case Reduction::ArgMax: return keep_better(old, own, Op::Gt);
+      case Reduction::ArgMin: return keep_better(old, own, Op::Lt);
+    }
+    return {};
+  }
+
+  NodeId log_add_exp(NodeId x, NodeId y) {
+    const NodeId high = apply(Op::Maximum, {x, y});
+    // Two equal infinities have no difference.
+    const NodeId gap = apply(Op::Where, {apply(Op::Eq, {x, y}), graph_.constant({}, graph_[x].dtype, reduction_.shape),
+                                         apply(Op::Sub, {apply(Op::Minimum, {x, y}), high})});
+    return apply(Op::Add, {high, apply(Op::Log1p, {apply(Op::Exp, {gap})})});
+  }
+
+  Total merge_deviations(const Total& old, const Total& own) {
+    const NodeId before = graph_.relabel(before_, held(reduction_.dtype));
+    const NodeId gap = apply(Op::Sub, {own[0], old[0]});
+    const NodeId shift = apply(Op::Mul, {gap, apply(Op::Div, {own_count(), apply(Op::Add, {before, own_count()})})});
+    const NodeId between = apply(Op::Mul, {apply(Op::Mul, {gap, shift}), before});
+    return {apply(Op::Add, {old[0], shift}), apply(Op::Add, {apply(Op::Add, {old[1], own[1]}), between})};
+  }
+
+  // A tie goes to the earlier chunk, and so does the first NaN.
+  Total keep_better(const Total& old, const Total& own, Op beats) {
+    const NodeId first_nan = apply(Op::And, {apply(Op::IsNan, {own[0]}), apply(Op::Eq, {old[0], old[0]})});
+    const NodeId wins = apply(Op::Or, {apply(beats, {own[0], old[0]}), first_nan});
+    return {apply(Op::Where, {wins, own[0], old[0]}), apply(Op::Where, {wins, own[1], old[1]})};
+  }
+
+  Graph& graph_;
+  const Node& reduction_;
+  NodeId before_;
+  NodeId terms_;
+};
+
+}  // namespace
+
+std::vector<DType> total_dtypes(const Node& reduction, DType terms) {
+  const DType own = held(reduction.dtype);
+  switch (reduction.reduction) {
+    case Reduction::SquaredDeviation: return {own, own};
+    case Reduction::ArgMax:
+    case Reduction::ArgMin: return {held(terms), own};
+    default: return {own};
+  }
+}
+
+std::optional<Scalar> empty_total(const Node& reduction) {
+  switch (reduction.reduction) {
+    case Reduction::Sum:
+    case Reduction::SquaredDeviation: return Scalar{};
+    case Reduction::Product: return scalar_of(1, held(reduction.dtype));
+    case Reduction::LogSumExp: return lowest(held(reduction.dtype));
+    default: return std::nullopt;
+  }
+}
+
+Total extend_total(Graph& graph, const Node& reduction, const Total& old, NodeId terms_before, NodeId terms) {
+  return Extender(graph, reduction, terms_before, terms).run(old);
+}
+
+}  // namespace postlude::exporting

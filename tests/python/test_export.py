@@ -1,0 +1,252 @@
+"""The native export: built by the plain compiler, and called through its C interface at other values of M."""
+
+import copy
+import gc
+import subprocess
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import postlude
+import workloads
+from exports import Export, aligned_bytes, build_command, nvcc
+from helpers import Target, assert_same, integers
+from peers import as_tuple, check_accuracy
+
+N, K = 48, 32
+# Around each change of plan, and enough to need several chunks.
+ROWS = (0, 1, 2, 17, N, 64, 65, 129, 511, 512, 513, 1500, 2048, 2049, 16384 + 512 + 77, 50001)
+CPU = Target("cpu")
+OK, BAD_SIZE, BAD_POINTER, BAD_WORKSPACE = range(4)
+
+
+def across_rows(accum, weight):
+    weighted = accum * weight
+    return weighted, weighted.sum(0), accum.amax(0), accum.argmin(0), accum.argmax(), accum.shape[0] * accum.amin()
+
+
+def statistics(accum):
+    return accum.mean(0), accum.var(0), accum.logsumexp(0), accum.sign().prod(0)
+
+
+def causal(accum, table, positions):
+    visible = torch.arange(accum.shape[0])[:, None] % 50 >= torch.arange(N)
+    heads = torch.where(visible, accum + table[positions], torch.tensor([1.0, 2.0, 3.0]).repeat(N // 3))
+    return heads.reshape(-1, 16).flip(-1), accum.T.contiguous()
+
+
+def loss(accum, labels):
+    return F.cross_entropy(accum.float().flatten(0, 1), labels.flatten())
+
+
+# Each function, its batch, and its arguments at m rows. Small integers make these exact in any order.
+EXACT = {
+    "across rows": (across_rows, (), lambda m, dtype: (integers(m, 1, bound=1),)),
+    "rows used again": (lambda x, shift: x - x.amax(0) + shift, (), lambda m, dtype: (3,)),
+    "positions": (causal, (), lambda m, dtype: (integers(N, N), torch.randint(N, (m,)))),
+    "batches": (lambda x, y: (x + y, x.sum((0, 1))), (3,), lambda m, dtype: (integers(3, N, m, dtype=dtype).mT,)),
+}
+ROUNDED = {
+    "layer norm": (
+        workloads.residual_layer_norm,
+        (),
+        lambda m, dtype: [torch.randn(s).to(dtype) for s in (N, (m, N), N, N)],
+    ),
+    "swiglu": (lambda x, alpha: workloads.swiglu(alpha * x), (), lambda m, dtype: (0.75,)),
+    "statistics": (statistics, (), lambda m, dtype: ()),
+    "loss": (loss, (2,), lambda m, dtype: (torch.randint(N, (2, m)),)),
+}
+
+
+def inputs_for(target, case, m):
+    _, batch, arguments = {**EXACT, **ROUNDED}[case]
+    return *target.operands(m, N, K, batch, exact=case in EXACT), *arguments(m, target.dtype)
+
+
+def export_case(target, case):
+    """The example's M equals N, so extents alone cannot say which dimensions grow."""
+    return Export(target.fuse({**EXACT, **ROUNDED}[case][0]).explain(*inputs_for(target, case, N)))
+
+
+def call(target, export, inputs, like):
+    """Fresh results like `like`. Workspace starts as NaNs, and a guard follows it and each result."""
+    m = inputs[0].shape[-2]
+    sizes = [export.workspace_bytes(m), *(x.nbytes for x in like)]
+    memory = [aligned_bytes(size + 256, torch.device(target.device)).fill_(255) for size in sizes]
+    results = [bytes_[: x.nbytes].view(x.dtype).view(x.shape) for bytes_, x in zip(memory[1:], like, strict=True)]
+    assert export.status(m, [*target.put(*inputs), *results], memory[0][: sizes[0]]) == OK
+    assert all((bytes_[-256:] == 255).all() for bytes_ in memory)
+    return tuple(x.cpu() for x in results)
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_any_m_gives_exactly_what_pytorch_does(target, case):
+    function, export = EXACT[case][0], export_case(target, case)
+    for m in ROWS[1:] if "m: from 1 " in export.header else ROWS:
+        a, b, *arguments = inputs = inputs_for(target, case, m)
+        plain = as_tuple(function(a @ b, *arguments))
+        exact = as_tuple(function(a.double() @ b.double(), *arguments))
+        for found, truth in zip(call(target, export, inputs, plain), exact, strict=True):
+            assert_same(found, truth.to(found.dtype))
+
+
+@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.parametrize("case", ROUNDED)
+def test_any_m_is_as_accurate_as_promised(target, case):
+    function, export = ROUNDED[case][0], export_case(target, case)
+    for m in ROWS:
+        a, b, *arguments = inputs = inputs_for(target, case, m)
+        plain = as_tuple(function(a @ b, *arguments))
+        exact = tuple(torch.empty(x.shape, dtype=torch.float64) for x in plain)
+        postlude.fuse(function, target="reference")(*inputs, out=exact)
+        check_accuracy(call(target, export, inputs, plain), plain, exact)
+
+
+def in_place_export(target):
+    a, b = target.operands(100, N, K, exact=True)
+    residual = integers(100, N, dtype=target.dtype)
+    fused = target.fuse(lambda x, residual, absent: (x + residual + absent, x.float().sum(0)))
+    return Export(fused.explain(a, b, residual, postlude.missing(a.dtype, 1), out=(residual, torch.empty(N))))
+
+
+def test_every_height_of_chunk_updates_in_place(target):
+    export = in_place_export(target)
+    assert "result_0 may be the same pointer as argument_0" in export.header
+    tallest = (1 << 19) + 3
+    a, b = target.put(*target.operands(tallest, N, K, exact=True))
+    product, sums = a @ b, torch.empty(N, device=target.device)
+    for m in (*range(1100), *range(1536, 16385, 512), 1 << 15, 1 << 16, 1 << 17, tallest):
+        residual = torch.ones_like(product[: m + 1])
+        export(a[:m], b, residual, residual, sums)
+        assert torch.equal(residual[:m], product[:m] + 2) and (residual[m:] == 1).all(), m
+        assert torch.equal(sums, product[:m].double().sum(0).float()), m
+
+
+def test_a_bad_call_returns_its_status_and_writes_nothing():
+    export = in_place_export(CPU)
+    a, b = CPU.operands(10, N, K)
+    residual, sums = torch.zeros(11, N), torch.zeros(N)
+    workspace = aligned_bytes(export.workspace_bytes(10) + 8, a.device)
+    good = (a, b, residual, residual, sums)
+    assert export.status(-1, good, workspace) == export.status(1 << 62, good, workspace) == BAD_SIZE
+    assert export.status(10, (a, None, *good[2:]), workspace) == BAD_POINTER
+    assert export.status(10, (*good[:3], residual.flatten()[1:], sums), workspace) == BAD_POINTER
+    for bad in (None, workspace[:-9], workspace[8:]):
+        assert export.status(10, good, bad) == BAD_WORKSPACE
+    assert not residual.any() and not sums.any()
+    sizes = [export.workspace_bytes(m) for m in range(0, 1 << 20, 97)]
+    assert sizes == sorted(sizes)
+
+
+def test_wide_rows_and_graph_capture(gpu):
+    def function(x):
+        return x.softmax(-1), x.float().sum(0)
+
+    export = Export(gpu.fuse(function).explain(*gpu.operands(300, 1024, 4096)))
+    for m in (1, 16, 100, 300, 700, 5000):
+        a, b = gpu.put(*gpu.operands(m, 1024, 4096))
+        plain = function(a @ b)
+        found = tuple(torch.empty_like(x) for x in plain)
+        export(a, b, *found)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            export(a, b, *found)
+        for result in found:
+            result.zero_()
+        graph.replay()
+        exact = a.double() @ b.double()
+        check_accuracy(found, plain, (exact.softmax(-1), exact.sum(0)))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x + x.T, "two axes"),
+        (lambda x: x[1:] - x[:-1], "slice across rows"),
+        (lambda x: x.reshape(2, -1, N).sum(0), "divides the rows"),
+        (lambda x: x.reshape(N, 3, -1), "at M = 1048583"),
+        (lambda x: x * x.shape[0] ** -0.5, "derives a number from M"),
+        (lambda x: x.relu() if x.shape[0] > 8 else x.abs(), "at M = 2"),
+    ],
+)
+def test_what_holds_at_one_m_says_so_and_takes_no_other(function, reason):
+    a, b = CPU.operands(N, N, K, exact=True)
+    with pytest.warns(RuntimeWarning, match=f"takes only m = {N}, because .*{reason}"):
+        export = Export(CPU.fuse(function).explain(a, b))
+    expected = function(a @ b)
+    assert_same(call(CPU, export, (a, b), (expected,))[0], expected)
+    assert export.status(N - 1, (a, b, expected), None) == BAD_SIZE
+
+
+def test_a_c_program_links_two_exports_whatever_their_arguments_are_called(tmp_path):
+    hostile = {'*/ $ \\\n#error no\n"??/': np.ones(4, np.float32), "int": 2.0}
+    a = np.ones((3, 4), np.float32)
+    scaled = postlude.fuse(lambda x, **named: sum(x * value for value in named.values())).explain(a, a.T @ a, **hostile)
+    sources = [
+        scaled.export(tmp_path / "scaled-sum"),
+        postlude.fuse(lambda x: x.sum()).explain(a, a.T @ a).export(str(tmp_path / "exp.cc")),
+    ]
+    assert [source.name for source in sources] == ["scaled-sum.cpp", "exp.cc"]
+    (tmp_path / "main.c").write_text("""
+        #include "scaled-sum.h"
+        #include "exp.h"
+        _Alignas(256) static float a[8] = {1, 2, 3, 4, 5, 6, 7, 8}, b[16] = {1}, c[4] = {3};
+        _Alignas(256) static float out[8], total[1], spare[4096];
+        int main(void) {
+          if (scaled_sum_run(2, a, b, c, 0.5, out, 0, 0, 0) != POSTLUDE_OK) return 1;
+          if (exp_run(2, a, b, total, spare, sizeof spare, 0) != POSTLUDE_OK) return 2;
+          return out[0] == 3.5f && out[4] == 17.5f && total[0] == 6 ? 0 : 3;
+        }""")
+    strict = ["-Wall", "-Wextra", "-Werror"]
+    subprocess.run(["gcc", "-std=c11", "-pedantic", *strict, "-c", "main.c"], cwd=tmp_path, check=True)
+    subprocess.run(["g++", *strict, "main.o", *sources, "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"]).returncode == 0
+
+
+@pytest.mark.skipif(not nvcc(), reason="needs nvcc")
+@pytest.mark.parametrize("name", ["sm80", "sm90"])
+def test_gpu_exports_build_with_plain_nvcc(name, tmp_path):
+    target = Target(name)
+    a, b = target.operands(300, 512, 64)
+    source = target.fuse(lambda x: x.softmax(-1) * torch.tensor([2.0])).explain(a, b).export(tmp_path / "wide")
+    command = build_command(source)
+    subprocess.run([*command, "-Werror=all-warnings", source.name], cwd=tmp_path, check=True)
+    older = subprocess.run([command[0], "-arch=sm_75", "-c", source.name], cwd=tmp_path, capture_output=True, text=True)
+    assert f"build this file with: nvcc -arch={name.replace('sm', 'sm_')}" in older.stderr
+
+
+def test_a_bad_export_names_its_cause_and_touches_nothing(tmp_path):
+    a, b = CPU.operands(8, N, K)
+    report = CPU.fuse(torch.relu).explain(a, b)
+    (tmp_path / "mine.h").write_text("precious")
+    for path, options, message in [
+        (tmp_path / "mine.cpp", {}, "mine.h.* exists and is not an earlier export"),
+        (tmp_path / "relu.cu", {}, "ends in .cpp"),
+        (tmp_path / "3d.cpp", {}, "start it with a letter"),
+        (tmp_path / "a;b.cpp", {}, "only ASCII letters"),
+        (tmp_path / "absent" / "relu.cpp", {}, "there is no folder"),
+        (f"{tmp_path}/", {}, "not the name of a file"),
+        (tmp_path / "relu.cpp", {"format": "onnx"}, "'native' or 'cutlass'"),
+        (None, {}, "takes a path"),
+    ]:
+        with pytest.raises(postlude.ArgumentError, match=message):
+            report.export(path, **options)
+    with pytest.raises(postlude.ArgumentError, match="reference"):
+        postlude.fuse(torch.relu, target="reference").explain(a, b).export(tmp_path / "relu")
+    with pytest.raises(postlude.ArgumentError, match="call explain again"):
+        copy.deepcopy(report).export(tmp_path / "relu")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine.h", "precious")]
+
+
+def test_a_report_keeps_no_array_alive_and_exports_the_same_text_again(tmp_path):
+    a, b = CPU.operands(8, N, K)
+    bias = torch.randn(N)
+    report = CPU.fuse(workloads.bias_gelu).explain(a, b, bias=bias)
+    watched = [weakref.ref(x) for x in (a, b, bias)]
+    del a, b, bias
+    gc.collect()
+    assert not any(alive() is not None for alive in watched)
+    assert report.export(tmp_path / "gelu").read_text() == report.export(tmp_path / "gelu").read_text()

@@ -37,8 +37,11 @@ Program without_short_disagreements(Program program) {
   for (const Affine& read : accumulator_reads(program)) {
     for (const auto& [axis, step] : read.terms) steps[axis].insert(step);
   }
+  int64_t copies = 1;
   for (const auto& [axis, taken] : steps) {
-    if (taken.size() > 1 && program.extents[axis] <= kMaxParts) program = unroll_axis(program, axis);
+    if (taken.size() > 1 && program.extents[axis] <= kMaxParts &&
+        (copies *= program.extents[axis]) <= kMaxUnrolledCopies)
+      program = unroll_axis(program, axis);
   }
   return program;
 }

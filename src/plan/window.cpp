@@ -43,7 +43,23 @@ Program copy_program(const Movement& movement, const lowering::ProductStage& sta
   return make_program({"movement", parameters, make_statement({StatementKind::Pragma, "copy", {}, {nest}})});
 }
 
-Window run_copy_pass(const Movement& movement, const lowering::ProductStage& stage, const ir::Buffer& buffer) {
+}  // namespace
+
+Movement operand_movement(const lowering::Operand& operand, std::vector<Movement::Side> box, DType local_dtype) {
+  return {operand.buffer, operand.address + ir::Affine::of(kDepth, operand.depth_stride), std::move(box), local_dtype,
+          false};
+}
+
+bool Window::rows_start_on(int64_t bytes) const {
+  const auto fits = [&](const Dimension& dimension) {
+    return dimension.extent == 1 || dimension.stride * element_bytes() % bytes == 0;
+  };
+  return is_dense(0) && alignment % bytes == 0 && std::all_of(dimensions.begin() + 1, dimensions.end(), fits);
+}
+
+Window match_window(const Movement& movement, const lowering::ProductStage& stage,
+                    const std::vector<ir::Buffer>& buffers) {
+  const ir::Buffer& buffer = buffers[movement.buffer];
   Movement whole = movement;
   for (const ir::Axis axis : movement.address.axes()) {
     if (std::ranges::count(movement.box, axis, &Movement::Side::axis) == 0)
@@ -75,35 +91,6 @@ Window run_copy_pass(const Movement& movement, const lowering::ProductStage& sta
                                  integer_in(memory.strides[side]).value(), integer_in(match.box[side]).value()});
   }
   return window;
-}
-
-}  // namespace
-
-Movement operand_movement(const lowering::Operand& operand, std::vector<Movement::Side> box, DType local_dtype) {
-  return {operand.buffer, operand.address + ir::Affine::of(kDepth, operand.depth_stride), std::move(box), local_dtype,
-          false};
-}
-
-bool Window::rows_start_on(int64_t bytes) const {
-  const auto fits = [&](const Dimension& dimension) {
-    return dimension.extent == 1 || dimension.stride * element_bytes() % bytes == 0;
-  };
-  return is_dense(0) && alignment % bytes == 0 && std::all_of(dimensions.begin() + 1, dimensions.end(), fits);
-}
-
-// Choosing a tile asks about the same few boxes hundreds of times, so the latest answers are kept.
-Window match_window(const Movement& movement, const lowering::ProductStage& stage,
-                    const std::vector<ir::Buffer>& buffers) {
-  constexpr std::size_t kMostKept = 1024;
-  const ir::Buffer& buffer = buffers[movement.buffer];
-  Shape numbers = stage.program.extents;
-  numbers.insert(numbers.begin(), {movement.buffer, buffer.alignment, stage.depth, length(numbers)});
-  for (const Movement::Side& side : movement.box) numbers.insert(numbers.end(), {side.axis, side.size});
-  auto question = std::tuple{std::move(numbers), movement.address, buffer.dtype, movement.local_dtype, movement.stores};
-  thread_local std::map<decltype(question), Window> answers;
-  if (const auto known = answers.find(question); known != answers.end()) return known->second;
-  if (answers.size() >= kMostKept) answers.clear();
-  return answers.emplace(std::move(question), run_copy_pass(movement, stage, buffer)).first->second;
 }
 
 }  // namespace postlude::plan

@@ -3,7 +3,6 @@
 #include <bit>
 #include <future>
 #include <iostream>
-#include <thread>
 
 #include "runtime/disk_cache.hpp"
 #include "support/text.hpp"

@@ -1,5 +1,8 @@
 """What only a GPU can show."""
 
+import collections
+import re
+
 import pytest
 import torch
 
@@ -13,17 +16,69 @@ def everything(accum, bias, residual, scale):
     return x.to(accum.dtype), x.sum(0), x.amax(1)
 
 
-@pytest.mark.parametrize("by_rows", [False, True])
+def each_kind_of_schedule(fused, inputs, share, shares):
+    """A crew in a kind of cluster is a kind. The tile and strip vary from one to the next."""
+    kinds = collections.defaultdict(list)
+    for name in max((launch.schedules for launch in fused._request(*inputs).launches()), key=len):
+        kinds[re.sub(r"x\d+(?=[a-z][-/])|/\d+", "", name)].append(name)
+    for index, names in list(enumerate(kinds.values()))[share::shares]:
+        variant = fused._with_switches(schedule=(name := names[7 * index % len(names)]))
+        assert name in str(variant.explain(*inputs))
+        yield variant
+
+
+@pytest.mark.parametrize(
+    ("shape", "transposed"),
+    [((5000, 1000, 136), ""), ((5000, 1000, 136), "ab"), ((129, 1000, 4104), ""), ((13, 712, 4104), "b")],
+)
 @pytest.mark.parametrize("share", range(4))
-def test_every_schedule(gpu, by_rows, share):
-    a, b = gpu.operands(5000, 1000, 136, exact=True)
-    a, b = (a.T.contiguous().T, b.contiguous()) if by_rows else (a, b)
-    inputs = gpu.put(a, b, *(integers(*shape, dtype=gpu.dtype) for shape in ((1000,), (5000, 1000), (5000, 1))))
-    expected = everything(inputs[0] @ inputs[1], *inputs[2:])
-    fused = gpu.fuse(everything)
-    for schedule in fused._request(*inputs).launches()[0].schedules[share::19]:
-        for found, wanted in zip(fused._with_switches(schedule=schedule)(*inputs), expected, strict=True):
+def test_every_kind_of_schedule(gpu, shape, transposed, share):
+    (m, n, _), (a, b) = shape, gpu.operands(*shape, exact=True)
+    a, b = a.T.contiguous().T if "a" in transposed else a, b.contiguous() if "b" in transposed else b
+    inputs = gpu.put(a, b, *(integers(*shape, dtype=gpu.dtype) for shape in ((n,), (m, n), (m, 1))))
+    expected = everything(inputs[0].float() @ inputs[1].float(), *inputs[2:])
+    for variant in each_kind_of_schedule(gpu.fuse(everything), inputs, share, 4):
+        for found, wanted in zip(variant(*inputs), expected, strict=True):
+            assert_same(found, wanted.to(found.dtype))
+
+
+@pytest.mark.parametrize(("share", "dtype"), enumerate([torch.float16, torch.int8, torch.float8_e4m3fn] * 2))
+def test_every_kind_of_schedule_with_parts_and_batches(hopper, share, dtype):
+    def function(accum):
+        gate, up = accum.float().chunk(2, -1)
+        return gate.relu() - up, up.amax(-1)
+
+    a, weight = hopper.put(integers(3, 40, 4112, dtype=dtype), integers(3, 560, 4112, dtype=dtype))
+    expected = function(a.double() @ weight.double().mT)
+    for variant in each_kind_of_schedule(hopper.fuse(function), (a, weight.mT), share % 4, 4):
+        for found, wanted in zip(variant(a, weight.mT), expected, strict=True):
             assert_same(found, wanted)
+
+
+def test_a_split_sum_is_whole_before_the_epilogue_and_repeats_its_bits(hopper):
+    a, b = hopper.put(hopper.normal(5, 8192), hopper.normal(512, 8192).T)
+    fused = hopper.fuse(lambda accum: (accum.float() + 1).relu())
+    assert "-split" in str(fused.explain(a, b))
+    first = fused(a, b)
+    torch.testing.assert_close(first.double(), (a.double() @ b.double() + 1).relu(), rtol=1e-4, atol=1e-3)
+    assert all(torch.equal(fused(a, b), first) for _ in range(300))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.exp(-0.5 * x * x) * 0.39,
+        lambda x: -3 * torch.exp(-x / 7) * x,
+        lambda x: (1 + torch.erf(x / 2**0.5)) * -0.5,
+        lambda x: 1000 * (torch.erf(-0.1 * x) + 1) / 3,
+        lambda x: x * torch.sigmoid(1.702 * x) + 2 * torch.sigmoid(-x) * torch.exp(x * 1e-4),
+        lambda x: (y := torch.exp(2 * x)) * 0.25 - y * x * 0 + (x * x) * (x * 0.5 * x) * torch.exp(x) ** 2,
+    ],
+)
+def test_constant_factors_fold_into_fast_math(gpu, function):
+    a, b = gpu.put(torch.linspace(-3, 3, 200, dtype=gpu.dtype)[:, None], torch.ones(1, 64, dtype=gpu.dtype))
+    found = gpu.fuse(lambda accum: function(accum.float()))(a, b)
+    torch.testing.assert_close(found.double(), function((a @ b).double()), rtol=1e-4, atol=1e-5)
 
 
 def test_work_goes_on_the_current_stream_and_never_synchronises(gpu):

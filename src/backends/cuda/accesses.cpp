@@ -21,20 +21,21 @@ bool is_even(const Program& program, ValueId id) {
   return instruction.op == Op::Add && even(instruction.operands[1]) && even(instruction.operands[0]);
 }
 
-class Planner {
- public:
-  Planner(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling, int slot_budget,
-          const Settings& settings)
-      : lowering_(lowering),
-        stage_(stage),
-        program_(stage.program),
-        tiling_(tiling),
-        slot_budget_(slot_budget),
-        settings_(settings) {}
+}  // namespace
 
-  Accesses run(const std::vector<plan::Sweep>& sweeps) {
+class AccessPlanner::Attempt {
+ public:
+  Attempt(AccessPlanner& planner, const Tiling& tiling, int slot_budget)
+      : planner_(planner),
+        lowering_(planner.lowering_),
+        program_(planner.stage_.program),
+        settings_(planner.settings_),
+        tiling_(tiling),
+        slot_budget_(slot_budget) {}
+
+  Accesses run() {
     // The slots can be filled ahead of time only for the first sweep that uses them.
-    for (const plan::Sweep& sweep : sweeps) {
+    for (const plan::Sweep& sweep : planner_.sweeps_) {
       SweepStreams& streams = accesses_.streams.emplace_back();
       const bool may_stage_loads = tiling_.hopper() && accesses_.slot_bytes == 0;
       used_ = 0;
@@ -51,16 +52,19 @@ class Planner {
         if (is_patch_sweep(sweep)) streams.stores.push_back(store_stream(store));
       }
     }
-    return accesses_;
+    return std::move(accesses_);
   }
 
  private:
   Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kPatchRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
     const int box_columns = std::min(tiling_.strip, kLineBytes / bytes_of(dtype));
-    return {plan::match_window({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores}, stage_,
-                               lowering_.buffers),
-            Intrinsic::Elements};
+    const auto [entry, fresh] = planner_.windows_.try_emplace({buffer, address, stores, rows, box_columns});
+    if (fresh) {
+      entry->second = plan::match_window({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores},
+                                         planner_.stage_, lowering_.buffers);
+    }
+    return {entry->second, Intrinsic::Elements};
   }
 
   bool reserve_early(int registers) {
@@ -126,18 +130,16 @@ class Planner {
     return placed(std::move(result), staged, true);
   }
 
+  AccessPlanner& planner_;
   const Lowering& lowering_;
-  const ProductStage& stage_;
   const Program& program_;
+  const Settings& settings_;
   const Tiling& tiling_;
   int slot_budget_;
-  const Settings& settings_;
   Accesses accesses_;
   int used_ = 0;  // of a slot, by the loads or the stores of the sweep in hand
   int early_registers_ = 0;
 };
-
-}  // namespace
 
 bool stages_loads(const Accesses& accesses) {
   return std::ranges::any_of(accesses.streams, [](const SweepStreams& streams) {
@@ -145,9 +147,14 @@ bool stages_loads(const Accesses& accesses) {
   });
 }
 
-Accesses plan_accesses(const Lowering& lowering, const ProductStage& stage, const std::vector<plan::Sweep>& sweeps,
-                       const Tiling& tiling, int slot_budget, const Settings& settings) {
-  return Planner(lowering, stage, tiling, slot_budget, settings).run(sweeps);
+AccessPlanner::AccessPlanner(const Lowering& lowering, const ProductStage& stage, const Settings& settings)
+    : lowering_(lowering),
+      stage_(stage),
+      settings_(settings),
+      sweeps_(plan::schedule_sweeps(stage.program, stage.parts())) {}
+
+Accesses AccessPlanner::plan(const Tiling& tiling, int slot_budget) {
+  return Attempt(*this, tiling, slot_budget).run();
 }
 
 }  // namespace postlude::backends::cuda

@@ -38,9 +38,24 @@ inline bool is_patch_sweep(const plan::Sweep& sweep) {
   return sweep.domain.contains(lowering::kRow) && sweep.domain.contains(lowering::kColumn);
 }
 
-/// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
-Accesses plan_accesses(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                       const std::vector<plan::Sweep>& sweeps, const Tiling& tiling, int slot_budget,
-                       const Settings& settings);
+/// Plans one stage's accesses, for tiling after tiling.
+class AccessPlanner {
+ public:
+  AccessPlanner(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Settings& settings);
+
+  const std::vector<plan::Sweep>& sweeps() const { return sweeps_; }
+  /// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
+  Accesses plan(const Tiling& tiling, int slot_budget);
+
+ private:
+  class Attempt;
+  using Box = std::tuple<ir::BufferId, ir::Affine, bool, int, int>;
+
+  const lowering::Lowering& lowering_;
+  const lowering::ProductStage& stage_;
+  const Settings& settings_;
+  std::vector<plan::Sweep> sweeps_;
+  std::map<Box, plan::Window> windows_;  // the copy pass is slow, and every tiling asks about the same few boxes
+};
 
 }  // namespace postlude::backends::cuda

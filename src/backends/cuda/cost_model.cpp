@@ -1,5 +1,6 @@
 #include "backends/cuda/cost_model.hpp"
 
+#include <array>
 #include <cmath>
 
 namespace postlude::backends::cuda {
@@ -9,7 +10,9 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kBookkeepingRegisters = 20;
-constexpr double kLoadLatency = 1900;  // in cycles, with memory busy
+constexpr std::array kUsualColumns = {16, 32, 64, 128, 192, 256};
+constexpr double kLoadLatency = 1600;  // in cycles, with memory busy
+constexpr double kCachedBytes = 8e6;   // of operands, that may still be in L2
 
 double instructions_for(const Instruction& instruction) {
   if (instruction.opcode == Opcode::Accumulator || instruction.opcode == Opcode::Constant) return 0;
@@ -56,6 +59,7 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
     for (const auto& [id, stream] : streams.loads)
       needed += stream.patch_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
     for (const Stream& stream : streams.stores) needed += stream.is_staged() ? 0 : row_addresses;
+    for (const Store& store : sweep.stores) needed += store.when ? 8 * tiling.slabs : 0;  // what each row picks
     for (const ValueId id : sweep.values) needed += schedule.accesses.row_vectors.contains(id) ? tiling.strip / 8 : 0;
     // A reduction's chain keeps the compiler from finishing with one element before it starts the next.
     if (!sweep.reductions.empty()) needed += tiling.strip / 4 * length(sweep.stores);
@@ -65,7 +69,7 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
 }
 
 int registers_available(const ProductStage& stage, const Tiling& tiling) {
-  if (tiling.hopper()) return tiling.crew == Crew::Solo ? 200 : 232;
+  if (tiling.hopper()) return register_budget(tiling);
   // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
   return stage.operand_dtype == DType::Float32 ? 160 : 184 - 6 * tiling.slabs;
 }
@@ -75,29 +79,62 @@ int late_patches(const Schedule& schedule) {
   return stages_loads(schedule.accesses) ? schedule.tiling.patches() - schedule.slots : 0;
 }
 
-// The card is limited by power, so each byte brought from L2, or into shared memory, slows the tensor cores even where
-// it is hidden.
-double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double waves, double epilogue) {
-  const Tiling& tiling = schedule.tiling;
-  const double blocks = tiling.depth_blocks;
-  const double fetched =
-      blocks * kLineBytes * (tiling.loaded_rows + static_cast<double>(tiling.columns()) / tiling.cluster);
-  const double multiplying = blocks * tiling.rows() * std::max(tiling.columns(), 32 + tiling.columns() / 2) / 32.0;
-  const double powered = 0.8 * multiplying + 0.003 * fetched + 0.0023 * tiling.stage_bytes();
-  double step = std::max({powered, fetched / 48, kLoadLatency / (schedule.stages - 1)});
-  if (tiling.crew == Crew::Cooperative && tiling.slabs > 1) step *= 1.03;
+// Resources that each take about as long get in each other's way, so this is a little more than the longest.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, 6);
+  return std::pow(sum, 1.0 / 6);
+}
 
+// To bring both operands into L2. Its two halves each keep their own copy of what their multiprocessors read.
+double memory_cycles(const ProductStage& stage, const Tiling& tiling) {
+  const SlotCounts tiles = tile_counts(stage, tiling);
+  const auto copies = [](double readers) { return 1 + 0.65 * (1 - 1 / readers); };
+  const auto line = static_cast<double>(stage.batch_count() * stage.depth * bytes_of(stage.operand_dtype));
+  const double a = line * static_cast<double>(stage.extent(kRow));
+  const double b = line * static_cast<double>(stage.parts() * stage.extent(kGroup) * stage.extent(kColumn));
+  const double bytes =
+      a * copies(static_cast<double>(tiles.groups * tiles.columns)) + b * copies(static_cast<double>(tiles.rows));
+  return bytes / (a + b > kCachedBytes ? 2550 : 1400);
+}
+
+// `busy` is the share of multiprocessors that have a tile.
+double step_cycles(const ProductStage& stage, const Schedule& schedule, double busy, double memory) {
+  const Tiling& tiling = schedule.tiling;
+  const auto rows = static_cast<double>(stage.extent(kRow));
+  const double line = tiling.depth_blocks * kLineBytes;
+  const double a =
+      line * std::min<double>(tiling.loaded_rows, rows / std::ceil(rows / tiling.rows())) / tiling.abreast();
+  const double b = line * tiling.columns() / tiling.stacked();
+  // Many blocks want the smaller operand at once, and L2 serves them together.
+  const bool tall = stage.extent(kRow) > stage.parts() * stage.extent(kGroup) * stage.extent(kColumn);
+  const double fetched = tall ? a + b / 2 : a / 2 + b;
+  const double filled = line * (std::min<double>(tiling.loaded_rows, rows) + tiling.columns());
+  const int left = tiling.swapped ? tiling.columns() : tiling.rows();
+  const int right = tiling.swapped ? tiling.loaded_rows : tiling.columns();
+  const double multiplying = tiling.depth_blocks * left * std::max(right, 32 + right / 2) / 32.0;
+  // The card is limited by power, so each byte that moves slows the tensor cores even where it is hidden.
+  double powered = busy * (0.25 * multiplying + 0.004 * (a + b) + 0.0062 * filled);
+  if (tiling.crew == Crew::Cooperative && tiling.slabs > 1) powered *= 1.25;
+  const double cycles = overlapped(
+      {powered, 1.12 * multiplying, filled / 74, busy * fetched / 52, kLoadLatency / (schedule.stages - 1), memory});
   // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
-  if (is_float8(stage.operand_dtype)) step *= tiling.crew == Crew::Cooperative ? 1.1 : 1.6;
-  const double mainloop = static_cast<double>(step_count(stage, tiling)) * step;
-  const double waiting = 600 + 400.0 * late_patches(schedule) + (exchanges(stage, tiling) ? 3000 : 0);
-  const double start = (tiling.cluster > 1 ? 500 : 0) + (tiling.crew == Crew::Solo ? 0 : 1500);
-  const double latency = 2 * epilogue + waiting;
-  // Ping-pong hides an epilogue's latency, but not its issue slots.
+  return cycles * (!is_float8(stage.operand_dtype) ? 1 : tiling.crew == Crew::Cooperative ? 1.1 : 1.6);
+}
+
+double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double waves, double busy, double epilogue) {
+  const Tiling& tiling = schedule.tiling;
+  const auto steps = static_cast<double>(step_count(stage, tiling));
+  const double mainloop = steps * step_cycles(stage, schedule, busy, memory_cycles(stage, tiling) / (steps * waves));
+  const double waiting = 1500 + 150.0 * late_patches(schedule) + (exchanges(stage, tiling) ? 3000 : 0);
+  const double gathering = tiling.gathers() ? 150 + tiling.loaded_rows * tiling.columns() / 9.0 : 0;
+  const double start = (tiling.cluster() > 1 ? 580 : 0) + (tiling.crew == Crew::Solo ? 0 : 1300) + gathering;
   if (tiling.crew == Crew::PingPong) {
-    return start + waves * std::max(mainloop + 0.55 * epilogue, (mainloop + latency) / 2) + latency;
+    // Taking turns hides an epilogue's latency, but not its issue slots.
+    const double latency = 2.15 * epilogue + waiting;
+    return start + waves * mainloop + (waves - 1) * std::max(1.5 * epilogue, (latency - mainloop) / 2) + latency;
   }
-  return start + waves * (mainloop + (tiling.crew == Crew::Solo ? 2 : 2.5) * epilogue + waiting);
+  return start + waves * (mainloop + (tiling.crew == Crew::Solo ? 4.5 : 0.46 * tiling.warps) * epilogue + waiting);
 }
 
 // Shared memory is the limit: each warp reads all of B.
@@ -121,10 +158,16 @@ double ampere_cycles(const ProductStage& stage, const Schedule& schedule, const 
 double epilogue_instructions(const ProductStage& stage, const Schedule& schedule) {
   const Tiling& tiling = schedule.tiling;
   double each_element = 0;
+  double each_row = 0;
   for (int i = 0; i < length(schedule.sweeps); ++i) {
     const plan::Sweep& sweep = schedule.sweeps[i];
     const SweepStreams& streams = schedule.accesses.streams[i];
-    if (!is_patch_sweep(sweep)) continue;
+    for (const ValueId id : sweep.reductions) each_row += stage.program[id].over.contains(kColumn) ? 6 : 0;
+    if (!is_patch_sweep(sweep)) {
+      for (const ValueId id : sweep.values) each_row += instructions_for(stage.program[id]);
+      each_row += 10.0 * length(sweep.stores);
+      continue;
+    }
     for (const ValueId id : sweep.values) each_element += instructions_for(stage.program[id]);
     for (const ValueId id : sweep.reductions)
       each_element += stage.program[id].over.contains(kRow) ? 1 + 1.75 / tiling.slabs : 1;
@@ -134,17 +177,21 @@ double epilogue_instructions(const ProductStage& stage, const Schedule& schedule
       each_element += sweep.stores[store].when ? -3 : instructions_for(streams.stores[store], tiling);
     }
   }
-  return std::max(each_element, 1.0) * tiling.patches() * tiling.strip / 2;
+  return std::max(each_element, 1.0) * tiling.patches() * tiling.strip / 2 + each_row * 2 * tiling.slabs;
 }
 
 double estimate_cycles(const ProductStage& stage, const Schedule& schedule, const Settings& settings) {
   const Tiling& tiling = schedule.tiling;
-  const int64_t at_once =
-      std::min<int64_t>(launched_clusters(stage, tiling, settings.gpu), settings.gpu.multiprocessors);
-  const auto waves = static_cast<double>(ceil_div(tile_counts(stage, tiling).total() * stage.batch_count(), at_once));
+  const int64_t at_once = std::min<int64_t>(launched_clusters(stage, tiling, settings.gpu),
+                                            settings.gpu.multiprocessors / tiling.cluster());
+  const int64_t tiles = tile_counts(stage, tiling).total() * stage.batch_count();
+  const auto waves = static_cast<double>(ceil_div(tiles, at_once));
+  const double busy = static_cast<double>(tiles * tiling.cluster()) / settings.gpu.multiprocessors / waves;
   const double epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2);
-  const double cycles = tiling.hopper() ? hopper_cycles(stage, schedule, waves, epilogue)
-                                        : ampere_cycles(stage, schedule, settings.gpu, waves, epilogue);
+  double cycles = tiling.hopper() ? hopper_cycles(stage, schedule, waves, busy, epilogue)
+                                  : ampere_cycles(stage, schedule, settings.gpu, waves, epilogue);
+  // Each tile shape is a kernel to compile, so as M varies, an unusual one must earn its place.
+  if (!contains(kUsualColumns, tiling.columns())) cycles *= 1.02;
   const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
   return spilled > 0 ? cycles * (1.5 + spilled / 16.0) : cycles;
 }

@@ -6,8 +6,8 @@ using namespace ir;
 
 void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings,
                    const plan::ParameterBlock& parameters, const Code& body) {
-  const bool fast = !settings.precise && bytes_of(lowering.product.operand_dtype) <= 2;
-  source.include(fast ? "backends/cuda/kernel/fast_math.cuh" : "backends/cuda/kernel/math.cuh");
+  source.include(allows_fast_math(lowering, settings) ? "backends/cuda/kernel/fast_math.cuh"
+                                                      : "backends/cuda/kernel/math.cuh");
   source.line("namespace kernel {\n\n$\n$\n$\n}  // namespace kernel\n", operation_templates(),
               parameters.declaration(), body.text());
 }

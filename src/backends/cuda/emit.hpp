@@ -1,11 +1,12 @@
 #pragma once
 
 #include "backends/common/printer.hpp"
+#include "backends/cuda/fast_forms.hpp"
 #include "backends/cuda/schedule.hpp"
 
 namespace postlude::backends::cuda {
 
-/// Appends the math, the parameters and `body` to `source`. Narrow operands allow the cheaper forms of math.
+/// Appends the math, the parameters and `body` to `source`.
 void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings,
                    const plan::ParameterBlock& parameters, const Code& body);
 
@@ -18,8 +19,13 @@ std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& excep
 /// A window's corner as TMA takes it, from the variables that hold each axis.
 std::string corner_of(const Printer& printer, const plan::Window& window, int columns_further = 0);
 
+/// Prints how A and B reach shared memory, and on Hopper the instruction that multiplies them.
+std::vector<plan::Transfer> emit_operands(Code& code, Printer& printer, const lowering::Lowering& lowering,
+                                          const lowering::ProductStage& stage, const Tiling& tiling,
+                                          const OperandForm& form, const Settings& settings);
+
 /// Prints `struct Epilogue`, which both mainloops call.
-void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule);
+void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule, bool fast_math);
 
 plan::Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
 plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Settings& settings);

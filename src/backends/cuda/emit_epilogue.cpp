@@ -11,8 +11,8 @@ using namespace lowering;
 // Prints a program's sweeps.
 class EpilogueEmitter : public TilePrinter {
  public:
-  EpilogueEmitter(Code& code, Printer& printer, const Schedule& schedule)
-      : TilePrinter(code, printer, schedule), transfers_(code, printer, schedule) {}
+  EpilogueEmitter(Code& code, Printer& printer, const Schedule& schedule, bool fast)
+      : TilePrinter(code, printer, schedule), transfers_(code, printer, schedule), fast_(fast) {}
 
   void emit() {
     code_.open("struct Epilogue");
@@ -39,27 +39,14 @@ class EpilogueEmitter : public TilePrinter {
                    clamped(kColumn, "tile.column_of(c & ~1)", 2));
   }
 
-  // The x of 1 + erf(x). That needs erf only to an absolute error, which is much cheaper than a relative one.
-  std::optional<ValueId> erf_plus_one(ValueId id, const plan::Sweep& sweep) const {
-    const auto applies = [&](ValueId value, Op op) {
-      return program_[value].opcode == Opcode::Apply && program_[value].op == op;
-    };
-    for (int side = 0; side < 2 && applies(id, Op::Add); ++side) {
-      const ValueId erf = program_[id].operands[side];
-      const Instruction& other = program_[program_[id].operands[1 - side]];
-      const bool adds_one = other.opcode == Opcode::Constant && other.value == Scalar::of_real(1);
-      if (adds_one && applies(erf, Op::Erf) && contains(sweep.values, erf)) return program_[erf].operands[0];
-    }
-    return std::nullopt;
-  }
-
   void emit_point(const plan::Sweep& sweep, const SweepStreams& streams) {
     for (const ValueId id : sweep.inputs)
       code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), element(id));
+    const FastForms forms = fast_ ? find_fast_forms(program_, sweep) : FastForms{};
     for (const ValueId id : sweep.values) {
-      if (const std::optional<ValueId> x = erf_plus_one(id, sweep)) {
-        code_.line("const $ $ = one_plus_erf($);", printer_.type(id), Printer::name(id), Printer::name(*x));
-      } else {
+      if (forms.spellings.contains(id)) {
+        code_.line("const $ $ = $;", printer_.type(id), Printer::name(id), forms.spellings.at(id));
+      } else if (!forms.unneeded.contains(id)) {
         printer_.define(code_, id, [&](ValueId value) { return access(value, sweep, streams); });
       }
     }
@@ -181,12 +168,13 @@ class EpilogueEmitter : public TilePrinter {
   }
 
   TransferEmitter transfers_;
+  bool fast_;
 };
 
 }  // namespace
 
-void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule) {
-  EpilogueEmitter(code, printer, schedule).emit();
+void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule, bool fast_math) {
+  EpilogueEmitter(code, printer, schedule, fast_math).emit();
 }
 
 }  // namespace postlude::backends::cuda

@@ -12,6 +12,8 @@ using lowering::LoopStage;
 constexpr int kThreads = 512;
 constexpr int kPointsPerThread = 4;  // loads in flight, and points to share one division
 constexpr int kTermsPerThread = 4;
+constexpr int kLongBatch = 16;  // of terms, where there are many and a program is short enough to be repeated so often
+constexpr int kShortProgram = 12;
 
 std::vector<Axis> first_axes(int count) {
   std::vector<Axis> axes(count);
@@ -52,7 +54,7 @@ class LoopEmitter {
     body_.line("using Index = $;", std::max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
     body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
                kThreads);
-    body_.line("wait_for_previous_kernel();");
+    body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
     if (terms > 1 || stage_.rank == 0) {
       emit_with_teams(terms);
     } else {
@@ -73,11 +75,16 @@ class LoopEmitter {
         [&](ValueId id, const std::function<void()>& print_term) {
           const std::string total = Printer::name(id);
           body_.line("$ $ = $;", printer_.type(id), total, printer_.identity(id));
-          body_.line("#pragma unroll $", kTermsPerThread);
-          body_.open("for (Index term = team.member(); term < $; term += team.size)",
-                     index_parameter(text_of("terms", id), term_count(program_, id)));
-          printer_.decompose(body_, "Index", "term", {program_[id].over.begin(), program_[id].over.end()});
+          const std::string terms = index_parameter(text_of("terms", id), term_count(program_, id));
+          // No load is behind a branch, so all of a batch are in flight together.
+          body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms, batch_);
+          body_.open("UNROLL for (int j = 0; j < $; ++j)", batch_);
+          body_.line("const Index term = first + j * team.size;\nconst auto before = $;", total);
+          printer_.decompose(body_, "Index", fill_in("min(term, $ - 1)", terms),
+                             {program_[id].over.begin(), program_[id].over.end()});
           print_term();
+          body_.line("$ = term < $ ? $ : before;", total, terms, total);
+          body_.close();
           body_.close();
           body_.line("$ = team.reduce($, [](auto x, auto y) { return $; });", total, total,
                      printer_.combine(id, "x", "y"));
@@ -124,6 +131,7 @@ class LoopEmitter {
     const int64_t most =
         adjacent ? kThreads : std::min(to_fill, kThreads / std::min<int64_t>(power_of_two_from(points), 16));
     const int64_t size = std::min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
+    if (terms >= size * kLongBatch * 3 / 4 && program_.value_count() <= kShortProgram) batch_ = kLongBatch;
     plan::ParameterBlock& parameters = launch_.parameters;
     body_.line("const Team team{$, $};", parameters.add_count("team_size", size),
                parameters.add_count("team_spacing", adjacent ? 1 : kThreads / size));
@@ -142,6 +150,7 @@ class LoopEmitter {
   plan::Launch& launch_;
   Printer printer_;
   Code body_;
+  int batch_ = kTermsPerThread;
 };
 
 }  // namespace

@@ -43,36 +43,36 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
     schedule.stages = std::min(schedule.stages, static_cast<int>(ceil_div(kDeepRingBytes, tiling.stage_bytes())));
     schedule.slots = std::min({kMostSlots, tiling.patches(), (available - schedule.ring_bytes()) / one_slot});
   }
-  return schedule.stages >= 3;
+  const int gathered_bytes = tiling.gathers() ? tiling.loaded_rows * tiling.columns() * 4 : 0;
+  return schedule.stages >= 3 && gathered_bytes <= schedule.ring_bytes();
 }
 
 }  // namespace
 
-std::optional<Schedule> fit_schedule(const Lowering& lowering, const ProductStage& stage,
-                                     const std::vector<plan::Sweep>& sweeps, const Tiling& tiling,
-                                     const Settings& settings) {
-  Schedule schedule{tiling, sweeps, {}};
-  schedule.accesses =
-      plan_accesses(lowering, stage, schedule.sweeps, tiling, slot_budget(tiling, settings.gpu), settings);
-  if (!share_out_memory(schedule, settings.gpu)) return std::nullopt;
+std::optional<Schedule> fit_schedule(AccessPlanner& planner, const ProductStage& stage, const Tiling& tiling,
+                                     const Gpu& gpu) {
+  Schedule schedule{tiling, planner.sweeps(), planner.plan(tiling, slot_budget(tiling, gpu))};
+  if (!share_out_memory(schedule, gpu)) return std::nullopt;
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;
 }
 
 Tiling choose_tiling(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
                      const Settings& settings, std::vector<std::string>& names) {
-  const std::vector<plan::Sweep> sweeps = plan::schedule_sweeps(stage.program, stage.parts());
+  AccessPlanner planner(lowering, stage, settings);
+  std::vector<Tiling> candidates = candidate_tilings(stage, form, settings.gpu);
+  if (const std::string& name = settings.switches.schedule; !name.empty()) {
+    const auto asked = std::ranges::find(candidates, name, &Tiling::name);
+    if (asked != candidates.end() && fit_schedule(planner, stage, *asked, settings.gpu)) candidates = {*asked};
+  }
   std::multimap<double, Tiling> ranked;
-  for (const Tiling& tiling : candidate_tilings(stage, form, settings.gpu)) {
-    if (const std::optional<Schedule> schedule = fit_schedule(lowering, stage, sweeps, tiling, settings)) {
+  for (const Tiling& tiling : candidates) {
+    if (const std::optional<Schedule> schedule = fit_schedule(planner, stage, tiling, settings.gpu)) {
       ranked.emplace(estimate_cycles(stage, *schedule, settings), tiling);
     }
   }
   expect(!ranked.empty(), "some tile fits in shared memory");
   for (const auto& entry : ranked) names.push_back(entry.second.name());
-  for (const auto& entry : ranked) {
-    if (settings.switches.schedule == entry.second.name()) return entry.second;
-  }
   return ranked.begin()->second;
 }
 

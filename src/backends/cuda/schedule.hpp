@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "backends/cuda/accesses.hpp"
 #include "backends/cuda/operands.hpp"
 
@@ -14,7 +16,7 @@ struct Mailbox {
 /// Every choice that a product kernel is generated from. It is also the one definition of shared memory's layout.
 struct Schedule {
   Tiling tiling;
-  std::vector<plan::Sweep> sweeps;
+  std::span<const plan::Sweep> sweeps;  // the planner's
   Accesses accesses;
   int stages = 0;
   int slots = 1;
@@ -36,9 +38,8 @@ struct Schedule {
 };
 
 /// Empty if the tiling leaves no room for a ring.
-std::optional<Schedule> fit_schedule(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                     const std::vector<plan::Sweep>& sweeps, const Tiling& tiling,
-                                     const Settings& settings);
+std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::ProductStage& stage, const Tiling& tiling,
+                                     const Gpu& gpu);
 
 /// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
 Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,

@@ -22,7 +22,7 @@ std::string TilePrinter::limit(Axis axis) { return fill_in("int($)", printer_.ex
 // M is left to run time, so rows are always checked.
 bool TilePrinter::is_ragged(Axis axis) const {
   return axis == kRow ||
-         program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width * tiling_.across) != 0;
+         program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width * tiling_.abreast()) != 0;
 }
 
 std::string TilePrinter::subscripts(const Axes& axes) {

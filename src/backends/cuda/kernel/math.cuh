@@ -57,11 +57,7 @@ FN f32 minimum(f32 x, f32 y) {
   return x;
 }
 
-// Templates, so that fast_math.cuh can overload them.
-template <class T>
-FN T one_plus_erf(T x) {
-  return 1 + erf(x);
-}
+// A template, so that fast_math.cuh can overload it.
 template <class T>
 FN T exp(T x) {
   return ::exp(x);

@@ -37,6 +37,12 @@ FN void store_matrices(u32 offset, const u32* r) {
                : "memory");
 }
 
+FN const char* shared_of_block(u32 rank) {
+  const char* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
+  return mapped;
+}
+
 /// True in one lane, always the same one. Under `lane() == 0` instead, ptxas wraps bulk copies in a loop over lanes.
 FN bool elected() {
   u32 chosen;
@@ -69,6 +75,8 @@ struct Barrier {
 
 FN void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 FN void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+/// Also makes what each block wrote before it visible to the others.
+FN void cluster_share() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 FN void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 FN void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

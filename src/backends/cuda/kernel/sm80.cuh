@@ -160,11 +160,8 @@ FN void wait_for_stage() {
   __syncthreads();
 }
 
-// Unless one block is said to be enough, ptxas may spill to fit another. On Hopper it is left to choose (0), as it was
-// when the cost model was calibrated.
-constexpr int kLeastBlocks = __CUDA_ARCH__ == 900 ? 0 : 1;
-
-extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks) postlude(const __grid_constant__ Parameters p) {
+// Unless one block is said to be enough, ptxas may spill to fit another.
+extern "C" __global__ void __launch_bounds__(kThreads, 1) postlude(const __grid_constant__ Parameters p) {
   const int warp = warp_index();
   const Tile block = locate(p, blockIdx.x, 0, 0);
   const Tile tile = locate(p, blockIdx.x, 0, warp);

@@ -1,14 +1,17 @@
 #pragma once
 
 // Hopper's mainloop. A block stays on its multiprocessor and goes from tile to tile. One thread keeps a ring of stages
-// filled by TMA, and one or two warpgroups multiply with wgmma; `Crew` in tiling.hpp says how two share the work.
+// filled by TMA, and up to three warpgroups multiply with wgmma; `Crew` in tiling.hpp says how they share the work.
 
+#include "backends/cuda/kernel/gather.cuh"
 #include "backends/cuda/kernel/schedule.cuh"
 
 namespace kernel {
 
 constexpr bool kPingPong = kConsumerWarps > kTileWarps;
 constexpr bool kSolo = kConsumerWarps == 4;
+constexpr int kFillers = kCluster / kSplits;  // the blocks that load into each stage
+constexpr int kProducerRegisters = kConsumerWarps > 8 ? 32 : 40;
 constexpr int kBlockBytes = (kLoadedRows + kTileColumns) * 128;
 constexpr int kStageBytes = kDepthBlocks * kBlockBytes;
 static_assert(kBlockBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
@@ -38,14 +41,15 @@ FN u64 describe(u32 offset, int slice) {
 }
 
 template <bool kAdd>
-FN void start_multiplying(Accumulators& sums, int stage, int first_slab) {
-  const u32 a = stage * kStageBytes + first_slab * 64 * 128;
-  const u32 b = stage * kStageBytes + kLoadedRows * 128;
+FN void start_multiplying(Products& sums, int stage, int first_slab) {
+  const u32 a = stage * kStageBytes;
+  const u32 b = a + kLoadedRows * 128;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4 * kDepthBlocks; ++slice) {
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      wgmma(sums[slab], describe<kDepthMajorA>(a + slab * 64 * 128, slice), describe<kDepthMajorB>(b, slice),
-            kAdd || slice > 0);
+    UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+      const u32 left = (kSwapped ? b : a) + (first_slab + slab) * 64 * 128;
+      wgmma(sums[slab], describe<(kSwapped ? kDepthMajorB : kDepthMajorA)>(left, slice),
+            describe<(kSwapped ? kDepthMajorA : kDepthMajorB)>(kSwapped ? a : b, slice), kAdd || slice > 0);
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -54,25 +58,28 @@ FN void start_multiplying(Accumulators& sums, int stage, int first_slab) {
 FN void keep_in_register(f32& x) { asm volatile("" : "+f"(x)::"memory"); }
 FN void keep_in_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-FN void finish_multiplying(Accumulators& sums) {
+FN void finish_multiplying(Products& sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // Without this the compiler may read the sums above the wait.
-  UNROLL for (int i = 0; i < kSlabs * kTileColumns / 2; ++i)
-      keep_in_register(sums[i / (kTileColumns / 2)][i % (kTileColumns / 2)]);
+  UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+    UNROLL for (int i = 0; i < kProductLines / 2; ++i) keep_in_register(sums[slab][i]);
+  }
 }
 
+/// Frees a stage in each block that fills it.
 FN void release(int stage) {
-  if (lane() < kCluster) stage_empty(stage).arrive_in_block(lane());
+  if (lane() < kFillers) stage_empty(stage).arrive_in_block(kSplits > 1 ? blockIdx.x % 2 : lane());
 }
 
 FN void produce(const Parameters& p, int rank) {
   RingPosition ring{0, 1};
   for (int index = blockIdx.x / kCluster; index < p.tiles; index += gridDim.x / kCluster) {
     const Tile tile = locate(p, index, rank, 0);
-    const int rows = kDepthMajorA ? max(0, min(p.rows - tile.row, kTileRows)) : kTileRows;
-    for (int step = 0; step < p.steps; ++step, ring.advance()) {
+    const int bytes = kDepthBlocks * lines_loaded(p, tile) * 128;
+    const int first_step = kSplits > 1 ? rank * p.steps : 0;
+    for (int step = first_step; step < first_step + p.steps; ++step, ring.advance()) {
       stage_empty(ring.stage).wait(ring.parity);
-      stage_full(ring.stage).arrive_expecting(kDepthBlocks * (rows + kTileColumns) * 128);
+      stage_full(ring.stage).arrive_expecting(bytes);
       UNROLL for (int block = 0; block < kDepthBlocks; ++block) {
         load_operands(p, tile, step * kDepthBlocks + block, ring.stage * kStageBytes + block * kBlockBytes,
                       stage_full(ring.stage), rank);
@@ -81,25 +88,43 @@ FN void produce(const Parameters& p, int rank) {
   }
 }
 
+template <class Sums>
+FN void finish_tile(const Parameters& p, const Tile& tile, Epilogue& epilogue, Staging& staging, const Sums& products,
+                    int rank, int warp) {
+  if constexpr (kGathers) {
+    const int rows = p.rows - tile.row + first_row_of(warp);
+    named_sync(1, 32 * kConsumerWarps);  // until then, another warp may still be reading the ring
+    post(products, warp, rows);
+    kSplits > 1 ? cluster_share() : named_sync(1, 32 * kConsumerWarps);
+    if (!finishes(warp, rank)) return;
+    Accumulators sums;
+    gather(sums, warp, rows);
+    epilogue.run(p, tile, staging, sums);
+  } else {
+    epilogue.run(p, tile, staging, products);
+  }
+}
+
 FN void consume(const Parameters& p, int rank, int warp) {
-  const int side = warp / 4;
+  const int warpgroup = warp / 4;
   const int stride = gridDim.x / kCluster;
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), slot_filled(warp, 0).address};
-  for (int turn = kPingPong ? side : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles;
+  for (int turn = kPingPong ? warpgroup : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles;
        turn += kPingPong ? 2 : 1) {
     const Tile tile = locate(p, index, rank, warp % kTileWarps);
     Epilogue epilogue;
     epilogue.fetch_vectors(p, tile);
     const u32 steps_before = turn % (2 * kStages) * p.steps;
     RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
-    if (kPingPong && turn > 0) named_sync(1 + side, 256);
+    if (kPingPong && turn > 0) named_sync(1 + warpgroup, 256);
 
-    Accumulators sums;
-    const int first_slab = kPingPong ? 0 : side * kSlabs;
+    Products sums;
+    const int first_slab = kPingPong ? 0 : warpgroup * kProductSlabs;
     // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
     stage_full(ring.stage).wait(ring.parity);
     start_multiplying<false>(sums, ring.stage, first_slab);
-    epilogue.start_loads(p, tile, staging);  // behind the first wgmma, where they delay nothing
+    // Behind the first wgmma, where they delay nothing.
+    if (finishes(warp, rank)) epilogue.start_loads(p, tile, staging);
     if constexpr (kPromote) finish_multiplying(sums);
     ROLLED for (int step = 1; step < p.steps; ++step) {
       const u32 previous = ring.stage;
@@ -107,12 +132,12 @@ FN void consume(const Parameters& p, int rank, int warp) {
       stage_full(ring.stage).wait(ring.parity);
       if constexpr (kPromote) {
         // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
-        Accumulators partial;
+        Products partial;
         start_multiplying<false>(partial, ring.stage, first_slab);
         release(previous);
         finish_multiplying(partial);
-        UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-          UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[slab][i] += partial[slab][i];
+        UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+          UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] += partial[slab][i];
         }
       } else {
         start_multiplying<true>(sums, ring.stage, first_slab);
@@ -123,11 +148,11 @@ FN void consume(const Parameters& p, int rank, int warp) {
     if (index + stride >= p.tiles) {
       let_next_kernel_start();
     } else if (kPingPong) {
-      named_arrive(2 - side, 256);
+      named_arrive(2 - warpgroup, 256);
     }
     finish_multiplying(sums);
     release(ring.stage);
-    epilogue.run(p, tile, staging, sums);
+    finish_tile(p, tile, epilogue, staging, sums, rank, warp);
   }
   if (elected()) wait_for_tma_stores<0>();
 }
@@ -143,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_
     if (warp == kProducer) prefetch_maps(p);
     for (int stage = 0; warp == 0 && stage < kStages; ++stage) {
       stage_full(stage).initialise(1);
-      stage_empty(stage).initialise(kTileWarps * kCluster);
+      stage_empty(stage).initialise(kTileWarps * kFillers);
     }
     for (int slot = 0; consumes && slot < kSlots; ++slot) slot_filled(warp, slot).initialise(1);
     publish_barriers();
@@ -154,15 +179,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_
   if constexpr (kSolo) let_next_kernel_start();
 
   if (!consumes) {
-    if constexpr (!kSolo) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (!kSolo) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (warp == kProducer && elected()) produce(p, rank);
+    if constexpr (kSplits > 1) {
+      __syncwarp();
+      cluster_share();  // every thread of the cluster counts
+    }
   } else {
-    if constexpr (!kSolo) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (!kSolo) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
     consume(p, rank, warp_index() - (kSolo ? 0 : 4));  // asked again, so that it is not held across the hand-over
   }
   if constexpr (kCluster > 1) {
     __syncwarp();
-    cluster_sync();  // a block must outlive its neighbour's arrivals on its barriers
+    cluster_sync();  // a block must outlive its neighbours' use of its shared memory
   }
 }
 

@@ -18,6 +18,11 @@ constexpr int kPatches = kGroups * kWidth / kStrip * kSlabs;
 
 using Accumulators = Sum[kSlabs][kTileColumns / 2];
 
+FN int first_row_of(int warp) {
+  constexpr int kWarpsPerSlab = kSlabStride / 16;
+  return warp / kWarpsPerSlab * kSlabs * kSlabStride + warp % kWarpsPerSlab * 16;
+}
+
 /// A warp's share of a tile.
 struct Tile {
   int row, group, column;  // of its first element

@@ -15,7 +15,11 @@ def find_framework(array: Any) -> Framework | None:
     if (known := FRAMEWORK_BY_TYPE.get(type(array))) is not None:
         return known
     found: Framework
-    if is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch.distributed.tensor", "DTensor"):
+        from postlude._arrays.dtensor import DTENSORS
+
+        found = DTENSORS
+    elif is_instance(array, "torch", "Tensor"):
         from postlude._arrays.torch import TORCH
 
         found = TORCH

@@ -129,8 +129,6 @@ class Shard:
                 raise NotLocalError(axis, "an element needs the product in two different layouts")
             if (found := wanted[-1]) and any(other and other.dim == found.dim for other in wanted[:-1]):
                 raise NotLocalError(axis, "it is merged with another sharded dimension")
-            if found and not has and operand in self._cuts:
-                raise NotLocalError(axis, "a reduction over it is spread along it again")
         return tuple(wanted)
 
     def _cut_behind(self, node: Node, position: int, cut: Cut, axis: int) -> Cut | None:
@@ -180,21 +178,21 @@ class Shard:
             return Cut(cut.dim, tuple(run // step for run in cut.runs))
         raise NotLocalError(axis, "a slice takes different amounts from different shards")
 
-    def _window(self, axis: int, extent: int) -> range:
+    def window(self, axis: int, extent: int) -> range:
         return self._axes[axis].window(self._coordinates[axis], extent)
 
     def _offset(self, axis: int, cut: Cut) -> Node:
         if len(cut.runs) > 1:
             raise NotLocalError(axis, "positions along it are needed, and a shard's are not consecutive")
         offset = placeholder(("offset", axis, cut.runs[0]), "int64", ())
-        self.offsets[offset] = self._window(axis, cut.runs[0]).start
+        self.offsets[offset] = self.window(axis, cut.runs[0]).start
         return offset
 
     def _localise(self, node: Node, cuts: Cuts, operands: tuple[Node, ...], source_cuts: Cuts) -> Node:
         shape = node.shape
         for axis, cut in enumerate(cuts):
             if cut:
-                shape = with_extent(shape, cut.dim, len(self._window(axis, shape[cut.dim])))
+                shape = with_extent(shape, cut.dim, len(self.window(axis, shape[cut.dim])))
         if node in self._given or node.kind is NodeKind.ARGUMENT:
             piece = placeholder((node, cuts), node.dtype, shape)
             self.pieces[piece] = node, cuts
@@ -205,7 +203,7 @@ class Shard:
             case NodeKind.IOTA:
                 return sum((self._offset(*pair) for pair in along.items()), local)
             case NodeKind.SLICE if along and node.step == 1:
-                return local.changed(start=len(self._window(next(iter(along)), node.start)))
+                return local.changed(start=len(self.window(next(iter(along)), node.start)))
             case NodeKind.GATHER if along:
                 return self._gathered(local, along)
             case NodeKind.REDUCE if along:

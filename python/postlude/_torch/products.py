@@ -19,6 +19,10 @@ def operand_dims(a: Sequence[int], b: Sequence[int]) -> list[tuple[int | None, i
     return dims + [(len(a) - 2, None)] * (len(a) > 1) + [(None, len(b) - 1)] * (len(b) > 1)
 
 
+def shape_of_b(b: Tensor | tuple[Tensor, ...]) -> tuple[int, ...]:
+    return (*b[0].shape[:-1], sum(x.shape[-1] for x in b)) if isinstance(b, tuple) else tuple(b.shape)
+
+
 def gradient_dtype(operand: torch.dtype) -> torch.dtype:
     """Eight bits cannot hold a gradient that has not been scaled."""
     return torch.bfloat16 if operand.itemsize == 1 else operand

@@ -1,0 +1,35 @@
+"""PyTorch's DTensors. A function is traced on their whole shapes, and then each rank runs its own part of the graph."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from postlude._arrays.framework import Layer
+from postlude._arrays.torch import Torch
+from postlude._tracing.views import contiguous_strides
+
+
+class DTensors(Torch):
+    name = "DTensor"
+
+    def describe(self, array: Any) -> tuple[Hashable, int]:
+        return (array.dtype, array.shape, array.device_mesh, array.placements, array.requires_grad), 0
+
+    def address(self, array: Any) -> int:  # type: ignore[override]
+        return 0
+
+    def strides(self, array: Any) -> Sequence[int]:
+        return contiguous_strides(array.shape)
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
+        return lambda: None
+
+    def check_type(self, kind: type) -> None:
+        pass
+
+    def layer(self, arrays: Sequence[Any]) -> Layer:
+        from postlude._torch.distributed import Distributed
+
+        return Distributed
+
+
+DTENSORS = DTensors()

@@ -40,6 +40,15 @@ def compiled(workload: Workload) -> Callable[..., Any]:
     return torch.compile(eager(workload), dynamic=False)
 
 
+def backend() -> str:
+    """The name of our torch.compile back end. A checkout that is not installed has no entry point to find it by."""
+    if "postlude" not in torch.compiler.list_backends():
+        from postlude._torch.backend import compile_model
+
+        torch._dynamo.register_backend(compile_model, "postlude")
+    return "postlude"
+
+
 def vendor(workload: Workload, device: str) -> Callable[..., Any] | None:
     """cuBLASLt's or oneDNN's own fused call, where there is one."""
     epilogue = workload.epilogue

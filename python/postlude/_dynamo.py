@@ -1,14 +1,32 @@
-"""Keeps torch.compile out of a fused call, which it would otherwise try to trace, tracer and all."""
+"""What torch.compile does on meeting a fused call. None of it imports Dynamo, or costs an ordinary call anything."""
 
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # each `Fused`, by the id in a graph
+
+
+def call_in_graph(self: Any, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    from postlude._torch import compiled_call
+
+    return compiled_call.call_in_graph(self, a, b, args, kwargs, out)
+
+
+def traced_by_dynamo_as(substitute: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    def decorate(function: _Function) -> _Function:
+        function._torchdynamo_inline = substitute  # type: ignore[attr-defined]
+        return function
+
+    return decorate
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """What torch.compiler.disable does, less the second that it takes to import Dynamo and its cost in each call."""
+    """Where the call does run, as after a graph break, Dynamo would try to compile it, tracer and all."""
     frames = sys.modules.get("torch._C._dynamo.eval_frame")
     if frames is not None and hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # it and its callees
-        function._torchdynamo_disable = True  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from postlude import _core
 from postlude._call import Call
-from postlude._dynamo import hide_from_dynamo
+from postlude._dynamo import LIVE, call_in_graph, hide_from_dynamo, traced_by_dynamo_as
 from postlude._errors import ArgumentError
 from postlude._exporter import Exporter
 from postlude._options import Options
@@ -24,12 +24,14 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any], options: Options, switches: Mapping[str, Any]) -> None:
         hide_from_dynamo(Fused.__call__)  # here, since PyTorch may be imported after Postlude
+        LIVE[id(self)] = self
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options
         self._switches = switches
         self._specialiser = Specialiser(function, options, switches)
 
+    @traced_by_dynamo_as(call_in_graph)
     def __call__(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Returns the epilogue of `a @ b`. `out` is an array, or a tuple with one for each result."""
         call = Call(a, b, args, kwargs, out, self._specialiser.constant_slots)

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -12,6 +13,7 @@ PRESENT = {"cpu": True, "reference": True, "sm80": torch.cuda.is_available(), "s
 def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:40", metavar="FIRST:END", help="the seeds of the random graphs")
     parser.addoption("--cutlass", action="store_true", help="build every CUTLASS export, which takes minutes each")
+    parser.addoption("--whole-models", action="store_true", help="compile every layer of the pretrained models")
 
 
 def pytest_configure(config):
@@ -40,3 +42,16 @@ hopper = target_fixture("sm90")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Dynamo remembers which sizes have varied, and how often it has compiled each function."""
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def log(caplog):
+    """Gives the lines of the torch.compile back end's log that start with a word."""
+    caplog.set_level(logging.INFO, "postlude")
+    return lambda word: [line for line in caplog.messages if line.lstrip().startswith(word)]

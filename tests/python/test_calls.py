@@ -336,14 +336,6 @@ def test_a_jit_trace_is_refused_and_never_left_wrong():
         torch.jit.trace(lambda a: scaled_by_global(a, B), A)
 
 
-def test_a_call_inside_torch_compile():
-    fused = postlude.fuse(lambda accum, bias, alpha: F.relu(accum + bias) * alpha, target="reference")
-    model = torch.compile(lambda a, bias, alpha: fused(a * 2, B, bias, alpha) + 1, backend="eager")
-    for rows, alpha in ((5, 0.5), (5, 2.0), (7, 3.0)):
-        a, bias = integers(rows, 4), integers(6)
-        assert torch.equal(model(a, bias, alpha), F.relu(a * 2 @ B + bias) * alpha + 1)
-
-
 def chain(length):
     def function(accum):
         for _ in range(length):

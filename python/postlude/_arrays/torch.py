@@ -62,10 +62,13 @@ class Torch(Framework):
             raise ArgumentError(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
 
     def check(self, array: Any, name: str, written: bool) -> None:
-        if array.device.type not in ("cpu", "cuda"):
-            raise ArgumentError(f"{name} is on {array.device}, and Postlude runs on cpu and cuda")
+        self.check_device(array, name)
         if forward_ad.unpack_dual(array).tangent is not None:
             raise UnsupportedError(f"{name} has a tangent, and only reverse mode is supported; pass its primal")
+
+    def check_device(self, array: Any, name: str) -> None:
+        if array.device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"{name} is on {array.device}, and Postlude runs on cpu and cuda")
 
     def needs_gradient(self, array: Any) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()
@@ -86,13 +89,13 @@ class Torch(Framework):
     def context(self) -> Hashable:
         if _recording():
             raise UnsupportedError("torch.jit.trace cannot see a fused call, and would leave it out")
-        autocast = _autocasting() and tuple(_autocast_dtype(device) for device in ("cpu", "cuda"))
+        autocast = _autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
         tangents = forward_ad._current_level >= 0 and object()
         return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        if not _autocasting() or not isinstance(b, torch.Tensor) or (dtype := _autocast_dtype(a.device.type)) is None:
+        if not _autocasting() or not isinstance(b, torch.Tensor) or (dtype := autocast_dtype(a.device.type)) is None:
             return a, b
         a, b = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (a, b))
         return a, b
@@ -105,7 +108,7 @@ class Torch(Framework):
             torch.autograd.graph.increment_version(array)
 
 
-def _autocast_dtype(device: str) -> torch.dtype | None:
+def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 

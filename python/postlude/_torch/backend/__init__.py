@@ -1,0 +1,34 @@
+"""`torch.compile(model, backend="postlude")`: fuses each product's epilogue, and leaves the rest to Inductor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+from postlude._options import Options
+from postlude._torch.backend.fuse_products import fuse_products
+from postlude._torch.backend.saved_values import SaveResidualSums
+
+
+def compile_model(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's. Where they ask for autotuning, the fused products are tuned too."""
+    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+    if config.joint_custom_post_pass is None:
+        settings.setdefault("joint_custom_post_pass", SaveResidualSums())
+    own = Options("auto", strict=False, tune=bool(settings.get("max_autotune")), precise=False, tf32=False)
+
+    def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        fuse_products(graph, own, "backward" if kwargs.get("is_backward") else "forward")
+        return compile_fx_inner(graph, inputs, **kwargs)
+
+    # AOTAutograd's cache cannot tell this back end from plain Inductor, and a hit would pass over it.
+    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return compile_fx(module, example_inputs, compile_graph, settings)  # type: ignore[return-value]

@@ -1,0 +1,175 @@
+"""Fused calls as PyTorch operators, which a compiled graph can hold."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postlude._arguments import substituted
+from postlude._arrays.torch import autocast_dtype
+from postlude._call import Call
+from postlude._fused import Fused
+from postlude._specialisation import Specialisation
+from postlude._torch.gradients import Gradients
+
+_ALIGNMENT = 16
+_STATISTICS_ROOM = 64  # bytes for each row and each column of the product
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """The place of one of an operator's tensors or sizes, among a call's arguments."""
+
+    is_tensor: bool
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """All that is constant about one call in a graph."""
+
+    fused: Fused
+    arguments: Any  # (a, b, args, kwargs), with holes
+    results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
+    autocast: torch.dtype | None = None
+    wanted: tuple[bool, ...] = ()  # whether each tensor needs a gradient, if any does
+
+    def register(self, identity: str) -> str:
+        """The key that operators take. Inductor's cache sees only the key, so it covers what their results depend on."""
+        key = hashlib.sha256(repr((identity, self.results, self.wanted)).encode()).hexdigest()[:16]
+        _SITES.setdefault(key, self)
+        return key
+
+    def filled(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        def fill(_: Hashable, x: Any) -> Any:
+            return (tensors if x.is_tensor else sizes)[x.index] if type(x) is Hole else x
+
+        return substituted(0, self.arguments, fill)
+
+    def allocate(self, like: Tensor, layouts: Sequence[int]) -> list[Tensor]:
+        """`layouts` has each result's shape and then its strides."""
+        results, at = [], 0
+        for dtype, rank in self.results:
+            shape, strides = layouts[at : at + rank], layouts[at + rank : at + 2 * rank]
+            results.append(torch.empty_strided(shape, strides, dtype=dtype, device=like.device))
+            at += 2 * rank
+        return results
+
+    def as_traced(self, like: Tensor) -> contextlib.AbstractContextManager[Any]:
+        device = like.device.type
+        if autocast_dtype(device) == self.autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(device, self.autocast, enabled=self.autocast is not None)
+
+
+_SITES: dict[str, Site] = {}
+
+
+def memo_bytes(gradients: Gradients, product_shape: Sequence[Any]) -> Any:
+    """What a forward pass keeps goes in one buffer, whose size has to be known for any shape before it is traced."""
+    if not gradients.kept:
+        return 0
+    if gradients.keeps_product:
+        return math.prod(product_shape) * getattr(torch, gradients.kept[0].dtype).itemsize
+    return _STATISTICS_ROOM * (math.prod(product_shape[:-1]) + sum(product_shape[-1:]) + len(gradients.kept))
+
+
+def _kept_in(memo: Tensor, gradients: Gradients) -> list[Tensor] | None:
+    """None if they do not fit, and then the backward pass computes them again."""
+    views, start = [], 0
+    for node in gradients.kept:
+        dtype = getattr(torch, node.dtype)
+        end = start + node.count * dtype.itemsize
+        if end > len(memo):
+            return None
+        views.append(memo[start:end].view(dtype).view(node.shape))
+        start = end + -end % _ALIGNMENT
+    return views
+
+
+@functools.lru_cache(maxsize=1024)
+def gradients_of(fused: Fused, found: Specialisation, wanted: tuple[bool, ...]) -> Gradients:
+    return Gradients(fused, found.traced, wanted)
+
+
+def _differentiated(site: Site, tensors: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Gradients, list[Any]]:
+    a, b, args, kwargs = site.filled([x.detach() for x in tensors], sizes)
+    call = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
+    found, _ = site.fused._specialiser.find(call)
+    inputs, flags = found.inputs(call), iter(site.wanted)
+    return gradients_of(site.fused, found, tuple(isinstance(x, Tensor) and next(flags) for x in inputs)), inputs
+
+
+def _call(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]) -> list[Tensor]:
+    site = _SITES[key]
+    a, b, args, kwargs = site.filled(tensors, sizes)
+    results = site.allocate(a, layouts)
+    with site.as_traced(a), torch.no_grad():
+        site.fused(a, b, *args, out=results, **kwargs)
+    return results
+
+
+def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int], room: int) -> list[Tensor]:
+    *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
+    with _SITES[key].as_traced(memo):
+        gradients, inputs = _differentiated(_SITES[key], tensors, sizes)
+    if (kept := _kept_in(memo, gradients)) is None:
+        return [*_call(key, tensors, sizes, layouts), memo]
+    gradients.forward_into(inputs, results, kept)
+    return outputs
+
+
+def _forward_outputs(key: str, tensors: list[Tensor], _: list[int], layouts: list[int], room: int) -> list[Tensor]:
+    return [*_SITES[key].allocate(tensors[0], layouts), tensors[0].new_empty(room, dtype=torch.uint8)]
+
+
+def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, seeds: list[Any]) -> list[Tensor]:
+    site = _SITES[key]
+    with site.as_traced(memo):
+        gradients, inputs = _differentiated(site, tensors, sizes)
+    kept = _kept_in(memo, gradients)
+    found = gradients.backward(inputs, gradients.forward(inputs)[1] if kept is None else kept, seeds)
+    of_tensors = [gradient for gradient, x in zip(found, inputs, strict=True) if isinstance(x, Tensor)]
+    # An operator's results must be laid out as it has promised, and share memory with nothing.
+    taken = {x.untyped_storage().data_ptr() for x in (*tensors, memo, *seeds) if x is not None}
+    results = _backward_outputs(key, tensors)
+    for index, gradient in enumerate(gradient for gradient, flag in zip(of_tensors, site.wanted, strict=True) if flag):
+        if gradient is None:
+            results[index].zero_()
+        elif gradient.stride() != results[index].stride() or gradient.untyped_storage().data_ptr() in taken:
+            results[index].copy_(gradient)
+        else:
+            results[index] = gradient
+            taken.add(gradient.untyped_storage().data_ptr())
+    return results
+
+
+def _backward_outputs(key: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x, flag in zip(tensors, _SITES[key].wanted, strict=True) if flag]
+
+
+def _define(name: str, parameters: str, run: Any, outputs: Any, layout: torch.Tag) -> Any:
+    _LIBRARY.define(f"{name}(str key, Tensor[] tensors, SymInt[] sizes, {parameters}) -> Tensor[]", tags=[layout])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"postlude::{name}", outputs, lib=_LIBRARY)
+    return getattr(torch.ops.postlude, name).default
+
+
+_LIBRARY = torch.library.Library("postlude", "DEF")
+CALL = _define(
+    "call",
+    "SymInt[] layouts",
+    _call,
+    lambda key, tensors, _, layouts: _SITES[key].allocate(tensors[0], layouts),
+    torch.Tag.flexible_layout,
+)
+FORWARD = _define("forward", "SymInt[] layouts, SymInt room", _forward, _forward_outputs, torch.Tag.flexible_layout)
+BACKWARD = _define(
+    "backward", "Tensor memo, Tensor?[] seeds", _backward, _backward_outputs, torch.Tag.needs_exact_strides
+)

@@ -1,0 +1,86 @@
+"""Tensors with a layout and no memory, so that a call can be traced and planned while torch.compile is tracing."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from postlude._arrays import FRAMEWORK_BY_TYPE
+from postlude._arrays.torch import Torch
+from postlude._errors import UnsupportedError
+
+_addresses = itertools.cycle(range(2**44, 2**62, 2**44))  # far enough apart that no two overlap
+
+
+@dataclasses.dataclass(frozen=True)
+class Sketch:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    address: int = dataclasses.field(default_factory=_addresses.__next__, compare=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class _Sketches(Torch):
+    def describe(self, array: Sketch) -> tuple[Hashable, int]:
+        return array, array.address
+
+    def address(self, array: Sketch) -> int:  # type: ignore[override]
+        return array.address
+
+    def strides(self, array: Sketch) -> Sequence[int]:
+        return array.strides
+
+    def gpu(self, array: Sketch) -> int | None:
+        return array.device.index if array.device.type == "cuda" else None
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Sketch) -> Callable[[], Any]:
+        return lambda: None
+
+    def moved(self, array: Any, gpu: int | None) -> Any:
+        return sketch(array)
+
+    def check(self, array: Sketch, name: str, written: bool) -> None:
+        self.check_device(array, name)
+
+    def needs_gradient(self, array: Sketch) -> bool:
+        return False
+
+    def is_addressable(self, array: Sketch) -> bool:
+        return True
+
+    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
+        return a, b
+
+
+FRAMEWORK_BY_TYPE[Sketch] = _Sketches()
+
+
+def hint(number: int | torch.SymInt) -> int:
+    """What a symbolic size is in the call being compiled. Asking does not tie the graph to it."""
+    found = number if isinstance(number, int) else number.node.hint
+    if found is None:
+        raise UnsupportedError(f"the size {number} depends on data")
+    return int(found)
+
+
+def sketch(value: Any, size: Callable[[Any], int] = hint) -> Any:
+    """Stands for a fake tensor or a symbolic size. Anything else stands for itself."""
+    if isinstance(value, torch.Tensor):
+        return Sketch(tuple(map(size, value.shape)), tuple(map(size, value.stride())), value.dtype, value.device)
+    return size(value) if isinstance(value, torch.SymInt) else value
+
+
+@contextlib.contextmanager
+def sketching() -> Iterator[None]:
+    """Keeps the tracer's own operations from those who are tracing the model."""
+    with _disable_current_modes(), torch._C.DisableTorchFunctionSubclass():
+        yield

@@ -1,0 +1,197 @@
+"""torch.compile(backend="postlude"), on small graphs."""
+
+import importlib.metadata
+
+import pytest
+import torch
+import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch import nn
+
+import peers
+from peers import as_tuple, relative_error
+from postlude._torch import backend
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The graphs that Inductor would be left with. They are run as they are, which saves it many seconds."""
+    graphs = []
+    monkeypatch.setattr(
+        backend, "compile_fx_inner", lambda graph, *_, **__: graphs.append(graph) or make_boxed_func(graph)
+    )
+    return graphs
+
+
+def operations(graph):
+    return [node.target.__name__.split(".")[0] for node in graph.graph.nodes if node.op == "call_function"]
+
+
+def step(function, inputs, parameters=()):
+    results = as_tuple(function(*inputs))
+    wanted = [x for x in (*inputs, *parameters) if torch.is_tensor(x) and x.requires_grad]
+    if not wanted or not torch.is_grad_enabled():
+        return results
+    seeds = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in results]
+    return (*(x.detach().clone() for x in results), *(x.clone() for x in torch.autograd.grad(results, wanted, seeds)))
+
+
+def assert_agrees(compiled, function, *inputs, bound=1e-5):
+    parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
+    for found, expected in zip(step(compiled, inputs, parameters), step(function, inputs, parameters), strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert relative_error(found.detach(), expected.detach()) <= bound
+
+
+def check(function, *inputs, **options):
+    assert_agrees(torch.compile(function, backend=peers.backend(), fullgraph=True, **options), function, *inputs)
+
+
+class Block(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(width, 2 * width), nn.Linear(2 * width, width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(x + self.down(F.gelu(self.up(x))))
+
+
+def test_the_entry_point():
+    try:
+        entry_points = importlib.metadata.distribution("postlude").entry_points
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("postlude is not installed")
+    assert entry_points.select(group="torch_dynamo_backends")["postlude"].load() is backend.compile_model
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_the_log_switch(switch, monkeypatch, capsys, uncompiled):
+    monkeypatch.setenv("POSTLUDE_LOG", switch)
+    check(lambda x: (x @ x).relu(), torch.randn(16, 16))
+    assert ("fused mm [16x16] with relu: 1 kernel" in capsys.readouterr().err) == (switch == "1")
+
+
+def test_training_through_inductor_at_any_size(target, log):
+    model = Block().to(target.device, target.dtype)
+    compiled = torch.compile(model, backend=peers.backend(), dynamic=True, fullgraph=True)
+    for shape, stance in (((3, 50, 64), "default"), ((5, 21, 64), "fail_on_recompile")):
+        x = target.normal(*shape).to(target.device).requires_grad_()
+        with torch.compiler.set_stance(stance):
+            assert_agrees(compiled, model, x, bound=1e-5 if target.device == "cpu" else 2e-2)
+    assert len(log("fused")) == 4
+
+
+def test_cuda_graphs(gpu, log):
+    model = Block().to("cuda", gpu.dtype)
+    compiled = torch.compile(model, backend=peers.backend(), mode="reduce-overhead")
+    counters = torch._dynamo.utils.counters["inductor"]
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_agrees(compiled, model, gpu.normal(3, 50, 64).cuda().requires_grad_(), bound=2e-2)
+    manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
+    assert log("fused") and not counters["cudagraph_skips"] and list(manager.get_roots())
+
+
+def test_autocast(target, log, uncompiled):
+    model = Block().to(target.device)
+    with torch.autocast(target.device, torch.bfloat16):
+        compiled = torch.compile(model, backend=peers.backend(), fullgraph=True)
+        assert_agrees(compiled, model, torch.randn(3, 50, 64, device=target.device, requires_grad=True), bound=2e-2)
+    assert len(log("fused")) >= 4
+
+
+def test_nothing_of_a_block_is_left(uncompiled):
+    with torch.no_grad():
+        check(Block(), torch.randn(3, 50, 64))
+    assert [name for name in operations(*uncompiled) if name not in ("view", "permute", "getitem")] == ["call", "call"]
+
+
+def test_the_backward_pass_computes_its_own_slopes(uncompiled):
+    check(lambda x, w, v: F.gelu(x @ w) @ v, *(torch.randn(32, 32, requires_grad=True) for _ in range(3)))
+    assert not {"erf", "exp", "mul"} & {name for graph in uncompiled for name in operations(graph)}
+
+
+def test_a_residual_sum_is_saved_in_place_of_its_product(uncompiled):
+    def function(x, w):
+        hidden = x + x @ w
+        return hidden + F.rms_norm(hidden, (32,)) @ w
+
+    check(function, torch.randn(48, 32, requires_grad=True), torch.randn(32, 32, requires_grad=True))
+    first = uncompiled[0].graph.find_nodes(op="call_function", target=torch.ops.postlude.call.default)[0]
+    assert sum(x.shape == (48, 32) for x in first.meta["val"]) == 2
+
+
+def test_no_cycle_is_formed(log, uncompiled):
+    def function(x, w):
+        hidden = (x @ w).relu()
+        return hidden * hidden.sort().values + (hidden @ w).tanh()
+
+    check(function, torch.randn(32, 32), torch.randn(32, 32))
+    assert "would form a cycle" in log("fused")[0]
+    assert operations(*uncompiled).count("call") == 2
+
+
+def test_an_epilogue_that_would_split_is_cut_short(log, uncompiled):
+    def function(x, w):
+        hidden = (x @ w).relu()
+        return hidden - hidden.amax(0)
+
+    check(function, torch.randn(300, 32), torch.randn(32, 32))
+    assert "would store the product" in log("fused")[0]
+    assert "sub" in operations(*uncompiled)
+
+
+def test_a_bare_product_is_left(log, uncompiled):
+    check(lambda x, w: (x @ w).T.sort().values, torch.randn(32, 32), torch.randn(32, 32))
+    assert "would save nothing; it stops at sort" in log("left")[0]
+    assert "mm" in operations(*uncompiled)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: torch.addmm(w[0], x[0], w, beta=2, alpha=0.5).relu(),
+        lambda x, w: torch.addmm(w[0] * torch.nan, x[0], w, beta=0).relu(),
+        lambda x, w: (x @ x.mT / 4).softmax(-1) @ x,
+        lambda x, w: torch.baddbmm(w, x, x).tanh(),
+        lambda x, w: (x @ w).view(2, 16, 4, 4).transpose(1, 2).sigmoid(),
+        lambda x, w: F.cross_entropy(x[0] @ w, w.argmax(0)),
+        lambda x, w: (x @ w / x.shape[0]).sin().mean(1),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_products_and_layouts(function, dynamic, log, uncompiled):
+    check(function, torch.randn(2, 16, 16), torch.randn(16, 16), dynamic=dynamic)
+    assert log("fused")
+
+
+def test_a_cast_to_eight_bits_rounds(log, uncompiled):
+    check(lambda x, w: (x @ w).to(torch.float8_e5m2).float() + 1, torch.randn(16, 16), torch.randn(16, 16))
+    assert log("fused")
+
+
+def test_an_input_is_read_before_it_is_changed(uncompiled):
+    def function(x, w, cache):
+        result = (x @ w + cache).relu()
+        cache.add_(1)
+        return result
+
+    x, w, cache = (torch.randn(16, 16) for _ in range(3))
+    expected, after = (x @ w + cache).relu(), cache + 1
+    torch.testing.assert_close(torch.compile(function, backend=peers.backend())(x, w, cache), expected)
+    assert torch.equal(cache, after) and "call" in operations(*uncompiled)
+
+
+def test_dropout_keeps_one_mask_for_both_passes(log, uncompiled):
+    x, w = torch.rand(64, 32) + 1, torch.eye(32, requires_grad=True)
+    options = {"fallback_random": True}
+    y = torch.compile(lambda x, w: F.dropout(x @ w, 0.5) * 3, backend=peers.backend(), options=options)(x, w)
+    assert 0.3 < (y == 0).float().mean() < 0.7
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), w)[0], x.T @ ((y != 0) * 6.0))
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(Exception, match="no_such_option"):
+        torch.compile(torch.sin, backend=peers.backend(), options={"no_such_option": 1})(torch.ones(2))

@@ -1,0 +1,114 @@
+"""A `Fused` inside torch.compile. Most use AOTAutograd alone, which sees all that Inductor would and is far quicker."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import postlude
+import workloads
+from helpers import integers
+from peers import as_tuple
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def on_the_cpu(function):
+    return postlude.fuse(function, target="reference")
+
+
+def with_gradients(function, *inputs):
+    results = as_tuple(function(*inputs))
+    wanted = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]
+    total = sum(x.float().sin().sum() for x in results if x.requires_grad)
+    return results, torch.autograd.grad(total, wanted) if wanted else ()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_arguments_of_every_kind(backend):
+    @on_the_cpu
+    def fused(accum, pair, absent, *, alpha, activation, dtype, halves):
+        first, second = activation(accum * pair[0] + pair[1]["bias"] + absent).chunk(halves, -1)
+        return (first * alpha).to(dtype), [second.argmax(-1)]
+
+    def model(a, b, weight, bias, alpha):
+        absent = postlude.missing(torch.float32, 2)
+        options = {"alpha": alpha, "activation": F.relu, "dtype": torch.float64, "halves": 2}
+        value, (position,) = fused(a * 2, b, (weight, {"bias": bias}), absent, **options)
+        return value + 1, position
+
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for rows, alpha in ((5, 0.5), (5, 2.0), (7, 3.0)):
+        inputs = integers(rows, 4), integers(4, 6), integers(6), integers(6), alpha
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, bias: F.gelu(x + bias).flatten(0, 1)[1:],
+        lambda x, bias: x + bias,
+        lambda x, bias: (x * bias).logsumexp(-1).sum() / x.shape[1],
+        lambda x, bias: (x + bias).unflatten(-1, (-1, 2)).logsumexp(-1),
+        "def f(accum, bias): return relu(accum + bias), sum(accum, dim=[1])",
+    ],
+)
+def test_one_graph_serves_every_size(function, training):
+    fused, counter = on_the_cpu(function), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda a, b, bias: fused(a.cos(), b.T, bias), backend=counter, fullgraph=True)
+    for batch, rows in ((2, 5), (3, 9), (7, 30)):
+        inputs = [torch.randn(shape, requires_grad=training) for shape in ((batch, rows, 4), (48, 4), (48,))]
+        torch._dynamo.mark_dynamic(inputs[0], [0, 1])
+        expected = with_gradients(lambda a, b, bias: fused(a.cos(), b.T, bias), *inputs)
+        torch.testing.assert_close(with_gradients(compiled, *inputs), expected)
+    assert counter.frame_count == 1
+
+
+def test_a_module_trains_under_inductor_and_autocast(target):
+    class Layer(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(72, 136, device=target.device)
+            self.fused = target.fuse(workloads.bias_residual)
+
+        def forward(self, x, residual):
+            with torch.autocast(target.device, torch.bfloat16):
+                return self.fused(x, self.weight.T, self.bias, residual) * 2
+
+    layer, results = Layer(), []
+    inputs = [torch.randn(shape, device=target.device, requires_grad=True) for shape in ((70, 72), (70, 136))]
+    for model in (torch.compile(layer, fullgraph=True), layer):
+        y = model(*inputs)
+        results.append((y, torch.autograd.grad(y, [*inputs, *layer.parameters()], y.detach().sin())))
+    torch.testing.assert_close(*results)
+
+
+def test_out_is_written():
+    fused = on_the_cpu(workloads.bias_residual)
+    compiled = torch.compile(lambda a, b, c: fused(a, b, 1.0, c, out=c) * 2, backend="aot_eager", fullgraph=True)
+    a, b, residual = integers(5, 4), integers(4, 6), integers(5, 6)
+    expected = a @ b + 1 + residual
+    assert torch.equal(compiled(a, b, residual), expected * 2)
+    assert torch.equal(residual, expected)
+
+
+def test_a_graph_is_not_reused_for_another_function():
+    compiled = torch.compile(lambda fused, a: fused(a, a.T), backend="aot_eager", fullgraph=True)
+    a = integers(5, 4)
+    for function in (torch.relu, torch.neg, lambda x: x.sum(0)):
+        assert torch.equal(compiled(on_the_cpu(function), a), function(a @ a.T))
+
+
+def test_what_a_graph_cannot_hold_runs_outside_it():
+    a = integers(5, 4)
+    made_inside = torch.compile(lambda a: on_the_cpu(lambda x: x.relu())(a + 1, a.T) * 2, backend="eager")
+    assert torch.equal(made_inside(a), ((a + 1) @ a.T).relu() * 2)
+    fused, points = on_the_cpu(np.negative), a.numpy()
+    assert np.array_equal(torch.compile(lambda x: fused(x, x.T), backend="eager")(points), -(points @ points.T))
+
+
+def test_errors_name_their_cause():
+    fused = on_the_cpu(lambda x: x.sort().values)
+    with pytest.raises(Exception, match="sort is not supported"):
+        torch.compile(lambda a: fused(a, a.T), backend="aot_eager")(integers(5, 4))

@@ -37,6 +37,7 @@ void bind_runtime(nb::module_& module);
 void bind_language(nb::module_& module);
 void bind_graphs(nb::module_& module);
 void bind_exporting(nb::module_& module);
+void bind_command(nb::module_& module);
 void bind_loops(nb::module_& module);
 
 }  // namespace postlude::binding

@@ -15,5 +15,6 @@ NB_MODULE(_core, module) {
   binding::bind_exporting(module);
   binding::bind_tracing(module);
   binding::bind_language(module);
+  binding::bind_command(module);
   binding::bind_loops(module);
 }

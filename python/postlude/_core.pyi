@@ -274,3 +274,27 @@ class Script:
 
 def language_functions() -> dict[str, list[str]]: ...
 def evaluate_reals(name: str, addresses: _Integers, count: int, /) -> None: ...
+
+# command.cpp
+
+class Flag:
+    names: list[str]
+    value_name: str
+    help: str
+
+class Subcommand:
+    name: str
+    summary: str
+    footer: str
+    flags: list[Flag]
+
+class Usage:
+    version: str
+    summary: str
+    footer: str
+    epilogue: Flag
+    declarations: Flag
+    subcommands: list[Subcommand]
+
+def usage() -> Usage: ...
+def execute(subcommand: str, epilogue: bytes, declarations: Sequence[bytes], flags: Mapping[str, bytes], /) -> int: ...

@@ -29,6 +29,8 @@ constexpr std::array kDTypes = {
 
 }  // namespace
 
+std::span<const DTypeInfo> dtypes() { return kDTypes; }
+
 const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)); }
 
 std::optional<DType> dtype_named(std::string_view name) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "postlude/tensor.hpp"
@@ -20,6 +21,7 @@ struct DTypeInfo {
   int exponent_bits = 0;
 };
 
+std::span<const DTypeInfo> dtypes();
 const DTypeInfo& info(DType dtype);
 
 /// Takes either spelling.

@@ -52,6 +52,7 @@ void verify(const Graph& graph, const Node& node) {
   if (length(node.shape) > kMaxRank) {
     throw UnsupportedError(text_of("shape ", spell(node.shape), " is past the limit of rank ", kMaxRank));
   }
+  element_count(node.shape);  // which refuses one too large to address
   for (const NodeId operand : node.operands) {
     expect(operand >= 0 && operand < graph.node_count(), "operands come before their users");
   }

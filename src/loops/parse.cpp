@@ -1,5 +1,4 @@
 #include <array>
-#include <charconv>
 
 #include "loops/nodes.hpp"
 #include "support/lexer.hpp"
@@ -213,11 +212,9 @@ class Parser {
 
   template <class T>
   T number(const std::string& digits, std::string_view where) const {
-    T value{};
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (error != std::errc{} || end != digits.data() + digits.size())
-      lexer_.fail("this is not a 64-bit decimal number", where);
-    return value;
+    const std::optional<T> value = number_from<T>(digits);
+    if (!value) lexer_.fail("this is not a 64-bit decimal number", where);
+    return *value;
   }
 
   Expression real(const std::string& digits, std::string_view where) const {

@@ -154,6 +154,10 @@ void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {
   set(address, ~0U, words, stream);
 }
 
+void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
+  if (bytes > 0) DriverFunction<void*, const void*, std::size_t>("cuMemcpy")(to, from, bytes);
+}
+
 bool CudaDevice::is_capturing(void* stream) {
   int status = 0;
   // The legacy stream answers with an error while another one is being captured.

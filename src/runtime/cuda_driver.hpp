@@ -33,6 +33,8 @@ class CudaDevice {
   void launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const;
   static void encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer);
   static void fill_with_ones(ir::Word address, int64_t words, void* stream);
+  /// Between the host and the device, either way, in the order of the default stream.
+  static void copy(void* to, const void* from, int64_t bytes);
   static bool is_capturing(void* stream);
   /// Waits for what `enqueue` puts on the stream, and returns how many seconds it took.
   static double time(void* stream, const std::function<void()>& enqueue);

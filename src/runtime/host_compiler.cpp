@@ -38,22 +38,12 @@ constexpr const char* kThisProcessor = "-march=native";
 
 bool names_a_processor(const std::string& flag) { return flag.starts_with("-march=") || flag.starts_with("-mcpu="); }
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> pieces;
-  std::istringstream stream(text);
-  for (std::string piece; std::getline(stream, piece, separator);) {
-    if (!piece.empty()) pieces.push_back(piece);
+std::vector<std::string> words_of(std::string_view command) {
+  std::vector<std::string> words;
+  for (const std::string_view word : split_at(command, ' ')) {
+    if (!word.empty()) words.emplace_back(word);
   }
-  return pieces;
-}
-
-std::optional<std::string> locate(const std::string& program) {
-  const auto runs = [](const std::string& path) { return ::access(path.c_str(), X_OK) == 0; };
-  if (program.find('/') != std::string::npos) return runs(program) ? std::optional(program) : std::nullopt;
-  for (const std::string& folder : split(environment("PATH"), ':')) {
-    if (const std::string path = text_of(folder, "/", program); runs(path)) return path;
-  }
-  return std::nullopt;
+  return words;
 }
 
 // What -march=native goes by.
@@ -87,8 +77,8 @@ std::optional<HostCompiler> HostCompiler::find() {
   for (const std::string& candidate :
        chosen.empty() ? std::vector<std::string>{"c++", "g++", "clang++"} : std::vector{chosen}) {
     // CXX may be a path with spaces in it, or a command with arguments.
-    std::vector<std::string> command = locate(candidate) ? std::vector{candidate} : split(candidate, ' ');
-    const std::optional<std::string> path = command.empty() ? std::nullopt : locate(command[0]);
+    std::vector<std::string> command = find_program(candidate) ? std::vector{candidate} : words_of(candidate);
+    const std::optional<std::string> path = command.empty() ? std::nullopt : find_program(command[0]);
     struct stat status {};
     if (!path || ::stat(path->c_str(), &status) != 0) continue;
     command[0] = *path;

@@ -55,6 +55,16 @@ TemporaryFolder::~TemporaryFolder() {
   std::filesystem::remove_all(path_, ignored);
 }
 
+std::optional<std::string> find_program(const std::string& name) {
+  const auto runs = [](const std::string& path) { return ::access(path.c_str(), X_OK) == 0; };
+  if (name.find('/') != std::string::npos) return runs(name) ? std::optional(name) : std::nullopt;
+  const std::string folders = environment("PATH");
+  for (const std::string_view folder : split_at(folders, ':')) {
+    if (const std::string path = text_of(folder, "/", name); !folder.empty() && runs(path)) return path;
+  }
+  return std::nullopt;
+}
+
 bool run_program(const std::vector<std::string>& command, const std::filesystem::path& log) {
   std::vector<std::string> words = command;
   std::vector<char*> arguments;

@@ -29,6 +29,9 @@ class TemporaryFolder {
   std::filesystem::path path_;
 };
 
+/// The path of a program that is given by its path, or by its name on PATH.
+std::optional<std::string> find_program(const std::string& name);
+
 /// Runs a program, with no shell, and sends its output to `log`. Returns whether it succeeded.
 bool run_program(const std::vector<std::string>& command, const std::filesystem::path& log);
 

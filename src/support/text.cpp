@@ -8,6 +8,13 @@
 
 namespace postlude {
 
+std::vector<std::string_view> split_at(std::string_view text, char separator) {
+  std::vector<std::string_view> pieces;
+  for (std::size_t start = 0; start <= text.size(); start += pieces.back().size() + 1)
+    pieces.push_back(text.substr(start, text.find(separator, start) - start));
+  return pieces;
+}
+
 std::string spell_real(double value) {
   std::array<char, 32> digits{};
   std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <charconv>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace postlude {
 
@@ -30,6 +33,17 @@ template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
   return join(items, separator, [](const auto& item) { return text_of(item); });
 }
+
+/// The decimal number that is the whole of `text`, if it is in the type's range.
+template <class Number>
+std::optional<Number> number_from(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+/// Empty pieces are kept.
+std::vector<std::string_view> split_at(std::string_view text, char separator);
 
 /// The shortest decimal that reads back as exactly `value`. A finite one always has a point or an exponent.
 std::string spell_real(double value);

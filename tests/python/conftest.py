@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:40", metavar="FIRST:END", help="the seeds of the random graphs")
     parser.addoption("--cutlass", action="store_true", help="build every CUTLASS export, which takes minutes each")
     parser.addoption("--whole-models", action="store_true", help="compile every layer of the pretrained models")
+    parser.addoption("--cmake-build", default="build/cmake", metavar="FOLDER", help="where CMake built the command")
 
 
 def pytest_configure(config):
@@ -37,6 +38,14 @@ target = target_fixture("cpu", "sm90", "sm80")
 any_target = target_fixture("reference", "cpu", "sm90", "sm80")
 gpu = target_fixture("sm90", "sm80")
 hopper = target_fixture("sm90")
+
+
+@pytest.fixture(scope="session")
+def cmake_build(pytestconfig):
+    folder = pytestconfig.rootpath / pytestconfig.getoption("--cmake-build")
+    if not (folder / "postlude").is_file():
+        pytest.skip("needs `make build`")
+    return folder
 
 
 @pytest.fixture(autouse=True)

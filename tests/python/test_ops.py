@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -74,3 +76,8 @@ def test_a_run_time_number_stays_one(target):
     a, b = target.put(*target.operands(exact=True))
     assert fused.explain(a, b, 1.0).key == fused.explain(a, b, 2.0).key
     assert fused(a, b, 2.0).min() == 2
+
+
+def test_the_manual_lists_every_function():
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "language.md").read_text()
+    assert LANGUAGE.keys() - set(_core.operation_names()) <= set(re.findall(r"`(\w+)[`(]", manual))

@@ -74,8 +74,10 @@ Datum pieces_of(const Data& x) {
   const int64_t size = x[1].integer();
   if (size < 1) throw ArgumentError(text_of("cannot split into pieces of ", size));
   Data pieces;
-  for (int64_t start = 0; start < extent || pieces.empty(); start += size)
-    pieces.emplace_back(slice(whole, x[2].dim(), start, start + std::min(size, extent - start)));
+  for (int64_t start = 0, stop = 0; start < extent || pieces.empty(); start = stop) {
+    stop = start + std::min(size, extent - start);
+    pieces.emplace_back(slice(whole, x[2].dim(), start, stop));
+  }
   return Tuple(std::move(pieces));
 }
 

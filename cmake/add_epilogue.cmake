@@ -1,0 +1,73 @@
+# postlude_add_epilogue(<target> <file> SHAPE <MxNxK> [NAME <name>] [TARGET cpu|sm80|sm90] [ARGUMENTS <word>...])
+#
+# Compiles the epilogue in <file> into <target> at build time, which then has the header <name>.h and the functions
+# <name>_run and <name>_workspace_bytes. <name> is the file's stem by default. ARGUMENTS go to `postlude emit`.
+function(postlude_add_epilogue target file)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" "SHAPE;NAME;TARGET" "ARGUMENTS")
+  if(DEFINED given_UNPARSED_ARGUMENTS OR DEFINED given_KEYWORDS_MISSING_VALUES OR NOT DEFINED given_SHAPE)
+    message(FATAL_ERROR "postlude_add_epilogue takes a target, a file, SHAPE, and perhaps NAME, TARGET and ARGUMENTS")
+  endif()
+  if(NOT TARGET postlude::command)
+    message(FATAL_ERROR "postlude_add_epilogue needs the postlude command: build Postlude with -DPOSTLUDE_COMMAND=ON")
+  endif()
+  cmake_path(ABSOLUTE_PATH file NORMALIZE)
+  if(NOT DEFINED given_NAME)
+    cmake_path(GET file STEM given_NAME)
+  endif()
+  if(NOT given_NAME MATCHES "^[A-Za-z][A-Za-z0-9_]*$")
+    message(FATAL_ERROR "postlude_add_epilogue cannot name C functions after '${given_NAME}'; give another NAME")
+  endif()
+  if(NOT DEFINED given_TARGET)
+    set(given_TARGET cpu)
+  endif()
+  if(given_TARGET STREQUAL "cpu")
+    set(language CXX)
+    set(suffix cpp)
+  elseif(given_TARGET MATCHES "^sm(80|90)$")
+    set(language CUDA)
+    set(suffix cu)
+  else()
+    message(FATAL_ERROR "postlude_add_epilogue's TARGET is cpu, sm80 or sm90, and not '${given_TARGET}'")
+  endif()
+  if(NOT CMAKE_${language}_COMPILER_LOADED)
+    message(FATAL_ERROR "postlude_add_epilogue needs enable_language(${language}) for TARGET ${given_TARGET}")
+  endif()
+
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/postlude_epilogues/${target}")
+  set(source "${folder}/${given_NAME}.${suffix}")
+  set(header "${folder}/${given_NAME}.h")
+  add_custom_command(
+    OUTPUT "${source}" "${header}"
+    COMMAND "${CMAKE_COMMAND}" -E make_directory "${folder}"
+    COMMAND postlude::command emit "${file}" ${given_ARGUMENTS} --shape "${given_SHAPE}" --target "${given_TARGET}"
+            --output "${source}"
+    DEPENDS "${file}" postlude::command
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    VERBATIM)
+
+  # A library of its own keeps the kernels' flags from the rest of the target.
+  set(kernels "${target}_${given_NAME}_kernels")
+  add_library(${kernels} OBJECT "${source}" "${header}")
+  set_target_properties(${kernels} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  if(language STREQUAL "CUDA")
+    string(REGEX REPLACE "^sm" "" architecture "${given_TARGET}")
+    string(REPLACE "90" "90a-real" architecture "${architecture}")
+    target_compile_features(${kernels} PRIVATE cuda_std_17)
+    set_target_properties(${kernels} PROPERTIES CUDA_ARCHITECTURES "${architecture}")
+    find_package(CUDAToolkit REQUIRED)
+    set(runtime CUDA::cudart_static)
+  else()
+    target_compile_features(${kernels} PRIVATE cxx_std_17)
+    target_compile_options(${kernels} PRIVATE -O2 -fno-fast-math -Wno-psabi)
+    if(NOT CMAKE_CXX_FLAGS MATCHES "-m(arch|cpu)=")
+      target_compile_options(${kernels} PRIVATE -march=native)
+    endif()
+    find_package(OpenMP REQUIRED COMPONENTS CXX)
+    set(runtime OpenMP::OpenMP_CXX)
+    target_link_libraries(${kernels} PRIVATE ${runtime})
+  endif()
+  add_dependencies(${target} ${kernels})
+  target_sources(${target} PRIVATE "$<TARGET_OBJECTS:${kernels}>")
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${folder}>")
+  target_link_libraries(${target} PRIVATE ${runtime})
+endfunction()

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+/// The files that a user names. Each function throws an ArgumentError with the path and the system's reason.
+namespace postlude::cli {
+
+/// Reads at most `limit` bytes. "-" is standard input.
+std::string read_input(const std::filesystem::path& path, std::size_t limit = std::string::npos);
+
+void require_vacant(const std::filesystem::path& path, bool may_replace);
+
+/// Makes any missing folders. The file appears whole or not at all.
+void write_output(const std::filesystem::path& path, std::string_view bytes, bool may_replace);
+
+}  // namespace postlude::cli

@@ -1,0 +1,232 @@
+#include "cli/problem.hpp"
+
+#include <cmath>
+
+#include "cli/files.hpp"
+#include "cli/flags.hpp"
+#include "frontend/trace.hpp"
+#include "ir/product.hpp"
+#include "runtime/views.hpp"
+#include "runtime/warnings.hpp"
+#include "support/lexer.hpp"
+#include "support/spelling.hpp"
+
+namespace postlude::cli {
+namespace {
+
+using ir::Signature;
+
+constexpr Sizes kDefaultSizes = {512, 768, 256};
+
+using NamedTarget = std::pair<std::string, Target>;
+const std::vector<NamedTarget> kTargets = {{"auto", Target::Auto},
+                                           {"cpu", Target::Cpu},
+                                           {"sm80", Target::Sm80},
+                                           {"sm90", Target::Sm90},
+                                           {"reference", Target::Reference}};
+
+// So that a mistyped path is reported as one.
+bool looks_like_a_path(std::string_view word) {
+  const auto has_any = [&](std::string_view characters) {
+    return word.find_first_of(characters) != std::string_view::npos;
+  };
+  const bool has_accum = word.find("accum") != std::string_view::npos;
+  return word == "-" || (!has_any("(\n") && (word.ends_with(".py") || (has_any("./") && !has_any(" ") && !has_accum)));
+}
+
+Source source_of(const std::string& epilogue) {
+  std::error_code ignored;
+  if (!looks_like_a_path(epilogue) && !std::filesystem::is_regular_file(epilogue, ignored))
+    return {epilogue, "<epilogue>"};
+  return {read_input(epilogue, kMaxTextBytes + 1), epilogue == "-" ? "<stdin>" : epilogue};
+}
+
+Options options_of(const Invocation& invocation, const std::function<Target()>& automatic) {
+  const auto target = choice<Target>(invocation, "--target", kTargets);
+  return {target == Target::Auto ? automatic() : target, invocation.has("--strict"), invocation.has("--tune"),
+          invocation.has("--precise"), invocation.has("--tf32")};
+}
+
+template <class Parse>
+auto blaming(std::string_view words, Parse parse) try {
+  return parse();
+} catch (const ArgumentError& error) {
+  throw ArgumentError(text_of(words, ": ", error.what()));
+}
+
+Sizes sizes_of(const Shape& a, const Shape& b) {
+  return {a.size() > 1 ? a.end()[-2] : 1, b.size() > 1 ? b.back() : 1, a.back()};
+}
+
+}  // namespace
+
+Problem::Problem(const Invocation& invocation, const std::function<Target()>& automatic)
+    : script_(language::parse(source_of(invocation.epilogue))) {
+  request_.options = options_of(invocation, automatic);
+  read_operands(invocation);
+  read_arguments(invocation);
+  try {
+    request_ = request_for(trace(buffers()));
+  } catch (const UnsupportedError&) {
+    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension.
+    for (Input& input : inputs_) input.is_constant = std::holds_alternative<int64_t>(input.declared);
+    request_ = request_for(trace(buffers()));
+  }
+  const std::vector<std::string> names = result_names();
+  for (int i = 0; i < length(names); ++i) request_.signature.buffers[request_.signature.result(i)].name = names[i];
+}
+
+void Problem::read_operands(const Invocation& invocation) {
+  const std::string a = invocation.value("-a", "MxK");
+  const std::string b = invocation.value("-b", "KxN");
+  if (!invocation.has("--shape") && names_a_file(a) != names_a_file(b))
+    throw ArgumentError("with a file for only one of -a and -b, give --shape too");
+  const Sizes given = invocation.has("--shape") ? parse_sizes(invocation.value("--shape")) : kDefaultSizes;
+  DType dtype = parse_dtype(invocation.value("--dtype", "f32"));
+  const auto read = [&](std::string_view name, const std::string& text) {
+    return blaming(text_of("-", name, " ", text), [&] {
+      const Declared declared = parse_declaration(text, given, dtype, invocation.has("--dtype"));
+      const auto* array = std::get_if<Array>(&declared);
+      if (array == nullptr || array->shape.empty()) throw ArgumentError("an operand is a matrix, a batch or a vector");
+      dtype = array->dtype;
+      return Input{std::string(name), declared};
+    });
+  };
+  // The one that says more comes first, and lends the other its dtype.
+  if ((names_a_file(b) && !names_a_file(a)) || !invocation.has("-a")) {
+    inputs_ = {read("b", b), read("a", a)};
+    std::swap(inputs_[0], inputs_[1]);
+  } else {
+    inputs_ = {read("a", a), read("b", b)};
+  }
+  sizes_ = sizes_of(operand(Signature::kA).shape, operand(Signature::kB).shape);
+  if (invocation.has("--shape") && sizes_ != given) {
+    throw ArgumentError(text_of("--shape is ", invocation.value("--shape"), ", but a is ",
+                                operand(Signature::kA).type(), " and b is ", operand(Signature::kB).type()));
+  }
+}
+
+void Problem::read_arguments(const Invocation& invocation) {
+  const std::vector<std::string> names = script_.argument_names();
+  std::map<std::string, std::string> values;
+  for (const std::string& declaration : invocation.declarations) {
+    const std::string name = declaration.substr(0, declaration.find('='));
+    if (name == declaration)
+      throw ArgumentError(text_of("'", declaration, "' is not NAME=VALUE; put an epilogue with spaces in quotes"));
+    if (!contains(names, name)) {
+      throw ArgumentError(
+          text_of("the epilogue has no argument ", name, suggestion(name, {names.begin(), names.end()})));
+    }
+    if (!values.emplace(name, declaration.substr(name.size() + 1)).second)
+      throw ArgumentError(text_of(name, " is declared twice"));
+  }
+  const std::vector<ir::Buffer> operands = buffers();
+  const DType product = ir::product_of(operands[Signature::kA], operands[Signature::kB]).dtype;
+  for (int i = 0; i < length(names); ++i) {
+    if (!values.contains(names[i]) && script_.has_default(i)) continue;
+    const std::string& value = values.emplace(names[i], "N").first->second;
+    inputs_.push_back({names[i], blaming(text_of(names[i], "=", value), [&] {
+                         return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
+                       })});
+  }
+}
+
+std::vector<ir::Buffer> Problem::buffers() const {
+  std::vector<ir::Buffer> buffers;
+  for (const Input& input : inputs_) {
+    const auto* array = std::get_if<Array>(&input.declared);
+    const DType number = std::holds_alternative<double>(input.declared) ? DType::Float64 : DType::Int64;
+    buffers.push_back(array != nullptr
+                          ? runtime::buffer_of(input.name, {nullptr, array->dtype, array->shape, array->strides})
+                          : runtime::number_buffer(input.name, number));
+  }
+  return buffers;
+}
+
+ir::Graph Problem::trace(const std::vector<ir::Buffer>& buffers) const {
+  frontend::Trace trace;
+  const Value product = trace.accumulator(buffers[Signature::kA], buffers[Signature::kB]);
+  const std::vector<std::string> names = script_.argument_names();
+  std::vector<std::optional<language::Datum>> arguments(names.size());
+  for (ir::BufferId id = Signature::argument(0); id < length(inputs_); ++id) {
+    const Input& input = inputs_[id];
+    std::optional<language::Datum>& argument = arguments[std::ranges::find(names, input.name) - names.begin()];
+    if (input.is_constant) {
+      argument = std::get<int64_t>(input.declared);
+    } else if (const auto* absent = std::get_if<Missing>(&input.declared)) {
+      argument = trace.missing(absent->dtype, absent->fill);
+    } else {
+      argument = trace.argument(id - Signature::argument(0), buffers[id]);
+    }
+  }
+  return trace.finish(language::evaluate(script_, product, arguments).values);
+}
+
+runtime::Request Problem::request_for(ir::Graph graph) const {
+  runtime::Request request{std::move(graph), {buffers(), length(inputs_) - 2, {}}, {}, request_.options, {}};
+  runtime::add_results(request.signature, request.graph, {});
+  return request;
+}
+
+std::vector<std::string> Problem::result_names() const {
+  std::vector<std::string> names;
+  const int count = length(request_.graph.results());
+  for (int i = 0; i < count; ++i) {
+    const std::string name(script_.result_name(i));
+    names.push_back(!name.empty() && !contains(names, name) ? name : count == 1 ? "result" : text_of("result-", i));
+  }
+  return names;
+}
+
+std::string_view Problem::target_name() const {
+  return std::ranges::find(kTargets, request_.options.target, &NamedTarget::second)->first;
+}
+
+void Problem::fill(std::uint64_t seed) {
+  for (ir::BufferId id = 0; id < length(inputs_); ++id) {
+    auto* array = std::get_if<Array>(&inputs_[id].declared);
+    // So that the product's elements are of about the size of the others.
+    const double scale = id == Signature::kB ? 1 / std::sqrt(static_cast<double>(std::max<int64_t>(sizes_.k, 1))) : 1;
+    if (array != nullptr && !array->elements) fill_randomly(*array, seed * 2 * ir::kMaxArguments + id, scale, sizes_.n);
+  }
+}
+
+Outcome Problem::describe() const {
+  std::vector<std::string> phrases;
+  std::vector<Json> entries;
+  for (const Input& input : inputs_) {
+    std::string what = "none";
+    Json::Members entry = {{"name", input.name}};
+    if (const auto* array = std::get_if<Array>(&input.declared)) {
+      what = array->type() + (array->strides == ir::contiguous_strides(array->shape) ? "" : " in Fortran order");
+      entry.insert(entry.end(),
+                   {{"dtype", ir::name_of(array->dtype)}, {"shape", array->shape}, {"strides", array->strides}});
+    } else if (const auto* real = std::get_if<double>(&input.declared)) {
+      what = spell_real(*real);
+      entry.emplace_back("value", *real);
+    } else if (const auto* integer = std::get_if<int64_t>(&input.declared)) {
+      what = text_of(*integer);
+      entry.emplace_back("value", *integer);
+    }
+    phrases.push_back(text_of(input.name, ": ", what));
+    entries.push_back(Json::object(entry));
+  }
+  return {join(phrases) + "\n", {{"target", target_name()}, {"inputs", entries}}};
+}
+
+Target best_target_here() try {
+  if (!runtime::cuda_driver_major()) return Target::Cpu;
+  return runtime::CudaDevice::get(0).gpu().architecture == 90 ? Target::Sm90 : Target::Sm80;
+} catch (const TargetError& error) {
+  runtime::warn_once(text_of("using the CPU, as no GPU can be used: ", error.what()));
+  return Target::Cpu;
+}
+
+bool is_gpu(Target target) { return target == Target::Sm80 || target == Target::Sm90; }
+
+runtime::Request on_device(runtime::Request request) {
+  if (is_gpu(request.options.target)) request.device = Device::cuda();
+  return request;
+}
+
+}  // namespace postlude::cli

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "cli/declarations.hpp"
+#include "cli/subcommands.hpp"
+#include "frontend/language/script.hpp"
+#include "runtime/compilation.hpp"
+
+namespace postlude::cli {
+
+/// An epilogue and its inputs, as a command line gives them.
+class Problem {
+ public:
+  struct Input {
+    std::string name;
+    Declared declared;
+    bool is_constant = false;  // an integer that the epilogue needs while it is traced
+
+    /// Whether a kernel never sees it.
+    bool is_absent() const { return is_constant || std::holds_alternative<Missing>(declared); }
+  };
+
+  /// `automatic` gives the target that `auto` stands for.
+  Problem(const Invocation& invocation, const std::function<Target()>& automatic);
+
+  /// a, b, and then the arguments that the call gives.
+  const std::vector<Input>& inputs() const { return inputs_; }
+  const Array& operand(ir::BufferId id) const { return std::get<Array>(inputs_[id].declared); }
+  /// The variables that are returned, where they are variables and are distinct.
+  std::vector<std::string> result_names() const;
+  std::string_view target_name() const;
+  /// On the host, until a caller that will run it says otherwise.
+  const runtime::Request& request() const { return request_; }
+
+  /// Gives elements to the arrays that are to be random.
+  void fill(std::uint64_t seed);
+
+  /// Traces the epilogue over buffers like those of `inputs`.
+  ir::Graph trace(const std::vector<ir::Buffer>& buffers) const;
+  /// The request for another graph over the same inputs.
+  runtime::Request request_for(ir::Graph graph) const;
+
+  /// The start of every outcome. It lists the inputs, so that no default goes unseen.
+  Outcome describe() const;
+
+ private:
+  void read_operands(const Invocation& invocation);
+  void read_arguments(const Invocation& invocation);
+  std::vector<ir::Buffer> buffers() const;
+
+  language::Script script_;
+  Sizes sizes_{};
+  std::vector<Input> inputs_;
+  runtime::Request request_{};
+};
+
+/// This machine's GPU if it has one that Postlude can use, and otherwise its CPU.
+Target best_target_here();
+
+bool is_gpu(Target target);
+
+/// The request as it would be made with the arrays where its target runs.
+runtime::Request on_device(runtime::Request request);
+
+}  // namespace postlude::cli

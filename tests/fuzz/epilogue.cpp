@@ -1,0 +1,34 @@
+#include "frontend/language/script.hpp"
+#include "frontend/trace.hpp"
+#include "fuzzer.hpp"
+#include "passes/graph_passes.hpp"
+
+namespace {
+
+using namespace postlude;
+
+const std::vector<ir::Buffer> kArguments = {{"", DType::Float16, {6}, {1}},
+                                            {"", DType::Float64, {}, {}, ir::kFullAlignment, true},
+                                            {"", DType::Int64, {4, 1}, {1, 1}},
+                                            {"", DType::Bool, {0, 6}, {6, 1}}};
+const language::Declarations kExamples = {
+    {"accum", {DType::Float32, {1, 4, 6}}}, {"D", {DType::Int8, {4, 6}}}, {"R", {DType::Float32, {4, 1}}}};
+
+void trace_and_optimise(const language::Script& script, const language::Declarations* declarations) {
+  frontend::Trace trace;
+  const Value product = trace.accumulator({"a", DType::Float32, {4, 2}, {2, 1}}, {"b", DType::Float32, {2, 6}, {6, 1}});
+  std::vector<std::optional<language::Datum>> arguments;
+  for (int i = 0; i < length(script.arguments); ++i)
+    arguments.emplace_back(trace.argument(i, kArguments[i % kArguments.size()]));
+  passes::optimise(trace.finish(language::evaluate(script, product, arguments, declarations).values), {});
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  return allowing_refusal([&] {
+    const language::Script script = language::parse({{data, size}, "fuzzed"});
+    allowing_refusal([&] { trace_and_optimise(script, nullptr); });
+    trace_and_optimise(script, &kExamples);
+  });
+}

@@ -89,10 +89,10 @@ SlotCounts Blocking::tiles(const ProductStage& stage) const {
 
 std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth); }
 
-std::vector<Blocking> rank_blockings(const ProductStage& stage, const Method& method, bool whole_panel,
-                                     const Processor& processor) {
+std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStage& stage, const Method& method,
+                                     bool whole_panel, const Processor& processor) {
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
-  const CostModel model(stage, processor);
+  const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
   Blocking blocking{method, whole_panel || method.loop != Method::Loop::Packed};
   for (const auto& [groups, width] : column_choices(stage, method)) {

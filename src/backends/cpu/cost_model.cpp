@@ -17,12 +17,30 @@ constexpr double kStreamed = 0.03;  // prefetched behind multiplies
 // Cycles for each...
 constexpr double kTile = 400;
 constexpr double kRegisterTile = 40;  // beyond its multiplies
-constexpr double kRun = 30;           // run of memory that a row of a tile starts
+constexpr double kPage = 150;         // page that a run is the first to touch
+constexpr double kRun = 20;           // run of memory that a row of a tile starts
 constexpr double kStoredSum = 4;      // that goes to memory and comes back in later kernels
 constexpr double kWakingThreads = 6000;
 constexpr double kLeastTask = 12000;
 
 double real(int64_t count) { return static_cast<double>(count); }
+
+// Of starting on one of many runs of memory that are `stride` elements apart.
+double run_cycles(int64_t stride, DType dtype) {
+  constexpr double kPageBytes = 4096;
+  return kRun + kPage * std::min(1.0, std::abs(real(stride)) * ir::bytes_of(dtype) / kPageBytes);
+}
+
+// A neighbour on the same core can take half of L2 at any time, and a block that no longer fits then streams from L3.
+// This is the expected slowdown of multiplies.
+double crowding(const Blocking& blocking, DType operand, int64_t l2_bytes) {
+  const Method& method = blocking.method;
+  if (method.loop != Loop::Packed) return 1;
+  const double bytes =
+      real(blocking.block_columns * blocking.block_depth) * method.word_bytes() / method.word_depth(operand);
+  return 1 +
+         (method.instruction == Method::Instruction::Amx ? 0.15 : 0.03) * std::max(0.0, 4 * bytes / real(l2_bytes) - 1);
+}
 
 double products_a_cycle(const Method& method, DType operand) {
   // AMX could do 16 times one vector, but waits on L2 for about half of its time.
@@ -53,17 +71,21 @@ bool is_too_short_for_whole_rows(const ir::Product& product, int threads) {
   return saved > 4 * kWakingThreads + rows * columns * kStoredSum / threads;
 }
 
-CostModel::CostModel(const ProductStage& stage, const Processor& processor) : stage_(stage), processor_(processor) {
+CostModel::CostModel(const lowering::Lowering& lowering, const ProductStage& stage, const Processor& processor)
+    : stage_(stage), processor_(processor) {
   const ir::Program& program = stage.program;
+  const auto add_stream = [&](ir::BufferId buffer, const ir::Affine& address) {
+    if (address[kRow] != 0 && address[kColumn] != 0)
+      cycles_a_row_ += run_cycles(address[kRow], lowering.buffers[buffer].dtype);
+  };
   for (ir::ValueId id = 0; id < program.value_count(); ++id) {
-    const ir::Axes& variance = program.variance(id);
-    const bool is_tile = variance.contains(kRow) && variance.contains(kColumn);
-    if (is_tile) cycles_a_vector_ += 1;
-    if ((is_tile && program[id].opcode == ir::Opcode::Load) || program[id].over.contains(kColumn))
-      cycles_a_row_ += kRun;
-    if (program[id].over.contains(kRow)) cycles_a_column_ += 2;
+    const ir::Instruction& instruction = program[id];
+    if (program.variance(id).contains(kRow) && program.variance(id).contains(kColumn)) cycles_a_vector_ += 1;
+    if (instruction.opcode == ir::Opcode::Load) add_stream(instruction.buffer, instruction.index);
+    if (instruction.over.contains(kColumn)) cycles_a_row_ += 2 * kRun;
+    if (instruction.over.contains(kRow)) cycles_a_column_ += 4;
   }
-  cycles_a_row_ += kRun * length(program.stores);
+  for (const ir::Store& store : program.stores) add_stream(store.buffer, store.address);
 }
 
 double CostModel::packing_cycles(const Blocking& blocking) const {
@@ -73,7 +95,8 @@ double CostModel::packing_cycles(const Blocking& blocking) const {
   const bool by_rows = method.b == Packing::Rows || method.loop == Loop::Rows;
   const int64_t runs =
       by_rows ? stage_.depth * stage_.parts() : blocking.columns * ceil_div(stage_.depth, blocking.block_depth);
-  return bytes * (method.b == Packing::Elements ? 1 : kPacked) + real(runs) * kRun / 2;
+  const double outside_l2 = blocking.packed_bytes > processor_.l2_bytes ? kPacked : 0;
+  return bytes * (outside_l2 + (method.b == Packing::Elements ? 1 : kPacked)) + real(runs) * kRun / 2;
 }
 
 double CostModel::row_cycles(const Blocking& blocking) const {
@@ -84,10 +107,13 @@ double CostModel::row_cycles(const Blocking& blocking) const {
   // A register tile at the edge does less, but cannot keep the multipliers busy.
   const double paid_columns = (columns + real(round_up(blocking.columns, method.tile_columns))) / 2;
   double cycles = paid_columns * real(stage_.depth) / products_a_cycle(method, stage_.operand_dtype);
+  cycles *= crowding(blocking, stage_.operand_dtype, processor_.l2_bytes);
   cycles += cycles_a_row_ + cycles_a_vector_ * columns / method.lanes;
   cycles += depth_blocks * paid_columns / method.tile_columns * kRegisterTile / method.tile_rows;
-  cycles += column_blocks * (depth_blocks * kRun / 2 +
-                             real(stage_.depth * ir::bytes_of(stage_.operand_dtype)) * cycles_a_byte_of_a(method.a));
+  cycles += column_blocks *
+            (depth_blocks *
+                 run_cycles(method.a == Packing::Transpose ? 0 : stage_.a.address[kRow], stage_.operand_dtype) / 4 +
+             real(stage_.depth * ir::bytes_of(stage_.operand_dtype)) * cycles_a_byte_of_a(method.a));
   if (blocking.whole_panel || depth_blocks * column_blocks > 1) {
     const bool spills = blocking.rows * blocking.columns * method.word_bytes() > processor_.l2_bytes / 4;
     cycles += depth_blocks * columns * method.word_bytes() * (spills ? 2 : 1) * kStreamed;

@@ -11,7 +11,7 @@ bool is_too_short_for_whole_rows(const ir::Product& product, int threads);
 /// Estimates a product stage's time in cycles, only well enough to rank its blockings.
 class CostModel {
  public:
-  CostModel(const lowering::ProductStage& stage, const Processor& processor);
+  CostModel(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Processor& processor);
 
   /// Enough that a task is worth handing to a thread.
   int64_t tiles_per_task(const Blocking& blocking) const;

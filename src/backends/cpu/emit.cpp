@@ -33,7 +33,7 @@ std::string access_lanes(Printer& printer, ValueId id, std::optional<Axis> lane_
     if (lane_axis && printer.program().variance(offset).contains(*lane_axis)) {
       return fill_in("gather<$>($, $, $)", type, address, lanes, Printer::name(offset));
     }
-    address += fill_in(" + $.lanes[0]", Printer::name(offset));
+    address += fill_in(" + $[0]", Printer::name(offset));
   }
   return fill_in("load<$>($, $)", type, address, lanes);
 }

@@ -6,36 +6,26 @@
 
 // These two are the slow way, kept out of line so that they cost no compile time at each use.
 template <class T>
-__attribute__((noinline)) void read_lanes(V<T>& x, const T* address, i64 stride, int count) {
-  x = V<T>(0);
-  for (int lane = 0; lane < count; ++lane) x.lanes[lane] = address[lane * stride];
+__attribute__((noinline)) void read_lanes(T* lanes, const T* address, i64 stride, int count) {
+  store_whole(lanes, V<T>(0));
+  for (int lane = 0; lane < count; ++lane) lanes[lane] = address[lane * stride];
 }
 
 template <class T>
-__attribute__((noinline)) void write_lanes(T* address, i64 stride, int count, const V<T>& x) {
-  for (int lane = 0; lane < count; ++lane) address[lane * stride] = x.lanes[lane];
-}
-
-template <class T>
-FN V<T> load_whole(const void* address) {
-  return typename V<T>::Native(*(const typename V<T>::Unaligned*)address);
-}
-
-template <class T>
-FN void store_whole(void* address, V<T> x) {
-  *(typename V<T>::Unaligned*)address = x.lanes;
+__attribute__((noinline)) void write_lanes(T* address, i64 stride, int count, const T* lanes) {
+  for (int lane = 0; lane < count; ++lane) address[lane * stride] = lanes[lane];
 }
 
 template <class S>
 FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes) {
-  using Vector = V<Stored<S>>;
-  if (__builtin_constant_p(stride) && stride == 0) return widen<S>(Vector(*address));
-  if (stride == 1 && count == kLanes) return widen<S>(load_whole<Stored<S>>(address));
-  Vector stored;
-  if (stride != 1 || !load_bytes(stored, address, count * sizeof *address)) {
-    Vector in_memory;
-    read_lanes(in_memory, address, stride, count);
-    stored = in_memory;
+  using T = Stored<S>;
+  if (__builtin_constant_p(stride) && stride == 0) return widen<S>(V<T>(*address));
+  if (stride == 1 && count == kLanes) return widen<S>(load_whole<T>(address));
+  V<T> stored;
+  if (stride != 1 || !load_bytes(stored, address, count * sizeof(T))) {
+    T lanes[kLanes];
+    read_lanes(lanes, address, stride, count);
+    stored = load_whole<T>(lanes);
   }
   return widen<S>(stored);
 }
@@ -43,26 +33,29 @@ FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes)
 template <class S>
 FN V<Held<S>> gather(const Stored<S>* address, i64 stride, int count, V<i64> offsets) {
   return widen<S>(
-      each_lane<Stored<S>>([&](int lane) { return lane < count ? address[lane * stride + offsets.lanes[lane]] : 0; }));
+      each_lane<Stored<S>>([&](int lane) { return lane < count ? address[lane * stride + offsets[lane]] : 0; }));
 }
 
 template <class S, class T>
 FN void store(Stored<S>* address, i64 stride, int count, V<T> x) {
-  using Vector = V<Stored<S>>;
-  const Vector stored = narrow<S>(x);
+  const V<Stored<S>> stored = narrow<S>(x);
   if (stride == 1 && count == kLanes) {
     store_whole(address, stored);
+  } else if (__builtin_constant_p(count) && count == 1) {
+    *address = stored[0];
   } else if (stride != 1 || !store_bytes(address, count * sizeof *address, stored)) {
-    write_lanes(address, stride, count, Vector(stored));
+    Stored<S> lanes[kLanes];
+    store_whole(lanes, stored);
+    write_lanes(address, stride, count, lanes);
   }
 }
 
 template <class S, class T>
 FN void store_when(Stored<S>* address, i64 stride, int count, V<T> x, V<bool> chosen) {
-  if (!any(chosen)) return;
+  if (__builtin_expect(!any(chosen), 1)) return;
   for (int lane = 0; lane < count; ++lane) {
-    if (chosen.lanes[lane] != 0) address[lane * stride] = narrow<S>(x).lanes[lane];
+    if (chosen[lane] != 0) address[lane * stride] = narrow<S>(x)[lane];
   }
 }
 
-FN V<i64> iota(i64 first, i64 step) { return V<i64>(first) + cast<i64>(lane_numbers()) * V<i64>(step); }
+FN V<i64> iota(i64 first, i64 step) { return V<i64>(first) + lane_numbers<i64>() * V<i64>(step); }

@@ -11,13 +11,13 @@
 
 namespace kernel {
 
-#define POSTLUDE_BY_LANE(name, T, call)                           \
-  FN V<T> name(V<T> x) {                                          \
-    return each_lane<T>([&](int i) { return call(x.lanes[i]); }); \
+#define POSTLUDE_BY_LANE(name, T, call)                     \
+  FN V<T> name(V<T> x) {                                    \
+    return each_lane<T>([&](int i) { return call(x[i]); }); \
   }
-#define POSTLUDE_BY_LANE_2(name, T, call)                                     \
-  FN V<T> name(V<T> x, V<T> y) {                                              \
-    return each_lane<T>([&](int i) { return call(x.lanes[i], y.lanes[i]); }); \
+#define POSTLUDE_BY_LANE_2(name, T, call)                         \
+  FN V<T> name(V<T> x, V<T> y) {                                  \
+    return each_lane<T>([&](int i) { return call(x[i], y[i]); }); \
   }
 #define POSTLUDE_DOUBLE(name) POSTLUDE_BY_LANE(name, f64, __builtin_##name)
 #define POSTLUDE_LIBRARY(name) POSTLUDE_DOUBLE(name) POSTLUDE_BY_LANE(name, f32, __builtin_##name##f)
@@ -51,6 +51,8 @@ FN V<bool> signbit(V<T> x) {
 
 FN V<f32> relu(V<f32> x) { return at_least(x, 0); }
 FN V<f32> maximum(V<f32> x, V<f32> y) { return where(x != x, x, larger_or_second(x, y)); }
+FN V<f64> maximum(V<f64> x, V<f64> y) { return where(x != x, x, larger_or_second(x, y)); }
+FN V<f64> minimum(V<f64> x, V<f64> y) { return where(x != x, x, smaller_or_second(x, y)); }
 FN V<f32> minimum(V<f32> x, V<f32> y) { return where(x != x, x, smaller_or_second(x, y)); }
 
 /// The sine of x plus a quarter turn if `kCosine`. Half turns are taken off in float64, which keeps enough of what is
@@ -69,9 +71,7 @@ FN V<T> sine(V<T> x) {
   y = at_most(at_least(y, -1), 1);
   const V<bool> huge = abs(x) > F(0x1p19);
   if (any(huge)) {
-    y = where(huge,
-              each_lane<T>([&](int i) { return kCosine ? __builtin_cosf(x.lanes[i]) : __builtin_sinf(x.lanes[i]); }),
-              y);
+    y = where(huge, each_lane<T>([&](int i) { return kCosine ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]); }), y);
   }
   return kCosine ? y : where(x == F(0), x, y);
 }

@@ -63,5 +63,5 @@ FN T cancelling_total(const Element* row, i64 depth) {
       total = multiply_add(total, read_along_depth(row + k, 1, least(kVectorDepth, depth - k)), V<Word>(kBiasOfB));
     total = V<T>(-sum_of_lanes(total));
   }
-  return total.lanes[0];
+  return total[0];
 }

@@ -21,12 +21,12 @@ template <class T>
 FN bool load_bytes(V<T>& x, const void* address, int bytes) {
   const auto* const memory = static_cast<const char(*)[sizeof x]>(address);
 #if defined(POSTLUDE_AVX512)
-  if constexpr (sizeof x >= 16 && sizeof x <= 64) {
+  if constexpr (!kIsWide<T> && sizeof x >= 16) {
     asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(x.lanes) : "m"(*memory), "Yk"(bytes < 64 ? (1ULL << bytes) - 1 : ~0ULL));
     return true;
   }
 #elif defined(__AVX2__)
-  if constexpr (sizeof x == 32 && sizeof(T) >= 4) {
+  if constexpr (!kIsWide<T> && sizeof x == 32 && sizeof(T) >= 4) {
     typedef i32 Mask __attribute__((vector_size(32)));
     if (bytes % 4 != 0) return false;
     asm("vmaskmovps %1, %2, %0" : "=x"(x.lanes) : "m"(*memory), "x"(Mask{0, 4, 8, 12, 16, 20, 24, 28} < bytes));
@@ -40,7 +40,7 @@ FN bool load_bytes(V<T>& x, const void* address, int bytes) {
 template <class T>
 FN bool store_bytes(void* address, int bytes, V<T> x) {
 #if defined(POSTLUDE_AVX512)
-  if constexpr (sizeof x >= 16 && sizeof x <= 64) {
+  if constexpr (!kIsWide<T> && sizeof x >= 16) {
     asm("vmovdqu8 %1, %0%{%2%}"
         : "+m"(*static_cast<char(*)[sizeof x]>(address))
         : "v"(x.lanes), "Yk"(bytes < 64 ? (1ULL << bytes) - 1 : ~0ULL));
@@ -55,9 +55,9 @@ FN bool store_bytes(void* address, int bytes, V<T> x) {
 #define POSTLUDE_EXTREME(name, instruction, op)                                      \
   template <class T>                                                                 \
   FN V<T> name(V<T> x, V<T> y) {                                                     \
-    if constexpr (sizeof x == kRegisterBytes && sizeof(T) == 4) {                    \
+    if constexpr (!kIsWide<T> && sizeof x == kRegisterBytes && sizeof(T) == 4) {     \
       asm(instruction "ps %2, %1, %0" : "=v"(y.lanes) : "v"(x.lanes), "v"(y.lanes)); \
-    } else if constexpr (sizeof x == kRegisterBytes) {                               \
+    } else if constexpr (!kIsWide<T> && sizeof x == kRegisterBytes) {                \
       asm(instruction "pd %2, %1, %0" : "=v"(y.lanes) : "v"(x.lanes), "v"(y.lanes)); \
     } else {                                                                         \
       y = where(x op y, x, y);                                                       \

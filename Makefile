@@ -40,6 +40,7 @@ build: compiler $(ENVIRONMENT)
 	$(call install,ON)
 
 test: build
+	$(call need,command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 && command -v clang++,g++-aarch64-linux-gnu qemu-user clang)
 	POSTLUDE_CACHE_DIR=build/test-cache $(BUILD)/postlude_tests --gtest_brief=1
 	POSTLUDE_CACHE_DIR=build/test-cache $(BUILD)/bias_gelu
 	$(BIN)/pytest -q -n 2 tests/python

@@ -41,7 +41,8 @@ class Planner {
     std::vector<Entry> entries;
     int64_t rows = 1;
     for (const int64_t top : kSizeClasses) {
-      const std::string schedule = best_schedule(pass, top);
+      // One CPU kernel serves every blocking.
+      const std::string schedule = kernels_.on_gpu() ? best_schedule(pass, top) : "";
       for (; rows <= (top == kSizeClasses.back() ? kTallestChunk : top); rows = next_height(rows, kernels_.on_gpu()))
         entries.push_back(plan_step(pass, rows, schedule));
     }

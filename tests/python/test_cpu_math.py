@@ -52,8 +52,8 @@ def arguments(dtype, count):
     return np.concatenate([x, -x])
 
 
-def apply_each(_, x):
-    return tuple(getattr(torch, name)(x) for name in EXACT)
+def apply_each(zeros, x):
+    return tuple(getattr(torch, name)(x - zeros) for name in EXACT)
 
 
 def worst_errors(x, results):
@@ -81,9 +81,7 @@ def assert_within_stated_bounds(x, results):
 
 def on_the_cpu(x, operands):
     zero = torch.zeros(1, 1, dtype=operands)
-    results = postlude.fuse(lambda accum, x: apply_each(accum, x - accum))(
-        zero, zero.expand(1, len(x)), torch.from_numpy(x)
-    )
+    results = postlude.fuse(apply_each)(zero, zero.expand(1, len(x)), torch.from_numpy(x))
     return [result[0].numpy() for result in results]
 
 

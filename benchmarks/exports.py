@@ -9,7 +9,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,6 +80,11 @@ def aligned_bytes(count: int, device: torch.device) -> torch.Tensor:
     return memory[-memory.data_ptr() % 256 :][:count]
 
 
+def children_seconds() -> float:
+    """Processor time, which a busy machine stretches less than it does the clock's."""
+    return os.times().children_user + os.times().children_system
+
+
 def _build(source: pathlib.Path, library: pathlib.Path) -> None:
     command = [word for word in build_command(source) if word != "-c"]
     command += [
@@ -88,9 +92,9 @@ def _build(source: pathlib.Path, library: pathlib.Path) -> None:
         "-fPIC" if source.suffix == ".cpp" else "-Xcompiler=-fPIC",
         "-s" if source.suffix == ".cpp" else "-Xlinker=-s",
     ]
-    start = time.perf_counter()
+    start = children_seconds()
     subprocess.run([*command, source, "-o", source.with_suffix(".so")], check=True)
-    library.with_suffix(".seconds").write_text(f"{time.perf_counter() - start:.1f}")
+    library.with_suffix(".seconds").write_text(f"{children_seconds() - start:.1f}")
     source.with_suffix(".so").rename(library)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+import exported_peers
 import peers
 import postlude
 import timing
@@ -26,11 +27,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--target", default="auto")
     parser.add_argument("--only", nargs="+", metavar="NAME[:MxNxK]", help="workloads, each at its own shape or another")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS + exported_peers.FORMATS, default=PEERS)
     parser.add_argument("--rounds", type=int, help="5 on a GPU and 25 on a CPU, by default")
     parser.add_argument("--window", type=float, default=0.1, help="seconds to warm up, and to time, in a GPU round")
     parser.add_argument("--schedules", type=int, default=0, metavar="N", help="also race the N likeliest GPU schedules")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.device != "cuda" and set(options.peers) & set(exported_peers.FORMATS):
+        parser.error("the exports are peers only on a Hopper GPU")
+    return options
 
 
 def chosen_workloads(options: argparse.Namespace) -> list[Workload]:
@@ -73,6 +77,7 @@ def run(workload: Workload, options: argparse.Namespace) -> str:
         "eager": peers.eager,
         "compile": peers.compiled,
         "vendor": functools.partial(peers.vendor, device=options.device),
+        **{name: functools.partial(exported_peers.contestant, format=name) for name in exported_peers.FORMATS},
     }
     contestants: dict[str, Any] = {"bare": peers.bare, **own_contestants(workload, input_sets[0], options)}
     contestants.update({name: makers[name](workload) for name in options.peers})  # type: ignore[operator]

@@ -31,7 +31,8 @@ class Emitter {
     print_configuration(nodes);
     code_.include(fill_in("backends/cutlass/kernel/sm$.cuh", settings_.architecture));
     code_.line("\n// The visitor tree.");
-    const std::string tree_arguments = print_tree(code_, nodes.nodes);
+    Code tree_arguments;
+    print_tree(code_, tree_arguments, nodes.nodes);
     code_.line("using Gemm = GemmWith<Root>;");
     print_arguments(nodes, tree_arguments);
     Code finishing;
@@ -123,7 +124,7 @@ class Emitter {
       throw refusal("it loads and stores more tiles than shared memory can stage");
   }
 
-  void print_arguments(const Nodes& nodes, const std::string& tree_arguments) {
+  void print_arguments(const Nodes& nodes, const Code& tree_arguments) {
     code_.open("\nstruct Call");
     code_.line("int64_t m;");
     for (const native::Parameter& parameter : interface_.parameters) {
@@ -133,8 +134,8 @@ class Emitter {
     code_.close(";");
     code_.open("\ninline Gemm::Arguments arguments_for(const Call& call)");
     code_.line("[[maybe_unused]] const int64_t m = call.m;");
-    code_.line("const Root::Arguments tree = $;", tree_arguments);
-    const auto matrix = [](const std::optional<Outside>& tile) { return tile ? tile->matrix : "{}"; };
+    code_.append(tree_arguments.text());
+    const auto matrix = [](const std::optional<Outside>& tile) { return tile ? tile->matrix : "{nullptr, 0, 0}"; };
     code_.open("const Problem problem =");
     code_.line("int($), $, $, int($),", places_.number(stage_.extent(kRow)), stage_.extent(kColumn), stage_.depth,
                places_.number(stage_.batch_count()));
@@ -142,7 +143,7 @@ class Emitter {
     code_.line("$,", places_.matrix(stage_.b[0].buffer, stage_.b[0].address, b_line_stride()));
     code_.line("$,\n$,", matrix(nodes.source), matrix(nodes.destination));
     code_.close(";");
-    code_.line("return gemm_arguments<Gemm>(problem, tree);");
+    code_.line("return gemm_arguments<Gemm>(problem, root);");
     code_.close();
   }
 
@@ -151,7 +152,7 @@ class Emitter {
     plan::ParameterBlock parameters;
     Printer printer(stage.program, lowering_.buffers, parameters, Printer::coordinates_of(stage));
     Code body;
-    body.open("static __global__ void finish(Parameters p, i64 points)");
+    body.open("static __global__ void run(Parameters p, i64 points)");
     body.line("const i64 point = i64(blockIdx.x) * blockDim.x + threadIdx.x;\nif (point >= points) return;");
     std::vector<Axis> axes(stage.rank);
     std::iota(axes.begin(), axes.end(), 0);
@@ -161,7 +162,7 @@ class Emitter {
     body.line("*($) = narrow<$>($);", printer.address(store.buffer, store.address), printer.stored_type(store.buffer),
               Printer::name(store.value));
     body.close();
-    const std::string space = text_of("math::kernel::result_", index);
+    const std::string space = text_of("math::kernel::finish_", index);
     code_.line("\nnamespace $ {\n$$}  // namespace $", space, parameters.declaration(), body.text(), space);
 
     launches.open("");
@@ -169,7 +170,7 @@ class Emitter {
     for (const plan::ParameterBlock::Field& field : parameters.fields())
       launches.line("p.$ = $;", field.name, value_of(parameters, field));
     const std::string points = places_.number(stage.point_count());
-    launches.line("if (!launch_helper($::finish, $, stream, p, $)) return false;", space, points, points);
+    launches.line("if (!launch_helper($::run, $, stream, p, $)) return false;", space, points, points);
     launches.close();
   }
 

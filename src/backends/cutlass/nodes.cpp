@@ -77,7 +77,9 @@ class Maker {
   int compute(ValueId id) {
     const Instruction& instruction = program_[id];
     if (const std::optional<std::string> value = on_host(id))
-      return add({.type = "ScalarLoad<float>", .arguments = fill_in("{{float($)}}", *value), .free = true});
+      return add({.type = "ScalarLoad<float>",
+                  .arguments = fill_in("{{$}}", value->starts_with("float(") ? *value : "float(" + *value + ")"),
+                  .free = true});
     switch (instruction.opcode) {
       case Opcode::Accumulator: return add({.type = "Accumulator", .free = true});
       case Opcode::Load: return load(id);
@@ -173,13 +175,12 @@ class Maker {
   }
 
   std::string tile_stride(const Affine& address) const {
-    return fill_in("TileStride{$, {}, $}", places_.number(address[kRow]), places_.number(address[kFirstBatch]));
+    return fill_in("tile_stride($, $)", places_.number(address[kRow]), places_.number(address[kFirstBatch]));
   }
 
   // `kind` is Row, Column or Scalar.
   std::string vector_stride(std::string_view kind, const Affine& address) const {
-    return fill_in("$Stride{{}, {}, $($)}", kind, kind == "Scalar" ? "int" : "int64_t",
-                   places_.number(address[kFirstBatch]));
+    return fill_in("by_batch<$Stride>($)", kind, places_.number(address[kFirstBatch]));
   }
 
   int load(ValueId id) {
@@ -187,23 +188,25 @@ class Maker {
     if (!program_[id].operands.empty()) throw refusal(places_.buffer(buffer).name + " is read at computed indices");
     const DType dtype = places_.buffer(buffer).dtype;
     const std::string pointer = places_.pointer(buffer, address.constant);
+    // What a null pointer would read as. It is spelt out because nvcc drops a bare {} of some types from a list.
+    const std::string zero = fill_in("$(0)", element_name(dtype));
     const auto node = [&](std::string_view kind, const std::string& arguments) {
       return add({fill_in("$Load<$>", kind, element_name(dtype)), arguments, {}, name(buffer)});
     };
     switch (plan::kind_of(program_, id)) {
       case plan::LoadKind::Scalar:
-        return node("Scalar", fill_in("{{}, {$}, {$}}", pointer, vector_stride("Scalar", address)));
+        return node("Scalar", fill_in("{{$}, {$}, {$}}", zero, pointer, vector_stride("Scalar", address)));
       case plan::LoadKind::Column:
         if (address[kRow] != 1) throw refusal(places_.buffer(buffer).name + " is not dense along M");
-        return node("Column", fill_in("{$, {}, $}", pointer, vector_stride("Column", address)));
+        return node("Column", fill_in("{$, $, $}", pointer, zero, vector_stride("Column", address)));
       case plan::LoadKind::Row:
         places_.require_aligned_lines(buffer, address, address[kColumn], stage_.extent(kColumn), 0, "N");
-        return node("Row", fill_in("{$, {}, $}", pointer, vector_stride("Row", address)));
+        return node("Row", fill_in("{$, $, $}", pointer, zero, vector_stride("Row", address)));
       case plan::LoadKind::Tile: break;
     }
     tile(buffer, address, made_.loaded_bytes);
     if (made_.source || destination_ == nullptr || dtype != places_.buffer(destination_->buffer).dtype)
-      return node("Tile", fill_in("{$, {}, $}", pointer, tile_stride(address)));
+      return node("Tile", fill_in("{$, $, $}", pointer, zero, tile_stride(address)));
     made_.source = {dtype, places_.matrix(buffer, address, address[kRow])};
     return node("Source", "{}");
   }

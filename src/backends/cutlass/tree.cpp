@@ -3,71 +3,56 @@
 namespace postlude::backends::cutlass {
 namespace {
 
-class TreePrinter {
- public:
-  TreePrinter(Code& types, const std::vector<Node>& nodes) : types_(types), nodes_(nodes), users_(nodes.size()) {
-    for (const Node& node : nodes) {
-      for (const int input : node.inputs) ++users_[input];
-    }
-    for (const Node& node : nodes) {
-      is_tree_.push_back(std::ranges::all_of(
-          node.inputs, [&](int input) { return nodes[input].free || (users_[input] == 1 && is_tree_[input]); }));
-    }
+std::string type_of(int id) { return text_of("Node", id); }
+std::string variable_of(int id) { return text_of("node", id); }
+
+// For each node, whether everything below it has one user or can be had again.
+std::vector<bool> find_trees(const std::vector<Node>& nodes, const std::vector<int>& users) {
+  std::vector<bool> is_tree(nodes.size());
+  for (int id = 0; id < length(nodes); ++id) {
+    is_tree[id] = std::ranges::all_of(
+        nodes[id].inputs, [&](int input) { return nodes[input].free || (users[input] == 1 && is_tree[input]); });
   }
-
-  std::string run() {
-    for (int id = 0; id < length(nodes_); ++id) {
-      const Node& node = nodes_[id];
-      const std::string children = join(node.inputs, ", ", name);
-      types_.line("using $ = $;$", name(id),
-                  is_tree_[id] && !children.empty() ? fill_in("Tree<$, $>", node.type, children) : node.type,
-                  node.comment.empty() ? "" : "  // " + node.comment);
-    }
-    const std::vector<int> members = topological_members();
-    if (members.size() == 1) {
-      types_.line("using Root = $;", name(members[0]));
-      return arguments(members[0], 0);
-    }
-    const auto place = [&](int id) { return text_of(std::ranges::find(members, id) - members.begin()); };
-    const auto edges = [&](int id) {
-      return fill_in("cute::seq<$>", is_tree_[id] ? "" : join(nodes_[id].inputs, ", ", place));
-    };
-    types_.line("using Root = Topological<\n    cute::tuple<$>,\n    $>;", join(members, ", ", edges),
-                join(members, ", ", name));
-    return "{\n" + join(members, "", [&](int id) { return "  " + arguments(id, 1) + ",\n"; }) + "}";
-  }
-
- private:
-  static std::string name(int id) { return text_of("Node", id); }
-
-  // The roots, the nodes that are no trees, and the trees that feed those.
-  std::vector<int> topological_members() const {
-    std::set<int> members;
-    for (int id = 0; id < length(nodes_); ++id) {
-      if (users_[id] == 0) members.insert(id);
-      if (!is_tree_[id]) members.insert(nodes_[id].inputs.begin(), nodes_[id].inputs.end());
-    }
-    return {members.begin(), members.end()};
-  }
-
-  // A tree's children come before its own node.
-  std::string arguments(int id, int depth) const {
-    const Node& node = nodes_[id];
-    if (!is_tree_[id] || node.inputs.empty()) return node.arguments;
-    const std::string margin = "\n" + std::string(2 * static_cast<std::size_t>(depth), ' ');
-    std::string text = "{  // " + name(id);
-    for (const int input : node.inputs) text += text_of(margin, "  ", arguments(input, depth + 1), ",");
-    return text_of(text, margin, "  ", node.arguments, margin, "}");
-  }
-
-  Code& types_;
-  const std::vector<Node>& nodes_;
-  std::vector<int> users_;
-  std::vector<bool> is_tree_;
-};
+  return is_tree;
+}
 
 }  // namespace
 
-std::string print_tree(Code& types, const std::vector<Node>& nodes) { return TreePrinter(types, nodes).run(); }
+void print_tree(Code& types, Code& arguments, const std::vector<Node>& nodes) {
+  std::vector<int> users(nodes.size());
+  for (const Node& node : nodes) {
+    for (const int input : node.inputs) ++users[input];
+  }
+  const std::vector<bool> is_tree = find_trees(nodes, users);
+
+  std::set<int> members;  // of the topological visitor: the roots, what is no tree, and the trees that feed that
+  for (int id = 0; id < length(nodes); ++id) {
+    const Node& node = nodes[id];
+    const bool has_children = is_tree[id] && !node.inputs.empty();
+    types.line("using $ = $;$", type_of(id),
+               has_children ? fill_in("Tree<$, $>", node.type, join(node.inputs, ", ", type_of)) : node.type,
+               node.comment.empty() ? "" : "  // " + node.comment);
+    // A tree takes its children's arguments before its own node's.
+    arguments.line("const $::Arguments $$;", type_of(id), variable_of(id),
+                   has_children
+                       ? fill_in("{$, $::Arguments$}", join(node.inputs, ", ", variable_of), node.type, node.arguments)
+                       : node.arguments);
+    if (users[id] == 0) members.insert(id);
+    if (!is_tree[id]) members.insert(node.inputs.begin(), node.inputs.end());
+  }
+
+  if (members.size() == 1) {
+    types.line("using Root = $;", type_of(*members.begin()));
+    arguments.line("const Root::Arguments& root = $;", variable_of(*members.begin()));
+    return;
+  }
+  const auto place = [&](int id) { return text_of(std::distance(members.begin(), members.find(id))); };
+  const auto edges = [&](int id) {
+    return fill_in("cute::seq<$>", is_tree[id] ? "" : join(nodes[id].inputs, ", ", place));
+  };
+  types.line("using Edges = cute::tuple<\n    $>;", join(members, ",\n    ", edges));
+  types.line("using Root = Topological<Edges,\n    $>;", join(members, ",\n    ", type_of));
+  arguments.line("const Root::Arguments root{$};", join(members, ", ", variable_of));
+}
 
 }  // namespace postlude::backends::cutlass

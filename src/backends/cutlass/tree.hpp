@@ -5,7 +5,7 @@
 namespace postlude::backends::cutlass {
 
 /// Puts nodes together as the type `Root`, whose value is the last node's. A subgraph in which each node has one user
-/// is a tree visitor; what is left, if anything, is a topological one. Returns the initialiser of `Root::Arguments`.
-std::string print_tree(Code& types, const std::vector<Node>& nodes);
+/// is a tree visitor; what is left, if anything, is a topological one. `arguments` ends by defining `root`.
+void print_tree(Code& types, Code& arguments, const std::vector<Node>& nodes);
 
 }  // namespace postlude::backends::cutlass

@@ -6,7 +6,7 @@ namespace postlude_atomics {
 
 template <class Operation>
 struct Combine {
-  __device__ void operator()(float* total, float term) const {
+  __device__ __forceinline__ void operator()(float* total, float term) const {
     if constexpr (Operation::kAdds) {
       atomicAdd(total, term);
     } else {

@@ -70,7 +70,7 @@ using GemmWith = cutlass::gemm::device::GemmUniversalAdapter<cutlass::gemm::kern
 
 template <class Gemm, class TreeArguments>
 typename Gemm::Arguments gemm_arguments(const Problem& problem, const TreeArguments& tree) {
-  const auto stride = [](const Matrix& x) { return TileStride{x.line_stride, {}, x.batch_stride}; };
+  const auto stride = [](const Matrix& x) { return tile_stride(x.line_stride, x.batch_stride); };
   typename Gemm::GemmKernel::StrideB b_stride;
   cute::get<std::is_same_v<LayoutB, cutlass::layout::RowMajor>>(b_stride) = problem.b.line_stride;
   cute::get<2>(b_stride) = problem.b.batch_stride;

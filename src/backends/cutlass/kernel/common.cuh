@@ -10,6 +10,15 @@ using RowStride = cute::Stride<cute::_0, cute::_1, int64_t>;
 using ColumnStride = cute::Stride<cute::_1, cute::_0, int64_t>;
 using ScalarStride = cute::Stride<cute::_0, cute::_0, int>;
 
+inline TileStride tile_stride(int64_t row, int64_t batch) { return {row, cute::_1(), batch}; }
+
+template <class Stride>
+Stride by_batch(int64_t batch) {
+  Stride stride;
+  cute::get<2>(stride) = batch;
+  return stride;
+}
+
 constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 
 template <class Element>
@@ -26,7 +35,7 @@ struct Lifted {
   template <class T>
   struct Functor {
     template <class... Rest>
-    __device__ T operator()(const T& first, const Rest&... rest) const {
+    FN T operator()(const T& first, const Rest&... rest) const {
       if constexpr (std::is_same_v<T, float>) {
         return Operation::apply(first, rest...);
       } else {

@@ -33,7 +33,7 @@ class Emitter {
     code_.line("\n// The visitor tree.");
     Code tree_arguments;
     print_tree(code_, tree_arguments, nodes.nodes);
-    code_.line("using Gemm = GemmWith<Root>;");
+    code_.line("using Gemm = GemmWith<$>;", lacks_destination(nodes) ? "Tree<Destination, Root>" : "Root");
     print_arguments(nodes, tree_arguments);
     Code finishing;
     for (int i = 0; i < length(lowering_.after); ++i) print_finish(lowering_.after[i], i, finishing);
@@ -51,6 +51,8 @@ class Emitter {
   }
 
  private:
+  // A collective that stores nothing still needs a type to stage, which it looks for only at the top of a tree.
+  bool lacks_destination(const Nodes& nodes) const { return settings_.architecture != 80 && !nodes.destination; }
   bool b_runs_along_k() const { return stage_.b[0].depth_stride == 1; }
   int64_t b_line_stride() const { return b_runs_along_k() ? stage_.b[0].address[kColumn] : stage_.b[0].depth_stride; }
 
@@ -143,7 +145,9 @@ class Emitter {
     code_.line("$,", places_.matrix(stage_.b[0].buffer, stage_.b[0].address, b_line_stride()));
     code_.line("$,\n$,", matrix(nodes.source), matrix(nodes.destination));
     code_.close(";");
-    code_.line("return gemm_arguments<Gemm>(problem, root);");
+    code_.line(
+        "return gemm_arguments<Gemm>(problem, $);",
+        lacks_destination(nodes) ? "Tree<Destination, Root>::Arguments{root, Destination::Arguments{}}" : "root");
     code_.close();
   }
 

@@ -29,15 +29,13 @@ class Maker {
     for (const Store& store : program_.stores) {
       if (has_collective_ && store.unfinished.empty()) destination_ = &store;
     }
-    int last = 0;
-    for (const Store& store : program_.stores) last = node_for(stored_value(store));
-    if (has_collective_) {
-      if (destination_ != nullptr) {
-        last = ready_for(*destination_, node_for(destination_->value));
-        made_.destination = {tile(destination_->buffer, destination_->address, made_.stored_bytes),
-                             places_.matrix(destination_->buffer, destination_->address, destination_->address[kRow])};
-      }
-      add({"Destination", "{}", {last}, destination_ != nullptr ? name(destination_->buffer) : ""});
+    for (const Store& store : program_.stores) node_for(stored_value(store));
+    if (destination_ != nullptr) {
+      const Store& store = *destination_;
+      const int value = ready_for(store, node_for(store.value));
+      made_.destination = {tile(store.buffer, store.address, made_.stored_bytes),
+                           places_.matrix(store.buffer, store.address, store.address[kRow])};
+      add({"Destination", "{}", {value}, name(store.buffer)});
     }
     return made_;
   }

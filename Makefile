@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD := build/cmake
 ENVIRONMENT := .venv/.installed
+# Only its headers are used, so it stays out of the requirements, which would bring its dependencies.
+CUTLASS := nvidia-cutlass==4.2.0.0
 
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
@@ -81,4 +83,5 @@ $(ENVIRONMENT): requirements-dev.txt
 	$(call need,$(PYTHON) -c 'import ensurepip' && $(PYTHON)-config --includes,python3-venv python3-dev)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps $(CUTLASS)
 	touch $@

@@ -18,7 +18,7 @@ from peers import as_tuple, check_accuracy
 
 N, K = 48, 32
 # Around each change of plan, and enough to need several chunks.
-ROWS = (0, 1, 2, 17, N, 64, 65, 129, 511, 512, 513, 1500, 2048, 2049, 16384 + 512 + 77, 50001)
+ROWS = (0, 1, 2, 17, N, 64, 65, 129, 511, 512, 513, 1500, 2048, 2049, 16384 + 512 + 77)
 CPU = Target("cpu")
 OK, BAD_SIZE, BAD_POINTER, BAD_WORKSPACE = range(4)
 

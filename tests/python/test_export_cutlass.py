@@ -69,7 +69,7 @@ BUILDS = [(name, architecture) for name, case in CASES.items() for architecture 
 
 
 def build(request, name, architecture):
-    if not request.config.getoption("--cutlass") and (name, architecture) != ("every node", 90):
+    if not request.config.getoption("--cutlass") and (name, architecture) != ("every node", 80):
         pytest.skip("needs --cutlass")
     try:
         return Export(CASES[name].report(), "cutlass", architecture)

@@ -9,9 +9,9 @@ namespace {
 std::pair<std::string, std::string> export_call(const runtime::Request& request, const nb::callable& retrace,
                                                 const std::vector<ir::Word>& constants, const nb::bytes& path,
                                                 ExportFormat format, int architecture) {
-  detail::Exportable exportable{request, [&](std::vector<ir::Buffer> inputs) {
+  detail::Exportable exportable{request, [&](std::vector<ir::Buffer> buffers) {
                                   const nb::gil_scoped_acquire acquired;
-                                  const nb::object traced = retrace(std::move(inputs));
+                                  const nb::object traced = retrace(std::move(buffers));
                                   if (nb::isinstance<nb::str>(traced)) throw Error(nb::cast<std::string>(traced));
                                   return nb::cast<ir::Graph>(traced);
                                 }};

@@ -46,6 +46,8 @@ void bind_request(nb::module_& module) {
              new (self) Buffer(runtime::buffer_of(
                  std::move(name), {ir::address_in(address), dtype, std::move(shape), std::move(strides)}));
            })
+      .def_ro("name", &Buffer::name)
+      .def_ro("shape", &Buffer::shape)
       .def_static("number", &runtime::number_buffer);
   nb::class_<ir::Graph>(module, "Graph").def_prop_ro("results", [](const ir::Graph& graph) {
     std::vector<std::pair<DType, Shape>> specs;

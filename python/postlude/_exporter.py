@@ -11,6 +11,7 @@ from postlude._arguments import Parameters, Slot, substituted
 from postlude._arrays import find_framework, framework_of
 from postlude._call import Call
 from postlude._errors import ArgumentError
+from postlude._text import Text
 from postlude._tracing.number import NeedsConstants
 from postlude._tracing.trace import trace
 
@@ -39,13 +40,18 @@ class Exporter:
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
         return pathlib.Path(os.fsdecode(path) + suffix)
 
-    def _retrace(self, inputs: Sequence[_core.Buffer]) -> _core.Graph | str:
+    def _retrace(self, buffers: Sequence[_core.Buffer]) -> _core.Graph | str:
+        function, leaves = self._function, self._call.leaves or []
+        if isinstance(function, Text):
+            a, b, *arguments = buffers[: len(leaves)]
+            shapes = {buffer.name: buffer.shape for buffer in arguments} | {"accum": [*a.shape[-2:-1], *b.shape[-1:]]}
+            for index, result in enumerate(buffers[len(leaves) + len(self._constants) :]):
+                shapes[function.script.result_name(index)] = result.shape
+            function = function.resized(shapes)
         try:
-            return trace(
-                self._function, Parameters(self._function), self._call, self._call.leaves or [], False, inputs
-            ).graph
-        except NeedsConstants:
-            return "it does not trace"
+            return trace(function, Parameters(function), self._call, leaves, False, buffers).graph
+        except NeedsConstants as needed:
+            return str(needed.__context__ or "it needs the value of a run-time number")
         except Exception as error:  # the function's own, or its framework's
             return str(error)
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from postlude import _core
@@ -48,6 +48,17 @@ class Text:
             if integers := [number for number in numbers_in(list(given.values())) if isinstance(number, int)]:
                 raise NeedsConstants(slot for number in integers for slot in number.slots) from None
             raise
+
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Text":
+        """With other shapes for some examples, each of which keeps its rank by its leading dimensions."""
+        if self._examples is None:
+            return self
+        examples = dict(self._examples)
+        for name in examples.keys() & shapes.keys():
+            dtype, old = examples[name]
+            rank = min(len(old), len(shapes[name]))
+            examples[name] = dtype, (*old[: len(old) - rank], *shapes[name][len(shapes[name]) - rank :])
+        return Text(*self._origin[:3], examples)
 
     def __reduce__(self) -> Any:
         return Text, self._origin

@@ -52,10 +52,11 @@ void place_buffers(Scalable& scalable, const detail::Exportable& exportable) {
 }
 
 Graph trace_at(const Scalable& scalable, const detail::Exportable& exportable, int64_t m) {
-  std::vector<Buffer> inputs;
-  for (BufferId id = 0; id < scalable.request.signature.result(0); ++id) inputs.push_back(scalable.buffer_of(id, m, m));
+  std::vector<Buffer> buffers;
+  buffers.reserve(scalable.parameters.size());
+  for (BufferId id = 0; id < length(scalable.parameters); ++id) buffers.push_back(scalable.buffer_of(id, m, m));
   try {
-    Graph graph = exportable.retrace(inputs);
+    Graph graph = exportable.retrace(buffers);
     if (graph.node_count() == scalable.request.graph.node_count() &&
         graph.results() == scalable.request.graph.results())
       return graph;

@@ -7,8 +7,8 @@ namespace postlude::detail {
 /// What a report keeps, so that its call can be exported.
 struct Exportable {
   runtime::Request request;
-  /// Traces the same function over other shapes: those of a, b and the arguments. It may throw an `Error`.
-  std::function<ir::Graph(const std::vector<ir::Buffer>& inputs)> retrace;
+  /// Traces the same function over other shapes for the signature's buffers. It may throw an `Error`.
+  std::function<ir::Graph(const std::vector<ir::Buffer>& buffers)> retrace;
   std::set<ir::BufferId> absent{};                       // arguments that were given as `missing`
   std::map<ir::BufferId, const std::byte*> constants{};  // arrays that the function made itself, on the host
 };

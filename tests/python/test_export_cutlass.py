@@ -143,6 +143,16 @@ def test_what_shares_nothing_is_a_plain_tree_and_a_residual_is_the_source(tmp_pa
     assert "Topological" not in tree and re.search(r'SourceLoad<cutlass::bfloat16_t>;  // "residual"', tree)
 
 
+def test_a_traced_evt_function_takes_any_m_though_its_examples_have_one(tmp_path):
+    text = "def f(accum, alpha, C):\n F = alpha * accum + C\n peak = max(F, dim=[0, 2])\n D = relu(F)\n return D, peak"
+    a, b, tile = halves((2, 64, K), (2, K, N), (2, 64, N))
+    fused = postlude.trace(text, {"accum": tile, "alpha": 0.5, "C": tile, "D": tile, "peak": torch.empty(64, 1)})
+    source = fused.explain(a, b, 0.5, tile).export(tmp_path / "evt", "cutlass", architecture=90)
+    header = source.with_suffix(".h").read_text()
+    assert f"result_0: bfloat16, shape (2, m, {N}), strides ({N} * m, {N}, 1)" in header
+    assert "result_1: float32, shape (m, 1)" in header
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [

@@ -17,6 +17,7 @@ constexpr std::array kPasses = {
     Pass{"drop_detaches", drop_detaches},
     Pass{"simplify", simplify},
     Pass{"sink_through_log_softmax", sink_through_log_softmax},
+    Pass{"shift_tanh", shift_tanh},
     Pass{"canonicalise", canonicalise},
 };
 

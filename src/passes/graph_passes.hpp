@@ -23,6 +23,10 @@ ir::Graph simplify(const ir::Graph& graph);
 /// row and its logsumexp at once. Needs a simplified graph.
 ir::Graph sink_through_log_softmax(const ir::Graph& graph);
 
+/// Writes 1 + tanh(x) as 2 sigmoid(2x), and 1 - tanh(x)^2 in terms of that. A sigmoid needs no care near zero, so it
+/// takes half the instructions, and the sum keeps its negative tail. Needs a simplified graph.
+ir::Graph shift_tanh(const ir::Graph& graph);
+
 /// Drops dead nodes, and numbers the rest in an order that depends on structure alone.
 ir::Graph canonicalise(const ir::Graph& graph);
 

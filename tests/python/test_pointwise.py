@@ -186,3 +186,19 @@ def test_promotion_is_pytorchs(first):
         found = postlude.fuse(function, target="reference")(torch.ones(1, 1), torch.ones(1, 1), *arguments)
         for ours, theirs in zip(found, function(None, *arguments), strict=True):
             assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("function", "keeps_tanh"),
+    [
+        (lambda x: 0.5 * x * (1 + torch.tanh(x)), False),
+        (lambda x: (torch.tanh(x) + 1, 1 - torch.tanh(x).float() ** 2), False),
+        (lambda x: (torch.tanh(x) + 1, torch.tanh(x)), True),
+        (lambda x: torch.tanh(x) + 2, True),
+    ],
+)
+def test_one_plus_tanh_is_a_sigmoid(target, function, keeps_tanh):
+    a, b = target.operands()
+    a[0], a[1, 0], a[2, 0] = 30, torch.inf, torch.nan
+    target.check(function, a, b)
+    assert ("tanh" in dict(target.fuse(function)._request(a, b).dumps())["canonicalise"]) == keeps_tanh

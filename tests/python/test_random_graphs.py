@@ -5,6 +5,8 @@ import torch
 
 import postlude
 from helpers import assert_same
+from peers import relative_error
+from postlude._torch import chunks
 from random_graphs import POISON, RandomGraph
 
 
@@ -48,3 +50,23 @@ def test_each_target_agrees_with_the_reference(target, seed, general):
     print(graph.source, *graph.placements, *graph.outputs, sep="\n")
     found = run(graph, target.fuse(graph.function)._with_switches(general=general), target.device)
     compare(graph, found, run(graph, postlude.fuse(graph.function, target="reference"), "cpu"))
+
+
+@pytest.mark.parametrize("reduced", [False, True], ids=["kept", "in chunks"])
+def test_gradients_agree_with_pytorch(seed, reduced, monkeypatch):
+    graph = RandomGraph(seed)
+    print(graph.source)
+    monkeypatch.setattr(chunks, "_SMALLEST", 1)
+    a, b, *arguments = inputs = [x.double().requires_grad_() for x in graph.inputs]
+
+    def function(*values):
+        results = graph.function(*values)[: len(graph.expected) - graph.rounded]
+        return [(x * x).sum() if reduced else x for x in results]
+
+    def gradients(results):
+        total = sum((x * (torch.arange(x.numel()).view(x.shape) % 3)).sum() + x.sum() for x in results) + a.sum()
+        return torch.autograd.grad(total, inputs, materialize_grads=True)
+
+    found = gradients(postlude.fuse(function, target="reference")(*inputs))
+    for ours, theirs in zip(found, gradients(function(a @ b, *arguments)), strict=True):
+        assert relative_error(ours, theirs) < 1e-4

@@ -1,6 +1,5 @@
 """A region as a `Fused`: planning it, and putting its call in the region's place."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -25,9 +24,9 @@ from postlude._torch.sketch import Sketch, hint, sketch, sketching
 
 class Epilogue:
     def __init__(self, region: Region, options: Options) -> None:
-        self.region = region
+        self._region = region
         products = [product for node in region.products if (product := product_of(node))]
-        code, arguments = _extract(region, products)
+        module, arguments = _extract(region, products)
         self._tensors = [products[0].a, *(x.b for x in products), *filter(tensors_of, arguments)]
         self._sizes = [x for x in arguments if not tensors_of(x)]
         holes = {x: Hole(True, i) for i, x in enumerate(self._tensors)} | {
@@ -37,8 +36,8 @@ class Epilogue:
         call: Any = Hole(True, 0), b if len(b) > 1 else b[0], tuple(holes[x] for x in arguments), {}
         results = [x.meta["val"] for x in region.outputs]
         self._layouts = [(x.shape, _dense_strides(x)) for x in results]
-        self._site = Site(_fused(code, options), call, tuple((x.dtype, x.dim()) for x in results))
-        self._identity = repr((code, call, options))
+        self._site = Site(Fused(module.forward, options, {}), call, tuple((x.dtype, x.dim()) for x in results))
+        self._identity = repr((module.code, call, options))  # a model's layers share a site, and so its traces
 
     def plan(self) -> int:
         """The number of kernels. Raises an `Error` if they would store the product, or compute it more than once."""
@@ -53,19 +52,19 @@ class Epilogue:
             plan = self._site.fused._request(a, b, *arguments, out=out).plan()
         if plan.splits:
             raise UnsupportedError(f"it would store the product: {plan.splits[0]}")
-        if plan.product_elements > sum(map(elements, self.region.products)):
+        if plan.product_elements > sum(map(elements, self._region.products)):
             raise UnsupportedError("its results would each need a product of their own")
         return plan.kernels
 
     def install(self, graph: Graph) -> None:
         key = self._site.register(self._identity)
         numbers = [n for shape, strides in self._layouts for n in (*shape, *strides)]
-        inputs = {*self._tensors, *self._sizes, *self.region.products}
+        inputs = {*self._tensors, *self._sizes, *self._region.products}
         with graph.inserting_before([x for x in graph.nodes if x in inputs or x.op == "placeholder"][-1].next):
             call = graph.call_function(CALL, (key, self._tensors, self._sizes, [node_for(graph, n) for n in numbers]))
             with detect_fake_mode(self._tensors[0].meta["val"]):  # type: ignore[union-attr]
                 call.meta["val"] = self._site.allocate(self._tensors[0].meta["val"], numbers)
-            for index, output in enumerate(self.region.outputs):
+            for index, output in enumerate(self._region.outputs):
                 result = graph.call_function(operator.getitem, (call, index))
                 result.meta["val"] = call.meta["val"][index]
                 output.replace_all_uses_with(result)
@@ -80,8 +79,8 @@ def _dense_strides(tensor: torch.Tensor) -> Sequence[Any]:
     )
 
 
-def _extract(region: Region, products: Sequence[Product]) -> tuple[str, list[Node]]:
-    """The epilogue's source, and the nodes that it takes after the accumulator."""
+def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, list[Node]]:
+    """The epilogue, and the nodes that it takes after the accumulator."""
     graph = Graph()
     accumulator = graph.placeholder("accum")
     copies: dict[Node, Node] = {}
@@ -115,15 +114,4 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[str, list[Nod
         else:
             copies[node] = graph.call_function(node.target, args, map_arg(node.kwargs, copy))  # type: ignore[arg-type]
     graph.output(tuple(copies[node] for node in region.outputs))
-    module = GraphModule({}, graph)
-    _FUNCTIONS.setdefault(module.code, module.forward)
-    return module.code, arguments
-
-
-_FUNCTIONS: dict[str, Any] = {}
-
-
-@functools.cache
-def _fused(code: str, options: Options) -> Fused:
-    """A model's layers share one, and so share its traces."""
-    return Fused(_FUNCTIONS[code], options, {})
+    return GraphModule({}, graph), arguments

@@ -3,12 +3,13 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
-from postlude._errors import ArgumentError, UnsupportedError
+from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._options import Options
 from postlude._torch.backend.epilogue import Epilogue
 from postlude._torch.backend.nodes import aten, elements, has_hints, is_view, product_of, tensors_of, value_key
@@ -82,14 +83,13 @@ def _obstacle(node: Node, options: Options) -> str | None:
     """Why the vendor's product is to be kept, whatever follows it."""
     if (product := product_of(node)) is None:
         return "the back end does not take this kind of product"
-    tensors = [tensor for x in (node, product.a, product.b) for tensor in tensors_of(x)]
-    if not all(map(has_hints, tensors)):
-        return "its shape depends on data"
+    if not all(tensors_of(x) and has_hints(*tensors_of(x)) for x in (node, *node.all_input_nodes)):
+        return "its shape is not known, or depends on data"
     m, n, k = _extents(node)
     if not elements(node) * k:
         return "it is empty"
     if _is_for_gpu(node, options):
-        if tensors[-1].element_size() > 2:
+        if product.a.meta["val"].element_size() > 2:
             return "on a GPU, the vendor's kernels are faster for float32 and float64"
         if k > _DEEPEST * max(m, n):
             return f"K is {k}, which is too deep for so few tiles"
@@ -134,6 +134,12 @@ def _best_epilogue(products: Sequence[Node], order: Sequence[Node], options: Opt
             kernels = epilogue.plan()
         except (UnsupportedError, ArgumentError) as error:
             notes.append(f"not with {names or 'no epilogue'}, as {error}")
+            continue
+        except Error:
+            raise
+        except Exception as error:  # a fault of ours, which need not stop the model from running
+            warnings.warn(f"Postlude could not fuse {names}: {error!r}", RuntimeWarning, stacklevel=1)
+            notes.append(f"not with {names}, which raised {error!r}")
             continue
         passes = region.saved_bytes / sum(x.meta["val"].element_size() * elements(x) for x in products)
         summary = f"{kernels} kernel{'s' * (kernels > 1)}, saving {passes:.1f} passes over the product"

@@ -1,0 +1,76 @@
+"""Hugging Face models with their real weights, under torch.compile(backend="postlude"), against eager PyTorch.
+
+Inductor takes minutes over a whole model, so only the first two layers are loaded, unless --whole-models is given.
+"""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+import models
+import peers
+from peers import relative_error
+
+pytestmark = [pytest.mark.usefixtures("fresh_dynamo"), pytest.mark.timeout(1800)]
+
+PRETRAINED = {
+    "gpt2": (AutoModelForCausalLM, "openai-community/gpt2"),
+    "bert": (AutoModelForMaskedLM, "google-bert/bert-base-uncased"),
+    "llama": (AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
+TEXTS = [
+    "A matrix product is nearly always followed by something small: a bias, an activation or a sum of squares.",
+    "Each of these reads the whole result from memory and writes it back, although the processor has just held it.",
+]
+
+
+@pytest.fixture(params=PRETRAINED)
+def pretrained(request):
+    """A model, with dropout off, and a batch for it."""
+    kind, name = PRETRAINED[request.param]
+    layers = {} if request.config.getoption("--whole-models") else {"num_hidden_layers": 2}
+    transformers.logging.set_verbosity_error()  # it lists the layers that are left out
+    try:
+        model, tokenizer = (
+            kind.from_pretrained(name, dtype=torch.float32, **layers),
+            AutoTokenizer.from_pretrained(name),
+        )
+    except OSError as error:
+        pytest.skip(f"cannot fetch {name} from Hugging Face: {error}")
+    tokens = tokenizer(TEXTS, return_tensors="pt", truncation=True, max_length=16).input_ids
+    return model.eval(), tokens
+
+
+def test_outputs_match(pretrained, log):
+    model, tokens = pretrained
+    with torch.no_grad():
+        found = torch.compile(model, backend=peers.backend())(tokens).logits
+        assert relative_error(found, model(tokens).logits) < 1e-5
+    assert len(log("fused")) >= 3 * model.config.num_hidden_layers
+
+
+def test_the_loss_matches_over_twenty_steps(pretrained, log):
+    def train(model):
+        optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for _ in range(20):
+            loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            yield loss.item()
+
+    model, tokens = pretrained
+    expected = list(train(copy.deepcopy(model)))
+    assert list(train(torch.compile(model, backend=peers.backend()))) == pytest.approx(expected, rel=1e-4)
+    assert expected[-1] < 0.98 * expected[0]
+    assert len(log("fused")) >= 5 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("name", models.ON_A_GPU)
+def test_training_in_bfloat16_is_as_accurate_as_eager(hopper, name, log):
+    model, inputs = models.from_config(name, layers=2, tokens=1024, training=True)
+    models.check(model, torch.compile(model, backend=peers.backend()), inputs)
+    assert len(log("fused")) >= 10

@@ -36,9 +36,20 @@ template <class Operation>
 using ColumnReduction =
     visitors::VisitorColReduction<Lifted<Operation>::template Functor, Atomically<Operation>::template Functor,
                                   ThreadMap, float, float, kRounding, ColumnStride>;
+
+/// CUTLASS's scalar reduction has every lane of a warp add the warp's whole sum, which would count it 32 times.
+template <class Operation>
+struct OnceAWarp {
+  template <class T>
+  struct Functor {
+    FN void operator()(float* total, float term) const {
+      if (threadIdx.x % 32 == 0) postlude_atomics::Combine<Operation>()(total, term);
+    }
+  };
+};
 template <class Operation>
 using ScalarReduction =
-    visitors::VisitorScalarReduction<Lifted<Operation>::template Functor, Atomically<Operation>::template Functor,
+    visitors::VisitorScalarReduction<Lifted<Operation>::template Functor, OnceAWarp<Operation>::template Functor,
                                      ThreadMap, float, float, kRounding, ScalarStride>;
 
 template <class Node, class... Children>

@@ -53,7 +53,7 @@ fuzz: compiler
 	cmake -S tests/fuzz -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ --log-level=WARNING
 	cmake --build build/fuzz --parallel "$$(nproc)"
 	cd build/fuzz && for parser in epilogue loops npy; do mkdir -p corpus/$$parser && \
-	  ./fuzz_$$parser $(FUZZ) -timeout=10 -verbosity=0 -print_final_stats=1 corpus/$$parser "$(CURDIR)/tests/fuzz/seeds/$$parser" || exit; done
+	  ./fuzz_$$parser $(FUZZ) -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 corpus/$$parser "$(CURDIR)/tests/fuzz/seeds/$$parser" || exit; done
 
 lint: clang-tools $(ENVIRONMENT)
 	@echo clang-format && clang-format --dry-run --Werror $(CXX_FILES)

@@ -117,11 +117,15 @@ std::vector<Value> chunk(const Value& x, int count, int dim) {
 
 Value cat(const std::vector<Value>& pieces, int dim) {
   if (pieces.empty()) throw ArgumentError("there is nothing to concatenate");
+  if (length(pieces) > ir::kMaxOperations)
+    throw UnsupportedError(
+        text_of("a concatenation of ", pieces.size(), " is past the limit of ", ir::kMaxOperations, " nodes"));
   Shape expected = pieces[0].shape();
   dim = resolve_dim(dim, length(expected));
   const DType dtype = frontend::common_dtype(pieces);
   Trace& trace = Trace::current();
   std::vector<ir::NodeId> nodes;
+  int64_t extent = 0;
   for (const Value& piece : pieces) {
     const Shape shape = piece.shape();
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
@@ -129,6 +133,8 @@ Value cat(const std::vector<Value>& pieces, int dim) {
       throw ArgumentError(
           text_of("cannot concatenate ", spell(pieces[0].shape()), " and ", spell(shape), " along dimension ", dim));
     }
+    if (__builtin_add_overflow(extent, shape[dim], &extent))
+      throw ArgumentError("the concatenation has more elements than 64-bit offsets can address");
     nodes.push_back(trace.graph().relabel(trace.node_of(piece), dtype));
   }
   return trace.record(trace.graph().concatenate(nodes, dim));

@@ -6,14 +6,14 @@
 namespace postlude::ir {
 
 int64_t element_count(const Shape& shape) {
-  if (contains(shape, 0)) return 0;
   int64_t count = 1;
   for (const int64_t extent : shape) {
-    if (__builtin_mul_overflow(count, extent, &count)) {
+    // An empty shape's other extents must fit too, since they make its strides.
+    if (extent != 0 && __builtin_mul_overflow(count, extent, &count)) {
       throw ArgumentError(text_of("shape ", spell(shape), " has more elements than 64-bit offsets can address"));
     }
   }
-  return count;
+  return contains(shape, 0) ? 0 : count;
 }
 
 Shape contiguous_strides(const Shape& shape) {

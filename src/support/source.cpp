@@ -8,7 +8,8 @@
 namespace postlude {
 namespace {
 
-constexpr std::size_t kShownBytes = 160;  // on each side of the caret
+constexpr std::size_t kShownBytes = 160;     // on each side of the caret
+constexpr std::size_t kMessageBytes = 1000;  // it may quote a name of any length
 
 int line_breaks_in(std::string_view text) {
   int count = 0;
@@ -31,7 +32,7 @@ std::string Source::located(std::string_view message, std::string_view where) co
     margin += rest[0] == '\t' ? "\t" : first_character(rest).is_wide() ? "  " : " ";
   }
   return text_of(file.empty() ? "line " : printable(file) + ":", first_line + line_breaks_in(before), ": ",
-                 printable(message), "\n", shown,
+                 printable(message.substr(0, kMessageBytes)), "\n", shown,
                  printable(after.substr(0, std::min(after.find_first_of("\r\n"), kShownBytes))), "\n", margin, "^");
 }
 

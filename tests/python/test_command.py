@@ -254,8 +254,8 @@ def test_bench_times_three_ways(command, target):
         assert found[name]["seconds"] * found[name]["tflops"] * 1e12 == pytest.approx(2 * 64 * 128 * 32)
 
 
-def test_auto_takes_the_gpu(command, gpu):
-    assert command.json("run", "accum", *SHAPE)["target"].startswith("sm")
+def test_auto_takes_the_gpu(either, gpu):
+    assert either.json("run", "accum", *SHAPE)["target"].startswith("sm")
 
 
 def test_emit_writes_what_a_report_exports(command, tmp_path):

@@ -237,6 +237,9 @@ def test_other_syntax_is_refused(line, message):
         pytest.param("accum," * 33, "limit of 32", id="results"),
         pytest.param("t = (1,)\n" + "t = t + t\n" * 99 + "accum", "limit of 262144 items", id="doubling"),
         pytest.param("t = ()\n" + "t = (t, t)\n" * 9999 + "accum", "limit of nesting 200", id="deep tuples"),
+        pytest.param(
+            "def f(accum):\n t = (accum,)\n" + " t += t\n" * 13 + " return cat(t)", "limit of 4096", id="pieces"
+        ),
         ("accum + 1 // 0", "divides a constant by zero"),
         ("accum + 'one'", "expected a tensor or a number, not the string 'one'"),
         ("accum.shape", "returns a tensor or a tuple of them, not an integer"),
@@ -251,6 +254,19 @@ def test_bad_text_is_refused_briefly(text, message):
     with pytest.raises(postlude.UnsupportedError, match=message) as caught:
         run(text)
     assert len(str(caught.value)) < 700
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "cat([arange(2**62), arange(2**62)])",
+        "split(arange(0x7FFFFFFFFFFFFFFF), 2**62)[1][:, None] * accum[0]",
+        "accum[:0].reshape(0, 2**62, 2**62).sum([1, 2])",
+    ],
+)
+def test_sizes_cannot_wrap(expression):
+    with pytest.raises(postlude.ArgumentError, match="more elements than 64-bit offsets"):
+        run(f"accum, {expression}")
 
 
 def test_a_bad_call_points_at_the_operation():

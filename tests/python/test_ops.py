@@ -81,3 +81,14 @@ def test_a_run_time_number_stays_one(target):
 def test_the_manual_lists_every_function():
     manual = (pathlib.Path(__file__).parents[2] / "docs" / "language.md").read_text()
     assert LANGUAGE.keys() - set(_core.operation_names()) <= set(re.findall(r"`(\w+)[`(]", manual))
+
+
+def test_cupy_arrays_stay_on_their_gpu(gpu):
+    cupy = pytest.importorskip("cupy")
+
+    def layer(accum):
+        return ops.max(ops.gelu(accum) + ops.relu(accum), dim=[1])
+
+    a, b = (x.numpy() for x in gpu.operands(8, 16, 8, dtype=torch.float32))
+    for found in (layer(cupy.asarray(a @ b)), gpu.fuse(layer)(cupy.asarray(a), cupy.asarray(b))):
+        np.testing.assert_allclose(found.get(), layer(a @ b), rtol=1e-5)

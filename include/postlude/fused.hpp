@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -38,8 +39,31 @@ struct Missing {
 /// Stands for a null tensor argument, and reads as `fill`.
 inline Missing missing(DType dtype, double fill = 0) { return {dtype, fill}; }
 
+struct PerGroup {
+  TensorView values;
+};
+
+/// An argument of a grouped product that reaches the epilogue as `values[g]` for each row.
+inline PerGroup per_group(TensorView values) { return {std::move(values)}; }
+
 /// A number is passed by value at run time, and is weakly typed.
-using Argument = std::variant<TensorView, double, std::int64_t, Missing>;
+using Argument = std::variant<TensorView, double, std::int64_t, Missing, PerGroup>;
+
+/// A `b` that is more than one plain matrix. `{gate, up}` are matrices side by side along N.
+struct Matrices {
+  Matrices(std::initializer_list<TensorView> side_by_side) : views(side_by_side) {}
+  explicit Matrices(std::vector<TensorView> side_by_side) : views(std::move(side_by_side)) {}
+
+  std::vector<TensorView> views;
+  std::optional<TensorView> ends;
+};
+
+/// Rows `ends[g - 1]` to `ends[g]` of `a` meet `b[g]`. `ends` is int32, and is read on the device.
+inline Matrices grouped(Matrices b, TensorView ends) {
+  b.ends = std::move(ends);
+  return b;
+}
+inline Matrices grouped(const TensorView& b, TensorView ends) { return grouped(Matrices{b}, std::move(ends)); }
 
 enum class ExportFormat : std::uint8_t { Native, Cutlass };
 
@@ -95,12 +119,18 @@ class Fused {
   /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. It never synchronises.
   void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                   const std::vector<TensorView>& results, const CallOptions& options = {}) const;
+  void operator()(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments,
+                  const std::vector<TensorView>& results, const CallOptions& options = {}) const;
 
   std::vector<TensorSpec> result_specs(const TensorView& a, const TensorView& b,
+                                       const std::vector<Argument>& arguments = {}) const;
+  std::vector<TensorSpec> result_specs(const TensorView& a, const Matrices& b,
                                        const std::vector<Argument>& arguments = {}) const;
 
   /// Runs nothing. With a GPU target it takes host views too, and needs no GPU.
   Report explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {},
+                 const std::vector<TensorView>& results = {}) const;
+  Report explain(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments = {},
                  const std::vector<TensorView>& results = {}) const;
 
   Fused with_options(const Options& options) const;

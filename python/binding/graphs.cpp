@@ -27,7 +27,8 @@ void bind_node(nb::module_& module) {
       .value("CONCATENATE", NodeKind::Concatenate)
       .value("BROADCAST", NodeKind::Broadcast)
       .value("REDUCE", NodeKind::Reduce)
-      .value("GATHER", NodeKind::Gather);
+      .value("GATHER", NodeKind::Gather)
+      .value("ROW_GROUP", NodeKind::RowGroup);
   nb::enum_<Reduction>(module, "Reduction")
       .value("SUM", Reduction::Sum)
       .value("PRODUCT", Reduction::Product)

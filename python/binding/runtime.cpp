@@ -1,4 +1,5 @@
 #include "binding.hpp"
+#include "ir/product.hpp"
 #include "runtime/compilation.hpp"
 #include "runtime/nvrtc.hpp"
 #include "runtime/views.hpp"
@@ -54,18 +55,20 @@ void bind_request(nb::module_& module) {
     for (const ir::NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
     return specs;
   });
+  nb::class_<ir::Signature>(module, "Signature")
+      .def("__init__",
+           [](ir::Signature* self, const std::vector<Buffer>& inputs, int matrix_count, bool grouped) {
+             new (self) ir::Signature{
+                 inputs, length(inputs) - 1 - matrix_count - (grouped ? 1 : 0), {}, matrix_count, grouped};
+           })
+      .def("b_as_one", &ir::b_as_one);
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* self, const ir::Graph& graph, const std::string& accumulator_name,
-             const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, std::optional<int> gpu,
-             const Options& options, const plan::Switches& switches) {
-            Request request{graph,
-                            {inputs, length(inputs) - 2, {}},
-                            gpu ? Device::cuda(*gpu) : Device{},
-                            options,
-                            switches,
-                            accumulator_name};
+          [](Request* self, const ir::Graph& graph, const std::string& accumulator_name, const ir::Signature& inputs,
+             const std::vector<Buffer>& outputs, std::optional<int> gpu, const Options& options,
+             const plan::Switches& switches) {
+            Request request{graph, inputs, gpu ? Device::cuda(*gpu) : Device{}, options, switches, accumulator_name};
             runtime::add_results(request.signature, graph, outputs);
             new (self) Request(std::move(request));
           },

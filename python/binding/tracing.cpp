@@ -92,6 +92,8 @@ void bind_tracing(nb::module_& module) {
            [](OpenTrace& self, const ir::Buffer& a, const ir::Buffer& b) { return self.trace->accumulator(a, b); })
       .def("argument",
            [](OpenTrace& self, int index, const ir::Buffer& buffer) { return self.trace->argument(index, buffer); })
+      .def("per_group", [](OpenTrace& self, const Value& x,
+                           const ir::Signature& signature) { return self.trace->per_group(x, signature); })
       .def("missing", [](OpenTrace& self, DType dtype, double fill) { return self.trace->missing(dtype, fill); })
       .def("finish", [](OpenTrace& self, const std::vector<Value>& results) { return self.trace->finish(results); })
       .def("close", [](OpenTrace& self) { self.trace.reset(); });

@@ -5,6 +5,7 @@ from postlude._arguments import missing
 from postlude._errors import ArgumentError, Error, TargetError, UnsupportedError
 from postlude._evt import trace
 from postlude._fused import Fused, fuse, stats
+from postlude._operands import grouped, per_group
 from postlude._report import Report
 
 __all__ = [
@@ -15,9 +16,11 @@ __all__ = [
     "TargetError",
     "UnsupportedError",
     "fuse",
+    "grouped",
     "loops",
     "missing",
     "ops",
+    "per_group",
     "stats",
     "trace",
 ]

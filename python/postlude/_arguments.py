@@ -44,10 +44,11 @@ def items_of(value: Any) -> Iterable[tuple[Hashable, Any]] | None:
     return enumerate(value) if kind is tuple or kind is list or is_named_tuple else None
 
 
-def substituted(slot: Slot, value: Any, replace: Callable[[Slot, Any], Any]) -> Any:
-    if (items := items_of(value)) is None:
+def substituted(slot: Slot, value: Any, replace: Callable[[Slot, Any], Any], whole: type | None = None) -> Any:
+    """Replaces what containers hold. One of the type `whole` is not opened."""
+    if type(value) is whole or (items := items_of(value)) is None:
         return replace(slot, value)
-    replaced = {place: substituted((slot, place), item, replace) for place, item in items}
+    replaced = {place: substituted((slot, place), item, replace, whole) for place, item in items}
     kind = type(value)
     return replaced if kind is dict else getattr(kind, "_make", kind)(list(replaced.values()))
 

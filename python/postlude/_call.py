@@ -9,6 +9,7 @@ from postlude._arrays.framework import dtype_name
 from postlude._captures import Captures
 from postlude._constants import constant_key
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._operands import Grouped, PerGroup, parts_of
 
 _INT64 = range(-(2**63), 2**63)
 _NESTING_LIMIT = 200
@@ -39,12 +40,18 @@ class Call:
         self.key: list[object] = [len(args), len(self.outputs), framework.context()]
         self.words: list[int | float] = []
         self._add_array("a", a)
-        self._add_array("b", b)
+        if type(b) is tuple or type(b) is Grouped:
+            rest_of_b = self._add_parts(b)
+        else:
+            self._add_array("b", b)
+            rest_of_b = None
         for slot, value in enumerate(args):
             self._add(slot, value)
         for name, value in kwargs.items():
             self.key.append(name)
             self._add(name, value)
+        if rest_of_b:
+            self.words += rest_of_b
         for index, output in enumerate(self.outputs):
             self._add_array(f"out[{index}]" if len(self.outputs) > 1 else "out", output)
 
@@ -55,11 +62,20 @@ class Call:
         """A 0-d array on the host can join a call on a GPU, as it can an operation there."""
         return not array.ndim and framework_of(array).gpu(array) is None and self.framework.gpu(self.a) is not None
 
+    def _add_parts(self, b: Any) -> list[int | float]:
+        """Returns the words of all but the first matrix, which follow those of the arguments."""
+        matrices, ends = parts_of(b)
+        self.key.append((len(matrices), ends is None))
+        for index, matrix in enumerate(matrices):
+            self._add_array(f"b[{index}]" if len(matrices) > 1 else "b", matrix)
+        if ends is not None:
+            self._add_array("ends", ends)
+        self.words, rest = self.words[:2], self.words[2:]
+        return rest
+
     def _add_array(self, slot: Slot, array: Any) -> None:
         framework = self.framework
         if FRAMEWORK_BY_TYPE.get(type(array)) is not framework and find_framework(array) is not framework:
-            if slot == "b" and type(array) is tuple:
-                raise UnsupportedError("b as a tuple is not built yet; concatenate the matrices along N")
             name = slot if isinstance(slot, str) else f"argument {slot}"
             kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
             raise ArgumentError(f"a is a {framework.name} array, so {name} must be one too, and it is a {kind}")
@@ -81,6 +97,9 @@ class Call:
             else:
                 framework.check(value, f"argument {slot}", False)
                 self._add_number(slot, value, value.item(), dtype_name(value.dtype))
+        elif kind is PerGroup:
+            self.key.append(kind)
+            self._add_array(slot, value.values)
         elif (items := items_of(value)) is not None:
             if depth == _NESTING_LIMIT:
                 raise UnsupportedError(f"an argument is past the limit of nesting {_NESTING_LIMIT}")

@@ -38,8 +38,9 @@ class Specialisation:
         self._compiled: dict[tuple[tuple[int, int], ...], tuple[_core.Compiled, Any]] = {}
 
     def complete(self, words: list[Any], outputs: int) -> None:
-        """Puts the trace's own arrays between the arguments' words and those of the outputs."""
-        words[len(words) - outputs : len(words) - outputs] = self._constant_words
+        """Puts the trace's own arrays after the arguments' words, and before the rest of b's and the outputs'."""
+        end = len(words) - outputs - (self.traced.operand_count - 2)
+        words[end:end] = self._constant_words
 
     def inputs(self, call: Call) -> list[Any]:
         """The arrays and run-time numbers, in the order that the graph knows them by."""

@@ -77,7 +77,7 @@ class Specialiser:
         request = _core.Request(
             traced.graph,
             self._parameters.accumulator,
-            traced.buffers,
+            _core.Signature(traced.buffers, traced.operand_count - 1 - traced.is_grouped, traced.is_grouped),
             [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[input_count:]],
             gpu,
             self._options.for_core(),

@@ -44,6 +44,20 @@ Value Trace::argument(int index, const ir::Buffer& buffer) {
       buffer.by_value);
 }
 
+Value Trace::per_group(const Value& x, const ir::Signature& signature) {
+  if (!signature.grouped) throw ArgumentError("per_group needs b to be grouped(b, ends)");
+  const int64_t groups = signature.buffers[ir::Signature::kB].shape[0];
+  Shape shape = x.shape();
+  if (shape.empty() || shape[0] != groups) {
+    throw ArgumentError(text_of("per_group takes an array whose first dimension counts the ", groups,
+                                " groups, not one of shape ", ir::spell(shape)));
+  }
+  Shape column(shape.size(), 1);
+  shape[0] = column[0] = signature.buffers[ir::Signature::kA].shape[0];
+  const ir::NodeId row_groups = graph_.add({ir::NodeKind::RowGroup, DType::Int64, {shape[0]}});
+  return wrap(graph_.gather(node_of(x), 0, graph_.broadcast(graph_.reshape(row_groups, column), shape)));
+}
+
 Value Trace::missing(DType dtype, double fill) {
   return wrap(graph_.constant(ir::scalar_of(fill, dtype), dtype, scalar_product_ ? Shape{} : Shape{1}));
 }

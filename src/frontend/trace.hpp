@@ -22,6 +22,8 @@ class Trace {
   Value accumulator(const ir::Buffer& a, const ir::Buffer& b);
   /// One that is passed by value is weakly typed.
   Value argument(int index, const ir::Buffer& buffer);
+  /// `x[g]` for each row of the product, where g is the row's group.
+  Value per_group(const Value& x, const ir::Signature& signature);
   /// Stands for a null tensor: it broadcasts to any shape, and promotes as a tensor with dimensions does.
   Value missing(DType dtype, double fill);
   ir::Graph finish(const std::vector<Value>& results);

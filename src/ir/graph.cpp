@@ -5,9 +5,9 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"accum",     "argument",    "constant",  "size",    "iota",
-                                 "pointwise", "cast",        "relabel",   "reshape", "permute",
-                                 "slice",     "concatenate", "broadcast", "reduce",  "gather"};
+  constexpr std::array kNames = {"accum",     "argument", "constant", "size",     "iota",  "pointwise",
+                                 "cast",      "relabel",  "reshape",  "permute",  "slice", "concatenate",
+                                 "broadcast", "reduce",   "gather",   "row_group"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

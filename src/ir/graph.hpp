@@ -31,6 +31,7 @@ enum class NodeKind : std::uint8_t {
   Broadcast,    // stretches dimensions of extent 1
   Reduce,       // `reduction` over `dims`, which stay with extent 1
   Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  RowGroup,     // for each row of a grouped product, its group; the last, for rows past every end
 };
 
 enum class Reduction : std::uint8_t {

@@ -26,7 +26,61 @@ std::pair<int64_t, int64_t> batch_dimension(const Buffer& matrix, int from_end) 
   return {matrix.shape[dim], matrix.strides[dim]};
 }
 
+// What one group of rows meets.
+Buffer matrix_of(const Signature& signature, int index) {
+  Buffer matrix = signature.buffers[signature.matrix(index)];
+  if (!signature.grouped) return matrix;
+  const Buffer& a = signature.buffers[Signature::kA];
+  const Buffer& ends = signature.buffers[*signature.ends()];
+  if (length(a.shape) != 2 || length(matrix.shape) != 3 || matrix.shape[0] == 0) {
+    throw ArgumentError(text_of("a grouped product takes a as (M, K) and b as (G, K, N), with at least one group, not ",
+                                spell(a.shape), " and ", spell(matrix.shape)));
+  }
+  if (ends.dtype != DType::Int32 || ends.shape != Shape{matrix.shape[0]}) {
+    throw ArgumentError(text_of("ends must be int32, with an element for each of ", matrix.name, "'s ", matrix.shape[0],
+                                " groups; it is ", name_of(ends.dtype), " of shape ", spell(ends.shape)));
+  }
+  matrix.shape.erase(matrix.shape.begin());
+  matrix.strides.erase(matrix.strides.begin());
+  return matrix;
+}
+
 }  // namespace
+
+Buffer b_as_one(const Signature& signature) {
+  if (signature.matrix_count > kMaxMatrices)
+    throw UnsupportedError(text_of("b is past the limit of ", kMaxMatrices, " matrices"));
+  const Buffer first = matrix_of(signature, 0);
+  Buffer whole = first;
+  for (int i = 1; i < signature.matrix_count; ++i) {
+    const Buffer next = matrix_of(signature, i);
+    const auto leading = [](const Shape& shape) { return Shape(shape.begin(), shape.end() - 1); };
+    if (length(first.shape) < 2 || length(next.shape) < 2 || next.dtype != first.dtype ||
+        leading(next.shape) != leading(first.shape)) {
+      throw ArgumentError(text_of("matrices side by side may differ only in their last dimension, but ", first.name,
+                                  " is ", name_of(first.dtype), " ", spell(first.shape), " and ", next.name, " is ",
+                                  name_of(next.dtype), " ", spell(next.shape)));
+    }
+    whole.shape.back() += next.shape.back();
+  }
+  return whole;
+}
+
+std::vector<Panel> panels_of(const Signature& signature) {
+  std::vector<Panel> panels;
+  for (int i = 0; i < signature.matrix_count; ++i) {
+    const Buffer matrix = matrix_of(signature, i);
+    const int64_t first = panels.empty() ? 0 : panels.back().end_column;
+    panels.push_back({signature.matrix(i), first, first + (length(matrix.shape) > 1 ? matrix.shape.back() : 1),
+                      product_of(signature.buffers[Signature::kA], matrix).b,
+                      signature.grouped ? signature.buffers[signature.matrix(i)].strides[0] : 0});
+  }
+  return panels;
+}
+
+const Panel& panel_at(const std::vector<Panel>& panels, int64_t column) {
+  return *std::ranges::upper_bound(panels, column, {}, &Panel::end_column);
+}
 
 Product product_of(const Buffer& a, const Buffer& b) {
   const auto mismatch = [&](std::string_view why) {

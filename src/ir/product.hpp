@@ -22,8 +22,27 @@ struct Product {
 /// Throws an ArgumentError unless the two can be multiplied.
 Product product_of(const Buffer& a, const Buffer& b);
 
+constexpr int kMaxMatrices = 16;
+
+/// Checks the pieces of b, and gives one matrix of the shape that they have between them, laid out as the first is.
+Buffer b_as_one(const Signature& signature);
+
 inline Product product_of(const Signature& signature) {
-  return product_of(signature.buffers[Signature::kA], signature.buffers[Signature::kB]);
+  return product_of(signature.buffers[Signature::kA], b_as_one(signature));
 }
+
+/// One of the matrices that lie side by side as b.
+struct Panel {
+  BufferId buffer;
+  int64_t first_column;
+  int64_t end_column;
+  Product::Operand operand;
+  int64_t row_group_stride;  // from one group of rows' matrix to the next
+};
+
+std::vector<Panel> panels_of(const Signature& signature);
+
+/// The panel that holds a column of the accumulator.
+const Panel& panel_at(const std::vector<Panel>& panels, int64_t column);
 
 }  // namespace postlude::ir

@@ -47,7 +47,8 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
   if (instruction.opcode == Opcode::Iota && instruction.index.is_constant()) {
     return constant(Scalar::of_integer(instruction.index.constant), DType::Int64);
   }
-  if (operands.empty() || instruction.opcode == Opcode::Load) return std::nullopt;
+  if (operands.empty()) return std::nullopt;
+  if (instruction.opcode == Opcode::Load) return fold_offset(instruction);
   const DType type = instructions_[operands.back()].type;
   if (instruction.opcode == Opcode::Reduce) return instruction.over.empty() ? std::optional(operands[0]) : std::nullopt;
   if (instruction.opcode == Opcode::Convert && instruction.through == type) return operands[0];
@@ -62,6 +63,18 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
   if (values.size() < operands.size()) return std::nullopt;
   return constant(applies ? evaluate(instruction.op, type, values) : ir::convert(values[0], type, instruction.through),
                   instruction.type);
+}
+
+// An offset that is affine after all joins the load's index, where copies can see it.
+std::optional<ValueId> Program::fold_offset(Instruction load) {
+  const Instruction& offset = instructions_[load.operands[0]];
+  const bool scaled = offset.opcode == Opcode::Apply && offset.op == Op::Mul &&
+                      instructions_[offset.operands[1]].opcode == Opcode::Size;
+  const Instruction& steps = scaled ? instructions_[offset.operands[0]] : offset;
+  if (steps.opcode != Opcode::Iota) return std::nullopt;
+  load.index = load.index + steps.index * (scaled ? instructions_[offset.operands[1]].value.integer() : 1);
+  load.operands.clear();
+  return add(std::move(load));
 }
 
 ValueId Program::constant(Scalar value, DType type) {

@@ -79,6 +79,7 @@ class Program {
 
  private:
   std::optional<ValueId> fold(const Instruction& instruction);
+  std::optional<ValueId> fold_offset(Instruction load);
 
   std::vector<Instruction> instructions_;
   std::vector<Axes> variances_;

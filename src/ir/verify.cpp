@@ -61,6 +61,7 @@ void verify(const Graph& graph, const Node& node) {
     case NodeKind::Argument:
     case NodeKind::Constant:
     case NodeKind::Size:
+    case NodeKind::RowGroup:
     case NodeKind::Iota: expect(node.operands.empty(), "a source has no operands"); break;
     case NodeKind::Pointwise: verify_pointwise(graph, node); break;
     case NodeKind::Cast:

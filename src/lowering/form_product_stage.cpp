@@ -27,6 +27,37 @@ Affine operand_address(const Product& product, const Product::Operand& operand, 
   return address;
 }
 
+// The matrix that holds a read's columns. No read strays from one into the next.
+const Panel& panel_of(const Lowering& lowering, const Affine& read) {
+  return panel_at(lowering.panels, read.constant % lowering.panels.back().end_column);
+}
+
+Affine address_in_b(const Lowering& lowering, const Affine& read) {
+  const Panel& panel = panel_of(lowering, read);
+  return operand_address(lowering.product, panel.operand, read + Affine{-panel.first_column});
+}
+
+// The rows must be a's own, whole and in order, since a tile finds its group by its place among them.
+void group_rows(const Lowering& lowering, ProductStage& stage, const std::vector<Affine>& reads) {
+  const auto in_first_row = [&](const Affine& read) { return read.constant < lowering.panels.back().end_column; };
+  if (stage.extent(kRow) != lowering.product.shape[0] || stage.batch_rank() > 0 ||
+      !std::ranges::all_of(reads, in_first_row))
+    throw Unfusable{"the rows of a grouped product are sliced or regrouped"};
+  if (reduced_axes(stage.program).contains(kRow))
+    throw Unfusable{"a reduction runs across the rows of a grouped product"};
+  stage.ends = lowering.signature.ends();
+  const int64_t groups = lowering.buffers[*stage.ends].shape[0];
+  const Affine group = Affine::of(stage.program.add_axis(groups), groups > 1 ? 1 : 0);
+  const Affine row = Affine::of(kRow, stage.extent(kRow) > 1 ? 1 : 0);
+  for (int part = 0; part < stage.parts(); ++part)
+    stage.b[part].address = stage.b[part].address + group * panel_of(lowering, reads[part]).row_group_stride;
+  stage.program = stage.program.transformed(stage.program.extents, [&](Instruction& instruction) {
+    if (instruction.opcode == Opcode::Load && instruction.buffer == lowering.row_groups &&
+        instruction.operands.empty() && instruction.index == row)
+      instruction = {.opcode = Opcode::Iota, .type = DType::Int64, .index = group};
+  });
+}
+
 // Removes the candidate with the highest score, the innermost among equals, and returns it.
 template <class Score>
 std::optional<Axis> take_best(std::vector<Axis>& candidates, Score score) {
@@ -77,12 +108,22 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
                             " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
   }
   Affine a = operand_address(product, product.a, reads.at(0));
-  Affine b = operand_address(product, product.b, reads.at(0));
+  Affine b = address_in_b(lowering, reads.at(0));
+  const int64_t depth_stride = panel_of(lowering, reads[0]).operand.depth_stride;
   for (const Affine& read : reads) {
     if (operand_address(product, product.a, read) != a)
       throw Unfusable{"one element needs several rows of the accumulator"};
+    if (address_in_b(lowering, read).terms != b.terms || panel_of(lowering, read).operand.depth_stride != depth_stride)
+      throw Unfusable{"one element needs matrices of b that have different strides"};
   }
-  program = merge_axes(std::move(program), {&a, &b});
+  Affine column{reads[0].constant % column_count};
+  int64_t last_column = reads.back().constant % column_count;
+  for (const auto& [axis, step] : reads[0].terms) {
+    if (step >= column_count) continue;
+    column.terms[axis] = step;
+    last_column += step * (program.extents[axis] - 1);
+  }
+  program = merge_axes(std::move(program), {&a, &b, &column});
 
   Axes whole;
   for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
@@ -97,9 +138,11 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   ProductStage stage{
       {}, product.operand_dtype, product.depth, {Signature::kA, a.substitute(in_role), product.a.depth_stride}, {}, {}};
   for (const Affine& read : reads) {
-    b.constant = operand_address(product, product.b, read).constant;
-    stage.b.push_back({Signature::kB, b.substitute(in_role), product.b.depth_stride});
+    b.constant = address_in_b(lowering, read).constant;
+    stage.b.push_back({panel_of(lowering, read).buffer, b.substitute(in_role), depth_stride});
   }
+  stage.first_column = column.constant;
+  stage.last_column = last_column;
   for (const Axis axis : whole) stage.whole.insert(roles.at(axis));
   stage.program = program.substituted(extents, in_role).transformed(extents, [&](Instruction& instruction) {
     if (instruction.opcode != Opcode::Accumulator) return;
@@ -114,6 +157,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
       if (extents[axis] == 1) store.over.insert(axis);
     }
   }
+  if (lowering.signature.grouped) group_rows(lowering, stage, reads);
   return stage;
 }
 
@@ -121,14 +165,14 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
 
 ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, const TileLimits& limits,
                                 int64_t span) {
-  const Shape& b_shape = lowering.buffers[Signature::kB].shape;
-  const int64_t column_count = b_shape.size() > 1 ? b_shape.back() : 1;
+  const int64_t column_count = lowering.panels.back().end_column;
   const auto attempt = [&](bool unroll_narrow_groups) {
     ProductStage stage = form(lowering, unify_digits(pieces, column_count, unroll_narrow_groups), column_count);
     if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {
       throw Unfusable{"a reduction across rows or batches is used again, and no tile holds them all"};
     }
-    const bool may_exchange = stage.extent(kGroup) == 1 && stage.batch_rank() <= limits.exchanged_batch_rank;
+    const bool may_exchange =
+        !stage.ends && stage.extent(kGroup) == 1 && stage.batch_rank() <= limits.exchanged_batch_rank;
     const int64_t most = std::min(span, std::max(limits.widest_span, may_exchange ? limits.exchanged_span : 0));
     if (const int64_t needed = held_span(stage, limits.column_unit); needed > most) {
       throw Unfusable{

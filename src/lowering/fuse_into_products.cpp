@@ -21,15 +21,12 @@ struct Kernel {
   ProductStage stage;
 };
 
-// Whether two stages' columns interleave or coincide. Those that lie side by side are segments, and stay apart.
-bool share_columns(const ProductStage& x, const ProductStage& y) {
-  const auto bounds = [](const ProductStage& stage) {
-    const Affine& b = stage.b.front().address;
-    const int64_t end = stage.b.back().address.constant + b[kGroup] * (stage.extent(kGroup) - 1) +
-                        b[kColumn] * (stage.extent(kColumn) - 1);
-    return std::pair{std::min(b.constant, end), std::max(b.constant, end)};
-  };
-  return bounds(x).first <= bounds(y).second && bounds(y).first <= bounds(x).second;
+// Whether two stages should be tried as one: their columns interleave or coincide, or they are twins on different
+// matrices of b. Others that lie side by side are segments, and stay apart.
+bool belong_together(const ProductStage& x, const ProductStage& y) {
+  const bool same_matrix = std::ranges::count(x.b, y.b[0].buffer, &Operand::buffer) > 0;
+  return same_matrix ? x.first_column <= y.last_column && y.first_column <= x.last_column
+                     : x.program.extents == y.program.extents;
 }
 
 // Replaces the stores of a reduction's terms by stores of what each tile knows about them.
@@ -117,7 +114,7 @@ class Fuser {
   void place(std::vector<Kernel>& kernels, const Program& piece, int64_t span) const {
     const ProductStage alone = form_product_stage(lowering_, {piece}, limits_, kAnySpan);
     for (Kernel& kernel : kernels) {
-      if (!share_columns(kernel.stage, alone)) continue;
+      if (!belong_together(kernel.stage, alone)) continue;
       std::vector<Program> pieces = kernel.pieces;
       pieces.push_back(piece);
       try {
@@ -217,7 +214,13 @@ class Fuser {
     return *spilled_.begin();
   }
 
-  void spill(NodeId id) { expect(store_whole(id, kAnySpan), "an elementwise function of the accumulator fuses"); }
+  // An argument's layout may keep even an elementwise function out of a grouped product.
+  void spill(NodeId id) {
+    if (store_whole(id, kAnySpan)) return;
+    NodeId accumulator = 0;
+    while (!is_accumulator(graph_[accumulator])) ++accumulator;
+    expect(store_whole(accumulator, kAnySpan), "the accumulator itself can be stored");
+  }
 
   Lowering& lowering_;
   const Graph& graph_;

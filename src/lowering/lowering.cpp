@@ -1,6 +1,7 @@
 #include "lowering/lowering.hpp"
 
 #include "lowering/axes.hpp"
+#include "lowering/indexer.hpp"
 #include "lowering/scalarise.hpp"
 #include "support/text.hpp"
 
@@ -8,13 +9,42 @@ namespace postlude::lowering {
 
 using namespace ir;
 
+namespace {
+
+bool loads(const Program& program, BufferId buffer) {
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    if (program[id].opcode == Opcode::Load && program[id].buffer == buffer) return true;
+  }
+  return false;
+}
+
+// A row's group is the first that ends after it.
+LoopStage find_row_groups(const Lowering& lowering) {
+  const BufferId ends = *lowering.signature.ends();
+  const int64_t groups = lowering.buffers[ends].shape[0];
+  Program program;
+  Indexer indexer(program);
+  const Affine row = indexer.sweep(lowering.product.shape[0]).affine;
+  const Affine group = indexer.sweep(groups).affine;
+  const ValueId end =
+      program.convert(program.load(ends, DType::Int32, group * lowering.buffers[ends].strides[0]), DType::Int64);
+  const ValueId holds = program.apply(Op::Gt, {end, program.iota(row)});
+  const ValueId candidate = program.apply(Op::Where, {holds, program.iota(group), program.size(groups - 1)});
+  program.stores = {{*lowering.row_groups, row, program.reduce(Op::Minimum, candidate, group.axes()), row.axes()}};
+  return as_loop_stage(program);
+}
+
+}  // namespace
+
 Lowering::Lowering(const Graph& graph, const Signature& signature)
     : graph(graph),
       signature(signature),
       product(product_of(signature)),
+      panels(panels_of(signature)),
       from_accumulator(graph.depends_on_accumulator()),
       buffers(signature.buffers) {
   for (int i = 0; i < signature.argument_count; ++i) arguments.push_back(Signature::argument(i));
+  if (signature.grouped) row_groups = add_workspace("row groups", DType::Int64, {product.shape[0]});
 }
 
 BufferId Lowering::add_workspace(std::string name, DType dtype, const Shape& shape) {
@@ -48,6 +78,12 @@ void add_remaining_stages(Lowering& lowering) {
         scalarise_loop(lowering, lowering.graph.results()[result], lowering.signature.result(result));
     lowering.after.push_back(as_loop_stage(program));
   }
+  const auto need_row_groups = [&](const auto& stages) {
+    return std::ranges::any_of(stages, [&](const auto& stage) { return loads(stage.program, *lowering.row_groups); });
+  };
+  if (lowering.row_groups &&
+      (need_row_groups(lowering.before) || need_row_groups(lowering.products) || need_row_groups(lowering.after)))
+    lowering.before.insert(lowering.before.begin(), find_row_groups(lowering));
 }
 
 void materialise(Lowering& lowering, NodeId node) {

@@ -14,13 +14,15 @@ struct Lowering {
   const ir::Graph& graph;
   const ir::Signature& signature;
   ir::Product product;
+  std::vector<ir::Panel> panels;
   std::vector<bool> from_accumulator;
 
   std::vector<ir::Buffer> buffers;                           // the signature's, then workspace
   std::vector<ir::BufferId> arguments;                       // where each argument is read from
   std::map<ir::NodeId, ir::BufferId> stored;                 // nodes that some stage writes out whole
   std::map<ir::NodeId, std::vector<ir::BufferId>> partials;  // reductions that tiles summarise, as [slot][element]
-  std::vector<int> pending_results;                          // those that no product stage writes
+  std::optional<ir::BufferId> row_groups;  // of a grouped product; written only if some stage reads it
+  std::vector<int> pending_results;        // those that no product stage writes
 
   std::vector<LoopStage> before;
   std::vector<ProductStage> products;
@@ -44,7 +46,7 @@ struct SlotCounts {
 /// Step two, once a product stage's tile is chosen. Gives each tile's partial results a place.
 void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& counts);
 
-/// Step three. Adds the stages that compute the pending results.
+/// Step three. Adds the stages that compute the pending results, and the rows' groups if they are needed.
 void add_remaining_stages(Lowering& lowering);
 
 /// Adds a loop stage that writes `node` to workspace, unless one has.

@@ -87,6 +87,7 @@ ValueId Scalariser::moved(NodeId id, Point point) {
     case NodeKind::Constant: return program_.constant(node.value, held(node.dtype));
     case NodeKind::Size: return program_.size(node.value.integer());
     case NodeKind::Iota: return indexer_.value_of(point[0]);
+    case NodeKind::RowGroup: return load(*lowering_.row_groups, point);
     case NodeKind::Concatenate: return concatenation(node, std::move(point));
     case NodeKind::Reduce: return reduction(id, std::move(point));
     default: break;
@@ -123,6 +124,13 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
       throw Unfusable{"the accumulator is read in an order that strides cannot express"};
     }
     seen = std::move(seen) | index.affine.axes();
+  }
+  if (length(lowering_.panels) > 1) {
+    const auto [low, high] = indexer_.range(point.back().affine);
+    if (const int64_t boundary = panel_at(lowering_.panels, low).end_column; high >= boundary) {
+      if (mode_ == Mode::ProductWithCuts) request_cut(point.back().affine, boundary);
+      throw Unfusable{"one element needs columns from across b's matrices"};
+    }
   }
   const Affine position = indexer_.dot(point, contiguous_strides(node.shape)).affine;
   return program_.add({.opcode = Opcode::Accumulator, .type = held(node.dtype), .index = position});

@@ -31,14 +31,28 @@ struct ProductStage {
   DType operand_dtype{};
   int64_t depth = 0;
   Operand a;
-  std::vector<Operand> b;  // one for each part
-  ir::Axes whole;          // the axes that one tile must hold whole, as a reduction over them is used at once
+  std::vector<Operand> b;    // one for each part
+  ir::Axes whole;            // the axes that one tile must hold whole, as a reduction over them is used at once
+  int64_t first_column = 0;  // of the accumulator, that the stage reads
+  int64_t last_column = 0;
+  /// In a grouped product, where each group of rows ends. The only batch axis then counts the groups, and is not
+  /// walked: a tile lies within one group, which gives its place along that axis.
+  std::optional<ir::BufferId> ends{};
 
   int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
   int batch_rank() const { return length(program.extents) - kFirstBatch; }
   int64_t batch_count() const {
-    return ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()});
+    return ends ? 1 : ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()});
+  }
+  /// The most tiles of `rows` that it can take to cover the rows, however they are grouped.
+  int64_t row_tiles(int64_t rows) const {
+    return std::min(extent(kRow), ceil_div(extent(kRow), rows) + (ends ? extent(kFirstBatch) : 0));
+  }
+  /// How many groups have rows, and how many tiles cover them, if rows fall into groups evenly but at random.
+  int64_t likely_row_groups() const { return ends ? std::min(extent(kRow), extent(kFirstBatch)) : 1; }
+  int64_t likely_row_tiles(int64_t rows) const {
+    return std::max(likely_row_groups(), ceil_div(extent(kRow), rows) + likely_row_groups() / 2);
   }
 };
 

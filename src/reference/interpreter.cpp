@@ -112,30 +112,58 @@ class Interpreter {
     return {buffer, numbers};
   }
 
-  Tensor multiply() const {
+  // For each row, the first group that ends after it, or else the number of groups.
+  Shape row_groups() const {
+    const Tensor ends = load(*signature_.ends());
+    Shape groups(signature_.buffers[Signature::kA].shape[0]);
+    for (int64_t row = 0; row < std::ssize(groups); ++row)
+      groups[row] = std::ranges::find_if(ends, [&](Scalar end) { return end.integer() > row; }) - ends.begin();
+    return groups;
+  }
+
+  // Each row of a's product with one of b's matrices.
+  std::vector<std::vector<double>> multiply_by(BufferId matrix) const {
     const auto a = widen(Signature::kA);
-    const auto b = widen(Signature::kB);
-    Product product = product_of(a.first, b.first);
-    // Whole rows are summed at once, so that b is read in order.
-    const int64_t width = b.first.shape.size() > 1 ? std::exchange(product.shape.back(), 1) : 1;
+    const auto b = widen(matrix);
+    const int64_t depth = a.first.shape.back();
+    const int64_t width = b.first.shape.size() > 1 ? b.first.shape.back() : 1;
+    Shape a_offsets;
     Shape b_offsets;
-    for_each_offset(product.shape, product.b.strides, 0, [&](int64_t at) { b_offsets.push_back(at); });
+    if (signature_.grouped) {
+      for (const int64_t group : row_groups()) {
+        a_offsets.push_back(std::ssize(a_offsets) * depth);
+        b_offsets.push_back(group * depth * width);
+      }
+    } else {
+      Product product = product_of(a.first, b.first);
+      if (b.first.shape.size() > 1) product.shape.back() = 1;
+      for_each_offset(product.shape, product.a.strides, 0, [&](int64_t at) { a_offsets.push_back(at); });
+      for_each_offset(product.shape, product.b.strides, 0, [&](int64_t at) { b_offsets.push_back(at); });
+    }
+    // Whole rows are summed at once, so that b is read in order. One that is in no group stays zero.
+    std::vector rows(a_offsets.size(), std::vector<double>(width));
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      for (int64_t k = 0; k < depth && b_offsets[i] < std::ssize(b.second); ++k) {
+        const double factor = a.second[a_offsets[i] + k];
+        const double* b_row = &b.second[b_offsets[i] + k * width];
+        for (int64_t n = 0; n < width; ++n) rows[i][n] += factor * b_row[n];
+      }
+    }
+    return rows;
+  }
+
+  Tensor multiply(DType dtype) const {
+    std::vector<std::vector<std::vector<double>>> products;
+    for (int i = 0; i < signature_.matrix_count; ++i) products.push_back(multiply_by(signature_.matrix(i)));
     Tensor result;
-    auto b_offset = b_offsets.begin();
-    for_each_offset(product.shape, product.a.strides, 0, [&](int64_t a_offset) {
-      std::vector<double> row(width);
-      for (int64_t k = 0; k < product.depth; ++k) {
-        const double factor = a.second[a_offset + k];
-        const double* b_row = &b.second[*b_offset + k * product.b.depth_stride];
-        for (int64_t n = 0; n < width; ++n) row[n] += factor * b_row[n];
+    for (std::size_t row = 0; row < products[0].size(); ++row) {
+      for (const auto& product : products) {
+        for (const double sum : product[row]) {
+          result.push_back(is_floating(dtype) ? Scalar::of_real(sum)
+                                              : convert(scalar_of(sum, DType::Int64), DType::Int64, dtype));
+        }
       }
-      ++b_offset;
-      for (const double sum : row) {
-        result.push_back(is_floating(product.dtype)
-                             ? Scalar::of_real(sum)
-                             : convert(scalar_of(sum, DType::Int64), DType::Int64, product.dtype));
-      }
-    });
+    }
     return result;
   }
 
@@ -213,13 +241,19 @@ class Interpreter {
 
   Tensor compute(const Node& node) const {
     switch (node.kind) {
-      case NodeKind::Accumulator: return multiply();
+      case NodeKind::Accumulator: return multiply(node.dtype);
       case NodeKind::Argument: return load(Signature::argument(node.index));
       case NodeKind::Constant:
       case NodeKind::Size: return Tensor(element_count(node.shape), node.value);
       case NodeKind::Iota: {
         Tensor result;
         for (int64_t i = 0; i < node.shape[0]; ++i) result.push_back(Scalar::of_integer(i));
+        return result;
+      }
+      case NodeKind::RowGroup: {
+        Tensor result;
+        const int64_t last = signature_.buffers[Signature::kB].shape[0] - 1;
+        for (const int64_t group : row_groups()) result.push_back(Scalar::of_integer(std::min(group, last)));
         return result;
       }
       case NodeKind::Pointwise: return apply(node);

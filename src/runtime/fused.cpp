@@ -6,6 +6,7 @@
 
 #include "frontend/language/script.hpp"
 #include "frontend/trace.hpp"
+#include "ir/product.hpp"
 #include "postlude/error.hpp"
 #include "runtime/exportable.hpp"
 #include "runtime/views.hpp"
@@ -22,15 +23,20 @@ constexpr std::size_t kMemoisedSignatures = 1024;
 
 // A call's tensors and numbers, checked and in the order of a signature.
 struct Call {
-  Call(const TensorView& a, const TensorView& b, const std::vector<Argument>& given,
+  Call(const TensorView& a, const Matrices& b, const std::vector<Argument>& given,
        const std::vector<TensorView>& outputs, const std::vector<std::string>& names)
       : arguments(given), device(a.device) {
     signature.argument_count = length(arguments);
-    signature.buffers = {take("a", a), take("b", b)};
+    if (b.views.empty()) throw ArgumentError("b has no matrices");
+    signature.matrix_count = length(b.views);
+    signature.grouped = b.ends.has_value();
+    signature.buffers = {take("a", a), take(b.views.size() > 1 ? "b[0]" : "b", b.views[0])};
     for (int i = 0; i < length(arguments); ++i) {
       const std::string name = i < length(names) ? names[i] : text_of("argument ", i);
       signature.buffers.push_back(std::visit([&](const auto& argument) { return take(name, argument); }, arguments[i]));
     }
+    for (int i = 1; i < length(b.views); ++i) signature.buffers.push_back(take(text_of("b[", i, "]"), b.views[i]));
+    if (b.ends) signature.buffers.push_back(take("ends", *b.ends));
     for (const TensorView& output : outputs) results.push_back(take(text_of("result ", results.size()), output));
   }
 
@@ -39,6 +45,7 @@ struct Call {
     words.push_back(reinterpret_cast<Word>(view.data));
     return runtime::buffer_of(name, view);
   }
+  Buffer take(const std::string& name, const PerGroup& argument) { return take(name, argument.values); }
   Buffer take(const std::string& name, double number) {
     return by_value(name, DType::Float64, ir::Scalar::of_real(number).bits);
   }
@@ -62,7 +69,12 @@ struct Call {
   // Equal for two calls exactly when one executable serves both.
   Shape key() const {
     const ir::Signature whole = with_results();
-    Shape numbers = {static_cast<int64_t>(device.kind), device.index, whole.argument_count, length(whole.buffers)};
+    Shape numbers = {static_cast<int64_t>(device.kind),
+                     device.index,
+                     whole.argument_count,
+                     whole.matrix_count,
+                     whole.result(0),
+                     length(whole.buffers)};
     for (const Argument& argument : arguments) numbers.push_back(static_cast<int64_t>(argument.index()));
     numbers.insert(numbers.end(), fills.begin(), fills.end());
     for (const Buffer& buffer : whole.buffers) {
@@ -92,15 +104,16 @@ class detail::FusedState {
   const Epilogue& epilogue() const { return epilogue_; }
   const std::vector<std::string>& names() const { return names_; }
 
-  ir::Graph trace(const Call& call) const { return trace(call.signature.buffers, call.arguments); }
+  ir::Graph trace(const Call& call) const { return trace(call.signature, call.arguments); }
 
-  ir::Graph trace(const std::vector<Buffer>& buffers, const std::vector<Argument>& arguments) const {
+  ir::Graph trace(const ir::Signature& signature, const std::vector<Argument>& arguments) const {
     frontend::Trace trace;
-    std::vector<Value> values = {trace.accumulator(buffers[ir::Signature::kA], buffers[ir::Signature::kB])};
+    std::vector<Value> values = {trace.accumulator(signature.buffers[ir::Signature::kA], ir::b_as_one(signature))};
     for (int i = 0; i < length(arguments); ++i) {
       const auto* absent = std::get_if<Missing>(&arguments[i]);
       values.push_back(absent != nullptr ? trace.missing(absent->dtype, absent->fill)
-                                         : trace.argument(i, buffers[ir::Signature::argument(i)]));
+                                         : trace.argument(i, signature.buffers[ir::Signature::argument(i)]));
+      if (std::holds_alternative<PerGroup>(arguments[i])) values.back() = trace.per_group(values.back(), signature);
     }
     return trace.finish(epilogue_(values));
   }
@@ -150,7 +163,7 @@ Fused fuse(std::string_view text, const Options& options) {
   return {epilogue, options, script->argument_names()};
 }
 
-void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+void Fused::operator()(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments,
                        const std::vector<TensorView>& results, const CallOptions& options) const {
   if (results.empty()) throw ArgumentError("a call needs a view for each result; result_specs gives their shapes");
   const Call call(a, b, arguments, results, state_->names());
@@ -173,7 +186,7 @@ void Fused::operator()(const TensorView& a, const TensorView& b, const std::vect
   compiled->executable->run(call.words, workspace, options.stream);
 }
 
-std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b,
+std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const Matrices& b,
                                             const std::vector<Argument>& arguments) const {
   const ir::Graph graph = state_->trace({a, b, arguments, {}, state_->names()});
   std::vector<TensorSpec> specs;
@@ -181,11 +194,11 @@ std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorVie
   return specs;
 }
 
-Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+Report Fused::explain(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments,
                       const std::vector<TensorView>& results) const {
   const Call call(a, b, arguments, results, state_->names());
   detail::Exportable exportable{state_->request(call), [state = state_, arguments](const std::vector<Buffer>& inputs) {
-                                  return state->trace(inputs, arguments);
+                                  return state->trace({inputs, length(arguments), {}}, arguments);
                                 }};
   for (int i = 0; i < length(arguments); ++i) {
     if (std::holds_alternative<Missing>(arguments[i])) exportable.absent.insert(ir::Signature::argument(i));
@@ -193,6 +206,21 @@ Report Fused::explain(const TensorView& a, const TensorView& b, const std::vecto
   Report report = runtime::explain(exportable.request);
   report.exportable = std::make_shared<const detail::Exportable>(std::move(exportable));
   return report;
+}
+
+void Fused::operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+                       const std::vector<TensorView>& results, const CallOptions& options) const {
+  (*this)(a, Matrices{b}, arguments, results, options);
+}
+
+std::vector<TensorSpec> Fused::result_specs(const TensorView& a, const TensorView& b,
+                                            const std::vector<Argument>& arguments) const {
+  return result_specs(a, Matrices{b}, arguments);
+}
+
+Report Fused::explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
+                      const std::vector<TensorView>& results) const {
+  return explain(a, Matrices{b}, arguments, results);
 }
 
 Fused Fused::with_options(const Options& options) const { return {state_->epilogue(), options, state_->names()}; }

@@ -122,6 +122,23 @@ TEST_P(OnEachTarget, Reductions) {
   EXPECT_EQ(results_of(function), expected);
 }
 
+TEST_F(Small, TakesMatricesSideBySideOrOneForEachGroupOfRows) {
+  const Fused fused = fuse(add_bias);
+  Floats left = {1, 0};
+  Floats right = {0, 1};
+  Floats bias = {10, 20};
+  Floats out(4, NAN);
+  fused(view(a_values, {2, 2}), {view(right, {2, 1}), view(left, {2, 1})}, {view(bias, {2})}, {view(out, {2, 2})});
+  EXPECT_EQ(out, (Floats{12, 21, 14, 23}));
+
+  Floats experts = {1, 0, 0, 1};
+  std::array<std::int32_t, 2> ends = {1, 2};
+  const Matrices by_group = grouped(view(experts, {2, 2, 1}), {ends.data(), DType::Int32, {2}});
+  out.resize(2);
+  fused(view(a_values, {2, 2}), by_group, {per_group(view(bias, {2, 1}))}, {view(out, {2, 1})});
+  EXPECT_EQ(out, (Floats{11, 24}));
+}
+
 TEST_F(Small, NumbersAreRunTimeValues) {
   int traces = 0;
   const Fused fused = fuse([&](Value x, Value scale, Value shift) { return ++traces, x * scale + shift; });

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from postlude._arguments import Slot, substituted
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
@@ -95,10 +96,14 @@ class Torch(Framework):
         return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        if not _autocasting() or not isinstance(b, torch.Tensor) or (dtype := autocast_dtype(a.device.type)) is None:
+        if not _autocasting() or (dtype := autocast_dtype(a.device.type)) is None:
             return a, b
-        a, b = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (a, b))
-        return a, b
+
+        def cast(_: Slot, x: Any) -> Any:
+            eligible = isinstance(x, torch.Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+            return x.to(dtype) if eligible else x
+
+        return cast("a", a), substituted("b", b, cast)
 
     def assign(self, destination: Any, source: Any) -> None:
         destination.copy_(source)

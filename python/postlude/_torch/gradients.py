@@ -21,6 +21,8 @@ class Gradients:
     """`inputs` are always `a`, the matrices of `b`, then the run-time arguments. `wanted` has a flag for each."""
 
     def __init__(self, fused: Fused, traced: Traced, wanted: Sequence[bool]) -> None:
+        if traced.is_grouped:
+            raise UnsupportedError("a grouped product has no gradient; detach its inputs, or use torch.no_grad()")
         if traced.why_not_differentiable:
             raise UnsupportedError(traced.why_not_differentiable)
         self._wanted, self._constants = wanted, traced.constants

@@ -11,6 +11,7 @@ from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
 from postlude._graphs.replay import Replay
+from postlude._operands import PerGroup, parts_of
 from postlude._text import Text, TextTracer
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
@@ -20,10 +21,11 @@ from postlude._tracing.tracer import captured_array
 @dataclasses.dataclass(frozen=True)
 class Traced:
     graph: _core.Graph
-    buffers: list[_core.Buffer]  # a, b, the arguments, then the constants
+    buffers: list[_core.Buffer]  # a, b, the arguments, the constants, then the rest of b
     constants: list[Any]  # arrays that the function made from numbers alone
     pack: Callable[[Sequence[Any]], Any]  # gives results the structure that the function gave them
-    operand_count: int  # a, and the matrices of b
+    operand_count: int  # a, the matrices of b, and the ends of its groups
+    is_grouped: bool
     has_empty_input: bool
     why_not_differentiable: str | None
 
@@ -41,8 +43,13 @@ def trace(
     `resized` has a buffer for each leaf, to be traced in place of what its array says.
     """
     framework = call.framework
-    a, b, *arguments = leaves
-    buffers = list(resized[:2]) or [framework.buffer("a", a.value), framework.buffer("b", b.value)]
+    matrices, ends = parts_of(call.b)
+    is_grouped = ends is not None
+    operand_count = 1 + len(matrices) + is_grouped
+    a, arguments = leaves[0], leaves[operand_count:]
+    operands = list(resized[:2]) or [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[:operand_count]]
+    signature = _core.Signature(operands, len(matrices), is_grouped)
+    buffers = operands[:2]
     constants: list[Any] = []
 
     def add_argument(buffer: _core.Buffer) -> _core.Value:
@@ -68,11 +75,15 @@ def trace(
     def replace(slot: Slot, value: Any) -> Any:
         if isinstance(value, Missing):
             return tracer.wrap(recording.missing(value.dtype, value.default))
+        if type(value) is PerGroup:
+            values = tracer.unwrap(stand_ins[slot])
+            assert values is not None
+            return tracer.wrap(recording.per_group(values, signature))
         return stand_ins.get(slot, value)
 
     def run() -> tuple[list[_core.Value], Callable[[Iterator[Any]], Any]]:
-        traced_args = [substituted(slot, value, replace) for slot, value in enumerate(call.args)]
-        traced_kwargs = {slot: substituted(slot, value, replace) for slot, value in call.kwargs.items()}
+        traced_args = [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args)]
+        traced_kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
         with tracer.running():
             returned = function(accumulator, *traced_args, **traced_kwargs)
         results: list[_core.Value] = []
@@ -81,7 +92,7 @@ def trace(
     tracer = (TextTracer if isinstance(function, Text | Replay) else framework.tracer())(a.value, embed)
     recording = _core.Trace(tracer.default_float)
     try:
-        accumulator = tracer.wrap(recording.accumulator(*buffers))
+        accumulator = tracer.wrap(recording.accumulator(operands[0], signature.b_as_one()))
         stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
         try:
             results, rebuild = run()
@@ -95,8 +106,10 @@ def trace(
         tracer.check_temporaries()
         pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
         is_empty = any(leaf.is_array and 0 in leaf.value.shape for leaf in leaves)
-        graph, operand_count = recording.finish(results), len(leaves) - len(arguments)
-        return Traced(graph, buffers, constants, pack, operand_count, is_empty, tracer.why_not_differentiable)
+        graph, buffers = recording.finish(results), buffers + operands[2:]
+        return Traced(
+            graph, buffers, constants, pack, operand_count, is_grouped, is_empty, tracer.why_not_differentiable
+        )
     finally:
         recording.close()
 

@@ -98,6 +98,14 @@ std::string Printer::stride(BufferId buffer, const Affine& index, Axis axis) {
 
 std::string Printer::extent(Axis axis) { return integer_parameter(text_of("extent", axis), program_.extents[axis]); }
 
+std::string Printer::row_groups(BufferId ends, std::string_view tile_rows, std::string_view tiles_across) {
+  const std::string first = address(ends, {});
+  const std::string stride = integer_parameter("ends_stride", buffers_[ends].strides[0]);
+  const std::string count = extent(lowering::kFirstBatch);
+  return fill_in("RowGroups{$, $, int($), int($), int($), int($)}", first, stride, count, extent(lowering::kRow),
+                 tile_rows, tiles_across);
+}
+
 std::string Printer::position(const Affine& index) { return sum(kNoBuffer, index, {}); }
 
 std::string Printer::step(const Affine& index, Axis axis) { return stride(kNoBuffer, index, axis); }

@@ -36,6 +36,8 @@ class Printer {
   /// A pointer to the current point, but at zero along the axes `except`.
   std::string address(ir::BufferId buffer, const ir::Affine& index, const ir::Axes& except = {});
   std::string stride(ir::BufferId buffer, const ir::Affine& index, ir::Axis axis);
+  /// A `RowGroups`, as kernel/row_groups.hpp has it.
+  std::string row_groups(ir::BufferId ends, std::string_view tile_rows, std::string_view tiles_across);
   std::string extent(ir::Axis axis);
 
   /// The value of an iota at the current point, and its step along an axis.

@@ -83,8 +83,7 @@ void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor&
 }  // namespace
 
 SlotCounts Blocking::tiles(const ProductStage& stage) const {
-  return {ceil_div(stage.extent(kRow), rows), ceil_div(stage.extent(kGroup), groups),
-          ceil_div(stage.extent(kColumn), width)};
+  return {stage.row_tiles(rows), ceil_div(stage.extent(kGroup), groups), ceil_div(stage.extent(kColumn), width)};
 }
 
 std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth); }

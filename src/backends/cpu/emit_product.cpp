@@ -71,7 +71,12 @@ class RunEmitter {
                number("tiles", blocking_.tile_count(stage_)));
     emit_position();
     emit_streams();
-    code_.line("mainloop(tile);");
+    if (stage_.ends) {
+      code_.line("cursor.group < groups.count ? mainloop(tile) : finish_zeros(tile, $);",
+                 number("strip_rows", blocking_.epilogue_rows()));
+    } else {
+      code_.line("mainloop(tile);");
+    }
     code_.close();
     code_.close();
   }
@@ -114,10 +119,18 @@ class RunEmitter {
     carve("sums", "Sum", (one_block ? blocking_.epilogue_rows() : blocking_.rows) * pitch * method.word_bytes());
   }
 
+  void emit_grouped_rows(const std::string& step) {
+    code_.line("const RowGroups groups = $;", printer_.row_groups(*stage_.ends, step, "1"));
+    code_.line("RowGroupCursor cursor;\nif (!cursor.seek(groups, int(tile.row_slot))) continue;");
+    code_.line("const i64 row = tile.row = cursor.first_row + (tile.row_slot - cursor.first_tile) * $;", step);
+    code_.line("tile.rows = least($, cursor.end_row - row);", step);
+    code_.line("tile.batch[0] = least(cursor.group, groups.count - 1);");
+  }
+
   // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed.
   void emit_position() {
     std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
-    for (int batch = 0; batch < stage_.batch_rank(); ++batch) counters.push_back(kFirstBatch + batch);
+    for (int batch = 0; batch < stage_.batch_rank() && !stage_.ends; ++batch) counters.push_back(kFirstBatch + batch);
     code_.line("i64 rest = next;");
     for (const Axis axis : counters)
       code_.line("$ = take_digit(rest, $);", printer_.coordinate(axis), printer_.extent(axis));
@@ -125,6 +138,10 @@ class RunEmitter {
          {std::pair{kRow, blocking_.rows}, {kGroup, blocking_.groups}, {kColumn, blocking_.width}}) {
       const std::string& name = printer_.coordinate(axis);
       const std::string step = number(name + "s_per_tile", size);
+      if (axis == kRow && stage_.ends) {
+        emit_grouped_rows(step);
+        continue;
+      }
       code_.line("const i64 $ = tile.$ = tile.$_slot * $;", name, name, name, step);
       code_.line("tile.$s = least($, $ - $);", name, step, printer_.extent(axis), name);
     }
@@ -186,6 +203,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
 
   Code source = begin_product_source(stage, method);
   source.include("backends/cpu/kernel/task.hpp");
+  if (stage.ends) source.include("backends/common/kernel/row_groups.hpp");
   launch.source = finish_source(std::move(source), launch.parameters, body);
   launch.library_source = mainloop_source(stage, method);
   launch.transfers = transfers_of(lowering, stage, blocking);

@@ -126,7 +126,8 @@ class AccessPlanner::Attempt {
     Stream result = stream(store.buffer, store.address, true);
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
-    if (tiling_.hopper()) staged.insert(staged.begin(), Intrinsic::TmaStore);
+    // TMA would write on past the end of a group of rows.
+    if (tiling_.hopper() && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
     return placed(std::move(result), staged, true);
   }
 

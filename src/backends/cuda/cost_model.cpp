@@ -86,15 +86,22 @@ double overlapped(std::initializer_list<double> times) {
   return std::pow(sum, 1.0 / 6);
 }
 
+SlotCounts likely_tiles(const ProductStage& stage, const Tiling& tiling) {
+  SlotCounts tiles = tile_counts(stage, tiling);
+  tiles.rows = stage.likely_row_tiles(int64_t{tiling.rows()} * tiling.stacked());
+  return tiles;
+}
+
 // To bring both operands into L2. Its two halves each keep their own copy of what their multiprocessors read.
 double memory_cycles(const ProductStage& stage, const Tiling& tiling) {
-  const SlotCounts tiles = tile_counts(stage, tiling);
+  const SlotCounts tiles = likely_tiles(stage, tiling);
+  const auto matrices = static_cast<double>(stage.likely_row_groups());
   const auto copies = [](double readers) { return 1 + 0.65 * (1 - 1 / readers); };
   const auto line = static_cast<double>(stage.batch_count() * stage.depth * bytes_of(stage.operand_dtype));
   const double a = line * static_cast<double>(stage.extent(kRow));
-  const double b = line * static_cast<double>(stage.parts() * stage.extent(kGroup) * stage.extent(kColumn));
-  const double bytes =
-      a * copies(static_cast<double>(tiles.groups * tiles.columns)) + b * copies(static_cast<double>(tiles.rows));
+  const double b = matrices * line * static_cast<double>(stage.parts() * stage.extent(kGroup) * stage.extent(kColumn));
+  const double bytes = a * copies(static_cast<double>(tiles.groups * tiles.columns)) +
+                       b * copies(static_cast<double>(tiles.rows) / matrices);
   return bytes / (a + b > kCachedBytes ? 2550 : 1400);
 }
 
@@ -107,7 +114,8 @@ double step_cycles(const ProductStage& stage, const Schedule& schedule, double b
       line * std::min<double>(tiling.loaded_rows, rows / std::ceil(rows / tiling.rows())) / tiling.abreast();
   const double b = line * tiling.columns() / tiling.stacked();
   // Many blocks want the smaller operand at once, and L2 serves them together.
-  const bool tall = stage.extent(kRow) > stage.parts() * stage.extent(kGroup) * stage.extent(kColumn);
+  const bool tall =
+      stage.extent(kRow) / stage.likely_row_groups() > stage.parts() * stage.extent(kGroup) * stage.extent(kColumn);
   const double fetched = tall ? a + b / 2 : a / 2 + b;
   const double filled = line * (std::min<double>(tiling.loaded_rows, rows) + tiling.columns());
   const int left = tiling.swapped ? tiling.columns() : tiling.rows();
@@ -184,7 +192,7 @@ double estimate_cycles(const ProductStage& stage, const Schedule& schedule, cons
   const Tiling& tiling = schedule.tiling;
   const int64_t at_once = std::min<int64_t>(launched_clusters(stage, tiling, settings.gpu),
                                             settings.gpu.multiprocessors / tiling.cluster());
-  const int64_t tiles = tile_counts(stage, tiling).total() * stage.batch_count();
+  const int64_t tiles = likely_tiles(stage, tiling).total() * stage.batch_count();
   const auto waves = static_cast<double>(ceil_div(tiles, at_once));
   const double busy = static_cast<double>(tiles * tiling.cluster()) / settings.gpu.multiprocessors / waves;
   const double epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2);

@@ -66,7 +66,8 @@ class OperandEmitter {
   // TMA is several times slower at filling lines with zeros than at loading them, so an operand's last lines come in a
   // box of their own size. What the rest of the tile then holds reaches only sums that are never used.
   bool has_last_box(Axis axis, bool depth_major) const {
-    return depth_major && (axis == kRow || stage_.extent(kColumn) % (tiling_.width * tiling_.abreast()) != 0);
+    return depth_major &&
+           (axis == kRow ? !stage_.ends : stage_.extent(kColumn) % (tiling_.width * tiling_.abreast()) != 0);
   }
 
   std::string lines_loaded(Axis axis, bool depth_major) {

@@ -9,6 +9,8 @@ using namespace lowering;
 constexpr int kBandRows = 2048;  // of the tiles that are walked together
 
 void emit_locate_batch(Code& code, Printer& printer, const ProductStage& stage) {
+  code.line("FN RowGroups row_groups(const Parameters& p) { return $; }",
+            stage.ends ? printer.row_groups(*stage.ends, "kTileRows", "p.group_tiles * p.column_tiles") : "{}");
   code.open("FN void locate_batch(const Parameters& p, Tile& tile, int flat)");
   for (Axis axis = kFirstBatch; axis < kFirstBatch + stage.batch_rank(); ++axis) {
     code.line("$ = flat % int($), flat /= int($);", printer.coordinate(axis), printer.extent(axis),
@@ -22,9 +24,11 @@ void emit_settings(Code& source, const ProductStage& stage, const Schedule& sche
   const Tiling& tiling = schedule.tiling;
   source.include("backends/common/kernel/types.hpp");
   source.line("using Operand = $;\nusing Sum = Held<Operand>;", type_name(stage.operand_dtype));
-  source.line("constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = $;",
-              tiling.hopper(), form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
-              tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1);
+  source.line(
+      "constexpr bool kHopper = $, kDepthMajorA = $, kDepthMajorB = $, kPromote = $, kTf32 = $, kGrouped = "
+      "$;\nconstexpr bool kGroupedRows = $;",
+      tiling.hopper(), form.depth_major_a, form.depth_major_b, is_float8(stage.operand_dtype),
+      tf32 && stage.operand_dtype == DType::Float32, stage.extent(kGroup) > 1, stage.ends.has_value());
   source.line("constexpr int kTileWarps = $, kSlabs = $, kSlabStride = $, kAcross = $, kBatchRank = $;", tiling.warps,
               tiling.slabs, tiling.hopper() ? 64 : kPatchRows, tiling.across, stage.batch_rank());
   source.line("constexpr int kStacked = $, kAbreast = $, kSplits = $, kCluster = $, kSwapped = $;", tiling.stacked(),
@@ -104,6 +108,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   Code source;
   emit_settings(source, stage, schedule, form, settings.tf32);
   source.include("backends/cuda/kernel/staging.cuh");
+  source.include("backends/common/kernel/row_groups.hpp");
   if (schedule.mailbox) source.include("backends/cuda/kernel/exchange.cuh");
   if (!tiling.hopper()) source.include("backends/cuda/kernel/async_copy.cuh");
   append_kernel(source, lowering, settings, parameters, body);

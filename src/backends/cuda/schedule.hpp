@@ -18,6 +18,7 @@ struct Schedule {
   Tiling tiling;
   std::span<const plan::Sweep> sweeps;  // the planner's
   Accesses accesses;
+  bool grouped_rows = false;
   int stages = 0;
   int slots = 1;
   std::optional<Mailbox> mailbox{};

@@ -17,7 +17,9 @@ Axes TilePrinter::axes_of(ValueId id) const { return plan::tile_variance(program
 
 std::string_view TilePrinter::type_of_load(ValueId id) const { return printer_.stored_type(program_[id].buffer); }
 
-std::string TilePrinter::limit(Axis axis) { return fill_in("int($)", printer_.extent(axis)); }
+std::string TilePrinter::limit(Axis axis) {
+  return axis == kRow && schedule_.grouped_rows ? "tile.end_row" : fill_in("int($)", printer_.extent(axis));
+}
 
 // M is left to run time, so rows are always checked.
 bool TilePrinter::is_ragged(Axis axis) const {

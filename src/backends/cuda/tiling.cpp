@@ -78,6 +78,7 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const OperandF
   if (tiling.warps > 8 && tiling.columns() > 192) return false;
   if (tiling.stacked() > 1 && stage.extent(kRow) <= tiling.rows()) return false;
   if (tiling.abreast() > 1 && stage.extent(kColumn) <= tiling.width) return false;
+  if (stage.ends && (tiling.stacked() > 1 || tiling.gathers())) return false;
   if (tiling.gathers()) return may_gather(stage, tiling, form, gpu);
   if (!exchanges(stage, tiling)) return true;
   const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype, tiling.hopper());
@@ -129,8 +130,7 @@ std::vector<Tiling> candidate_tilings(const ProductStage& stage, const OperandFo
 }
 
 SlotCounts tile_counts(const ProductStage& stage, const Tiling& tiling) {
-  return {ceil_div(stage.extent(kRow), int64_t{tiling.rows()} * tiling.stacked()),
-          ceil_div(stage.extent(kGroup), tiling.groups),
+  return {stage.row_tiles(int64_t{tiling.rows()} * tiling.stacked()), ceil_div(stage.extent(kGroup), tiling.groups),
           ceil_div(stage.extent(kColumn), int64_t{tiling.width} * tiling.abreast())};
 }
 

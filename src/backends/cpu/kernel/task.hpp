@@ -38,6 +38,14 @@ struct Task {
 
 using Mainloop = void (*)(const Task&);
 
+/// Stands in for the mainloop where the sums are zero, `strip` rows at a time.
+FN void finish_zeros(const Task& task, i64 strip) {
+  for (i64 row = 0; row < task.rows; row += strip) {
+    __builtin_memset(task.sums, 0, strip * task.pitch * sizeof(Sum));
+    task.epilogue(task, row, least(strip, task.rows - row), task.sums);
+  }
+}
+
 /// Takes the lowest digit off a mixed-radix number. A division would be much of a tiny tile's time, and few need one.
 FN i64 take_digit(i64& number, i64 radix) {
   const i64 rest = radix == 1 ? number : number < radix ? 0 : number / radix;

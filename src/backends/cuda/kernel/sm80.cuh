@@ -163,12 +163,15 @@ FN void wait_for_stage() {
 // Unless one block is said to be enough, ptxas may spill to fit another.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) postlude(const __grid_constant__ Parameters p) {
   const int warp = warp_index();
-  const Tile block = locate(p, blockIdx.x, 0, 0);
-  const Tile tile = locate(p, blockIdx.x, 0, warp);
   wait_for_previous_kernel();
+  RowGroupCursor cursor;
+  const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
+  if (!block.exists) return;
+  const Tile tile = locate(p, cursor, blockIdx.x, 0, warp);
+  const int steps = tile.is_zero ? 0 : p.steps;
   // Every step commits a group, if an empty one, so that the count to wait for never changes.
   const auto fetch = [&](int step) {
-    if (step < p.steps) load_operands(p, block, step, step % kStages * kStageBytes);
+    if (step < steps) load_operands(p, block, step, step % kStages * kStageBytes);
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
   ROLLED for (int step = 0; step < kStages - 1; ++step) fetch(step);
@@ -179,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) postlude(const __grid_
   Multiplier multiplier{warp % kTileWarps * kSlabs * 16, u32(kTileRows + warp / kTileWarps * kTileColumns) * 128};
   wait_for_stage();
   multiplier.start();
-  ROLLED for (int step = 0; step < p.steps; ++step) {
+  ROLLED for (int step = 0; step < steps; ++step) {
     // Warps that share a tensor core refill the last stage at different times, so that one of them keeps it busy.
     const auto refill = [&](int half) {
       if (half == (warp / 4)) fetch(step + kStages - 1);

@@ -73,8 +73,10 @@ FN void release(int stage) {
 
 FN void produce(const Parameters& p, int rank) {
   RingPosition ring{0, 1};
+  RowGroupCursor cursor;
   for (int index = blockIdx.x / kCluster; index < p.tiles; index += gridDim.x / kCluster) {
-    const Tile tile = locate(p, index, rank, 0);
+    const Tile tile = locate(p, cursor, index, rank, 0);
+    if (!tile.exists || tile.is_zero) break;  // and so are all that follow
     const int bytes = kDepthBlocks * lines_loaded(p, tile) * 128;
     const int first_step = kSplits > 1 ? rank * p.steps : 0;
     for (int step = first_step; step < first_step + p.steps; ++step, ring.advance()) {
@@ -86,6 +88,40 @@ FN void produce(const Parameters& p, int rank) {
       }
     }
   }
+}
+
+/// Sums a block's `turn`-th tile. It calls `started` once the first step is under way, and `issued` once the last is.
+template <class Started, class Issued>
+FN void multiply(const Parameters& p, Products& sums, int turn, int first_slab, Started started, Issued issued) {
+  const u32 steps_before = turn % (2 * kStages) * p.steps;
+  RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
+  // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
+  stage_full(ring.stage).wait(ring.parity);
+  start_multiplying<false>(sums, ring.stage, first_slab);
+  started();
+  if constexpr (kPromote) finish_multiplying(sums);
+  ROLLED for (int step = 1; step < p.steps; ++step) {
+    const u32 previous = ring.stage;
+    ring.advance();
+    stage_full(ring.stage).wait(ring.parity);
+    if constexpr (kPromote) {
+      // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
+      Products partial;
+      start_multiplying<false>(partial, ring.stage, first_slab);
+      release(previous);
+      finish_multiplying(partial);
+      UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+        UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] += partial[slab][i];
+      }
+    } else {
+      start_multiplying<true>(sums, ring.stage, first_slab);
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      release(previous);
+    }
+  }
+  issued();
+  finish_multiplying(sums);
+  release(ring.stage);
 }
 
 template <class Sums>
@@ -109,49 +145,33 @@ FN void consume(const Parameters& p, int rank, int warp) {
   const int warpgroup = warp / 4;
   const int stride = gridDim.x / kCluster;
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), slot_filled(warp, 0).address};
+  RowGroupCursor cursor;
   for (int turn = kPingPong ? warpgroup : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles;
        turn += kPingPong ? 2 : 1) {
-    const Tile tile = locate(p, index, rank, warp % kTileWarps);
+    const Tile tile = locate(p, cursor, index, rank, warp % kTileWarps);
+    if (!tile.exists) break;
     Epilogue epilogue;
     epilogue.fetch_vectors(p, tile);
-    const u32 steps_before = turn % (2 * kStages) * p.steps;
-    RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
     if (kPingPong && turn > 0) named_sync(1 + warpgroup, 256);
-
-    Products sums;
-    const int first_slab = kPingPong ? 0 : warpgroup * kProductSlabs;
-    // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
-    stage_full(ring.stage).wait(ring.parity);
-    start_multiplying<false>(sums, ring.stage, first_slab);
     // Behind the first wgmma, where they delay nothing.
-    if (finishes(warp, rank)) epilogue.start_loads(p, tile, staging);
-    if constexpr (kPromote) finish_multiplying(sums);
-    ROLLED for (int step = 1; step < p.steps; ++step) {
-      const u32 previous = ring.stage;
-      ring.advance();
-      stage_full(ring.stage).wait(ring.parity);
-      if constexpr (kPromote) {
-        // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
-        Products partial;
-        start_multiplying<false>(partial, ring.stage, first_slab);
-        release(previous);
-        finish_multiplying(partial);
-        UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
-          UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] += partial[slab][i];
-        }
-      } else {
-        start_multiplying<true>(sums, ring.stage, first_slab);
-        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-        release(previous);
+    const auto start_loads = [&] {
+      if (finishes(warp, rank)) epilogue.start_loads(p, tile, staging);
+    };
+    const auto hand_over = [&] {
+      if (index + stride >= p.tiles) {
+        let_next_kernel_start();
+      } else if (kPingPong) {
+        named_arrive(2 - warpgroup, 256);
       }
+    };
+    Products sums;
+    if (tile.is_zero) {
+      start_loads();
+      hand_over();
+      UNROLL for (int i = 0; i < kProductSlabs * kProductLines / 2; ++i) sums[i % kProductSlabs][i / kProductSlabs] = 0;
+    } else {
+      multiply(p, sums, turn, kPingPong ? 0 : warpgroup * kProductSlabs, start_loads, hand_over);
     }
-    if (index + stride >= p.tiles) {
-      let_next_kernel_start();
-    } else if (kPingPong) {
-      named_arrive(2 - warpgroup, 256);
-    }
-    finish_multiplying(sums);
-    release(ring.stage);
     finish_tile(p, tile, epilogue, staging, sums, rank, warp);
   }
   if (elected()) wait_for_tma_stores<0>();

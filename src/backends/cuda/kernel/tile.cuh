@@ -28,6 +28,10 @@ struct Tile {
   int row, group, column;  // of its first element
   int row_slot, group_slot, column_slot;
   int batch[kBatchRank + 1];
+  // Only in a grouped product:
+  int end_row;  // of its group
+  bool exists = true;
+  bool is_zero = false;  // its rows are past the last end
 
   FN int row_of(int r) const { return row + r / 2 * kSlabStride + r % 2 * 8 + lane() / 4; }
   FN int column_of(int c) const { return column + c / 2 * 8 + lane() % 4 * 2 + c % 2; }

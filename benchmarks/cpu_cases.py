@@ -43,6 +43,7 @@ CASES = [
     Case("one column", plain, 8192, 1, 768),
     Case("thin K", bias_gelu, 4096, 1024, 16, "r"),
     Case("deep K", plain, 256, 256, 16384),
+    Case("covariance", plain, 32, 32, 500_000, transposed_a=True, row_major_b=True),
     Case("odd sizes", bias_residual, 1001, 777, 333, "rt"),
     Case("transposed a, row-major b", plain, 1024, 1024, 1024, transposed_a=True, row_major_b=True),
     Case("batch of 16384", plain, 8, 8, 8, batch=16384),

@@ -30,7 +30,7 @@ struct Launch {
   int64_t blocks = 1;  // on the CPU, tasks
   int threads = 1;
   int64_t local_bytes = 0;              // shared memory for each block, or scratch memory for each thread
-  std::optional<ir::BufferId> mailbox;  // filled with ones before a launch whose blocks wait for each other
+  std::optional<ir::BufferId> mailbox;  // words that are filled with ones before a launch whose blocks meet there
   std::vector<Transfer> transfers;
   std::vector<std::string> schedules;  // those that could have been used, likeliest first
 };

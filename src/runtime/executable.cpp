@@ -84,6 +84,10 @@ class CpuExecutable final : public PlanExecutable {
     for (int i = 0; i < length(kernels_); ++i) {
       const void* parameters = pack(i, words, workspace);
       const Kernel& kernel = kernels_[i];
+      if (const std::optional<ir::BufferId> mailbox = plan().launches[i].mailbox) {
+        std::memset(ir::address_in(in_workspace(*mailbox, workspace)), 0xFF,
+                    sizeof(std::uint32_t) * plan().buffers[*mailbox].shape[0]);
+      }
       run_tasks(plan().launches[i].blocks, plan().launches[i].local_bytes,
                 [&](int64_t task, std::byte* scratch) { kernel.entry(parameters, task, scratch, kernel.mainloop); });
     }

@@ -69,8 +69,7 @@ const std::optional<OpenMp>& openmp() {
   return runtime;
 }
 
-// Kept between calls, and on huge pages where there are any: a packed block that is contiguous in physical memory
-// fills L2 evenly, where scattered pages collide in it by chance.
+// Kept between calls, and on huge pages where there are any, so that a packed block takes one entry of the TLB.
 class Scratch {
  public:
   Scratch() = default;

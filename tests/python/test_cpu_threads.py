@@ -12,7 +12,9 @@ import torch
 
 import postlude
 import workloads
-from helpers import assert_same, integers
+from exports import Export
+from helpers import assert_same, integers, plain_product
+from peers import check_accuracy
 
 
 def run_alone(code):
@@ -102,6 +104,57 @@ def test_work_divides_evenly_and_values_stay(threads, count, shape):
     tasks = fused._request(a, b).launches()[0].blocks
     assert tasks / (count * -(-tasks // count)) >= 0.85
     assert_same(fused(a, b), a @ b)
+
+
+def sliced(accum, residual):
+    low, high = accum.chunk(2, -1)
+    return low - high + residual, (low + high).amax(-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "m", "transposed"),
+    [
+        (torch.float32, (), 20, True),
+        (torch.float32, (), 1, False),
+        (torch.int8, (2,), 13, False),
+        (torch.float64, (), 3, True),
+    ],
+)
+def test_threads_share_a_deep_product_with_few_tiles(threads, dtype, batch, m, transposed):
+    threads(7)
+    k = 200_003
+    a, b = integers(*batch, m, k, dtype=dtype, bound=1), integers(*batch, 10, k, dtype=dtype, bound=1).mT
+    if transposed:
+        a, b = a.mT.contiguous().mT, b.contiguous()
+    residual, fused = integers(m, 5, dtype=dtype), postlude.fuse(sliced, strict=True)
+    assert "slices of K" in str(fused.explain(a, b, residual))
+    assert fused._request(a, b, residual).launches()[0].blocks >= 6
+    for _ in range(2):
+        for found, expected in zip(fused(a, b, residual), sliced(plain_product(a, b), residual), strict=True):
+            assert_same(found, expected)
+
+
+def test_groups_of_rows_can_be_sliced(threads):
+    threads(16)
+    a, b = integers(11, 100_000, bound=1), integers(2, 100_000, 8, bound=1)
+    fused, grouped = (
+        postlude.fuse(lambda accum: accum + 1),
+        postlude.grouped(b, torch.tensor([2, 9], dtype=torch.int32)),
+    )
+    assert "slices of K" in str(fused.explain(a, grouped))
+    assert_same(fused(a, grouped), torch.cat([a[:2] @ b[0], a[2:9] @ b[1], torch.zeros(2, 8)]) + 1)
+
+
+def test_slices_give_the_same_bits_each_time_and_in_an_export(threads):
+    threads(7)
+    a, b = torch.randn(12, 50_000), torch.randn(50_000, 16)
+    fused = postlude.fuse(lambda accum: accum)
+    first, exported = fused(a, b), torch.empty(12, 16)
+    check_accuracy(first, a @ b, a.double() @ b.double())
+    assert "slices of K" in str(fused.explain(a, b))
+    assert all(torch.equal(fused(a, b), first) for _ in range(20))
+    Export(fused.explain(a, b))(a, b, exported)
+    assert torch.equal(exported, first)
 
 
 @pytest.mark.parametrize("function", [lambda x: x - x.amax(-1, keepdim=True), lambda x: x.argmax(-1)])

@@ -15,6 +15,8 @@ constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for ea
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
 constexpr int64_t kShallowestSteps = 128;
+constexpr int64_t kDeepestUnsliced = 4096;
+constexpr int64_t kShallowestSlice = 1024;
 
 // The size, in whole units, of the fewest equal pieces of `extent` that stay within `limit`.
 int64_t even_piece(int64_t extent, int64_t limit, int64_t unit) {
@@ -40,14 +42,27 @@ std::set<std::pair<int64_t, int64_t>> column_choices(const ProductStage& stage, 
   return choices;
 }
 
-std::set<int64_t> depth_choices(const ProductStage& stage, const Method& method) {
-  if (method.loop != Method::Loop::Packed) return {stage.depth};
+// The depths of a slice and of a block. Slices need a kernel of their own, so only a deep product is offered them.
+std::set<std::pair<int64_t, int64_t>> depth_choices(const ProductStage& stage, const Method& method, int threads) {
   const int64_t word_depth = method.word_depth(stage.operand_dtype);
+  const int64_t unit = method.lanes * word_depth;
+  const int64_t sums = stage.batch_count() * stage.extent(kRow) * stage.parts() * stage.extent(kGroup) *
+                       round_up(stage.extent(kColumn), method.lanes);
+  const int64_t most_slices =
+      stage.depth > kDeepestUnsliced
+          ? std::min({int64_t{threads}, stage.depth / kShallowestSlice, kMostKeptBytes / method.word_bytes() / sums})
+          : 1;
+  std::set<int64_t> slice_depths = {stage.depth};
+  for (int64_t slices = most_slices; slices > 1; slices /= 2)
+    slice_depths.insert(round_up(ceil_div(stage.depth, slices), unit));
   // int8 products that are summed as floats are exact for 1,024 of them.
   const int64_t deepest = stage.operand_dtype == DType::Int8 ? 1024 * word_depth : 2048;
-  std::set<int64_t> choices;
-  for (int64_t limit = deepest; limit >= kShallowestSteps * word_depth; limit /= 2)
-    choices.insert(std::min(stage.depth, even_piece(stage.depth, limit, method.lanes * word_depth)));
+  std::set<std::pair<int64_t, int64_t>> choices;
+  for (const int64_t depth : slice_depths) {
+    for (int64_t limit = deepest; limit >= kShallowestSteps * word_depth; limit /= 2)
+      choices.emplace(depth,
+                      method.loop == Method::Loop::Packed ? std::min(depth, even_piece(depth, limit, unit)) : depth);
+  }
   return choices;
 }
 
@@ -64,7 +79,13 @@ std::set<int64_t> row_choices(const ProductStage& stage, const Blocking& blockin
   return choices;
 }
 
-// A block takes half of L2, which leaves room for what streams past it and for another thread on the same core.
+// A block must still fit L2, with what streams past it, when another thread on the core takes half of that. One that
+// does not fit is read from L3 for every strip, which can take 1.6 times as long. An L2 of 512 KiB or less is filled to
+// half, since a narrower block loses more than that risks.
+int64_t most_block_bytes(const Processor& processor) {
+  return std::max(processor.l2_bytes * 3 / 8, std::min<int64_t>(processor.l2_bytes / 2, 256 << 10));
+}
+
 void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor& processor) {
   const Method& method = blocking.method;
   blocking.block_columns = blocking.columns;
@@ -72,9 +93,9 @@ void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor&
   const auto column_bytes = [&](int64_t depth) {
     return round_up(ceil_div(depth, method.word_depth(stage.operand_dtype)), method.lanes) * method.word_bytes();
   };
-  blocking.block_columns =
-      even_piece(blocking.columns, processor.l2_bytes / 2 / column_bytes(blocking.block_depth), method.tile_columns);
-  const int64_t all_bytes = round_up(blocking.columns, method.tile_columns) * column_bytes(stage.depth);
+  blocking.block_columns = even_piece(
+      blocking.columns, most_block_bytes(processor) / column_bytes(blocking.block_depth), method.tile_columns);
+  const int64_t all_bytes = round_up(blocking.columns, method.tile_columns) * column_bytes(blocking.depth);
   const int64_t block_bytes = blocking.block_columns * column_bytes(blocking.block_depth);
   blocking.keeps_b = all_bytes <= block_bytes || (all_bytes <= kMostKeptBytes && blocking.rows < stage.extent(kRow));
   blocking.packed_bytes = blocking.keeps_b ? all_bytes : block_bytes;
@@ -86,22 +107,26 @@ SlotCounts Blocking::tiles(const ProductStage& stage) const {
   return {stage.row_tiles(rows), ceil_div(stage.extent(kGroup), groups), ceil_div(stage.extent(kColumn), width)};
 }
 
-std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth); }
+std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth, "/", slices); }
 
 std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStage& stage, const Method& method,
                                      bool whole_panel, const Processor& processor) {
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
-  Blocking blocking{method, whole_panel || method.loop != Method::Loop::Packed};
+  const auto depths = depth_choices(stage, method, processor.threads);
+  Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;
     blocking.width = width;
     blocking.columns = stage.parts() * groups * width;
     for (const int64_t rows : row_choices(stage, blocking, reduces_rows)) {
       blocking.rows = rows;
-      for (const int64_t depth : depth_choices(stage, method)) {
-        blocking.block_depth = depth;
+      for (const auto& [depth, block_depth] : depths) {
+        blocking.depth = depth;
+        blocking.slices = ceil_div(stage.depth, depth);
+        blocking.block_depth = block_depth;
+        blocking.whole_panel = whole_panel || method.loop != Method::Loop::Packed || blocking.slices > 1;
         size_blocks(blocking, stage, processor);
         blocking.tiles_per_task = model.tiles_per_task(blocking);
         ranked.emplace_back(model.cycles(blocking), blocking);

@@ -13,6 +13,8 @@ struct Blocking {
   int64_t groups = 0;
   int64_t width = 0;
   int64_t columns = 0;  // with all its parts and groups
+  int64_t depth = 0;    // of each slice of K, which is a task's to multiply: see slices.hpp
+  int64_t slices = 1;
   int64_t block_columns = 0;
   int64_t block_depth = 0;
   int64_t packed_bytes = 0;  // of B, for each thread
@@ -21,8 +23,11 @@ struct Blocking {
 
   int64_t epilogue_rows() const { return whole_panel ? rows : method.tile_rows; }
   lowering::SlotCounts tiles(const lowering::ProductStage& stage) const;
-  int64_t tile_count(const lowering::ProductStage& stage) const { return tiles(stage).total() * stage.batch_count(); }
-  /// Rows by columns by depth, as in `96x256x384`.
+  /// Each slice of a tile counts.
+  int64_t tile_count(const lowering::ProductStage& stage) const {
+    return tiles(stage).total() * stage.batch_count() * slices;
+  }
+  /// A tile's rows and columns, a block's depth, and the slices, as in `96x256x384/1`.
   std::string name() const;
 };
 

@@ -31,8 +31,7 @@ double run_cycles(int64_t stride, DType dtype) {
   return kRun + kPage * std::min(1.0, std::abs(real(stride)) * ir::bytes_of(dtype) / kPageBytes);
 }
 
-// A neighbour on the same core can take half of L2 at any time, and a block that no longer fits then streams from L3.
-// This is the expected slowdown of multiplies.
+// The slowdown of multiplies as a block grows past a quarter of L2, and what streams by starts to push it out.
 double crowding(const Blocking& blocking, DType operand, int64_t l2_bytes) {
   const Method& method = blocking.method;
   if (method.loop != Loop::Packed) return 1;
@@ -91,10 +90,10 @@ CostModel::CostModel(const lowering::Lowering& lowering, const ProductStage& sta
 double CostModel::packing_cycles(const Blocking& blocking) const {
   const Method& method = blocking.method;
   const double bytes =
-      real(blocking.columns * stage_.depth) * method.word_bytes() / method.word_depth(stage_.operand_dtype);
+      real(blocking.columns * blocking.depth) * method.word_bytes() / method.word_depth(stage_.operand_dtype);
   const bool by_rows = method.b == Packing::Rows || method.loop == Loop::Rows;
   const int64_t runs =
-      by_rows ? stage_.depth * stage_.parts() : blocking.columns * ceil_div(stage_.depth, blocking.block_depth);
+      by_rows ? blocking.depth * stage_.parts() : blocking.columns * ceil_div(blocking.depth, blocking.block_depth);
   const double outside_l2 = blocking.packed_bytes > processor_.l2_bytes ? kPacked : 0;
   return bytes * (outside_l2 + (method.b == Packing::Elements ? 1 : kPacked)) + real(runs) * kRun / 2;
 }
@@ -102,18 +101,19 @@ double CostModel::packing_cycles(const Blocking& blocking) const {
 double CostModel::row_cycles(const Blocking& blocking) const {
   const Method& method = blocking.method;
   const double columns = real(blocking.columns);
-  const double depth_blocks = real(ceil_div(stage_.depth, blocking.block_depth));
+  const double depth_blocks = real(ceil_div(blocking.depth, blocking.block_depth));
   const double column_blocks = real(ceil_div(blocking.columns, blocking.block_columns));
   // A register tile at the edge does less, but cannot keep the multipliers busy.
   const double paid_columns = (columns + real(round_up(blocking.columns, method.tile_columns))) / 2;
-  double cycles = paid_columns * real(stage_.depth) / products_a_cycle(method, stage_.operand_dtype);
+  double cycles = paid_columns * real(blocking.depth) / products_a_cycle(method, stage_.operand_dtype);
   cycles *= crowding(blocking, stage_.operand_dtype, processor_.l2_bytes);
   cycles += cycles_a_row_ + cycles_a_vector_ * columns / method.lanes;
   cycles += depth_blocks * paid_columns / method.tile_columns * kRegisterTile / method.tile_rows;
   cycles += column_blocks *
             (depth_blocks *
                  run_cycles(method.a == Packing::Transpose ? 0 : stage_.a.address[kRow], stage_.operand_dtype) / 4 +
-             real(stage_.depth * ir::bytes_of(stage_.operand_dtype)) * cycles_a_byte_of_a(method.a));
+             real(blocking.depth * ir::bytes_of(stage_.operand_dtype)) * cycles_a_byte_of_a(method.a));
+  if (blocking.slices > 1) cycles += columns * method.word_bytes() * kPacked;
   if (blocking.whole_panel || depth_blocks * column_blocks > 1) {
     const bool spills = blocking.rows * blocking.columns * method.word_bytes() > processor_.l2_bytes / 4;
     cycles += depth_blocks * columns * method.word_bytes() * (spills ? 2 : 1) * kStreamed;
@@ -152,6 +152,10 @@ double CostModel::cycles(const Blocking& blocking) const {
   const int64_t panels = tiles / counts.rows;
   const bool straddles = panels % threads != 0 && threads % panels != 0 && counts.rows > 1;
   cycles += packing * real(ceil_div(panels, threads) + (straddles ? 1 : 0));
+  // The last slices finish together, and one thread may be left to add up several tiles.
+  if (blocking.slices > 1)
+    cycles += kWakingThreads +
+              real(stage_.extent(kRow) * blocking.columns * blocking.slices) * blocking.method.word_bytes() * kPacked;
   // Some thread is always late. The others take over its tasks, and pack for them, but not the one that it has begun.
   if (processor_.threads > 1) cycles += (threads > 1 ? kWakingThreads : 0) + (task + packing) / 4;
   return cycles;

@@ -48,10 +48,25 @@ std::vector<plan::Transfer> transfers_of(const Lowering& lowering, const Product
 
 std::string describe(const Blocking& blocking) {
   const Method& method = blocking.method;
-  const std::string tiles = fill_in("$, $x$ tiles", name_of(method.instruction), blocking.rows, blocking.columns);
+  const std::string slices = blocking.slices > 1 ? fill_in("$ slices of K, ", blocking.slices) : "";
+  const std::string tiles =
+      fill_in("$, $$x$ tiles", name_of(method.instruction), slices, blocking.rows, blocking.columns);
   if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
   return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_depth, blocking.block_columns,
                  method.tile_rows, method.tile_columns);
+}
+
+struct SliceBuffers {
+  BufferId sums;
+  BufferId arrivals;
+};
+
+std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
+  if (blocking.slices == 1) return std::nullopt;
+  const int64_t count = blocking.tile_count(stage);
+  return SliceBuffers{
+      lowering.add_workspace("sums of slices", held(stage.operand_dtype), {count, blocking.rows, blocking.columns}),
+      lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
 }
 
 // Prints the entry point, which describes each tile of its task to the mainloop.
@@ -60,16 +75,24 @@ class RunEmitter {
   RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, Scratch& scratch)
       : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch) {}
 
-  void emit() {
+  void emit(const std::optional<SliceBuffers>& slices) {
+    if (slices) {
+      code_.open("static void finish_slice(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
+      code_.line(
+          "if (join_slices(task, static_cast<const Tile&>(task).slices)) epilogue(task, first_row, rows, sums);");
+      code_.close("\n");
+    }
     code_.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
     code_.line("const Parameters& p = *parameters;");
     code_.line("Tile tile;");
-    code_.line("tile.epilogue = epilogue, tile.parameters = parameters, tile.scratch = scratch;");
+    code_.line("tile.epilogue = $, tile.parameters = parameters, tile.scratch = scratch;",
+               slices ? "finish_slice" : "epilogue");
     emit_constants();
     const std::string each = number("tiles_per_task", blocking_.tiles_per_task);
     code_.open("for (i64 next = task * $, end = least(next + $, $); next < end; ++next)", each, each,
                number("tiles", blocking_.tile_count(stage_)));
     emit_position();
+    if (slices) emit_slice(*slices);
     emit_streams();
     if (stage_.ends) {
       code_.line("cursor.group < groups.count ? mainloop(tile) : finish_zeros(tile, $);",
@@ -99,7 +122,7 @@ class RunEmitter {
                                                                 {"b_column_stride", stage_.b[0].address[kColumn]},
                                                                 {"b_depth_stride", stage_.b[0].depth_stride},
                                                                 {"parts", stage_.parts()},
-                                                                {"depth", stage_.depth},
+                                                                {"depth", blocking_.depth},
                                                                 {"pitch", pitch},
                                                                 {"block_columns", blocking_.block_columns},
                                                                 {"block_depth", blocking_.block_depth},
@@ -110,7 +133,7 @@ class RunEmitter {
     code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
     const int64_t vectors_of_a =
         ceil_div(blocking_.block_depth, int64_t{method.lanes} * method.word_depth(stage_.operand_dtype)) | 1;
-    const bool one_block = blocking_.columns <= blocking_.block_columns && stage_.depth <= blocking_.block_depth;
+    const bool one_block = blocking_.columns <= blocking_.block_columns && blocking_.depth <= blocking_.block_depth;
     carve("packed_b", "char", blocking_.packed_bytes);
     carve("packed_a", "char",
           method.a == Method::Packing::InPlace
@@ -151,6 +174,23 @@ class RunEmitter {
       code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
   }
 
+  // The slice is the digit that is left.
+  void emit_slice(const SliceBuffers& buffers) {
+    const auto start = [&](const std::string& name, BufferId buffer) {
+      return printer_.parameters().add_word(name, text_of(printer_.stored_type(buffer), "*"), buffer);
+    };
+    const std::string count = number("slices", blocking_.slices);
+    const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
+    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.depth;", count);
+    code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
+               size, start("arrivals", buffers.arrivals), count, size);
+    code_.line("tile.depth = least(p.depth, $ - k);", number("whole_depth", stage_.depth));
+    const std::string_view type = type_name(stage_.operand_dtype);
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_depth_stride;", type);
+    for (int part = 0; part < stage_.parts(); ++part)
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_depth_stride;", part, type, part);
+  }
+
   void emit_streams() {
     std::vector<std::string> streams;
     const auto add = [&](BufferId buffer, const Affine& address) {
@@ -188,21 +228,24 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
       switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
   const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;
   assign_slots(lowering, stage, blocking.tiles(stage));
+  const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
 
   plan::Launch launch;
+  if (slices) launch.mailbox = slices->arrivals;
   Printer printer(stage.program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
   Scratch scratch;
   Code body;
   body.open("struct Tile : Task");
   body.line("const Parameters* parameters;\nchar* scratch;");
   body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
+  if (slices) body.line("Slices slices;");
   body.close(";\n");
   emit_epilogue(body, printer, blocking, scratch);
   body.line("");
-  RunEmitter(body, printer, stage, blocking, scratch).emit();
+  RunEmitter(body, printer, stage, blocking, scratch).emit(slices);
 
   Code source = begin_product_source(stage, method);
-  source.include("backends/cpu/kernel/task.hpp");
+  source.include(slices ? "backends/cpu/kernel/slices.hpp" : "backends/cpu/kernel/task.hpp");
   if (stage.ends) source.include("backends/common/kernel/row_groups.hpp");
   launch.source = finish_source(std::move(source), launch.parameters, body);
   launch.library_source = mainloop_source(stage, method);

@@ -15,7 +15,8 @@ struct Processor {
 };
 
 /// Each launch's source exports `run(const Parameters*, i64 task, char* scratch, Mainloop)`, and its library
-/// `mainloop`. The first word of a thread's scratch must be zero before its first task of a launch.
+/// `mainloop`. The first word of a thread's scratch must be zero before its first task of a launch. No task waits
+/// for another, so they may run in any order.
 std::unique_ptr<plan::Target> make_target(const Processor& processor, const ir::Product& product, bool strict,
                                           const plan::Switches& switches);
 

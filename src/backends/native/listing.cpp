@@ -18,6 +18,11 @@ class Lister {
       code_.open("");
       code_.line("$::Parameters p;", kernel);
       for (const ParameterBlock::Field& field : launch.parameters.fields()) set(launch.parameters, field);
+      if (launch.mailbox) {
+        const std::string address = word(*launch.mailbox, 0);
+        code_.line("chunk.launcher.fill_with_ones($, $);", address,
+                   holes(Shape{plan_.buffers[*launch.mailbox].shape[0]}));
+      }
       if (kernels_.on_gpu()) {
         launch_on_gpu(launch, kernel);
       } else {
@@ -77,11 +82,6 @@ class Lister {
   }
 
   void launch_on_gpu(const plan::Launch& launch, const std::string& kernel) {
-    if (launch.mailbox) {
-      const std::string address = word(*launch.mailbox, 0);
-      code_.line("chunk.launcher.fill_with_ones($, $);", address,
-                 holes(Shape{plan_.buffers[*launch.mailbox].shape[0]}));
-    }
     code_.line("chunk.launcher.launch($::postlude, p, $, $);", kernel,
                holes(Shape{launch.blocks, launch.threads, launch.local_bytes}), launch.mailbox ? "true" : "false");
   }

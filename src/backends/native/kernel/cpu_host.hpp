@@ -59,6 +59,8 @@ struct Launcher {
 
   Word constant(const void* bytes) const { return word_of(bytes); }
 
+  void fill_with_ones(Word address, i64 words) const { memset(reinterpret_cast<void*>(address), 0xFF, 4 * words); }
+
   template <class Parameters, class Mainloop>
   void launch(void (*run)(const Parameters*, i64, char*, Mainloop), void* mainloop, const Parameters& parameters,
               i64 tasks, i64 scratch_bytes) {

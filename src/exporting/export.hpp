@@ -32,7 +32,7 @@ backends::native::Interface make_interface(const detail::Exportable& exportable,
                                            std::vector<backends::native::Parameter> parameters, int64_t fewest_rows,
                                            int64_t most_rows);
 
-Files export_native(const detail::Exportable& exportable, const std::string& name);
+Files export_native(detail::Exportable exportable, const std::string& name);
 Files export_cutlass(const detail::Exportable& exportable, const std::string& name, int architecture);
 
 }  // namespace postlude::exporting

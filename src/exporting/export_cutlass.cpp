@@ -85,7 +85,7 @@ Files export_cutlass(const detail::Exportable& exportable, const std::string& na
                                 most_rows(first.stage(), second.stage())));
   } catch (const FixedRows& fixed) {
     const Lowered only(request);
-    most_rows(only.stage(), only.stage());
+    most_rows(only.stage(), only.stage());  // for its refusals
     const int64_t m = rows_of(request.signature);
     Files made = files(only, only, make_interface(exportable, name, fixed_parameters(request.signature), m, m));
     made.warning = fixed.reason;

@@ -96,8 +96,7 @@ std::vector<std::byte> bytes_of_constant(const ir::Buffer& buffer, const std::by
 
 }  // namespace
 
-Files export_native(const detail::Exportable& given, const std::string& name) {
-  detail::Exportable exportable = given;
+Files export_native(detail::Exportable exportable, const std::string& name) {
   runtime::Request& request = exportable.request;
   if (request.options.target == Target::Sm80 && request.device.kind == Device::Kind::Cpu &&
       request.switches.architecture == 0)

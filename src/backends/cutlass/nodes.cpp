@@ -182,7 +182,8 @@ class Maker {
   }
 
   int load(ValueId id) {
-    const auto& [buffer, address] = std::tie(program_[id].buffer, program_[id].index);
+    const BufferId buffer = program_[id].buffer;
+    const Affine& address = program_[id].index;
     if (!program_[id].operands.empty()) throw refusal(places_.buffer(buffer).name + " is read at computed indices");
     const DType dtype = places_.buffer(buffer).dtype;
     const std::string pointer = places_.pointer(buffer, address.constant);

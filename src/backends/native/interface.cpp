@@ -22,7 +22,9 @@ std::string run_declaration(const Interface& interface) {
 
 std::string describe(const Parameter& parameter) {
   const ir::Buffer& buffer = parameter.example;
-  const auto list = [](const std::vector<Linear>& numbers) { return join(numbers, ", ", std::mem_fn(&Linear::spell)); };
+  const auto list = [](const std::vector<Linear>& numbers) {
+    return join(numbers, ", ", [](Linear number) { return number.spell(); });
+  };
   std::string name = buffer.name;
   std::ranges::replace(name, ' ', '_');
   const std::string label = parameter.identifier + (name == parameter.identifier ? "" : ", or " + quoted(buffer.name));

@@ -17,6 +17,7 @@ Traffic traffic_of(const Graph& graph, int64_t workspace_bytes) {
     switch (node.kind) {
       case NodeKind::Constant:
       case NodeKind::Size:
+      case NodeKind::RowGroup:
       case NodeKind::Iota: break;
       case NodeKind::Argument: traffic.fused += memory[id] = node.shape.empty() ? 0 : bytes_in(id); break;
       case NodeKind::Relabel: memory[id] = read; break;

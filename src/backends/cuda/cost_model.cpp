@@ -122,8 +122,8 @@ double step_cycles(const ProductStage& stage, const Schedule& schedule, double b
   const int right = tiling.swapped ? tiling.loaded_rows : tiling.columns();
   const double multiplying = tiling.depth_blocks * left * std::max(right, 32 + right / 2) / 32.0;
   // The card is limited by power, so each byte that moves slows the tensor cores even where it is hidden.
-  double powered = busy * (0.25 * multiplying + 0.004 * (a + b) + 0.0062 * filled);
-  if (tiling.crew == Crew::Cooperative && tiling.slabs > 1) powered *= 1.25;
+  double powered = busy * (0.6 * multiplying + 0.003 * (a + b) + 0.005 * filled);
+  if (tiling.rows() > 128) powered *= 1.04;
   const double cycles = overlapped(
       {powered, 1.12 * multiplying, filled / 74, busy * fetched / 52, kLoadLatency / (schedule.stages - 1), memory});
   // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
@@ -138,9 +138,12 @@ double hopper_cycles(const ProductStage& stage, const Schedule& schedule, double
   const double gathering = tiling.gathers() ? 150 + tiling.loaded_rows * tiling.columns() / 9.0 : 0;
   const double start = (tiling.cluster() > 1 ? 580 : 0) + (tiling.crew == Crew::Solo ? 0 : 1300) + gathering;
   if (tiling.crew == Crew::PingPong) {
-    // Taking turns hides an epilogue's latency, but not its issue slots.
+    // Taking turns hides an epilogue's latency, but not its issue slots, and tensor cores that never pause run at a
+    // lower clock.
+    const double slowing = epilogue + (stage.extent(kRow) > tiling.rows() ? 0.034 / tiling.slabs * mainloop : 0);
+
     const double latency = 2.15 * epilogue + waiting;
-    return start + waves * mainloop + (waves - 1) * std::max(1.5 * epilogue, (latency - mainloop) / 2) + latency;
+    return start + waves * mainloop + (waves - 1) * std::max(slowing, (latency - mainloop) / 2) + latency;
   }
   return start + waves * (mainloop + (tiling.crew == Crew::Solo ? 4.5 : 0.46 * tiling.warps) * epilogue + waiting);
 }

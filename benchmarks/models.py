@@ -59,7 +59,7 @@ def step(model: Any, inputs: Inputs) -> tuple[Tensor, ...]:
         with torch.no_grad():
             return (model(**inputs).last_hidden_state,)
     loss = model(**inputs).loss
-    return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
+    return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
 def check(model: Any, compiled: Any, inputs: Inputs) -> None:

@@ -123,6 +123,30 @@ def test_a_residual_sum_is_saved_in_place_of_its_product(uncompiled):
     assert sum(x.shape == (48, 32) for x in first.meta["val"]) == 2
 
 
+def test_sibling_products_become_one_call(target, log, uncompiled):
+    class Siblings(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v, self.gate, self.up = (nn.Linear(64, n) for n in (64, 32, 32, 96, 96))
+
+        def forward(self, x):
+            q, k, v = (layer(x).unflatten(-1, (-1, 16)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+            x = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+            return F.silu(self.gate(x)) * self.up(x)
+
+    model, x = Siblings().to(target.device, target.dtype), target.normal(2, 50, 64).to(target.device)
+    with torch.no_grad():
+        compiled = torch.compile(model, backend=peers.backend(), fullgraph=True)
+        assert_agrees(compiled, model, x, bound=1e-5 if target.device == "cpu" else 2e-2)
+    assert [line.count("addmm") for line in log("fused")] == [3, 2]
+    assert not {"addmm", "cat", "mul"} & set(operations(*uncompiled))
+
+
+def test_a_product_that_needs_its_sibling_stays_apart(log, uncompiled):
+    check(lambda x, w: (x @ (x @ w).tanh()).relu(), torch.randn(32, 32), torch.randn(32, 32))
+    assert len(log("fused")) == 2
+
+
 def test_no_cycle_is_formed(log, uncompiled):
     def function(x, w):
         hidden = (x @ w).relu()

@@ -84,6 +84,20 @@ def test_a_module_trains_under_inductor_and_autocast(target):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tuples_and_groups(dynamic):
+    fused = on_the_cpu(lambda x, bias: workloads.swiglu(x + bias))
+
+    def model(a, gate, up, bias, ends):
+        dense = fused(a, (gate[0].T, up[0].T), bias[0])
+        return dense, fused(a, postlude.grouped((gate.mT, up.mT), ends), postlude.per_group(bias))
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((9, 4), (3, 5, 4), (3, 5, 4), (3, 10))]
+    inputs.append(torch.tensor([2, 2, 8], dtype=torch.int32))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(with_gradients(compiled, *inputs), with_gradients(model, *inputs))
+
+
 def test_out_is_written():
     fused = on_the_cpu(workloads.bias_residual)
     compiled = torch.compile(lambda a, b, c: fused(a, b, 1.0, c, out=c) * 2, backend="aot_eager", fullgraph=True)

@@ -122,6 +122,20 @@ def halves_on_different_ranks(mesh):
         postlude.fuse(workloads.swiglu, strict=True)(*(share(mesh, torch.ones(x), own) for x, own in COLUMNS))
 
 
+def matrices_side_by_side(mesh):
+    """Each is sharded on its own, so that a gate's column and its partner lie on one rank."""
+    specs = ((M, K), R), ((K, 8), S1), ((K, 8), S1), ((16,), R)
+    wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
+    a, gate, up, bias = shared = [share(mesh, x, own) for x, (_, own) in zip(wholes, specs, strict=True)]
+    with CommDebugMode() as communication:
+        found = postlude.fuse(lambda x, bias: workloads.swiglu(x + bias), target="reference")(a, (gate, up), bias)
+    assert (found.placements, communication.get_total_counts()) == ((S1,), 0)
+    expected = workloads.swiglu(wholes[0] @ torch.cat(wholes[1:3], 1) + wholes[3])
+    torch.testing.assert_close(found.full_tensor(), expected)
+    gradients = [x.full_tensor() for x in torch.autograd.grad(found.full_tensor().sum(), shared)]
+    torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sum(), wholes)))
+
+
 def an_empty_shard(mesh):
     with pytest.warns(RuntimeWarning, match="some ranks have none"):
         compare(mesh, lambda x: x.amax(0), [((1, K), S0), ((K, N), R)], [R], None)
@@ -148,6 +162,7 @@ OTHERS = {
     for check in (
         generated_code,
         halves_on_different_ranks,
+        matrices_side_by_side,
         an_empty_shard,
         a_sharded_depth_is_summed_unrounded,
         bad_calls,

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import postlude
 import workloads
 from helpers import integers
-from peers import as_tuple, check_accuracy
+from peers import as_tuple, check_accuracy, relative_error
 from postlude import _core
 from postlude._torch import chunks
 
@@ -331,3 +331,33 @@ def test_an_input_changed_before_the_backward_pass_is_noticed():
     hidden += 1
     with pytest.raises(RuntimeError, match="inplace"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("function", [workloads.swiglu, lambda x: x.logsumexp(-1)])
+def test_b_as_a_tuple(small_chunks, function):
+    a, *weights = inputs = leaves((2, M, K), (7, K), (9, K))
+    fused = postlude.fuse(function, target="reference")
+    found = gradients(lambda *_: fused(a, tuple(x.T for x in weights)), inputs)
+    torch.testing.assert_close(found, gradients(lambda *_: function(a @ torch.cat(weights).T), inputs))
+
+
+@pytest.mark.parametrize("ends", [[3, 3, 40, 50], [0, 0, 0, 0], [50, 50, 50, 50], [20, -4, 9, 45], [1, 2, 3, 99]])
+@pytest.mark.parametrize("reduces", [False, True])
+def test_groups(target, ends, reduces):
+    def function(x, bias):
+        return (x + bias).logsumexp(-1) if reduces else workloads.swiglu(x + bias)
+
+    def plain(a, gate, up, bias):
+        groups = (torch.arange(len(a))[:, None] >= torch.tensor(ends).cummax(0).values).sum(1).to(a.device)
+        weights = F.pad(torch.cat([gate, up], 1), (0, 0, 0, 0, 0, 1))[groups]
+        return function((weights @ a[:, :, None])[..., 0], bias[groups.clamp(max=3)])
+
+    def fused(a, gate, up, bias):
+        b = postlude.grouped((gate.mT, up.mT), torch.tensor(ends, dtype=torch.int32, device=a.device))
+        return target.fuse(function)(a, b, postlude.per_group(bias))
+
+    shapes = (50, 16), (4, 24, 16), (4, 24, 16), (4, 48)
+    inputs = [(target.normal(*shape) / 2).to(target.device).requires_grad_() for shape in shapes]
+    exact = gradients(plain, [x.detach().double().requires_grad_() for x in inputs])
+    for found, truth in zip(gradients(fused, inputs), exact, strict=True):
+        assert relative_error(found, truth) < (1e-5 if target.device == "cpu" else 1e-2)

@@ -34,7 +34,7 @@ class Scatter:
     """The gradient of a gather, which no kernel can compute: `values`, added up at `indices` along `dim`."""
 
     dim: int
-    indices: Node
+    indices: Node  # they broadcast to the values
     values: Node
 
 
@@ -72,6 +72,7 @@ def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node])
             continue
         if node.kind is NodeKind.GATHER and not node.is_pick:
             source, indices = node.operands
+            indices = indices.operands[0] if indices.kind is NodeKind.BROADCAST else indices
             total = placeholder(("scatter", node), node.unrounded().dtype, source.shape)
             scatters[total] = Scatter(node.dims[0], indices, gradients[node].unrounded())
             add(source, total.relabel(source.dtype))

@@ -10,7 +10,7 @@ from postlude._core import NodeKind
 from postlude._fused import Fused
 from postlude._graphs.node import Node, in_stages, ordered
 from postlude._graphs.shards import Axis, Cut, NotLocalError, Shard
-from postlude._torch.products import OperandGradients, operand_dims
+from postlude._torch.products import OperandGradients, held_dtype, operand_dims
 from postlude._torch.program import Evaluation
 
 _FEWEST_CHUNKS = 8
@@ -83,7 +83,7 @@ class Chunks:
         operands, dims = (a, b), operand_dims(a.shape, b.shape)[self._axis.cut.dim]
         sides = () if self._gradient is None else sides
         # An operand that every chunk uses whole sums its gradient unrounded.
-        wide = torch.float64 if a.dtype == torch.float64 else torch.float32
+        wide = held_dtype(a.dtype)
         totals = {
             side: torch.zeros_like(operands[side], dtype=wide)
             if dims[side] is None

@@ -16,6 +16,7 @@ from postlude._call import Call
 from postlude._dynamo import LIVE
 from postlude._errors import ArgumentError, Error
 from postlude._fused import Fused
+from postlude._operands import PerGroup
 from postlude._specialisation import Specialisation
 from postlude._text import Text
 from postlude._torch.operators import BACKWARD, CALL, FORWARD, Hole, Site, gradients_of, memo_bytes
@@ -162,11 +163,13 @@ def _result_shapes(fused: Fused, arguments: Any, found: Specialisation, symbols:
     def stand_in(_: Hashable, x: Any) -> Any:
         if isinstance(x, Missing):
             return a.new_empty(1, dtype=getattr(torch, x.dtype))
+        if isinstance(x, PerGroup):
+            return x.values.new_empty(a.shape[0], *x.values.shape[1:])
         return x.new_empty(x.shape) if isinstance(x, Tensor) else x
 
     # Nothing uses these operations, so they leave the graph again.
     a, b, *others = arguments
-    args, kwargs = substituted(0, others, stand_in)
+    args, kwargs = substituted(0, others, stand_in, PerGroup)
     dtype = torch.int32 if a.dtype == torch.int8 else torch.float32 if a.dtype.itemsize == 1 else a.dtype
     results = fused._function(a.new_empty(_product_shape(a, b), dtype=dtype), *args, **kwargs)
     return [tuple(x.shape) for x in torch.utils._pytree.tree_leaves(results)]

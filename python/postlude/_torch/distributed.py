@@ -192,6 +192,8 @@ class Distributed:
 
 
 def _check(mesh: DeviceMesh, traced: Traced, inputs: Sequence[Any]) -> None:
+    if traced.is_grouped:
+        raise UnsupportedError("a grouped product cannot take DTensors; call it on each rank's own experts and rows")
     tensors = [x for x in inputs if isinstance(x, DTensor)]
     if other := next((x.device_mesh for x in tensors if x.device_mesh != mesh), None):
         raise ArgumentError(f"a is on {mesh} and another input is on {other}; put them on one mesh")

@@ -11,22 +11,23 @@ from postlude._errors import UnsupportedError
 from postlude._fused import Fused
 from postlude._graphs.derivatives import Derivatives, differentiate, varying
 from postlude._graphs.node import Node, in_stages, ordered, placeholder, reached, results_of
+from postlude._operands import from_parts, parts_of
 from postlude._torch.chunks import plan_chunks
+from postlude._torch.grouped_products import GroupedGradients
 from postlude._torch.products import OperandGradients, gradient_dtype
 from postlude._torch.program import MOST_RESULTS, Evaluation, Program
 from postlude._tracing.trace import Traced
 
 
 class Gradients:
-    """`inputs` are always `a`, the matrices of `b`, then the run-time arguments. `wanted` has a flag for each."""
+    """`inputs` are always `a`, the arrays of `b`, then the run-time arguments. `wanted` has a flag for each."""
 
     def __init__(self, fused: Fused, traced: Traced, wanted: Sequence[bool]) -> None:
-        if traced.is_grouped:
-            raise UnsupportedError("a grouped product has no gradient; detach its inputs, or use torch.no_grad()")
         if traced.why_not_differentiable:
             raise UnsupportedError(traced.why_not_differentiable)
         self._wanted, self._constants = wanted, traced.constants
         self._operand_count = traced.operand_count
+        self._is_grouped = traced.is_grouped
         self._results = results_of(traced.graph)
         nodes = ordered(self._results)
         self._accumulator = next((node for node in nodes if node.kind is NodeKind.ACCUMULATOR), None)
@@ -52,7 +53,7 @@ class Gradients:
         self._forward = Program(self._results + self._extras, fused)
         self._forward_into = Program(self._results + self.kept, fused)
         self._lenient = fused.with_options(strict=False)
-        self._products = OperandGradients(self._lenient)
+        self._products = (GroupedGradients if traced.is_grouped else OperandGradients)(self._lenient)
         self._passes: dict[tuple[bool, ...], _Backward] = {}
 
     def forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -82,21 +83,24 @@ class Gradients:
         values.update(zip(self._kept, kept or (), strict=False))
         values.update(zip(self._seeds, seeds, strict=True))
         a, b = self._operands(inputs)
+        matrices, ends = parts_of(b)
         with torch._C._DisableAutocast():
-            of_operands, of_arguments = self._passes[key](a, _joined(b), values, self._sides, self._products)
+            b = from_parts([_joined(matrices)], ends)
+            of_operands, of_arguments = self._passes[key](a, b, values, self._sides, self._products)
 
         gradients = {self._arguments[node]: gradient for node, gradient in of_arguments.items()}
         if 0 in of_operands:
             gradients[0] = of_operands[0]
         if 1 in of_operands:
-            pieces = of_operands[1].split([x.shape[-1] for x in b], -1) if isinstance(b, tuple) else [of_operands[1]]
+            pieces = of_operands[1].split([x.shape[-1] for x in matrices], -1) if matrices[1:] else [of_operands[1]]
             gradients.update(enumerate(pieces, 1))
         if self._is_empty:
             gradients = {**{at: torch.zeros_like(x) for at, x in enumerate(inputs) if self._wanted[at]}, **gradients}
         return [gradients.get(at) if flag else None for at, flag in enumerate(self._wanted)]
 
     def _operands(self, inputs: Sequence[Any]) -> tuple[Tensor, Any]:
-        return inputs[0], inputs[1] if self._operand_count == 2 else tuple(inputs[1 : self._operand_count])
+        a, *b = inputs[: self._operand_count]
+        return a, from_parts(b[:-1], b[-1]) if self._is_grouped else from_parts(b, None)
 
     def _values(self, inputs: Sequence[Any]) -> dict[Node, Any]:
         everything = [*inputs, *self._constants]
@@ -116,7 +120,7 @@ class Gradients:
         if self._accumulator is None or self._accumulator not in nodes or not room:
             return []
         unreduced = reached(ordered(self._results), [self._accumulator], lambda node: not node.reduces)
-        if unreduced.isdisjoint(self._results):
+        if unreduced.isdisjoint(self._results) and not self._is_grouped:  # chunks do not follow groups
             return _statistics(roots, forward, {*self._seeds, *derivatives.scatters})[:room]
         return [_last_common_value(self._accumulator, roots, forward, self._results)]
 
@@ -145,11 +149,12 @@ def _last_common_value(node: Node, roots: Sequence[Node], forward: Collection[No
     return node
 
 
-def _joined(b: Tensor | tuple[Tensor, ...]) -> Tensor:
+def _joined(matrices: Sequence[Tensor]) -> Tensor:
     """The gradient of `a` sums over all of `b`'s columns, which one product can do only if they are one matrix."""
-    if not isinstance(b, tuple):
-        return b
-    return torch.cat([x.mT for x in b], -2).mT if b[0].stride(-2) < b[0].stride(-1) else torch.cat(b, -1)
+    if len(matrices) == 1:
+        return matrices[0]
+    is_transposed = matrices[0].stride(-2) < matrices[0].stride(-1)
+    return torch.cat([x.mT for x in matrices], -2).mT if is_transposed else torch.cat(list(matrices), -1)
 
 
 class _Backward:
@@ -173,7 +178,7 @@ class _Backward:
             self._runs.append(chunks or Evaluation(stage, like, given))
 
     def __call__(
-        self, a: Tensor, b: Tensor, values: dict[Node, Any], sides: Sequence[int], products: OperandGradients
+        self, a: Tensor, b: Any, values: dict[Node, Any], sides: Sequence[int], products: Any
     ) -> tuple[dict[int, Tensor], dict[Node, Tensor]]:
         of_operands: dict[int, Tensor] = {}
         for run in self._runs:
@@ -184,9 +189,8 @@ class _Backward:
             for total, scatter in self._scatters.items():
                 if total not in values and scatter.indices in values and scatter.values in values:
                     terms = values[scatter.values]
-                    values[total] = terms.new_zeros(total.shape).scatter_add(
-                        scatter.dim, values[scatter.indices], terms
-                    )
+                    indices = values[scatter.indices].expand(terms.shape)
+                    values[total] = terms.new_zeros(total.shape).scatter_add(scatter.dim, indices, terms)
         if self._of_accumulator and not of_operands:
             of_operands = {side: products.compute(side, values[self._of_accumulator], a, b) for side in sides}
         return of_operands, {node: values[gradient] for node, gradient in self._of_arguments.items()}

@@ -1,11 +1,13 @@
 """The two products that turn the accumulator's gradient into those of `a` and `b`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from postlude._fused import Fused
+from postlude._operands import parts_of
 
 
 def operand_dims(a: Sequence[int], b: Sequence[int]) -> list[tuple[int | None, int | None]]:
@@ -19,13 +21,19 @@ def operand_dims(a: Sequence[int], b: Sequence[int]) -> list[tuple[int | None, i
     return dims + [(len(a) - 2, None)] * (len(a) > 1) + [(None, len(b) - 1)] * (len(b) > 1)
 
 
-def shape_of_b(b: Tensor | tuple[Tensor, ...]) -> tuple[int, ...]:
-    return (*b[0].shape[:-1], sum(x.shape[-1] for x in b)) if isinstance(b, tuple) else tuple(b.shape)
+def shape_of_b(b: Any) -> tuple[int, ...]:
+    """Of the one matrix, or batch of them, that each row of `a` meets."""
+    matrices, ends = parts_of(b)
+    return (*matrices[0].shape[ends is not None : -1], sum(x.shape[-1] for x in matrices))
 
 
 def gradient_dtype(operand: torch.dtype) -> torch.dtype:
     """Eight bits cannot hold a gradient that has not been scaled."""
     return torch.bfloat16 if operand.itemsize == 1 else operand
+
+
+def held_dtype(operand: torch.dtype) -> torch.dtype:
+    return torch.float64 if operand == torch.float64 else torch.float32
 
 
 def _summed(accum: Tensor, shape: torch.Size) -> Tensor:

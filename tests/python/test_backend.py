@@ -98,7 +98,7 @@ def test_autocast(target, log, uncompiled):
     model = Block().to(target.device)
     with torch.autocast(target.device, torch.bfloat16):
         compiled = torch.compile(model, backend=peers.backend(), fullgraph=True)
-        assert_agrees(compiled, model, torch.randn(3, 50, 64, device=target.device, requires_grad=True), bound=2e-2)
+        assert_agrees(compiled, model, torch.randn(4, 40, 64, device=target.device, requires_grad=True), bound=2e-2)
     assert len(log("fused")) >= 4
 
 
@@ -145,6 +145,12 @@ def test_sibling_products_become_one_call(target, log, uncompiled):
 def test_a_product_that_needs_its_sibling_stays_apart(log, uncompiled):
     check(lambda x, w: (x @ (x @ w).tanh()).relu(), torch.randn(32, 32), torch.randn(32, 32))
     assert len(log("fused")) == 2
+
+
+def test_a_product_is_not_held_back_for_a_later_one(log, uncompiled):
+    check(lambda x, y, w: x @ w + (y @ w).sort().values @ w, *(torch.randn(32, 32) for _ in range(3)))
+    assert "waits for a later product" in log("left")[0]
+    assert "with add" in log("fused")[0]
 
 
 def test_no_cycle_is_formed(log, uncompiled):

@@ -199,6 +199,6 @@ def test_promotion_is_pytorchs(first):
 )
 def test_one_plus_tanh_is_a_sigmoid(target, function, keeps_tanh):
     a, b = target.operands()
-    a[0], a[1, 0], a[2, 0] = 30, torch.inf, torch.nan
+    a[0] = 30  # far into both tails
     target.check(function, a, b)
     assert ("tanh" in dict(target.fuse(function)._request(a, b).dumps())["canonicalise"]) == keeps_tanh

@@ -18,7 +18,7 @@ from postlude._torch.sketch import hint
 
 # Arithmetic that takes as long as moving a byte: an H100's tensor cores against its memory, and a core against DRAM.
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 230, 30
-_LEAST_GAIN = 0.02  # of the product's time; two kernels for one product can differ by this much
+_LEAST_GAIN = 0.03  # of the product's time; two kernels for one product can differ by this much
 _DEEPEST = 4  # K over the longer of M and N. Past it there are too few tiles, and a vendor's kernel splits K
 _OTHER_PRODUCTS = (aten._scaled_mm.default, aten._grouped_mm.default)
 

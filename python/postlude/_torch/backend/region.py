@@ -20,6 +20,8 @@ from postlude._torch.backend.nodes import (
     tensors_of,
 )
 
+_WAITS = "it waits for a later product"
+
 
 class Reach(enum.Enum):
     """How far an epilogue goes. One kernel may not manage the furthest."""
@@ -44,8 +46,11 @@ def grow(products: Sequence[Node], order: Sequence[Node], reach: Reach, has_free
     reduced: set[Node] = set()
     downstream: set[Node] = set()  # outside, and computed from the region: reading one would close a cycle
     left_behind: set[Node] = set()  # Inductor would have had these in one kernel with the region's nodes
+    postponed: set[Node] = set()  # later products and their results: to wait for one keeps `a` and `b` in memory
     stops: dict[Node, str] = {}
-    for node in order:
+    for node in order[order.index(products[0]) :]:
+        waits = not postponed.isdisjoint(node.all_input_nodes)
+        postponed.update([node] * (waits or (node not in origins and product_of(node) is not None)))
         members = [x for x in node.all_input_nodes if x in origins]
         late = downstream.intersection(node.all_input_nodes)
         if late and late <= left_behind and is_supported(node):
@@ -58,7 +63,7 @@ def grow(products: Sequence[Node], order: Sequence[Node], reach: Reach, has_free
             stops[node] = ""
         elif late:
             stops[node] = "" if node in left_behind else "it would form a cycle"
-        elif why := _out_of_reach(node, members, reduced, sum(map(elements, origin)), reach):
+        elif why := _WAITS if waits else _out_of_reach(node, members, reduced, sum(map(elements, origin)), reach):
             stops[node] = why
             left_behind.add(node)
         else:

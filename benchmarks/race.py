@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=PEERS + exported_peers.FORMATS, default=PEERS)
     parser.add_argument("--rounds", type=int, help="5 on a GPU and 25 on a CPU, by default")
     parser.add_argument("--window", type=float, default=0.1, help="seconds to warm up, and to time, in a GPU round")
-    parser.add_argument("--schedules", type=int, default=0, metavar="N", help="also race the N likeliest GPU schedules")
+    parser.add_argument("--schedules", type=int, default=0, metavar="N", help="also race the N likeliest schedules")
     options = parser.parse_args()
     if options.device != "cuda" and set(options.peers) & set(exported_peers.FORMATS):
         parser.error("the exports are peers only on a Hopper GPU")

@@ -192,7 +192,7 @@ def test_promotion_is_pytorchs(first):
     ("function", "keeps_tanh"),
     [
         (lambda x: 0.5 * x * (1 + torch.tanh(x)), False),
-        (lambda x: (torch.tanh(x) + 1, 1 - torch.tanh(x).float() ** 2), False),
+        (lambda x: (torch.tanh(x) + 1, 1 - torch.tanh(x) ** 2), False),
         (lambda x: (torch.tanh(x) + 1, torch.tanh(x)), True),
         (lambda x: torch.tanh(x) + 2, True),
     ],

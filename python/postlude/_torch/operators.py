@@ -41,7 +41,7 @@ class Site:
     wanted: tuple[bool, ...] = ()  # whether each tensor needs a gradient, if any does
 
     def register(self, identity: str) -> str:
-        """The key that operators take. Inductor's cache sees only the key, so it covers what their results depend on."""
+        """The key that operators take. Inductor's cache sees only this, so it covers their results' dtypes too."""
         key = hashlib.sha256(repr((identity, self.results, self.wanted)).encode()).hexdigest()[:16]
         _SITES.setdefault(key, self)
         return key

@@ -27,10 +27,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--target", default="auto")
     parser.add_argument("--only", nargs="+", metavar="NAME[:MxNxK]", help="workloads, each at its own shape or another")
-    parser.add_argument("--peers", nargs="*", choices=PEERS + exported_peers.FORMATS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=(*PEERS, "tuned", *exported_peers.FORMATS), default=PEERS)
     parser.add_argument("--rounds", type=int, help="5 on a GPU and 25 on a CPU, by default")
     parser.add_argument("--window", type=float, default=0.1, help="seconds to warm up, and to time, in a GPU round")
     parser.add_argument("--schedules", type=int, default=0, metavar="N", help="also race the N likeliest schedules")
+    parser.add_argument("--digits", type=int, default=2, help="after the point")
     options = parser.parse_args()
     if options.device != "cuda" and set(options.peers) & set(exported_peers.FORMATS):
         parser.error("the exports are peers only on a Hopper GPU")
@@ -76,6 +77,7 @@ def run(workload: Workload, options: argparse.Namespace) -> str:
     makers = {
         "eager": peers.eager,
         "compile": peers.compiled,
+        "tuned": lambda workload: postlude.fuse(workload.epilogue, target=options.target, tune=True),
         "vendor": functools.partial(peers.vendor, device=options.device),
         **{name: functools.partial(exported_peers.contestant, format=name) for name in exported_peers.FORMATS},
     }
@@ -84,7 +86,7 @@ def run(workload: Workload, options: argparse.Namespace) -> str:
     timer = functools.partial(timing.gpu_timer, window=options.window) if on_gpu else timing.cpu_timer
     timers = {name: timer(function, input_sets) for name, function in contestants.items() if function is not None}
     seconds, ratios = timing.race(timers, options.rounds or (5 if on_gpu else 25))
-    cells = [f"{ratios[name]:.2f}" if name in ratios else "" for name in (*options.peers, "postlude")]
+    cells = [f"{ratios[name]:.{options.digits}f}" if name in ratios else "" for name in (*options.peers, "postlude")]
     schedules = [f"{name} {ratio:.3f}" for name, ratio in ratios.items() if name[0].isdigit()]
     return " | ".join(
         ["", workload.name, f"{seconds * 1e6:.0f}", *cells, f"{workload.goal:.2f}", ", ".join(schedules)]

@@ -72,26 +72,32 @@ void TransferEmitter::emit_staged_loads() {
   code_.close();
 }
 
-// Few patches hold the column that a row picks, so the search through a fragment sits behind a branch.
-void TransferEmitter::open_pick_guard(const Instruction& test) {
-  if (test.opcode != Opcode::Apply || test.op != Op::Eq) return;
+// Where each row stores the column that it picks, one lane looks it up, rather than every element being tested.
+bool TransferEmitter::emit_pick(const Store& store, int number) {
+  const Instruction& test = program_[*store.when];
+  if (test.opcode != Opcode::Apply || test.op != Op::Eq) return false;
   const Instruction& position = program_[test.operands[0]];
   const ValueId wanted = test.operands[1];
   if (position.opcode != Opcode::Iota || position.index.terms != Affine::of(kColumn).terms ||
       axes_of(wanted).contains(kColumn) || program_[wanted].opcode == Opcode::Constant) {
-    return;
+    return false;
   }
-  code_.open("");
+  code_.open("UNROLL for (int r = 2 * patch.slab; r < 2 * patch.slab + 2; ++r)");
   declare_patch_corner();
-  code_.line("const auto holds = [&](int r) { return u64($ - ($)) < kStrip; };", element(wanted),
-             printer_.position(position.index));
-  code_.open("if (holds(2 * patch.slab) || holds(2 * patch.slab + 1))");
+  code_.line("const u64 place = $ - ($);", element(wanted), printer_.position(position.index));
+  code_.open("if (place < kStrip && holds_column(place))");
+  code_.line("const int e = element_at(r, place), c = patch.c(e);");
+  declare_coordinates(kTileAxes);
+  emit_store(store, store_guard(kTileAxes, ""), fill_in("out$.select(e)", number));
+  code_.close();
+  code_.close();
+  return true;
 }
 
 void TransferEmitter::emit_direct_store(const Store& store, const Stream& stream, int number) {
+  if (store.when && emit_pick(store, number)) return;
   const bool pairs = stream.intrinsic == Intrinsic::Pairs;
-  const int depth = code_.depth();
-  if (store.when) open_pick_guard(program_[*store.when]);
+
   open_fragment_loop(pairs ? 2 : 1);
   if (pairs) {
     code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""),
@@ -100,7 +106,7 @@ void TransferEmitter::emit_direct_store(const Store& store, const Stream& stream
     emit_store(store, store_guard(kTileAxes, store.when ? fill_in("when$[e]", number) : ""),
                fill_in("out$[e]", number));
   }
-  code_.close_to(depth);
+  code_.close();
 }
 
 void TransferEmitter::emit_copy_out(const Store& store, const Stream& stream) {

@@ -17,7 +17,7 @@ class TransferEmitter : public TilePrinter {
   using EmitBox = std::function<void(int offset, const std::string& map, const std::string& corner)>;
 
   void for_each_box(const Stream& stream, const EmitBox& emit);
-  void open_pick_guard(const ir::Instruction& test);
+  bool emit_pick(const ir::Store& store, int number);
   void emit_direct_store(const ir::Store& store, const Stream& stream, int number);
   void emit_copy_out(const ir::Store& store, const Stream& stream);
 

@@ -46,12 +46,23 @@ struct Patch {
   FN int c(int element) const { return first_column / 4 + element / 4 * 2 + element % 2; }
 };
 
+/// Whether this thread has a patch's `column`, and which element that is of its row `r`.
+FN bool holds_column(int column) { return column % 8 / 2 == lane() % 4; }
+FN int element_at(int r, int column) { return column / 8 * 4 + r % 2 * 2 + column % 2; }
+
 template <class T>
 struct Fragment {
   T elements[kFragment];
 
   FN T& operator[](int element) { return elements[element]; }
   FN T operator[](int element) const { return elements[element]; }
+
+  /// For an index that is known only at run time, which would otherwise move the fragment out of registers.
+  FN T select(int element) const {
+    T found = elements[0];
+    UNROLL for (int e = 1; e < kFragment; ++e) found = e == element ? elements[e] : found;
+    return found;
+  }
 };
 
 FN Fragment<Sum> fragment_of(const Accumulators& sums, int part, Patch patch) {

@@ -38,14 +38,15 @@ def trace(fn: Callable[..., Any] | str, example_tensors: Mapping[str, Any]) -> F
     """
     if not isinstance(example_tensors, Mapping):
         raise ArgumentError(f"example_tensors maps names to examples; it is not a {type(example_tensors).__name__}")
-    scalars = {name for name, example in example_tensors.items() if isinstance(example, numbers.Real)}
-    examples = {name: _spec_of(name, x) for name, x in example_tensors.items() if name not in scalars}
+    examples = {name: _spec_of(name, example) for name, example in example_tensors.items()}
     text = Text(fn, examples=examples) if isinstance(fn, str) else Text(*_source_of(fn), examples=examples)
     _rehearse(text.script, examples, example_tensors)
     return fuse(text)
 
 
 def _spec_of(name: str, example: Any) -> tuple[str, tuple[int, ...]]:
+    if isinstance(name, str) and isinstance(example, numbers.Real):
+        return "float32", (1,)
     element = getattr(example, "element", getattr(example, "dtype", None))
     if not isinstance(name, str) or element is None or not hasattr(example, "shape"):
         raise ArgumentError(
@@ -110,8 +111,10 @@ def _rehearse(script: _core.Script, examples: Examples, given: Mapping[str, Any]
     recording = _core.Trace("float32")
 
     def stand_in(index: int, name: str) -> Any:
-        if name not in examples:
-            return given[name] if isinstance(given[name], int) else float(given[name])
+        if isinstance(given[name], int):  # it may be a size
+            return given[name]
+        if isinstance(given[name], numbers.Real):
+            return recording.argument(index, _core.Buffer.number(name, "float64"))
         dtype, shape = examples[name]
         return recording.argument(index, _core.Buffer(name, 0, dtype, shape, ()))
 

@@ -182,6 +182,16 @@ def test_integers_are_computed_as_floats_and_rounded_when_stored():
     assert_same(on_reference(scaled, examples, a, b, C), torch.tensor([[2, 37], [4, 127]], dtype=torch.int8))
 
 
+def test_a_float_stands_for_any_number_and_for_a_scalar_result():
+    def scaled(accum, alpha):
+        total = sum(accum * (1 / alpha), dim=[0, 1, 2])
+        return total
+
+    a, b = integers(M, K), integers(K, N)
+    found = on_reference(scaled, {"accum": f32(M, N), "alpha": 0.0, "total": 0.0}, a, b, 0.5)
+    assert_same(found, 2 * (a @ b).sum()[None])
+
+
 def test_a_missing_tensor_stands_for_any_shape():
     a, b, tile = integers(M, K), integers(K, N), f32(M, N)
     D, E = on_reference(used_again, dict.fromkeys(["accum", "C", "D", "E"], tile), a, b, postlude.missing("float32"))

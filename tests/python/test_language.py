@@ -301,5 +301,11 @@ def test_numpy_arrays_promote_as_pytorchs_do():
     assert (type(found), found.dtype, (2 * found).tolist()) == (np.ndarray, np.float32, ACCUM)
 
 
+def test_text_is_differentiable():
+    bias = torch.tensor([0.0, -3, 5], requires_grad=True)
+    run("relu(accum + bias).sum()", bias).backward()
+    assert bias.grad.tolist() == [2, 1, 1]
+
+
 def test_fused_text_can_be_pickled():
     assert pickle.loads(pickle.dumps(postlude.fuse("accum * x", target="reference")))(A, B, x=1).tolist() == ACCUM

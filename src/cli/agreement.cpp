@@ -63,7 +63,7 @@ std::vector<Array> interpret(const Problem& problem, runtime::Request request) {
 Value with_noise(const Value& product, double noise) {
   const Value wide = frontend::relabel(product, DType::Float64);
   const Value position = frontend::relabel(arange(ir::element_count(product.shape())), DType::Float64);
-  const Value size = sqrt(mean(reshape(where(wide - wide == 0, wide * wide, 0), {-1}), {0}));
+  const Value size = sqrt(mean(reshape(where(abs(wide) < HUGE_VAL, wide * wide, 0), {-1}), {0}));
   return frontend::relabel(wide + noise * size * reshape(sin(position * position + 1), product.shape()),
                            product.dtype());
 }

@@ -117,7 +117,8 @@ CompileJob HostCompiler::job(const std::string& source, const char* function) co
 
 std::string HostCompiler::run(const std::string& source, const std::vector<std::string>& flags) const {
   const TemporaryFolder folder(DiskCache::of_user().working_folder());
-  if (!write_new_file(folder / "kernel.cpp", source))
+  // GCC writes the source's path beside inline assembly without escaping it, so a quote there would break the build.
+  if (!write_new_file(folder / "kernel.cpp", "#line 1 \"kernel.cpp\"\n" + source))
     throw TargetError(text_of("cannot write ", folder / "kernel.cpp"));
   std::vector<std::string> command = command_;
   command.insert(command.end(), {folder / "kernel.cpp", "-o", folder / "kernel.so"});

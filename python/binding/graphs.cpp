@@ -35,6 +35,8 @@ void bind_node(nb::module_& module) {
       .value("MAX", Reduction::Max)
       .value("MIN", Reduction::Min)
       .value("LOGSUMEXP", Reduction::LogSumExp)
+      .value("SHIFTED_EXP_SUM", Reduction::ShiftedExpSum)
+      .value("SHIFTED_DOT", Reduction::ShiftedDot)
       .value("SQUARED_DEVIATION", Reduction::SquaredDeviation)
       .value("ARGMAX", Reduction::ArgMax)
       .value("ARGMIN", Reduction::ArgMin);

@@ -37,6 +37,7 @@ class Extender {
     const NodeId value = reduce(reduction_.reduction, reduction_.dtype);
     switch (reduction_.reduction) {
       case Reduction::SquaredDeviation: return {apply(Op::Div, {reduce(Reduction::Sum), own_count()}), value};
+      case Reduction::ShiftedExpSum: return {reduce(Reduction::Max), value};
       case Reduction::ArgMax: return {reduce(Reduction::Max), apply(Op::Add, {value, before_})};
       case Reduction::ArgMin: return {reduce(Reduction::Min), apply(Op::Add, {value, before_})};
       default: return {value};
@@ -50,6 +51,8 @@ class Extender {
       case Reduction::Max: return {apply(Op::Maximum, {old[0], own[0]})};
       case Reduction::Min: return {apply(Op::Minimum, {old[0], own[0]})};
       case Reduction::LogSumExp: return {log_add_exp(old[0], own[0])};
+      case Reduction::ShiftedExpSum: return merge_exp_sums(old, own);
+      case Reduction::ShiftedDot: break;  // an export is cut into chunks before any pass runs
       case Reduction::SquaredDeviation: return merge_deviations(old, own);
       case Reduction::ArgMax: return keep_better(old, own, Op::Gt);
       case Reduction::ArgMin: return keep_better(old, own, Op::Lt);
@@ -57,12 +60,23 @@ class Extender {
     return {};
   }
 
+  // Two equal infinities have no difference.
+  NodeId exp_of_difference(NodeId x, NodeId y) {
+    const NodeId zero = graph_.constant({}, graph_[x].dtype, reduction_.shape);
+    return apply(Op::Exp, {apply(Op::Where, {apply(Op::Eq, {x, y}), zero, apply(Op::Sub, {x, y})})});
+  }
+
   NodeId log_add_exp(NodeId x, NodeId y) {
     const NodeId high = apply(Op::Maximum, {x, y});
-    // Two equal infinities have no difference.
-    const NodeId gap = apply(Op::Where, {apply(Op::Eq, {x, y}), graph_.constant({}, graph_[x].dtype, reduction_.shape),
-                                         apply(Op::Sub, {apply(Op::Minimum, {x, y}), high})});
-    return apply(Op::Add, {high, apply(Op::Log1p, {apply(Op::Exp, {gap})})});
+    return apply(Op::Add, {high, apply(Op::Log1p, {exp_of_difference(apply(Op::Minimum, {x, y}), high)})});
+  }
+
+  Total merge_exp_sums(const Total& old, const Total& own) {
+    const NodeId peak = apply(Op::Maximum, {old[0], own[0]});
+    const auto rescaled = [&](const Total& part) {
+      return apply(Op::Mul, {part[1], graph_.relabel(exp_of_difference(part[0], peak), graph_[part[1]].dtype)});
+    };
+    return {peak, apply(Op::Add, {rescaled(old), rescaled(own)})};
   }
 
   Total merge_deviations(const Total& old, const Total& own) {
@@ -92,6 +106,7 @@ std::vector<DType> total_dtypes(const Node& reduction, DType terms) {
   const DType own = held(reduction.dtype);
   switch (reduction.reduction) {
     case Reduction::SquaredDeviation: return {own, own};
+    case Reduction::ShiftedExpSum:
     case Reduction::ArgMax:
     case Reduction::ArgMin: return {held(terms), own};
     default: return {own};
@@ -101,6 +116,7 @@ std::vector<DType> total_dtypes(const Node& reduction, DType terms) {
 std::optional<Scalar> empty_total(const Node& reduction) {
   switch (reduction.reduction) {
     case Reduction::Sum:
+    case Reduction::ShiftedExpSum:
     case Reduction::SquaredDeviation: return Scalar{};
     case Reduction::Product: return scalar_of(1, held(reduction.dtype));
     case Reduction::LogSumExp: return lowest(held(reduction.dtype));

@@ -12,7 +12,9 @@ std::string_view name_of(NodeKind kind) {
 }
 
 std::string_view name_of(Reduction reduction) {
-  constexpr std::array kNames = {"sum", "prod", "amax", "amin", "logsumexp", "squared_deviation", "argmax", "argmin"};
+  constexpr std::array kNames = {
+      "sum",    "prod",  "amax", "amin", "logsumexp", "shifted_exp_sum", "shifted_dot", "squared_deviation",
+      "argmax", "argmin"};
   return kNames.at(static_cast<std::size_t>(reduction));
 }
 
@@ -121,6 +123,15 @@ std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots) con
     placed[id] = true;
   }
   return order;
+}
+
+std::vector<int> Graph::count_uses() const {
+  std::vector<int> uses(nodes_.size());
+  for (const NodeId id : results_) ++uses[id];
+  for (const NodeId id : canonical_order(results_)) {
+    for (const NodeId operand : nodes_[id].operands) ++uses[operand];
+  }
+  return uses;
 }
 
 std::vector<bool> Graph::depends_on_accumulator() const {

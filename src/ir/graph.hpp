@@ -34,12 +34,16 @@ enum class NodeKind : std::uint8_t {
   RowGroup,     // for each row of a grouped product, its group; the last, for rows past every end
 };
 
+/// The shifted reductions are over `x - shift`. The shift is the greatest `x`, or zero if that is infinite, and counts
+/// as a constant in a gradient. They take one sweep, where a maximum and a sum that uses it would take two.
 enum class Reduction : std::uint8_t {
   Sum,
   Product,
   Max,
   Min,
-  LogSumExp,         // its node may be float64 over float32 terms, and then its sums are too
+  LogSumExp,
+  ShiftedExpSum,     // of exp(x - shift). Its node may be float64 over float32 terms, and then its sums are too
+  ShiftedDot,        // the sum of (x - shift) times a second operand. Only a pass makes it
   SquaredDeviation,  // the sum of squares about the mean
   ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,
@@ -99,6 +103,9 @@ class Graph {
 
   /// What `roots` need, operands first. The order depends on structure alone, never on how the graph was built.
   std::vector<NodeId> canonical_order(const std::vector<NodeId>& roots) const;
+
+  /// For each node, how often it is a result, or an operand of something that the results need.
+  std::vector<int> count_uses() const;
 
   /// For each node, whether a path leads to it from a source through nodes that `passes`.
   template <class Source, class Passes>

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <concepts>
+
 #include "ir/graph.hpp"
 
 namespace postlude::ir {
 
 /// Copies what the results need into a new graph, in canonical order. `replace(rewritten, node)` gets each node with
-/// its operands already translated, and returns the node of `rewritten` that takes over all of its uses.
+/// its operands already translated, and returns the node of `rewritten` that takes over all of its uses. It may
+/// take the node as it is in `graph` as a third parameter.
 template <class Replace>
 Graph rewrite(const Graph& graph, Replace replace) {
   Graph rewritten;
@@ -17,7 +20,11 @@ Graph rewrite(const Graph& graph, Replace replace) {
   for (const NodeId id : graph.canonical_order(graph.results())) {
     Node node = graph[id];
     node.operands = translate(node.operands);
-    translated[id] = replace(rewritten, std::move(node));
+    if constexpr (std::invocable<Replace, Graph&, Node>) {
+      translated[id] = replace(rewritten, std::move(node));
+    } else {
+      translated[id] = replace(rewritten, std::move(node), graph[id]);
+    }
   }
   rewritten.set_results(translate(graph.results()));
   return rewritten;

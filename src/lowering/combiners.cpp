@@ -8,13 +8,21 @@ using namespace ir;
 
 bool needs_positions(Reduction reduction) { return reduction == Reduction::ArgMax || reduction == Reduction::ArgMin; }
 
+bool needs_companions(Reduction reduction) { return needs_positions(reduction) || reduction == Reduction::ShiftedDot; }
+
 DType position_type(int64_t count) {
   return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
 }
 
 std::vector<DType> summary_types(Reduction reduction, DType values, DType positions, DType result) {
-  if (needs_positions(reduction)) return {values, positions};
-  return std::vector<DType>(reduction == Reduction::SquaredDeviation ? 3 : 1, result);
+  switch (reduction) {
+    case Reduction::ArgMax:
+    case Reduction::ArgMin: return {values, positions};
+    case Reduction::ShiftedExpSum: return {values, result};             // the peak first
+    case Reduction::ShiftedDot:                                         // the peak and the total weight first
+    case Reduction::SquaredDeviation: return {result, result, result};  // the count and the mean first
+    default: return {result};
+  }
 }
 
 ValueId Combiner::reduce(Op op, ValueId value) {
@@ -29,6 +37,14 @@ ValueId Combiner::reduce(Op op, const std::vector<Term>& terms, const std::funct
   return reduce(op, combined);
 }
 
+// A finite shift keeps a span of -inf, or one with +inf in it, from giving inf - inf.
+ValueId Combiner::shift_for(ValueId peak) {
+  Program& p = program_;
+  const DType type = p[peak].type;
+  const ValueId is_infinite = p.apply(Op::Eq, {p.apply(Op::Abs, {peak}), p.constant(highest(type), type)});
+  return p.apply(Op::Where, {is_infinite, p.number(0, type), peak});
+}
+
 ValueId Combiner::square_of_difference(ValueId x, ValueId y) {
   const ValueId difference = program_.apply(Op::Sub, {x, y});
   return program_.apply(Op::Mul, {difference, difference});
@@ -38,23 +54,25 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
   Program& p = program_;
   const DType type = p[terms[0].value].type;
   const auto plain = [&](Op op) { return reduce(op, terms, [](Term term) { return term.value; }); };
+  const auto shifted = [&](ValueId x, ValueId peak) { return p.apply(Op::Sub, {x, shift_for(peak)}); };
   switch (reduction) {
     case Reduction::Sum: return {plain(Op::Add)};
     case Reduction::Product: return {plain(Op::Mul)};
     case Reduction::Max: return {plain(Op::Maximum)};
     case Reduction::Min: return {plain(Op::Minimum)};
     case Reduction::LogSumExp: {
-      // A finite shift keeps a span of -inf, or one with +inf in it, from giving inf - inf.
-      const double largest =
-          type == DType::Float64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-      const ValueId floored = p.apply(Op::Maximum, {plain(Op::Maximum), p.number(-largest, type)});
-      const ValueId shift = p.apply(Op::Minimum, {floored, p.number(largest, type)});
-      const ValueId total = reduce(Op::Add, terms, [&](Term term) {
-        return p.convert(p.apply(Op::Exp, {p.apply(Op::Sub, {term.value, shift})}), result_);
-      });
-      // The peak's own term is 1, and what the others add to it may be tiny.
-      const ValueId others = p.convert(p.apply(Op::Sub, {total, p.number(1, result_)}), type);
-      return {p.apply(Op::Add, {p.convert(shift, result_), p.convert(p.apply(Op::Log1p, {others}), result_)})};
+      const Summary pair = summarise(Reduction::ShiftedExpSum, terms);
+      return {p.apply(Op::Add, {pair[0], p.apply(Op::Log, {pair[1]})})};
+    }
+    case Reduction::ShiftedExpSum: {
+      const ValueId peak = plain(Op::Maximum);
+      const auto weight = [&](Term term) { return p.convert(p.apply(Op::Exp, {shifted(term.value, peak)}), result_); };
+      return {peak, reduce(Op::Add, terms, weight)};
+    }
+    case Reduction::ShiftedDot: {
+      const ValueId peak = plain(Op::Maximum);
+      const auto product = [&](Term term) { return p.apply(Op::Mul, {shifted(term.value, peak), term.companion}); };
+      return {peak, reduce(Op::Add, terms, [](Term term) { return term.companion; }), reduce(Op::Add, terms, product)};
     }
     case Reduction::SquaredDeviation: {
       const ValueId weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, p.number(length(terms), type));
@@ -66,11 +84,11 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
     case Reduction::ArgMax:
     case Reduction::ArgMin: {
       const ValueId best = plain(reduction == Reduction::ArgMax ? Op::Maximum : Op::Minimum);
-      const DType positions = p[terms[0].position].type;
+      const DType positions = p[terms[0].companion].type;
       const auto candidate = [&](Term term) {
         ValueId wins = p.apply(Op::Eq, {term.value, best});
         if (is_floating(type)) wins = p.apply(Op::Or, {wins, p.apply(Op::IsNan, {term.value})});
-        return p.apply(Op::Where, {wins, term.position, p.constant(highest(positions), positions)});
+        return p.apply(Op::Where, {wins, term.companion, p.constant(highest(positions), positions)});
       };
       return {best, reduce(Op::Minimum, terms, candidate)};
     }
@@ -79,14 +97,29 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
 }
 
 Summary Combiner::merge(Reduction reduction, const Summary& partial) {
-  if (reduction != Reduction::SquaredDeviation) return summarise(reduction, {{partial.front(), partial.back()}});
   Program& p = program_;
-  const ValueId weight = reduce(Op::Add, partial[0]);
-  const ValueId mean = p.apply(Op::Div, {reduce(Op::Add, p.apply(Op::Mul, {partial[0], partial[1]})), weight});
-  // The weight goes in before the square, which could overflow for a slot that holds nothing.
-  const ValueId gap = p.apply(Op::Sub, {partial[1], mean});
-  const ValueId between = p.apply(Op::Mul, {p.apply(Op::Mul, {partial[0], gap}), gap});
-  return {weight, mean, reduce(Op::Add, p.apply(Op::Add, {partial[2], between}))};
+  switch (reduction) {
+    case Reduction::ShiftedExpSum: {
+      const ValueId peak = reduce(Op::Maximum, partial[0]);
+      const ValueId scale = p.apply(Op::Exp, {p.apply(Op::Sub, {partial[0], shift_for(peak)})});
+      return {peak, reduce(Op::Add, p.apply(Op::Mul, {partial[1], p.convert(scale, result_)}))};
+    }
+    case Reduction::ShiftedDot: {
+      const ValueId peak = reduce(Op::Maximum, partial[0]);
+      const ValueId gap = p.apply(Op::Sub, {shift_for(partial[0]), shift_for(peak)});
+      const ValueId moved = p.apply(Op::Add, {partial[2], p.apply(Op::Mul, {partial[1], gap})});
+      return {peak, reduce(Op::Add, partial[1]), reduce(Op::Add, moved)};
+    }
+    case Reduction::SquaredDeviation: {
+      const ValueId weight = reduce(Op::Add, partial[0]);
+      const ValueId mean = p.apply(Op::Div, {reduce(Op::Add, p.apply(Op::Mul, {partial[0], partial[1]})), weight});
+      // The weight goes in before the square, which could overflow for a slot that holds nothing.
+      const ValueId gap = p.apply(Op::Sub, {partial[1], mean});
+      const ValueId between = p.apply(Op::Mul, {p.apply(Op::Mul, {partial[0], gap}), gap});
+      return {weight, mean, reduce(Op::Add, p.apply(Op::Add, {partial[2], between}))};
+    }
+    default: return summarise(reduction, {{partial.front(), partial.back()}});
+  }
 }
 
 }  // namespace postlude::lowering

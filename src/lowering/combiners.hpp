@@ -6,13 +6,14 @@ namespace postlude::lowering {
 
 struct Term {
   ir::ValueId value = 0;
-  ir::ValueId position = 0;  // read only by argmax and argmin
+  ir::ValueId companion = 0;  // its position for argmax and argmin, and its weight for a shifted dot
 };
 
 /// What is known of some of a reduction's terms. The last entry is the reduction's value over those terms.
 using Summary = std::vector<ir::ValueId>;
 
 bool needs_positions(ir::Reduction reduction);
+bool needs_companions(ir::Reduction reduction);
 
 /// The narrowest type for positions below `count`.
 DType position_type(int64_t count);
@@ -37,6 +38,7 @@ class Combiner {
  private:
   ir::ValueId reduce(ir::Op op, ir::ValueId value);
   ir::ValueId reduce(ir::Op op, const std::vector<Term>& terms, const std::function<ir::ValueId(Term)>& map);
+  ir::ValueId shift_for(ir::ValueId peak);
   ir::ValueId square_of_difference(ir::ValueId x, ir::ValueId y);
 
   ir::Program& program_;

@@ -43,7 +43,7 @@ void fold_terms(Program& program, const Node& node, const std::vector<BufferId>&
       terms[store.address].push_back({store.value, -1});
       partial = store;
     } else if (store.buffer == partials.back()) {
-      std::ranges::find(terms.at(store.address), -1, &Term::position)->position = store.value;
+      std::ranges::find(terms.at(store.address), -1, &Term::companion)->companion = store.value;
     }
   }
   std::erase_if(program.stores, [&](const Store& store) { return contains(partials, store.buffer); });
@@ -53,6 +53,24 @@ void fold_terms(Program& program, const Node& node, const std::vector<BufferId>&
     const Summary summary = Combiner(program, in_tile, held(node.dtype), false).summarise(node.reduction, together);
     for (int i = 0; i < length(summary); ++i) {
       program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
+    }
+  }
+}
+
+// Reductions of the same terms may summarise them alike in part, as a maximum and a shifted sum do. One copy serves.
+void share_partials(Program& program, std::map<NodeId, std::vector<BufferId>>& partials) {
+  using Contents = std::vector<std::tuple<Affine, ValueId, Axes>>;
+  std::map<Contents, BufferId> holders;
+  for (auto& [node, buffers] : partials) {
+    for (BufferId& buffer : buffers) {
+      Contents contents;
+      for (const Store& store : program.stores) {
+        if (store.buffer == buffer) contents.emplace_back(store.address, store.value, store.unfinished);
+      }
+      if (contents.empty()) continue;
+      const auto [holder, fresh] = holders.try_emplace(contents, buffer);
+      if (!fresh) std::erase_if(program.stores, [&](const Store& store) { return store.buffer == buffer; });
+      buffer = holder->second;
     }
   }
 }
@@ -96,6 +114,7 @@ class Fuser {
     for (Kernel& kernel : kernels_) {
       Program& program = kernel.stage.program;
       for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node], partials);
+      share_partials(program, lowering_.partials);
       program = program.transformed(program.extents, {});
       lowering_.products.push_back(std::move(kernel.stage));
     }

@@ -86,9 +86,9 @@ Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<
               indexer.axes_of(point)};
   store.unfinished = store.over - indexer.axes_of(kept);
   scalariser.program().stores = {store};
-  if (needs_positions(node.reduction)) {
+  if (needs_companions(node.reduction)) {
     store.buffer = partials.back();
-    store.value = term.position;
+    store.value = term.companion;
     scalariser.program().stores.push_back(store);
   }
   return scalariser.finish();

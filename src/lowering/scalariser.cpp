@@ -206,6 +206,7 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
 
 Term Scalariser::term_at(const Node& reduction, const Point& point) {
   Term term{value_at(reduction.operands[0], point)};
+  if (reduction.reduction == Reduction::ShiftedDot) term.companion = value_at(reduction.operands[1], point);
   if (!needs_positions(reduction.reduction)) return term;
   Shape strides(point.size());
   int64_t count = 1;
@@ -213,7 +214,7 @@ Term Scalariser::term_at(const Node& reduction, const Point& point) {
     strides[reduction.dims[i]] = count;
     count *= graph_[reduction.operands[0]].shape[reduction.dims[i]];
   }
-  term.position = program_.convert(indexer_.value_of(indexer_.dot(point, strides)), position_type(count));
+  term.companion = program_.convert(indexer_.value_of(indexer_.dot(point, strides)), position_type(count));
   return term;
 }
 

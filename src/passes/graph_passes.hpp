@@ -19,8 +19,12 @@ ir::Graph drop_detaches(const ir::Graph& graph);
 /// Folds constants, merges common subexpressions and removes no-ops. Nothing empty is left but a result.
 ir::Graph simplify(const ir::Graph& graph);
 
-/// Moves sums and gathers ahead of the subtraction in a log-softmax, so that cross-entropy never needs the whole
-/// row and its logsumexp at once. Needs a simplified graph.
+/// Makes one reduction of sum(exp(x - amax(x))), where nothing else reads the exponentials. A log-softmax that is
+/// written out in two passes then fuses at any width. Needs a simplified graph with no detaches.
+ir::Graph shift_exp_sums(const ir::Graph& graph);
+
+/// Moves sums and gathers ahead of the subtractions in a log-softmax, so that cross-entropy never needs the whole
+/// row and its normaliser at once. Needs a simplified graph.
 ir::Graph sink_through_log_softmax(const ir::Graph& graph);
 
 /// Writes 1 + tanh(x) as 2 sigmoid(2x), and 1 - tanh(x)^2 in terms of that. A sigmoid needs no care near zero, so it

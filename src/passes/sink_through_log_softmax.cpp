@@ -1,65 +1,69 @@
 #include "ir/rewriter.hpp"
 #include "passes/graph_passes.hpp"
+#include "passes/patterns.hpp"
 
 namespace postlude::passes {
 namespace {
 
 using namespace ir;
 
-// logits - broadcast(normaliser), where the normaliser is a logsumexp.
+// Logits, less each offset in turn: their logsumexp, or their maximum and then a logarithm.
 struct LogSoftmax {
   NodeId logits;
-  NodeId normaliser;
+  std::vector<int> dims;
+  std::vector<NodeId> offsets;  // which are constant along `dims`
 };
 
-bool is_pointwise(const Node& node, Op op) { return node.kind == NodeKind::Pointwise && node.op == op; }
-
-// Looks through changes of label between floats.
-NodeId unlabelled(const Graph& graph, NodeId id) {
-  while (graph[id].kind == NodeKind::Relabel && !graph.is_detach(graph[id]) && is_floating(graph[id].dtype) &&
-         is_floating(graph[graph[id].operands[0]].dtype)) {
-    id = graph[id].operands[0];
-  }
-  return id;
-}
-
-std::optional<LogSoftmax> match(const Graph& graph, NodeId id, const std::vector<int>& dims) {
-  const Node& difference = graph[unlabelled(graph, id)];
+std::optional<LogSoftmax> match(const Graph& graph, NodeId id) {
+  if (const std::optional<Centred> found = match_centred(graph, id, Reduction::LogSumExp))
+    return LogSoftmax{found->terms, graph[found->centre].dims, {found->centre}};
+  const Node& difference = graph[behind_labels(graph, id)];
   if (!is_pointwise(difference, Op::Sub) || graph[difference.operands[1]].kind != NodeKind::Broadcast)
     return std::nullopt;
-  const NodeId normaliser = graph[difference.operands[1]].operands[0];
-  const Node& reduction = graph[normaliser];
-  if (reduction.kind != NodeKind::Reduce || reduction.reduction != Reduction::LogSumExp || reduction.dims != dims) {
-    return std::nullopt;
+  const NodeId logarithm = graph[difference.operands[1]].operands[0];
+  const std::optional<Centred> found = match_centred(graph, difference.operands[0], Reduction::Max);
+  if (!found || graph[logarithm].shape != graph[found->centre].shape) return std::nullopt;
+  return LogSoftmax{found->terms, graph[found->centre].dims, {found->centre, logarithm}};
+}
+
+// What the log-softmax gives for a logit of `x`.
+NodeId normalised(Graph& graph, NodeId x, const LogSoftmax& found, DType dtype) {
+  for (const NodeId offset : found.offsets) {
+    const Shape shape = graph[x].shape;
+    x = graph.pointwise(Op::Sub, {graph.relabel(x, graph[offset].dtype), graph.broadcast(offset, shape)});
   }
-  return LogSoftmax{difference.operands[0], normaliser};
+  return graph.relabel(x, dtype);
 }
 
 std::optional<NodeId> sink_gather(Graph& graph, const Node& gather) {
-  const std::optional<LogSoftmax> found = match(graph, gather.operands[0], gather.dims);
-  if (!found) return std::nullopt;
-  const NodeId picked = graph.gather(found->logits, gather.dims[0], gather.operands[1]);
-  return graph.relabel(graph.pointwise(Op::Sub, {picked, graph.broadcast(found->normaliser, gather.shape)}),
-                       gather.dtype);
+  const std::optional<LogSoftmax> found = match(graph, gather.operands[0]);
+  if (!found || found->dims != gather.dims) return std::nullopt;
+  return normalised(graph, graph.gather(found->logits, gather.dims[0], gather.operands[1]), *found, gather.dtype);
 }
 
-// sum((x - normaliser) * w) is sum(x * w) - normaliser * sum(w), where w is all ones if the user wrote none.
+// sum(f(x) * w) is sum((x - peak) * w) + f(peak) * sum(w), where w is all ones if the user wrote none. The parts have
+// one sign, so that neither cancels the other however large the logits are.
 std::optional<NodeId> sink_sum(Graph& graph, const Node& sum) {
   const Node terms = graph[sum.operands[0]];
-  std::optional<LogSoftmax> found = match(graph, sum.operands[0], sum.dims);
+  std::optional<LogSoftmax> found = match(graph, sum.operands[0]);
   std::optional<NodeId> weights;
   for (int side = 0; side < 2 && !found && is_pointwise(terms, Op::Mul); ++side) {
-    found = match(graph, terms.operands[side], sum.dims);
+    found = match(graph, terms.operands[side]);
     weights = terms.operands[1 - side];
   }
-  if (!found) return std::nullopt;
-  const auto total = [&](NodeId x) { return graph.reduce(Reduction::Sum, x, sum.dims); };
-  const NodeId logits = graph.relabel(unlabelled(graph, found->logits), sum.dtype);
-  const int64_t count = element_count(terms.shape) / element_count(sum.shape);
-  const NodeId mass =
-      weights ? total(*weights) : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), sum.shape);
-  return graph.pointwise(Op::Sub, {total(weights ? graph.pointwise(Op::Mul, {logits, *weights}) : logits),
-                                   graph.pointwise(Op::Mul, {graph.relabel(found->normaliser, sum.dtype), mass})});
+  if (!found || !std::ranges::includes(sum.dims, found->dims)) return std::nullopt;
+  const Shape lines = graph[found->offsets[0]].shape;
+  const NodeId logits = graph.relabel(found->logits, sum.dtype);
+  const NodeId factors = weights ? *weights : graph.constant(Scalar::of_real(1), sum.dtype, terms.shape);
+  const NodeId dot =
+      graph.add({NodeKind::Reduce, sum.dtype, lines, {logits, factors}, {}, Reduction::ShiftedDot, found->dims});
+  const int64_t count = element_count(terms.shape) / element_count(lines);
+  const NodeId mass = weights ? graph.reduce(Reduction::Sum, *weights, found->dims)
+                              : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), lines);
+  const NodeId peak = graph.reduce(Reduction::Max, graph.detach(found->logits), found->dims);
+  const NodeId rest = graph.pointwise(Op::Mul, {normalised(graph, peak, *found, sum.dtype), mass});
+  const NodeId of_each_line = graph.pointwise(Op::Add, {dot, rest});
+  return lines == sum.shape ? of_each_line : graph.reduce(Reduction::Sum, of_each_line, sum.dims);
 }
 
 }  // namespace
@@ -68,7 +72,7 @@ Graph sink_through_log_softmax(const Graph& graph) {
   return rewrite(graph, [](Graph& rewritten, Node node) {
     std::optional<NodeId> sunk;
     if (node.kind == NodeKind::Gather) sunk = sink_gather(rewritten, node);
-    if (node.kind == NodeKind::Reduce && node.reduction == Reduction::Sum) sunk = sink_sum(rewritten, node);
+    if (is_reduction(node, Reduction::Sum)) sunk = sink_sum(rewritten, node);
     return sunk ? *sunk : rewritten.add(std::move(node));
   });
 }

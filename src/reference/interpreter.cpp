@@ -36,7 +36,13 @@ Scalar position_of_best(Op better, DType dtype, const Tensor& items) {
   return Scalar::of_integer(best);
 }
 
-Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items) {
+double shift_of(const Tensor& items) {
+  const double peak = fold(Op::Maximum, DType::Float64, lowest(DType::Float64), items).real();
+  return std::isinf(peak) ? 0 : peak;
+}
+
+// Only a dot has `weights`.
+Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights) {
   const auto sum_of = [&](auto term) {
     return std::accumulate(items.begin(), items.end(), 0.0, [&](double sum, Scalar x) { return sum + term(x.real()); });
   };
@@ -47,10 +53,16 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items) {
     case Reduction::Min: return fold(Op::Minimum, dtype, highest(dtype), items);
     case Reduction::ArgMax: return position_of_best(Op::Gt, dtype, items);
     case Reduction::ArgMin: return position_of_best(Op::Lt, dtype, items);
-    case Reduction::LogSumExp: {
-      const double peak = reduce_items(Reduction::Max, dtype, items).real();
-      return Scalar::of_real(std::isinf(peak) ? peak
-                                              : peak + std::log(sum_of([&](double x) { return std::exp(x - peak); })));
+    case Reduction::LogSumExp:
+    case Reduction::ShiftedExpSum: {
+      const double shift = shift_of(items);
+      const double total = sum_of([&](double x) { return std::exp(x - shift); });
+      return Scalar::of_real(reduction == Reduction::LogSumExp ? shift + std::log(total) : total);
+    }
+    case Reduction::ShiftedDot: {
+      const double shift = shift_of(items);
+      const auto term = [&](Scalar x, Scalar weight) { return (x.real() - shift) * weight.real(); };
+      return Scalar::of_real(std::inner_product(items.begin(), items.end(), weights.begin(), 0.0, std::plus(), term));
     }
     case Reduction::SquaredDeviation: {
       const double mean = sum_of([](double x) { return x; }) / static_cast<double>(items.size());
@@ -66,13 +78,8 @@ class Interpreter {
       : graph_(graph), signature_(signature), words_(words), values_(graph.node_count()) {}
 
   void run() {
-    const std::vector<NodeId> order = graph_.canonical_order(graph_.results());
-    std::vector<int> uses(graph_.node_count());
-    for (const NodeId id : graph_.results()) ++uses[id];
-    for (const NodeId id : order) {
-      for (const NodeId operand : graph_[id].operands) ++uses[operand];
-    }
-    for (const NodeId id : order) {
+    std::vector<int> uses = graph_.count_uses();
+    for (const NodeId id : graph_.canonical_order(graph_.results())) {
       if (element_count(graph_[id].shape) > 0) values_[id] = compute(graph_[id]);
       for (const NodeId operand : graph_[id].operands) {
         if (--uses[operand] == 0) values_[operand] = Tensor();
@@ -222,8 +229,10 @@ class Interpreter {
     for (const int dim : node.dims) span[dim] = operand.shape[dim];
     Tensor result;
     for_each_offset(node.shape, strides, 0, [&](int64_t at) {
-      result.push_back(
-          reduce_items(node.reduction, operand.dtype, restride(values_[node.operands[0]], span, strides, at)));
+      const auto line = [&](int which) {
+        return which < length(node.operands) ? restride(values_[node.operands[which]], span, strides, at) : Tensor();
+      };
+      result.push_back(reduce_items(node.reduction, operand.dtype, line(0), line(1)));
     });
     return result;
   }

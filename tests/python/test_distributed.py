@@ -25,6 +25,7 @@ ROWS, COLUMNS, DEPTH = [((M, K), S0), ((K, N), R)], [((M, K), R), ((K, N), S1)],
 UNEVEN = [((M, K), R), ((K, 11), S1)]
 LABELS = torch.tensor([0, 10, 5, 6, -100, 3, 9])
 CAUSAL = torch.full((M, N), -torch.inf, dtype=torch.float64).triu(1)
+HUGE_ROWS = -1e30 * (torch.arange(M, dtype=torch.float64) % 2)[:, None]
 
 
 def rotate_heads(x, cos):
@@ -34,6 +35,10 @@ def rotate_heads(x, cos):
 
 def smoothed(x, labels):
     return F.cross_entropy(x, labels, label_smoothing=0.1)
+
+
+def masked_loss(x, rows, causal, labels):
+    return F.cross_entropy(x + rows + causal, labels, reduction="none")
 
 
 def reductions(x):
@@ -52,12 +57,15 @@ CASES = {
     "argument_moves": (lambda x, tile: x * tile, [*COLUMNS, ((M, N), S0)], [S1], 1),
     "sequence": (lambda x: (x.tanh(), x.flatten(0, 1).sum(0)), [((2, M, K), S1), ((K, N), R)], [S1, R], 1),
     "batches": (lambda x: x.softmax(-1).mT, [((3, M, K), S0), ((3, K, N), S0)], [S0], 0),
-    "vocabulary": (F.cross_entropy, [*UNEVEN, (LABELS, R)], [R], 2),
-    "vocabulary_smoothed": (smoothed, [*UNEVEN, (LABELS, R)], [R], 3),
+    "vocabulary": (F.cross_entropy, [*UNEVEN, (LABELS, R)], [R], 1),
+    "vocabulary_smoothed": (smoothed, [*UNEVEN, (LABELS, R)], [R], 1),
     "loss_over_rows": (F.cross_entropy, [*ROWS, (LABELS, S0)], [R], None),
-    "reductions": (reductions, UNEVEN, [R, R, R, R, R, R, R, S0, R], None),
+    "reductions": (reductions, UNEVEN, [R, R, R, R, R, R, R, S0, R], 1),
     "softmax": (lambda x: (x.softmax(1), x.log_softmax(1), x.sum()), UNEVEN, [S1, S1, R], None),
     "masked_shard": (lambda x, mask: (x + mask).logsumexp(1), [*COLUMNS, (CAUSAL, S1)], [R], 1),
+    "masked_rows": (masked_loss, [*COLUMNS, (HUGE_ROWS, R), (CAUSAL, S1), (LABELS.clamp(max=0), R)], [R], 1),
+    "soft_labels": (lambda x, y: F.cross_entropy(x, y), [*UNEVEN, ((M, 11), S1)], [R], None),
+    "soft_predictions": (lambda x, y: F.cross_entropy(y, x), [*UNEVEN, ((M, 11), R)], [R], None),
     "heads": (rotate_heads, [*COLUMNS, ((M, 1, 3), R)], [S1], 0),
     "interleaved": (lambda x: x[:, ::2] * x[:, 1::2].sigmoid(), COLUMNS, [S1], 0),
     "positions": (lambda x, k: x.tril() * k + torch.tensor([1.0, 2, 3] * 4), [*COLUMNS, (0.5, None)], [S1], 0),

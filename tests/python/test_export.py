@@ -34,6 +34,10 @@ def statistics(accum):
     return accum.mean(0), accum.var(0), accum.logsumexp(0), accum.sign().prod(0)
 
 
+def masked_columns(accum, mask):
+    return (accum + mask).log_softmax(0)
+
+
 def causal(accum, table, positions):
     visible = torch.arange(accum.shape[0])[:, None] % 50 >= torch.arange(N)
     heads = torch.where(visible, accum + table[positions], torch.tensor([1.0, 2.0, 3.0]).repeat(N // 3))
@@ -59,6 +63,7 @@ ROUNDED = {
     ),
     "swiglu": (lambda x, alpha: workloads.swiglu(alpha * x), (), lambda m, dtype: (0.75,)),
     "statistics": (statistics, (), lambda m, dtype: ()),
+    "masked columns": (masked_columns, (), lambda m, dtype: (-1e30 * (torch.arange(N) % 2),)),
     "loss": (loss, (2,), lambda m, dtype: (torch.randint(N, (2, m)),)),
 }
 

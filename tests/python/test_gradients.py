@@ -218,6 +218,24 @@ def test_chunks(small_chunks, function, a, b):
     assert small_chunks and min(small_chunks) > 1
 
 
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_chunks_of_rows_that_are_masked_whole(target, small_chunks, is_soft):
+    def function(x, mask, labels):
+        return F.cross_entropy(x + mask, labels, reduction="none")
+
+    a, b = (x.requires_grad_() for x in target.put(*target.operands(40, 2100, 16)))
+    mask = torch.finfo(torch.float32).min * (torch.arange(40) % 2)[:, None]
+    labels = torch.randn(40, 2100).softmax(-1).requires_grad_() if is_soft else torch.randint(2100, (40,))
+    inputs = a, b, *(x.to(target.device) for x in (mask, labels))
+    exact = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    check_accuracy(
+        gradients(target.fuse(function), inputs),
+        gradients(plainly(function), inputs),
+        gradients(plainly(function), exact),
+    )
+    assert small_chunks
+
+
 def test_a_deep_product_keeps_a_quarter_unrounded(target, small_chunks):
     m, n, k = 48, 1024, 2048
     a, b = (torch.randn(rows, k).to(target.device, torch.bfloat16).requires_grad_() for rows in (m, n))

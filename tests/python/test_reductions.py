@@ -150,6 +150,14 @@ def test_cross_entropy_stores_no_logits(target, reduction, smoothing, weighted, 
     target.check(function, *target.operands(70, 2001), labels, torch.rand(2001) if weighted else None, strict=True)
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_soft_labels_store_no_logits(target, reduction):
+    def function(accum, labels):
+        return F.cross_entropy(accum.float(), labels, reduction=reduction)
+
+    target.check(function, *target.operands(70, 20001), torch.randn(70, 20001).softmax(-1), strict=True)
+
+
 def test_cross_entropy_of_a_batch_with_shifted_labels(target):
     def function(accum, labels):
         return F.cross_entropy(accum[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
@@ -165,6 +173,60 @@ def test_confident_logits_keep_their_small_losses(target, n):
     labels = torch.randint(n, (64,))
     a, b, *rest = inputs = *target.operands(64, n, dtype=torch.float32), 14.0 * F.one_hot(labels, n), labels
     check_accuracy(target.run(function, *inputs), function(a @ b, *rest), in_float64(function, *inputs))
+
+
+@pytest.mark.parametrize("n", [200, 2001])
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min, 1e30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_that_is_masked_whole_is_uniform(any_target, n, fill, dtype):
+    def losses(accum, hidden, labels, soft):
+        logits = accum.float().masked_fill(hidden, fill)
+        kinds = (labels, 0.0), (labels, 0.1), (soft, 0.0)
+        return tuple(F.cross_entropy(logits, y, reduction="none", label_smoothing=share) for y, share in kinds)
+
+    def whole(accum, hidden):
+        return accum.float().masked_fill(hidden, fill).log_softmax(-1)
+
+    a, b = any_target.operands(70, n, dtype=dtype)
+    hidden = (torch.arange(70) % 3 == 0)[:, None]
+    inputs = a, b, hidden, torch.randint(n, (70,)), torch.randn(70, n).softmax(-1)
+    found = *any_target.run(losses, *inputs, strict=True), -any_target.run(whole, a, b, hidden)
+    for loss in found:
+        torch.testing.assert_close(loss[::3], torch.full_like(loss[::3], math.log(n)))
+    check_accuracy(found[:3], losses(a @ b, *inputs[2:]), in_float64(losses, *inputs))
+
+
+@pytest.mark.parametrize("n", [200, 3000])
+@pytest.mark.parametrize("written_out", [False, True])
+def test_log_softmax_of_infinite_logits(any_target, n, written_out):
+    def function(x, mask, weights):
+        shifted = (x + mask) - (x + mask).amax(-1, keepdim=True)
+        y = shifted - shifted.exp().sum(-1, keepdim=True).log() if written_out else (x + mask).log_softmax(-1)
+        return y, (y * weights).sum(-1)
+
+    mask = torch.zeros(70, n)
+    mask[0], mask[1, :-3], mask[2, 0], mask[3, 7] = -math.inf, -math.inf, math.inf, math.nan
+    a, b, *rest = inputs = *any_target.operands(70, n, exact=True), mask, torch.rand(70, n)
+    torch.testing.assert_close(any_target.run(function, *inputs), function(a @ b, *rest), equal_nan=True)
+
+
+def test_a_log_softmax_that_is_written_out_stores_no_logits(target):
+    def function(accum, bias, labels):
+        logits = accum.float() + bias
+        shifted = logits - logits.amax(1, keepdim=True)
+        log_probabilities = shifted - shifted.exp().sum(1, keepdim=True).log()
+        return log_probabilities.gather(1, labels), log_probabilities.mean(1)
+
+    inputs = *target.operands(70, 20001), torch.randn(20001), torch.randint(20001, (70, 1))
+    target.check(function, *inputs, strict=True)
+
+
+def test_a_maximum_and_a_shifted_sum_share_their_partials(target):
+    def function(accum, bias, labels):
+        return F.cross_entropy(accum + bias, labels)
+
+    inputs = *target.operands(70, 20001), target.normal(20001), torch.randint(20001, (70,))
+    assert str(target.fuse(function).explain(*target.put(*inputs))).count("partials of") == 2
 
 
 def test_a_label_out_of_range_gives_nan(any_target):

@@ -98,12 +98,14 @@ class Cutting:
         operand = node.operands[position]
         own = self._cuts.get(operand, self._whole)
         wanted: list[Cut | None] = []
+        is_source = node.kind is NodeKind.GATHER and position == 0
+        spanned = node.operands if node.kind is NodeKind.REDUCE else [operand] * is_source
         for axis, (cut, has) in enumerate(zip(cuts, own, strict=True)):
-            spans = node.kind is NodeKind.REDUCE or (node.kind is NodeKind.GATHER and position == 0)
-            if spans and has and has.dim in node.dims:
+            line = next(filter(None, (self._cuts.get(x, self._whole)[axis] for x in spanned)), None)
+            if line and line.dim in node.dims:
                 if cut:
                     raise NotLocalError(axis, "it is indexed by something that is sharded too")
-                wanted.append(has)
+                wanted.append(line)
             else:
                 wanted.append(cut and self._cut_behind(node, position, cut, axis))
             if has and has != wanted[-1]:

@@ -15,8 +15,10 @@ from postlude._graphs.node import (
     full,
     iota,
     ordered,
+    peak_of,
     placeholder,
     reached,
+    shift_for,
     size,
     where,
     with_extent,
@@ -115,6 +117,9 @@ def _pull_back(node: Node, position: int, g: Node) -> Node:
             return g.slice(dim, sum(piece.shape[dim] for piece in node.operands[:position]), x.shape[dim])
         case NodeKind.GATHER:
             return where(iota(x.shape, node.dims[0]).eq(node.operands[1]), g, 0)
+        case NodeKind.REDUCE if node.reduction is Reduction.SHIFTED_DOT:
+            terms, weights = node.operands
+            return g * (_shifted(terms, node.dims) if position else weights)
         case _:
             return _through_reduction(node, g.relabel(x.dtype))
 
@@ -137,6 +142,10 @@ def _among_zeros(g: Node, dim: int, start: int, step: int, extent: int) -> Node:
     return padded(g, dim, start, extent)
 
 
+def _shifted(x: Node, dims: Sequence[int]) -> Node:
+    return x - shift_for(peak_of(x, dims))
+
+
 def _through_reduction(node: Node, g: Node) -> Node:
     (x,), dims = node.operands, node.dims
     match node.reduction:
@@ -145,7 +154,9 @@ def _through_reduction(node: Node, g: Node) -> Node:
         case Reduction.LOGSUMEXP:
             # A shard's part of a line may be all masked. It then has no weight, which must not become NaN.
             total = where(node.eq(-math.inf) & g.eq(0), 0, node)
-            return g * apply("exp", (x.relabel(node.dtype) - total).relabel(x.dtype))
+            return g * apply("exp", x - total)
+        case Reduction.SHIFTED_EXP_SUM:
+            return g * apply("exp", _shifted(x, dims))
         case Reduction.SQUARED_DEVIATION:
             return 2 * g * (x - x.sum(dims) / size(x.count // node.count).relabel(x.dtype))
         case Reduction.PRODUCT:

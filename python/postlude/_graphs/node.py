@@ -160,6 +160,15 @@ def where(condition: Node, x: Operand, y: Operand) -> Node:
     return apply("where", condition, x, y)
 
 
+def peak_of(x: Node, dims: Sequence[int]) -> Node:
+    return x.detach().reduce(Reduction.MAX, dims)
+
+
+def shift_for(peak: Node) -> Node:
+    """What a shifted reduction takes from its terms."""
+    return where(apply("abs", peak).eq(math.inf), 0, peak)
+
+
 def results_of(graph: _core.Graph) -> list[Node]:
     described, results = _core.simplified_nodes(graph)
     nodes: list[Node] = []

@@ -6,7 +6,18 @@ from collections.abc import Container, Sequence
 
 from postlude._core import NodeKind, Reduction
 from postlude._graphs.cuts import Axis, Cut, Cuts, Cutting, NotLocalError
-from postlude._graphs.node import Node, Shape, apply, in_stages, placeholder, size, where, with_extent
+from postlude._graphs.node import (
+    Node,
+    Shape,
+    apply,
+    in_stages,
+    peak_of,
+    placeholder,
+    shift_for,
+    size,
+    where,
+    with_extent,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,13 +102,21 @@ class Shard:
         return self._exchanged(numbers, [axis]).sum([0]).relabel(local.dtype).reshape(local.shape)
 
     def _reduced(self, local: Node, whole: Shape, along: dict[int, Cut]) -> Node:
-        (x,), axes = local.operands, list(along)
+        x, axes = local.operands[0], list(along)
         if local.reduction is Reduction.SQUARED_DEVIATION:
             span = size(x.count // local.count).relabel(x.dtype)
             counts = self._exchanged(span, axes)
             means = self._exchanged(x.sum(local.dims) / span, axes)
             apart = means - (means * counts).sum([0]) / counts.sum([0])
             combined = (self._exchanged(local, axes) + apart * apart * counts).sum([0])
+        elif local.reduction in (Reduction.SHIFTED_EXP_SUM, Reduction.SHIFTED_DOT):
+            peaks, parts = self._exchanged(peak_of(x, local.dims), axes), self._exchanged(local, axes)
+            shift = shift_for(peaks.reduce(Reduction.MAX, [0]))
+            if local.reduction is Reduction.SHIFTED_EXP_SUM:
+                combined = (parts * apply("exp", peaks - shift).relabel(parts.dtype)).sum([0])
+            else:
+                masses = self._exchanged(local.operands[1].sum(local.dims), axes)
+                combined = (parts + masses * (shift_for(peaks) - shift)).sum([0])
         elif local.reduction in (Reduction.ARGMAX, Reduction.ARGMIN):
             extreme = Reduction.MAX if local.reduction is Reduction.ARGMAX else Reduction.MIN
             values = self._exchanged(x.reduce(extreme, local.dims).detach(), axes)

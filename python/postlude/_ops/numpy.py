@@ -48,6 +48,12 @@ def _logsumexp(x: Any, dims: tuple[int, ...], keepdim: bool) -> Any:
     return result if keepdim else np.squeeze(result, dims)
 
 
+def _log_softmax(x: Any, dim: int) -> Any:
+    x = x if _is_floating(x) else x.astype(np.result_type(x.dtype, np.float16))
+    shifted = x - np.amax(x, dim, keepdims=True)
+    return shifted - np.log(np.sum(np.exp(shifted), dim, keepdims=True))
+
+
 def _softmax(x: Any, dim: int) -> Any:
     weights = np.exp(x - np.amax(x, dim, keepdims=True))
     return weights / np.sum(weights, dim, keepdims=True)
@@ -97,7 +103,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "var": lambda x, dims, correction, keepdim: np.var(x, dims, ddof=correction, keepdims=keepdim),
     "logsumexp": _logsumexp,
     "softmax": _softmax,
-    "log_softmax": lambda x, dim: x - _logsumexp(x, (dim,), True),
+    "log_softmax": _log_softmax,
     "permute": np.transpose,
     "transpose": np.swapaxes,
     "unsqueeze": np.expand_dims,

@@ -17,7 +17,6 @@ from postlude._options import Options
 from postlude._torch.backend import vendor
 from postlude._torch.backend.alignment import aligned_strides, has_fixed_strides
 from postlude._torch.backend.calls import insert_call
-from postlude._torch.backend.log_softmax import in_one_pass
 from postlude._torch.backend.nodes import CAST, Product, elements, product_of, tensors_of
 from postlude._torch.backend.region import Region
 from postlude._torch.operators import Hole, Site
@@ -106,11 +105,7 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, 
         if product.bias is not None:
             value = graph.call_function(operator.add, (value, scaled(copy(product.bias), product.beta)))
         copies[node] = value
-    members = set(region.nodes)
     for node in region.nodes:
-        if shorter := in_one_pass(graph, node, members, copy):
-            copies[node] = shorter
-            continue
         args: Any = map_arg(node.args, copy)
         # Inductor too leaves a value unrounded at a cast to 16 bits, unless it is told otherwise.
         if node.target is CAST and (args[1].itemsize == 1 or config.emulate_precision_casts):

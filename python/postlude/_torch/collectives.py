@@ -20,11 +20,11 @@ def summed(x: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
     return x
 
 
-def stacked(rows: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
-    """Every rank's rows, in the same order on each."""
+def stacked(tables: Sequence[Tensor], mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Sequence[Tensor]:
+    """For each table, every rank's rows, in the same order on each. The tables travel together."""
     for mesh_dim in mesh_dims:
-        rows = _Stack.apply(rows, mesh, mesh_dim)
-    return rows
+        tables = _Stack.apply(mesh, mesh_dim, *tables)
+    return tables
 
 
 def leaving(x: Tensor, counts: bool) -> Tensor:
@@ -55,13 +55,26 @@ class _Sum(torch.autograd.Function):
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
-        ctx.group, ctx.own = (mesh, mesh_dim), (0, mesh.get_local_rank(mesh_dim) * len(rows), len(rows))
-        return arrived(functional.all_gather_tensor(rows, 0, ctx.group))
+    def forward(ctx: Any, mesh: DeviceMesh, mesh_dim: int, *tables: Tensor) -> tuple[Tensor, ...]:
+        rows = len(tables[0])
+        ctx.group, ctx.own = (mesh, mesh_dim), (0, mesh.get_local_rank(mesh_dim) * rows, rows)
+        sent = [_reinterpreted(table, torch.uint8) for table in tables]
+        received = arrived(functional.all_gather_tensor(torch.cat(sent, 1), 0, ctx.group))
+        pieces = received.split([x.shape[1] for x in sent], 1)
+        stacks = tuple(_reinterpreted(piece, table.dtype) for piece, table in zip(pieces, tables, strict=True))
+        ctx.mark_non_differentiable(*(x for x, table in zip(stacks, tables, strict=True) if not table.requires_grad))
+        ctx.set_materialize_grads(False)
+        return stacks
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Sum.apply(gradient.contiguous(), *ctx.group).narrow(*ctx.own), None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        sums = (None if x is None else _Sum.apply(x.contiguous(), *ctx.group).narrow(*ctx.own) for x in gradients)
+        return None, None, *sums
+
+
+def _reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The copy has the strides and the alignment that a view of another width needs."""
+    return x.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
 class _Leave(torch.autograd.Function):

@@ -58,10 +58,7 @@ class Distributed:
             values[node] = collectives.summed(values.pop(node.unrounded()), layout.mesh, layout.summing)
         for stage in self._stages:
             stage(a, b, values)
-            for rows, exchange in self._shard.exchanges.items():
-                if rows not in values and exchange.partial in values:
-                    mesh_dims = layout.mesh_dims(exchange.axes)
-                    values[rows] = collectives.stacked(values[exchange.partial], layout.mesh, mesh_dims)
+            self._exchange(values)
         results: list[DTensor] = []
         seen: set[Node] = set()
         for whole, local, cuts in zip(self._results, self._shard.results, self._shard.cuts, strict=True):
@@ -71,6 +68,16 @@ class Distributed:
             results.append(self._distributed(result, whole, cuts))
             seen.add(local)
         return results
+
+    def _exchange(self, values: dict[Node, Any]) -> None:
+        """Shares the partials that are ready, in one collective for each set of axes."""
+        ready: dict[tuple[int, ...], dict[Node, Tensor]] = {}
+        for rows, exchange in self._shard.exchanges.items():
+            if rows not in values and exchange.partial in values:
+                ready.setdefault(exchange.axes, {})[rows] = values[exchange.partial]
+        for axes, partials in ready.items():
+            stacks = collectives.stacked(list(partials.values()), self._layout.mesh, self._layout.mesh_dims(axes))
+            values.update(zip(partials, stacks, strict=True))
 
     def _local(self, x: DTensor, placements: Sequence[Placement]) -> Tensor:
         working = self._layout.working_dims

@@ -54,6 +54,12 @@ def test_ragged_and_transposed(dtype, architecture):
     assert_no_spills(lambda accum, bias: (accum + bias.float()).relu(), (a.T, b, bias), architecture)
 
 
+@pytest.mark.parametrize("n", [2048, 2816])
+def test_experts_do_not_spill(n):
+    a, b = torch.empty(65536, 2048, dtype=torch.bfloat16), torch.empty(64, n, 2048, dtype=torch.bfloat16).mT
+    assert_no_spills(workloads.swiglu, (a, postlude.grouped(b, torch.zeros(64, dtype=torch.int32))), 90)
+
+
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_a_big_graph_does_not_spill(architecture):
     def function(accum, *tiles):

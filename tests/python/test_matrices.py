@@ -143,6 +143,20 @@ def test_any_epilogue_can_follow_a_grouped_product(target, function):
     compare(target.fuse(function)(a, grouped(b.contiguous(), ends), per_group(x)), expected)
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    ["128x256c-abreast/64", "128x256c/32", "256x128c/64", "192x128c/64", "128x128p-abreast/64", "128x192p/32"],
+)
+def test_a_group_may_end_in_any_slab_of_a_tile(hopper, schedule):
+    ends = torch.tensor([1, 64, 65, 128, 129, 191, 192, 193, 255, 257, 0, 320]).repeat(8).cumsum(0).int()
+    m, count = int(ends[-1]) + 70, len(ends)
+    a, x, ends = hopper.put(*(integers(m, n, dtype=hopper.dtype, bound=1) for n in (584, 320)), ends)
+    (b,) = weights(hopper, 640, k=584, batch=(count,))
+    fused = hopper.fuse(lambda accum, x: gated(accum) + x)._with_switches(schedule=schedule)
+    assert schedule in str(fused.explain(a, grouped(b, ends), x))
+    compare((fused(a, grouped(b, ends), x),), (gated(grouped_product(a, b, ends)) + x,))
+
+
 def test_new_ends_need_no_new_kernel_or_capture(gpu):
     (a,), (b,) = gpu.put(integers(3000, 200, dtype=gpu.dtype, bound=1)), weights(gpu, 528, k=200, batch=(64,))
     ends, graph = torch.zeros(64, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()

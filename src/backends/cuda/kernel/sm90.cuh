@@ -40,13 +40,15 @@ FN u64 describe(u32 offset, int slice) {
          (slice / 4 * kBlockBytes + slice % 4 * (kDepthMajor ? 32 : 2048) >> 4);
 }
 
-template <bool kAdd>
+// A path with no live slabs has no wgmma instruction at all: a stray fence or wait makes ptxas serialise the others.
+template <bool kAdd, int kLiveSlabs>
 FN void start_multiplying(Products& sums, int stage, int first_slab) {
+  if (kLiveSlabs == 0) return;
   const u32 a = stage * kStageBytes;
   const u32 b = a + kLoadedRows * 128;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4 * kDepthBlocks; ++slice) {
-    UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+    UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
       const u32 left = (kSwapped ? b : a) + (first_slab + slab) * 64 * 128;
       wgmma(sums[slab], describe<(kSwapped ? kDepthMajorB : kDepthMajorA)>(left, slice),
             describe<(kSwapped ? kDepthMajorA : kDepthMajorB)>(kSwapped ? a : b, slice), kAdd || slice > 0);
@@ -58,10 +60,11 @@ FN void start_multiplying(Products& sums, int stage, int first_slab) {
 FN void keep_in_register(f32& x) { asm volatile("" : "+f"(x)::"memory"); }
 FN void keep_in_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
+template <int kLiveSlabs>
 FN void finish_multiplying(Products& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if (kLiveSlabs > 0) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // Without this the compiler may read the sums above the wait.
-  UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+  UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
     UNROLL for (int i = 0; i < kProductLines / 2; ++i) keep_in_register(sums[slab][i]);
   }
 }
@@ -91,15 +94,16 @@ FN void produce(const Parameters& p, int rank) {
 }
 
 /// Sums a block's `turn`-th tile. It calls `started` once the first step is under way, and `issued` once the last is.
-template <class Started, class Issued>
+/// Slabs past the live ones are left as they are.
+template <int kLiveSlabs, class Started, class Issued>
 FN void multiply(const Parameters& p, Products& sums, int turn, int first_slab, Started started, Issued issued) {
   const u32 steps_before = turn % (2 * kStages) * p.steps;
   RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
   // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
   stage_full(ring.stage).wait(ring.parity);
-  start_multiplying<false>(sums, ring.stage, first_slab);
+  start_multiplying<false, kLiveSlabs>(sums, ring.stage, first_slab);
   started();
-  if constexpr (kPromote) finish_multiplying(sums);
+  if constexpr (kPromote) finish_multiplying<kLiveSlabs>(sums);
   ROLLED for (int step = 1; step < p.steps; ++step) {
     const u32 previous = ring.stage;
     ring.advance();
@@ -107,21 +111,33 @@ FN void multiply(const Parameters& p, Products& sums, int turn, int first_slab, 
     if constexpr (kPromote) {
       // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
       Products partial;
-      start_multiplying<false>(partial, ring.stage, first_slab);
+      start_multiplying<false, kLiveSlabs>(partial, ring.stage, first_slab);
       release(previous);
-      finish_multiplying(partial);
-      UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
+      finish_multiplying<kLiveSlabs>(partial);
+      UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
         UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] += partial[slab][i];
       }
     } else {
-      start_multiplying<true>(sums, ring.stage, first_slab);
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      start_multiplying<true, kLiveSlabs>(sums, ring.stage, first_slab);
+      if (kLiveSlabs > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       release(previous);
     }
   }
   issued();
-  finish_multiplying(sums);
+  finish_multiplying<kLiveSlabs>(sums);
   release(ring.stage);
+}
+
+/// Whether none of a warpgroup's last slab is ever stored. Each group of rows may end in such a tile.
+FN bool is_short(const Parameters& p, const Tile& tile, int warp) {
+  const int last_slab = tile.row - warp % 4 * 16 + (kSlabs - 1) * kSlabStride;
+  return kGroupedRows && kTileRows > 64 && (last_slab >= tile.end_row || tile.column >= p.columns);
+}
+
+FN void clear(Products& sums, int first_slab) {
+  UNROLL for (int slab = first_slab; slab < kProductSlabs; ++slab) {
+    UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] = 0;
+  }
 }
 
 template <class Sums>
@@ -164,13 +180,17 @@ FN void consume(const Parameters& p, int rank, int warp) {
         named_arrive(2 - warpgroup, 256);
       }
     };
+    const int first_slab = kPingPong ? 0 : warpgroup * kProductSlabs;
     Products sums;
     if (tile.is_zero) {
       start_loads();
       hand_over();
-      UNROLL for (int i = 0; i < kProductSlabs * kProductLines / 2; ++i) sums[i % kProductSlabs][i / kProductSlabs] = 0;
+      clear(sums, 0);
+    } else if (is_short(p, tile, warp)) {
+      multiply<kProductSlabs - 1>(p, sums, turn, first_slab, start_loads, hand_over);
+      clear(sums, kProductSlabs - 1);
     } else {
-      multiply(p, sums, turn, kPingPong ? 0 : warpgroup * kProductSlabs, start_loads, hand_over);
+      multiply<kProductSlabs>(p, sums, turn, first_slab, start_loads, hand_over);
     }
     finish_tile(p, tile, epilogue, staging, sums, rank, warp);
   }

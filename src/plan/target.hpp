@@ -33,6 +33,7 @@ struct Launch {
   int threads = 1;
   int64_t local_bytes = 0;              // shared memory for each block, or scratch memory for each thread
   std::optional<ir::BufferId> mailbox;  // words that are filled with ones before a launch whose blocks meet there
+  bool blocks_wait = false;             // for each other, so that all must be resident
   std::vector<Transfer> transfers;
   std::vector<std::string> schedules;  // those that could have been used, likeliest first
 };

@@ -146,8 +146,8 @@ void* CudaDevice::load_kernel(const std::string& cubin) const {
 
 void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const {
   static const DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
-  // Blocks that wait for each other must all be resident. Any other kernel may set itself up before the last one ends.
-  const LaunchAttribute attribute{launch.mailbox ? kCooperative : kProgrammaticStreamSerialization, {1}};
+  // Unless all of its blocks must be resident, a kernel may set itself up before the last one ends.
+  const LaunchAttribute attribute{launch.blocks_wait ? kCooperative : kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
                             {static_cast<unsigned>(launch.threads), 1, 1},
                             static_cast<unsigned>(launch.local_bytes),

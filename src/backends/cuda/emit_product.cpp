@@ -39,6 +39,8 @@ void emit_settings(Code& source, const ProductStage& stage, const Schedule& sche
               tiling.width, tiling.strip);
   source.line("constexpr u32 kStagedSweeps = $, kLoadingSweeps = $;", schedule.accesses.staged_sweeps,
               schedule.accesses.loading_sweeps);
+  source.line("constexpr int kDrawsTiles = $, kTickets = $, kTicketBytes = $, kTicketsAt = $;", schedule.draws_tiles,
+              kTickets, kTicketBytes, schedule.tickets_at());
   source.line("constexpr int kStages = $, kSlots = $, kSlotBytes = $, kStagingAt = $, kBarriersAt = $;\n",
               schedule.stages, schedule.slots, schedule.accesses.slot_bytes, schedule.staging_at(),
               schedule.barriers_at());
@@ -86,6 +88,8 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   AccessPlanner planner(lowering, stage, settings);  // anew, as stores now have their slots
   Schedule schedule = fit_schedule(planner, stage, tiling, settings.gpu).value();
   if (exchanges(stage, tiling)) launch.mailbox = schedule.mailbox.emplace(make_mailbox(lowering, stage)).buffer;
+  if (schedule.draws_tiles) launch.mailbox = lowering.add_workspace("counter", DType::UInt32, {1});
+  launch.blocks_wait = schedule.mailbox.has_value();
 
   plan::ParameterBlock& parameters = launch.parameters;
   parameters.add_count("rows", stage.extent(kRow));
@@ -101,8 +105,9 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
 
   Printer printer(stage.program, lowering.buffers, parameters, Printer::coordinates_of(stage));
   Code body;
-
   emit_locate_batch(body, printer, stage);
+  body.line("FN u32* tile_counter(const Parameters& p) { return $; }",
+            schedule.draws_tiles ? printer.address(launch.mailbox.value(), {}) : "nullptr");
   launch.transfers = emit_operands(body, printer, lowering, stage, tiling, form, settings);
   emit_epilogue(body, printer, schedule, allows_fast_math(lowering, settings));
   list_transfers(schedule.accesses, launch.transfers);

@@ -52,6 +52,8 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 std::optional<Schedule> fit_schedule(AccessPlanner& planner, const ProductStage& stage, const Tiling& tiling,
                                      const Gpu& gpu) {
   Schedule schedule{tiling, planner.sweeps(), planner.plan(tiling, slot_budget(tiling, gpu)), stage.ends.has_value()};
+  // Tiles that exchange must run in the same turn.
+  schedule.draws_tiles = stage.ends && tiling.hopper() && !exchanges(stage, tiling);
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;

@@ -13,12 +13,17 @@ struct Mailbox {
   std::map<ir::ValueId, ir::Affine> boxes;  // a warp's own, for each reduction
 };
 
+/// The ring through which a cluster's tiles are announced, as kernel/tickets.cuh has it.
+constexpr int kTickets = 4;
+constexpr int kTicketBytes = 24;
+
 /// Every choice that a product kernel is generated from. It is also the one definition of shared memory's layout.
 struct Schedule {
   Tiling tiling;
   std::span<const plan::Sweep> sweeps;  // the planner's
   Accesses accesses;
   bool grouped_rows = false;
+  bool draws_tiles = false;
   int stages = 0;
   int slots = 1;
   std::optional<Mailbox> mailbox{};
@@ -33,9 +38,10 @@ struct Schedule {
   int barriers_at() const {
     return std::max(ring_bytes(), staging_at() + tiling.consumer_warps() * slots * accesses.slot_bytes);
   }
-  int shared_bytes() const {
+  int tickets_at() const {
     return barriers_at() + (tiling.hopper() ? 8 * (2 * stages + tiling.consumer_warps() * slots) : 0);
   }
+  int shared_bytes() const { return tickets_at() + (draws_tiles ? kTickets * kTicketBytes : 0); }
 };
 
 /// Empty if the tiling leaves no room for a ring.

@@ -83,7 +83,7 @@ class Lister {
 
   void launch_on_gpu(const plan::Launch& launch, const std::string& kernel) {
     code_.line("chunk.launcher.launch($::postlude, p, $, $);", kernel,
-               holes(Shape{launch.blocks, launch.threads, launch.local_bytes}), launch.mailbox ? "true" : "false");
+               holes(Shape{launch.blocks, launch.threads, launch.local_bytes}), launch.blocks_wait ? "true" : "false");
   }
 
   const plan::Plan& plan_;

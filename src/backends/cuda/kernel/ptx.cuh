@@ -65,6 +65,15 @@ struct Barrier {
         "r"(rank)
         : "memory");
   }
+  /// Writes a word of another block's shared memory, and arrives on that block's barrier once it is there.
+  FN void send_to_block(u32 rank, u32 offset, u32 word) const {
+    asm volatile(
+        "{.reg .b32 b, w; mapa.shared::cluster.u32 b, %0, %2; mapa.shared::cluster.u32 w, %1, %2;"
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [b], 4;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [w], %3, [b];}" ::"r"(address),
+        "r"(shared_address(offset)), "r"(rank), "r"(word)
+        : "memory");
+  }
   FN void wait(u32 parity) const {
     asm volatile(
         "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/kernel/gather.cuh"
 #include "backends/cuda/kernel/schedule.cuh"
+#include "backends/cuda/kernel/tickets.cuh"
 
 namespace kernel {
 
@@ -40,15 +41,13 @@ FN u64 describe(u32 offset, int slice) {
          (slice / 4 * kBlockBytes + slice % 4 * (kDepthMajor ? 32 : 2048) >> 4);
 }
 
-// A path with no live slabs has no wgmma instruction at all: a stray fence or wait makes ptxas serialise the others.
-template <bool kAdd, int kLiveSlabs>
+template <bool kAdd>
 FN void start_multiplying(Products& sums, int stage, int first_slab) {
-  if (kLiveSlabs == 0) return;
   const u32 a = stage * kStageBytes;
   const u32 b = a + kLoadedRows * 128;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int slice = 0; slice < 4 * kDepthBlocks; ++slice) {
-    UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
+    UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
       const u32 left = (kSwapped ? b : a) + (first_slab + slab) * 64 * 128;
       wgmma(sums[slab], describe<(kSwapped ? kDepthMajorB : kDepthMajorA)>(left, slice),
             describe<(kSwapped ? kDepthMajorA : kDepthMajorB)>(kSwapped ? a : b, slice), kAdd || slice > 0);
@@ -60,11 +59,10 @@ FN void start_multiplying(Products& sums, int stage, int first_slab) {
 FN void keep_in_register(f32& x) { asm volatile("" : "+f"(x)::"memory"); }
 FN void keep_in_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-template <int kLiveSlabs>
 FN void finish_multiplying(Products& sums) {
-  if (kLiveSlabs > 0) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // Without this the compiler may read the sums above the wait.
-  UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
+  UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
     UNROLL for (int i = 0; i < kProductLines / 2; ++i) keep_in_register(sums[slab][i]);
   }
 }
@@ -77,9 +75,11 @@ FN void release(int stage) {
 FN void produce(const Parameters& p, int rank) {
   RingPosition ring{0, 1};
   RowGroupCursor cursor;
-  for (int index = blockIdx.x / kCluster; index < p.tiles; index += gridDim.x / kCluster) {
+  int turn = 0;
+  for (int index; (index = producers_tile(p, turn, rank)) < p.tiles; ++turn) {
     const Tile tile = locate(p, cursor, index, rank, 0);
-    if (!tile.exists || tile.is_zero) break;  // and so are all that follow
+    if (!tile.exists) break;
+    if (tile.is_zero) continue;
     const int bytes = kDepthBlocks * lines_loaded(p, tile) * 128;
     const int first_step = kSplits > 1 ? rank * p.steps : 0;
     for (int step = first_step; step < first_step + p.steps; ++step, ring.advance()) {
@@ -91,19 +91,19 @@ FN void produce(const Parameters& p, int rank) {
       }
     }
   }
+  if (kPingPong) producers_tile(p, turn + 1, rank);  // tells the other warpgroup that no tile is left
 }
 
 /// Sums a block's `turn`-th tile. It calls `started` once the first step is under way, and `issued` once the last is.
-/// Slabs past the live ones are left as they are.
-template <int kLiveSlabs, class Started, class Issued>
+template <class Started, class Issued>
 FN void multiply(const Parameters& p, Products& sums, int turn, int first_slab, Started started, Issued issued) {
   const u32 steps_before = turn % (2 * kStages) * p.steps;
   RingPosition ring{steps_before % kStages, steps_before / kStages % 2};
   // The first step stands apart, or the last tile's sums would seem to be needed all through its epilogue.
   stage_full(ring.stage).wait(ring.parity);
-  start_multiplying<false, kLiveSlabs>(sums, ring.stage, first_slab);
+  start_multiplying<false>(sums, ring.stage, first_slab);
   started();
-  if constexpr (kPromote) finish_multiplying<kLiveSlabs>(sums);
+  if constexpr (kPromote) finish_multiplying(sums);
   ROLLED for (int step = 1; step < p.steps; ++step) {
     const u32 previous = ring.stage;
     ring.advance();
@@ -111,33 +111,21 @@ FN void multiply(const Parameters& p, Products& sums, int turn, int first_slab, 
     if constexpr (kPromote) {
       // The tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in as a float32.
       Products partial;
-      start_multiplying<false, kLiveSlabs>(partial, ring.stage, first_slab);
+      start_multiplying<false>(partial, ring.stage, first_slab);
       release(previous);
-      finish_multiplying<kLiveSlabs>(partial);
-      UNROLL for (int slab = 0; slab < kLiveSlabs; ++slab) {
+      finish_multiplying(partial);
+      UNROLL for (int slab = 0; slab < kProductSlabs; ++slab) {
         UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] += partial[slab][i];
       }
     } else {
-      start_multiplying<true, kLiveSlabs>(sums, ring.stage, first_slab);
-      if (kLiveSlabs > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      start_multiplying<true>(sums, ring.stage, first_slab);
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       release(previous);
     }
   }
   issued();
-  finish_multiplying<kLiveSlabs>(sums);
+  finish_multiplying(sums);
   release(ring.stage);
-}
-
-/// Whether none of a warpgroup's last slab is ever stored. Each group of rows may end in such a tile.
-FN bool is_short(const Parameters& p, const Tile& tile, int warp) {
-  const int last_slab = tile.row - warp % 4 * 16 + (kSlabs - 1) * kSlabStride;
-  return kGroupedRows && kTileRows > 64 && (last_slab >= tile.end_row || tile.column >= p.columns);
-}
-
-FN void clear(Products& sums, int first_slab) {
-  UNROLL for (int slab = first_slab; slab < kProductSlabs; ++slab) {
-    UNROLL for (int i = 0; i < kProductLines / 2; ++i) sums[slab][i] = 0;
-  }
 }
 
 template <class Sums>
@@ -159,10 +147,9 @@ FN void finish_tile(const Parameters& p, const Tile& tile, Epilogue& epilogue, S
 
 FN void consume(const Parameters& p, int rank, int warp) {
   const int warpgroup = warp / 4;
-  const int stride = gridDim.x / kCluster;
   Staging staging{u32(kStagingAt + warp * kSlots * kSlotBytes), slot_filled(warp, 0).address};
   RowGroupCursor cursor;
-  for (int turn = kPingPong ? warpgroup : 0, index; (index = blockIdx.x / kCluster + turn * stride) < p.tiles;
+  for (int turn = kPingPong ? warpgroup : 0, index; (index = consumers_tile(turn)) < p.tiles;
        turn += kPingPong ? 2 : 1) {
     const Tile tile = locate(p, cursor, index, rank, warp % kTileWarps);
     if (!tile.exists) break;
@@ -174,23 +161,19 @@ FN void consume(const Parameters& p, int rank, int warp) {
       if (finishes(warp, rank)) epilogue.start_loads(p, tile, staging);
     };
     const auto hand_over = [&] {
-      if (index + stride >= p.tiles) {
+      if (!kDrawsTiles && dealt_tile(turn + 1) >= p.tiles) {
         let_next_kernel_start();
       } else if (kPingPong) {
         named_arrive(2 - warpgroup, 256);
       }
     };
-    const int first_slab = kPingPong ? 0 : warpgroup * kProductSlabs;
     Products sums;
     if (tile.is_zero) {
       start_loads();
       hand_over();
-      clear(sums, 0);
-    } else if (is_short(p, tile, warp)) {
-      multiply<kProductSlabs - 1>(p, sums, turn, first_slab, start_loads, hand_over);
-      clear(sums, kProductSlabs - 1);
+      UNROLL for (int i = 0; i < kProductSlabs * kProductLines / 2; ++i) sums[i % kProductSlabs][i / kProductSlabs] = 0;
     } else {
-      multiply<kProductSlabs>(p, sums, turn, first_slab, start_loads, hand_over);
+      multiply(p, sums, turn, kPingPong ? 0 : warpgroup * kProductSlabs, start_loads, hand_over);
     }
     finish_tile(p, tile, epilogue, staging, sums, rank, warp);
   }
@@ -206,6 +189,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_
   const int rank = blockIdx.x % kCluster;
   if (elected()) {
     if (warp == kProducer) prefetch_maps(p);
+    if (warp == 1) initialise_tickets();
     for (int stage = 0; warp == 0 && stage < kStages; ++stage) {
       stage_full(stage).initialise(1);
       stage_empty(stage).initialise(kTileWarps * kFillers);

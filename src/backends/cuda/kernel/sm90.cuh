@@ -216,7 +216,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSolo ? 2 : 1) __cluster_
   }
   if constexpr (kCluster > 1) {
     __syncwarp();
-    cluster_sync();  // a block must outlive its neighbours' use of its shared memory
+    // A block must outlive its neighbour's use of its shared memory, and only a release waits for arrivals to land.
+    kFillers > 1 ? cluster_share() : cluster_sync();
   }
 }
 

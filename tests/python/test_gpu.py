@@ -42,7 +42,7 @@ def test_every_kind_of_schedule(gpu, shape, transposed, share):
             assert_same(found, wanted.to(found.dtype))
 
 
-@pytest.mark.parametrize(("share", "dtype"), enumerate([torch.float16, torch.int8, torch.float8_e4m3fn] * 2))
+@pytest.mark.parametrize(("share", "dtype"), list(enumerate([torch.float16, torch.int8, torch.float8_e4m3fn] * 2)))
 def test_every_kind_of_schedule_with_parts_and_batches(hopper, share, dtype):
     def function(accum):
         gate, up = accum.float().chunk(2, -1)

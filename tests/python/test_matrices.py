@@ -157,6 +157,19 @@ def test_a_group_may_end_in_any_slab_of_a_tile(hopper, schedule):
     compare((fused(a, grouped(b, ends), x),), (gated(grouped_product(a, b, ends)) + x,))
 
 
+@pytest.mark.parametrize("schedule", ["128x256c-abreast/64", "128x128p-abreast/64", "64x128p/64", "64x64s/32"])
+@pytest.mark.parametrize("routed", [0, 300, 30000])
+def test_every_launch_draws_each_tile_once(hopper, schedule, routed):
+    """Most tiles may be past the last end. Blocks race to exit, so one launch would show little."""
+    a, total = hopper.put(integers(40000, 64, dtype=hopper.dtype, bound=1), torch.zeros(40000, 512))
+    (b,), (ends,) = weights(hopper, 512, k=64, batch=(8,)), hopper.put(torch.linspace(0, routed, 8).int())
+    fused = hopper.fuse(lambda accum, total: total + accum + 1)._with_switches(schedule=schedule)
+    assert schedule in str(fused.explain(a, grouped(b, ends), total))
+    for _ in range(2000):
+        fused(a, grouped(b, ends), total, out=total)
+    compare((total,), (2000 * (grouped_product(a, b, ends) + 1),))
+
+
 def test_new_ends_need_no_new_kernel_or_capture(gpu):
     (a,), (b,) = gpu.put(integers(3000, 200, dtype=gpu.dtype, bound=1)), weights(gpu, 528, k=200, batch=(64,))
     ends, graph = torch.zeros(64, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()

@@ -1,10 +1,10 @@
 #pragma once
 
-// Which tile a cluster that stays takes in each of its turns. Tiles that cost the same are dealt out in rotation.
+// Which tile a cluster takes in each of its turns. Tiles are usually dealt out in rotation.
 //
-// A grouped product's do not, so blocks would drift apart, and those that share an operand would each fetch it from
-// memory. There the first block's producer draws a tile from a counter just as it needs one, and hands its index to the
-// rest of the cluster as a ticket.
+// Over a grouped product's many weights, that lets blocks drift apart until each fetches from memory what they could
+// have shared in L2. There the first block's producer draws a tile from a counter just as it needs one, and hands its
+// index to the rest of the cluster as a ticket.
 
 #include "backends/cuda/kernel/ptx.cuh"
 

@@ -28,7 +28,15 @@ void bind_node(nb::module_& module) {
       .value("BROADCAST", NodeKind::Broadcast)
       .value("REDUCE", NodeKind::Reduce)
       .value("GATHER", NodeKind::Gather)
-      .value("ROW_GROUP", NodeKind::RowGroup);
+      .value("ROW_GROUP", NodeKind::RowGroup)
+      .value("CHECK", NodeKind::Check)
+      .value("COMPOSITE", NodeKind::Composite);
+  nb::enum_<ir::Fault>(module, "Fault")
+      .value("NONE", ir::Fault::None)
+      .value("INDEX", ir::Fault::Index)
+      .value("DIVISOR", ir::Fault::Divisor)
+      .value("EXPONENT", ir::Fault::Exponent)
+      .value("PROBABILITY", ir::Fault::Probability);
   nb::enum_<Reduction>(module, "Reduction")
       .value("SUM", Reduction::Sum)
       .value("PRODUCT", Reduction::Product)
@@ -51,6 +59,7 @@ void bind_node(nb::module_& module) {
       .def_ro("start", &Node::start)
       .def_ro("step", &Node::step)
       .def_ro("index", &Node::index)
+      .def_ro("fault", &Node::fault)
       .def_prop_ro("bits", [](const Node& node) { return node.value.bits; });
 }
 
@@ -64,10 +73,11 @@ std::pair<std::vector<Node>, std::vector<ir::NodeId>> simplified_nodes(const ir:
 }
 
 Value add_node(NodeKind kind, DType dtype, Shape shape, const std::vector<Value>& operands, std::string_view op,
-               Reduction reduction, Dims dims, int64_t start, int64_t step, std::uint64_t bits) {
+               Reduction reduction, Dims dims, int64_t start, int64_t step, std::uint64_t bits, ir::Fault fault) {
   frontend::Trace& trace = frontend::Trace::current();
   Node node{kind, dtype, std::move(shape), {}, ir::op_named(op).value(), reduction, std::move(dims), start, step};
   node.value.bits = bits;
+  node.fault = fault;
   for (const Value& operand : operands) node.operands.push_back(trace.node_of(operand));
   return trace.wrap(trace.graph().add(std::move(node)));
 }

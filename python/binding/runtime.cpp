@@ -36,8 +36,8 @@ void bind_settings(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<Target, bool, bool, bool, bool>(), "target"_a, "strict"_a, "tune"_a, "precise"_a, "tf32"_a);
   nb::class_<plan::Switches>(module, "Switches")
-      .def(nb::init<bool, std::vector<std::string>, int, std::string>(), "general"_a = false,
-           "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "");
+      .def(nb::init<bool, std::vector<std::string>, int, std::string, bool>(), "general"_a = false,
+           "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "", "fixed_sum_order"_a = false);
 }
 
 void bind_request(nb::module_& module) {
@@ -49,8 +49,11 @@ void bind_request(nb::module_& module) {
            })
       .def_ro("name", &Buffer::name)
       .def_ro("shape", &Buffer::shape)
+      .def_ro("strides", &Buffer::strides)
       .def_static("number", &runtime::number_buffer);
-  nb::class_<ir::Graph>(module, "Graph").def_prop_ro("results", [](const ir::Graph& graph) {
+  nb::class_<ir::Graph>(module, "Graph").def_prop_ro("has_checks", [](const ir::Graph& graph) {
+    return std::ranges::any_of(graph.canonical_order(graph.results()), [&](ir::NodeId id) { return graph[id].kind == ir::NodeKind::Check; });
+  }).def_prop_ro("results", [](const ir::Graph& graph) {
     std::vector<std::pair<DType, Shape>> specs;
     for (const ir::NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
     return specs;
@@ -75,6 +78,9 @@ void bind_request(nb::module_& module) {
           "graph"_a, "accumulator_name"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a)
       .def("find_aliases", [](const Request& self,
                               const nb::list& words) { return runtime::find_aliases(self.signature, words_of(words)); })
+      .def("find_overlaps", [](const Request& self, const nb::list& words, ir::BufferId input) {
+        return runtime::find_overlaps(self.signature, words_of(words), input);
+      })
       .def("with_aliases",
            [](Request self, const std::vector<std::pair<int, int>>& aliases) {
              self.signature.aliases = aliases;

@@ -16,6 +16,17 @@ struct OpenTrace {
   std::unique_ptr<Trace> trace;
 };
 
+bool has_gradient_from(const Value& x, const std::vector<Value>& sources) {
+  Trace& trace = Trace::current();
+  const ir::NodeId target = trace.node_of(x);
+  std::vector<ir::Node> nodes;
+  nodes.reserve(sources.size());
+  for (const Value& source : sources) nodes.push_back(trace.graph()[trace.node_of(source)]);
+  const ir::Graph& graph = trace.graph();
+  return graph.reached_from([&](const ir::Node& node) { return contains(nodes, node); },
+                            [&](const ir::Node& node) { return ir::is_floating(node.dtype) && !graph.is_detach(node); })[target];
+}
+
 void bind_value(nb::module_& module) {
   nb::class_<Value> value(module, "Value");
   value.def(nb::init<bool>(), "number"_a.noconvert())
@@ -28,6 +39,7 @@ void bind_value(nb::module_& module) {
                    [](const Value& x) {
                      return Trace::current().graph()[Trace::current().node_of(x)].kind == ir::NodeKind::Iota;
                    })
+      .def("has_gradient_from", &has_gradient_from)
       .def("to", &Value::to)
       .def("relabel", &frontend::relabel)
       .def("detach", &frontend::detach)
@@ -64,6 +76,7 @@ void bind_operations(nb::module_& module) {
         return frontend::apply(ir::op_named(name).value(), operands, dtype);
       },
       "name"_a, "operands"_a, "dtype"_a = nb::none());
+  module.def("check", &frontend::check).def("composite", &frontend::composite);
   module.def("full", &frontend::full)
       .def("where", &where)
       .def("reshape", &reshape)

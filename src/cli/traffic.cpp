@@ -20,6 +20,8 @@ Traffic traffic_of(const Graph& graph, int64_t workspace_bytes) {
       case NodeKind::RowGroup:
       case NodeKind::Iota: break;
       case NodeKind::Argument: traffic.fused += memory[id] = node.shape.empty() ? 0 : bytes_in(id); break;
+      case NodeKind::Check:
+      case NodeKind::Composite:
       case NodeKind::Relabel: memory[id] = read; break;
       case NodeKind::Reshape:
       case NodeKind::Permute:

@@ -14,20 +14,23 @@ using ir::spell;
 
 namespace {
 
-// `indices` has the rank of `x`, and broadcasts to `shape`. Kernels read only at clamped indices, so none can fault.
+// `indices` has the rank of `x`, and broadcasts to `shape`. Kernels read only at clamped indices, so a bad one
+// is reported without any memory outside `x` being touched.
 Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape& shape) {
   if (!ir::is_integer(indices.dtype())) {
     throw ArgumentError(text_of("indices must be integers, not ", ir::name_of(indices.dtype())));
   }
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
   const int64_t extent = x.shape()[dim];
+  if (extent == 0 && ir::element_count(shape) > 0)
+    throw ArgumentError(text_of("no index is within dimension ", dim, " of ", spell(x.shape()), ", which is empty"));
   if (extent == 0) return frontend::full(shape, fill, x.dtype());
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
   const Value wide = frontend::relabel(indices, DType::Int64);
-  const Value clamped = clamp(wide, 0, trace.wrap(graph.size(extent - 1)));
+  const Value clamped = minimum(maximum(wide, 0), trace.wrap(graph.size(extent - 1)));
   const Value found = trace.record(graph.gather(trace.node_of(x), dim, graph.broadcast(trace.node_of(clamped), shape)));
-  return where(clamped == wide, found, Value(fill).to(x.dtype()));
+  return where(frontend::check(ir::Fault::Index, clamped == wide, wide), found, Value(fill).to(x.dtype()));
 }
 
 }  // namespace

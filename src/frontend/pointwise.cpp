@@ -1,5 +1,6 @@
 #include "frontend/pointwise.hpp"
 
+#include "frontend/comparison.hpp"
 #include "frontend/promotion.hpp"
 #include "frontend/trace.hpp"
 #include "postlude/error.hpp"
@@ -9,6 +10,20 @@ namespace postlude {
 namespace frontend {
 
 using namespace ir;
+
+namespace {
+
+bool divides(Op op) { return op == Op::TruncDivide || op == Op::FloorDivide || op == Op::Fmod || op == Op::Remainder; }
+
+// The check is an operand of the divisor, so that it runs wherever the division does.
+NodeId checked_divisor(Graph& graph, NodeId divisor) {
+  const Node like = graph[divisor];
+  const NodeId is_nonzero = graph.pointwise(Op::Ne, {divisor, graph.constant({}, like.dtype, like.shape)});
+  const NodeId checked = graph.check(Fault::Divisor, graph.constant({}, DType::Int64), is_nonzero);
+  return graph.pointwise(Op::Where, {checked, divisor, graph.constant(Scalar::of_integer(1), like.dtype, like.shape)});
+}
+
+}  // namespace
 
 Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtype) {
   Trace& trace = Trace::current();
@@ -36,8 +51,12 @@ Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtyp
   for (const Value& operand : operands) {
     const NodeId node = trace.node_of(operand);
     const bool condition = selects && nodes.empty();
-    nodes.push_back(graph.broadcast(
-        condition ? graph.relabel(node, DType::Bool) : graph.relabel(graph.relabel(node, declared), computed), shape));
+    NodeId typed = condition ? graph.relabel(node, DType::Bool) : graph.relabel(graph.relabel(node, declared), computed);
+    if (divides(op) && !is_floating(computed) && !nodes.empty()) typed = checked_divisor(graph, typed);
+    nodes.push_back(graph.broadcast(typed, shape));
+  }
+  if (operation.typing == Typing::Comparison && operation.arity == 2) {
+    nodes = {as_compared(graph, nodes[0], nodes[1]), as_compared(graph, nodes[1], nodes[0])};
   }
   return trace.record(graph.relabel(graph.pointwise(op, nodes), result_dtype(op, declared)), weak);
 }
@@ -50,6 +69,20 @@ Value relabel(const Value& x, DType dtype) {
 Value detach(const Value& x) {
   Trace& trace = Trace::current();
   return trace.wrap(trace.graph().detach(trace.node_of(x)), Trace::is_weak(x));
+}
+
+Value check(Fault fault, const Value& condition, const Value& index) {
+  Trace& trace = Trace::current();
+  const NodeId reported = trace.graph().relabel(trace.node_of(index), DType::Int64);
+  return trace.wrap(trace.graph().check(fault, reported, trace.node_of(condition)));
+}
+
+Value composite(const Value& value, const std::vector<Value>& operands, int64_t rule) {
+  Trace& trace = Trace::current();
+  Node node{NodeKind::Composite, value.dtype(), value.shape(), {trace.node_of(value)}};
+  for (const Value& operand : operands) node.operands.push_back(trace.graph().broadcast(trace.node_of(operand), node.shape));
+  node.value = Scalar::of_integer(rule);
+  return trace.wrap(trace.graph().add(std::move(node)), Trace::is_weak(value));
 }
 
 Value full(const Shape& shape, const Value& fill, DType dtype) { return expand(fill.to(dtype), shape); }
@@ -69,7 +102,7 @@ Value Value::to(DType dtype) const {
 
 Value bitwise_not(const Value& x) { return x.dtype() == DType::Bool ? x ^ true : x ^ -1; }
 
-Value clamp(const Value& x, const Value& low, const Value& high) { return minimum(maximum(x, low), high); }
+Value clamp(const Value& x, const Value& low, const Value& high) { return clamp_max(clamp_min(x, low), high); }
 
 Value leaky_relu(const Value& x, const Value& slope) { return where(x > 0, x, x * slope); }
 

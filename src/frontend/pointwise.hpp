@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "ir/fault.hpp"
 #include "ir/operation.hpp"
 #include "postlude/value.hpp"
 
@@ -18,5 +19,11 @@ Value detach(const Value& x);
 
 /// `fill` is a number, rounded to `dtype`.
 Value full(const Shape& shape, const Value& fill, DType dtype);
+
+/// Returns `condition`. A call that needs it fails with `fault` if it is false anywhere, and reports `index` there.
+Value check(ir::Fault fault, const Value& condition, const Value& index);
+
+/// `value`, as the result of an elementwise operation of a framework's on `operands`. `rule` finds its derivative.
+Value composite(const Value& value, const std::vector<Value>& operands, int64_t rule);
 
 }  // namespace postlude::frontend

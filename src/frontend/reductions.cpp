@@ -1,5 +1,3 @@
-#include <array>
-
 #include "frontend/dimensions.hpp"
 #include "frontend/pointwise.hpp"
 #include "frontend/trace.hpp"
@@ -63,13 +61,6 @@ Value truth(const Value& x) { return as_number(relabel(x, DType::Bool)); }
 
 Value nan_unless_finite(const Value& x) { return x * 0; }
 
-// Whether a node's elements are the accumulator's own.
-bool is_bare_product(const ir::Graph& graph, ir::NodeId id) {
-  using enum ir::NodeKind;
-  while (contains(std::array{Cast, Relabel, Reshape, Permute, Slice}, graph[id].kind)) id = graph[id].operands[0];
-  return graph[id].kind == Accumulator;
-}
-
 }  // namespace
 
 Value sum(const Value& x, const Dims& dims, bool keepdim) { return reduce(Reduction::Sum, as_wide(x), dims, keepdim); }
@@ -119,10 +110,6 @@ Value log_softmax(const Value& x, int dim) {
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
   const Value logits = as_real(x);
-  // One rounded normaliser halves what tiles must store, and is far finer than such a product's own rounding.
-  if (trace.has_coarse_product() && is_bare_product(graph, trace.node_of(logits)))
-    return logits - logsumexp(logits, {dim}, true);
-
   // A mask may make a whole row huge, and adding the logarithm to its peak would then lose it.
   const Value peak = reduce(Reduction::Max, frontend::detach(logits), {dim}, true);
   // The peak's own term is 1. A confident class's log-probability is what the others add to that, which may be tiny.

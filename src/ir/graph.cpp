@@ -7,7 +7,7 @@ namespace postlude::ir {
 std::string_view name_of(NodeKind kind) {
   constexpr std::array kNames = {"accum",     "argument", "constant", "size",     "iota",  "pointwise",
                                  "cast",      "relabel",  "reshape",  "permute",  "slice", "concatenate",
-                                 "broadcast", "reduce",   "gather",   "row_group"};
+                                 "broadcast", "reduce",   "gather",   "row_group", "check", "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -105,6 +105,15 @@ NodeId Graph::gather(NodeId x, int dim, NodeId indices) {
   Node node{NodeKind::Gather, nodes_[x].dtype, nodes_[indices].shape, {x, indices}};
   node.dims = {dim};
   return add(std::move(node));
+}
+
+NodeId Graph::check(Fault fault, NodeId index, NodeId condition) {
+  const Shape shape = nodes_[condition].shape;
+  return add({.kind = NodeKind::Check,
+              .dtype = DType::Bool,
+              .shape = shape,
+              .operands = {broadcast(index, shape), condition},
+              .fault = fault});
 }
 
 std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots) const {

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/fault.hpp"
 #include "ir/operation.hpp"
 #include "ir/shape.hpp"
 
@@ -32,6 +33,8 @@ enum class NodeKind : std::uint8_t {
   Reduce,       // `reduction` over `dims`, which stay with extent 1
   Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
   RowGroup,     // for each row of a grouped product, its group; the last, for rows past every end
+  Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
+  Composite,    // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
 };
 
 /// The shifted reductions are over `x - shift`. The shift is the greatest `x`, or zero if that is infinite, and counts
@@ -64,9 +67,11 @@ struct Node {
   int64_t step = 0;
   int index = 0;
   Scalar value{};
+  Fault fault{};
 
   bool is_elementwise() const {
-    return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel;
+    return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel ||
+           kind == NodeKind::Check;
   }
   auto operator<=>(const Node&) const = default;
 };
@@ -93,6 +98,7 @@ class Graph {
   NodeId broadcast(NodeId x, const Shape& shape);
   NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype = std::nullopt);
   NodeId gather(NodeId x, int dim, NodeId indices);
+  NodeId check(Fault fault, NodeId index, NodeId condition);
 
   const Node& operator[](NodeId id) const { return nodes_.at(id); }
   bool is_detach(const Node& node) const {

@@ -54,6 +54,7 @@ std::string describe(const Node& node) {
     case NodeKind::Concatenate:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
     case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", spell(dims));
+    case NodeKind::Check: return text_of(kind, " (else ", name_of(node.fault), ")");
     default: return text_of(kind);
   }
 }

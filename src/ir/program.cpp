@@ -22,6 +22,7 @@ std::string describe(const Instruction& instruction, const std::vector<Buffer>& 
     case Opcode::Iota: return spell(instruction.index);
     case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
+    case Opcode::Check: return text_of("check(", operands, ")");
     case Opcode::Reduce:
       return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", spell(instruction.over));
   }
@@ -49,6 +50,11 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
   }
   if (operands.empty()) return std::nullopt;
   if (instruction.opcode == Opcode::Load) return fold_offset(instruction);
+  if (instruction.opcode == Opcode::Check) {
+    const Instruction& condition = instructions_[operands[1]];
+    const bool always_holds = condition.opcode == Opcode::Constant && condition.value.bits != 0;
+    return always_holds ? std::optional(operands[1]) : std::nullopt;
+  }
   const DType type = instructions_[operands.back()].type;
   if (instruction.opcode == Opcode::Reduce) return instruction.over.empty() ? std::optional(operands[0]) : std::nullopt;
   if (instruction.opcode == Opcode::Convert && instruction.through == type) return operands[0];
@@ -107,6 +113,10 @@ ValueId Program::convert(ValueId x, DType through) {
 
 ValueId Program::reduce(Op op, ValueId x, const Axes& over) {
   return add({.opcode = Opcode::Reduce, .type = instructions_.at(x).type, .operands = {x}, .op = op, .over = over});
+}
+
+ValueId Program::check(Fault fault, ValueId index, ValueId condition) {
+  return add({.opcode = Opcode::Check, .type = DType::Bool, .operands = {index, condition}, .fault = fault});
 }
 
 Axis Program::add_axis(int64_t extent) {

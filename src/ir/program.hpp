@@ -19,6 +19,7 @@ enum class Opcode : std::uint8_t {
   Apply,        // `op`
   Convert,      // a cast to `through`
   Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum
+  Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
 };
 
 struct Instruction {
@@ -31,6 +32,7 @@ struct Instruction {
   Affine index{};
   Axes over{};
   Scalar value{};
+  Fault fault{};
 
   auto operator<=>(const Instruction&) const = default;
 };
@@ -60,6 +62,7 @@ class Program {
   ValueId apply(Op op, std::vector<ValueId> operands);
   ValueId convert(ValueId x, DType through);
   ValueId reduce(Op op, ValueId x, const Axes& over);
+  ValueId check(Fault fault, ValueId index, ValueId condition);
 
   Axis add_axis(int64_t extent);
 

@@ -84,6 +84,14 @@ void verify(const Graph& graph, const Node& node) {
       expect(graph[node.operands.at(1)].dtype == DType::Int64, "indices are int64");
       expect(agree_beside(graph[node.operands[0]].shape, node.shape, node.dims.at(0)), "a gather's shapes agree");
       break;
+    case NodeKind::Check:
+      expect(graph[node.operands.at(0)].dtype == DType::Int64 && graph[node.operands.at(1)].dtype == DType::Bool,
+             "a check takes an index and a condition");
+      [[fallthrough]];
+    case NodeKind::Composite:
+      for (const NodeId operand : node.operands)
+        expect(graph[operand].shape == node.shape, "an operation's operands share a shape");
+      break;
   }
 }
 

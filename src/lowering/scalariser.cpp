@@ -93,6 +93,7 @@ ValueId Scalariser::value_at(NodeId node, const Point& point) {
 
 ValueId Scalariser::elementwise(const Node& node, const std::vector<ValueId>& operands) {
   if (node.kind == NodeKind::Cast) return program_.convert(operands[0], node.dtype);
+  if (node.kind == NodeKind::Check) return program_.check(node.fault, operands[0], operands[1]);
   return declared(node.kind == NodeKind::Pointwise ? program_.apply(node.op, operands) : operands[0], node.dtype);
 }
 

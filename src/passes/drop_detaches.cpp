@@ -5,7 +5,8 @@ namespace postlude::passes {
 
 ir::Graph drop_detaches(const ir::Graph& graph) {
   return rewrite(graph, [](ir::Graph& rewritten, ir::Node node) {
-    return rewritten.is_detach(node) ? node.operands[0] : rewritten.add(std::move(node));
+    const bool is_mark = rewritten.is_detach(node) || node.kind == ir::NodeKind::Composite;
+    return is_mark ? node.operands[0] : rewritten.add(std::move(node));
   });
 }
 

@@ -66,6 +66,7 @@ class Simplifier {
       case NodeKind::Reduce:
         return element_count(last.shape) == 0 ? std::optional(empty_reduction(node)) : std::nullopt;
       case NodeKind::Concatenate: return std::nullopt;
+      case NodeKind::Check: return values[1].bits != 0 ? std::optional(values[1]) : std::nullopt;
       default: return values[0];
     }
   }

@@ -49,6 +49,11 @@ std::string ParameterBlock::add_tensor_map(const std::string& name, const Window
   return "p." + name;
 }
 
+std::string ParameterBlock::fault_record() {
+  if (!fault_record_position_) fault_record_position_ = append("fault_record", "i64", sizeof(int64_t));
+  return "p.fault_record";
+}
+
 std::string ParameterBlock::declaration() const {
   return text_of("struct Parameters {\n", members_, "};\nstatic_assert(sizeof(Parameters) == ", bytes().size(), ");\n");
 }

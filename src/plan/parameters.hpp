@@ -35,7 +35,10 @@ class ParameterBlock {
   std::string add_count(const std::string& name, int64_t value);
   std::string add_word(const std::string& name, const std::string& type, ir::BufferId buffer, int64_t byte_offset = 0);
   std::string add_tensor_map(const std::string& name, const Window& window);
+  /// The address at which a failed check leaves its cause. It is zero unless whoever launches the kernel sets it.
+  std::string fault_record();
 
+  std::optional<std::size_t> fault_record_position() const { return fault_record_position_; }
   std::string declaration() const;
   /// The struct, with every field that is the same in each call already set.
   std::vector<std::byte> bytes() const;
@@ -53,6 +56,7 @@ class ParameterBlock {
   std::size_t alignment_ = 8;
   std::vector<WordField> word_fields_;
   std::vector<TensorMapField> tensor_map_fields_;
+  std::optional<std::size_t> fault_record_position_;
 };
 
 }  // namespace postlude::plan

@@ -248,6 +248,13 @@ class Interpreter {
     return result;
   }
 
+  Tensor check(const Node& node) const {
+    const Tensor& conditions = values_[node.operands[1]];
+    const auto failed = std::ranges::find(conditions, Scalar{});
+    if (failed == conditions.end()) return conditions;
+    throw_fault(node.fault, values_[node.operands[0]][failed - conditions.begin()].integer());
+  }
+
   Tensor compute(const Node& node) const {
     switch (node.kind) {
       case NodeKind::Accumulator: return multiply(node.dtype);
@@ -268,6 +275,8 @@ class Interpreter {
       case NodeKind::Pointwise: return apply(node);
       case NodeKind::Cast:
       case NodeKind::Relabel: return cast(node);
+      case NodeKind::Check: return check(node);
+      case NodeKind::Composite:
       case NodeKind::Reshape: return values_[node.operands[0]];
       case NodeKind::Permute:
       case NodeKind::Slice:

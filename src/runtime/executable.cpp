@@ -1,7 +1,9 @@
 #include "runtime/executable.hpp"
 
+#include <atomic>
 #include <cstring>
 
+#include "backends/cpu/kernel/scratch.hpp"
 #include "runtime/nvrtc.hpp"
 #include "runtime/system.hpp"
 #include "runtime/thread_pool.hpp"
@@ -90,8 +92,13 @@ class CpuExecutable final : public PlanExecutable {
         std::memset(ir::address_in(in_workspace(*mailbox, workspace)), 0xFF,
                     sizeof(std::uint32_t) * plan().buffers[*mailbox].shape[0]);
       }
-      run_tasks(plan().launches[i].blocks, plan().launches[i].local_bytes,
-                [&](int64_t task, std::byte* scratch) { kernel.entry(parameters, task, scratch, kernel.mainloop); });
+      std::atomic_flag has_failed;
+      FaultRecord failure{};
+      run_tasks(plan().launches[i].blocks, plan().launches[i].local_bytes, [&](int64_t task, std::byte* scratch) {
+        kernel.entry(parameters, task, scratch, kernel.mainloop);
+        if (fault_in(scratch).fault != 0 && !has_failed.test_and_set()) failure = fault_in(scratch);
+      });
+      if (failure.fault != 0) ir::throw_fault(static_cast<ir::Fault>(failure.fault), failure.index);
     }
   }
 

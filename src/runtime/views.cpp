@@ -43,6 +43,16 @@ Buffer buffer_of(std::string name, const TensorView& view) {
   return {std::move(name), view.dtype, view.shape, std::move(strides), alignment};
 }
 
+std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const Word> words, BufferId input) {
+  std::vector<BufferId> found;
+  for (BufferId id = 0; id < signature.result(0) && !is_absent(signature.buffers[input]); ++id) {
+    const auto gap = static_cast<int64_t>(words[input] - words[id]);
+    const Buffer& other = signature.buffers[id];
+    if (id != input && !is_absent(other) && overlap(other, signature.buffers[input], gap) != false) found.push_back(id);
+  }
+  return found;
+}
+
 std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signature, std::span<const Word> words) {
   std::vector<std::pair<BufferId, BufferId>> aliases;
   for (BufferId id = signature.result(0); id < length(signature.buffers); ++id) {

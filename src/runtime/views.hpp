@@ -19,4 +19,7 @@ inline ir::Buffer number_buffer(std::string name, DType dtype) {
 std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signature& signature,
                                                                 std::span<const ir::Word> words);
 
+/// The other inputs that may share memory with `input`.
+std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::Word> words, ir::BufferId input);
+
 }  // namespace postlude::runtime

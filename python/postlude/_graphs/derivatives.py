@@ -23,6 +23,7 @@ from postlude._graphs.node import (
     where,
     with_extent,
 )
+from postlude._graphs.rules import rule_of
 
 _FORMULAS: dict[str, list[CodeType]] = {
     name: [compile(formula.strip(), f"<gradient of {name}>", "eval") for formula in formulas.split(";") if formula]
@@ -49,6 +50,11 @@ class Derivatives:
 def connected(results: Iterable[Node], sources: Collection[Node]) -> set[Node]:
     """The nodes that have a gradient with respect to `sources`, even if that is zero, as a floor's is."""
     return reached(ordered(results), sources, _carries_gradient)
+
+
+def receiving(results: Sequence[Node]) -> set[Node]:
+    """The nodes that a gradient of `results` arrives at, as no detach or integer lies in its way."""
+    return set(ordered(results, {node for node in ordered(results) if not _carries_gradient(node)}))
 
 
 def _carries_gradient(node: Node) -> bool:
@@ -83,15 +89,28 @@ def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node])
             scatters[total] = Scatter(node.dims[0], indices, gradients[node].unrounded())
             add(source, total.relabel(source.dtype))
             continue
+        if node.kind is NodeKind.COMPOSITE:
+            for operand, gradient in _through_composite(node, gradients[node], active):
+                add(operand, gradient)
+            continue
         for position, operand in enumerate(node.operands):
             if operand in active:
                 add(operand, _pull_back(node, position, gradients[node]))
     # What lies only behind flat operations has a gradient of zeros, as opposed to none.
-    behind = set(ordered(results, {node for node in nodes if not _carries_gradient(node)}))
+    behind = receiving(results)
     for source in sources:
         if source in behind and source not in gradients:
             gradients[source] = full(source.shape, 0, source.dtype)
     return Derivatives({source: gradients[source] for source in sources if source in gradients}, scatters)
+
+
+def _through_composite(node: Node, g: Node, active: Collection[Node]) -> list[tuple[Node, Node]]:
+    value, *operands = node.operands
+    wanted = [position for position, operand in enumerate(operands) if operand in active]
+    gradients = rule_of(node)(operands, g, wanted) if wanted else {}
+    if gradients is None:
+        return [(value, g)] if value in active else []
+    return [(operands[position], gradient) for position, gradient in gradients.items()]
 
 
 def _pull_back(node: Node, position: int, g: Node) -> Node:
@@ -165,11 +184,15 @@ def _through_reduction(node: Node, g: Node) -> Node:
             other_zeros = is_zero.relabel("int64").sum(dims) - is_zero.relabel("int64")
             return where(other_zeros.eq(0), g * factors.reduce(Reduction.PRODUCT, dims) / factors, 0)
         case _:
-            # Another kernel may round x differently, so equality alone could find no winner.
-            first = x.reduce(Reduction.ARGMAX if node.reduction is Reduction.MAX else Reduction.ARGMIN, dims)
-            strides = [size(math.prod(x.shape[later] for later in dims if later > dim)) for dim in dims]
-            position = sum(
-                (iota(x.shape, dim) * stride for dim, stride in zip(dims, strides, strict=True)), full((), 0, "int64")
-            )
-            wins = x.eq(node) | first.eq(position)
+            wins = winners(node)
             return where(wins, g / wins.relabel(x.dtype).sum(dims), 0)
+
+
+def winners(extreme: Node) -> Node:
+    """Which terms of a maximum or minimum share its gradient."""
+    (x,), dims = extreme.operands, extreme.dims
+    # Another kernel may round x differently, so equality alone could find no winner.
+    first = x.reduce(Reduction.ARGMAX if extreme.reduction is Reduction.MAX else Reduction.ARGMIN, dims)
+    strides = [size(math.prod(x.shape[later] for later in dims if later > dim)) for dim in dims]
+    offsets = (iota(x.shape, dim) * stride for dim, stride in zip(dims, strides, strict=True))
+    return x.eq(extreme) | first.eq(sum(offsets, full((), 0, "int64")))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from typing import Any, TypeAlias
 
 from postlude import _core
-from postlude._core import NodeKind, Reduction
+from postlude._core import Fault, NodeKind, Reduction
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Node | float"
@@ -38,6 +38,7 @@ class Node:
     step: int = 0
     index: Hashable = 0  # an argument's position in the call, or the name of a placeholder
     bits: int = 0
+    fault: Fault = Fault.NONE
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -174,8 +175,20 @@ def results_of(graph: _core.Graph) -> list[Node]:
     nodes: list[Node] = []
     for x in described:
         shape, operands, dims = tuple(x.shape), tuple(nodes[i] for i in x.operands), tuple(x.dims)
-        nodes.append(make(x.kind, x.dtype, shape, operands, x.op, x.reduction, dims, x.start, x.step, x.index, x.bits))
+        fields = x.op, x.reduction, dims, x.start, x.step, x.index, x.bits, x.fault
+        nodes.append(make(x.kind, x.dtype, shape, operands, *fields))
     return [nodes[i] for i in results]
+
+
+def with_arguments(roots: Sequence[Node], arguments: Sequence[Node]) -> list[Node]:
+    """`roots`, with one of `arguments` in the place of each of their own."""
+    replaced: dict[Node, Node] = {}
+    for node in ordered(roots):
+        if node.kind is NodeKind.ARGUMENT and isinstance(node.index, int):
+            replaced[node] = arguments[node.index]
+        else:
+            replaced[node] = node.changed(operands=tuple(replaced[operand] for operand in node.operands))
+    return [replaced[root] for root in roots]
 
 
 def ordered(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:

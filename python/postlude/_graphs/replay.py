@@ -24,7 +24,7 @@ class Replay:
                 values.setdefault(x, accum)
             elif x not in values:
                 operands = [values[operand] for operand in x.operands]
-                fields = x.op, x.reduction, x.dims, x.start, x.step, x.bits
+                fields = x.op, x.reduction, x.dims, x.start, x.step, x.bits, x.fault
                 values[x] = _core.add_node(x.kind, x.dtype, x.shape, operands, *fields)
         return tuple(values[result] for result in self._results)
 

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 
 from postlude._core import NodeKind, Reduction
 from postlude._graphs.cuts import Axis, Cut, Cuts, Cutting, NotLocalError
+from postlude._graphs.derivatives import winners
 from postlude._graphs.node import (
     Node,
     Shape,
@@ -18,6 +19,9 @@ from postlude._graphs.node import (
     where,
     with_extent,
 )
+from postlude._graphs.rules import with_surrogate
+
+_EXTREMES = (Reduction.MAX, Reduction.MIN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +33,24 @@ class Exchange:
 
 
 class Shard:
-    """`results` as the shard at `coordinates` computes them. Shards of one size have the very same nodes."""
+    """`results` as the shard at `coordinates` computes them. Shards of one size have the very same nodes.
+
+    A gradient will pass through the nodes that are `differentiated`.
+    """
 
     def __init__(
-        self, results: Sequence[Node], axes: Sequence[Axis], coordinates: Sequence[int], given: Container[Node] = ()
+        self,
+        results: Sequence[Node],
+        axes: Sequence[Axis],
+        coordinates: Sequence[int],
+        given: Container[Node] = (),
+        differentiated: Container[Node] = (),
     ) -> None:
         self.pieces: dict[Node, tuple[Node, Cuts]] = {}  # placeholders for parts of the graph's inputs
         self.offsets: dict[Node, int] = {}  # placeholders for where this shard starts
         self.exchanges: dict[Node, Exchange] = {}  # placeholders for what the shards know between them
         self._axes, self._coordinates, self._given = axes, coordinates, given
+        self._differentiated = differentiated
         cutting = Cutting(results, axes, given)
         self.cuts = cutting.of_results
         local: dict[tuple[Node, Cuts], Node] = {}
@@ -79,6 +92,8 @@ class Shard:
                 return local.changed(start=len(self.window(next(iter(along)), node.start)))
             case NodeKind.GATHER if along:
                 return self._gathered(local, along)
+            case NodeKind.REDUCE if along and node.reduction in _EXTREMES and node in self._differentiated:
+                return self._shared_extreme(local, list(along))
             case NodeKind.REDUCE if along:
                 return self._reduced(local, node.operands[0].shape, along)
         return local
@@ -126,6 +141,15 @@ class Shard:
         else:
             combined = self._exchanged(local, axes).reduce(local.reduction, [0])
         return combined.relabel(local.dtype).reshape(local.shape)
+
+    def _shared_extreme(self, local: Node, axes: Sequence[int]) -> Node:
+        """Tied elements share the gradient evenly, so each shard's share is in proportion to how many it has."""
+        extremes = self._exchanged(local, axes)
+        counts = self._exchanged(winners(local).relabel("int64").sum(local.dims), axes)
+        combined = extremes.reduce(local.reduction, [0])
+        ties = where(winners(combined), counts, 0).relabel(extremes.dtype)
+        surrogate = (extremes * (ties / ties.sum([0]))).sum([0])
+        return with_surrogate(combined, surrogate).relabel(local.dtype).reshape(local.shape)
 
     def _global_position(self, local: Node, whole: Shape, along: dict[int, Cut]) -> Node:
         offsets = {cut.dim: self._offset(axis, cut) for axis, cut in along.items()}

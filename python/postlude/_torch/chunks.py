@@ -49,7 +49,9 @@ def plan_chunks(
             continue
         kept = leading if dim == len(accumulator.shape) - 1 else None
         end = kept.shape[dim] if kept else 0
-        axis = Axis(Cut(dim, (extent,)), (*range(0, end, width), *range(end, extent, width), extent))
+        # A sliver at the end would take another mainloop, which sums K in another order. It joins the chunk before it.
+        starts = range(end, max(extent - width // 4, end + 1), width)
+        axis = Axis(Cut(dim, (extent,)), (*range(0, end, width), *starts, extent))
         try:
             return Chunks(targets, gradient, given, kept, like, axis)
         except NotLocalError:

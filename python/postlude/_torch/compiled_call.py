@@ -79,7 +79,7 @@ def _as_operator(identity: int, call: Any, out: Any) -> Any:
         with sketching():
             gradients = gradients_of(fused, found, tuple(hasattr(x, "shape") and next(flags) for x in inputs))
         room = memo_bytes(gradients, product_shape(a, b))
-        results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable, *tensors)
+        results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable[: len(shapes)], *tensors)
     else:
         results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
     return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)

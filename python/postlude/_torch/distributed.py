@@ -5,7 +5,7 @@ On a rank, the gradient of anything replicated is a partial sum: the ranks' grad
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from postlude._graphs.node import Node, ordered, results_of
 from postlude._graphs.shards import Shard
 from postlude._operands import from_parts
 from postlude._torch import collectives
-from postlude._torch.gradients import check_differentiable
+from postlude._torch.gradients import check_differentiable, differentiated_nodes
 from postlude._torch.placements import MeshLayout, leaves_a_rank_out, read_placements
 from postlude._torch.program import Evaluation
 from postlude._tracing.trace import Traced
@@ -37,7 +37,11 @@ class Distributed:
         _check(a.device_mesh, traced, inputs)
         self._traced = traced
         self._results = results_of(traced.graph)
-        self._layout, self._shard = _plan(self._results, a, b, fused._options.strict)
+        wanted = [isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in inputs]
+        if any(wanted):
+            check_differentiable(traced, wanted)
+        differentiated = differentiated_nodes(self._results, traced, wanted)
+        self._layout, self._shard = _plan(self._results, differentiated, a, b, fused._options.strict)
         stages = self._shard.stages()
         nodes = ordered(itertools.chain(*stages))
         self._summed = [node for node in nodes if node.kind is NodeKind.ACCUMULATOR and self._layout.summing]
@@ -111,7 +115,7 @@ class Distributed:
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
 
 
-def _plan(results: Sequence[Node], a: DTensor, b: Sequence[DTensor], strict: bool) -> tuple[MeshLayout, Shard]:
+def _plan(results: Sequence[Node], differentiated: Container[Node], a: DTensor, b: Sequence[DTensor], strict: bool) -> tuple[MeshLayout, Shard]:
     """Gives up, one at a time, the axes along which a rank cannot work alone."""
 
     def give_up(problem: str) -> None:
@@ -128,7 +132,7 @@ def _plan(results: Sequence[Node], a: DTensor, b: Sequence[DTensor], strict: boo
     while True:
         try:
             layout = MeshLayout(a, b, summing, sharings)
-            shard = Shard(results, layout.axes, layout.coordinates)
+            shard = Shard(results, layout.axes, layout.coordinates, differentiated=differentiated)
             for result, cuts in zip(results, shard.cuts, strict=True):
                 for axis, cut in enumerate(cuts):
                     if cut and not layout.is_placement(axis, cut, result.shape):
@@ -148,6 +152,3 @@ def _check(mesh: DeviceMesh, traced: Traced, inputs: Sequence[Any]) -> None:
         raise ArgumentError(f"a is on {mesh} and another input is on {other}; put them on one mesh")
     if mesh.get_coordinate() is None:
         raise ArgumentError(f"this rank is not in {mesh}, so it cannot take part in the call")
-    wanted = [isinstance(x, Tensor) and x.requires_grad for x in inputs]
-    if torch.is_grad_enabled() and any(wanted):
-        check_differentiable(traced, wanted)

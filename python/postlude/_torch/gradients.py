@@ -9,7 +9,7 @@ from torch import Tensor
 from postlude._core import NodeKind
 from postlude._errors import UnsupportedError
 from postlude._fused import Fused
-from postlude._graphs.derivatives import Derivatives, connected, differentiate
+from postlude._graphs.derivatives import Derivatives, connected, differentiate, receiving
 from postlude._graphs.node import Node, in_stages, ordered, placeholder, reached, results_of
 from postlude._limits import MOST_RESULTS
 from postlude._operands import from_parts, parts_of
@@ -26,6 +26,15 @@ def check_differentiable(traced: Traced, wanted: Sequence[bool]) -> None:
         values = [] if graph is None else results_of(graph)
         if graph is None or not connected(values, _sources_among(ordered(values), traced, wanted)).isdisjoint(values):
             raise UnsupportedError(reason)
+
+
+def differentiated_nodes(results: Sequence[Node], traced: Traced, wanted: Sequence[bool]) -> set[Node]:
+    """Those that lie on a gradient's way from the results to an input that wants it."""
+    return connected(results, _sources_among(ordered(results), traced, wanted)) & receiving(results)
+
+
+def _seed(position: int, output: Node) -> Node:
+    return placeholder(("gradient", position), output.dtype, output.shape)
 
 
 def _sources_among(nodes: Sequence[Node], traced: Traced, wanted: Sequence[bool]) -> list[Node]:
@@ -59,10 +68,12 @@ class Gradients:
         self._is_empty = traced.has_empty_input
         active = connected(self._results, self._sources)
         self.differentiable = [x in active or (self._is_empty and x.is_floating) for x in self._results]
-        self._seeds = [placeholder(("gradient", i), x.dtype, x.shape) for i, x in enumerate(self._results)]
+        self._seeds = [_seed(i, x) for i, x in enumerate(self._results)]
+        self._outputs = self._results
 
         self._kept = self._choose_kept()
         self.keeps_product = not all(node.reduces for node in self._kept)
+        self.recomputes_product = self._uses_product and not self.keeps_product
         self.kept = [node.unrounded() if node.reduces else node for node in self._kept]
         self.leading: Node | None = None
         has_room = len(self._results + self._kept) < MOST_RESULTS
@@ -70,30 +81,42 @@ class Gradients:
             self.leading = leading_columns(self._accumulator, traced.buffers[0].shape[-1])
         if self.leading:
             self.kept.append(self.leading)
+        self._products = (GroupedGradients if traced.is_grouped else OperandGradients)(fused.with_options(strict=False))
         self._extras = [node for node in self.kept if node not in self._results]
+        if self._kept and not self.keeps_product:
+            # The backward pass computes the product again, and each element must cancel against what was kept of it.
+            fused = fused._with_switches(fixed_sum_order=True)
+        # A kept product is an output like any other, so that a second derivative can pass through it.
+        self._outputs = self._results + self._extras * self.keeps_product
+        self.differentiable += [x in active for x in self._outputs[len(self._results) :]]
+        self._seeds += [_seed(i, x) for i, x in enumerate(self._outputs)][len(self._results) :]
         self._forward = Program(self._results + self._extras, fused)
         self._forward_into = Program(self._results + self.kept, fused)
         self._lenient = fused.with_options(strict=False)
-        self._products = (GroupedGradients if traced.is_grouped else OperandGradients)(self._lenient)
         self._passes: dict[tuple[bool, ...], _Backward] = {}
 
     def forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The results, and what the backward pass needs, which may be among them."""
+        """The results with any product that is kept, and then all that is kept, which may be among them."""
         outputs = self._forward(*self._operands(inputs), self._values(inputs))
         values = dict(zip(self._results + self._extras, outputs, strict=True))
-        return outputs[: len(self._results)], [values[node] for node in self.kept]
+        return outputs[: len(self._outputs)], [values[node] for node in self.kept]
 
     def forward_into(self, inputs: Sequence[Any], results: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
         self._forward_into(*self._operands(inputs), self._values(inputs), out=(*results, *kept))
 
     def needs(self, position: int) -> bool:
         """Whether the backward pass reads an input. Autograd need not hold the others."""
-        return position < self._operand_count or position in self._needed or self._is_empty
+        if position >= self._operand_count:
+            return position in self._needed or self._is_empty
+        # Each operand's gradient takes the other operand, and the ends of the groups are part of `b`.
+        is_ends = self._is_grouped and position == self._operand_count - 1
+        return self.recomputes_product or self._is_empty or (1 if position == 0 else 0) in self._sides or is_ends
 
     def backward(
         self, inputs: Sequence[Any], kept: Sequence[Tensor] | None, seeds: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """With nothing `kept`, it starts again from the inputs, in a way that is itself differentiable."""
+        seeds = [*seeds, *[None] * (len(self._outputs) - len(seeds))]
         present = [seed is not None for seed in seeds]
         key = (kept is None, *present)
         if key not in self._passes:
@@ -131,7 +154,7 @@ class Gradients:
         return {node: everything[at] for node, at in self._arguments.items()}
 
     def _differentiate(self, present: Sequence[bool]) -> Derivatives:
-        pairs = zip(self._results, self._seeds, present, strict=True)
+        pairs = zip(self._outputs, self._seeds, present, strict=True)
         return differentiate([(result, seed) for result, seed, is_present in pairs if is_present], self._sources)
 
     def _choose_kept(self) -> list[Node]:
@@ -140,8 +163,9 @@ class Gradients:
         roots += [node for scatter in derivatives.scatters.values() for node in (scatter.indices, scatter.values)]
         nodes, forward = ordered(roots), set(ordered(self._results))
         self._needed = {self._arguments[node] for node in nodes if node in self._arguments}
+        self._uses_product = self._accumulator in nodes
         room = MOST_RESULTS - len(self._results)
-        if self._accumulator is None or self._accumulator not in nodes or not room:
+        if self._accumulator is None or not self._uses_product or not room:
             return []
         unreduced = reached(ordered(self._results), [self._accumulator], lambda node: not node.reduces)
         if unreduced.isdisjoint(self._results) and not self._is_grouped:  # chunks do not follow groups

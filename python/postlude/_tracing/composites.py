@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._core import Value
+from postlude._core import Fault, Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing.views import resolve_dim, take
 
@@ -28,8 +28,8 @@ def _is_infinite(x: Value) -> Value:
 
 
 def clamp(x: Value, low: Any = None, high: Any = None) -> Value:
-    x = x if low is None else op("maximum", x, low)
-    return x if high is None else op("minimum", x, high)
+    x = x if low is None else op("clamp_min", x, low)
+    return x if high is None else op("clamp_max", x, high)
 
 
 def rounded(x: Value, decimals: int = 0) -> Value:
@@ -102,12 +102,21 @@ def repeat(x: Value, counts: Sequence[int], each_element: bool = False) -> Value
     return x
 
 
+def checked_index(indices: Value, extent: int) -> Value:
+    return _core.where(_core.check(Fault.INDEX, (indices >= 0) & (indices < extent), indices), indices, 0)
+
+
+def checked_exponent(exponent: Value) -> Value:
+    """Of an integer."""
+    return _core.where(_core.check(Fault.EXPONENT, exponent >= 0, 0), exponent, Value(0).to(exponent.dtype))
+
+
 def from_end(indices: Value, extent: int) -> Value:
-    """Python's negative indices."""
+    """Python's negative indices. One that is out of bounds stays as it is, for the error to show."""
     if "int" not in indices.dtype:
         raise UnsupportedError("indexing by a mask gives a shape that depends on the data; use where")
     indices = indices.relabel("int64")
-    return _core.where(indices < 0, indices + extent, indices)
+    return _core.where((indices < 0) & (indices + extent >= 0), indices + extent, indices)
 
 
 def index(x: Value, indices: Sequence[Value | None], apart: bool = False) -> Value:
@@ -127,9 +136,9 @@ def index(x: Value, indices: Sequence[Value | None], apart: bool = False) -> Val
         return _core.reshape(_core.gather(x, 1, _core.reshape(given[1], [rows, 1])), [rows])
 
     # Several indices are one, into their dimensions flattened together.
+    position = checked_index(position, x.shape[first])
     for dim, item in others:
-        inside = (position >= 0) & (item >= 0) & (item < x.shape[dim])
-        position = _core.where(inside, position * x.shape[dim] + item, -1)
+        position = position * x.shape[dim] + checked_index(item, x.shape[dim])
     rest = [dim for dim in range(len(x.shape)) if dim not in given]
     at = first if max(given) - first == len(others) and not apart else 0
     kept = [x.shape[dim] for dim in rest]

@@ -43,15 +43,24 @@ def _times_log(name: str, x: Value, y: Value) -> Value:
     return where(x.eq(0) & ~op("isnan", y), 0, x * op(name, y))
 
 
+def _divided(name: str, x: Value, y: Value) -> Value:
+    """NumPy gives 0 for an integer that is divided by zero, where PyTorch raises an error."""
+    if composites.is_floating(y):
+        return op(name, x, y)
+    return where(y.eq(0), 0, op(name, x, where(y.eq(0), 1, y)))
+
+
 # Each takes its operands in their common dtype.
 UFUNCS: dict[str, Callable[..., Value]] = {
     **composites.POINTWISE,
     **{name: functools.partial(op, ours) for name, ours in RENAMED.items()},
+    **{name: functools.partial(_divided, name) for name in ("floor_divide", "remainder", "fmod")},
+    "power": lambda x, y: op("pow", x, y if composites.is_floating(y) else composites.checked_exponent(y)),
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": lambda x: x * x,
     "sign": lambda x: where(op("isnan", x), x, op("sign", x)),
-    "reciprocal": lambda x: op("reciprocal", x) if composites.is_floating(x) else op("trunc_divide", 1, x),
+    "reciprocal": lambda x: op("reciprocal", x) if composites.is_floating(x) else _divided("trunc_divide", Value(1), x),
     "invert": lambda x: ~x,
     "heaviside": lambda x, at_zero: where(x.eq(0), at_zero, where(op("isnan", x), x, x > 0)),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),

@@ -7,6 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from postlude._core import Value
+from postlude._errors import ArgumentError, UnsupportedError
+from postlude._tracing import composites
 from postlude._tracing.number import NeedsConstants, is_number, numbers_in
 from postlude._tracing.torch_tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._tracing.tracer import mixed_frameworks, needs_data
@@ -16,14 +18,35 @@ if TYPE_CHECKING:
 
 WRITE_WITH_DETACH = "write the gradient that you want with detach, as in x + (x.round() - x).detach()"
 
-_DATA_READS = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__", "untyped_storage"})
+_DATA_READS = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__", "untyped_storage", "storage_offset"})
 _IN_PLACE_VIEWS = frozenset({"detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"})
+_AUTOGRAD = frozenset(
+    {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad", "requires_grad_"}
+    | {"requires_grad", "backward", "grad", "grad_fn", "is_leaf"}
+)
 _CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
 _OVERLOADED = frozenset({"max", "min"})  # where a number is a dimension, and a tensor is an operand
 
 
 def _is_position(key: Any) -> bool:
     return isinstance(key, TracedTensor) and not key.dim() and key.dtype in (torch.int32, torch.int64)
+
+
+def _autograd_feature(name: str, function: Any) -> str | None:
+    """A stand-in is in no autograd graph, so these would do nothing, or answer for a tensor that needs no gradient."""
+    name = getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+    return name if name in _AUTOGRAD else None
+
+
+def _one_hot(tracer: "TorchTracer", tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch checks the labels only of a tensor that is not being traced."""
+    if num_classes == -1:
+        raise needs_data("one_hot with no num_classes")
+    labels = view_of(tensor).read()
+    if labels.dtype != "int64":
+        raise ArgumentError(f"one_hot takes int64 labels, not {labels.dtype}")
+    checked = tracer.wrap(composites.checked_index(labels, num_classes))
+    return (checked[..., None] == torch.arange(num_classes, device=tensor.device)).long()
 
 
 class Calls(TorchFunctionMode):
@@ -40,6 +63,12 @@ class Calls(TorchFunctionMode):
             raise mixed_frameworks("NumPy", "PyTorch")
         if name in _DATA_READS or (name == "tensor_split" and len(tensors_in(args, kwargs)) > 1):
             raise needs_data(name)
+        if name == "__get__" and function.__self__ is torch.Tensor.requires_grad:
+            return self._tracer.requires_grad(args[0])
+        if (used := _autograd_feature(name, function)) is not None:
+            raise UnsupportedError(f"{used} is not supported in an epilogue; use it on the call's inputs or results")
+        if name == "one_hot":
+            return _one_hot(self._tracer, *args, **kwargs)
         if numbers := numbers_in([*args, *kwargs.values()]):
             try:
                 return self._call_with_numbers(name, function, args, kwargs)

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._graphs.rules import SURROGATE
 from postlude._tracing.torch_calls import WRITE_WITH_DETACH, Calls
+from postlude._tracing.torch_derivatives import LOSSES, needs_rule, with_derivative
 from postlude._tracing.torch_layouts import VIEWS
 from postlude._tracing.torch_table import OPERATIONS
 from postlude._tracing.torch_tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
-from postlude._tracing.tracer import Tracer, dtype_in_function, needs_data
+from postlude._tracing.tracer import Tracer, captured_array, dtype_in_function, needs_data
 from postlude._tracing.views import View
 
 __all__ = ["TorchTracer", "TracedTensor"]
@@ -26,6 +29,7 @@ _CASTS = frozenset(
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
 _WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
 _SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic time
+_MEAN = 1  # a loss's `reduction`, as ATen numbers them
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -91,15 +95,30 @@ class _Operations(TorchDispatchMode):
         if operation.overloadpacket.__name__ not in _WHOLE and _is_composite(operation):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
-        result = self._tracer.record(operation, self._tracer.in_grad_mode(operation, args), kwargs)
-        return self._decompose(operation, args, kwargs) if result is NotImplemented else result
+        if operation.overloadpacket.__name__ in LOSSES and not operation._schema.is_mutable:
+            given = dict(zip((x.name for x in operation._schema.arguments), args, strict=False)) | kwargs
+            if reduction := given.get("reduction", _MEAN):
+                with self:
+                    losses = operation(**given | {"reduction": 0})
+                    return losses.mean() if reduction == _MEAN else losses.sum()
+        args, kwargs = self._tracer.in_grad_mode(operation, args, kwargs)
+        result = self._tracer.record(operation, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        result = self._decompose(operation, args, kwargs)
+        if not isinstance(result, TracedTensor) or operation._schema.is_mutable:
+            return result
+        value = result.traced.read()
+        composite = self._tracer.as_composite(operation, operation.overloadpacket.__name__, value, args, kwargs)
+        return result if composite is value else self._tracer.wrap(View(composite, result.traced.strides))
 
     def _decompose(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         from torch._decomp import decomposition_table
 
         call = self._tracer.call
-        unsupported = f"{call} is not supported" + ("" if call in str(operation) else f" (it needs {operation})")
         name = operation.overloadpacket.__name__
+        is_plumbing = call in str(operation) or operation.namespace != "aten" or "as_strided" in name
+        unsupported = f"{call} is not supported" + ("" if is_plumbing else f" (it needs {operation})")
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
         decomposition = _SPECIAL_CASES.get(operation) or decomposition_table.get(operation)
@@ -118,6 +137,8 @@ class TorchTracer(Tracer):
     def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
         super().__init__(like, embed)
         self._device: torch.device = like.device
+        self._sources: list[Value] = []  # the inputs that require a gradient
+        self._records = torch.is_grad_enabled()  # in the caller's mode, whatever the function switches to
 
     @property
     def default_float(self) -> str:  # type: ignore[override]
@@ -134,8 +155,29 @@ class TorchTracer(Tracer):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad(), _Operations(self), Calls(self):
+        # The grad mode is restored even if the function leaves it changed.
+        with torch.set_grad_enabled(self._records), self.operations(), Calls(self):
             yield
+
+    def operations(self) -> contextlib.AbstractContextManager[Any]:
+        return _Operations(self)
+
+    def needs_gradient(self, value: Value) -> None:
+        self._sources.append(value)
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        return bool(self._sources) and view_of(tensor).read().has_gradient_from(self._sources)
+
+    def as_composite(
+        self, operation: Any, name: str, value: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """The `value` that an operation gave, with PyTorch's own derivative if it may be differentiated."""
+        if not (self._sources and self._records and isinstance(value, Value) and "float" in value.dtype):
+            return value
+        if not needs_rule(operation.namespace, name, torch.Tag.pointwise in operation.tags):
+            return value
+        args, kwargs = mapped((args, kwargs), torch.Tensor, lambda tensor: view_of(tensor).read())
+        return with_derivative(value, name, args, kwargs, _tracer_for_rules)
 
     def refuse_gradients(self, cause: str, advice: str = "", through: Value | None = None) -> None:
         """With `through`, only if that value needs a gradient."""
@@ -143,16 +185,17 @@ class TorchTracer(Tracer):
         if through not in (values := self.obstacles.setdefault(message, [])):
             values.append(through)
 
-    def in_grad_mode(self, operation: Any, args: Sequence[Any]) -> Any:
-        """Under the function's own `torch.no_grad()`, no gradient reaches an operation's arguments."""
+    def in_grad_mode(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Under `torch.no_grad()`, no gradient reaches an operation's arguments. `_write` sees to those in place."""
         if torch.is_grad_enabled():
-            return args
+            if not self._records and any(map(self.requires_grad, tensors_in(args, kwargs))):
+                raise UnsupportedError("the function switches gradients on; do that around the call instead")
+            return args, kwargs
         if not torch._C._is_fwd_grad_enabled():  # which only these two switch off
             self.refuse_gradients("it uses a torch.autograd.Function or inference mode", WRITE_WITH_DETACH)
-        if operation._schema.is_mutable:
-            self.refuse_gradients(f"{self.call} writes in place under torch.no_grad()")
-            return args
-        return mapped(args, TracedTensor, lambda tensor: self.wrap(tensor.traced.detach(), tensor.dtype))
+        if not self._sources or operation._schema.is_mutable:
+            return args, kwargs
+        return mapped((args, kwargs), TracedTensor, lambda tensor: self.wrap(tensor.traced.detach(), tensor.dtype))
 
     def record(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """NotImplemented if the tables have no such operation."""
@@ -176,7 +219,7 @@ class TorchTracer(Tracer):
         if handler is None:
             return NotImplemented
         mapped(inputs, complex, lambda _: dtype_in_function("complex"))
-        result = handler(*values, **options)
+        result = self.as_composite(operation, name, handler(*values, **options), *inputs)
         if not destinations:
             like = [view_of(x) for x in tensors_in(args, {})] if _keeps_layout(operation, kwargs) else []
             return mapped(result, Value, lambda value: self._wrap_result(value, args, like))
@@ -188,8 +231,15 @@ class TorchTracer(Tracer):
                 )
             if not torch.can_cast(getattr(torch, value.dtype), destination.dtype) and value.dtype != "bool":
                 raise ArgumentError(f"{name} gives {value.dtype}, which cannot be written in place to {view.dtype}")
-            view.write(value)
+            self._write(view, value)
         return tuple(destinations) if isinstance(result, tuple) else destinations[0]
+
+    def _write(self, view: View, value: Value) -> None:
+        if torch.is_grad_enabled() or not self._sources or "float" not in view.dtype:
+            return view.write(value, torch.is_grad_enabled())
+        # Autograd does not see the write, so the new elements get the gradient that the old ones would have had.
+        value = _core.expand(value.relabel(view.dtype), view.shape).detach()
+        return view.write(_core.composite(value, [view.read()], SURROGATE), False)
 
     def _lose_history(self, lost: Value) -> None:
         cause = "it writes in place through .data or detach() to a tensor in use"
@@ -217,3 +267,14 @@ class TorchTracer(Tracer):
 
     def _copied(self, destination: Value, source: Value, *_: Any) -> Value:
         return self._cast(source, destination.dtype)
+
+
+def _tracer_for_rules() -> TorchTracer:
+    """On the CPU, where autograd runs in the calling thread, which is the one that the trace belongs to."""
+
+    def embed(_: Any) -> Value:
+        raise captured_array()
+
+    tracer = TorchTracer(torch.empty(0, device="cpu"), embed)
+    tracer.call = "its formula"
+    return tracer

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from postlude import _core
-from postlude._core import Value, where
+from postlude._core import Fault, Value, where
 from postlude._errors import ArgumentError
+from postlude._graphs.rules import SURROGATE
 from postlude._tracing import composites
 from postlude._tracing.composites import op
 from postlude._tracing.tracer import dtype_in_function
@@ -35,7 +36,13 @@ def _reduction(reduce: Callable[..., Value]) -> Callable[..., Value]:
 def _extreme(reduce: Callable[..., Value], position: Callable[..., Value]) -> Callable[..., Any]:
     def handle(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
         found = reduce(x, _dims(x, dim), keepdim)
-        return found if dim is None else (found, position(x, [dim], keepdim))
+        if dim is None:
+            return found
+        if composites.is_floating(x) and x.shape:
+            # Of tied elements, the one whose index is returned gets all of the gradient.
+            chosen = _core.reshape(_core.gather(x, dim, position(x, [dim], True)), found.shape)
+            found = _core.composite(found.detach(), [chosen], SURROGATE)
+        return found, position(x, [dim], keepdim)
 
     return handle
 
@@ -103,6 +110,13 @@ def _squared_error(x: Value, target: Value, reduction: int = 1) -> Value:
     )
 
 
+def _binary_cross_entropy(x: Value, target: Value, weight: Value | None = None, reduction: int = 0) -> Value:
+    """For each element: the tracer has taken the reduction out."""
+    in_range = _core.check(Fault.PROBABILITY, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), 0)
+    losses = (target - 1) * op("maximum", op("log1p", -x), -100) - target * op("maximum", op("log", x), -100)
+    return where(in_range, losses if weight is None else losses * weight, math.nan).relabel(x.dtype)
+
+
 def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int) -> Any:
     classes = min(len(x.shape) - 1, 1)
     others = x.shape[:classes] + x.shape[classes + 1 :]
@@ -111,8 +125,9 @@ def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ign
             f"logits of shape {tuple(x.shape)} need labels of shape {tuple(others)}, not {tuple(target.shape)}"
         )
     target = _core.reshape(target, others)
+    counted = target.relabel("int64").ne(ignore_index)
+    target = where(counted, target, 0)  # an ignored label need not be a class
     picked = _core.gather(x, classes, _core.reshape(target, [*others[:classes], 1, *others[classes:]]))
-    counted = target.ne(ignore_index)
     mass = counted.relabel(x.dtype) if weight is None else where(counted, _core.index_select(weight, 0, target), 0)
     losses = where(counted, -_core.reshape(picked, others) * mass, 0)
     total_mass, total = _core.sum(mass, _dims(mass, None), False), _core.sum(losses, _dims(losses, None), False)
@@ -128,6 +143,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "nansum": _reduction(lambda x, *how: _core.sum(where(op("isnan", x), False, x), *how)),
     "count_nonzero": lambda x, dim=None: _core.sum(x.ne(0), _dims(x, dim), False),
     "mse_loss": _squared_error,
+    "binary_cross_entropy": _binary_cross_entropy,
     "any": _logical(_core.any),
     "all": _logical(_core.all),
     "var": _spread(False, False),

@@ -45,6 +45,14 @@ def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
     )
 
 
+def _power(x: Any, y: Any) -> Value:
+    """PyTorch refuses a negative number as an integer's exponent, though not a tensor that holds one."""
+    exponent, result = y if isinstance(y, Value) else Value(y), op("pow", x, y)
+    if composites.is_floating(result) or not exponent.weak:
+        return result
+    return op("pow", x, composites.checked_exponent(exponent)).relabel(result.dtype)
+
+
 def _lerp(x: Value, y: Value, weight: Any) -> Value:
     """From the nearer end, as PyTorch does, so that a weight of 1 gives `y` exactly."""
     return where(op("abs", weight) < 0.5, x + (y - x) * weight, y - (y - x) * (1 - weight))
@@ -96,6 +104,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sub": functools.partial(_with_alpha, "sub"),
     "rsub": lambda x, y, alpha=1: _with_alpha("sub", y, x, alpha),
     "div": _divide,
+    "pow": _power,
     "sgn": functools.partial(op, "sign"),
     "round": composites.rounded,
     "clamp": lambda x, min=None, max=None: clamp(x, min, max),
@@ -130,7 +139,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid_forward": lambda x: (-op("softplus", -x), x),
     "glu": _glu,
     # What decompositions end in.
-    "_assert_async": lambda *_: None,  # a kernel never faults
     "convert_element_type": relabelled,
     **REDUCTIONS,
     **LAYOUTS,

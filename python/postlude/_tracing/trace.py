@@ -17,7 +17,19 @@ from postlude._operands import PerGroup, parts_of
 from postlude._text import Text, TextTracer
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
+from postlude._tracing.refusals import uncatchable
 from postlude._tracing.tracer import captured_array
+from postlude._tracing.views import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """An argument that the function changes in place, and the result of the graph that is its new value."""
+
+    name: str
+    position: int  # among the call's inputs
+    result: int
+    is_recorded: bool  # by autograd, which a write under `torch.no_grad()` or through `.data` is not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +42,8 @@ class Traced:
     is_grouped: bool
     has_empty_input: bool
     obstacles: dict[str, _core.Graph | None]  # reasons to refuse a gradient of a graph's results, or any at all
+    returned_count: int  # of the graph's results. The rest are only written to arguments
+    writes: tuple[Write, ...]
 
 
 def trace(
@@ -67,7 +81,12 @@ def trace(
     def stand_in(leaf: Leaf) -> Any:
         name = parameters.name(leaf.slot)
         if leaf.is_array:
-            return tracer.wrap(add_argument(resized[len(buffers)] if resized else framework.buffer(name, leaf.value)))
+            buffer = resized[len(buffers)] if resized else framework.buffer(name, leaf.value)
+            value = add_argument(buffer)
+            if _requires_grad(leaf.value):
+                tracer.needs_gradient(value)
+            # Strides decide whether `contiguous` or `reshape` copies, and so whether a write reaches the argument.
+            return tracer.wrap(View(value, buffer.strides) if has_views else value)
         is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
         value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
         if leaf.dtype:
@@ -83,21 +102,47 @@ def trace(
             return tracer.wrap(recording.per_group(values, signature))
         return stand_ins.get(slot, value)
 
-    def run() -> tuple[list[_core.Value], Callable[[Iterator[Any]], Any]]:
+    def run() -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
         traced_args = [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args)]
         traced_kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
-        with tracer.running():
+        with uncatchable(), tracer.running():
             returned = function(accumulator, *traced_args, **traced_kwargs)
-        results: list[_core.Value] = []
-        return results, _flatten(returned, tracer.unwrap, results)
+        if returned is None and any(view.is_written for view in views.values()):
+            return [], lambda _: None
+        arrays: list[Any] = []
+        return arrays, _flatten(returned, tracer.unwrap, arrays)
 
-    tracer = (TextTracer if isinstance(function, Text | Replay) else framework.tracer())(a.value, embed)
+    def find_writes(returned: Sequence[Any], results: list[_core.Value]) -> Iterator[Write]:
+        """Adds to `results` the new value of each argument that is written and is not returned."""
+        for position, leaf in enumerate(arguments, operand_count):
+            if (view := views.get(leaf.slot)) is None:
+                continue
+            name, array = parameters.name(leaf.slot), stand_ins[leaf.slot]
+            if array.traced is not view:
+                raise UnsupportedError(f"the function changes the shape or the memory of {name} in place; use a view")
+            if not view.is_written:
+                continue
+            if not leaf.is_array:
+                raise UnsupportedError(f"the function writes to {name}, which is a scalar on the host; use its result")
+            result = next((index for index, x in enumerate(returned) if x is array), len(results))
+            if result == len(results):
+                results.append(view.contents())
+            yield Write(name, position, result, view.has_new_history)
+
+    has_views = not isinstance(function, Text | Replay)
+    tracer = (framework.tracer() if has_views else TextTracer)(a.value, embed)
     recording = _core.Trace(tracer.default_float)
     try:
-        accumulator = tracer.wrap(recording.accumulator(operands[0], signature.b_as_one()))
+        product = recording.accumulator(operands[0], signature.b_as_one())
+        if any(framework.needs_gradient(leaf.value) for leaf in leaves[:operand_count]):
+            tracer.needs_gradient(product)
+        accumulator = tracer.wrap(product)
         stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
+        views: dict[Slot, View] = {
+            leaf.slot: stand_ins[leaf.slot].traced for leaf in arguments if has_views and find_framework(leaf.value)
+        }
         try:
-            results, rebuild = run()
+            returned, rebuild = run()
         except Exception as error:
             # Something that takes only a true number has met a stand-in. If not, the same error comes again.
             if numbers := [leaf.slot for leaf in arguments if find_framework(leaf.value) is None]:
@@ -105,14 +150,22 @@ def trace(
             if isinstance(error, Error):
                 raise located(error) from None
             raise
+        results = [value for _, value in returned]
+        writes = tuple(find_writes([array for array, _ in returned], results))
+        returned_count = len(returned)
+        del returned  # or the arrays that the function made would seem to have outlived it
         tracer.check_temporaries()
         pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
         is_empty = any(leaf.is_array and 0 in leaf.value.shape for leaf in leaves)
         graph, buffers = recording.finish(results), buffers + operands[2:]
         obstacles = {reason: _graph_of(values, recording) for reason, values in tracer.obstacles.items()}
-        return Traced(graph, buffers, constants, pack, operand_count, is_grouped, is_empty, obstacles)
+        return Traced(graph, buffers, constants, pack, operand_count, is_grouped, is_empty, obstacles, returned_count, writes)
     finally:
         recording.close()
+
+
+def _requires_grad(array: Any) -> bool:
+    return bool(getattr(array, "requires_grad", False))
 
 
 def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _core.Graph | None:
@@ -121,9 +174,12 @@ def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _
 
 
 def _flatten(
-    returned: Any, unwrap: Callable[[Any], _core.Value | None], results: list[_core.Value], depth: int = 0
+    returned: Any, unwrap: Callable[[Any], _core.Value | None], results: list[tuple[Any, _core.Value]], depth: int = 0
 ) -> Callable[[Iterator[Any]], Any]:
-    """Appends the arrays in `returned` to `results`, and returns a function that builds its like from others."""
+    """Appends the arrays in `returned` to `results`, each with its value.
+
+    Returns a function that builds its like from others.
+    """
     if isinstance(returned, tuple | list):
         if depth == MOST_NESTING:
             raise UnsupportedError(f"the results are past the limit of nesting {MOST_NESTING}")
@@ -136,5 +192,5 @@ def _flatten(
     value = unwrap(returned)
     if value is None:
         raise UnsupportedError(f"an epilogue returns a tensor or a tuple of them, not {returned.__class__.__name__}")
-    results.append(value)
+    results.append((returned, value))
     return next

@@ -8,6 +8,7 @@ from typing import Any
 from postlude._arrays.framework import dtype_name
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._tracing.views import View
 
 
 def captured_array() -> UnsupportedError:
@@ -51,8 +52,11 @@ class Tracer(abc.ABC):
         self.obstacles: dict[str, list[Value | None]] = {}
 
     @abc.abstractmethod
-    def wrap(self, value: Value) -> Any:
+    def wrap(self, value: Value | View) -> Any:
         """A stand-in for an array."""
+
+    def needs_gradient(self, value: Value) -> None:  # noqa: B027
+        """Marks the accumulator or an argument, before the function runs."""
 
     @abc.abstractmethod
     def unwrap(self, result: Any) -> Value | None:

@@ -93,6 +93,7 @@ class _Storage:
     value: Value
     history: object  # the value's
     earlier: dict[object, Value] = dataclasses.field(default_factory=dict)  # the last value of each other history
+    recorded: set[object] = dataclasses.field(default_factory=set)  # the histories that a write has added to
     on_lost_history: Callable[[Value], None] = lambda _: None
 
     def seen_from(self, history: object) -> Value:
@@ -142,8 +143,24 @@ class View:
             self._seen = self._storage.value, self._along_path()[-1]
         return self._seen[1]
 
-    def write(self, value: Value) -> None:
+    @property
+    def is_written(self) -> bool:
+        """Through any view of the same storage."""
+        return bool(self._storage.earlier)
+
+    @property
+    def has_new_history(self) -> bool:
+        """Whether autograd would have recorded one of the writes, for this view."""
+        return self._history in self._storage.recorded
+
+    def contents(self) -> Value:
+        """What all of the storage now holds, whichever view wrote it."""
+        return self._storage.value
+
+    def write(self, value: Value, is_recorded: bool = True) -> None:
         """`value` is broadcast, and takes this view's dtype without being rounded."""
+        if is_recorded:
+            self._storage.recorded.add(self._history)
         value = _core.expand(value.relabel(self.dtype), self.shape)
         for step, parent in reversed(list(zip(self._path, self._along_path(), strict=False))):
             value = step.backward(parent, value)

@@ -38,6 +38,20 @@ std::string operation_templates() {
   return text;
 }
 
+Printer::Printer(const Program& program, const lowering::Lowering& lowering, plan::ParameterBlock& parameters,
+                 std::vector<std::string> coordinates)
+    : program_(program),
+      buffers_(lowering.buffers),
+      parameters_(parameters),
+      coordinates_(std::move(coordinates)),
+      contracts_(lowering.contracts),
+      uses_(program.value_count()) {
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    for (const ValueId operand : program[id].operands) ++uses_[operand];
+  }
+  for (const Store& store : program.stores) ++uses_[store.value];
+}
+
 std::vector<std::string> Printer::coordinates_of(const lowering::ProductStage& stage) {
   std::vector<std::string> names = {"row", "group", "column", "tile.row_slot", "tile.group_slot", "tile.column_slot"};
   for (int batch = 0; batch < stage.batch_rank(); ++batch) names.push_back(fill_in("tile.batch[$]", batch));
@@ -58,7 +72,18 @@ void Printer::outline_if_long() {
   outlines_ = count > kMaxInlined;
 }
 
-std::string Printer::function(Op op) {
+// A product that has another use is rounded for that one, and must be the same number here, or `q - q` would not be 0.
+bool Printer::may_contract(const Instruction& instruction) const {
+  return contracts_ && std::ranges::none_of(instruction.operands, [&](ValueId id) {
+           const Instruction& operand = program_[id];
+           return operand.opcode == Opcode::Apply && operand.op == Op::Mul && uses_[id] > 1;
+         });
+}
+
+std::string Printer::function(const Instruction& instruction) {
+  const Op op = instruction.op;
+  if ((op == Op::Add || op == Op::Sub) && is_floating(instruction.type) && !may_contract(instruction))
+    return text_of("uncontracted_", info(op).name);
   if (!outlines_ || is_one_instruction(op)) return std::string(info(op).name);
   outlined_.insert(op);
   return text_of("call_", info(op).name);
@@ -146,7 +171,7 @@ void Printer::define(Code& code, ValueId id, const std::function<std::string(Val
   } else if (instruction.opcode == Opcode::Size) {
     expression = fill_in("V<i64>($)", integer_parameter(text_of("size", id), instruction.value.integer()));
   } else if (instruction.opcode == Opcode::Apply) {
-    expression = fill_in("$($)", function(instruction.op), operands);
+    expression = fill_in("$($)", function(instruction), operands);
   } else if (instruction.opcode == Opcode::Convert) {
     expression = fill_in("convert<$>($)", type_name(instruction.through), operands);
   } else if (instruction.opcode == Opcode::Load && buffers_[instruction.buffer].by_value) {

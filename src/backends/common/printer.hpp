@@ -15,9 +15,8 @@ std::string operation_templates();
 class Printer {
  public:
   /// `coordinates` name the variable that holds each axis.
-  Printer(const ir::Program& program, const std::vector<ir::Buffer>& buffers, plan::ParameterBlock& parameters,
-          std::vector<std::string> coordinates)
-      : program_(program), buffers_(buffers), parameters_(parameters), coordinates_(std::move(coordinates)) {}
+  Printer(const ir::Program& program, const lowering::Lowering& lowering, plan::ParameterBlock& parameters,
+          std::vector<std::string> coordinates);
 
   static std::vector<std::string> coordinates_of(const lowering::ProductStage& stage);
   static std::vector<std::string> coordinates_of(const lowering::LoopStage& stage);
@@ -52,7 +51,7 @@ class Printer {
   std::string step(const ir::Affine& index, ir::Axis axis);
 
   void declare(Code& code, ir::ValueId id, const std::string& expression) const;
-  /// Defines a value. `access` spells those that differ between targets: accumulators, iotas and loads from memory.
+  /// Defines a value. `access` spells those that differ between targets: accumulators, iotas, checks and loads.
   void define(Code& code, ir::ValueId id, const std::function<std::string(ir::ValueId)>& access);
 
   /// Declares each of `axes`, the last of them innermost, as its digit of the mixed-radix number `flat`.
@@ -66,7 +65,8 @@ class Printer {
 
   static constexpr ir::BufferId kNoBuffer = -1;
 
-  std::string function(ir::Op op);
+  bool may_contract(const ir::Instruction& instruction) const;
+  std::string function(const ir::Instruction& instruction);
   std::string outlined_functions() const;
   const Fields& fields(ir::BufferId buffer, const ir::Affine& index);
   std::string sum(ir::BufferId buffer, const ir::Affine& index, const ir::Axes& except);
@@ -78,6 +78,8 @@ class Printer {
   std::vector<std::string> coordinates_;
   std::map<std::pair<ir::BufferId, ir::Affine>, Fields> fields_;
   std::map<std::string, std::string> integers_;
+  bool contracts_;
+  std::vector<int> uses_;  // of each value
   bool outlines_ = false;
   std::set<ir::Op> outlined_;
 };

@@ -25,6 +25,10 @@ std::string access_lanes(Printer& printer, ValueId id, std::optional<Axis> lane_
     const std::string first = printer.position(index);
     return fill_in("iota($, $)", first, lane_axis ? printer.step(index, *lane_axis) : "0");
   }
+  if (instruction.opcode == Opcode::Check) {
+    return fill_in("check($, $, scratch + $, $)", join(instruction.operands, ", ", Printer::name),
+                   lane_axis ? "count" : "1", kFaultRecordOffset, static_cast<int>(instruction.fault));
+  }
   const std::string_view type = printer.stored_type(instruction.buffer);
   std::string address = printer.address(instruction.buffer, index);
   const std::string lanes = lane_axis ? printer.stride(instruction.buffer, index, *lane_axis) + ", count" : "0";

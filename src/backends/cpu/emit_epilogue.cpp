@@ -87,7 +87,7 @@ class EpilogueEmitter {
   }
 
   void declare(ValueId id) {
-    code_.line("auto* const resident$ = reinterpret_cast<$*>(tile.scratch + $);", id, printer_.type(id),
+    code_.line("auto* const resident$ = reinterpret_cast<$*>(scratch + $);", id, printer_.type(id),
                offsets_.at(id));
   }
 
@@ -133,6 +133,7 @@ class EpilogueEmitter {
 
   void emit_sweep(const plan::Sweep& sweep, bool waits) {
     std::vector<ValueId> in_lanes;
+    code_.line("char* const scratch = tile.scratch;");
     for (const ValueId id : sweep.inputs) declare(id);
     for (const ValueId id : sweep.kept) allocate(id);
     for (const ValueId id : sweep.reductions) allocate(id);

@@ -21,10 +21,10 @@ plan::Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopS
   const int64_t items_per_task = ceil_div(kTaskElements, stage.most_terms() * lanes);
 
   plan::Launch launch;
-  Printer printer(program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
+  Printer printer(program, lowering, launch.parameters, Printer::coordinates_of(stage));
   printer.outline_if_long();
   Code body;
-  body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char*, void*)");
+  body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, void*)");
   body.line("const Parameters p = *parameters;");
   body.line("const i64 line = $, vectors = rounded_up(line, kLanes) / kLanes;",
             lane_axis ? printer.extent(*lane_axis) : "1");

@@ -225,7 +225,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
                           const plan::Switches& switches) {
   const Method method = choose_method(lowering, stage, processor, switches);
   const std::vector<Blocking> ranked =
-      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), processor);
+      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), switches.fixed_sum_order, processor);
   const auto asked =
       switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
   const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;
@@ -234,7 +234,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
 
   plan::Launch launch;
   if (slices) launch.mailbox = slices->arrivals;
-  Printer printer(stage.program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
+  Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   printer.outline_if_long();
   ScratchLayout scratch;
   Code body;

@@ -24,6 +24,16 @@ std::string access_element(Printer& printer, ValueId id) {
   return fill_in("load<$>($)", printer.stored_type(instruction.buffer), address_of(printer, id));
 }
 
+std::string check_element(Printer& printer, ValueId id, const std::vector<std::string>& inside, bool has_wgmma) {
+  const Instruction& check = printer.program()[id];
+  std::string holds = Printer::name(check.operands[1]);
+  if (check.fault == Fault::Divisor) return holds;  // PyTorch lets a GPU divide by zero
+  const std::string counts = inside.empty() ? "true" : join(inside, " && ");
+  if (!has_wgmma) return fill_in("check($, $, \"postlude: $\")", holds, counts, name_of(check.fault));
+  return fill_in("check($, $, $, $, $)", holds, counts, printer.parameters().fault_record(),
+                 static_cast<int>(check.fault), Printer::name(check.operands[0]));
+}
+
 std::string corner_of(const Printer& printer, const plan::Window& window, int columns_further) {
   const auto coordinate = [&](const plan::Window::Dimension& dimension) -> std::string {
     if (dimension.axis == plan::kDepth) return "k";

@@ -13,6 +13,9 @@ void append_kernel(Code& source, const lowering::Lowering& lowering, const Setti
 /// Spells an iota, or a load of one element.
 std::string access_element(Printer& printer, ir::ValueId id);
 
+/// Spells a check, which counts only where all of the conditions `inside` hold. `has_wgmma` is for the whole kernel.
+std::string check_element(Printer& printer, ir::ValueId id, const std::vector<std::string>& inside, bool has_wgmma);
+
 /// The address of a load's element.
 std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& except = {});
 

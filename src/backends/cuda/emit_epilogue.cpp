@@ -25,6 +25,8 @@ class EpilogueEmitter : public TilePrinter {
  private:
   std::string access(ValueId id, const plan::Sweep& sweep, const SweepStreams& streams) {
     if (program_[id].opcode == Opcode::Accumulator) return fill_in("part$[e]", program_[id].index.constant);
+    if (program_[id].opcode == Opcode::Check)
+      return check_element(printer_, id, inside(sweep.domain), tiling_.hopper());
     if (accesses_.early_loads.contains(id))
       return fill_in("widen<$>(early$$)", type_of_load(id), id, subscripts(axes_of(id)));
     if (is_patch_sweep(sweep) && accesses_.row_vectors.contains(id)) return fill_in("vector$[e]", id);

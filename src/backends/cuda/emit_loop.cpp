@@ -34,7 +34,7 @@ class LoopEmitter {
         lowering_(lowering),
         gpu_(gpu),
         launch_(launch),
-        printer_(program_, lowering.buffers, launch.parameters, Printer::coordinates_of(stage)) {}
+        printer_(program_, lowering, launch.parameters, Printer::coordinates_of(stage)) {}
 
   Code emit(const Settings& settings) {
     const int64_t terms = stage_.most_terms();
@@ -61,7 +61,10 @@ class LoopEmitter {
 
   void emit_point() {
     print_point(
-        body_, printer_, stage_, [&](ValueId id) { return access_element(printer_, id); },
+        body_, printer_, stage_, [&](ValueId id) {
+          const bool is_check = program_[id].opcode == Opcode::Check;
+          return is_check ? check_element(printer_, id, {}, false) : access_element(printer_, id);
+        },
         [&](ValueId id, const std::function<void()>& print_term) {
           const std::string total = Printer::name(id);
 

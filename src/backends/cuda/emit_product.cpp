@@ -103,7 +103,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Setting
   parameters.add_count(
       "band", schedule.mailbox ? 1 : std::min<int64_t>(tiles.rows, kBandRows / (tiling.rows() * tiling.stacked())));
 
-  Printer printer(stage.program, lowering.buffers, parameters, Printer::coordinates_of(stage));
+  Printer printer(stage.program, lowering, parameters, Printer::coordinates_of(stage));
   Code body;
   emit_locate_batch(body, printer, stage);
   body.line("FN u32* tile_counter(const Parameters& p) { return $; }",

@@ -154,7 +154,7 @@ class Emitter {
   // A visitor reduces in float32 and cannot go on from there, so a small kernel makes each result of its totals.
   void print_finish(const LoopStage& stage, int index, Code& launches) {
     plan::ParameterBlock parameters;
-    Printer printer(stage.program, lowering_.buffers, parameters, Printer::coordinates_of(stage));
+    Printer printer(stage.program, lowering_, parameters, Printer::coordinates_of(stage));
     Code body;
     body.open("static __global__ void run(Parameters p, i64 points)");
     body.line("const i64 point = i64(blockIdx.x) * blockDim.x + threadIdx.x;\nif (point >= points) return;");

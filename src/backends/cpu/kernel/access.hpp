@@ -58,4 +58,14 @@ FN void store_when(Stored<S>* address, i64 stride, int count, V<T> x, V<bool> ch
   }
 }
 
+/// Returns `holds`. If that is false in one of the first `count` lanes, it fills in the thread's `FaultRecord`.
+FN V<bool> check(V<i64> index, V<bool> holds, int count, char* record, i64 fault) {
+  if (__builtin_expect(!any(holds ^ V<bool>(true)), 1)) return holds;
+  i64* const fields = reinterpret_cast<i64*>(record);
+  for (int lane = 0; lane < count && fields[0] == 0; ++lane) {
+    if (holds[lane] == 0) fields[0] = fault, fields[1] = index[lane];
+  }
+  return holds;
+}
+
 FN V<i64> iota(i64 first, i64 step) { return V<i64>(first) + lane_numbers<i64>() * V<i64>(step); }

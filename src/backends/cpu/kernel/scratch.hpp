@@ -8,8 +8,20 @@
 #include <sys/mman.h>
 #endif
 
-/// The first line of scratch memory says which block of B is packed in the rest.
+/// The first line of scratch memory says which block of B is packed in the rest, and holds a `FaultRecord`.
 constexpr int kScratchHeaderBytes = 64;
+constexpr int kFaultRecordOffset = 32;
+
+/// The first check that failed in one thread. `fault` is zero if none has.
+struct FaultRecord {
+  long long fault, index;
+};
+
+static inline FaultRecord fault_in(const void* scratch) {
+  FaultRecord record{};
+  std::memcpy(&record, static_cast<const char*>(scratch) + kFaultRecordOffset, sizeof record);
+  return record;
+}
 
 /// The calling thread's, holding no block, or null if memory is short. It is kept between calls, and on huge pages
 /// where there are any, so that a packed block takes one entry of the TLB and fills L2 evenly.

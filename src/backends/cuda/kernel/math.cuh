@@ -47,6 +47,12 @@ FN bool signbit(T x) {
 FN bool signbit(f32 x) { return reinterpret<i32>(x) < 0; }
 FN bool signbit(f64 x) { return reinterpret<i64>(x) < 0; }
 
+// The compiler never contracts an addition that names its rounding mode.
+FN f32 uncontracted_add(f32 x, f32 y) { return __fadd_rn(x, y); }
+FN f64 uncontracted_add(f64 x, f64 y) { return __dadd_rn(x, y); }
+FN f32 uncontracted_sub(f32 x, f32 y) { return __fsub_rn(x, y); }
+FN f64 uncontracted_sub(f64 x, f64 y) { return __dsub_rn(x, y); }
+
 // fmaxf would drop a NaN.
 FN f32 maximum(f32 x, f32 y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));

@@ -92,6 +92,31 @@ FN Held<S> load(const Stored<S>* address) {
   return widen<S>(*address);
 }
 
+/// Returns `holds`. If that is false at a point that `counts`, and so is no padding, a device-side assertion fails.
+FN bool check(bool holds, bool counts, const char* message) {
+#ifdef __CUDACC_RTC__
+  if (counts && !holds) __assertfail(message, "postlude", 0, "kernel", 1);
+#else
+  if (counts && !holds) __assert_fail(message, "postlude", 0, "kernel");
+#endif
+  return holds;
+}
+
+/// The same for a kernel with wgmma, all of which ptxas would serialise if the kernel called the assertion's handler.
+/// It traps instead, once it has left the cause in host memory at `record` for the library to print.
+FN bool check(bool holds, bool counts, i64 record, i64 fault, i64 index) {
+  if (counts && !holds) {
+    if (record != 0) {
+      reinterpret_cast<volatile i64*>(record)[1] = index;
+      __threadfence_system();
+      reinterpret_cast<volatile i64*>(record)[0] = fault;
+      __threadfence_system();
+    }
+    __trap();
+  }
+  return holds;
+}
+
 // Programmatic dependent launch: a kernel's set-up overlaps the end of the one before it in the stream.
 FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

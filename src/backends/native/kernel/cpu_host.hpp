@@ -40,9 +40,9 @@ struct Launcher {
     if (status != POSTLUDE_OK) return;
     // A kernel and its mainloop each declare the task that passes between them, so they must be optimised apart.
     const Mainloop volatile opaque = reinterpret_cast<Mainloop>(mainloop);
-    bool short_of_memory = false;
+    bool short_of_memory = false, has_fault = false;
 #ifdef _OPENMP
-#pragma omp parallel if (tasks > 1) reduction(|| : short_of_memory)
+#pragma omp parallel if (tasks > 1) reduction(|| : short_of_memory, has_fault)
 #endif
     {
       char* const scratch = static_cast<char*>(fresh_scratch(scratch_bytes));
@@ -53,7 +53,9 @@ struct Launcher {
       for (i64 task = 0; task < tasks; ++task) {
         if (scratch != nullptr) run(&parameters, task, scratch, opaque);
       }
+      has_fault = scratch != nullptr && fault_in(scratch).fault != 0;
     }
+    if (has_fault) status = POSTLUDE_BAD_DATA;
     if (short_of_memory) status = POSTLUDE_TARGET_ERROR;
   }
 };

@@ -1,0 +1,38 @@
+#include "lowering/contraction.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+bool is_pointwise(const Node& node, std::initializer_list<Op> ops) {
+  return node.kind == NodeKind::Pointwise && contains(ops, node.op);
+}
+
+bool is_reduction(const Node& node, std::initializer_list<Reduction> reductions) {
+  return node.kind == NodeKind::Reduce && is_floating(node.dtype) && contains(reductions, node.reduction);
+}
+
+bool keeps_values(const Node& node) {
+  return node.kind != NodeKind::Reduce && (node.kind != NodeKind::Pointwise || node.op == Op::Where);
+}
+
+}  // namespace
+
+bool allows_contraction(const Graph& graph) {
+  const std::vector<bool> is_extreme = graph.reached_from(
+      [](const Node& node) { return is_reduction(node, {Reduction::Max, Reduction::Min}); }, keeps_values);
+  // A backward pass is given the maximum as an argument, and shows it only by exponentiating a difference.
+  const std::vector<bool> is_difference = graph.reached_from(
+      [](const Node& node) { return is_pointwise(node, {Op::Sub}); },
+      [](const Node& node) { return keeps_values(node) || is_pointwise(node, {Op::Add, Op::Mul, Op::Div}); });
+  return std::ranges::none_of(graph.canonical_order(graph.results()), [&](NodeId id) {
+    const Node& node = graph[id];
+    if (is_pointwise(node, {Op::Exp, Op::Exp2})) return bool{is_difference[node.operands[0]]};
+    if (is_pointwise(node, {Op::Sub, Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge}))
+      return is_extreme[node.operands[0]] || is_extreme[node.operands[1]];
+    return is_reduction(node, {Reduction::LogSumExp, Reduction::ShiftedExpSum, Reduction::ShiftedDot});
+  });
+}
+
+}  // namespace postlude::lowering

@@ -9,7 +9,8 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import postlude
 
@@ -21,6 +22,12 @@ with torch.random.fork_rng([]), warnings.catch_warnings():
 UNINITIALISED = re.compile(r"(new_)?empty")
 OPERATIONS = [op for op in op_db if not UNINITIALISED.match(op.name)]
 MOST_ELEMENTS = 4096
+# So that a tracer that refused everything would not pass.
+SUPPORTED = {
+    *("add", "clamp", "sinc", "xlogy", "logit", "atan2", "softmax", "amax", "max.reduction_with_dim", "std", "cat"),
+    *(f"nn.functional.{name}" for name in ("relu6", "hardswish", "binary_cross_entropy", "cosine_similarity")),
+    *(f"nn.functional.{name}" for name in ("cross_entropy", "layer_norm", "normalize", "huber_loss", "softshrink")),
+}
 
 # Halves and whole numbers are where most kinks lie, and among so few values there are ties and zeros.
 ROUNDINGS = {
@@ -41,15 +48,15 @@ def is_floating(x):
 
 
 class Sample:
-    """A call of `op`, as an epilogue of `a @ b` and the sample's other tensors."""
+    """A call of `function`, as an epilogue of `a @ b` and the sample's other tensors."""
 
-    def __init__(self, op, sample, rounding):
-        self.op = op.op
+    def __init__(self, function, sample, rounding):
+        self.function = function
         self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.places = [at for at, x in enumerate(self.leaves) if torch.is_tensor(x)]
         tensors = [self.leaves[at].detach() for at in self.places]
         self.tensors = [rounding(x) if is_floating(x) else x for x in tensors]
-        self.text = f"{sample.input!r}, {sample.args}, {sample.kwargs}"
+        self.text = str(tree_map_only(torch.Tensor, lambda x: tuple(x.shape), (sample.input, sample.args, sample.kwargs)))
 
     def inputs(self, differentiable):
         """A floating first tensor is a column times one."""
@@ -59,7 +66,7 @@ class Sample:
         return tensors[0].reshape(-1, 1), torch.ones(1, 1, dtype=tensors[0].dtype), *tensors[1:]
 
     def epilogue(self):
-        call, leaves, structure, places = self.op, self.leaves, self.structure, self.places
+        call, leaves, structure, places = self.function, self.leaves, self.structure, self.places
         leaves = [None if torch.is_tensor(x) else x for x in leaves]
         shape = self.tensors[0].shape if self.tensors else ()
 
@@ -73,34 +80,56 @@ class Sample:
         return function
 
 
+class CalledNames(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__)
+        return function(*args, **kwargs or {})
+
+
 def gradients_of(results, inputs):
     """With seeds that differ from element to element, and are the same in each run."""
     results = [x for x in results if x.requires_grad]
     inputs = [x for x in inputs if x.requires_grad]
     seeds = [(torch.arange(x.numel()).cos() + 1.5).to(x.dtype).view(x.shape) for x in results]
-    return torch.autograd.grad(results, inputs, seeds, materialize_grads=True) if results and inputs else ()
-
-
-def run_plainly(sample, differentiable):
-    a, b, *others = inputs = sample.inputs(differentiable)
-    results = sample.epilogue()(a @ b, *others)
-    return results, gradients_of(results, inputs), others
+    if not results or not inputs:
+        return [torch.zeros_like(x) for x in inputs]
+    return torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
 
 
 def compare(sample, differentiable, target):
+    """Returns whether the sample was run, and not refused."""
+    a, b, *expected_arguments = inputs = sample.inputs(differentiable)
     try:
-        expected, expected_gradients, expected_arguments = run_plainly(sample, differentiable)
+        with CalledNames() as called:
+            expected = sample.epilogue()(a @ b, *expected_arguments)
+        expected_gradients = gradients_of(expected, inputs)
     except Exception:  # rounding has made the sample invalid, or PyTorch has no such gradient
-        return
+        return True
+    if not expected or not all(map(torch.is_tensor, expected)):
+        return False
     inputs = sample.inputs(differentiable)
-    found = postlude.fuse(sample.epilogue(), target=target)(*inputs)
-    close = {"rtol": 2e-4, "atol": 2e-5, "equal_nan": True}
+    try:
+        found = postlude.fuse(sample.epilogue(), target=target)(*inputs)
+        gradients = gradients_of(found, inputs)
+    except postlude.Error as error:
+        message = str(error).splitlines()[0]
+        assert "as_strided" not in message or any("as_strided" in name for name in called.names), message
+        assert any(name in message or name.endswith("item__") for name in called.names - {"reshape"}), message
+        return False
+    close = {"rtol": 1e-6, "atol": 1e-9, "equal_nan": True}
+    if any(x.dtype in (torch.float32, torch.float16, torch.bfloat16) for x in expected):
+        close.update(rtol=2e-4, atol=2e-5)
     torch.testing.assert_close(found, expected, **close)
     torch.testing.assert_close(inputs[2:], expected_arguments, **close)
-    assert [x.requires_grad for x in found] == [x.requires_grad for x in expected]
-    for ours, theirs in zip(gradients_of(found, inputs), expected_gradients, strict=True):
+    assert all(theirs.requires_grad or not ours.requires_grad for ours, theirs in zip(found, expected, strict=True))
+    for ours, theirs in zip(gradients, expected_gradients, strict=True):
         # Where PyTorch's formula meets 0 * inf, a finite limit is no mistake.
-        torch.testing.assert_close(ours.where(~theirs.isnan(), torch.nan), theirs, **close)
+        torch.testing.assert_close(ours.where(~theirs.isnan(), torch.nan), theirs, **close, msg="gradient: {}".format)
+    return True
 
 
 def samples_of(op, dtype, count):
@@ -122,23 +151,17 @@ def samples_of(op, dtype, count):
 @pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
 def test_an_operation_is_right_or_is_refused_by_name(op, pytestconfig):
     count, target = pytestconfig.getoption("--samples"), pytestconfig.getoption("--opinfo-target")
-    problems = []
-    for dtype in (torch.float32, torch.int64, torch.bool):
-        if not op.supports_dtype(dtype, "cpu"):
-            continue
+    for dtype in filter(lambda dtype: op.supports_dtype(dtype, "cpu"), (torch.float64, torch.int64, torch.bool)):
         is_real = dtype.is_floating_point
-        roundings = ROUNDINGS if is_real else dict(itertools.islice(ROUNDINGS.items(), 1))
-        for drawn in samples_of(op, dtype, count if is_real else -(-count // 4)):
-            for name, rounding in roundings.items():
-                sample = Sample(op, drawn, rounding)
+        for index, drawn in enumerate(samples_of(op, dtype, count if is_real else -(-count // 4))):
+            # Every other sample takes the operation's in-place form, if it has one.
+            function = op.inplace_variant if index % 2 and op.inplace_variant else op.op
+            for name in ROUNDINGS if is_real else ["as sampled"]:
+                sample = Sample(function, drawn, ROUNDINGS[name])
                 try:
-                    compare(sample, is_real and op.supports_autograd, target)
-                except postlude.Error as error:
-                    if "as_strided" in str(error) and "as_strided" not in op.name:
-                        problems.append(f"the refusal names no operation of the user's: {error}")
-                    if isinstance(error, postlude.UnsupportedError) or isinstance(error, postlude.Error):
-                        print("REFUSED", op.full_name, type(error).__name__, str(error).split("\n")[0].split(": ", 1)[-1][:150])
+                    was_run = compare(sample, is_real and op.supports_autograd, target)
+                except AssertionError as error:
+                    raise AssertionError(f"{function}{sample.text}, {name}: {error}") from None
+                if not was_run:
+                    assert op.full_name not in SUPPORTED, f"{function}{sample.text} was refused"
                     break
-                except Exception as error:
-                    problems.append(f"{sample.text[:600]}, {name}: {type(error).__name__}: {str(error)[:400]}")
-    assert not problems, f"{len(problems)} samples, of which the first is {problems[0]}"

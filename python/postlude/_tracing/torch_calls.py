@@ -58,7 +58,14 @@ class Calls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = self._tracer.call = getattr(function, "__name__", str(function))
-        kwargs = kwargs or {}
+        try:
+            return self._call(name, function, args, kwargs or {})
+        except UnsupportedError as error:
+            if name not in str(error) and not name.startswith("__"):
+                error.args = (f"{name}: {error}",)
+            raise
+
+    def _call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__array__":
             raise mixed_frameworks("NumPy", "PyTorch")
         if name in _DATA_READS or (name == "tensor_split" and len(tensors_in(args, kwargs)) > 1):

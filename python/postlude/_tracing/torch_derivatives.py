@@ -22,13 +22,13 @@ from postlude._tracing.views import contiguous_strides
 # The graphs that the tracer builds for these already have PyTorch's derivatives, and are quicker to differentiate.
 _EXACT = (set(_core.operation_names()) - {"clamp_min", "clamp_max"}) | {
     *("add", "sub", "rsub", "div", "addcmul", "addcdiv", "lerp", "masked_fill", "clone", "sgn", "round", "frac"),
-    *("leaky_relu", "threshold", "elu", "celu", "softplus"),
+    *("leaky_relu", "threshold", "elu", "celu", "softplus", "hardshrink", "softshrink"),
 }
 # They are elementwise once their reduction is taken out.
 LOSSES = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
 )
-_UNTAGGED = frozenset({"hardtanh", "hardsigmoid", "hardswish", "hardshrink", "softshrink"}) | LOSSES
+_UNTAGGED = frozenset({"hardtanh", "hardsigmoid", "hardswish"}) | LOSSES
 
 
 class Differentiator(Protocol):

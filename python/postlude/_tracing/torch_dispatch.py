@@ -1,6 +1,7 @@
 """Traces PyTorch: records each ATen operation from the tables, or else from its decomposition."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,9 @@ _CASTS = frozenset(
 _IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
 _WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
 _SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic time
+# Their kernels give no gradient at a clamp's very bounds, though the clamps in their decompositions would.
+_OPEN_CLAMPS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward", "grid_sampler_2d"})
+_CLAMPS = (torch.ops.aten.clamp.default, torch.ops.aten.clamp_min.default)
 _MEAN = 1  # a loss's `reduction`, as ATen numbers them
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -64,6 +68,10 @@ def _restrided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], of
     )
 
 
+def _open_clamp(x: torch.Tensor, min: float | None = None, max: float | None = None) -> Any:
+    return torch.ops.aten.hardtanh(x, -math.inf if min is None else min, math.inf if max is None else max)
+
+
 # Operations that are supported only in some forms, and give NotImplemented in the others.
 _SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: _product_with_vector,
@@ -83,6 +91,7 @@ class _Operations(TorchDispatchMode):
     def __init__(self, tracer: "TorchTracer") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracer = tracer
+        self._decomposing: list[str] = []  # outermost first
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -101,6 +110,9 @@ class _Operations(TorchDispatchMode):
                 with self:
                     losses = operation(**given | {"reduction": 0})
                     return losses.mean() if reduction == _MEAN else losses.sum()
+        if operation in _CLAMPS and not _OPEN_CLAMPS.isdisjoint(self._decomposing) and args[0].is_floating_point():
+            with self:
+                return _open_clamp(*args, **kwargs)
         args, kwargs = self._tracer.in_grad_mode(operation, args, kwargs)
         result = self._tracer.record(operation, args, kwargs)
         if result is not NotImplemented:
@@ -124,8 +136,14 @@ class _Operations(TorchDispatchMode):
         decomposition = _SPECIAL_CASES.get(operation) or decomposition_table.get(operation)
         if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or decomposition is None:
             raise UnsupportedError(unsupported)
-        with self:
-            result = decomposition(*args, **kwargs)
+        self._decomposing.append(name)
+        try:
+            with self:
+                result = decomposition(*args, **kwargs)
+                if "batch_norm" in name:  # its statistics have no gradient
+                    result = result[0], *(x.detach() for x in result[1:])
+        finally:
+            self._decomposing.pop()
         if result is NotImplemented:
             raise UnsupportedError(unsupported)
         return result

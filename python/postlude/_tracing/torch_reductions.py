@@ -83,13 +83,13 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
     dims = _normalised_dims(x, shape)
     mean, scale = _core.mean(x, dims, True), op("rsqrt", _core.var(x, dims, True, 0) + eps)
-    return _affine((x - mean) * scale, weight, bias), mean, scale
+    return _affine((x - mean) * scale, weight, bias), mean.detach(), scale.detach()
 
 
 def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Any:
     eps = torch.finfo(torch.float64 if x.dtype == "float64" else torch.float32).eps if eps is None else eps
     scale = op("rsqrt", _core.mean(x * x, _normalised_dims(x, shape), True) + eps)
-    return _affine(x * scale, weight, None), scale
+    return _affine(x * scale, weight, None), scale.detach()
 
 
 def _group_norm(
@@ -101,6 +101,13 @@ def _group_norm(
         None if z is None else _core.reshape(z, [channels] + [1] * (len(x.shape) - 2)) for z in (weight, bias)
     )
     return _affine(_core.reshape(y, x.shape), weight, bias), *(_core.reshape(z, [batch, groups]) for z in (mean, scale))
+
+
+def _safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    """A line that is all -inf gives zeros."""
+    x = relabelled(x, dtype)
+    is_masked = _core.all(x.eq(-math.inf), [dim], True)
+    return where(is_masked, 0, _core.softmax(where(is_masked, 0, x), dim))
 
 
 def _squared_error(x: Value, target: Value, reduction: int = 1) -> Value:
@@ -153,6 +160,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "norm": _vector_norm,
     "linalg_vector_norm": _vector_norm,
     "_softmax": lambda x, dim, widen: _core.softmax(x.relabel("float32") if widen else x, dim),
+    "_safe_softmax": _safe_softmax,
     "_log_softmax": lambda x, dim, widen: _core.log_softmax(x.relabel("float32") if widen else x, dim),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

@@ -134,7 +134,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "hardshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, x),
-    "softshrink": lambda x, lambd=0.5: x - clamp(x, -lambd, lambd),
+    "softshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, x - op("copysign", lambd, x.detach())),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x).relabel(x.dtype),
     "log_sigmoid_forward": lambda x: (-op("softplus", -x), x),
     "glu": _glu,

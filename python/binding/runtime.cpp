@@ -36,8 +36,8 @@ void bind_settings(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<Target, bool, bool, bool, bool>(), "target"_a, "strict"_a, "tune"_a, "precise"_a, "tf32"_a);
   nb::class_<plan::Switches>(module, "Switches")
-      .def(nb::init<bool, std::vector<std::string>, int, std::string, bool>(), "general"_a = false,
-           "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "", "fixed_sum_order"_a = false);
+      .def(nb::init<bool, std::vector<std::string>, int, std::string>(), "general"_a = false,
+           "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "");
 }
 
 void bind_request(nb::module_& module) {

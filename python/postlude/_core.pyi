@@ -33,7 +33,6 @@ class Switches:
         disabled_intrinsics: Sequence[str] = ...,
         architecture: int = ...,
         schedule: str = ...,
-        fixed_sum_order: bool = ...,
     ) -> None: ...
 
 class Launch:

@@ -41,10 +41,12 @@ class Fused:
         except NeedsCopiesError:
             pass
         else:
-            return found.run(words, call.outputs) if found.layer is None else found.run_layer(self, call)
+            return found.run(words, call.outputs) if found.is_direct else found.run_layer(self, call)
         copies = self._staged(call)
         found, words = self._specialiser.find(copies)
-        return restored(call, found.run(words, copies.outputs))
+        results = found.run(words, copies.outputs) if found.is_direct else found.run_layer(self, copies)
+        originals, written = found.inputs(call), found.inputs(copies)
+        return restored(call, results, [(originals[x.position], written[x.position]) for x in found.traced.writes])
 
     def explain(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Report:
         """Says what the call would do, and runs nothing. With a GPU target it takes host arrays, and needs no GPU."""
@@ -71,6 +73,9 @@ class Fused:
     def _with_switches(self, **switches: Any) -> "Fused":
         """For tests and benchmarks: see `Switches` in src/plan/target.hpp."""
         return Fused(self._function, self._options, {**self._switches, **switches})
+
+    def _with_function(self, function: Callable[..., Any]) -> "Fused":
+        return Fused(function, self._options, self._switches)
 
     def _request(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> _core.Request:
         return self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))[2]

@@ -4,12 +4,14 @@ import functools
 import importlib.util
 import pathlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._arrays.framework import Layer
+from postlude._arrays.framework import Layer, Layered
 from postlude._call import Call
+from postlude._errors import ArgumentError
+from postlude._in_place import InPlace
 from postlude._tracing.trace import Traced
 
 
@@ -26,8 +28,11 @@ class Specialisation:
         framework, like, has_out = call.framework, call.a, bool(call.outputs)
         self.traced = traced
         self.request = request
-        self.layer = layer
-        self._layered: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+        self.is_direct = layer is None and not traced.writes  # whether `run` can take a call, and not only `run_layer`
+        self._layer = layer
+        self._layered: Layered | None = None
+        self._in_place: InPlace | None = None
+        self._may_fail = framework.gpu(like) is None and traced.graph.has_checks
         self._constant_slots = call.constant_slots
         self._pack = traced.pack
         self._framework = framework
@@ -49,10 +54,35 @@ class Specialisation:
 
     def run_layer(self, fused: Any, call: Call) -> Any:
         inputs = self.inputs(call)
-        if self._layered is None:
-            assert self.layer
-            self._layered = self.layer(fused, self.traced, inputs)
-        return self._pack(self._layered(inputs))
+        if self._layered is None and self._layer:
+            self._layered = self._layer(fused, self.traced, inputs)
+        if not self.traced.writes:
+            assert self._layered
+            return self._pack(self._layered(inputs))
+        if self._in_place is None:
+            self._in_place = InPlace(self.traced, self._framework, inputs, fused._with_function, self._layered)
+        outputs = call.outputs
+        inputs = inputs[: len(inputs) - len(outputs)]
+        return self._pack(self._in_place(inputs, outputs, self.overwrites_operand(call.words[: len(inputs)], inputs)))
+
+    def overwrites_operand(self, words: Sequence[Any], inputs: Sequence[Any]) -> bool:
+        """Whether an argument that the function writes overlaps `a` or `b`. Overlapping another argument is refused."""
+        words = self.in_kernel_order(words, self.constant_words, 0)
+        arrays = self.in_kernel_order(inputs, self.traced.constants, 0)
+        arguments = range(2, 2 + len(inputs) - self.traced.operand_count)
+        found = False
+        for write in self.traced.writes:
+            written = arguments[write.position - self.traced.operand_count]
+            for other in self.request.find_overlaps(words, written):
+                if not words[written] and arrays[other] is not arrays[written]:  # a DTensor has no address
+                    continue
+                if other in arguments:
+                    raise ArgumentError(
+                        f"the function writes to {write.name}, which shares memory with "
+                        f"{self.traced.buffers[other].name}; pass a copy of one"
+                    )
+                found = True
+        return found
 
     def run(self, words: list[Any], outputs: Sequence[Any]) -> Any:
         framework = self._framework
@@ -62,10 +92,24 @@ class Specialisation:
             aliases = tuple(self.request.find_aliases(words))
             for output in outputs:
                 framework.mark_written(output)
+            if aliases and self._may_fail:
+                return self._run_or_restore(words, aliases, outputs)
         else:
             aliases, outputs = (), [allocate() for allocate in self._allocators]
             words += map(framework.address, outputs)
         self.launch(words, aliases)
+        return self._pack(outputs)
+
+    def _run_or_restore(self, words: list[Any], aliases: tuple[tuple[int, int], ...], outputs: Sequence[Any]) -> Any:
+        """A kernel finds a bad index only as it goes, and by then it has overwritten some of an argument."""
+        overwritten = [outputs[result - len(words)] for _, result in aliases]
+        copies = [self._framework.moved(array, None) for array in overwritten]
+        try:
+            self.launch(words, aliases)
+        except _core.DataError:
+            for array, copy in zip(overwritten, copies, strict=True):
+                self._framework.assign(array, copy)
+            raise
         return self._pack(outputs)
 
     def launch(self, words: list[Any], aliases: tuple[tuple[int, int], ...] = ()) -> None:

@@ -82,7 +82,7 @@ class Specialiser:
             traced.graph,
             self._parameters.accumulator,
             _core.Signature(traced.buffers, traced.operand_count - 1 - traced.is_grouped, traced.is_grouped),
-            [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[input_count:]],
+            [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[input_count:] if not traced.writes],
             gpu,
             self._options.for_core(),
             _core.Switches(**self._switches),

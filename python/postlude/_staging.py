@@ -1,6 +1,6 @@
 """Calls on arrays that are not where, or how, the kernels can address them. These go through copies."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 from postlude._arguments import Slot, substituted
@@ -26,12 +26,18 @@ def staged(call: Call, on_host: bool, constant_slots: Set[Slot]) -> Call:
     return Call(a, b, args, kwargs, outputs or None, constant_slots)
 
 
-def restored(call: Call, results: Any) -> Any:
-    """The staged call's results, where `call` asked for them."""
+def restored(call: Call, results: Any, written: Sequence[tuple[Any, Any]]) -> Any:
+    """The staged call's results, where `call` asked for them. `written` pairs arguments with their changed copies."""
     framework, gpu = call.framework, call.framework.gpu(call.a)
     destinations = iter(call.outputs)
+    originals = {id(copy): original for original, copy in written}
+    for original, copy in written:
+        if original is not copy:
+            framework.assign(original, copy)
 
     def restore(_: Slot, result: Any) -> Any:
+        if not call.outputs and (result is None or id(result) in originals):
+            return originals.get(id(result))
         if not call.outputs:
             return result if gpu is None else framework.moved(result, gpu)
         if (destination := next(destinations)) is not result:

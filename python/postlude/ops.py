@@ -46,7 +46,8 @@ def gelu(x: _Any, approximate: str = "none") -> _Any:
 
 
 def hardswish(x: _Any) -> _Any:
-    return x * clamp(x + 3, 0, 6) / 6
+    # Clamping would give the curve's slope at -3 and 3, where PyTorch gives the straight parts'.
+    return x * _ops.call("where", x <= -3, 0, _ops.call("where", x >= 3, 6, x + 3)) / 6
 
 
 def leaky_relu(x: _Any, negative_slope: _Any = 0.01) -> _Any:
@@ -54,8 +55,8 @@ def leaky_relu(x: _Any, negative_slope: _Any = 0.01) -> _Any:
 
 
 def clamp(x: _Any, min: _Any = None, max: _Any = None) -> _Any:
-    raised = x if min is None else _ops.call("maximum", x, min)
-    return raised if max is None else _ops.call("minimum", raised, max)
+    raised = x if min is None else _ops.call("clamp_min", x, min)
+    return raised if max is None else _ops.call("clamp_max", raised, max)
 
 
 def bitwise_not(x: _Any) -> _Any:

@@ -1,8 +1,8 @@
 #include "lowering/lowering.hpp"
 
 #include "lowering/axes.hpp"
-#include "lowering/contraction.hpp"
 #include "lowering/indexer.hpp"
+#include "lowering/peaks.hpp"
 #include "lowering/scalarise.hpp"
 #include "support/text.hpp"
 
@@ -43,7 +43,7 @@ Lowering::Lowering(const Graph& graph, const Signature& signature)
       product(product_of(signature)),
       panels(panels_of(signature)),
       from_accumulator(graph.depends_on_accumulator()),
-      contracts(allows_contraction(graph)),
+      subtracts_peak(lowering::subtracts_peak(graph)),
       buffers(signature.buffers) {
   for (int i = 0; i < signature.argument_count; ++i) arguments.push_back(Signature::argument(i));
   if (signature.grouped) row_groups = add_workspace("row groups", DType::Int64, {product.shape[0]});

@@ -18,7 +18,7 @@ struct Lowering {
   ir::Product product;
   std::vector<ir::Panel> panels;
   std::vector<bool> from_accumulator;
-  bool contracts;  // see `allows_contraction`
+  bool subtracts_peak;  // see peaks.hpp
 
   std::vector<ir::Buffer> buffers;                           // the signature's, then workspace
   std::vector<ir::BufferId> arguments;                       // where each argument is read from

@@ -7,13 +7,12 @@
 
 namespace postlude::plan {
 
-/// Ways to steer the compiler that are not for users.
+/// Ways to steer the compiler that only tests and tuning use.
 struct Switches {
   bool general = false;                          // fuse nothing
   std::vector<std::string> disabled_intrinsics;  // by the names that reports give them
   int architecture = 0;                          // plan for this GPU, such as 86, whatever is installed
   std::string schedule;                          // for each product that can have it, by the name that reports give it
-  bool fixed_sum_order = false;  // sum K in an order that depends on K alone, so that a recomputed product is the same
 
   bool offers(const std::string& intrinsic) const { return !contains(disabled_intrinsics, intrinsic); }
 };

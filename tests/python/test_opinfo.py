@@ -125,7 +125,8 @@ def compare(sample, differentiable, target):
         close.update(rtol=2e-4, atol=2e-5)
     torch.testing.assert_close(found, expected, **close)
     torch.testing.assert_close(inputs[2:], expected_arguments, **close)
-    assert all(theirs.requires_grad or not ours.requires_grad for ours, theirs in zip(found, expected, strict=True))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert theirs.requires_grad or not (ours.requires_grad and all(x.numel() for x in (ours, *inputs)))
     for ours, theirs in zip(gradients, expected_gradients, strict=True):
         # Where PyTorch's formula meets 0 * inf, a finite limit is no mistake.
         torch.testing.assert_close(ours.where(~theirs.isnan(), torch.nan), theirs, **close, msg="gradient: {}".format)

@@ -41,7 +41,7 @@ class CuPy(NumPy):
     def stream(self, gpu: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu).ptr)
 
-    def assign(self, destination: Any, source: Any) -> None:
+    def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         destination[...] = self.moved(source, self.gpu(destination))
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from postlude import _core
 from postlude._errors import ArgumentError
@@ -16,8 +16,17 @@ DTYPES = frozenset(
 )
 ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
 
-# Made from a `Fused`, its trace and a call's inputs, and then called with those of each call like it, for the results.
-Layer = Callable[[Any, Any, Sequence[Any]], Callable[[Sequence[Any]], Sequence[Any]]]
+
+class Layered(Protocol):
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The results."""
+
+    def saves(self, position: int) -> bool:
+        """Whether it may hold an input for a backward pass."""
+
+
+# Made from a `Fused`, its trace and a call's inputs, and then called with those of each call like it.
+Layer = Callable[[Any, Any, Sequence[Any]], Layered]
 
 
 def dtype_name(dtype: Any) -> str:
@@ -93,7 +102,8 @@ class Framework(abc.ABC):
         """`a` and `b` as matmul would take them."""
         return a, b
 
-    def assign(self, destination: Any, source: Any) -> None:
+    def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
+        """`is_recorded` is for autograd."""
         destination[...] = source
 
     def mark_written(self, array: Any) -> None:  # noqa: B027

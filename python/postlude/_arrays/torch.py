@@ -106,8 +106,9 @@ class Torch(Framework):
 
         return cast("a", a), substituted("b", b, cast)
 
-    def assign(self, destination: Any, source: Any) -> None:
-        destination.copy_(source)
+    def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
+        with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
+            destination.copy_(source)
 
     def mark_written(self, array: Any) -> None:
         if not array.is_inference():

@@ -181,11 +181,13 @@ def results_of(graph: _core.Graph) -> list[Node]:
 
 
 def with_arguments(roots: Sequence[Node], arguments: Sequence[Node]) -> list[Node]:
-    """`roots`, with one of `arguments` in the place of each of their own."""
+    """`roots`, with one of `arguments` in the place of each of their own, and without their own detaches."""
     replaced: dict[Node, Node] = {}
     for node in ordered(roots):
         if node.kind is NodeKind.ARGUMENT and isinstance(node.index, int):
             replaced[node] = arguments[node.index]
+        elif node.is_detach:
+            replaced[node] = replaced[node.operands[0]]
         else:
             replaced[node] = node.changed(operands=tuple(replaced[operand] for operand in node.operands))
     return [replaced[root] for root in roots]

@@ -61,3 +61,6 @@ class Differentiable:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
         return FusedCall.apply(self._gradients, *inputs)[: self._result_count]  # type: ignore[no-any-return]
+
+    def saves(self, position: int) -> bool:
+        return self._gradients.needs(position)

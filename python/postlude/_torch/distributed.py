@@ -73,6 +73,9 @@ class Distributed:
             seen.add(local)
         return results
 
+    def saves(self, position: int) -> bool:
+        return torch.is_grad_enabled()
+
     def _exchange(self, values: dict[Node, Any]) -> None:
         """Shares the partials that are ready, in one collective for each set of axes."""
         ready: dict[tuple[int, ...], dict[Node, Tensor]] = {}

@@ -81,11 +81,7 @@ class Gradients:
             self.leading = leading_columns(self._accumulator, traced.buffers[0].shape[-1])
         if self.leading:
             self.kept.append(self.leading)
-        self._products = (GroupedGradients if traced.is_grouped else OperandGradients)(fused.with_options(strict=False))
         self._extras = [node for node in self.kept if node not in self._results]
-        if self._kept and not self.keeps_product:
-            # The backward pass computes the product again, and each element must cancel against what was kept of it.
-            fused = fused._with_switches(fixed_sum_order=True)
         # A kept product is an output like any other, so that a second derivative can pass through it.
         self._outputs = self._results + self._extras * self.keeps_product
         self.differentiable += [x in active for x in self._outputs[len(self._results) :]]
@@ -93,6 +89,7 @@ class Gradients:
         self._forward = Program(self._results + self._extras, fused)
         self._forward_into = Program(self._results + self.kept, fused)
         self._lenient = fused.with_options(strict=False)
+        self._products = (GroupedGradients if traced.is_grouped else OperandGradients)(self._lenient)
         self._passes: dict[tuple[bool, ...], _Backward] = {}
 
     def forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -19,7 +19,7 @@ class GroupedGradients:
     """`side` is 0 for the gradient of `a` and 1 for that of `b`; `g` is the accumulator's."""
 
     def __init__(self, like: Fused) -> None:
-        self._product = Fused(_converted, like._options, like._switches)
+        self._product = like._with_function(_converted)
 
     def compute(self, side: int, g: Tensor, a: Tensor, b: Grouped) -> Tensor:
         matrices, ends = b

@@ -48,8 +48,8 @@ class OperandGradients:
     """`side` is 0 for the gradient of `a` and 1 for that of `b`; `g` is the accumulator's."""
 
     def __init__(self, like: Fused) -> None:
-        self._summed = Fused(_summed, like._options, like._switches)
-        self._added = Fused(_added, like._options, like._switches)
+        self._summed = like._with_function(_summed)
+        self._added = like._with_function(_added)
 
     def compute(self, side: int, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Laid out as the operand is, which saves autograd a copy. It is differentiable."""

@@ -17,7 +17,7 @@ class Program:
         """`like` has the options. Nodes that are `given` are supplied, as arguments are, and not computed."""
         replay = Replay(results, given)
         self._inputs = replay.inputs
-        self._fused = Fused(replay, like._options, like._switches)
+        self._fused = like._with_function(replay)
 
     def __call__(self, a: Any, b: Any, values: Mapping[Node, Any], out: Any = None) -> Any:
         with torch._C._DisableAutocast():  # the graph was traced under whatever applied

@@ -71,9 +71,10 @@ def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:
         return _core.sum(x.ne(0).relabel(x.dtype), dims, keepdim)
     if math.isinf(order):
         return (_core.amax if order > 0 else _core.amin)(op("abs", x), dims, keepdim)
-    powers = op("abs", x) ** order
     if order < 1:  # the slope is infinite at zero, where PyTorch takes it to be zero
-        powers = _core.where(x.eq(0), 0 if order > 0 else math.inf, powers)
+        powers = _core.where(x.eq(0), 0 if order > 0 else math.inf, _core.where(x.eq(0), 1, op("abs", x)) ** order)
+    else:
+        powers = op("abs", x) ** order
     total = _core.sum(powers, dims, keepdim)
     return root(total, order) if order > 0 else total ** (1 / order)
 

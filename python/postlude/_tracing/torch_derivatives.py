@@ -107,6 +107,7 @@ class _Autograd:
                     return None
                 raise
             graph = recording.finish([x.traced.read() for x in gradients])  # type: ignore[attr-defined]
+        # Autograd detaches what it saves, and restores the history by means that a trace does not see.
         found = with_arguments(results_of(graph), nodes)
         return {position: x.relabel(operands[position].dtype) for position, x in zip(wanted, found, strict=True)}
 

@@ -117,11 +117,15 @@ class _Operations(TorchDispatchMode):
         result = self._tracer.record(operation, args, kwargs)
         if result is not NotImplemented:
             return result
+        name = operation.overloadpacket.__name__
+        if name.endswith("_") and needs_rule(operation.namespace, name[:-1], torch.Tag.pointwise in operation.tags):
+            with self:  # its own decomposition would go round the functional form, which is the one with a derivative
+                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
         result = self._decompose(operation, args, kwargs)
         if not isinstance(result, TracedTensor) or operation._schema.is_mutable:
             return result
         value = result.traced.read()
-        composite = self._tracer.as_composite(operation, operation.overloadpacket.__name__, value, args, kwargs)
+        composite = self._tracer.as_composite(operation, name, value, args, kwargs)
         return result if composite is value else self._tracer.wrap(View(composite, result.traced.strides))
 
     def _decompose(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -223,7 +227,7 @@ class TorchTracer(Tracer):
         if name == "detach":
             return self.wrap(_typed_view_of(args[0]).detach(self._lose_history))
         if name == "embedding" and any(args[3:4]):
-            self.refuse_gradients("it uses scale_grad_by_freq", through=view_of(args[0]).read())
+            self.refuse_gradients("it uses embedding with scale_grad_by_freq", through=view_of(args[0]).read())
         if name in VIEWS:
             return mapped(VIEWS[name](*mapped(args, torch.Tensor, _typed_view_of), **kwargs), View, self.wrap)
         outs = [parameter.name for parameter in operation._schema.arguments if parameter.is_out] if kwargs else []

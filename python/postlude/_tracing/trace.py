@@ -119,7 +119,7 @@ def trace(
                 continue
             name, array = parameters.name(leaf.slot), stand_ins[leaf.slot]
             if array.traced is not view:
-                raise UnsupportedError(f"the function changes the shape or the memory of {name} in place; use a view")
+                raise UnsupportedError(f"the function changes the shape or the memory of {name}, as t_, squeeze_, unsqueeze_, transpose_ or assigning to .data do; use a view")
             if not view.is_written:
                 continue
             if not leaf.is_array:

@@ -44,7 +44,7 @@ Printer::Printer(const Program& program, const lowering::Lowering& lowering, pla
       buffers_(lowering.buffers),
       parameters_(parameters),
       coordinates_(std::move(coordinates)),
-      contracts_(lowering.contracts),
+      contracts_(!lowering.subtracts_peak),
       uses_(program.value_count()) {
   for (ValueId id = 0; id < program.value_count(); ++id) {
     for (const ValueId operand : program[id].operands) ++uses_[operand];

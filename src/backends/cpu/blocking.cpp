@@ -15,7 +15,6 @@ constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for ea
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
 constexpr int64_t kShallowestSteps = 128;
-constexpr int64_t kUsualSteps = 512;
 constexpr int64_t kDeepestUnsliced = 4096;
 constexpr int64_t kShallowestSlice = 1024;
 
@@ -67,10 +66,11 @@ std::set<std::pair<int64_t, int64_t>> depth_choices(const ProductStage& stage, c
   return choices;
 }
 
-// The one choice that a product of this depth has whatever its other sizes. Each block of K is summed apart.
-std::pair<int64_t, int64_t> fixed_depths(const ProductStage& stage, const Method& method) {
-  const int64_t word_depth = method.word_depth(stage.operand_dtype);
-  const int64_t block = even_piece(stage.depth, kUsualSteps * word_depth, method.lanes * word_depth);
+// A softmax turns a logit's absolute error into a relative one, and its backward pass computes the logits again, in
+// chunks. Each block of K is summed apart, so short blocks make the error small, and one choice for every shape makes
+// it the same both times.
+std::pair<int64_t, int64_t> steady_depths(const ProductStage& stage, const Method& method) {
+  const int64_t block = even_piece(stage.depth, kShallowestSteps, method.lanes);
   return {stage.depth, method.loop == Method::Loop::Packed ? std::min(stage.depth, block) : stage.depth};
 }
 
@@ -116,12 +116,13 @@ SlotCounts Blocking::tiles(const ProductStage& stage) const { return count_tiles
 std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth, "/", slices); }
 
 std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStage& stage, const Method& method,
-                                     bool whole_panel, bool fixed_sum_order, const Processor& processor) {
+                                     bool whole_panel, const Processor& processor) {
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
+  const bool magnifies_errors = lowering.subtracts_peak && ir::bytes_of(stage.operand_dtype) >= 4;
   const auto depths =
-      fixed_sum_order ? std::set{fixed_depths(stage, method)} : depth_choices(stage, method, processor.threads);
+      magnifies_errors ? std::set{steady_depths(stage, method)} : depth_choices(stage, method, processor.threads);
   Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;

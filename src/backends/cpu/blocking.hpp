@@ -36,6 +36,6 @@ constexpr int64_t kUsualColumns = 512;
 
 /// The blockings that a stage could have, the likeliest to be fastest first.
 std::vector<Blocking> rank_blockings(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                     const Method& method, bool whole_panel, bool fixed_sum_order, const Processor& processor);
+                                     const Method& method, bool whole_panel, const Processor& processor);
 
 }  // namespace postlude::backends::cpu

@@ -225,7 +225,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
                           const plan::Switches& switches) {
   const Method method = choose_method(lowering, stage, processor, switches);
   const std::vector<Blocking> ranked =
-      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), switches.fixed_sum_order, processor);
+      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), processor);
   const auto asked =
       switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
   const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;

@@ -45,9 +45,12 @@ Datum gelu_of(const Data& x) {
   return *form == "tanh" ? gelu_tanh(x[0].value()) : gelu(x[0].value());
 }
 
+// Not by clamping, which would give the curve's slope at -3 and 3. PyTorch gives the straight parts' there.
+Value hardswish(const Value& x) { return x * where(x <= -3, 0, where(x >= 3, 6, x + 3)) / 6; }
+
 Datum clamped(const Data& x) {
-  const Value raised = x[1].is<None>() ? x[0].value() : maximum(x[0].value(), x[1].value());
-  return x[2].is<None>() ? raised : minimum(raised, x[2].value());
+  const Value raised = x[1].is<None>() ? x[0].value() : clamp_min(x[0].value(), x[1].value());
+  return x[2].is<None>() ? raised : clamp_max(raised, x[2].value());
 }
 
 // Both Python's float and PyTorch's method.
@@ -89,7 +92,7 @@ std::vector<Function> composites() {
       {"identity", {{"x"}}, [](const Data& x) { return x[0].value(); }},
       {"square", {{"x"}}, [](const Data& x) { return x[0].value() * x[0].value(); }},
       {"multiply_add", {{"x"}, {"y"}, {"z"}}, [](const Data& x) { return x[0].value() * x[1].value() + x[2].value(); }},
-      {"hardswish", {{"x"}}, [](const Data& x) { return x[0].value() * clamp(x[0].value() + 3, 0, 6) / 6; }},
+      {"hardswish", {{"x"}}, [](const Data& x) { return hardswish(x[0].value()); }},
       {"leaky_relu",
        {{"x"}, {"negative_slope", 0.01}},
        [](const Data& x) { return leaky_relu(x[0].value(), x[1].value()); }},

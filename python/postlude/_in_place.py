@@ -1,0 +1,68 @@
+"""Calls whose function changes its arguments in place. The graph only has their new values, as further results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from postlude._arrays.framework import Framework, Layered
+from postlude._errors import ArgumentError
+from postlude._graphs.node import results_of
+from postlude._graphs.replay import Replay
+from postlude._operands import from_parts
+from postlude._tracing.trace import Traced
+
+
+class InPlace:
+    """Runs the calls of one signature. `inputs` are `a`, the arrays of `b`, then the run-time arguments.
+
+    Kernels store straight into the arguments, unless the call has to go through autograd or DTensor, as `layered` does.
+    """
+
+    def __init__(
+        self,
+        traced: Traced,
+        framework: Framework,
+        inputs: Sequence[Any],
+        fuse: Callable[[Replay], Callable[..., Any]],
+        layered: Layered | None,
+    ) -> None:
+        for write in traced.writes:
+            framework.check(inputs[write.position], write.name, True)
+        self._traced, self._framework, self._layered = traced, framework, layered
+        replay = Replay(results_of(traced.graph), ())
+        self._arguments = [traced.operand_count + x.index for x in replay.inputs if isinstance(x.index, int)]
+        self._functional = fuse(replay)
+        self._allocators = [framework.allocator(shape, dtype, inputs[0]) for dtype, shape in traced.graph.results]
+
+    def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], overwrites_operand: bool) -> Sequence[Any]:
+        """`overwrites_operand` says that `a` or `b` shares memory with an argument that is written."""
+        writes = self._traced.writes
+        self._check(outputs)
+        if self._layered is not None:
+            # The backward pass may need an argument's old value.
+            saved = {write.position for write in writes if self._layered.saves(write.position)}
+            results = list(self._layered([x.clone() if at in saved else x for at, x in enumerate(inputs)]))
+        else:
+            places = {write.result: inputs[write.position] for write in writes} | dict(enumerate(outputs))
+            places = {} if overwrites_operand else places
+            results = [places[at] if at in places else allocate() for at, allocate in enumerate(self._allocators)]
+            self._run(inputs, results)
+        for write in writes:
+            if results[write.result] is not inputs[write.position]:
+                self._framework.assign(inputs[write.position], results[write.result], write.is_recorded)
+        for output, result in zip(outputs, results, strict=False):
+            if output is not result:
+                self._framework.assign(output, result)
+        for write in writes:
+            results[write.result] = inputs[write.position]
+        return outputs or results
+
+    def _run(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        a, *b = inputs[: self._traced.operand_count]
+        ends = b.pop() if self._traced.is_grouped else None
+        values = [*inputs, *self._traced.constants]
+        self._functional(a, from_parts(b, ends), *(values[at] for at in self._arguments), out=results)
+
+    def _check(self, outputs: Sequence[Any]) -> None:
+        shapes = [tuple(shape) for _, shape in self._traced.graph.results[: self._traced.returned_count]]
+        if outputs and [tuple(x.shape) for x in outputs] != shapes:
+            raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")

@@ -92,6 +92,8 @@ def _reduction(name: str) -> Callable[..., Any]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x: np.maximum(x, 0),
+    "clamp_min": np.maximum,
+    "clamp_max": np.minimum,
     "round": np.round,
     "sign": lambda x: np.where(np.isnan(x), 0, np.sign(x)),
     "trunc_divide": _trunc_divide,

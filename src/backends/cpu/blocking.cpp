@@ -1,5 +1,6 @@
 #include "backends/cpu/blocking.hpp"
 
+#include <array>
 #include <set>
 
 #include "backends/cpu/cost_model.hpp"
@@ -66,9 +67,21 @@ std::set<std::pair<int64_t, int64_t>> depth_choices(const ProductStage& stage, c
   return choices;
 }
 
-// A softmax turns a logit's absolute error into a relative one, and its backward pass computes the logits again, in
-// chunks. Each block of K is summed apart, so short blocks make the error small, and one choice for every shape makes
-// it the same both times.
+// Exponentials and waves turn the product's absolute error into a relative one. Eager rounds a narrower product anyway.
+bool magnifies_errors(const Lowering& lowering) {
+  using enum ir::Op;
+  const auto magnifies = [&](ir::NodeId id) {
+    const ir::Node& node = lowering.graph[id];
+    return lowering.from_accumulator[id] && node.kind == ir::NodeKind::Pointwise &&
+           contains(std::array{Exp, Exp2, Expm1, Sinh, Cosh, Sin, Cos, Tan}, node.op);
+  };
+  return ir::bytes_of(lowering.product.operand_dtype) >= 4 &&
+         (lowering.subtracts_peak ||
+          std::ranges::any_of(lowering.graph.canonical_order(lowering.graph.results()), magnifies));
+}
+
+// Each block of K is summed apart, so short blocks make the error small. One choice for every shape also makes it the
+// same error when a backward pass computes the product again, in chunks.
 std::pair<int64_t, int64_t> steady_depths(const ProductStage& stage, const Method& method) {
   const int64_t block = even_piece(stage.depth, kShallowestSteps, method.lanes);
   return {stage.depth, method.loop == Method::Loop::Packed ? std::min(stage.depth, block) : stage.depth};
@@ -120,9 +133,8 @@ std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStag
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
-  const bool magnifies_errors = lowering.subtracts_peak && ir::bytes_of(stage.operand_dtype) >= 4;
   const auto depths =
-      magnifies_errors ? std::set{steady_depths(stage, method)} : depth_choices(stage, method, processor.threads);
+      magnifies_errors(lowering) ? std::set{steady_depths(stage, method)} : depth_choices(stage, method, processor.threads);
   Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;

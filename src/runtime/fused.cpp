@@ -9,6 +9,7 @@
 #include "ir/product.hpp"
 #include "postlude/error.hpp"
 #include "runtime/exportable.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/views.hpp"
 #include "runtime/warnings.hpp"
 #include "support/text.hpp"
@@ -128,12 +129,12 @@ class detail::FusedState {
   std::shared_ptr<const runtime::Compiled> compiled(const Call& call, void* stream) {
     Shape key = call.key();
     {
-      const std::lock_guard lock(mutex_);
+      const std::lock_guard lock(runtime::memo_mutex());
       if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
     }
     auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(request(call), call.words, stream));
     for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(runtime::memo_mutex());
     if (!fresh->provisional && memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
     for (; arrivals_.size() > kMemoisedSignatures; arrivals_.pop_front()) memo_.erase(arrivals_.front());
     return fresh;
@@ -143,7 +144,6 @@ class detail::FusedState {
   Epilogue epilogue_;
   Options options_;
   std::vector<std::string> names_;  // of the arguments, if the epilogue has any for them
-  std::mutex mutex_;
   std::map<Shape, std::shared_ptr<const runtime::Compiled>> memo_;
   std::deque<Shape> arrivals_;
 };

@@ -11,6 +11,7 @@
 
 #include "postlude/error.hpp"
 #include "runtime/disk_cache.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/system.hpp"
 #include "support/text.hpp"
 
@@ -49,6 +50,7 @@ std::vector<std::string> words_of(std::string_view command) {
 
 // What -march=native goes by.
 const std::string& processor_features() {
+  const std::lock_guard lock(setup_mutex());
   static const std::string features = [] {
     std::string found;
     std::ifstream file("/proc/cpuinfo");
@@ -108,18 +110,18 @@ std::optional<HostCompiler> HostCompiler::find() {
 }
 
 bool HostCompiler::defines(std::string_view macro) const {
-  static std::mutex mutex;
+  std::unique_lock lock(setup_mutex());
   static std::map<std::string, std::string> known;
-  const std::lock_guard lock(mutex);
-  auto macros = known.find(identity_);
-  if (macros == known.end()) {
+  if (!known.contains(identity_)) {
+    lock.unlock();
     const DiskCache disk = DiskCache::of_user();
     const std::string key = identity_ + "macros";
     std::optional<std::string> text = disk.find(key);
     if (!text) disk.store(key, *(text = run("", {"-dM", "-E"})));
-    macros = known.emplace(identity_, *text).first;
+    lock.lock();
+    known.emplace(identity_, *text);
   }
-  return macros->second.find(text_of("#define ", macro, " ")) != std::string::npos;
+  return known.at(identity_).find(text_of("#define ", macro, " ")) != std::string::npos;
 }
 
 CompileJob HostCompiler::job(const std::string& source, const char* function) const {

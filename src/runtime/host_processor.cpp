@@ -7,6 +7,11 @@
 #include <cpuid.h>
 #endif
 
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+
+#include "runtime/fork_safety.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/system.hpp"
 #include "runtime/thread_pool.hpp"
@@ -15,7 +20,7 @@
 namespace postlude::runtime {
 namespace {
 
-int64_t l2_bytes() {
+int64_t read_l2_bytes() {
   int64_t bytes = ::sysconf(_SC_LEVEL2_CACHE_SIZE);
   // The C library does not know on Arm.
   if (bytes <= 0)
@@ -23,9 +28,16 @@ int64_t l2_bytes() {
   return std::clamp<int64_t>(bytes > 0 ? bytes : 512 << 10, 256 << 10, 2 << 20);
 }
 
+int64_t l2_bytes() {
+  const std::lock_guard lock(setup_mutex());
+  static const int64_t bytes = read_l2_bytes();
+  return bytes;
+}
+
 // Where this machine has no AMX, the kernel is for another, and there is nobody to ask.
 bool enable_amx() {
 #if defined(__x86_64__)
+  const std::lock_guard lock(setup_mutex());
   static const bool refused = [] {
     constexpr long kRequestPermission = 0x1023;
     constexpr long kTileData = 18;
@@ -45,8 +57,7 @@ bool enable_amx() {
 }  // namespace
 
 backends::cpu::Processor host_processor() {
-  static const int64_t l2 = l2_bytes();
-  backends::cpu::Processor processor{16, 16, l2, thread_count()};
+  backends::cpu::Processor processor{16, 16, l2_bytes(), thread_count()};
   const std::optional<HostCompiler> compiler = HostCompiler::find();
   if (!compiler) return processor;
   const bool avx512 = compiler->defines("__AVX512BW__") && compiler->defines("__AVX512VL__");

@@ -3,10 +3,13 @@
 #include <atomic>
 #include <future>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "runtime/disk_cache.hpp"
+#include "runtime/fork_safety.hpp"
 #include "support/text.hpp"
 
 namespace postlude {
@@ -17,15 +20,18 @@ std::atomic<std::int64_t> disk_hits = 0;
 
 struct Entry {
   std::mutex building;
+  int fork_depth = 0;  // of the process that `building` belongs to
   std::atomic<void*> function = nullptr;
 };
 
 Entry& entry_for(const runtime::CompileJob& job) {
-  static std::mutex mutex;
-  static std::map<std::pair<std::string, int>, Entry> entries;
   const std::pair name{digest(job.key), job.place};
-  const std::lock_guard lock(mutex);
-  return entries[name];
+  const std::lock_guard lock(runtime::setup_mutex());
+  static std::map<std::pair<std::string, int>, Entry> entries;
+  Entry& entry = entries[name];
+  // A thread of the parent may have been building it at the fork. That thread is not here, so the child starts again.
+  if (std::exchange(entry.fork_depth, runtime::fork_depth()) != runtime::fork_depth()) std::construct_at(&entry.building);
+  return entry;
 }
 
 void build(const runtime::CompileJob& job, Entry& entry) {

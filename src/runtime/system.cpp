@@ -11,6 +11,7 @@
 #include <fstream>
 #include <system_error>
 
+#include "runtime/fork_safety.hpp"
 #include "support/text.hpp"
 
 namespace postlude::runtime {
@@ -107,6 +108,7 @@ bool run_program(const std::vector<std::string>& command, const std::filesystem:
 }
 
 std::optional<Library> Library::open(const std::vector<std::string>& names) {
+  const std::lock_guard lock(setup_mutex());  // a child forked in the middle would find the loader's tables half written
   for (const std::string& name : names) {
     if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return Library(handle, name);
     loader_error = dlerror();

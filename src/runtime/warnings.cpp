@@ -4,22 +4,23 @@
 #include <set>
 #include <utility>
 
+#include "runtime/fork_safety.hpp"
+
 namespace postlude::runtime {
 namespace {
 
-std::mutex mutex;
 std::set<std::string> seen;
 std::vector<std::string> queued;
 
 }  // namespace
 
 void warn_once(const std::string& message) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(setup_mutex());
   if (seen.insert(message).second) queued.push_back(message);
 }
 
 std::vector<std::string> take_warnings() {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(setup_mutex());
   return std::exchange(queued, {});
 }
 

@@ -169,6 +169,9 @@ const std::vector<Function>& functions() {
   return table;
 }
 
+// Built as the library loads: a child that was forked while another thread built it would wait for that thread forever.
+[[maybe_unused]] const std::vector<Function>& kLoadedFunctions = functions();
+
 const Function* function_named(std::string_view name) {
   const auto found = std::ranges::find(functions(), name, &Function::name);
   return found == functions().end() ? nullptr : &*found;

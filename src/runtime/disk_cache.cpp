@@ -22,7 +22,7 @@ bool can_build_in(const fs::path& folder) {
   constexpr std::uintmax_t kRoom = 16 << 20;
   struct statvfs volume {};
   return ::access(folder.c_str(), W_OK) == 0 && ::statvfs(folder.c_str(), &volume) == 0 &&
-         (volume.f_flag & ST_NOEXEC) == 0 && volume.f_bavail * volume.f_frsize > kRoom;
+         volume.f_bavail * volume.f_frsize > kRoom;
 }
 
 // An entry is this, the bytes, and then their digest.

@@ -24,7 +24,7 @@ class DiskCache {
   std::optional<std::string> find(const std::string& key) const;
   void store(const std::string& key, const std::string& bytes) const;
 
-  /// Where to build and load kernels: the first of the cache, TMPDIR and /tmp that has room and lets code run.
+  /// Where to build kernels: the first of the cache, TMPDIR and /tmp that has room.
   std::filesystem::path working_folder() const;
 
  private:

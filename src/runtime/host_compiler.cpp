@@ -74,16 +74,25 @@ class Workshop {
     return folder_ / name;
   }
 
+  std::filesystem::path link(std::string_view name, const std::filesystem::path& target) const {
+    if (::symlink(target.c_str(), (folder_ / name).c_str()) != 0)
+      throw system_failure("make the link", temporary_ / name);
+    return folder_ / name;
+  }
+
  private:
   TemporaryFolder temporary_{DiskCache::of_user().working_folder()};
   PrivateFolder folder_{temporary_.path()};
 };
 
-// The loader reads a private copy of bytes that have been checked, and never the cache's own file. It takes a path
-// that it has seen for the same library, so the copy is named after its contents.
+// The loader maps an anonymous file in memory. A file on a network file system could be deleted by another machine,
+// which would take the code away from under this process.
 void* load(const std::string& binary, const char* function) {
+  const MemoryFile file(binary);
+  // The loader takes a path that it has seen before for the same library, and descriptors' numbers are used again. So
+  // it is given a link that is named after the contents.
   const Workshop workshop;
-  const std::optional<Library> library = Library::open({workshop.write(digest(binary) + ".so", binary)});
+  const std::optional<Library> library = Library::open({workshop.link(digest(binary) + ".so", file.path())});
   if (!library) throw TargetError("cannot load a compiled kernel: " + Library::last_error());
   return library->function<void>(function);
 }

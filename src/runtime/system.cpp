@@ -3,10 +3,14 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <system_error>
@@ -20,6 +24,15 @@ namespace {
 constexpr std::string_view kTemporaryPrefix = ".postlude-temporary-";
 
 thread_local std::string loader_error;
+
+bool write_all(int file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(file, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -46,12 +59,8 @@ std::optional<std::string> read_file(const std::filesystem::path& path) {
 bool write_new_file(const std::filesystem::path& path, std::string_view bytes) {
   const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRWXU);
   if (file < 0) return false;
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(file, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) break;
-    bytes.remove_prefix(std::max<ssize_t>(written, 0));
-  }
-  return ::close(file) == 0 && bytes.empty();
+  const bool whole = write_all(file, bytes);
+  return ::close(file) == 0 && whole;
 }
 
 TemporaryFolder::TemporaryFolder(const std::filesystem::path& parent) {
@@ -71,6 +80,17 @@ bool TemporaryFolder::is_abandoned(const std::filesystem::directory_entry& entry
   const std::filesystem::file_time_type changed = entry.last_write_time(error);
   return !error && changed < std::filesystem::file_time_type::clock::now() - std::chrono::days(1);
 }
+
+MemoryFile::MemoryFile(std::string_view bytes) : descriptor_(::memfd_create("postlude", MFD_CLOEXEC)) {
+  if (descriptor_ >= 0 && write_all(descriptor_, bytes)) return;
+  const std::string reason = std::generic_category().message(errno);
+  if (descriptor_ >= 0) ::close(descriptor_);
+  throw TargetError("cannot make a file in memory with memfd_create: " + reason);
+}
+
+MemoryFile::~MemoryFile() { ::close(descriptor_); }
+
+std::filesystem::path MemoryFile::path() const { return text_of("/proc/self/fd/", descriptor_); }
 
 std::optional<std::string> find_program(const std::string& name) {
   const auto runs = [](const std::string& path) { return ::access(path.c_str(), X_OK) == 0; };
@@ -108,7 +128,8 @@ bool run_program(const std::vector<std::string>& command, const std::filesystem:
 }
 
 std::optional<Library> Library::open(const std::vector<std::string>& names) {
-  const std::lock_guard lock(setup_mutex());  // a child forked in the middle would find the loader's tables half written
+  const std::lock_guard lock(
+      setup_mutex());  // a child forked in the middle would find the loader's tables half written
   for (const std::string& name : names) {
     if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return Library(handle, name);
     loader_error = dlerror();

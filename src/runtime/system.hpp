@@ -1,9 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <new>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "postlude/error.hpp"
@@ -47,6 +51,21 @@ class TemporaryFolder {
 
  private:
   std::filesystem::path path_;
+};
+
+/// A file that is in no folder, and lasts until this goes and nothing maps it.
+class MemoryFile {
+ public:
+  explicit MemoryFile(std::string_view bytes);
+  ~MemoryFile();
+  MemoryFile(const MemoryFile&) = delete;
+  MemoryFile& operator=(const MemoryFile&) = delete;
+
+  /// Good in this process alone.
+  std::filesystem::path path() const;
+
+ private:
+  int descriptor_;
 };
 
 /// The path of a program that is given by its path, or by its name on PATH.

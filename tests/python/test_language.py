@@ -95,7 +95,12 @@ def test_statements(target):
         return maximum(joined, floor), y, max, max(y, dim=0),
     """
     found = target.run(text, A, B, 2)
-    assert [x.tolist() for x in found] == [[[8, -2, 6], [12, -2, 10]], [[-1, -2, 3], [-3, -4, 7]], [8, 12], [-1, -2, 7]]
+    assert [x.tolist() for x in found] == [
+        [[8, -2, 6], [12, -2, 10]],
+        [[-6, -8, 2], [-10, -12, 10]],
+        [8, 12],
+        [-6, -8, 10],
+    ]
 
 
 SAVED = '''#!/usr/bin/env python

@@ -1,7 +1,10 @@
 #include "frontend/language/datum.hpp"
 
+#include <algorithm>
 #include <array>
+#include <utility>
 
+#include "frontend/language/tensor.hpp"
 #include "frontend/trace.hpp"
 #include "postlude/error.hpp"
 #include "support/lexer.hpp"
@@ -22,15 +25,33 @@ int narrowed(int64_t dim) {
 
 }  // namespace
 
-Tuple::Tuple(Data items) : items_(std::make_shared<const Data>(std::move(items))) {
-  for (const Datum& item : *items_) {
+struct Tuple::Shared {
+  Data items;
+  bool is_list;
+  bool is_stale = false;
+};
+
+Tuple::Tuple(Data items, bool is_list) : shared_(std::make_shared<Shared>(Shared{std::move(items), is_list})) {
+  for (const Datum& item : shared_->items) {
     if (item.is<Tuple>()) depth_ = std::max(depth_, item.get<Tuple>()->depth_ + 1);
   }
   if (depth_ > kMaxNesting) throw UnsupportedError(text_of("this is past the limit of nesting ", kMaxNesting));
 }
 
+const Data& Tuple::items() const {
+  if (shared_->is_stale)
+    throw UnsupportedError("this list was extended in place under another name; write x = x + y instead of x += y");
+  return shared_->items;
+}
+
+bool Tuple::is_list() const { return shared_->is_list; }
+
+void Tuple::extend() const { shared_->is_stale = shared_->is_list; }
+
+bool Datum::is_run_time_number() const { return is<Value>() && frontend::Trace::is_weak(*get<Value>()); }
+
 std::string Datum::kind() const {
-  if (is<Value>() && frontend::Trace::is_weak(*get<Value>())) return "a number that is known only at run time";
+  if (is_run_time_number()) return "a number that is known only at run time";
   if (is<std::string_view>()) return text_of("the string '", *get<std::string_view>(), "'");
   constexpr std::array kKinds = {"None",     "an ellipsis", "a bool",   "an integer", "a float",
                                  "a string", "a dtype",     "a tensor", "a tuple",    "a slice"};
@@ -38,6 +59,7 @@ std::string Datum::kind() const {
 }
 
 Value Datum::value() const {
+  if (tensor) return tensor->read();
   if (is<Value>()) return *get<Value>();
   if (is<bool>()) return *get<bool>();
   if (is<int64_t>()) return *get<int64_t>();

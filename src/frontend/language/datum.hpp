@@ -1,15 +1,19 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
+#include <vector>
 
 #include "postlude/value.hpp"
 #include "support/numeric.hpp"
 
 namespace postlude::language {
 
+class Tensor;
 struct Datum;
 using Data = std::vector<Datum>;
 
@@ -25,12 +29,19 @@ struct Slice {
 /// A tuple or a list.
 class Tuple {
  public:
-  explicit Tuple(Data items);
+  explicit Tuple(Data items, bool is_list = false);
 
-  const Data& items() const { return *items_; }
+  /// Throws an UnsupportedError if `extend` was called.
+  const Data& items() const;
+  bool is_list() const;
+
+  /// Notes that `+=` has made a longer one. Python would lengthen a list under its other names too.
+  void extend() const;
 
  private:
-  std::shared_ptr<const Data> items_;
+  struct Shared;
+
+  std::shared_ptr<Shared> shared_;
   int depth_ = 1;
 };
 
@@ -46,6 +57,9 @@ struct Datum : std::variant<None, Ellipsis, bool, int64_t, double, std::string_v
   bool is() const {
     return get<T>() != nullptr;
   }
+
+  /// A number that a call passes by value, or one computed from such numbers.
+  bool is_run_time_number() const;
 
   /// "a tuple", "None" and so on, for errors.
   std::string kind() const;
@@ -64,6 +78,9 @@ struct Datum : std::variant<None, Ellipsis, bool, int64_t, double, std::string_v
   bool flag() const;
   DType dtype() const;
   const Data& items() const;
+
+  /// The object that a tensor is. It has the tensor's present value, which `+=` may have changed since this was made.
+  std::shared_ptr<Tensor> tensor{};
 };
 
 template <class Range>

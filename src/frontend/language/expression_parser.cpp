@@ -1,9 +1,12 @@
 #include "frontend/language/expression_parser.hpp"
 
+#include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "frontend/language/literals.hpp"
+#include "frontend/language/modules.hpp"
 #include "ir/graph.hpp"
 #include "postlude/error.hpp"
 #include "support/spelling.hpp"
@@ -113,8 +116,9 @@ StepId ExpressionParser::variable(std::string_view name) {
   return add({Step::Kind::Name, name, {scope_.variables.at(name)}});
 }
 
-StepId ExpressionParser::operation(const Operator& binary, std::string_view where, StepId x, StepId y) {
-  return add({Step::Kind::Other, where, {x, y}, [op = binary.op](const Data& operands) {
+StepId ExpressionParser::operation(const Operator& binary, std::string_view where, StepId x, StepId y,
+                                   Step::Kind kind) {
+  return add({kind, where, {x, y}, [op = binary.op](const Data& operands) {
                 return language::binary(op, operands[0], operands[1]);
               }});
 }
@@ -185,7 +189,8 @@ StepId ExpressionParser::with_trailers(StepId x) {
   while (true) {
     const std::string_view where = lexer_.peek().text;
     if (lexer_.at("[")) {
-      x = add({Step::Kind::Other, where, {x, subscript_key()}, [](const Data& y) { return subscript(y[0], y[1]); }});
+      x = add(
+          {Step::Kind::Subscript, where, {x, subscript_key()}, [](const Data& y) { return subscript(y[0], y[1]); }});
     } else if (!lexer_.accept(".")) {
       return x;
     } else if (const std::string_view member = name(); lexer_.at("(")) {
@@ -219,7 +224,8 @@ StepId ExpressionParser::sequence(std::string_view closer) {
   const std::string_view where = lexer_.peek().text;
   std::vector<StepId> items;
   const bool met_comma = bracketed(closer, [&] { items.push_back(expression()); });
-  return closer == ")" && items.size() == 1 && !met_comma ? items[0] : add({Step::Kind::Tuple, where, items});
+  if (closer == ")" && items.size() == 1 && !met_comma) return items[0];
+  return add({.kind = Step::Kind::Tuple, .where = where, .operands = items, .is_list = closer == "]"});
 }
 
 StepId ExpressionParser::subscript_key() {
@@ -249,34 +255,49 @@ StepId ExpressionParser::subscript_item() {
               }});
 }
 
-// A function is known by its last name, even where a variable has that name too, as it may in CUTLASS.
+std::string ExpressionParser::path_of(std::string_view name, bool is_dotted) const {
+  if (scope_.imports.contains(name)) return scope_.imports.at(name);
+  return std::string(is_dotted ? look_up(kUsualImports, name) : "");
+}
+
+// A call is to a function even where a variable has that name too, as it may in CUTLASS.
 StepId ExpressionParser::named() {
   std::string_view where = name();
   const bool is_variable = scope_.variables.contains(where);
-  std::string path(lexer_.at(".") && !is_variable ? look_up(kUsualImports, where) : "");
-  if (scope_.imports.contains(where) && (!is_variable || lexer_.at("("))) path = scope_.imports.at(where);
+  std::string path = !is_variable || lexer_.at("(") ? path_of(where, lexer_.at(".")) : "";
+  for (const std::string& module : scope_.starred_modules) {
+    if (lexer_.at("(") && differs_in(module, where))
+      lexer_.fail(text_of(module, ".", where, ", from import *, is not the language's; call ops.", where, "(...)"),
+                  where);
+  }
   if (path.empty() && lexer_.at("(")) return call(where, where, "", {});
   if (path.empty()) {
     const std::optional<DType> dtype = is_variable ? std::nullopt : ir::dtype_named(where);
     return dtype ? constant(*dtype, where) : variable(where);
   }
   while (lexer_.accept(".")) path += text_of(".", where = name());
-  const std::string last = path.substr(path.rfind('.') + 1);
-  if (lexer_.at("(")) return call(last, where, path.substr(0, path.find('.')), {});
+  const std::size_t dot = path.rfind('.');
+  const std::string module = path.substr(0, dot);
+  const std::string last = path.substr(dot + 1);
+  if (!is_known_module(module)) {
+    lexer_.fail(text_of("text loads no modules, so it cannot know what ", path,
+                        " is; write it out, or pass fuse a Python function"),
+                where);
+  }
+  if (lexer_.at("(")) return call(last, where, module, {});
   const std::optional<Datum> known = constant_named(last);
   if (!known) lexer_.fail(text_of(path, " is not a constant or a dtype that the language has"), where);
   return constant(*known, where);
 }
 
-StepId ExpressionParser::call(std::string_view name, std::string_view where, std::string_view library,
+StepId ExpressionParser::call(std::string_view name, std::string_view where, std::string_view module,
                               Arguments arguments) {
   const Function* function = function_named(name);
   if (function == nullptr)
     lexer_.fail(text_of("there is no function ", name, suggestion(name, names_in(functions(), &Function::name))),
                 where);
-  if (differs_in(library, name))
-    lexer_.fail(text_of(library, ".", name, " is not the language's ", name, "; call ", name, "(...) by itself"),
-                where);
+  if (differs_in(module, name))
+    lexer_.fail(text_of(module, ".", name, " is not the language's ", name, "; call ", name, "(...) by itself"), where);
   std::vector<StepId>& positional = arguments.positional;
   bracketed(")", [&] {
     if (lexer_.at("=", 1)) {
@@ -294,8 +315,7 @@ StepId ExpressionParser::call(std::string_view name, std::string_view where, std
     lexer_.fail(text_of("write ", name, "imum(x, y) to compare, or ", name, "(x, dim=...) to reduce"), where);
   }
   using enum Function::Family;
-  if (library == "Tensor" && positional.size() > 2 &&
-      (function->family == Reshaping || function->family == Permutation))
+  if (module == "Tensor" && positional.size() > 2 && (function->family == Reshaping || function->family == Permutation))
     positional = {positional[0], add({Step::Kind::Tuple, where, {positional.begin() + 1, positional.end()}})};
   return add({Step::Kind::Other, where, bind(*function, where, arguments), {}, function});
 }

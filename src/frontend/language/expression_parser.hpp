@@ -1,5 +1,9 @@
 #pragma once
 
+#include <map>
+#include <set>
+#include <string>
+
 #include "frontend/language/operators.hpp"
 #include "frontend/language/script.hpp"
 #include "support/lexer.hpp"
@@ -10,6 +14,7 @@ namespace postlude::language {
 struct Scope {
   std::map<std::string_view, StepId> variables;
   std::map<std::string_view, std::string> imports;  // each name's whole dotted path
+  std::set<std::string> starred_modules;            // those of `from module import *`
   bool takes_free_names = false;                    // in a lone expression, an unknown name is an argument
 };
 
@@ -28,7 +33,10 @@ class ExpressionParser {
   StepId variable(std::string_view name);
   /// Makes `name` a variable that holds the product or the next argument.
   StepId input(std::string_view name, std::optional<StepId> fallback = std::nullopt);
-  StepId operation(const Operator& binary, std::string_view where, StepId x, StepId y);
+  StepId operation(const Operator& binary, std::string_view where, StepId x, StepId y,
+                   Step::Kind kind = Step::Kind::Other);
+  /// The whole dotted path that a name was imported as, or nothing. Before a dot, the usual modules need no import.
+  std::string path_of(std::string_view name, bool is_dotted) const;
 
   /// Fails at the next token, with advice if it starts syntax that the language lacks.
   [[noreturn]] void unexpected(std::string_view expected) const;
@@ -49,7 +57,7 @@ class ExpressionParser {
   StepId subscript_key();
   StepId subscript_item();
   StepId named();
-  StepId call(std::string_view name, std::string_view where, std::string_view library, Arguments arguments);
+  StepId call(std::string_view name, std::string_view where, std::string_view module, Arguments arguments);
   std::vector<StepId> bind(const Function& function, std::string_view where, const Arguments& arguments);
 
   /// Reads `opener`, items with commas between them, and `closer`. Returns whether it met a comma.

@@ -2,10 +2,10 @@
 
 #include <array>
 #include <limits>
-#include <numbers>
 #include <numeric>
 
 #include "frontend/dimensions.hpp"
+#include "frontend/language/operators.hpp"
 #include "frontend/pointwise.hpp"
 #include "ir/graph.hpp"
 
@@ -52,6 +52,7 @@ Datum clamped(const Data& x) {
 
 // Both Python's float and PyTorch's method.
 Datum floated(const Data& x) {
+  if (x[0].is_run_time_number()) return x[0].value() * 1.0;
   if (x[0].is<Value>()) return x[0].value().to(DType::Float32);
   if (!x[0].is<std::string_view>()) return x[0].real();
   const std::string_view word = *x[0].get<std::string_view>();
@@ -94,6 +95,7 @@ std::vector<Function> composites() {
        {{"x"}, {"negative_slope", 0.01}},
        [](const Data& x) { return leaky_relu(x[0].value(), x[1].value()); }},
       {"clamp", {{"x"}, {"min", None{}}, {"max", None{}}}, clamped},
+      {"pow", {{"x"}, {"y"}}, [](const Data& x) { return binary(ir::Op::Pow, x[0], x[1]); }},
       {"bitwise_not", {{"x"}}, [](const Data& x) { return ~x[0].value(); }},
 
       {"to", {{"x"}, {"dtype"}}, [](const Data& x) { return x[0].value().to(x[1].dtype()); }},
@@ -175,21 +177,6 @@ const std::vector<Function>& functions() {
 const Function* function_named(std::string_view name) {
   const auto found = std::ranges::find(functions(), name, &Function::name);
   return found == functions().end() ? nullptr : &*found;
-}
-
-bool differs_in(std::string_view library, std::string_view name) {
-  if (library == "torch") return name == "max" || name == "min";
-  if (library == "Tensor") return name == "max" || name == "min" || name == "where";
-  return (library == "numpy" || library == "cupy") && (name == "var" || name == "split" || name == "sign");
-}
-
-std::optional<Datum> constant_named(std::string_view name) {
-  using Row = std::pair<std::string_view, double>;
-  for (const auto& [known, number] :
-       {Row{"pi", std::numbers::pi}, {"e", std::numbers::e}, {"inf", kInfinity}, {"nan", kNaN}}) {
-    if (known == name) return number;
-  }
-  return ir::dtype_named(name);
 }
 
 }  // namespace postlude::language

@@ -35,10 +35,4 @@ const std::vector<Function>& functions();
 /// Null if there is none.
 const Function* function_named(std::string_view name);
 
-/// Whether a library's function of this name does something else than ours. A method's library is "Tensor".
-bool differs_in(std::string_view library, std::string_view name);
-
-/// `math.pi`, `torch.float16` and their like, by the last name.
-std::optional<Datum> constant_named(std::string_view name);
-
 }  // namespace postlude::language

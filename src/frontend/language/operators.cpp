@@ -38,6 +38,10 @@ bool is_whole(const Datum& x) { return x.is<int64_t>() || x.is<bool>(); }
 
 bool is_number(const Datum& x) { return is_whole(x) || x.is<double>(); }
 
+bool is_any_integer(const Datum& x) {
+  return is_whole(x) || (x.is_run_time_number() && !ir::is_floating(x.value().dtype()));
+}
+
 Int128 whole(const Datum& x) { return x.is<bool>() ? static_cast<Int128>(x.flag()) : x.integer(); }
 
 // Python's integers have no bound. One that outgrows 64 bits becomes a float, as it would on meeting a tensor.
@@ -48,6 +52,9 @@ Datum fold(Op op, const Datum& x, const Datum& y) {
     throw UnsupportedError("this divides a constant by zero");
   if (op == Op::ShiftLeft && integers && whole(y) >= 0) return fold(Op::Mul, x, fold(Op::Pow, int64_t{2}, y));
   const double real = operation.real(x.real(), y.real(), 0);
+  if (op == Op::Pow && x.real() == 0 && y.real() < 0) throw UnsupportedError("this raises zero to a negative power");
+  if (op == Op::Pow && std::isnan(real) && !std::isnan(x.real()) && !std::isnan(y.real()))
+    throw UnsupportedError("this power of a negative constant is a complex number");
   if (operation.typing == ir::Typing::Comparison)
     return integers ? operation.integer(whole(x), whole(y), 0) != 0 : real != 0;
   const bool exact = integers && op != Op::Div && (op != Op::Pow || whole(y) >= 0) && std::fabs(real) < 0x1p64;
@@ -66,10 +73,16 @@ std::span<const Operator> binary_operators() { return kOperators; }
 
 Datum binary(Op op, const Datum& x, const Datum& y) {
   if (is_number(x) && is_number(y)) return fold(op, x, y);
+  // In Python such a power is an integer or a float, by the sign of its exponent.
+  if (op == Op::Pow && is_any_integer(x) && is_any_integer(y) && (!is_whole(y) || whole(y) < 0)) {
+    throw UnsupportedError(
+        "this power of an integer needs a constant exponent that is not negative; make the base a float, as in 2.0 ** "
+        "k");
+  }
   if (op != Op::Add || !x.is<Tuple>() || !y.is<Tuple>()) return frontend::apply(op, {x.value(), y.value()});
   Data joined = x.items();
   joined.insert(joined.end(), y.items().begin(), y.items().end());
-  return Tuple(std::move(joined));
+  return Tuple(std::move(joined), x.get<Tuple>()->is_list());
 }
 
 Datum unary(char symbol, const Datum& x) {

@@ -1,4 +1,5 @@
 #include "frontend/language/expression_parser.hpp"
+#include "frontend/language/modules.hpp"
 #include "postlude/error.hpp"
 #include "support/spelling.hpp"
 #include "support/text.hpp"
@@ -52,10 +53,7 @@ class StatementParser {
   }
 
   void definition() {
-    while (lexer_.accept("@")) {
-      pass_over("a decorator", {});
-      lexer_.require(Kind::Newline, "the end of the line");
-    }
+    while (lexer_.accept("@")) decorator();
     if (!lexer_.accept("def")) expressions_.unexpected("'def'");
     script_.name = expressions_.name();
     parameters();
@@ -68,6 +66,23 @@ class StatementParser {
       line([&] { body_statement(); });
     } while (indented && !lexer_.accept(Kind::Dedent));
     if (script_.returned < 0) lexer_.fail(text_of(script_.name, " returns nothing"), script_.name);
+  }
+
+  void decorator() {
+    const std::string_view first = expressions_.name();
+    std::string path = expressions_.path_of(first, lexer_.at("."));
+    if (path.empty()) path = first;
+    while (lexer_.accept(".")) path += text_of(".", expressions_.name());
+    if (!is_harmless_decorator(path)) {
+      lexer_.fail(text_of("text runs no decorators, and ", path,
+                          " may change what the def computes; remove it, or pass fuse a Python function"),
+                  first);
+    }
+    // Of fuse's options, only this one would leave results less accurate if it were passed over.
+    for (; lexer_.peek().kind != Kind::Newline && lexer_.peek().kind != Kind::End; lexer_.next()) {
+      if (lexer_.peek().text == "precise") lexer_.fail("text cannot set options; give precise along with the text");
+    }
+    lexer_.require(Kind::Newline, "the end of the line");
   }
 
   // A call may give any argument by position, so the markers / and * change nothing.
@@ -92,7 +107,7 @@ class StatementParser {
     }
   }
 
-  // Annotations and decorators do not change what an epilogue computes.
+  // Annotations do not change what an epilogue computes.
   void pass_over(std::string_view what, const std::vector<std::string_view>& stops) {
     const int count = tokens_before([&](std::string_view symbol) { return contains(stops, symbol); });
     if (count == 0) expressions_.unexpected(what);
@@ -148,6 +163,17 @@ class StatementParser {
     return path;
   }
 
+  void import_everything(const std::string& module) {
+    if (!is_known_module(module))
+      lexer_.fail(
+          text_of("text loads no modules, so it cannot know which names ", module, " replaces; remove this import"));
+    for (const auto& [name, value] : scope_.variables) {
+      if (constant_named(name)) lexer_.fail(text_of("this may replace ", name, "; put the import first"));
+    }
+    lexer_.next();
+    scope_.starred_modules.insert(module);
+  }
+
   // Nothing is loaded: an import only says what a name stands for.
   bool import_statement() {
     std::string package;
@@ -155,7 +181,10 @@ class StatementParser {
       while (lexer_.accept(".") || lexer_.accept("...")) package = ".";
       if (!lexer_.at("import")) package += dotted_name() + ".";
       lexer_.require("import");
-      if (lexer_.accept("*")) return true;
+      if (lexer_.at("*")) {
+        import_everything(package.substr(0, package.size() - 1));
+        return true;
+      }
     } else if (!lexer_.accept("import")) {
       return false;
     }
@@ -195,7 +224,8 @@ class StatementParser {
     if (augmenter != nullptr && !targets[0].items) {
       lexer_.next();
       const StepId old = expressions_.variable(targets[0].where);
-      assign(targets[0], expressions_.operation(*augmenter, symbol, old, expressions_.expression_list()));
+      assign(targets[0],
+             expressions_.operation(*augmenter, symbol, old, expressions_.expression_list(), Step::Kind::InPlace));
       return true;
     }
     if (lexer_.accept(":")) pass_over("an annotation", {"="});

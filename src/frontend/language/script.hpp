@@ -15,6 +15,8 @@ struct Step {
     Input,  // the product or an argument; its operand, if any, is its default
     Name,   // a use of a variable, whose operand is the variable's value
     Tuple,
+    Subscript,
+    InPlace,  // an augmented assignment, whose first operand is the name
     Other,
   };
 
@@ -23,6 +25,7 @@ struct Step {
   std::vector<StepId> operands{};
   Evaluator evaluate{};
   const Function* function = nullptr;  // if it is a call
+  bool is_list = false;                // if it is a tuple
 };
 
 /// An epilogue in the epilogue language, parsed.

@@ -32,7 +32,8 @@ int64_t position_in(int64_t extent, int64_t index) {
   return index < 0 ? index + extent : index;
 }
 
-Datum of_tuple(const Data& items, const Datum& key) {
+Datum of_tuple(const Tuple& tuple, const Datum& key) {
+  const Data& items = tuple.items();
   const int64_t count = length(items);
   if (!key.is<Slice>()) return items[position_in(count, key.integer())];
   const auto [start, stop, step] = bounds_of(*key.get<Slice>());
@@ -40,7 +41,7 @@ Datum of_tuple(const Data& items, const Datum& key) {
   Data taken;
   for (int64_t i = frontend::resolve_bound(start, count, step); step > 0 ? i < end : i > end; i += step)
     taken.push_back(items[i]);
-  return Tuple(std::move(taken));
+  return Tuple(std::move(taken), tuple.is_list());
 }
 
 Value select(const Value& x, int dim, int64_t index) {
@@ -53,6 +54,8 @@ Value select(const Value& x, int dim, int64_t index) {
 Value take(const Value& x, int dim, const Value& indices) {
   if (indices.dtype() == DType::Bool)
     throw UnsupportedError("indexing by a mask gives a shape that depends on the data; use where");
+  if (indices.dtype() == DType::UInt8)
+    throw UnsupportedError("PyTorch takes a uint8 index for a mask; for positions, convert it with .to(int64)");
   if (!ir::is_integer(indices.dtype())) return index_select(x, dim, indices);  // which refuses them
   frontend::Trace& trace = frontend::Trace::current();
   const Value wide = frontend::relabel(indices, DType::Int64);
@@ -87,7 +90,7 @@ Value of_tensor(Value x, const Data& keys) {
 }  // namespace
 
 Datum subscript(const Datum& x, const Datum& key) {
-  if (x.is<Tuple>()) return of_tuple(x.items(), key);
+  if (x.is<Tuple>()) return of_tuple(*x.get<Tuple>(), key);
   return of_tensor(x.value(), key.is<Tuple>() ? key.items() : Data{key});
 }
 

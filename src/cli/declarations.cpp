@@ -1,5 +1,8 @@
 #include "cli/declarations.hpp"
 
+#include <algorithm>
+#include <filesystem>
+
 #include "cli/files.hpp"
 #include "cli/npy.hpp"
 #include "postlude/error.hpp"
@@ -7,8 +10,6 @@
 
 namespace postlude::cli {
 namespace {
-
-constexpr std::string_view kFileSuffix = ".npy";
 
 std::optional<int64_t> count_from(std::string_view digits) {
   return digits.starts_with('-') ? std::nullopt : number_from<int64_t>(digits);
@@ -28,11 +29,18 @@ int64_t parse_extent(std::string_view text, const Sizes& sizes) {
   return *whole / divisor;
 }
 
-// A path may have colons of its own.
-std::size_t body_size(std::string_view text) {
-  if (text.ends_with(kFileSuffix)) return text.size();
-  const std::size_t suffix = text.rfind(text_of(kFileSuffix, ":"));
-  return suffix != std::string_view::npos ? suffix + kFileSuffix.size() : std::min(text.find(':'), text.size());
+// A shape is never taken for a path, even if a file has that name. Any other file is read by its contents.
+bool is_path(std::string_view word) {
+  if (word == "none" || word.find_first_not_of("0123456789MNKx/") == std::string_view::npos) return false;
+  std::error_code ignored;
+  return has_suffix(word, ".npy") || has_suffix(word, ".npz") || std::filesystem::exists(word, ignored);
+}
+
+// What comes before the options. A path may have colons of its own.
+std::string_view body_of(std::string_view text) {
+  for (std::string_view body = text;; body = body.substr(0, body.rfind(':'))) {
+    if (is_path(body) || body.find(':') == std::string_view::npos) return body;
+  }
 }
 
 }  // namespace
@@ -53,7 +61,7 @@ DType parse_dtype(std::string_view name) {
 }
 
 bool names_a_file(std::string_view declaration) {
-  return declaration.substr(0, body_size(declaration)).ends_with(kFileSuffix);
+  return !number_from<double>(declaration) && is_path(body_of(declaration));
 }
 
 Declared parse_declaration(std::string_view text, const Sizes& sizes, DType dtype, bool converts_files) {
@@ -61,7 +69,7 @@ Declared parse_declaration(std::string_view text, const Sizes& sizes, DType dtyp
   if (const std::optional<int64_t> integer = number_from<int64_t>(text)) return *integer;
   if (const std::optional<double> real = number_from<double>(text)) return *real;
 
-  const std::string_view body = text.substr(0, body_size(text));
+  const std::string_view body = body_of(text);
   std::vector<std::string_view> options = split_at(text.substr(body.size()), ':');
   options.erase(options.begin());
   const Order order = std::erase(options, "F") > 0 ? Order::Fortran : Order::C;
@@ -69,7 +77,7 @@ Declared parse_declaration(std::string_view text, const Sizes& sizes, DType dtyp
   if (!options.empty()) dtype = parse_dtype(options[0]);
 
   if (body == "none") return missing(dtype);
-  if (names_a_file(body)) {
+  if (is_path(body)) {
     if (order == Order::Fortran) throw ArgumentError("a file gives its own order; leave out :F");
     return parse_npy(read_input(body), converts_files || !options.empty() ? std::optional(dtype) : std::nullopt);
   }

@@ -1,6 +1,10 @@
 #include "cli/files.hpp"
 
+#include <strings.h>
+
+#include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdio>
 #include <fstream>
 #include <memory>
@@ -19,6 +23,11 @@ ArgumentError failure(std::string_view verb, const fs::path& path, int code) {
 }
 
 }  // namespace
+
+bool has_suffix(std::string_view path, std::string_view suffix) {
+  return path.size() >= suffix.size() &&
+         ::strncasecmp(path.substr(path.size() - suffix.size()).data(), suffix.data(), suffix.size()) == 0;
+}
 
 std::string read_input(const fs::path& path, std::size_t limit) {
   const auto close = [](std::FILE* file) { return file == stdin ? 0 : std::fclose(file); };

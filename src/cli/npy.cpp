@@ -1,6 +1,9 @@
 #include "cli/npy.hpp"
 
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <cstdint>
 #include <cstring>
 
 #include "postlude/error.hpp"
@@ -13,6 +16,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kZipMagic = "PK";
 constexpr int kHeaderAlignment = 64;
 
 using Code = std::pair<std::string_view, DType>;
@@ -99,7 +103,12 @@ DType stored_dtype(std::string_view description, std::optional<DType> asked) {
 }  // namespace
 
 Array parse_npy(std::string_view bytes, std::optional<DType> dtype) {
-  if (!bytes.starts_with(kMagic)) throw ArgumentError("it is not a .npy file");
+  if (bytes.starts_with(kZipMagic)) {
+    throw ArgumentError(
+        "it is a zip archive, such as an .npz, and not a .npy file; save one of its arrays, as in "
+        "numpy.save('x.npy', numpy.load('x.npz')['x'])");
+  }
+  if (!bytes.starts_with(kMagic)) throw ArgumentError("it is not a .npy file; write the array with numpy.save");
   bytes.remove_prefix(kMagic.size());
   const int version = static_cast<unsigned char>(take(bytes, 2)[0]);
   if (version < 1 || version > 3) throw ArgumentError(text_of("its format, version ", version, ", is not supported"));

@@ -31,7 +31,8 @@ bool looks_like_a_path(std::string_view word) {
     return word.find_first_of(characters) != std::string_view::npos;
   };
   const bool has_accum = word.find("accum") != std::string_view::npos;
-  return word == "-" || (!has_any("(\n") && (word.ends_with(".py") || (has_any("./") && !has_any(" ") && !has_accum)));
+  return word == "-" ||
+         (!has_any("(\n") && (has_suffix(word, ".py") || (has_any("./") && !has_any(" ") && !has_accum)));
 }
 
 Source source_of(const std::string& epilogue) {
@@ -89,7 +90,7 @@ void Problem::read_operands(const Invocation& invocation) {
       const auto* array = std::get_if<Array>(&declared);
       if (array == nullptr || array->shape.empty()) throw ArgumentError("an operand is a matrix, a batch or a vector");
       dtype = array->dtype;
-      return Input{std::string(name), declared};
+      return Input{std::string(name), declared, names_a_file(text)};
     });
   };
   // The one that says more comes first, and lends the other its dtype.
@@ -123,11 +124,13 @@ void Problem::read_arguments(const Invocation& invocation) {
   const std::vector<ir::Buffer> operands = buffers();
   const DType product = ir::product_of(operands[Signature::kA], operands[Signature::kB]).dtype;
   for (int i = 0; i < length(names); ++i) {
-    if (!values.contains(names[i]) && script_.has_default(i)) continue;
+    const bool is_undeclared = !values.contains(names[i]);
+    if (is_undeclared && script_.has_default(i)) continue;
     const std::string& value = values.emplace(names[i], "N").first->second;
-    inputs_.push_back({names[i], blaming(text_of(names[i], "=", value), [&] {
-                         return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
-                       })});
+    const Declared declared = blaming(text_of(names[i], "=", value), [&] {
+      return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
+    });
+    inputs_.push_back({names[i], declared, names_a_file(value), is_undeclared});
   }
 }
 

@@ -13,7 +13,9 @@ class Problem {
   struct Input {
     std::string name;
     Declared declared;
-    bool is_constant = false;  // an integer that the epilogue needs while it is traced
+    bool is_from_file = false;
+    bool is_undeclared = false;  // an argument that the command line left out, and so is random
+    bool is_constant = false;    // an integer that the epilogue needs while it is traced
 
     /// Whether a kernel never sees it.
     bool is_absent() const { return is_constant || std::holds_alternative<Missing>(declared); }

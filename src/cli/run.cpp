@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cstdint>
+
 #include "cli/agreement.hpp"
 #include "cli/files.hpp"
 #include "cli/flags.hpp"
@@ -14,7 +17,7 @@ namespace fs = std::filesystem;
 std::vector<fs::path> output_paths(const Invocation& invocation, const std::vector<std::string>& names) {
   if (!invocation.has("--output")) return {};
   const fs::path output = invocation.value("--output");
-  const bool is_file = output.extension() == ".npy";
+  const bool is_file = has_suffix(output.native(), ".npy");
   if (output.empty()) throw ArgumentError("--output is empty");
   if (is_file && names.size() > 1)
     throw ArgumentError(text_of("the epilogue has ", names.size(), " results, so --output must be a folder"));
@@ -24,12 +27,23 @@ std::vector<fs::path> output_paths(const Invocation& invocation, const std::vect
   return paths;
 }
 
+// Someone who gives real data means a real result, so a random argument must then be asked for.
+void require_declarations(const Problem& problem) {
+  if (std::ranges::none_of(problem.inputs(), &Problem::Input::is_from_file)) return;
+  for (const Problem::Input& input : problem.inputs()) {
+    if (!input.is_undeclared) continue;
+    throw ArgumentError(text_of("the epilogue needs ", input.name, ": give ", input.name, "=FILE.npy or a number, ",
+                                input.name, "=none for zeros, or ", input.name, "=N for random data"));
+  }
+}
+
 }  // namespace
 
 Outcome run(const Invocation& invocation) {
   const std::optional<double> tolerance = amount(invocation, "--tolerance", 1.0);
   if (tolerance && invocation.has("--no-check")) throw ArgumentError("--tolerance has no use with --no-check");
   Problem problem(invocation, best_target_here);
+  require_declarations(problem);
   const std::vector<std::string> names = problem.result_names();
   const std::vector<fs::path> paths = output_paths(invocation, names);
   problem.fill(amount<int64_t>(invocation, "--seed", UINT32_MAX).value_or(0));

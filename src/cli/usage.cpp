@@ -20,7 +20,7 @@ Exit status:
 
 constexpr const char* kDeclarations = R"(Declarations:
   alpha=0.5       a number, passed at run time
-  bias=N          random data; this is the default for an argument with no declaration
+  bias=N          random data; the default, except in a run that is given a file
   c=MxN:f16:F     extents are numbers, M, N, K, or such as N/2; then a dtype; F is Fortran order
   labels=M:i64    random integers below N
   scale=:f32      a 0-d array

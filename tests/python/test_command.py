@@ -173,6 +173,11 @@ def test_nothing_is_overwritten_unasked(command, tmp_path):
         (["accum + c", "c=N/7"], 2, "768 is not a multiple of 7"),
         (["accum + c", "c=N:f17"], 2, "there is no dtype 'f17'"),
         (["accum + c", "c=bad.py.npy"], 2, "c=bad.py.npy: it is not a .npy file"),
+        (["accum + c", "c=x.npz"], 2, "c=x.npz: it is a zip archive, such as an .npz, and not a .npy file; save one"),
+        (["accum + c", "c=bad.py"], 2, "c=bad.py: it is not a .npy file; write the array with numpy.save"),
+        (["accum + c", "c=ABSENT.NPY"], 2, "cannot read ABSENT.NPY"),
+        (["accum + bias", "-a", "x.npy", "-b", "t.npy", "-o", "y.npy"], 2, "the epilogue needs bias: give bias=FILE"),
+        (["accum * c + bias", "c=x.npy", "--shape", "2x3x4"], 2, "the epilogue needs bias"),
         (["accum + c", "c=short.npy"], 2, "it has 20 bytes of data, and f32[2, 3] has 24"),
         (["accum + c", "c=complex.npy"], 2, "'<c16', is not supported"),
         (["accum + c", "c=objects.npy"], 2, "'|O', is not supported"),
@@ -192,10 +197,23 @@ def test_nothing_is_overwritten_unasked(command, tmp_path):
 def test_an_error_names_its_cause(command, tmp_path, words, status, message):
     np.save("x.npy", small_integers(2, 3)), np.save("complex.npy", [1j]), np.save("objects.npy", [None])
     np.save("raw.npy", np.zeros(2, ml_dtypes.bfloat16))
+    np.save("t.npy", small_integers(3, 2)), np.savez("x.npz", x=[1.0])
     (tmp_path / "short.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-4])
     for name in ("bad.py", "bad.py.npy"):
         (tmp_path / name).write_text("def f(accum):\n  return acum")
     assert message in command.json("run", *words, status=status)["error"]["message"]
+    assert not (tmp_path / "y.npy").exists()
+
+
+@pytest.mark.parametrize("name", ["C.NPY", "c.Npy", "weights", "c.npy.1", "12:30 c.dat"])
+def test_a_file_is_read_whatever_it_is_called(command, tmp_path, name):
+    c = small_integers(20, 24)
+    with open(name, "wb") as file:
+        np.save(file, c)
+    (tmp_path / "N").write_text("a shape is not a path")
+    words = ["def f(accum, c, d, e=2): return c * e", f"c={name}:f64", "d=N", *SHAPE]
+    command("run", *words, "--target", "reference", "-o", "Y.NPY")
+    np.testing.assert_array_equal(np.load("Y.NPY"), 2 * c.astype(np.float64), strict=True)
 
 
 def test_a_failing_compiler_has_status_4(command):

@@ -137,6 +137,26 @@ std::optional<Library> Library::open(const std::vector<std::string>& names) {
   return std::nullopt;
 }
 
+std::optional<Library> Library::if_loaded(const std::string& name) {
+  const std::lock_guard lock(setup_mutex());
+  void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  return handle != nullptr ? std::optional(Library(handle, name)) : std::nullopt;
+}
+
+Library Library::global() { return {RTLD_DEFAULT, "the program"}; }
+
+void Library::close() const {
+  const std::lock_guard lock(setup_mutex());
+  dlclose(handle_);
+}
+
+bool Library::has(const char* name) const { return dlsym(handle_, name) != nullptr; }
+
+std::filesystem::path Library::file_of(const char* function) const {
+  Dl_info place{};
+  return dladdr(symbol(function), &place) != 0 ? place.dli_fname : name_;
+}
+
 std::string Library::last_error() { return loader_error; }
 
 void* Library::symbol(const char* name) const {

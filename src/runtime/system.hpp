@@ -76,17 +76,30 @@ std::optional<std::string> find_program(const std::string& name);
 bool run_program(const std::vector<std::string>& command, const std::filesystem::path& log,
                  std::optional<int> descriptor = std::nullopt);
 
-/// A shared library, which stays loaded for the life of the process.
+/// A shared library, which stays loaded for the life of the process unless it is closed.
 class Library {
  public:
   /// The first of `names` that loads.
   static std::optional<Library> open(const std::vector<std::string>& names);
+  /// The library of this name, only if the process has already loaded it.
+  static std::optional<Library> if_loaded(const std::string& name);
+  /// The program, with every library whose functions the loader offers to all others.
+  static Library global();
+
+  /// Unloads it, unless something else has it open too.
+  void close() const;
+
+  /// Looks in the libraries that it depends on as well.
+  bool has(const char* name) const;
 
   /// Throws a TargetError if there is no such function.
   template <class Function>
   Function* function(const char* name) const {
     return reinterpret_cast<Function*>(symbol(name));
   }
+
+  /// The file that holds one of its functions.
+  std::filesystem::path file_of(const char* function) const;
 
   /// Why the last `open` on this thread failed.
   static std::string last_error();

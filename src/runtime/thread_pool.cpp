@@ -6,9 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <mutex>
+#include <optional>
 #include <sstream>
+#include <string>
+#include <vector>
 
 #include "backends/cpu/kernel/scratch.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/system.hpp"
 #include "runtime/warnings.hpp"
 
@@ -44,30 +49,57 @@ struct OpenMp {
   int (*thread_number)();
 };
 
-// A runtime that the process already has comes first: the idle threads of a second would spin against it.
-const std::optional<OpenMp>& openmp() {
-  static const std::optional<OpenMp> runtime = []() -> std::optional<OpenMp> {
-    std::vector<std::string> names;
-    dl_iterate_phdr(
-        [](dl_phdr_info* loaded, std::size_t, void* found) {
-          const std::string file = std::filesystem::path(loaded->dlpi_name).filename();
-          for (const char* stem : kRuntimeStems) {
-            if (file.starts_with(stem)) static_cast<std::vector<std::string>*>(found)->emplace_back(loaded->dlpi_name);
-          }
-          return 0;
-        },
-        &names);
-    names.insert(names.end(), {"libgomp.so.1", "libomp.so.5", "libomp.so"});
-    const std::optional<Library> library = Library::open(names);
-    if (!library) {
-      warn_once("there is no OpenMP runtime (libgomp or libomp), so CPU kernels run on one thread");
-      return std::nullopt;
-    }
-    return OpenMp{library->function<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel"),
-                  library->function<int()>("omp_get_max_threads"), library->function<int()>("omp_get_thread_num")};
-  }();
+OpenMp openmp_in(const Library& library) {
+  return {library.function<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel"),
+          library.function<int()>("omp_get_max_threads"), library.function<int()>("omp_get_thread_num")};
+}
+
+// The runtime that PyTorch's own calls reach. As for them, a preloaded one comes before the one in PyTorch's package.
+std::optional<OpenMp> openmp_of_pytorch() {
+  const std::optional<Library> torch = Library::if_loaded("libtorch_cpu.so");
+  if (!torch || !torch->has("GOMP_parallel")) return std::nullopt;
+  OpenMp runtime = openmp_in(Library::global().has("GOMP_parallel") ? Library::global() : *torch);
+  // OpenMP keeps a count for each thread. at::get_num_threads gives a new thread the one from torch.set_num_threads.
+  constexpr const char* kGetNumThreads = "_ZN2at15get_num_threadsEv";
+  if (torch->has(kGetNumThreads)) runtime.max_threads = torch->function<int()>(kGetNumThreads);
   return runtime;
 }
+
+// A runtime that the process already has comes first: the idle threads of a second would spin against it.
+std::optional<OpenMp> any_openmp() {
+  if (Library::global().has("GOMP_parallel")) return openmp_in(Library::global());
+  std::vector<std::string> names;
+  dl_iterate_phdr(
+      [](dl_phdr_info* loaded, std::size_t, void* found) {
+        const std::string file = std::filesystem::path(loaded->dlpi_name).filename();
+        for (const char* stem : kRuntimeStems) {
+          if (file.starts_with(stem)) static_cast<std::vector<std::string>*>(found)->emplace_back(loaded->dlpi_name);
+        }
+        return 0;
+      },
+      &names);
+  names.insert(names.end(), {"libgomp.so.1", "libomp.so.5", "libomp.so"});
+  if (const std::optional<Library> library = Library::open(names)) return openmp_in(*library);
+  warn_once("there is no OpenMP runtime (libgomp or libomp), so CPU kernels run on one thread");
+  return std::nullopt;
+}
+
+// Null until a kernel is planned, and if there is none.
+std::atomic<const OpenMp*> chosen_openmp = nullptr;
+
+void choose_openmp() {
+  const std::lock_guard lock(setup_mutex());
+  static std::optional<OpenMp> pytorchs;
+  if (!pytorchs) pytorchs = openmp_of_pytorch();
+  if (pytorchs) {
+    chosen_openmp = &*pytorchs;
+    return;
+  }
+  static const std::optional<OpenMp> other = any_openmp();
+  if (other) chosen_openmp = &*other;
+}
+
+int threads_of(const OpenMp* openmp) { return !forked && openmp != nullptr ? openmp->max_threads() : 1; }
 
 // Each thread starts on its own run of tasks, which share packed blocks, and then helps with the others'.
 struct Team {
@@ -75,6 +107,7 @@ struct Team {
     std::atomic<int64_t> taken = 0;
   };
 
+  const OpenMp* openmp;
   int64_t count;
   int64_t scratch_bytes;
   const std::function<void(int64_t, std::byte*)>& run;
@@ -100,16 +133,23 @@ struct Team {
 
 }  // namespace
 
-int thread_count() { return !forked && openmp() ? openmp()->max_threads() : 1; }
+int thread_count() {
+  if (!forked) choose_openmp();
+  return threads_of(chosen_openmp);
+}
 
 void run_tasks(int64_t count, int64_t scratch_bytes, const std::function<void(int64_t, std::byte*)>& run) {
-  const int threads = count > 1 ? thread_count() : 1;
-  Team team{count, scratch_bytes, run, std::vector<Team::Queue>(threads)};
+  const OpenMp* const openmp = chosen_openmp;
+  const int threads = count > 1 ? threads_of(openmp) : 1;
+  Team team{openmp, count, scratch_bytes, run, std::vector<Team::Queue>(threads)};
   if (threads == 1) {
     team.work(0);
   } else {
-    openmp()->parallel([](void* shared) { static_cast<Team*>(shared)->work(openmp()->thread_number()); }, &team,
-                       threads, 0);
+    const auto join_in = [](void* shared) {
+      Team& joined = *static_cast<Team*>(shared);
+      joined.work(joined.openmp->thread_number());
+    };
+    openmp->parallel(join_in, &team, threads, 0);
   }
   if (!team.started) throw OutOfMemory(scratch_bytes, "scratch for a thread");
 }

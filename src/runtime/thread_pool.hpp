@@ -1,12 +1,14 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 
 #include "support/numeric.hpp"
 
 namespace postlude::runtime {
 
-/// OpenMP's thread count for the calling thread.
+/// The calling thread's count of OpenMP threads. This also looks again at which OpenMP runtime to use, since PyTorch
+/// may have been imported since the last time.
 int thread_count();
 
 /// Calls `run(task, scratch)` for each task below `count`, on OpenMP's threads. A thread's scratch memory is its own,

@@ -92,3 +92,12 @@ def test_a_folder_that_is_swapped_for_another_is_not_loaded_from(process, tmp_pa
     compiler = script(tmp_path / "c++", commands)
     assert process("report(plus(1))", CXX=compiler) == [PLUS_1, COMPILED]
     assert os.path.exists(compiler + ".moved")
+
+
+def test_no_code_is_mapped_from_the_cache(process, cache):
+    """On NFS, another machine could delete such a file from under the process."""
+    code = "report(plus(1), plus(2), len(os.listdir('/proc/self/fd')), open('/proc/self/maps').read())"
+    *results, descriptors, maps, _ = process(code)
+    assert results == [PLUS_1, PLUS_2]
+    assert str(cache) not in maps
+    assert descriptors == process("report(len(os.listdir('/proc/self/fd')))")[0]

@@ -61,6 +61,26 @@ def test_openmps_thread_count_is_followed():
     """)
 
 
+def test_pytorchs_runtime_and_count_are_taken_though_another_runtime_came_first():
+    pytest.importorskip("sklearn")  # which brings an OpenMP runtime of its own
+    run_alone("""
+        import concurrent.futures, os, numpy as np, sklearn, postlude
+
+        def new_threads(rows):
+            before = set(os.listdir("/proc/self/task"))
+            postlude.fuse("accum + 1")(np.ones((rows, 1024), np.float32), np.ones((1024, 1024), np.float32))
+            return len(set(os.listdir("/proc/self/task")) - before)
+
+        assert new_threads(1024) == 2
+        import torch
+
+        torch.set_num_threads(6)
+        assert new_threads(1000) == 5
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # OpenMP gives each thread a count of its own
+            assert pool.submit(new_threads, 1000).result() == 5
+    """)
+
+
 def test_python_runs_while_a_kernel_does():
     """Another thread sees a result that is only partly written, which it could not if the call held the GIL."""
     ones, out = torch.ones(1024, 1024), torch.zeros(1024, 1024)

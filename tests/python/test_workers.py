@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import postlude
-from processes import PLUS_1, Processes
+from processes import PLUS_1, Processes, script
 
 A, B = np.float32([[1, 2], [3, 4]]), np.float32([[1, 0, -1], [0, 1, -1]])
 
@@ -76,3 +76,27 @@ def test_a_forked_child_does_not_hang(process):
         report(os.waitpid(child, 0)[1])
     """
     assert process(code, OMP_NUM_THREADS="2")[0] == 0
+
+
+@pytest.mark.parametrize("step", ["-dM", "-lm"], ids=["asking for macros", "building the kernel"])
+def test_a_child_forked_during_another_threads_compile_compiles_for_itself(tmp_path, step):
+    """The child has a `Fused` of its own, which needs the very kernel that the parent is building."""
+    waits = f'case "$WAIT $*" in yes*{step}*) touch "$0.began"; until [ -e "$0.go" ]; do sleep 0.02; done;; esac'
+    compiler = script(tmp_path / "c++", waits + '; exec c++ "$@"')
+    code = """
+        import threading, time
+
+        (compiling := threading.Thread(target=plus, args=(1,))).start()
+        while not os.path.exists(os.environ["CXX"] + ".began"):
+            time.sleep(0.02)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            del os.environ["WAIT"]
+            os._exit(0 if plus(1) == (a @ b + 1).tolist() else 1)
+        status = os.waitpid(child, 0)[1]
+        open(os.environ["CXX"] + ".go", "w").close()
+        compiling.join()
+        report(status, plus(1))
+    """
+    assert Processes(tmp_path / "cache")(code, CXX=compiler, WAIT="yes")[:2] == [0, PLUS_1]

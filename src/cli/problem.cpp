@@ -218,7 +218,7 @@ Outcome Problem::describe() const {
 }
 
 Target best_target_here() try {
-  if (!runtime::cuda_driver_major()) return Target::Cpu;
+  if (!runtime::cuda_driver_version()) return Target::Cpu;
   return runtime::CudaDevice::get(0).gpu().architecture == 90 ? Target::Sm90 : Target::Sm80;
 } catch (const TargetError& error) {
   runtime::warn_once(text_of("using the CPU, as no GPU can be used: ", error.what()));

@@ -1,10 +1,16 @@
 #include "runtime/cuda_driver.hpp"
 
 #include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
 #include <mutex>
+#include <utility>
 
 #include "backends/cuda/tensor_map.hpp"
 #include "postlude/error.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/system.hpp"
 #include "support/text.hpp"
 
@@ -20,6 +26,7 @@ constexpr int kMaxDynamicSharedSizeBytes = 8;
 constexpr int kCooperative = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kRelaxedCaptureMode = 2;
+constexpr int kMultiprocessorResource = 1;
 
 struct LaunchAttribute {
   int id;
@@ -35,23 +42,39 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct MultiprocessorResource {
+  int type;
+  std::array<std::byte, 92> internal;
+  unsigned count;
+  std::array<std::byte, 412> rest;  // more than the driver writes
+};
+
+// Graphs take a kernel that overlaps with the one before it, and a kernel can be loaded during a capture, from 12.3.
+constexpr int kOldestDriver = 12030;
+constexpr int kFirstDriverWithGreenContexts = 12040;
+
 const std::optional<Library>& library() {
+  const std::lock_guard lock(setup_mutex());
   static const std::optional<Library> opened = Library::open({"libcuda.so.1"});
   return opened;
 }
 
+// It is looked up when it is first called. A static one is then initialised at compile time, and needs no lock.
 template <class... Arguments>
 class DriverFunction {
  public:
-  explicit DriverFunction(const char* name) : name_(name) {
-    if (!library()) throw TargetError("there is no NVIDIA driver: libcuda.so.1 does not load");
-    function_ = library()->function<int(Arguments...)>(name);
+  constexpr explicit DriverFunction(const char* name) : name_(name) {}
+
+  int unchecked(Arguments... arguments) {
+    if (function_ == nullptr) {
+      if (!library()) throw TargetError("there is no NVIDIA driver: libcuda.so.1 does not load");
+      function_ = library()->function<int(Arguments...)>(name_);
+    }
+    return function_.load()(arguments...);
   }
 
-  int unchecked(Arguments... arguments) const { return function_(arguments...); }
-
-  void operator()(Arguments... arguments) const {
-    const int status = function_(arguments...);
+  void operator()(Arguments... arguments) {
+    const int status = unchecked(arguments...);
     if (status == 0) return;
     const char* reason = nullptr;
     library()->function<int(int, const char**)>("cuGetErrorString")(status, &reason);
@@ -60,44 +83,42 @@ class DriverFunction {
 
  private:
   const char* name_;
-  int (*function_)(Arguments...);
+  std::atomic<int (*)(Arguments...)> function_ = nullptr;
 };
 
-// While any thread captures a graph, the driver by default refuses other calls that allocate or wait, and spoils the
-// capture. Ours are safe: a replay never needs them repeated.
-class BesideCaptures {
- public:
-  BesideCaptures() { exchange_mode(); }
-  ~BesideCaptures() { exchange_mode(); }
-  BesideCaptures(const BesideCaptures&) = delete;
-  BesideCaptures& operator=(const BesideCaptures&) = delete;
+void exchange_capture_mode(int& mode) {
+  static DriverFunction<int*> exchange("cuThreadExchangeStreamCaptureMode");
+  exchange.unchecked(&mode);
+}
 
- private:
-  void exchange_mode() { exchange_.unchecked(&mode_); }
-
-  DriverFunction<int*> exchange_{"cuThreadExchangeStreamCaptureMode"};
-  int mode_ = kRelaxedCaptureMode;
-};
+// The null, legacy and per-thread streams, whose handles are 0, 1 and 2.
+bool is_default(void* stream) { return reinterpret_cast<std::uintptr_t>(stream) <= 2; }
 
 }  // namespace
 
-std::optional<int> cuda_driver_major() {
+BesideCaptures::BesideCaptures() : mode_(kRelaxedCaptureMode) { exchange_capture_mode(mode_); }
+
+BesideCaptures::~BesideCaptures() { exchange_capture_mode(mode_); }
+
+std::optional<int> cuda_driver_version() {
   if (!library()) return std::nullopt;
   int version = 0;
   DriverFunction<int*>("cuDriverGetVersion")(&version);
-  return version / 1000;
+  return version;
 }
 
 CudaDevice::CudaDevice(int index) {
-  if (const std::optional<int> major = cuda_driver_major(); major && *major < 12) {
-    throw TargetError(text_of("the NVIDIA driver supports CUDA ", *major, ", and Postlude needs 12 or later"));
+  const std::optional<int> version = cuda_driver_version();
+  if (version && *version < kOldestDriver) {
+    throw TargetError(text_of("the NVIDIA driver supports CUDA ", *version / 1000, ".", *version % 1000 / 10,
+                              ", and Postlude needs 12.3 or later (driver 545)"));
   }
+  has_green_contexts_ = version >= kFirstDriverWithGreenContexts;
   DriverFunction<unsigned>("cuInit")(0);
-  int device = 0;
-  DriverFunction<int*, int>("cuDeviceGet")(&device, index);
+  DriverFunction<int*, int>("cuDeviceGet")(&device_, index);
   const auto attribute = [&](int which) {
     int value = 0;
-    DriverFunction<int*, int, int>("cuDeviceGetAttribute")(&value, which, device);
+    DriverFunction<int*, int, int>("cuDeviceGetAttribute")(&value, which, device_);
     return value;
   };
   gpu_ = {10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor), attribute(kMultiprocessorCount),
@@ -106,46 +127,83 @@ CudaDevice::CudaDevice(int index) {
     throw TargetError(
         text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
   std::array<char, 256> name{};
-  DriverFunction<char*, int, int>("cuDeviceGetName")(name.data(), length(name), device);
+  DriverFunction<char*, int, int>("cuDeviceGetName")(name.data(), length(name), device_);
   name_ = name.data();
-  DriverFunction<void**, int>("cuDevicePrimaryCtxRetain")(&context_, device);
+  DriverFunction<void**, int>("cuDevicePrimaryCtxRetain")(&primary_context_, device_);
 }
 
 const CudaDevice& CudaDevice::get(int index) {
-  static std::mutex mutex;
+  thread_local const std::pair<const int, CudaDevice>* last = nullptr;  // so that a warm call takes no lock
+  if (last != nullptr && last->first == index) return last->second;
+  std::unique_lock lock(setup_mutex());
   static std::map<int, CudaDevice> devices;
-  const std::lock_guard lock(mutex);
-  if (!devices.contains(index)) devices.emplace(index, CudaDevice(index));
-  return devices.at(index);
+  if (!devices.contains(index)) {
+    lock.unlock();  // starting the driver can take seconds
+    CudaDevice device(index);
+    lock.lock();
+    devices.emplace(index, std::move(device));
+  }
+  last = &*devices.find(index);
+  return last->second;
+}
+
+void* CudaDevice::current_context() const {
+  static DriverFunction<void**> get_current("cuCtxGetCurrent");
+  static DriverFunction<int*> get_device("cuCtxGetDevice");
+  void* current = nullptr;
+  get_current(&current);
+  if (current == primary_context_ || current == nullptr) return current;
+  int device = 0;
+  return get_device.unchecked(&device) == 0 && device == device_ ? current : nullptr;
+}
+
+int CudaDevice::multiprocessors(void* stream) const {
+  static DriverFunction<void*, void**> get_context("cuStreamGetCtx");
+  static DriverFunction<void*, MultiprocessorResource*, int> get_resource("cuCtxGetDevResource");
+  if (!has_green_contexts_) return gpu_.multiprocessors;
+  void* context = nullptr;
+  if (is_default(stream)) {
+    context = current_context();
+  } else {
+    get_context(stream, &context);
+  }
+  if (context == primary_context_ || context == nullptr) return gpu_.multiprocessors;
+  MultiprocessorResource resource{};
+  get_resource(context, &resource, kMultiprocessorResource);
+  return static_cast<int>(resource.count);
 }
 
 CudaDevice::Scope::Scope(const CudaDevice& device) {
-  static const DriverFunction<void**> get_current("cuCtxGetCurrent");
-  static const DriverFunction<void*> push("cuCtxPushCurrent_v2");
-  void* current = nullptr;
-  get_current(&current);
-  if (current == device.context_) return;
-  push(device.context_);
+  static DriverFunction<void*> push("cuCtxPushCurrent_v2");
+  if (device.current_context() != nullptr) return;
+  push(device.primary_context_);
   pushed_ = true;
 }
 
 CudaDevice::Scope::~Scope() {
+  static DriverFunction<void**> pop("cuCtxPopCurrent_v2");
   void* popped = nullptr;
-  if (pushed_) DriverFunction<void**>("cuCtxPopCurrent_v2").unchecked(&popped);
+  if (pushed_) pop.unchecked(&popped);
 }
 
 void* CudaDevice::load_kernel(const std::string& cubin) const {
+  const Scope scope(*this);
   const BesideCaptures relaxed;
-  void* module = nullptr;
+  void* loaded = nullptr;
   void* kernel = nullptr;
-  DriverFunction<void**, const void*>("cuModuleLoadData")(&module, cubin.data());
-  DriverFunction<void**, void*, const char*>("cuModuleGetFunction")(&kernel, module, "postlude");
-  DriverFunction<void*, int, int>("cuFuncSetAttribute")(kernel, kMaxDynamicSharedSizeBytes, gpu_.shared_bytes);
+  void* function = nullptr;
+  DriverFunction<void**, const void*, void*, void*, unsigned, void*, void*, unsigned>("cuLibraryLoadData")(
+      &loaded, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  DriverFunction<void**, void*, const char*>("cuLibraryGetKernel")(&kernel, loaded, "postlude");
+  DriverFunction<int, int, void*, int>("cuKernelSetAttribute")(kMaxDynamicSharedSizeBytes, gpu_.shared_bytes, kernel,
+                                                               device_);
+  // The driver would otherwise load it in its first launch, after a binary that it rejects had been cached.
+  DriverFunction<void**, void*>("cuKernelGetFunction")(&function, kernel);
   return kernel;
 }
 
 void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const {
-  static const DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
+  static DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
   // Unless all of its blocks must be resident, a kernel may set itself up before the last one ends.
   const LaunchAttribute attribute{launch.blocks_wait ? kCooperative : kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
@@ -158,8 +216,7 @@ void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* paramete
 }
 
 void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer) {
-  static const DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int,
-                              int>
+  static DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int, int>
       encode("cuTensorMapEncodeTiled");
   const backends::cuda::TensorMapArguments given = backends::cuda::tensor_map_arguments(window);
   const std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
@@ -168,7 +225,7 @@ void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Wo
 }
 
 void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {
-  static const DriverFunction<ir::Word, unsigned, std::size_t, void*> set("cuMemsetD32Async");
+  static DriverFunction<ir::Word, unsigned, std::size_t, void*> set("cuMemsetD32Async");
   set(address, ~0U, words, stream);
 }
 
@@ -202,8 +259,8 @@ double CudaDevice::time(void* stream, const std::function<void()>& enqueue) {
 }
 
 CudaDevice::Memory CudaDevice::allocate(int64_t bytes, void* stream) {
-  static const DriverFunction<void**, std::size_t, void*> allocate_async("cuMemAllocAsync");
-  static const DriverFunction<void*, void*> free_async("cuMemFreeAsync");
+  static DriverFunction<void**, std::size_t, void*> allocate_async("cuMemAllocAsync");
+  static DriverFunction<void*, void*> free_async("cuMemFreeAsync");
   if (bytes == 0) return nullptr;
   const BesideCaptures relaxed;
   void* memory = nullptr;

@@ -1,14 +1,31 @@
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
 #include "backends/cuda/target.hpp"
 
 namespace postlude::runtime {
 
-/// Empty if there is no driver.
-std::optional<int> cuda_driver_major();
+/// The newest CUDA that the driver supports, such as 12030 for 12.3. Empty if there is no driver.
+std::optional<int> cuda_driver_version();
 
-/// One GPU, through its primary context, which is the one that PyTorch, CuPy and the CUDA runtime use.
-/// The driver is loaded at run time, so that one build serves machines with and without one.
+/// While any thread captures a graph, the driver by default refuses other calls that allocate or wait, and spoils the
+/// capture. This allows them on its thread for as long as it lives. Ours are safe: a replay never needs them repeated.
+class BesideCaptures {
+ public:
+  BesideCaptures();
+  ~BesideCaptures();
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+
+ private:
+  int mode_;
+};
+
+/// One GPU. The driver is loaded at run time, so that one build serves machines with and without one.
 class CudaDevice {
  public:
   /// Throws a TargetError if there is no such device.
@@ -17,7 +34,13 @@ class CudaDevice {
   const std::string& name() const { return name_; }
   const backends::cuda::Gpu& gpu() const { return gpu_; }
 
-  /// Makes the device current on this thread for as long as it lives. The functions below need one.
+  /// How many multiprocessors the stream's kernels may use. A green context has only some of the device's.
+  int multiprocessors(void* stream) const;
+
+  /// Makes the device current on this thread for as long as it lives. The static functions below need one.
+  ///
+  /// A context of this device that is already current stays so, because the default stream belongs to the current
+  /// context. Otherwise this takes the primary context, which is the one that PyTorch, CuPy and the CUDA runtime use.
   class Scope {
    public:
     explicit Scope(const CudaDevice& device);
@@ -29,6 +52,7 @@ class CudaDevice {
     bool pushed_ = false;
   };
 
+  /// The kernel belongs to no context, so it can be launched on any of the device's streams.
   void* load_kernel(const std::string& cubin) const;
   void launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const;
   static void encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer);
@@ -45,10 +69,14 @@ class CudaDevice {
 
  private:
   explicit CudaDevice(int index);
+  /// Null unless this thread's context is one of this device's.
+  void* current_context() const;
 
   std::string name_;
-  void* context_ = nullptr;
+  int device_ = 0;
+  void* primary_context_ = nullptr;
   backends::cuda::Gpu gpu_{};
+  bool has_green_contexts_ = false;
 };
 
 }  // namespace postlude::runtime

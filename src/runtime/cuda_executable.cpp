@@ -1,3 +1,8 @@
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "runtime/nvrtc.hpp"
 #include "runtime/plan_executable.hpp"
 
@@ -10,10 +15,7 @@ class CudaExecutable final : public PlanExecutable {
  public:
   CudaExecutable(plan::Plan plan, int device_index) : device_(CudaDevice::get(device_index)) {
     const int architecture = device_.gpu().architecture;
-    const auto load = [&](const std::string& cubin) {
-      const CudaDevice::Scope scope(device_);
-      return device_.load_kernel(cubin);
-    };
+    const auto load = [&](const std::string& cubin) { return device_.load_kernel(cubin); };
     std::vector<CompileJob> jobs;
     jobs.reserve(plan.launches.size());
     for (const plan::Launch& launch : plan.launches) {

@@ -30,7 +30,8 @@ Entry& entry_for(const runtime::CompileJob& job) {
   static std::map<std::pair<std::string, int>, Entry> entries;
   Entry& entry = entries[name];
   // A thread of the parent may have been building it at the fork. That thread is not here, so the child starts again.
-  if (std::exchange(entry.fork_depth, runtime::fork_depth()) != runtime::fork_depth()) std::construct_at(&entry.building);
+  if (std::exchange(entry.fork_depth, runtime::fork_depth()) != runtime::fork_depth())
+    std::construct_at(&entry.building);
   return entry;
 }
 

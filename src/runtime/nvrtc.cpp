@@ -1,10 +1,16 @@
 #include "runtime/nvrtc.hpp"
 
+#include <algorithm>
+#include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <utility>
 
 #include "postlude/error.hpp"
 #include "runtime/cuda_driver.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/system.hpp"
 #include "support/numeric.hpp"
 #include "support/text.hpp"
@@ -12,48 +18,120 @@
 namespace postlude::runtime {
 namespace {
 
-std::mutex folders_mutex;
-std::vector<std::string> extra_folders;
+namespace fs = std::filesystem;
+
+// Versions are numbered as the driver numbers them: 12050 is 12.5. Older ones reject some of our kernels, or
+// serialise their wgmma instructions.
+constexpr int kOldestVersion = 12050;
+constexpr int kNewestKnownMajor = 13;
+
+std::vector<std::string> pip_folders;
+
+std::string spell_version(int version) { return text_of(version / 1000, ".", version % 1000 / 10); }
 
 struct Nvrtc {
+  explicit Nvrtc(Library opened) : library(std::move(opened)), file(library.file_of("nvrtcVersion")) {
+    int major = 0;
+    int minor = 0;
+    library.function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
+    version = 1000 * major + 10 * minor;
+  }
+
+  bool compiles_for(int architecture) const {
+    int count = 0;
+    library.function<int(int*)>("nvrtcGetNumSupportedArchs")(&count);
+    std::vector<int> architectures(count);
+    library.function<int(int*)>("nvrtcGetSupportedArchs")(architectures.data());
+    return contains(architectures, architecture);
+  }
+
+  // Empty if it is usable.
+  std::string objection(int architecture, std::optional<int> driver) const {
+    if (version < kOldestVersion) return "is too old";
+    // A driver loads what any NVRTC of its own major version has compiled, but nothing from a later one.
+    if (driver && version / 1000 > *driver / 1000)
+      return text_of("is too new for the driver, which supports CUDA ", spell_version(*driver));
+    return compiles_for(architecture) ? "" : text_of("cannot compile for sm_", architecture);
+  }
+
   Library library;
-  int version;  // 1300 for 13.0
+  fs::path file;
+  int version = 0;
 };
 
-std::vector<std::string> folders_to_search() {
-  const std::lock_guard lock(folders_mutex);
-  std::vector<std::string> folders = extra_folders;
-  folders.emplace_back();  // the loader's own path
-  if (const std::string home = environment("CUDA_HOME"); !home.empty()) folders.push_back(home + "/lib64");
-  folders.emplace_back("/usr/local/cuda/lib64");
-  return folders;
-}
+// Tries each NVRTC in some folders. It keeps the newest usable one loaded, and the reasons against the others.
+class Search {
+ public:
+  explicit Search(int architecture) : architecture_(architecture) {}
 
-Nvrtc open_nvrtc() {
-  const std::vector<std::string> folders = folders_to_search();
-  // A driver cannot load what a later major version has compiled.
-  const int newest = cuda_driver_major().value_or(13);
-  for (int major = newest; major >= 12; --major) {
-    for (const std::string& folder : folders) {
-      const std::optional<Library> library =
-          Library::open({std::filesystem::path(folder) / text_of("libnvrtc.so.", major)});
-      if (!library) continue;
-      int minor = 0;
-      library->function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
-      // NVRTC asks for this by bare name, which finds it in a folder of pip's only if it is already loaded.
-      Library::open({std::filesystem::path(folder) / text_of("libnvrtc-builtins.so.", major, ".", minor)});
-      return {*library, 100 * major + minor};
+  // An empty folder stands for wherever the loader looks.
+  void look_in(const fs::path& folder) {
+    for (int major = std::max(kNewestKnownMajor, driver_.value_or(0) / 1000); major >= 12; --major) {
+      if (best_ && best_->version / 1000 > major) return;
+      if (const std::optional<Library> library = Library::open({folder / text_of("libnvrtc.so.", major)}))
+        consider(Nvrtc(*library));
     }
   }
-  throw TargetError(
-      newest > 12 ? "GPU kernels need NVRTC 12 or 13, and there is none: pip install 'postlude[cuda]', or set CUDA_HOME"
-                  : "GPU kernels need NVRTC 12, as the driver is too old for 13, and there is none: pip install "
-                    "nvidia-cuda-nvrtc-cu12, or set CUDA_HOME");
+
+  const std::optional<Nvrtc>& best() const { return best_; }
+
+  TargetError failure() const {
+    const bool needs_12 = driver_ && *driver_ < 13000;
+    return TargetError(text_of("GPU kernels need NVRTC ", spell_version(kOldestVersion), " or later, and ",
+                               objections_.empty() ? "there is none" : join(objections_, ", and "), ": pip install ",
+                               needs_12 ? "--upgrade nvidia-cuda-nvrtc-cu12" : "'postlude[cuda]'",
+                               ", or set CUDA_HOME to a toolkit that has one"));
+  }
+
+ private:
+  void consider(Nvrtc found) {
+    if (const std::string objection = found.objection(architecture_, driver_); !objection.empty()) {
+      const std::string sentence = text_of(spell_version(found.version), " in ", found.file.string(), " ", objection);
+      if (!contains(objections_, sentence)) objections_.push_back(sentence);
+    } else if (!best_) {
+      best_ = found;
+      return;
+    } else if (found.version > best_->version) {
+      std::swap(found, *best_);
+    }
+    // If it stayed, the loader would give it to anyone else who asks for NVRTC by its bare name.
+    found.library.close();
+  }
+
+  int architecture_;
+  std::optional<int> driver_ = cuda_driver_version();
+  std::optional<Nvrtc> best_;
+  std::vector<std::string> objections_;
+};
+
+// The one in CUDA_HOME if it is usable, since that is how a user chooses, and otherwise the newest.
+Nvrtc choose_nvrtc(int architecture) {
+  Search search(architecture);
+  if (const fs::path home = environment("CUDA_HOME"); !home.empty()) {
+    search.look_in(home / "lib64");
+    search.look_in(home / "lib");  // as conda lays it out
+  }
+  if (!search.best()) {
+    // The loader comes first, because it answers a bare name with whichever library of that name is already loaded.
+    // For the same reason LD_LIBRARY_PATH is also searched by hand: PyTorch may have loaded an older one.
+    search.look_in("");
+    for (const std::string& folder : pip_folders) search.look_in(folder);
+    const std::string loader_path = environment("LD_LIBRARY_PATH");
+    for (const std::string_view folder : split_at(loader_path, ':')) search.look_in(folder);
+    search.look_in("/usr/local/cuda/lib64");
+  }
+  if (!search.best()) throw search.failure();
+  const Nvrtc& chosen = *search.best();
+  // NVRTC asks for this by bare name, which finds it in a folder of pip's only if it is already loaded.
+  Library::open({chosen.file.parent_path() / ("libnvrtc-builtins.so." + spell_version(chosen.version))});
+  return chosen;
 }
 
-const Nvrtc& nvrtc() {
-  static const Nvrtc opened = open_nvrtc();
-  return opened;
+const Nvrtc& nvrtc_for(int architecture) {
+  const std::lock_guard lock(setup_mutex());
+  static std::map<int, Nvrtc> chosen;
+  if (!chosen.contains(architecture)) chosen.emplace(architecture, choose_nvrtc(architecture));
+  return chosen.at(architecture);
 }
 
 std::vector<std::string> options_for(int architecture) {
@@ -62,30 +140,31 @@ std::vector<std::string> options_for(int architecture) {
                                       "-default-device", "-w", "--ptxas-options=-v"};
   // Else each compile raises the whole process's stack limit and puts back what it found, which two at once get wrong.
   options.emplace_back("--modify-stack-limit=false");
-  if (nvrtc().version >= 1209) options.emplace_back("--no-cache");  // it would only repeat ours
+  if (nvrtc_for(architecture).version >= 12090) options.emplace_back("--no-cache");  // it would only repeat ours
   return options;
 }
 
 }  // namespace
 
 void set_nvrtc_folders(std::vector<std::string> folders) {
-  const std::lock_guard lock(folders_mutex);
-  extra_folders = std::move(folders);
+  const std::lock_guard lock(setup_mutex());
+  pip_folders = std::move(folders);
 }
 
 std::string nvrtc_identity(int architecture) {
-  return text_of("nvrtc ", nvrtc().version, " ", join(options_for(architecture), " "), "\n");
+  return text_of("nvrtc ", spell_version(nvrtc_for(architecture).version), " ", join(options_for(architecture), " "),
+                 "\n");
 }
 
 Cubin compile_cuda(const std::string& source, int architecture) {
-  const Library& library = nvrtc().library;
+  const Nvrtc& nvrtc = nvrtc_for(architecture);
+  const Library& library = nvrtc.library;
   const auto check = [&](int status, std::string_view log = "") {
     if (status == 0) return;
     constexpr std::size_t kShownBytes = 4000;
-    throw TargetError(text_of("NVRTC ", nvrtc().version / 100, ".", nvrtc().version % 100,
-                              " failed to compile a kernel for sm_", architecture, ": ",
-                              library.function<const char*(int)>("nvrtcGetErrorString")(status), "\n",
-                              log.substr(0, kShownBytes)));
+    throw TargetError(text_of("NVRTC ", spell_version(nvrtc.version), " failed to compile a kernel for sm_",
+                              architecture, ": ", library.function<const char*(int)>("nvrtcGetErrorString")(status),
+                              "\n", log.substr(0, kShownBytes)));
   };
   void* program = nullptr;
   check(library.function<int(void**, const char*, const char*, int, const char**, const char**)>("nvrtcCreateProgram")(

@@ -5,7 +5,7 @@
 
 namespace postlude::runtime {
 
-/// Folders to look for NVRTC in before the system's own, such as those of pip's packages.
+/// The folders of pip's packages, which are searched for NVRTC as well as the system's own.
 void set_nvrtc_folders(std::vector<std::string> folders);
 
 struct Cubin {

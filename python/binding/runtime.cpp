@@ -26,6 +26,40 @@ std::vector<Word> words_of(const nb::list& items) {
   return words;
 }
 
+// Kernels, with the part of a GPU that they were planned for.
+struct SizedKernels : runtime::Compiled {
+  const runtime::CudaDevice* device = nullptr;
+  int multiprocessors = 0;
+};
+
+// `allocate` takes a size and gives an address.
+SizedKernels compile(Request request, const nb::list& items, Word stream, const std::optional<nb::callable>& allocate) {
+  const std::vector<Word> words = words_of(items);
+  runtime::SampleCall call{words, ir::address_in(stream)};
+  if (allocate) {
+    call.allocate = [&](std::size_t bytes) {
+      const nb::gil_scoped_acquire acquired;
+      return ir::address_in(nb::cast<Word>((*allocate)(bytes)));
+    };
+  }
+  const nb::gil_scoped_release released;
+  if (request.device.kind != Device::Kind::Cuda) return {runtime::compile(request, call)};
+  const runtime::CudaDevice& device = runtime::CudaDevice::get(request.device.index);
+  request.multiprocessors = device.multiprocessors(call.stream);
+  return {runtime::compile(request, call), &device, request.multiprocessors};
+}
+
+// Runs nothing, and returns false, if the stream has another number of multiprocessors. Checking that here spares each
+// warm call a second call from Python.
+bool run(const SizedKernels& kernels, const nb::list& items, Word workspace, Word stream) {
+  const std::vector<Word> words = words_of(items);
+  const nb::gil_scoped_release released;
+  if (kernels.device != nullptr && kernels.device->multiprocessors(ir::address_in(stream)) != kernels.multiprocessors)
+    return false;
+  kernels.executable->run(words, ir::address_in(workspace), ir::address_in(stream));
+  return true;
+}
+
 void bind_settings(nb::module_& module) {
   nb::enum_<Target>(module, "Target")
       .value("auto", Target::Auto)
@@ -80,12 +114,7 @@ void bind_request(nb::module_& module) {
              self.signature.aliases = aliases;
              return self;
            })
-      .def("compile",
-           [](const Request& self, const nb::list& items, Word stream) {
-             const std::vector<Word> words = words_of(items);
-             const nb::gil_scoped_release released;
-             return runtime::compile(self, words, ir::address_in(stream));
-           })
+      .def("compile", &compile, "words"_a, "stream"_a, "allocate"_a = nb::none())
       .def("explain", &runtime::explain, WithoutGil())
       .def("dumps",
            [](const Request& self) {
@@ -125,15 +154,14 @@ void bind_runtime(nb::module_& module) {
       .def_ro("source", &Report::source)
       .def_ro("dot", &Report::dot)
       .def_ro("text", &Report::text);
-  nb::class_<runtime::Compiled>(module, "Compiled")
-      .def_ro("workspace_bytes", &runtime::Compiled::workspace_bytes)
-      .def_ro("provisional", &runtime::Compiled::provisional)
-      .def("run", [](const runtime::Compiled& self, const nb::list& items, Word workspace, Word stream) {
-        const std::vector<Word> words = words_of(items);
-        const nb::gil_scoped_release released;
-        self.executable->run(words, ir::address_in(workspace), ir::address_in(stream));
-      });
+  nb::class_<SizedKernels>(module, "Compiled")
+      .def_ro("workspace_bytes", &SizedKernels::workspace_bytes)
+      .def_ro("provisional", &SizedKernels::provisional)
+      .def("run", &run);
   bind_request(module);
+  module.def("multiprocessors", [](int gpu, Word stream) {
+    return runtime::CudaDevice::get(gpu).multiprocessors(ir::address_in(stream));
+  });
   module.def("stats", [] {
     return std::map<std::string, int64_t>{{"compiles", stats().compiles}, {"disk_hits", stats().disk_hits}};
   });

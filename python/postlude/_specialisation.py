@@ -12,6 +12,9 @@ from postlude._arrays.framework import Layer
 from postlude._call import Call
 from postlude._tracing.trace import Traced
 
+Aliases = tuple[tuple[int, int], ...]  # each argument and result that are the very same view
+Kernels = tuple[_core.Compiled, Callable[[], Any] | None]  # with the allocator of their workspace
+
 
 @functools.cache
 def find_nvrtc() -> None:
@@ -36,7 +39,9 @@ class Specialisation:
         self._reorders = bool(traced.constants) or traced.operand_count > 2
         self._allocators = [] if has_out else [framework.allocator(s, d, like) for d, s in traced.graph.results]
         self._like = framework.allocator((0,), "uint8", like)
-        self._compiled: dict[tuple[tuple[int, int], ...], tuple[_core.Compiled, Any]] = {}
+        # A green context's streams have only some of the multiprocessors, and need kernels that are planned for those.
+        self._by_multiprocessors: dict[tuple[Aliases, int], Kernels] = {}
+        self._latest: dict[Aliases, Kernels] = {}
 
     def in_kernel_order(self, words: Sequence[Any], constants: Iterable[Any], outputs: int) -> list[Any]:
         """From a call's order to `Signature`'s, which has the trace's own arrays after the arguments."""
@@ -68,27 +73,39 @@ class Specialisation:
         self.launch(words, aliases)
         return self._pack(outputs)
 
-    def launch(self, words: list[Any], aliases: tuple[tuple[int, int], ...] = ()) -> None:
+    def launch(self, words: list[Any], aliases: Aliases = ()) -> None:
         framework, gpu = self._framework, self._gpu
         stream = 0 if gpu is None else framework.stream(gpu)
         if self.constant_words and gpu is not None:
             for constant in self.traced.constants:
                 framework.mark_read(constant)
-        compiled, allocate_workspace = self._compiled.get(aliases) or self._compile(aliases, words, stream)
-        workspace = allocate_workspace() if allocate_workspace else None
-        compiled.run(words, 0 if workspace is None else framework.address(workspace), stream)
+        compiled, allocate_workspace = self._latest.get(aliases) or self._kernels_for(aliases, words, stream)
+        while True:
+            workspace = allocate_workspace() if allocate_workspace else None
+            if compiled.run(words, 0 if workspace is None else framework.address(workspace), stream):
+                return
+            del workspace  # those kernels were for another number of multiprocessors
+            compiled, allocate_workspace = self._kernels_for(aliases, words, stream)
 
-    def _compile(
-        self, aliases: tuple[tuple[int, int], ...], words: list[Any], stream: int
-    ) -> tuple[_core.Compiled, Any]:
+    def _kernels_for(self, aliases: Aliases, words: list[Any], stream: int) -> Kernels:
+        key = aliases, 0 if self._gpu is None else _core.multiprocessors(self._gpu, stream)
+        kernels = self._by_multiprocessors.get(key) or self._compile(aliases, words, stream)
+        if not kernels[0].provisional:
+            self._by_multiprocessors[key] = self._latest[aliases] = kernels
+        return kernels
+
+    def _compile(self, aliases: Aliases, words: list[Any], stream: int) -> Kernels:
+        framework, scratch = self._framework, []
+
+        def allocate_for_tuning(size: int) -> int:
+            scratch.append(framework.allocator((size,), "uint8", self._like())())
+            return framework.address(scratch[-1])
+
         if self._gpu is not None:
             find_nvrtc()
-        compiled = self.request.with_aliases(aliases).compile(words, stream)
+        compiled = self.request.with_aliases(aliases).compile(words, stream, allocate_for_tuning)
         for message in _core.take_warnings():
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
         # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.
         size = compiled.workspace_bytes if self._gpu is not None else 0
-        entry = compiled, self._framework.allocator((size,), "uint8", self._like()) if size else None
-        if not compiled.provisional:
-            self._compiled[aliases] = entry
-        return entry
+        return compiled, framework.workspace_allocator(size, self._like()) if size else None

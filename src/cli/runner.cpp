@@ -30,7 +30,7 @@ Runner::Runner(const Problem& problem, const runtime::Request& request) {
   }
   for (const ir::NodeId id : request.graph.results())
     words_.push_back(place(results_.emplace_back(request.graph[id].dtype, request.graph[id].shape).allocate()));
-  compile_seconds_ = seconds_for([&] { compiled_ = runtime::compile(on_device(request), words_, nullptr); });
+  compile_seconds_ = seconds_for([&] { compiled_ = runtime::compile(on_device(request), {words_}); });
   workspace_ =
       ir::address_in(place(workspace_on_host_.emplace(DType::UInt8, Shape{compiled_.workspace_bytes}).allocate()));
 }

@@ -35,9 +35,10 @@ bool wants_gpu(const Request& request) {
 backends::cuda::Settings cuda_settings(const Request& request) {
   const Options& options = request.options;
   const int asked = request.switches.architecture;
-  const Gpu gpu = asked != 0        ? Gpu::typical(asked)
-                  : on_gpu(request) ? CudaDevice::get(request.device.index).gpu()
-                                    : Gpu::typical(options.target == Target::Sm90 ? 90 : 80);
+  Gpu gpu = asked != 0        ? Gpu::typical(asked)
+            : on_gpu(request) ? CudaDevice::get(request.device.index).gpu()
+                              : Gpu::typical(options.target == Target::Sm90 ? 90 : 80);
+  if (request.multiprocessors != 0) gpu.multiprocessors = request.multiprocessors;
   if (options.target == Target::Sm90 && gpu.architecture != 90) {
     throw TargetError(
         text_of("target sm90 needs a Hopper GPU, and this one is sm_", gpu.architecture, "; use auto or sm80"));
@@ -95,12 +96,12 @@ Planned plan_request(const Request& request, const passes::Dump& dump) {
   return planned;
 }
 
-Compiled compile(const Request& request, std::span<const ir::Word> words, void* stream) {
+Compiled compile(const Request& request, const SampleCall& call) {
   if (wants_gpu(request) != on_gpu(request)) {
     throw ArgumentError(on_gpu(request) ? "this target runs on the host, but the tensors are on a GPU"
                                         : "this target runs on a GPU, but the tensors are on the host");
   }
-  if (request.options.tune && on_gpu(request)) return compile_tuned(request, words, stream);
+  if (request.options.tune && on_gpu(request)) return compile_tuned(request, call);
   Planned planned = plan_request(request);
   const int64_t workspace_bytes = planned.plan.workspace_bytes;
   if (on_gpu(request)) return {load_for_cuda(std::move(planned.plan), request.device.index), workspace_bytes};

@@ -1,5 +1,12 @@
 #pragma once
 
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
 #include "runtime/executable.hpp"
 
 namespace postlude::runtime {
@@ -12,6 +19,7 @@ struct Request {
   Options options;
   plan::Switches switches;
   std::string accumulator_name = "accum";
+  int multiprocessors = 0;  // that a GPU's kernels may use, or zero for all that it has
 };
 
 /// Appends the results' buffers to a signature that has the operands and arguments: `given`, once they are checked
@@ -34,8 +42,15 @@ struct Compiled {
   bool provisional = false;  // it could not be tuned now, and should be asked for again
 };
 
-/// Tuning times kernels on the inputs in `words`, which need not have the results, and on `stream`.
-Compiled compile(const Request& request, std::span<const ir::Word> words, void* stream);
+/// The call that tuning times kernels on.
+struct SampleCall {
+  std::span<const ir::Word> words;
+  void* stream = nullptr;
+  /// Called at most once, for GPU memory that must last until `compile` returns. Without it, the driver allocates.
+  std::function<void*(std::size_t bytes)> allocate{};
+};
+
+Compiled compile(const Request& request, const SampleCall& call = {});
 
 Report explain(const Request& request);
 

@@ -95,6 +95,13 @@ struct Call {
   Shape fills;
 };
 
+void* allocate(const CallOptions& options, std::size_t bytes) {
+  void* const memory = options.allocate_workspace(bytes);
+  if (memory == nullptr || reinterpret_cast<Word>(memory) % ir::kFullAlignment != 0)
+    throw ArgumentError("allocate_workspace gave a null or misaligned pointer");
+  return memory;
+}
+
 }  // namespace
 
 class detail::FusedState {
@@ -126,13 +133,21 @@ class detail::FusedState {
     return request;
   }
 
-  std::shared_ptr<const runtime::Compiled> compiled(const Call& call, void* stream) {
+  std::shared_ptr<const runtime::Compiled> compiled(const Call& call, const CallOptions& options) {
+    const bool on_gpu = call.device.kind == Device::Kind::Cuda;
     Shape key = call.key();
+    const int multiprocessors =
+        on_gpu ? runtime::CudaDevice::get(call.device.index).multiprocessors(options.stream) : 0;
+    key.push_back(multiprocessors);
     {
       const std::lock_guard lock(runtime::memo_mutex());
       if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
     }
-    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(request(call), call.words, stream));
+    runtime::Request wanted = request(call);
+    wanted.multiprocessors = multiprocessors;
+    runtime::SampleCall sample{call.words, options.stream};
+    if (options.allocate_workspace) sample.allocate = [&](std::size_t bytes) { return allocate(options, bytes); };
+    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(wanted, sample));
     for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
     const std::lock_guard lock(runtime::memo_mutex());
     if (!fresh->provisional && memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
@@ -175,14 +190,9 @@ void Fused::operator()(const TensorView& a, const Matrices& b, const std::vector
           text_of(buffer.name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
     }
   }
-  const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call, options.stream);
-  void* workspace = nullptr;
-  if (compiled->workspace_bytes > 0 && options.allocate_workspace) {
-    workspace = options.allocate_workspace(compiled->workspace_bytes);
-    if (workspace == nullptr || reinterpret_cast<Word>(workspace) % ir::kFullAlignment != 0) {
-      throw ArgumentError("allocate_workspace gave a null or misaligned pointer");
-    }
-  }
+  const std::shared_ptr<const runtime::Compiled> compiled = state_->compiled(call, options);
+  const bool borrows = compiled->workspace_bytes > 0 && options.allocate_workspace;
+  void* const workspace = borrows ? allocate(options, compiled->workspace_bytes) : nullptr;
   compiled->executable->run(call.words, workspace, options.stream);
 }
 

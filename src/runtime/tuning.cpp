@@ -1,8 +1,12 @@
 #include "runtime/tuning.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <future>
 #include <iostream>
+#include <map>
+#include <utility>
 
 #include "runtime/disk_cache.hpp"
 #include "support/text.hpp"
@@ -14,6 +18,7 @@ using ir::Word;
 
 constexpr int kCandidates = 10;
 constexpr int kRounds = 3;
+constexpr int kAllocationAlignment = 256;
 // The card is limited by power, so a kernel shows its speed only once the clock has settled under it.
 constexpr double kWindowSeconds = 0.03;
 
@@ -24,7 +29,9 @@ Request untuned(Request request, const std::string& schedule = "") {
 }
 
 std::string key_of(const Request& request, const plan::Plan& plan) {
-  std::string key = text_of("tuned on ", CudaDevice::get(request.device.index).name(), "\n");
+  const CudaDevice& device = CudaDevice::get(request.device.index);
+  const int multiprocessors = request.multiprocessors != 0 ? request.multiprocessors : device.gpu().multiprocessors;
+  std::string key = text_of("tuned on ", multiprocessors, " multiprocessors of ", device.name(), "\n");
   const ir::Product product = ir::product_of(request.signature);
   const auto size = static_cast<std::uint64_t>(ir::element_count(product.shape));
   key += text_of(ir::spell(request.signature.buffers[ir::Signature::kB].shape), " ", std::bit_width(size), "\n");
@@ -41,51 +48,63 @@ std::vector<std::string> candidates_of(const plan::Plan& plan) {
   return names;
 }
 
-// The call's inputs, with outputs of the same layouts that nobody else sees.
+// The bytes that a view reaches below and from its first element.
+std::pair<int64_t, int64_t> reach_of(const ir::Buffer& view) {
+  int64_t below = 0;
+  int64_t above = 1;
+  for (int dim = 0; dim < length(view.shape); ++dim)
+    (view.strides[dim] < 0 ? below : above) += std::abs(view.strides[dim]) * std::max<int64_t>(view.shape[dim] - 1, 0);
+  return {below * ir::bytes_of(view.dtype), above * ir::bytes_of(view.dtype)};
+}
+
+// The call itself, which will overwrite its results anyway. Only a result that is also an argument goes to scratch
+// memory instead, so that the argument keeps its values.
 class Rehearsal {
  public:
-  Rehearsal(const ir::Signature& signature, std::span<const Word> words, int64_t workspace_bytes, void* stream)
-      : words_(words.begin(), words.begin() + signature.result(0)),
-        workspace_(CudaDevice::allocate(workspace_bytes, stream)),
-        stream_(stream) {
-    for (ir::BufferId id = signature.result(0); id < length(signature.buffers); ++id) {
-      const ir::Buffer& result = signature.buffers[id];
-      int64_t below = 0;
-      int64_t above = 0;
-      for (int dim = 0; dim < length(result.shape); ++dim) {
-        (result.strides[dim] < 0 ? below : above) +=
-            std::abs(result.strides[dim]) * std::max<int64_t>(result.shape[dim] - 1, 0);
-      }
-      const int64_t start = round_up(below * ir::bytes_of(result.dtype), ir::kFullAlignment);
-      outputs_.push_back(CudaDevice::allocate(start + (above + 1) * ir::bytes_of(result.dtype), stream));
-      words_.push_back(reinterpret_cast<Word>(outputs_.back().get()) + start);
+  Rehearsal(const ir::Signature& signature, const SampleCall& call, int64_t workspace_bytes)
+      : words_(call.words.begin(), call.words.end()), stream_(call.stream) {
+    int64_t bytes = workspace_bytes;
+    std::map<ir::BufferId, int64_t> offsets;
+    for (const auto& [argument, result] : signature.aliases) {
+      const auto [below, above] = reach_of(signature.buffers[result]);
+      offsets[result] = round_up(bytes + below, kAllocationAlignment);
+      bytes = offsets[result] + above;
     }
+    if (bytes > 0 && call.allocate) {
+      const BesideCaptures relaxed;
+      scratch_ = call.allocate(bytes);
+    } else {
+      owned_ = CudaDevice::allocate(bytes, stream_);
+      scratch_ = owned_.get();
+    }
+    for (const auto& [result, offset] : offsets) words_[result] = reinterpret_cast<Word>(scratch_) + offset;
   }
 
   double seconds_a_call(const Compiled& compiled, int calls) const {
     const auto enqueue = [&] {
-      for (int call = 0; call < calls; ++call) compiled.executable->run(words_, workspace_.get(), stream_);
+      for (int done = 0; done < calls; ++done) compiled.executable->run(words_, scratch_, stream_);
     };
     return CudaDevice::time(stream_, enqueue) / calls;
   }
 
  private:
   std::vector<Word> words_;
-  std::vector<CudaDevice::Memory> outputs_;
-  CudaDevice::Memory workspace_;
   void* stream_;
+  CudaDevice::Memory owned_;
+  void* scratch_ = nullptr;  // the workspace, and then the results that are also arguments
 };
 
-std::string fastest(Request request, const std::vector<std::string>& names, std::span<const Word> words, void* stream) {
+std::string fastest(const Request& request, const std::vector<std::string>& names, const SampleCall& call) {
   const auto progress = [&](std::string_view doing, int done) {
     std::cerr << "\rpostlude: tuning: " << doing << " " << done << " of " << names.size() << " schedules" << std::flush;
   };
-  request.signature.aliases.clear();
+  Request unaliased = request;
+  unaliased.signature.aliases.clear();
   std::vector<std::future<Compiled>> compiling;
   compiling.reserve(names.size());
   for (const std::string& name : names) {
     compiling.push_back(
-        std::async(std::launch::async, [&request, name] { return compile(untuned(request, name), {}, nullptr); }));
+        std::async(std::launch::async, [&unaliased, name] { return compile(untuned(unaliased, name)); }));
   }
   std::vector<Compiled> candidates;
   int64_t workspace_bytes = 0;
@@ -94,7 +113,7 @@ std::string fastest(Request request, const std::vector<std::string>& names, std:
     progress("compiled", length(candidates));
   }
 
-  const Rehearsal rehearsal(request.signature, words, workspace_bytes, stream);
+  const Rehearsal rehearsal(request.signature, call, workspace_bytes);
   const int calls = static_cast<int>(kWindowSeconds / rehearsal.seconds_a_call(candidates[0], 3)) + 1;
   std::vector<std::vector<double>> times(names.size());
   for (int turn = 0; turn < kRounds * length(names); ++turn) {
@@ -112,18 +131,18 @@ std::string fastest(Request request, const std::vector<std::string>& names, std:
 
 }  // namespace
 
-Compiled compile_tuned(const Request& request, std::span<const Word> words, void* stream) {
+Compiled compile_tuned(const Request& request, const SampleCall& call) {
   const CudaDevice::Scope scope(CudaDevice::get(request.device.index));
   const plan::Plan plan = plan_request(untuned(request)).plan;
   const DiskCache disk = DiskCache::of_user();
   const std::string key = key_of(request, plan);
   const std::vector<std::string> names = candidates_of(plan);
   std::optional<std::string> schedule = names.size() > 1 ? disk.find(key) : "";
-  if (!schedule && !CudaDevice::is_capturing(stream)) {
-    schedule = fastest(request, names, words, stream);
+  if (!schedule && !CudaDevice::is_capturing(call.stream)) {
+    schedule = fastest(request, names, call);
     disk.store(key, *schedule);
   }
-  Compiled compiled = compile(untuned(request, schedule.value_or("")), words, stream);
+  Compiled compiled = compile(untuned(request, schedule.value_or("")));
   compiled.provisional = !schedule;
   return compiled;
 }

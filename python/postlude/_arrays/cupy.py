@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import cupy
 from postlude._arrays.framework import ALIGNMENT_MASK
 from postlude._arrays.numpy import NumPy
 from postlude._tracing.numpy_array import numpy_dtype
+
+_IN_GRAPHS: dict[int, Any] = {}  # constants, kept for good, as CuPy does not say when a graph is last replayed
 
 
 class CuPy(NumPy):
@@ -24,15 +27,21 @@ class CuPy(NumPy):
         gpu, extents, kind = like.device.id, tuple(shape), numpy_dtype(dtype)
 
         def allocate() -> Any:
-            with cupy.cuda.Device(gpu):
+            with _on(gpu):
                 return cupy.empty(extents, kind)
 
         return allocate
 
+    def workspace_allocator(self, size: int, like: Any) -> Callable[[], Any]:
+        # CuPy's pool knows nothing of graphs, and would lend a captured call's workspace to others between replays.
+        # The library's own allocation is captured with the kernels, so the graph owns it.
+        gpu, allocate = like.device.id, super().workspace_allocator(size, like)
+        return lambda: None if _is_capturing(gpu) else allocate()
+
     def moved(self, array: Any, gpu: int | None) -> Any:
         if gpu is None:
             return cupy.asnumpy(array)
-        with cupy.cuda.Device(gpu):
+        with _on(gpu):
             return cupy.array(array, order="C")
 
     def check(self, array: Any, name: str, written: bool) -> None:
@@ -43,6 +52,20 @@ class CuPy(NumPy):
 
     def assign(self, destination: Any, source: Any) -> None:
         destination[...] = self.moved(source, self.gpu(destination))
+
+    def mark_read(self, array: Any) -> None:
+        if _is_capturing(array.device.id):
+            _IN_GRAPHS[id(array)] = array
+
+
+def _on(gpu: int) -> Any:
+    """Switches device only if it must, because a switch puts the primary context in the place of a green one."""
+    return contextlib.nullcontext() if cupy.cuda.runtime.getDevice() == gpu else cupy.cuda.Device(gpu)
+
+
+def _is_capturing(gpu: int) -> bool:
+    stream = cupy.cuda.get_current_stream(gpu)
+    return bool(stream.ptr and stream.is_capturing())  # the null stream cannot be captured
 
 
 CUPY = CuPy()

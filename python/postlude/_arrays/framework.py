@@ -68,6 +68,10 @@ class Framework(abc.ABC):
     def check(self, array: Any, name: str, written: bool) -> None:
         """Refuses an array for something that its description says."""
 
+    def workspace_allocator(self, size: int, like: Any) -> Callable[[], Any]:
+        """A function that gives one call its `size` bytes of workspace, or None to let the library allocate them."""
+        return self.allocator((size,), "uint8", like)
+
     def needs_gradient(self, array: Any) -> bool:
         return False
 

@@ -23,14 +23,18 @@ Datum datum_of(nb::handle object) {
   return language::Tuple(std::move(items));
 }
 
+// `limit_integers` is called if integer arguments can be passed at run time only below some magnitude, with that
+// magnitude.
 nb::object evaluate(const Script& script, const Value& accumulator, const nb::dict& given,
-                    const std::optional<Examples>& examples) {
+                    const std::optional<Examples>& examples, const std::optional<nb::callable>& limit_integers) {
   std::vector<std::optional<Datum>> arguments(script.arguments.size());
   for (const auto& [index, object] : given) arguments.at(nb::cast<int>(index)) = datum_of(object);
   language::Declarations declarations;
   for (const auto& [name, spec] : examples.value_or(Examples{})) declarations[name] = {spec.first, spec.second};
-  const auto [values, is_tuple] =
+  const auto [values, is_tuple, integers_fit] =
       language::evaluate(script, accumulator, arguments, examples ? &declarations : nullptr);
+  if (limit_integers && integers_fit != language::IntegersFit::Always)
+    (*limit_integers)(integers_fit == language::IntegersFit::IfArgumentsAreSmall ? language::kSmallInteger : 0);
   return is_tuple ? nb::tuple(nb::cast(values)) : nb::cast(values[0]);
 }
 
@@ -59,7 +63,7 @@ void bind_language(nb::module_& module) {
       .def_prop_ro("argument_names", &Script::argument_names)
       .def("has_default", &Script::has_default)
       .def("result_name", &Script::result_name)
-      .def("evaluate", &evaluate, "accumulator"_a, "arguments"_a, "examples"_a.none());
+      .def("evaluate", &evaluate, "accumulator"_a, "arguments"_a, "examples"_a.none(), "limit_integers"_a = nb::none());
   module.def("language_functions", [] {
     std::map<std::string_view, std::vector<std::string_view>> parameters;
     for (const language::Function& function : language::functions()) {

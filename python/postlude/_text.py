@@ -1,7 +1,9 @@
 """An epilogue in the epilogue language, as a function that the rest of the package can trace."""
 
 import contextlib
+import functools
 import inspect
+import operator
 import unicodedata
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -42,12 +44,14 @@ class Text:
         given = self.__signature__.bind(*args, **kwargs).arguments
         accumulator, *names = self.__signature__.parameters
         arguments = {index: _datum(name, given[name]) for index, name in enumerate(names) if name in given}
+        integers = [number for number in numbers_in(list(given.values())) if isinstance(number, int)]
         try:
-            return self.script.evaluate(given[accumulator], arguments, self._examples)
+            return self.script.evaluate(
+                given[accumulator], arguments, self._examples, functools.partial(_limit, integers)
+            )
         except UnsupportedError:
             # An integer may be a size or a dimension. Floats seldom are, and should stay run-time values.
-            if integers := [number for number in numbers_in(list(given.values())) if isinstance(number, int)]:
-                raise NeedsConstants(slot for number in integers for slot in number.slots) from None
+            _limit(integers, 0)
             raise
 
     def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Text":
@@ -78,6 +82,16 @@ class TextTracer(Tracer):
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+def _limit(integers: Sequence[Any], magnitude: int) -> None:
+    """Lets these arguments stay run-time values only in calls where they are below `magnitude`."""
+    if integers and magnitude == 0:
+        raise NeedsConstants(slot for number in integers for slot in number.slots) from None
+    # Each call checks that a sum of run-time integers fits 64 bits, and makes them constants if it does not.
+    for number in integers:
+        for headroom in (_INT64.stop - magnitude, _INT64.start + magnitude):
+            operator.add(number, headroom)
 
 
 def _signature_of(script: _core.Script) -> inspect.Signature:

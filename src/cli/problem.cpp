@@ -69,7 +69,8 @@ Problem::Problem(const Invocation& invocation, const std::function<Target()>& au
   try {
     request_ = request_for(trace(buffers()));
   } catch (const UnsupportedError&) {
-    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension.
+    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension,
+    // or computes more from it than 64 bits may hold.
     for (Input& input : inputs_) input.is_constant = std::holds_alternative<int64_t>(input.declared);
     request_ = request_for(trace(buffers()));
   }
@@ -162,7 +163,15 @@ ir::Graph Problem::trace(const std::vector<ir::Buffer>& buffers) const {
       argument = trace.argument(id - Signature::argument(0), buffers[id]);
     }
   }
-  return trace.finish(language::evaluate(script_, product, arguments).values);
+  const language::Returned returned = language::evaluate(script_, product, arguments);
+  const auto may_overflow = [&](const Input& input) {
+    const auto* integer = std::get_if<int64_t>(&input.declared);
+    if (integer == nullptr || input.is_constant || returned.integers_fit == language::IntegersFit::Always) return false;
+    return returned.integers_fit == language::IntegersFit::NotSurely || *integer >= language::kSmallInteger ||
+           *integer <= -language::kSmallInteger;
+  };
+  if (std::ranges::any_of(inputs_, may_overflow)) throw UnsupportedError("arithmetic on an integer may pass 64 bits");
+  return trace.finish(returned.values);
 }
 
 runtime::Request Problem::request_for(ir::Graph graph) const {

@@ -125,6 +125,14 @@ def test_random_data_agrees(command, target, words):
     assert all(result["agrees"] and result["error"] < 1e-2 for result in results)
 
 
+def test_integers_do_not_wrap(command):
+    np.save("one.npy", np.ones((1, 1)))
+    command(
+        "run", "accum * (s + s)", f"s={2**62}", "-a", "one.npy", "-b", "one.npy", "--target", "reference", "-o", "."
+    )
+    assert np.load("result.npy").item() == 2.0**63
+
+
 def test_a_seed_gives_its_own_data(command):
     def data(seed):
         command("run", "accum", *SHAPE, "--target", "reference", "--no-check", "--seed", seed, "-o", "x.npy", "--force")

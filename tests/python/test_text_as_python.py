@@ -64,6 +64,18 @@ def test_float_keeps_a_numbers_precision():
     assert postlude.fuse("accum * float(x)", target="reference")(one, one, 0.1).item() == 0.1
 
 
+@pytest.mark.parametrize("expression", ["s * s * s", "square(s * s)", "(1 << s // 2**56) * 2", "s + s", "-s - s - s"])
+def test_integer_arguments_do_not_wrap(expression):
+    one, fused = torch.ones(1, 1, dtype=torch.float64), postlude.fuse(f"accum * ({expression})", target="reference")
+    for s in (3, 2**30, 2**62):
+        assert fused(one, one, s).item() == float(eval(expression, {"s": s, "square": lambda x: x * x}))
+
+
+def test_a_small_integer_stays_a_run_time_value():
+    one, fused = torch.ones(1, 1), postlude.fuse("accum / (n * n - 1)")
+    assert fused.explain(one, one, 3).key == fused.explain(one, one, 50_000).key
+
+
 VIEWS = ["accum", "accum[1]", "accum[:, 3:]", "accum[:, :3]", "accum.T[::2]", "accum.view(-1)[5:7]", "accum[2:2]"]
 VIEWS += ["accum.view(2, 2, 6)[:, 0]", "accum[:, 1::2].reshape(2, 6)", "accum[None, 3, 1:2]"]
 

@@ -33,7 +33,7 @@ Datum with_tensors(Datum datum, const std::function<Tensor(const Value&)>& make)
 // integer.
 bool selects(const Datum& key) {
   if (key.is<Tuple>()) return std::ranges::all_of(key.items(), selects);
-  return !key.is<Value>() || key.value().shape().empty();
+  return !key.tensor || key.tensor->shape().empty();
 }
 
 class Evaluation {
@@ -45,6 +45,7 @@ class Evaluation {
       in_call_ = in_call_ || step.kind == Step::Kind::Input;
       const auto input = inputs.find(length(data_));
       data_.push_back(at(step, [&] { return input == inputs.end() ? compute(step) : admit(step, input->second); }));
+      integers_.note(data_.back());
     }
     const Datum& returned = data_[script_.returned];
     const Data results = returned.is<Tuple>() ? returned.items() : Data{returned};
@@ -53,7 +54,7 @@ class Evaluation {
       const StepId written = script_.result_step(i).value_or(script_.returned);
       values.push_back(at(script_.steps[written], [&] { return result(i, results[i]); }).value());
     }
-    return {values, returned.is<Tuple>()};
+    return {values, returned.is<Tuple>(), integers_.verdict()};
   }
 
  private:
@@ -149,6 +150,7 @@ class Evaluation {
   const Declarations* declarations_;
   Data data_;  // one for each step so far
   int64_t tuple_items_ = 0;
+  IntegerRange integers_;
   bool in_call_ = false;                 // false during the statements before the def, which Python runs only once
   std::map<const Step*, Data> reduced_;  // each reduction's operands as they were, for CUTLASS's rules
 };

@@ -88,8 +88,10 @@ std::vector<Function> composites() {
   return {
       {"gelu", {{"x"}, {"approximate", "none"sv}}, gelu_of},
       {"identity", {{"x"}}, [](const Data& x) { return x[0].value(); }},
-      {"square", {{"x"}}, [](const Data& x) { return x[0].value() * x[0].value(); }},
-      {"multiply_add", {{"x"}, {"y"}, {"z"}}, [](const Data& x) { return x[0].value() * x[1].value() + x[2].value(); }},
+      {"square", {{"x"}}, [](const Data& x) { return binary(ir::Op::Mul, x[0], x[0]); }},
+      {"multiply_add",
+       {{"x"}, {"y"}, {"z"}},
+       [](const Data& x) { return binary(ir::Op::Add, binary(ir::Op::Mul, x[0], x[1]), x[2]); }},
       {"hardswish", {{"x"}}, [](const Data& x) { return x[0].value() * clamp(x[0].value() + 3, 0, 6) / 6; }},
       {"leaky_relu",
        {{"x"}, {"negative_slope", 0.01}},

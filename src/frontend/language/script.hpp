@@ -3,6 +3,7 @@
 #include <map>
 
 #include "frontend/language/functions.hpp"
+#include "frontend/language/integer_range.hpp"
 #include "support/source.hpp"
 
 namespace postlude::language {
@@ -55,6 +56,7 @@ using Declarations = std::map<std::string, TensorSpec, std::less<>>;
 struct Returned {
   std::vector<Value> values;
   bool is_tuple;
+  IntegersFit integers_fit;
 };
 
 /// Records the script in the current trace. An argument that is absent takes its default.

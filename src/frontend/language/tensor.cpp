@@ -15,6 +15,12 @@ namespace {
 
 using ir::NodeKind;
 
+const ir::Node& node_of(const Value& value) {
+  frontend::Trace& trace = frontend::Trace::current();
+  const ir::NodeId id = trace.node_of(value);
+  return trace.graph()[id];
+}
+
 // The strides under which the same elements have another shape, if there are any.
 std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, const Shape& wanted) {
   struct Run {
@@ -86,8 +92,10 @@ bool Tensor::Layout::may_overlap(const Layout& other) const {
 
 Tensor::Tensor(const Value& value, std::string owner)
     : value_(value),
-      layout_{value.shape(), ir::contiguous_strides(value.shape())},
+      layout_{shape(), ir::contiguous_strides(shape())},
       memory_(std::make_shared<Memory>(Memory{std::move(owner)})) {}
+
+Shape Tensor::shape() const { return node_of(value_).shape; }
 
 std::optional<Tensor> Tensor::view(const Value& value) const {
   constexpr std::array kLayouts = {NodeKind::Reshape, NodeKind::Permute, NodeKind::Slice, NodeKind::Broadcast};
@@ -129,8 +137,8 @@ void Tensor::write(const Value& value, const Assignment& assignment) {
         text_of(assignment.name, " cannot be changed in place, as ", why..., "; ", assignment.advice()));
   };
   if (layout_.repeats) throw refuse("it has been expanded");
-  if (value.shape() != value_.shape())
-    throw refuse("it has shape ", ir::spell(value_.shape()), " and the result has ", ir::spell(value.shape()));
+  if (node_of(value).shape != shape())
+    throw refuse("it has shape ", ir::spell(shape()), " and the result has ", ir::spell(node_of(value).shape));
   if (kind_of(value.dtype()) > kind_of(value_.dtype()))
     throw refuse("it is ", ir::name_of(value_.dtype()), " and the result is ", ir::name_of(value.dtype()));
   value_ = frontend::relabel(value, value_.dtype());

@@ -40,6 +40,8 @@ class Tensor {
   /// For taking its shape or a view, which read no elements.
   const Value& unread() const { return value_; }
 
+  Shape shape() const;
+
   /// As in PyTorch, the tensor keeps its dtype and shape.
   void write(const Value& value, const Assignment& assignment);
   bool is_written() const { return !memory_->writes.empty(); }

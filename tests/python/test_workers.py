@@ -100,3 +100,26 @@ def test_a_child_forked_during_another_threads_compile_compiles_for_itself(tmp_p
         report(status, plus(1))
     """
     assert Processes(tmp_path / "cache")(code, CXX=compiler, WAIT="yes")[:2] == [0, PLUS_1]
+
+
+def test_a_child_forked_as_another_threads_first_call_imports_does_not_hang(process):
+    code = """
+        import threading, time
+
+        class SlowFinder:
+            def find_spec(self, name, *_):
+                if name == "postlude._arrays.numpy":
+                    importing.set()
+                    time.sleep(0.2)
+
+        importing = threading.Event()
+        sys.meta_path.insert(0, SlowFinder())
+        (calling := threading.Thread(target=plus, args=(1,))).start()
+        importing.wait()
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if plus(1) == (a @ b + 1).tolist() else 1)
+        report(os.waitpid(child, 0)[1])
+    """
+    assert process(code)[0] == 0

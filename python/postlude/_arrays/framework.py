@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from postlude import _core
 from postlude._errors import ArgumentError
+from postlude._forks import wait_for_imports_at_forks
 
 if TYPE_CHECKING:
     from postlude._tracing.tracer import Tracer
+
+wait_for_imports_at_forks()  # each framework is imported by the first call on its arrays
 
 DTYPES = frozenset(
     {"bool", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"}

@@ -1,0 +1,34 @@
+"""Makes a fork wait for the imports that a first call in another thread has begun.
+
+Python gives each module a lock while it is being imported, and a forked child has no thread that would release it.
+"""
+
+import importlib
+import logging  # noqa: F401
+import os
+import threading
+import time
+
+_IMPORTED_BY_CALLS = frozenset({"postlude", "torch", "numpy", "ml_dtypes"})
+_LONGEST_WAIT = 60  # seconds, in case that import is itself waiting for the thread that forks
+
+
+def _is_importing_elsewhere() -> bool:
+    # sys.modules would miss a module that is still being looked for.
+    locks = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
+    owners = {
+        getattr(lock(), "owner", None) for name, lock in locks.items() if name.split(".")[0] in _IMPORTED_BY_CALLS
+    }
+    return bool(owners - {None, threading.get_ident()})
+
+
+def _wait() -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while _is_importing_elsewhere() and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def wait_for_imports_at_forks() -> None:
+    # Later hooks run first. `logging` is imported above so that its hook, which takes a lock that imports need, runs
+    # after this one.
+    os.register_at_fork(before=_wait)

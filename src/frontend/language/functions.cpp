@@ -2,10 +2,10 @@
 
 #include <array>
 #include <limits>
-#include <numbers>
 #include <numeric>
 
 #include "frontend/dimensions.hpp"
+#include "frontend/language/operators.hpp"
 #include "frontend/pointwise.hpp"
 #include "ir/graph.hpp"
 
@@ -55,6 +55,7 @@ Datum clamped(const Data& x) {
 
 // Both Python's float and PyTorch's method.
 Datum floated(const Data& x) {
+  if (x[0].is_run_time_number()) return x[0].value() * 1.0;
   if (x[0].is<Value>()) return x[0].value().to(DType::Float32);
   if (!x[0].is<std::string_view>()) return x[0].real();
   const std::string_view word = *x[0].get<std::string_view>();
@@ -90,13 +91,16 @@ std::vector<Function> composites() {
   return {
       {"gelu", {{"x"}, {"approximate", "none"sv}}, gelu_of},
       {"identity", {{"x"}}, [](const Data& x) { return x[0].value(); }},
-      {"square", {{"x"}}, [](const Data& x) { return x[0].value() * x[0].value(); }},
-      {"multiply_add", {{"x"}, {"y"}, {"z"}}, [](const Data& x) { return x[0].value() * x[1].value() + x[2].value(); }},
+      {"square", {{"x"}}, [](const Data& x) { return binary(ir::Op::Mul, x[0], x[0]); }},
+      {"multiply_add",
+       {{"x"}, {"y"}, {"z"}},
+       [](const Data& x) { return binary(ir::Op::Add, binary(ir::Op::Mul, x[0], x[1]), x[2]); }},
       {"hardswish", {{"x"}}, [](const Data& x) { return hardswish(x[0].value()); }},
       {"leaky_relu",
        {{"x"}, {"negative_slope", 0.01}},
        [](const Data& x) { return leaky_relu(x[0].value(), x[1].value()); }},
       {"clamp", {{"x"}, {"min", None{}}, {"max", None{}}}, clamped},
+      {"pow", {{"x"}, {"y"}}, [](const Data& x) { return binary(ir::Op::Pow, x[0], x[1]); }},
       {"bitwise_not", {{"x"}}, [](const Data& x) { return ~x[0].value(); }},
 
       {"to", {{"x"}, {"dtype"}}, [](const Data& x) { return x[0].value().to(x[1].dtype()); }},
@@ -172,24 +176,12 @@ const std::vector<Function>& functions() {
   return table;
 }
 
+// Built as the library loads: a child that was forked while another thread built it would wait for that thread forever.
+[[maybe_unused]] const std::vector<Function>& kLoadedFunctions = functions();
+
 const Function* function_named(std::string_view name) {
   const auto found = std::ranges::find(functions(), name, &Function::name);
   return found == functions().end() ? nullptr : &*found;
-}
-
-bool differs_in(std::string_view library, std::string_view name) {
-  if (library == "torch") return name == "max" || name == "min";
-  if (library == "Tensor") return name == "max" || name == "min" || name == "where";
-  return (library == "numpy" || library == "cupy") && (name == "var" || name == "split" || name == "sign");
-}
-
-std::optional<Datum> constant_named(std::string_view name) {
-  using Row = std::pair<std::string_view, double>;
-  for (const auto& [known, number] :
-       {Row{"pi", std::numbers::pi}, {"e", std::numbers::e}, {"inf", kInfinity}, {"nan", kNaN}}) {
-    if (known == name) return number;
-  }
-  return ir::dtype_named(name);
 }
 
 }  // namespace postlude::language

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "frontend/language/functions.hpp"
+#include "frontend/language/integer_range.hpp"
 #include "support/source.hpp"
 
 namespace postlude::language {
@@ -15,6 +16,8 @@ struct Step {
     Input,  // the product or an argument; its operand, if any, is its default
     Name,   // a use of a variable, whose operand is the variable's value
     Tuple,
+    Subscript,
+    InPlace,  // an augmented assignment, whose first operand is the name
     Other,
   };
 
@@ -23,6 +26,7 @@ struct Step {
   std::vector<StepId> operands{};
   Evaluator evaluate{};
   const Function* function = nullptr;  // if it is a call
+  bool is_list = false;                // if it is a tuple
 };
 
 /// An epilogue in the epilogue language, parsed.
@@ -52,6 +56,7 @@ using Declarations = std::map<std::string, TensorSpec, std::less<>>;
 struct Returned {
   std::vector<Value> values;
   bool is_tuple;
+  IntegersFit integers_fit;
 };
 
 /// Records the script in the current trace. An argument that is absent takes its default.

@@ -116,7 +116,8 @@ class Fused {
  public:
   Fused(detail::Epilogue epilogue, const Options& options, std::vector<std::string> argument_names = {});
 
-  /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. It never synchronises.
+  /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. Only a call that loads or
+  /// tunes a kernel may synchronise.
   void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                   const std::vector<TensorView>& results, const CallOptions& options = {}) const;
   void operator()(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments,

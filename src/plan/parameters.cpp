@@ -54,6 +54,10 @@ std::string ParameterBlock::fault_record() {
   return "p.fault_record";
 }
 
+void ParameterBlock::set_fault_record(ir::Word address) {
+  std::memcpy(&bytes_.at(fault_record_position_.value()), &address, sizeof address);
+}
+
 std::string ParameterBlock::declaration() const {
   return text_of("struct Parameters {\n", members_, "};\nstatic_assert(sizeof(Parameters) == ", bytes().size(), ");\n");
 }

@@ -37,8 +37,9 @@ class ParameterBlock {
   std::string add_tensor_map(const std::string& name, const Window& window);
   /// The address at which a failed check leaves its cause. It is zero unless whoever launches the kernel sets it.
   std::string fault_record();
+  bool has_fault_record() const { return fault_record_position_.has_value(); }
+  void set_fault_record(ir::Word address);
 
-  std::optional<std::size_t> fault_record_position() const { return fault_record_position_; }
   std::string declaration() const;
   /// The struct, with every field that is the same in each call already set.
   std::vector<std::byte> bytes() const;

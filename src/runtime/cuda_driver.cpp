@@ -27,6 +27,7 @@ constexpr int kCooperative = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kRelaxedCaptureMode = 2;
 constexpr int kMultiprocessorResource = 1;
+constexpr unsigned kPortableAndMapped = 3;
 
 struct LaunchAttribute {
   int id;
@@ -231,6 +232,17 @@ void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {
 
 void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) DriverFunction<void*, const void*, std::size_t>("cuMemcpy")(to, from, bytes);
+}
+
+void CudaDevice::pin(void* memory, std::size_t bytes) {
+  const BesideCaptures relaxed;
+  DriverFunction<void*, std::size_t, unsigned>("cuMemHostRegister_v2")(memory, bytes, kPortableAndMapped);
+}
+
+ir::Word CudaDevice::address_of_pinned(void* memory) {
+  ir::Word address = 0;
+  DriverFunction<ir::Word*, void*, unsigned>("cuMemHostGetDevicePointer_v2")(&address, memory, 0);
+  return address;
 }
 
 bool CudaDevice::is_capturing(void* stream) {

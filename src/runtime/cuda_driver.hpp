@@ -59,6 +59,9 @@ class CudaDevice {
   static void fill_with_ones(ir::Word address, int64_t words, void* stream);
   /// Between the host and the device, either way, in the order of the default stream.
   static void copy(void* to, const void* from, int64_t bytes);
+  /// Lets every GPU's kernels reach whole pages of host memory, for as long as the process lives.
+  static void pin(void* memory, std::size_t bytes);
+  static ir::Word address_of_pinned(void* memory);
   static bool is_capturing(void* stream);
   /// Waits for what `enqueue` puts on the stream, and returns how many seconds it took.
   static double time(void* stream, const std::function<void()>& enqueue);

@@ -5,6 +5,7 @@
 
 #include "runtime/nvrtc.hpp"
 #include "runtime/plan_executable.hpp"
+#include "runtime/trap_report.hpp"
 
 namespace postlude::runtime {
 namespace {
@@ -23,6 +24,9 @@ class CudaExecutable final : public PlanExecutable {
                       [&] { return compile_cuda(launch.source, architecture).binary; }, load, device_index});
     }
     kernels_ = obtain(jobs);
+    for (plan::Launch& launch : plan.launches) {
+      if (launch.parameters.has_fault_record()) launch.parameters.set_fault_record(trap_record(device_));
+    }
     keep(std::move(plan));
   }
 

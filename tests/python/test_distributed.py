@@ -57,6 +57,7 @@ CASES = {
     "argument_moves": (lambda x, tile: x * tile, [*COLUMNS, ((M, N), S0)], [S1], 1),
     "sequence": (lambda x: (x.tanh(), x.flatten(0, 1).sum(0)), [((2, M, K), S1), ((K, N), R)], [S1, R], 1),
     "batches": (lambda x: x.softmax(-1).mT, [((3, M, K), S0), ((3, K, N), S0)], [S0], 0),
+    "ties": (lambda x: (x.sign() + (x - x.detach())).amax(1), UNEVEN, [R], 1),
     "vocabulary": (F.cross_entropy, [*UNEVEN, (LABELS, R)], [R], 1),
     "vocabulary_smoothed": (smoothed, [*UNEVEN, (LABELS, R)], [R], 1),
     "loss_over_rows": (F.cross_entropy, [*ROWS, (LABELS, S0)], [R], None),

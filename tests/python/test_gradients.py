@@ -348,6 +348,10 @@ def doubled_unseen(x):
     return x
 
 
+def test_a_write_under_no_grad_leaves_the_gradient_as_it_was():
+    assert_as_in_pytorch(lambda x: doubled_unseen(x * 3).sin(), *leaves((M, K), (K, N)))
+
+
 def clamped_unseen(x):
     x.data.clamp_(-1, 1)
     return x
@@ -362,7 +366,6 @@ def rounded_unseen(x):
     ("function", "message"),
     [
         (Reversed.apply, "autograd.Function"),
-        (doubled_unseen, "in place under"),
         (clamped_unseen, "in place through .data"),
         (rounded_unseen, "assigns to .data"),
         (lambda x: F.embedding(torch.arange(M), x, scale_grad_by_freq=True), "scale_grad_by_freq"),

@@ -127,14 +127,6 @@ def test_gathers(target):
     target.check(function, *target.operands(exact=True), integers(9, 136, dtype=target.dtype), *indices, strict=True)
 
 
-def test_an_index_out_of_range_gives_nan_or_zero(any_target):
-    a, b = any_target.operands(4, 8, 8, exact=True)
-    rows = torch.tensor([0, 2, -3, 2**40])
-    floats, whole = any_target.run(lambda x, t, i: (x + t[i], t.int()[i]), a, b, torch.ones(2, 8), rows)
-    assert floats.isnan().all(1).tolist() == [False, True, True, True]
-    assert whole[:, 0].tolist() == [1, 0, 0, 0]
-
-
 SPLITS = {
     "its own transpose": (lambda x: x + x.T, "two different layouts"),
     "rows apart": (lambda x: x[1:] - x[:-1], "several rows"),

@@ -93,18 +93,14 @@ def test_in_place_forms(target):
     target.check(function, *target.operands(exact=True), integers(136, dtype=target.dtype))
 
 
-def test_writes_show_through_views_and_never_reach_arguments(any_target):
-    def function(accum, other):
+def test_writes_show_through_views(any_target):
+    def function(accum):
         low, high = accum.chunk(2, -1)
         low += 1
         accum.T[5] = 7
-        other.mul_(2)
-        return accum, high, accum.T.contiguous().neg_(), other
+        return accum, high, accum.T.contiguous().neg_()
 
-    other = integers(5, dtype=any_target.dtype)
-    before = other.clone()
-    any_target.check(function, *any_target.operands(exact=True), other)
-    assert torch.equal(other, before)
+    any_target.check(function, *any_target.operands(exact=True))
 
 
 EDGES = [

@@ -64,8 +64,9 @@ def inputs(dtype=torch.float32):
 @pytest.mark.parametrize("function", SPELLINGS)
 def test_spellings(function):
     a, b, *arguments = inputs()
-    found = postlude.fuse(function, target="reference")(a, b, *arguments)
-    torch.testing.assert_close(found, function(a @ b, *arguments))
+    copies = [x.clone() for x in arguments]
+    found = postlude.fuse(function, target="reference")(a, b, *copies)
+    torch.testing.assert_close((found, copies), (function(a @ b, *arguments), arguments))
 
 
 def test_common_operations_import_nothing_slow():

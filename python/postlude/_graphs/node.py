@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import struct
 import threading
 import weakref
@@ -17,6 +18,7 @@ Operand: TypeAlias = "Node | float"
 _COMPARISONS = frozenset(_core.comparison_names())
 _known: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Node", Operand], "Node"]:

@@ -51,7 +51,7 @@ def trace(
     parameters: Parameters,
     call: Call,
     leaves: Sequence[Leaf],
-    captures_arrays: bool,
+    captures_arrays: Callable[[], bool],
     resized: Sequence[_core.Buffer] = (),
 ) -> Traced:
     """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be.
@@ -73,7 +73,7 @@ def trace(
         return recording.argument(len(buffers) - 3, buffer)
 
     def embed(array: Any) -> _core.Value:
-        if captures_arrays:
+        if captures_arrays():
             raise captured_array()
         constants.append(framework.moved(array, framework.gpu(a.value)))
         return add_argument(framework.buffer(f"constant {len(constants)}", constants[-1]))

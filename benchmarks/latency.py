@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -49,12 +50,16 @@ def warm_calls(device: str) -> None:
     x, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((8, 8), (8, 8), (8,)))
     fused = postlude.fuse(lambda accum, bias: F.gelu(accum + bias))
     transposed = x, weight.T, bias
+    config = types.SimpleNamespace(scale=2.0, shift=1.0, training=False)
+    stateful = postlude.fuse(lambda accum, bias: F.gelu(accum * config.scale + config.shift * config.training + bias))
     timers = {
         "eager": lambda: host_seconds(lambda x, w, bias: F.gelu(F.linear(x, w, bias)), (x, weight, bias), 200),
         "postlude": lambda: host_seconds(fused, transposed, 200),
+        "stateful": lambda: host_seconds(stateful, transposed, 200),
     }
     seconds, ratios = timing.race(timers, 51)
     print(f"A warm call takes {ratios['postlude']:.2f} times eager's {seconds * 1e6:.1f} us on the host.")
+    print(f"Reading three attributes adds {(ratios['stateful'] - ratios['postlude']) * seconds * 1e6:.1f} us to it.")
 
 
 def main() -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from postlude._arguments import Leaf, Slot, items_of
+from postlude._arguments import Leaf, Missing, Slot, items_of
 from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of, is_instance
 from postlude._arrays.framework import dtype_name
-from postlude._captures import Captures
-from postlude._constants import constant_key
+from postlude._constants import constant_key, is_value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_MATRICES, MOST_NESTING, MOST_RESULTS
 from postlude._operands import Grouped, PerGroup, parts_of
@@ -15,12 +14,27 @@ from postlude._operands import Grouped, PerGroup, parts_of
 _INT64 = range(-(2**63), 2**63)
 # The walk stops here, however long the call is. A trace then holds the arguments alone to their limit.
 _MOST_WORDS = 2 + MOST_MATRICES + MOST_ARGUMENTS
+# The classes that have turned out to be no array, number, container or value. It takes microseconds to find that out.
+_OBJECT_KINDS: set[type] = set()
+_MOST_KINDS = 256
 
 
 class Call:
     """Every call makes one, so the common arguments come first and take few steps. Only a trace needs `leaves`."""
 
-    __slots__ = ("a", "args", "b", "constant_slots", "framework", "key", "kwargs", "leaves", "outputs", "words")
+    __slots__ = (
+        "a",
+        "args",
+        "b",
+        "constant_slots",
+        "framework",
+        "key",
+        "kwargs",
+        "leaves",
+        "objects",
+        "outputs",
+        "words",
+    )
 
     def __init__(
         self,
@@ -39,6 +53,7 @@ class Call:
         self.outputs: Sequence[Any] = () if out is None else _outputs(out)
         self.constant_slots = constant_slots
         self.leaves = leaves
+        self.objects: tuple[Any, ...] = ()  # the arguments that may have state, which a trace's guard checks
         self.key: list[object] = [len(args), len(self.outputs), framework.context()]
         words: list[int | float] = []
         self.words = words
@@ -50,7 +65,10 @@ class Call:
         for slot, value in enumerate(args):
             if len(words) > _MOST_WORDS:
                 raise _too_many_arguments()
-            self._add(slot, value)
+            if type(value) in FRAMEWORK_BY_TYPE and value.ndim:
+                self._add_array(slot, value)
+            else:
+                self._add(slot, value)
         if kwargs:
             for name, value in kwargs.items():
                 if len(words) > _MOST_WORDS:
@@ -95,6 +113,11 @@ class Call:
         kind = type(value)
         if kind is float or (kind is int and value in _INT64):
             self._add_number(slot, value, value, None)
+        elif kind in _OBJECT_KINDS:
+            self.key.append(kind)
+            self.objects += (value,)
+        elif kind is bool or kind is str or value is None:
+            self.key.append((kind, value))
         elif (framework := FRAMEWORK_BY_TYPE.get(kind) or find_framework(value)) is not None:
             if value.ndim or not self.is_host_scalar(value):
                 self._add_array(slot, value)
@@ -110,6 +133,8 @@ class Call:
             if depth == MOST_NESTING:
                 raise UnsupportedError(f"an argument is past the limit of nesting {MOST_NESTING}")
             self.key.append((kind, constant_key(tuple(value)) if kind is dict else len(value)))
+            if kind is dict:
+                self.objects += tuple(place for place in value if type(place) is not str and not is_value(place))
             for place, item in items:
                 if len(self.words) > _MOST_WORDS:
                     raise _too_many_arguments()
@@ -117,14 +142,21 @@ class Call:
         elif is_instance(value, "numpy", "generic") and value.dtype.kind not in "bSU":
             dtype = dtype_name(value.dtype)
             self._add_number(slot, value, value.item(), dtype if self.framework.keeps_scalar_dtypes else None)
-        elif callable(value):
-            self.key.append((constant_key(value), Captures(value).key()))
-        else:
+        elif kind is Missing:
+            self.key.append((kind, value.dtype, value.default.hex()))
+        elif is_value(value):
             self.key.append(constant_key(value))
+        else:
+            if len(_OBJECT_KINDS) == _MOST_KINDS:
+                _OBJECT_KINDS.clear()
+            if kind is not slice:  # which is a value or not by what it holds
+                _OBJECT_KINDS.add(kind)
+            self.key.append(kind)
+            self.objects += (value,)
 
     def _add_number(self, slot: Slot, value: Any, number: int | float, dtype: str | None) -> None:
         if slot in self.constant_slots:
-            self.key.append((dtype, constant_key(number)))
+            self.key.append((dtype, type(value), constant_key(number)))
             return
         self.key.append((dtype, type(number)))
         self.words.append(number)

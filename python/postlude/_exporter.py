@@ -49,7 +49,7 @@ class Exporter:
                 shapes[function.script.result_name(index)] = result.shape
             function = function.resized(shapes)
         try:
-            traced = trace(function, Parameters(function), self._call, leaves, False, buffers)
+            traced = trace(function, Parameters(function), self._call, leaves, lambda: False, buffers)
         except NeedsConstants as needed:
             return str(needed.__context__ or "it needs the value of a run-time number")
         except Exception as error:  # the function's own, or its framework's

@@ -1,21 +1,32 @@
-"""Traces an epilogue once for each signature that it is called with."""
+"""Traces an epilogue once for each signature that it is called with, and each state of what it reads."""
 
+import dataclasses
+import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from postlude import _core
 from postlude._arguments import Parameters, Slot
+from postlude._arrays.framework import Layer
 from postlude._call import Call
-from postlude._captures import Captures
-from postlude._errors import ArgumentError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._specialisation import Specialisation
 from postlude._staging import NeedsCopiesError
+from postlude._tracing.guarded import guarded_trace
 from postlude._tracing.number import NeedsConstants
-from postlude._tracing.trace import trace
+from postlude._tracing.trace import Traced
+from postlude._watching.guard import Guard
 
-_MEMOISED_SIGNATURES = 1024
+_MEMOISED_TRACES = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class _Variant:
+    guard: Guard
+    agrees: Callable[[Sequence[Any]], bool] | None  # a test of the call's words
+    found: Specialisation
 
 
 class Specialiser:
@@ -25,41 +36,90 @@ class Specialiser:
         self._options = options
         self._switches = switches
         self._parameters = Parameters(function)
-        self._captures = Captures(function)
-        self._memo: dict[object, Specialisation] = {}
-        self._tracing = threading.RLock()
+        self._memo: dict[object, tuple[_Variant, ...]] = {}  # for each signature, with the last used first
+        self._guards: tuple[Guard, ...] = ()  # those in the memo, each once
+        self._kept_last_trace = True
+        self._objects_in_graphs: tuple[tuple[Any, ...], ...] = ()  # of each call that torch.compile has traced
+        # One for each process, as a forked child lacks the thread that may be holding its parent's.
+        self._locks: dict[int, threading.RLock] = {}
 
     def find(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         """What runs `call`, and its words. Raises NeedsCopiesError if nothing can as it stands."""
-        found = self._memo.get((self._captures.key(), *call.key))
-        return self._add(call) if found is None else (found, call.words)
+        if call.objects and _is_in_graph(call):
+            self._remember_objects(call.objects)
+        if variants := self._memo.get(tuple(call.key)):
+            last = variants[0]  # nearly every call finds this one, so it is tried with no further call
+            if last.guard.holds(call.objects) and (last.agrees is None or last.agrees(call.words)):
+                return last.found, call.words
+            if found := self._recall(call):
+                return found, call.words
+        return self._add(call)
 
     def captured(self) -> Hashable:
-        """The part of a signature that is not in the call."""
-        return self._captures.key()
+        """The part of a signature that is not in the call: it is the same only while the same traces are valid."""
+        if not self._kept_last_trace:
+            return object()
+        return (
+            *[guard for guard in self._guards if guard.holds(())],
+            *[guard.holds(objects) and guard for objects in self._objects_in_graphs for guard in self._guards],
+        )
+
+    def _recall(self, call: Call) -> Specialisation | None:
+        variants = self._memo.get(tuple(call.key), ())
+        for variant in variants:
+            if variant.guard.holds(call.objects) and (variant.agrees is None or variant.agrees(call.words)):
+                if variant is not variants[0]:
+                    self._memo[tuple(call.key)] = variant, *[other for other in variants if other is not variant]
+                return variant.found
+        return None
+
+    def _remember_objects(self, objects: tuple[Any, ...]) -> None:
+        if [*map(id, objects)] not in ([*map(id, known)] for known in self._objects_in_graphs):
+            self._objects_in_graphs += (objects,)
 
     def _add(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         self._parameters.check(call.args, call.kwargs)
-        with self._tracing:
-            self._captures = Captures(self._function)  # a helper function may have been rebound
-            constant_slots = self.constant_slots
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            constant_slots, changed_state = self.constant_slots, False
             while True:
                 call = call.with_leaves(constant_slots)
-                key = (self._captures.key(), *call.key)
-                try:
-                    found = self._memo.get(key) or self._trace(call)
+                if found := self._recall(call):
                     break
-                except NeedsConstants as needed:
-                    constant_slots |= needed.slots
+                inputs = (call.leaves or [])[: len(call.words) - len(call.outputs)]
+                layer = self._check(call, len(inputs))
+                run = guarded_trace(self._function, self._parameters, call, inputs)
+                # Filling a cache changes state once. A counter would count each extra run as a call.
+                if run.changes_state and changed_state:
+                    raise UnsupportedError(
+                        "the function changes Python state each time it runs, and this call has to run it more than "
+                        "once (for a number's value, or for torch.compile); make that change outside the function"
+                    )
+                changed_state = run.changes_state
+                if isinstance(run.traced, NeedsConstants):
+                    constant_slots |= run.traced.slots
+                elif not (changed_state and _is_in_graph(call)):
+                    found = Specialisation(call, run.traced, self._request(call, run.traced), layer)
+                    self._kept_last_trace = run.guard is not None and not changed_state
+                    if run.guard is not None and not changed_state:
+                        self._keep(tuple(call.key), _Variant(run.guard, run.agrees, found))
+                    break
             self.constant_slots = constant_slots  # only now: a call that fails says nothing about its numbers
-            if len(self._memo) >= _MEMOISED_SIGNATURES:
-                del self._memo[next(iter(self._memo))]
-            self._memo[key] = found
         return found, call.words
 
-    def _trace(self, call: Call) -> Specialisation:
+    def _keep(self, key: Hashable, variant: _Variant) -> None:
+        memo = self._memo
+        guard = next((known for known in self._guards if known.identity == variant.guard.identity), variant.guard)
+        memo[key] = dataclasses.replace(variant, guard=guard), *memo.pop(key, ())
+        while sum(map(len, [*memo.values()])) > _MEMOISED_TRACES:
+            oldest = next(iter([*memo]))
+            memo[oldest] = memo[oldest][:-1]
+            if not memo[oldest]:
+                del memo[oldest]
+        self._guards = tuple({kept.guard: None for variants in [*memo.values()] for kept in variants})
+
+    def _check(self, call: Call, input_count: int) -> Layer | None:
+        """Refuses arrays that the kernels cannot take. Returns what must take the call in their place, if anything."""
         framework, leaves = call.framework, call.leaves or []
-        input_count = len(leaves) - len(call.outputs)
         gpu = framework.gpu(call.a)
         for index, leaf in enumerate(leaves):
             if leaf.is_array:
@@ -76,15 +136,21 @@ class Specialiser:
             raise ArgumentError("out= cannot be used with a DTensor, or with a tensor that needs a gradient")
         if not layer and (interpreted or not all(map(framework.is_addressable, arrays))):
             raise NeedsCopiesError
+        return layer
 
-        traced = trace(self._function, self._parameters, call, leaves[:input_count], self._captures.hides_arrays())
-        request = _core.Request(
+    def _request(self, call: Call, traced: Traced) -> _core.Request:
+        outputs = (call.leaves or [])[len(call.words) - len(call.outputs) :]
+        return _core.Request(
             traced.graph,
             self._parameters.accumulator,
             _core.Signature(traced.buffers, traced.operand_count - 1 - traced.is_grouped, traced.is_grouped),
-            [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[input_count:] if not traced.writes],
-            gpu,
+            [call.framework.buffer(str(leaf.slot), leaf.value) for leaf in outputs if not traced.writes],
+            call.framework.gpu(call.a),
             self._options.for_core(),
             _core.Switches(**self._switches),
         )
-        return Specialisation(call, traced, request, layer)
+
+
+def _is_in_graph(call: Call) -> bool:
+    """Whether torch.compile is tracing the call, which it does on sketches of the tensors."""
+    return type(call.a).__module__ == "postlude._torch.sketch"

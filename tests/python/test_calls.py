@@ -2,6 +2,7 @@ import collections
 import concurrent.futures
 import functools
 import math
+import os
 import pickle
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 
 import postlude
 from helpers import assert_same, integers
+from processes import Processes
 
 A, B = integers(5, 4), integers(4, 6)
 SCALE = 2.0
@@ -344,3 +346,29 @@ def test_error_classes():
     assert all(
         issubclass(e, postlude.Error) for e in (postlude.UnsupportedError, postlude.ArgumentError, postlude.TargetError)
     )
+
+
+def test_a_child_that_is_forked_while_another_thread_traces_can_call():
+    code = """
+        import threading
+
+        parent, tracing, forked = os.getpid(), threading.Lock(), threading.Lock()
+
+        def function(accum):
+            if os.getpid() == parent:
+                tracing.release()
+                forked.acquire()
+            return accum + 1
+
+        fused = postlude.fuse(function, target="reference")
+        tracing.acquire(), forked.acquire()
+        thread = threading.Thread(target=fused, args=(a, b))
+        thread.start()
+        tracing.acquire()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(not np.array_equal(fused(a, b), a @ b + 1))
+        forked.release()
+        report(os.waitpid(child, 0)[1])
+    """
+    assert Processes(os.environ["POSTLUDE_CACHE_DIR"])(code)[0] == 0

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from postlude import _core
 from postlude._core import Value
+from postlude._tracing import arithmetic
 
 
 class NeedsConstants(BaseException):
@@ -16,13 +17,20 @@ class NeedsConstants(BaseException):
 
 
 class Number:
-    """`example` is a number of the same type. `as_array` makes a 0-d array of the framework from a value."""
+    """`example` is its value in the call being traced. `as_array` makes a 0-d array of the framework from a value."""
 
     __array_priority__ = 1000
 
     def __init__(
-        self, value: Value, example: Any, slots: frozenset[Hashable], as_array: Callable[[Value], Any]
+        self,
+        value: Value,
+        example: Any,
+        slots: frozenset[Hashable],
+        as_array: Callable[[Value], Any],
+        term: arithmetic.Term | None = None,
     ) -> None:
+        """Without a `term`, it is the argument in its one slot."""
+        self.term = term or arithmetic.Argument(*slots)
         self.value = value
         self.example = example
         self.slots = slots
@@ -53,7 +61,7 @@ class Number:
         raise NeedsConstants(self.slots)
 
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __round__ = __trunc__ = __floor__ = __ceil__ = _demand
-    __hash__ = __str__ = __format__ = __array__ = __divmod__ = __rdivmod__ = __invert__ = _demand
+    __hash__ = __str__ = __repr__ = __format__ = __array__ = __divmod__ = __rdivmod__ = __invert__ = _demand
 
     def __pos__(self) -> "Number":
         return self
@@ -64,7 +72,7 @@ class Number:
     def __abs__(self) -> "Number":
         if not self.value.weak:
             self._demand()
-        return Number(_core.apply("abs", [self.value]), abs(self.example), self.slots, self.as_array)
+        return _computed("abs", abs, [self], self.slots, self.as_array)
 
 
 def is_number(x: Any) -> bool:
@@ -77,21 +85,37 @@ def numbers_in(x: Any) -> list[Number]:
     return [x] if is_number(x) else []
 
 
-def _define(method: str, operation: str | None, reflected: bool) -> None:
+def _computed(
+    operation: str,
+    in_python: Callable[..., Any],
+    operands: list[Any],
+    slots: frozenset[Hashable],
+    as_array: Callable[[Value], Any],
+) -> Number:
+    """An operation joins the graph only if the kernel's 64 bits give what Python does."""
+    values, terms, examples = zip(
+        *((x.value, x.term, x.example) if is_number(x) else (x, x, x) for x in operands), strict=True
+    )
+    if (computed := arithmetic.compute(in_python, terms, examples)) is None:
+        raise NeedsConstants(slots)
+    term, example = computed
+    return Number(_core.apply(operation, values), example, slots, as_array, term)
+
+
+def _define(name: str, operation: str | None, reflected: bool) -> None:
     """Plain arithmetic joins the graph. Anything else that only Python can do exactly asks for the numbers."""
+    method = f"__r{name}__" if reflected else f"__{name}__"
 
     def operate(self: Number, other: Any) -> Any:
         if not is_number(other) and hasattr(type(other), "shape") and not isinstance(other, float):
             return getattr(self.as_array(self.value), method)(other)
         slots = self.slots | other.slots if is_number(other) else self.slots
-        value, example = (other.value, other.example) if is_number(other) else (other, other)
-        kinds = {type(self.example), type(example)}
+        kinds = {type(self.example), type(other.example if is_number(other) else other)}
         # Products and powers of integers soon outgrow 64 bits.
         if operation is None or not kinds <= {int, float} or (operation in ("mul", "pow") and float not in kinds):
             raise NeedsConstants(slots)
-        operands = [value, self.value] if reflected else [self.value, value]
-        result = _core.apply(operation, operands)
-        return Number(result, 1.0 if result.dtype == "float64" else 1, slots, self.as_array)
+        operands = [other, self] if reflected else [self, other]
+        return _computed(operation, getattr(operator, name), operands, slots, self.as_array)
 
     setattr(Number, method, operate)
 
@@ -104,7 +128,7 @@ for _name, _operation in {
     "pow": "pow",
     **dict.fromkeys(("floordiv", "mod", "and", "or", "xor", "lshift", "rshift")),
 }.items():
-    _define(f"__{_name}__", _operation, False)
-    _define(f"__r{_name}__", _operation, True)
+    _define(_name, _operation, False)
+    _define(_name, _operation, True)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _define(f"__{_name}__", None, False)
+    _define(_name, None, False)

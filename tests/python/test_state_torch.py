@@ -143,7 +143,7 @@ def test_a_backward_pass_uses_the_state_of_its_own_forward_pass():
 @pytest.mark.parametrize("needs_gradient", [False, True])
 def test_a_compiled_graph_sees_changes(needs_gradient, fresh_dynamo):
     block, first, second = Block(), SimpleNamespace(scale=1), SimpleNamespace(scale=1)
-    one, other = map(lambda config: lambda z: z * config.scale, (first, second))  # noqa: C417
+    one, other = map(lambda config: lambda z: z * config.scale, (first, second))
     fused, a = postlude.fuse(lambda z, act: act(block(z))), A.clone().requires_grad_(needs_gradient)
     compiled = torch.compile(lambda a: fused(a, B, one) + fused(a, B, other), backend="aot_eager", fullgraph=True)
     for training, first.scale, second.scale in [(1, 1, 1), (1, 1, 1), (0, 1, 1), (0, 2, 1), (0, 1, 2), (1, 1, 1)] * 2:

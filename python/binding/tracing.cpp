@@ -23,8 +23,9 @@ bool has_gradient_from(const Value& x, const std::vector<Value>& sources) {
   nodes.reserve(sources.size());
   for (const Value& source : sources) nodes.push_back(trace.graph()[trace.node_of(source)]);
   const ir::Graph& graph = trace.graph();
-  return graph.reached_from([&](const ir::Node& node) { return contains(nodes, node); },
-                            [&](const ir::Node& node) { return ir::is_floating(node.dtype) && !graph.is_detach(node); })[target];
+  return graph.reached_from(
+      [&](const ir::Node& node) { return contains(nodes, node); },
+      [&](const ir::Node& node) { return ir::is_floating(node.dtype) && !graph.is_detach(node); })[target];
 }
 
 void bind_value(nb::module_& module) {
@@ -33,7 +34,7 @@ void bind_value(nb::module_& module) {
       .def(nb::init<int64_t>(), "number"_a.noconvert())
       .def(nb::init<double>(), "number"_a)
       .def_prop_ro("dtype", &Value::dtype)
-      .def_prop_ro("shape", &Value::shape)
+      .def_prop_ro("shape", &shape_of)
       .def_prop_ro("weak", &Trace::is_weak)
       .def_prop_ro("is_iota",
                    [](const Value& x) {

@@ -38,7 +38,7 @@ class _ByIdentity:
 
 def is_value(value: Any) -> bool:
     """Whether it can never change, and holds nothing that can. Its `constant_key` then says all there is to it."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is tuple:
         return all(map(is_value, value))
     if kind is slice:
@@ -54,7 +54,7 @@ def _is_value_class(kind: type) -> bool:
 
 def constant_key(value: Any, depth: int = 0) -> object:
     """Equal only for values that trace alike: 1, 1.0 and True all differ, as do the two zeros."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, float):

@@ -117,6 +117,7 @@ class ExportFormat(enum.Enum):
 def export_call(
     request: Request,
     retrace: Callable[[list[Buffer]], Graph | str],
+    find_hidden_use: Callable[[list[Buffer], list[Buffer]], str],
     constants: _Integers,
     path: bytes,
     format: ExportFormat,

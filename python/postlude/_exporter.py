@@ -1,5 +1,6 @@
 """What a report keeps of its call, so that it can export it."""
 
+import contextlib
 import os
 import pathlib
 import warnings
@@ -8,11 +9,12 @@ from typing import Any
 
 from postlude import _core
 from postlude._arguments import Parameters, Slot, substituted
-from postlude._arrays import find_framework, framework_of
+from postlude._arrays import find_framework, framework_of, is_instance
 from postlude._call import Call
 from postlude._errors import ArgumentError
 from postlude._text import Text
 from postlude._tracing.number import NeedsConstants
+from postlude._tracing.sizes import SizeTracker
 from postlude._tracing.trace import trace
 
 
@@ -34,7 +36,13 @@ class Exporter:
         on_host = [self._call.framework.moved(array, None) for array in self._constants]
         addresses = [framework_of(array).address(array) for array in on_host]
         suffix, warning = _core.export_call(
-            self._request, self._retrace, addresses, os.fsencode(path), formats[format], architecture or 0
+            self._request,
+            self._retrace,
+            self._find_hidden_use,
+            addresses,
+            os.fsencode(path),
+            formats[format],
+            architecture or 0,
         )
         if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
@@ -57,6 +65,29 @@ class Exporter:
         if _contents(traced.constants) != _contents(self._constants):
             return "an array that it makes has other contents"
         return traced.graph
+
+    def _find_hidden_use(self, few: Sequence[_core.Buffer], many: Sequence[_core.Buffer]) -> str:
+        if isinstance(self._function, Text):  # whose arithmetic the library follows itself
+            return ""
+        try:
+            return self._run_tracked(many, self._run_tracked(few, None).sizes).hidden_use
+        except (Exception, NeedsConstants) as error:
+            return f"it gives M to something that takes only a plain number ({error})"
+
+    def _run_tracked(self, buffers: Sequence[_core.Buffer], at_other_m: Sequence[int] | None) -> SizeTracker:
+        tracker = SizeTracker(buffers[0].shape[-2], at_other_m)
+
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                if is_instance(args[0], "torch", "Tensor"):
+                    from postlude._tracing.torch_sizes import TrackedSizes
+
+                    stack.enter_context(TrackedSizes(tracker))
+                stack.enter_context(tracker.tracking())
+                return self._function(*args, **kwargs)
+
+        trace(tracked, Parameters(self._function), self._call, self._call.leaves or [], lambda: False, buffers)
+        return tracker
 
 
 def _contents(arrays: Sequence[Any]) -> str:

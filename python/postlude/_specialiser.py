@@ -39,14 +39,12 @@ class Specialiser:
         self._memo: dict[object, tuple[_Variant, ...]] = {}  # for each signature, with the last used first
         self._guards: tuple[Guard, ...] = ()  # those in the memo, each once
         self._kept_last_trace = True
-        self._objects_in_graphs: tuple[tuple[Any, ...], ...] = ()  # of each call that torch.compile has traced
+        self._takes_objects = False
         # One for each process, as a forked child lacks the thread that may be holding its parent's.
         self._locks: dict[int, threading.RLock] = {}
 
     def find(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         """What runs `call`, and its words. Raises NeedsCopiesError if nothing can as it stands."""
-        if call.objects and _is_in_graph(call):
-            self._remember_objects(call.objects)
         if variants := self._memo.get(tuple(call.key)):
             last = variants[0]  # nearly every call finds this one, so it is tried with no further call
             if last.guard.holds(call.objects) and (last.agrees is None or last.agrees(call.words)):
@@ -56,13 +54,10 @@ class Specialiser:
         return self._add(call)
 
     def captured(self) -> Hashable:
-        """The part of a signature that is not in the call: it is the same only while the same traces are valid."""
-        if not self._kept_last_trace:
+        """The part of a signature that is not in the call. It is the same only while the same traces are valid."""
+        if self._takes_objects or not self._kept_last_trace:  # then only `find` can tell
             return object()
-        return (
-            *[guard for guard in self._guards if guard.holds(())],
-            *[guard.holds(objects) and guard for objects in self._objects_in_graphs for guard in self._guards],
-        )
+        return tuple([guard for guard in self._guards if guard.holds(())])
 
     def _recall(self, call: Call) -> Specialisation | None:
         variants = self._memo.get(tuple(call.key), ())
@@ -73,13 +68,10 @@ class Specialiser:
                 return variant.found
         return None
 
-    def _remember_objects(self, objects: tuple[Any, ...]) -> None:
-        if [*map(id, objects)] not in ([*map(id, known)] for known in self._objects_in_graphs):
-            self._objects_in_graphs += (objects,)
-
     def _add(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         self._parameters.check(call.args, call.kwargs)
         with self._locks.setdefault(os.getpid(), threading.RLock()):
+            self._takes_objects |= bool(call.objects)
             constant_slots, changed_state = self.constant_slots, False
             while True:
                 call = call.with_leaves(constant_slots)

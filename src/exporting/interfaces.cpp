@@ -42,7 +42,8 @@ int64_t fewest_rows(const Scalable& scalable) {
 
 Interface scalable_interface(const detail::Exportable& exportable, const std::string& name, const Scalable& scalable,
                              int64_t most_rows) {
-  return make_interface(exportable, name, scalable.parameters, fewest_rows(scalable), most_rows);
+  return make_interface(exportable, name, scalable.parameters, std::max(fewest_rows(scalable), scalable.fewest_rows),
+                        std::min(most_rows, scalable.most_rows));
 }
 
 Interface fixed_interface(const detail::Exportable& exportable, const std::string& name) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "frontend/size_uses.hpp"
 #include "ir/print.hpp"
 #include "postlude/error.hpp"
 
@@ -14,6 +15,8 @@ using backends::native::kSampleRows;
 
 // Beside the large samples, it finds a function that treats small calls differently.
 constexpr int64_t kFewRows = 2;
+// Nothing shows what C++ does with a shape, so such a function is traced at every M up to this, and takes no more.
+constexpr int64_t kMostRowsTraced = 1 << 17;
 
 // A tensor's rows must be equally far apart, and whatever lies outside them must move out as they grow.
 void scale(Parameter& parameter, RowPlace place, int64_t m) {
@@ -51,12 +54,16 @@ void place_buffers(Scalable& scalable, const detail::Exportable& exportable) {
   }
 }
 
-Graph trace_at(const Scalable& scalable, const detail::Exportable& exportable, int64_t m) {
+std::vector<Buffer> buffers_at(const Scalable& scalable, int64_t m) {
   std::vector<Buffer> buffers;
   buffers.reserve(scalable.parameters.size());
   for (BufferId id = 0; id < length(scalable.parameters); ++id) buffers.push_back(scalable.buffer_of(id, m, m));
+  return buffers;
+}
+
+Graph trace_at(const Scalable& scalable, const detail::Exportable& exportable, int64_t m) {
   try {
-    Graph graph = exportable.retrace(buffers);
+    Graph graph = exportable.retrace(buffers_at(scalable, m));
     if (graph.node_count() == scalable.request.graph.node_count() &&
         graph.results() == scalable.request.graph.results())
       return graph;
@@ -100,6 +107,74 @@ void require_prediction(const Scalable& scalable, const Graph& traced, int64_t m
     if (predicted != traced[id])
       throw FixedRows{text_of("its ", describe(example[id]), " changes in some other way at M = ", m)};
   }
+}
+
+// Gives equal numbers to equal computations. Node ids cannot serve, since two nodes become one wherever M happens to
+// equal another size or constant. Below two rows a broadcast or a reshape may do nothing and vanish, so those are left
+// out.
+class Numbering {
+ public:
+  explicit Numbering(int64_t m) : has_layouts_(m >= kFewRows) {}
+
+  std::vector<NodeId> results_of(const Graph& graph, const std::function<Node(NodeId)>& node_at) {
+    std::vector<NodeId> numbers(graph.node_count());
+    for (const NodeId id : graph.canonical_order(graph.results())) {
+      Node node = node_at(id);
+      for (NodeId& operand : node.operands) operand = numbers[operand];
+      const bool vanishes = !has_layouts_ && (node.kind == NodeKind::Broadcast || node.kind == NodeKind::Reshape);
+      numbers[id] = vanishes ? node.operands[0] : known_.try_emplace(std::move(node), length(known_)).first->second;
+    }
+    std::vector<NodeId> results = graph.results();
+    for (NodeId& result : results) result = numbers[result];
+    return results;
+  }
+
+ private:
+  bool has_layouts_;
+  std::map<Node, NodeId> known_;
+};
+
+bool holds_at(const Scalable& scalable, const detail::Exportable& exportable, int64_t m) {
+  const auto predicted = [&](NodeId id) {
+    Node node = scalable.request.graph[id];
+    node.shape = scalable.shape_of(id, m);
+    if (const auto count = scalable.counts.find(id); count != scalable.counts.end())
+      node.value = scalar_of(static_cast<double>(count->second.at(m)), node.dtype);
+    return node;
+  };
+  try {
+    const Graph traced = exportable.retrace(buffers_at(scalable, m));
+    Numbering numbering(m);
+    return numbering.results_of(scalable.request.graph, predicted) ==
+           numbering.results_of(traced, [&](NodeId id) { return traced[id]; });
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void trace_every_m(Scalable& scalable, const detail::Exportable& exportable) {
+  scalable.most_rows = std::max(kMostRowsTraced, scalable.m);
+  for (int64_t m = 0; m <= scalable.most_rows; ++m) {
+    if (holds_at(scalable, exportable, m)) continue;
+    if (m >= kFewRows) throw FixedRows{text_of("it does other operations at M = ", m)};
+    scalable.fewest_rows = m + 1;
+  }
+}
+
+// The samples agree, but a branch on M, or a remainder of it, may still differ between them.
+void rule_out_hidden_uses(Scalable& scalable, const detail::Exportable& exportable) {
+  const auto uses_at = [&](int64_t m) {
+    const frontend::SizeUses uses;
+    trace_at(scalable, exportable, m);
+    return std::pair(uses.shapes, uses.operands);
+  };
+  const auto [shapes, operands] = uses_at(kSampleRows[0]);
+  const auto [other_shapes, other_operands] = uses_at(kSampleRows[1]);
+  if (!std::ranges::equal(operands, other_operands, {}, Scalar::of_real, Scalar::of_real)) throw derives_a_number();
+  if (shapes != other_shapes) trace_every_m(scalable, exportable);
+  if (!exportable.find_hidden_use) return;
+  std::string use = exportable.find_hidden_use(buffers_at(scalable, kFewRows), buffers_at(scalable, kSampleRows[0]));
+  if (!use.empty()) throw FixedRows{std::move(use)};
 }
 
 }  // namespace
@@ -190,6 +265,7 @@ Scalable make_scalable(const detail::Exportable& exportable) {
   require_prediction(scalable, first, kSampleRows[0]);
   require_prediction(scalable, second, kSampleRows[1]);
   require_prediction(scalable, trace_at(scalable, exportable, kFewRows), kFewRows);
+  rule_out_hidden_uses(scalable, exportable);
   return scalable;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "backends/native/interface.hpp"
 #include "exporting/row_places.hpp"
 #include "runtime/exportable.hpp"
@@ -17,6 +19,8 @@ struct Scalable {
   std::map<ir::NodeId, Linear> counts;  // the sizes and constants that grow with M
   std::vector<Parameter> parameters;    // one for each buffer of the signature
   std::vector<std::optional<RowPlace>> buffer_places;
+  int64_t fewest_rows = 0;  // the range of M in which the function is known to do the same
+  int64_t most_rows = std::numeric_limits<int64_t>::max();
 
   /// A node's shape where there are `rows` rows.
   Shape shape_of(ir::NodeId id, int64_t rows) const;

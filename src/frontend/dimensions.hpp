@@ -1,5 +1,6 @@
 #pragma once
 
+#include "frontend/trace.hpp"
 #include "postlude/error.hpp"
 #include "postlude/value.hpp"
 #include "support/numeric.hpp"
@@ -30,7 +31,7 @@ inline int64_t resolve_bound(int64_t bound, int64_t extent, int64_t step) {
 
 /// With a new dimension of extent 1, which is `dim` of the result.
 inline Value unsqueeze(const Value& x, int dim) {
-  Shape shape = x.shape();
+  Shape shape = shape_of(x);
   shape.insert(shape.begin() + resolve_dim(dim, length(shape) + 1), 1);
   return reshape(x, shape);
 }

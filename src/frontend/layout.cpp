@@ -21,9 +21,9 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
     throw ArgumentError(text_of("indices must be integers, not ", ir::name_of(indices.dtype())));
   }
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
-  const int64_t extent = x.shape()[dim];
+  const int64_t extent = shape_of(x)[dim];
   if (extent == 0 && ir::element_count(shape) > 0)
-    throw ArgumentError(text_of("no index is within dimension ", dim, " of ", spell(x.shape()), ", which is empty"));
+    throw ArgumentError(text_of("no index is within dimension ", dim, " of ", spell(shape_of(x)), ", which is empty"));
   if (extent == 0) return frontend::full(shape, fill, x.dtype());
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
@@ -36,9 +36,9 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
 }  // namespace
 
 Value reshape(const Value& x, Shape shape) {
-  const int64_t count = ir::element_count(x.shape());
+  const int64_t count = ir::element_count(shape_of(x));
   const auto mismatch = [&, asked = shape] {
-    return ArgumentError(text_of("cannot reshape ", spell(x.shape()), " to ", spell(asked)));
+    return ArgumentError(text_of("cannot reshape ", spell(shape_of(x)), " to ", spell(asked)));
   };
   if (const auto unknown = std::ranges::find(shape, -1); unknown != shape.end()) {
     *unknown = 1;
@@ -52,7 +52,7 @@ Value reshape(const Value& x, Shape shape) {
 }
 
 Value permute(const Value& x, Dims dims) {
-  const int rank = length(x.shape());
+  const int rank = length(shape_of(x));
   if (length(dims) != rank)
     throw ArgumentError(text_of("a permutation of rank ", rank, " cannot have ", dims.size(), " dimensions"));
   dims = frontend::resolve_dims(dims, rank);
@@ -61,14 +61,14 @@ Value permute(const Value& x, Dims dims) {
 }
 
 Value transpose(const Value& x, int first, int second) {
-  Dims dims(x.shape().size());
+  Dims dims(shape_of(x).size());
   std::iota(dims.begin(), dims.end(), 0);
   std::swap(dims[resolve_dim(first, length(dims))], dims[resolve_dim(second, length(dims))]);
   return permute(x, dims);
 }
 
 Value expand(const Value& x, Shape shape) {
-  const Shape source = x.shape();
+  const Shape source = shape_of(x);
   const int added = length(shape) - length(source);
   bool fits = added >= 0;
   for (int dim = 0; fits && dim < length(shape); ++dim) {
@@ -82,8 +82,8 @@ Value expand(const Value& x, Shape shape) {
 
 Value slice(const Value& x, int dim, int64_t start, int64_t stop, int64_t step) {
   if (step == 0) throw ArgumentError("a slice's step cannot be zero");
-  dim = resolve_dim(dim, length(x.shape()));
-  const int64_t extent = x.shape()[dim];
+  dim = resolve_dim(dim, length(shape_of(x)));
+  const int64_t extent = shape_of(x)[dim];
   const int64_t first = frontend::resolve_bound(start, extent, step);
   const int64_t count = std::max<int64_t>(0, ceil_div(frontend::resolve_bound(stop, extent, step) - first, step));
   Trace& trace = Trace::current();
@@ -91,7 +91,7 @@ Value slice(const Value& x, int dim, int64_t start, int64_t stop, int64_t step) 
 }
 
 std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
-  const int64_t extent = x.shape()[resolve_dim(dim, length(x.shape()))];
+  const int64_t extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
   std::vector<Value> pieces;
   int64_t start = 0;
   for (const int64_t piece : extents) {
@@ -107,7 +107,7 @@ std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
 
 std::vector<Value> chunk(const Value& x, int count, int dim) {
   if (count < 1) throw ArgumentError(text_of("cannot make ", count, " chunks"));
-  const int64_t extent = x.shape()[resolve_dim(dim, length(x.shape()))];
+  const int64_t extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
   if (extent == 0) return split(x, Shape(count, 0), dim);
   const int64_t each = ceil_div(extent, count);
   Shape extents(extent / each, each);
@@ -120,18 +120,18 @@ Value cat(const std::vector<Value>& pieces, int dim) {
   if (length(pieces) > ir::kMaxOperations)
     throw UnsupportedError(
         text_of("a concatenation of ", pieces.size(), " is past the limit of ", ir::kMaxOperations, " nodes"));
-  Shape expected = pieces[0].shape();
+  Shape expected = shape_of(pieces[0]);
   dim = resolve_dim(dim, length(expected));
   const DType dtype = frontend::common_dtype(pieces);
   Trace& trace = Trace::current();
   std::vector<ir::NodeId> nodes;
   int64_t extent = 0;
   for (const Value& piece : pieces) {
-    const Shape shape = piece.shape();
+    const Shape shape = shape_of(piece);
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
     if (shape != expected) {
       throw ArgumentError(
-          text_of("cannot concatenate ", spell(pieces[0].shape()), " and ", spell(shape), " along dimension ", dim));
+          text_of("cannot concatenate ", spell(shape_of(pieces[0])), " and ", spell(shape), " along dimension ", dim));
     }
     if (__builtin_add_overflow(extent, shape[dim], &extent))
       throw ArgumentError("the concatenation has more elements than 64-bit offsets can address");
@@ -154,8 +154,8 @@ Value arange(int64_t count) {
 }
 
 Value gather(const Value& x, int dim, const Value& indices) {
-  const Shape shape = indices.shape();
-  const Shape source = x.shape();
+  const Shape shape = shape_of(indices);
+  const Shape source = shape_of(x);
   dim = resolve_dim(dim, length(source));
   Value used = x;
   for (int other = 0; other < length(source); ++other) {
@@ -168,9 +168,9 @@ Value gather(const Value& x, int dim, const Value& indices) {
 }
 
 Value index_select(const Value& x, int dim, const Value& indices) {
-  Shape shape = x.shape();
+  Shape shape = shape_of(x);
   dim = resolve_dim(dim, length(shape));
-  const Shape index_shape = indices.shape();
+  const Shape index_shape = shape_of(indices);
   Shape line(shape.size(), 1);
   shape[dim] = line[dim] = ir::element_count(index_shape);
   const Value selected = guarded_gather(x, dim, reshape(indices, line), shape);

@@ -79,7 +79,7 @@ Value check(Fault fault, const Value& condition, const Value& index) {
 
 Value composite(const Value& value, const std::vector<Value>& operands, int64_t rule) {
   Trace& trace = Trace::current();
-  Node node{NodeKind::Composite, value.dtype(), value.shape(), {trace.node_of(value)}};
+  Node node{NodeKind::Composite, value.dtype(), shape_of(value), {trace.node_of(value)}};
   for (const Value& operand : operands) node.operands.push_back(trace.graph().broadcast(trace.node_of(operand), node.shape));
   node.value = Scalar::of_integer(rule);
   return trace.wrap(trace.graph().add(std::move(node)), Trace::is_weak(value));

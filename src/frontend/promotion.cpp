@@ -29,7 +29,7 @@ DType promote(DType x, DType y) {
 DType common_dtype(std::span<const Value> operands) {
   std::array<std::optional<DType>, 3> tiers;  // tensors with dimensions, 0-d tensors, numbers
   for (const Value& operand : operands) {
-    std::optional<DType>& tier = tiers.at(Trace::is_weak(operand) ? 2 : operand.shape().empty() ? 1 : 0);
+    std::optional<DType>& tier = tiers.at(Trace::is_weak(operand) ? 2 : shape_of(operand).empty() ? 1 : 0);
     tier = promote(tier.value_or(operand.dtype()), operand.dtype());
   }
   if ((tiers[0] || tiers[1]) && tiers[2] == DType::Float64) tiers[2] = Trace::current().default_float();
@@ -43,13 +43,13 @@ DType common_dtype(std::span<const Value> operands) {
 Shape common_shape(std::span<const Value> operands) {
   Shape common;
   for (const Value& operand : operands) {
-    Shape shape = operand.shape();
+    Shape shape = shape_of(operand);
     if (shape.size() > common.size()) std::swap(shape, common);
     for (std::size_t i = 1; i <= shape.size(); ++i) {
       const int64_t extent = shape[shape.size() - i];
       int64_t& merged = common[common.size() - i];
       if (extent != 1 && merged != 1 && extent != merged) {
-        const auto shapes = join(operands, " and ", [](const Value& value) { return spell(value.shape()); });
+        const auto shapes = join(operands, " and ", [](const Value& value) { return spell(shape_of(value)); });
         throw ArgumentError(text_of("shapes ", shapes, " do not broadcast"));
       }
       if (merged == 1) merged = extent;

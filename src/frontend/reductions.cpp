@@ -12,14 +12,14 @@ namespace {
 
 // As in PyTorch, a 0-d tensor answers to dimension 0 or -1.
 Dims reduced_dims(const Value& x, const Dims& dims) {
-  const int rank = length(x.shape());
+  const int rank = length(shape_of(x));
   const Dims resolved = frontend::resolve_dims(dims, std::max(rank, 1));
   return rank == 0 ? Dims{} : resolved;
 }
 
 int64_t span_of(const Value& x, const Dims& dims) {
   int64_t count = 1;
-  for (const int dim : reduced_dims(x, dims)) count *= x.shape()[dim];
+  for (const int dim : reduced_dims(x, dims)) count *= shape_of(x)[dim];
   return count;
 }
 
@@ -52,7 +52,7 @@ Value as_wide(const Value& x) {
 Value extreme(Reduction reduction, const Value& x, const Dims& dims, bool keepdim) {
   if (span_of(x, dims) == 0) {
     throw ArgumentError(
-        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(x.shape())));
+        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(shape_of(x))));
   }
   return reduce(reduction, as_number(x), dims, keepdim);
 }

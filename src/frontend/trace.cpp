@@ -3,6 +3,7 @@
 #include <atomic>
 #include <utility>
 
+#include "frontend/size_uses.hpp"
 #include "ir/product.hpp"
 #include "postlude/error.hpp"
 #include "support/text.hpp"
@@ -47,7 +48,7 @@ Value Trace::argument(int index, const ir::Buffer& buffer) {
 Value Trace::per_group(const Value& x, const ir::Signature& signature) {
   if (!signature.grouped) throw ArgumentError("per_group needs b to be grouped(b, ends)");
   const int64_t groups = signature.buffers[ir::Signature::kB].shape[0];
-  Shape shape = x.shape();
+  Shape shape = shape_of(x);
   if (shape.empty() || shape[0] != groups) {
     throw ArgumentError(text_of("per_group takes an array whose first dimension counts the ", groups,
                                 " groups, not one of shape ", ir::spell(shape)));
@@ -101,10 +102,16 @@ Value Trace::wrap(ir::NodeId node, bool weak) const {
 
 Value::Value(double number) : literal_(ir::Scalar::of_real(number).bits) {}
 
-Shape Value::shape() const {
-  if (frontend::Trace::is_literal(*this)) return {};
+Shape shape_of(const Value& value) {
+  if (frontend::Trace::is_literal(value)) return {};
   frontend::Trace& trace = frontend::Trace::current();
-  return trace.graph()[trace.node_of(*this)].shape;
+  return trace.graph()[trace.node_of(value)].shape;
+}
+
+Shape Value::shape() const {
+  Shape shape = shape_of(*this);
+  frontend::SizeUses::note_shape(shape);
+  return shape;
 }
 
 }  // namespace postlude

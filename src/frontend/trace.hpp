@@ -6,6 +6,13 @@
 #include "ir/signature.hpp"
 #include "postlude/value.hpp"
 
+namespace postlude {
+
+/// For the library's own use. An export takes `Value::shape` as a sign that the user's code may branch on M.
+Shape shape_of(const Value& value);
+
+}  // namespace postlude
+
 namespace postlude::frontend {
 
 /// Records one run of an epilogue. While it lives, operations on `Value`s in this thread add to its graph.

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import re
 import shutil
 import subprocess
@@ -186,6 +187,64 @@ def test_what_holds_at_one_m_says_so_and_takes_no_other(function, reason):
     expected = function(a @ b)
     assert_same(call(CPU, export, (a, b), (expected,))[0], expected)
     assert export.status(N - 1, (a, b, expected), None) == BAD_SIZE
+
+
+TABLE = {16: 2}
+
+
+def torch_and_numpy(*functions):
+    return [(framework, function) for function in functions for framework in (torch.as_tensor, np.asarray)]
+
+
+@pytest.mark.parametrize(
+    ("framework", "function"),
+    [
+        *torch_and_numpy(
+            lambda z: z * 2 if 8 <= len(z) <= 32 else z,
+            lambda z: z * 2 if z.shape[0] == 16 else z,
+            lambda z: z * 2 if (z + 1).T.shape == (N, 16) else z,
+            lambda z: z * 2 if 4 <= 0.5 * z.__len__() <= 16 else z,
+            lambda z: z * 2 if 3 <= math.log2(len(z)) <= 5 else z,
+            lambda z: z * 2 if len(z[1:]) == 15 else z,
+            lambda z: z * 2 if 16 in map(len, [z]) else z,
+            lambda z: z * TABLE.get(len(z), 1),
+            lambda z: z * (len(z) % 1000 // 16 == 1),
+            lambda z: z * min(abs(len(z) - 16), 1),
+            lambda z: z * math.gcd(len(z), 5),
+            lambda z: z * int(np.isin(len(z), [16])),
+            "accum * (accum.shape[0] == 16)",
+            "accum * (1, 2)[(accum.shape[0] > 8) & (accum.shape[0] < 32) | 0]",
+        ),
+        (torch.as_tensor, lambda z: z * 2 if z.size(0) == 16 else z),
+        (torch.as_tensor, lambda z: z * 2 if z.numel() == 16 * N else z),
+        (torch.as_tensor, lambda z: z * 2 if z.size()[:1].numel() == 16 else z),
+        (torch.as_tensor, lambda z: z * 2 if z.T.contiguous().stride(0) == 16 else z),
+        (np.asarray, lambda z: z * 2 if z.size == 16 * N else z),
+        (np.asarray, lambda z: z * 2 if np.shape(z)[0] == 16 else z),
+    ],
+)
+def test_a_use_of_m_that_samples_would_miss_holds_at_one_m(framework, function, tmp_path):
+    report = postlude.fuse(function).explain(*map(framework, CPU.operands(64, N, K)))
+    with pytest.warns(RuntimeWarning, match="takes only m = 64, because it .*derives a number from M"):
+        header = report.export(tmp_path / "rows").with_suffix(".h")
+    assert "m: 64, and no other number" in header.read_text()
+    assert len.__module__ == "builtins"
+
+
+def uses_m_plainly(z, s):
+    m, n = z.shape
+    assert z.shape == (z + 1).shape and len(z) == m and n > 8 and isinstance(m, int)
+    halves = z.reshape(m, 2, n // 2)[:m].reshape(*z.shape[:-1], -1).reshape((math.prod(z.shape) // n, n))
+    return halves.sum(0) / len(z), (2 * m + 1) * z * n**-0.5, postlude.ops.reshape(z, (m * 2, -1)) * (s * m)
+
+
+@pytest.mark.parametrize("framework", [torch.as_tensor, np.asarray])
+def test_sums_and_products_of_m_hold_at_any_m(framework):
+    export = Export(postlude.fuse(uses_m_plainly).explain(*map(framework, CPU.operands(64, N, K)), 0.5))
+    for m in (1, 16, 200):
+        a, b = CPU.operands(m, N, K, exact=True)
+        expected = uses_m_plainly(a @ b, 0.5)
+        torch.testing.assert_close(call(CPU, export, (a, b, 0.5), expected), expected)
 
 
 def test_an_array_that_is_made_from_m_holds_at_one_m(tmp_path):

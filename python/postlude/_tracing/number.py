@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 from postlude import _core
+from postlude._arrays import is_instance
 from postlude._core import Value
 from postlude._tracing import arithmetic
+from postlude._tracing.sizes import plain
 
 
 class NeedsConstants(BaseException):
@@ -107,6 +109,9 @@ def _define(name: str, operation: str | None, reflected: bool) -> None:
     method = f"__r{name}__" if reflected else f"__{name}__"
 
     def operate(self: Number, other: Any) -> Any:
+        other = plain(other)
+        if is_instance(other, "postlude._tracing.numpy_array", "TracedArray"):
+            return NotImplemented  # it takes the operation, and promotes a number as NumPy does
         if not is_number(other) and hasattr(type(other), "shape") and not isinstance(other, float):
             return getattr(self.as_array(self.value), method)(other)
         slots = self.slots | other.slots if is_number(other) else self.slots

@@ -13,6 +13,7 @@ from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._tracing import composites
 from postlude._tracing.numpy_table import REDUCTIONS, UFUNC_REDUCTIONS
+from postlude._tracing.sizes import plain, tracked
 from postlude._tracing.tracer import dtype_in_function, mixed_frameworks, needs_data
 from postlude._tracing.views import View, contiguous_strides
 
@@ -38,14 +39,11 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     _tracer: "NumPyTracer"
     traced: View
     is_scalar: bool
-    shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
     def __init__(self, tracer: "NumPyTracer", view: View, is_scalar: bool = False) -> None:
         """A scalar, such as `np.float32`, cannot be changed in place."""
-        vars(self).update(
-            _tracer=tracer, traced=view, is_scalar=is_scalar, shape=view.shape, dtype=numpy_dtype(view.dtype)
-        )
+        vars(self).update(_tracer=tracer, traced=view, is_scalar=is_scalar, dtype=numpy_dtype(view.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "shape":
@@ -53,7 +51,11 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         view = self.reshape(value).traced
         if not view.shares_storage(self.traced):
             raise ArgumentError(f"this array cannot take the shape {view.shape} without a copy; use reshape")
-        vars(self).update(traced=view, shape=view.shape)
+        vars(self).update(traced=view)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tracked(self.traced.shape)  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
@@ -65,7 +67,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return tracked(math.prod(self.shape))  # type: ignore[no-any-return]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -78,7 +80,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
-        return self.shape[0]
+        return tracked(self.shape[0])  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator["TracedArray"]:
         return (self[i] for i in range(len(self)))
@@ -108,7 +110,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return self._tracer.ufunc(name, inputs, ufunc if isinstance(ufunc, np.ufunc) else None, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return self._tracer.call(function.__name__, *args, **kwargs)
+        return tracked(self._tracer.call(function.__name__, *args, **kwargs))
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -190,7 +192,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, new: Any) -> None:
         view, indices = self._indexed(key)
-        value = self._tracer.value_of(new).to(view.dtype)
+        value = self._tracer.value_of(plain(new)).to(view.dtype)
         if indices is not None:
             value = composites.masked_assignment(view.read(), indices, value)
         while len(value.shape) > len(view.shape) and value.shape[0] == 1:
@@ -199,7 +201,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _indexed(self, key: Any) -> tuple[View, list[Value | None] | None]:
         """The view that the slices, integers and new axes give, and then any arrays that index that view."""
-        items = list(key) if isinstance(key, tuple) else [key]
+        items = plain(list(key) if isinstance(key, tuple) else [key])
         advanced = [
             isinstance(item, list | tuple | range) or bool(getattr(item, "ndim", 0)) or isinstance(item, TracedArray)
             for item in items

@@ -16,6 +16,7 @@ from postlude._tracing.number import NeedsConstants, is_number, numbers_in
 from postlude._tracing.numpy_array import TracedArray, numpy_dtype
 from postlude._tracing.numpy_rewrites import REWRITES
 from postlude._tracing.numpy_table import COMBINERS, FUNCTIONS, NEVER_SCALAR, REARRANGING, REDUCTIONS, UFUNCS, VIEWS
+from postlude._tracing.sizes import plain
 from postlude._tracing.tracer import Tracer, captured_array, dtype_in_function
 from postlude._tracing.views import View
 
@@ -99,6 +100,7 @@ class NumPyTracer(Tracer):
         **options: Any,
     ) -> Any:
         """`ufunc` is the one called, unless that is CuPy's."""
+        inputs = plain(inputs)
         if name in REWRITES and not out and dtype is None and where is True and not options:
             return REWRITES[name](*inputs)
         if name not in UFUNCS:
@@ -120,6 +122,7 @@ class NumPyTracer(Tracer):
         return self._write(name, value, destination, options.get("casting", "same_kind"))
 
     def call(self, name: str, *args: Any, **options: Any) -> Any:
+        args, options = plain((args, options))
         if not args and options:  # the array came by keyword
             args = (options.pop(next((key for key in _ARRAY_PARAMETERS if key in options), next(iter(options)))),)
         if name in REWRITES:

@@ -51,7 +51,6 @@ def is_array(value: Any) -> bool:
     return any(is_instance(value, *name) for name in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray")))
 
 
-@functools.lru_cache(maxsize=256)
 def native_base(kind: type) -> type:
     """The nearest class that is written in C. Unless that is `object`, attributes are not all of an object's state."""
     return next(

@@ -31,7 +31,7 @@ from postlude._watching.guard import ABSENT, Guard, GuardWriter
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
 _SEQUENCES = (list, tuple, collections.deque)
-_COLLECTIONS = (*_MAPPINGS, *_SEQUENCES, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_COLLECTIONS: tuple[type, ...] = (*_MAPPINGS, *_SEQUENCES, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
 _TRANSPARENT = (object, type, types.ModuleType, types.SimpleNamespace, types.GenericAlias, types.UnionType)
 # The attributes that hold all the state of some types that are written in C.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -468,7 +468,8 @@ def _class_attribute(kind: type, name: str) -> Any:
 def _stored(value: Any, name: str) -> Any:
     """An attribute, without a class's own `__getattribute__` or `__getattr__`."""
     try:
-        return kinds.native_base(type(value)).__getattribute__(value, name)
+        base: Any = kinds.native_base(type(value))
+        return base.__getattribute__(value, name)
     except AttributeError:
         return ABSENT
 

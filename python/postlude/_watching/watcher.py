@@ -102,20 +102,21 @@ class Watcher:
     def _on_line(self, frame: types.FrameType) -> None:
         if self._refusal is not None:
             return
-        is_users = not kinds.is_library(str(frame.f_globals.get("__name__")))
         try:
-            Line(self._state, frame, functools.partial(self._on_type, frame) if is_users else id).read()
+            Line(self._state, frame, functools.partial(self._on_type, frame)).read()
         except Exception as error:
             self._refuse(frame, _cannot_inspect(error))
         if self._state.unwatchable is not ABSENT:
             self._refuse(frame, _cannot_watch(self._state.unwatchable))
 
     def _on_type(self, frame: types.FrameType, value: Any) -> None:
-        if value is UNKNOWN.value:
-            self.typed_unknown = True
-        elif is_number(value):
+        if is_number(value):
             self.typed_slots |= value.slots
-        elif kinds.is_array(value) and kinds.module_of(value).startswith("postlude."):
+        elif _is_standard(frame):
+            return
+        elif value is UNKNOWN.value:
+            self.typed_unknown = True
+        elif kinds.is_array(value) and kinds.module_of(value).startswith("postlude.") and _may_test_type(frame):
             self._refuse(frame, "type() of a traced array is not the class of the array itself; use isinstance")
 
     def _refuse(self, frame: types.FrameType, reason: str) -> None:
@@ -130,6 +131,12 @@ class Watcher:
 def _is_standard(frame: types.FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     return kinds.is_library(module) or module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _may_test_type(frame: types.FrameType) -> bool:
+    """An installed package that names no class of arrays only keys a cache by the type, as einops does."""
+    code = frame.f_code
+    return "-packages" not in code.co_filename or not {"Tensor", "ndarray"}.isdisjoint(code.co_names)
 
 
 def _cannot_watch(value: Any) -> str:

@@ -29,16 +29,16 @@ bool broadcasts(const Shape& from, const Shape& to) {
                             [](int64_t x, int64_t y) { return x == 1 || x == y; });
 }
 
-Value batched(const Value& x) { return reshape(x, padded(x.shape(), kProductRank)); }
+Value batched(const Value& x) { return reshape(x, padded(shape_of(x), kProductRank)); }
 
 }  // namespace
 
 Value as_input(std::string_view name, const Value& x, const TensorSpec& example) {
   if (frontend::Trace::is_weak(x)) return x;
-  const bool is_scalar = name != "accum" && squeezed(x.shape()).empty();  // as a missing tensor is
-  const bool fits = same_but_for_leading_ones(x.shape(), example.shape);
+  const bool is_scalar = name != "accum" && squeezed(shape_of(x)).empty();  // as a missing tensor is
+  const bool fits = same_but_for_leading_ones(shape_of(x), example.shape);
   if (!fits && !is_scalar) {
-    throw ArgumentError(text_of(name, " has shape ", spell(x.shape()), ", but was traced with ", spell(example.shape),
+    throw ArgumentError(text_of(name, " has shape ", spell(shape_of(x)), ", but was traced with ", spell(example.shape),
                                 "; trace again, or use fuse for any shape"));
   }
   const Value shaped = fits ? reshape(x, example.shape) : expand(reshape(x, {}), example.shape);
@@ -49,7 +49,7 @@ Value as_input(std::string_view name, const Value& x, const TensorSpec& example)
 Data with_batch(const Function& function, Data operands) {
   using enum Function::Family;
   if ((function.family != Reduction && function.family != Permutation) || operands[1].is<None>()) return operands;
-  const int rank = length(operands[0].value().shape());
+  const int rank = length(shape_of(operands[0].value()));
   const Dims dims = operands[1].dims();
   if (std::ranges::any_of(dims, [&](int dim) { return dim >= rank || dim < -rank; }))
     operands[0] = batched(operands[0].value());
@@ -58,10 +58,11 @@ Data with_batch(const Function& function, Data operands) {
 
 std::optional<Value> reduced_to(const Shape& declared, const Function& reduction, Data operands) {
   const Value x = batched(operands[0].value());
-  const Shape shape = x.shape();
+  const Shape shape = shape_of(x);
   if (!broadcasts(declared, shape)) return std::nullopt;
   operands[0] = x;
-  if (const Value written = reduction.evaluate(operands).value(); same_but_for_leading_ones(written.shape(), declared))
+  if (const Value written = reduction.evaluate(operands).value();
+      same_but_for_leading_ones(shape_of(written), declared))
     return written;
   const Shape kept = padded(declared, length(shape));
   Data dims;
@@ -74,7 +75,7 @@ std::optional<Value> reduced_to(const Shape& declared, const Function& reduction
 }
 
 Value as_result(std::string_view name, const Value& x, const TensorSpec& declared) {
-  const Shape shape = x.shape();
+  const Shape shape = shape_of(x);
   const bool same_elements = squeezed(shape) == squeezed(declared.shape);
   if (!same_elements && (shape.size() > declared.shape.size() || !broadcasts(shape, declared.shape)))
     throw ArgumentError(text_of(name, " has shape ", spell(shape), ", but its example has ", spell(declared.shape)));

@@ -22,7 +22,7 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 Dims dims_or_all(const Value& x, const Datum& dim) {
   if (dim.is<Tuple>() && dim.items().empty()) throw UnsupportedError("dim is empty; leave it out to reduce over all");
   if (!dim.is<None>()) return dim.dims();
-  Dims all(x.shape().size());
+  Dims all(shape_of(x).size());
   std::iota(all.begin(), all.end(), 0);
   return all;
 }
@@ -67,7 +67,7 @@ Datum floated(const Data& x) {
 Datum pieces_of(const Data& x) {
   const Value whole = x[0].value();
   if (x[1].is<Tuple>()) return tuple_of(split(whole, x[1].integers(), x[2].dim()));
-  const int64_t extent = whole.shape()[frontend::resolve_dim(x[2].dim(), length(whole.shape()))];
+  const int64_t extent = shape_of(whole)[frontend::resolve_dim(x[2].dim(), length(shape_of(whole)))];
   const int64_t size = x[1].integer();
   if (size < 1) throw ArgumentError(text_of("cannot split into pieces of ", size));
   Data pieces;

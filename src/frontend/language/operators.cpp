@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "frontend/pointwise.hpp"
+#include "frontend/size_uses.hpp"
+#include "frontend/trace.hpp"
 #include "postlude/error.hpp"
 #include "support/text.hpp"
 
@@ -42,6 +44,9 @@ Int128 whole(const Datum& x) { return x.is<bool>() ? static_cast<Int128>(x.flag(
 
 // Python's integers have no bound. One that outgrows 64 bits becomes a float, as it would on meeting a tensor.
 Datum fold(Op op, const Datum& x, const Datum& y) {
+  if (op != Op::Add && op != Op::Sub && op != Op::Mul) {
+    for (const Datum* operand : {&x, &y}) frontend::SizeUses::note_operand(operand->real());
+  }
   const ir::Operation& operation = ir::info(op);
   const bool integers = is_whole(x) && is_whole(y);
   if (y.real() == 0 && (op == Op::Div || op == Op::FloorDivide || op == Op::Remainder))
@@ -80,11 +85,11 @@ Datum unary(char symbol, const Datum& x) {
 std::vector<std::string_view> attribute_names() { return {"T", "mT", "shape", "ndim", "dtype"}; }
 
 Datum attribute(const Value& x, std::string_view name) {
-  if (name == "shape") return tuple_of(x.shape());
-  if (name == "ndim") return int64_t{length(x.shape())};
+  if (name == "shape") return tuple_of(shape_of(x));
+  if (name == "ndim") return int64_t{length(shape_of(x))};
   if (name == "dtype") return x.dtype();
   if (name == "mT") return transpose(x, -1, -2);
-  Dims reversed(x.shape().size());
+  Dims reversed(shape_of(x).size());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   return permute(x, reversed);
 }

@@ -44,7 +44,7 @@ Datum of_tuple(const Data& items, const Datum& key) {
 }
 
 Value select(const Value& x, int dim, int64_t index) {
-  Shape shape = x.shape();
+  Shape shape = shape_of(x);
   const int64_t position = position_in(shape[dim], index);
   shape.erase(shape.begin() + dim);
   return reshape(slice(x, dim, position, position + 1), shape);
@@ -56,14 +56,14 @@ Value take(const Value& x, int dim, const Value& indices) {
   if (!ir::is_integer(indices.dtype())) return index_select(x, dim, indices);  // which refuses them
   frontend::Trace& trace = frontend::Trace::current();
   const Value wide = frontend::relabel(indices, DType::Int64);
-  return index_select(x, dim, where(wide < 0, wide + trace.wrap(trace.graph().size(x.shape()[dim])), wide));
+  return index_select(x, dim, where(wide < 0, wide + trace.wrap(trace.graph().size(shape_of(x)[dim])), wide));
 }
 
 Value of_tensor(Value x, const Data& keys) {
   const auto count = [&]<class T>() { return static_cast<int>(std::ranges::count_if(keys, &Datum::is<T>)); };
   const int ellipses = count.operator()<Ellipsis>();
-  const int spare = length(x.shape()) - (length(keys) - ellipses - count.operator()<None>());
-  if (spare < 0 || ellipses > 1) throw ArgumentError(text_of("too many indices for shape ", ir::spell(x.shape())));
+  const int spare = length(shape_of(x)) - (length(keys) - ellipses - count.operator()<None>());
+  if (spare < 0 || ellipses > 1) throw ArgumentError(text_of("too many indices for shape ", ir::spell(shape_of(x))));
   if (count.operator()<Value>() > 1) throw UnsupportedError("only one index can be a tensor; use gather");
   int dim = 0;
   for (const Datum& key : keys) {
@@ -76,7 +76,7 @@ Value of_tensor(Value x, const Data& keys) {
       x = slice(x, dim++, start, stop, step);
     } else if (key.is<Value>()) {
       x = take(x, dim, key.value());
-      dim += length(key.value().shape());
+      dim += length(shape_of(key.value()));
     } else {
       x = select(x, dim, key.integer());
     }

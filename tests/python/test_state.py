@@ -320,6 +320,7 @@ STATE = {
     "slots": lambda: _attribute_of(Slotted()),
     "__getattr__": lambda: _attribute_of(Forwarding()),
     "__getattribute__": lambda: _attribute_of(Renaming(), lambda holder: holder.factor),
+    "object.__getattribute__": lambda: _attribute_of(Slotted(), lambda x: object.__getattribute__(x, "scale")),
     "thread-local": lambda: _attribute_of(threading.local()),
     "escaped thread-local": lambda: _attribute_of(threading.local(), _or_one),
     "class": lambda: _attribute_of(type("Settings", (), {})),
@@ -427,6 +428,13 @@ def test_the_environment(read, monkeypatch, traces):
         monkeypatch.setenv("STEP", str(step))
         np.testing.assert_array_equal(fused(A, B), A @ B * int(scale))
     assert len(traces) == 2
+
+
+def test_a_helper_that_is_dispatched_by_type():
+    config = Config()
+    fused = fuse(function := functools.singledispatch(lambda z: z * config.scale))
+    for config.scale in (2, 2, 2, 3, 3):
+        check(fused, function)
 
 
 def test_a_cached_helper_is_as_stale_as_it_is_plainly(settings):
@@ -564,6 +572,12 @@ def test_what_cannot_be_watched_is_refused(function):
     with pytest.raises(postlude.UnsupportedError, match="cannot be watched") as refusal:
         fuse(function)(A, B)
     assert f"test_state.py:{function.__code__.co_firstlineno}:" in str(refusal.value)
+
+
+def test_a_fused_call_inside_the_function_is_refused():
+    inner = fuse(scaled)
+    with pytest.raises(postlude.UnsupportedError, match="fused call of its own"):
+        fuse(lambda z: z * inner(A, B, Config())[0, 0])(A, B)
 
 
 def test_a_generator_that_the_function_seeds_is_a_constant(traces):

@@ -104,6 +104,19 @@ def test_a_function_behind_one_of_pytorchs_decorators():
         assert torch.equal(fused(A, B), A @ B * scale)
 
 
+def test_a_method_that_only_pytorch_names():
+    config = SimpleNamespace()
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z):
+            return z * config.scale
+
+    fused = fuse(lambda z: Scale.apply(z))
+    for config.scale in (2, 3):
+        assert torch.equal(fused(A, B), A @ B * config.scale)
+
+
 def test_pytorchs_settings():
     fused = fuse(function := lambda z: z + torch.are_deterministic_algorithms_enabled())
     try:

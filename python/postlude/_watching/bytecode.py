@@ -43,6 +43,8 @@ _ONE_RESULT = re.compile(r"(BINARY|INPLACE|UNARY|BUILD|FORMAT|CONVERT)_\w+|COMPA
 _TRUTH_TEST = re.compile(r"POP_JUMP_\w*IF_(TRUE|FALSE)")
 _NONE_TEST = re.compile(r"POP_JUMP_\w*NONE")
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_SUPER = Ref(object())  # what `super()` gives
+_SUPER_GETATTRIBUTE = Ref(object())
 
 
 class _Step(NamedTuple):
@@ -82,7 +84,7 @@ class Line:
         self._frame = frame
         self._on_type = on_type
         self._locals = frame.f_locals
-        self._steps = _steps_by_line(frame.f_code, frame.f_code.co_linetable).get(frame.f_lineno, [])
+        self._steps = _steps_of(frame)
         self._stack: list[Ref] = []
 
     def read(self) -> None:
@@ -96,6 +98,8 @@ class Line:
     def _escape(self, *refs: Ref) -> None:
         if any(ref.value is type for ref in refs):
             self._on_type(UNKNOWN.value)
+        if any(ref.value is super or ref in (_SUPER, _SUPER_GETATTRIBUTE) for ref in refs):
+            self._read_bases()
         self._state.escape(*refs)
 
     def _unknown(self, _: Any) -> None:
@@ -121,7 +125,7 @@ class Line:
     def _store_fast(self, name: str) -> None:
         """Another line that loads the variable will find the object there."""
         (ref,) = self._pop(1)
-        if ref.getter_of or _Step("LOAD_FAST", name) in self._steps:
+        if ref.name is None or _Step("LOAD_FAST", name) in self._steps:
             self._escape(ref)
 
     def _load_deref(self, name: str) -> None:
@@ -146,8 +150,6 @@ class Line:
         found = self._state.item(self._state.root(self._frame.f_globals), Ref(name))
         if found and found.value is ABSENT:
             found = self._state.known(vars(builtins).get(name, UNKNOWN.value))
-        if found and found.value is super:
-            self._read_bases()
         self._stack.append(found or UNKNOWN)
 
     def _read_bases(self) -> None:
@@ -163,6 +165,11 @@ class Line:
 
     def _load_attr(self, name: str) -> None:
         (owner,) = self._pop(1)
+        if owner is _SUPER and name == "__getattribute__":  # as the configurations of `transformers` use it
+            self._stack.append(_SUPER_GETATTRIBUTE)
+            return
+        if owner is _SUPER:
+            self._escape(owner)
         if type(owner.value) is str and name.startswith("format"):
             self._state.use_names(re.findall(r"\.(\w+)", owner.value))
         self._stack.append(self._state.attribute(owner, name))
@@ -174,8 +181,9 @@ class Line:
         self._unknown(None)
 
     def _load_super_attr(self, name: str) -> None:
-        self._state.use_names([name])
-        self._unknown(None)
+        self._pop(3)
+        self._stack.append(_SUPER)
+        self._load_attr(name)
 
     def _match_class(self, positional: int) -> None:
         if positional:
@@ -240,7 +248,7 @@ class Line:
                 for text in (ref.value for ref in arguments if type(ref.value) is str):
                     self._state.use_names(text.split(".") if re.fullmatch(r"[\w.]+", text) else ())
             else:
-                self._escape(*(ref for ref in arguments if ref.getter_of or ref.value is type))
+                self._escape(*(ref for ref in arguments if ref.name is None or ref.value is type))
         self._stack.append(UNKNOWN if found is None or found.value is ABSENT else found)
 
     def _call_known(self, function: Ref, arguments: Sequence[Ref]) -> Ref | None:
@@ -251,6 +259,12 @@ class Line:
             is_variable = type(owner.value) is contextvars.ContextVar
             self._escape(*arguments)
             return state.context_value(owner) if is_variable else state.item(owner, first)
+        if callee is super and not arguments:
+            return _SUPER
+        if function is _SUPER_GETATTRIBUTE and type(first.value) is str:
+            return state.attribute(state.known(first_argument(self._frame)), first.value, skips_hook=True)
+        if callee is object.__getattribute__ and type(second.value) is str:
+            return state.attribute(first, second.value, skips_hook=True)
         if callee is getattr or callee is hasattr or callee is setattr or callee is delattr:
             self._escape(*arguments[2:])
             if type(second.value) is not str:
@@ -283,6 +297,21 @@ class Line:
         if callee is locals or callee is vars:
             self._escape(*map(state.known, self._locals.values()))
         return None
+
+
+def reads_the_same_each_time(frame: types.FrameType) -> bool:
+    """Whether the line's variables hold only numbers, and it looks nothing up by them."""
+    variables = frame.f_locals
+    for operation, argument in _steps_of(frame):
+        if operation in ("SUBSCRIPT", "CONTAINS_OP", "LOAD_DEREF") or (operation, argument) == ("LOAD_ATTR", "get"):
+            return False
+        if operation == "LOAD_FAST" and type(variables.get(argument)) not in (int, float):
+            return False
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _steps_of(frame: types.FrameType) -> list[_Step]:
+    return _steps_by_line(frame.f_code, frame.f_code.co_linetable).get(frame.f_lineno, [])
 
 
 def first_argument(frame: types.FrameType) -> Any:

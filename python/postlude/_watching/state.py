@@ -31,7 +31,15 @@ from postlude._watching.guard import ABSENT, Guard, GuardWriter
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
 _SEQUENCES = (list, tuple, collections.deque)
-_COLLECTIONS: tuple[type, ...] = (*_MAPPINGS, *_SEQUENCES, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_COLLECTIONS: tuple[type, ...] = (
+    *_MAPPINGS,
+    *_SEQUENCES,
+    set,
+    frozenset,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _TRANSPARENT = (object, type, types.ModuleType, types.SimpleNamespace, types.GenericAlias, types.UnionType)
 # The attributes that hold all the state of some types that are written in C.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -101,8 +109,8 @@ class State:
             return UNKNOWN
         return ref
 
-    def attribute(self, owner: Ref, name: str) -> Ref:
-        """Runs none of the user's code. A property gives UNKNOWN here, and is watched when it runs."""
+    def attribute(self, owner: Ref, name: str, skips_hook: bool = False) -> Ref:
+        """Runs none of the user's code: a property or a `__getattribute__` gives UNKNOWN, and is watched as it runs."""
         if owner.name is None:
             if not kinds.is_array(owner.value):
                 self.use_names([name])
@@ -118,7 +126,7 @@ class State:
                 return self.read(f"{owner.name}.{name}")
         elif isinstance(owner.value, types.ModuleType) and kinds.is_library(kinds.module_of(owner.value)):
             getattr(owner.value, name, None)  # `numpy.random` is imported at its first use
-        if (found := self._look_up(owner, name)) is None:
+        if (found := self._look_up(owner, name, skips_hook)) is None:
             self.use_names([name])
             found = UNKNOWN
         if found is UNKNOWN:
@@ -201,8 +209,8 @@ class State:
         writer = self._writer
         for expression in dict.fromkeys(self._afterwards):
             with contextlib.suppress(Exception):  # then the function did not get an answer either
-                if is_value(value := writer.evaluate(expression)):
-                    writer.require_value(expression, value)
+                if is_value(writer.evaluate(expression)):
+                    writer.require_unchanged(expression)
         # A name that was missing must stay so.
         for owner in [*self._open]:
             namespaces = self._namespaces(owner)
@@ -247,9 +255,9 @@ class State:
                 self.functions.setdefault(id(code), []).append(ref)
         return ref
 
-    def _look_up(self, owner: Ref, name: str) -> Ref | None:
+    def _look_up(self, owner: Ref, name: str, skips_hook: bool = False) -> Ref | None:
         """Follows Python's rules for an attribute. None if there is none, though `__getattr__` may yet supply one."""
-        value, kind, writer = owner.value, type(owner.value), self._writer
+        value, kind = owner.value, type(owner.value)
         is_class = isinstance(value, type)
         inherited = _class_attribute(kind, name)
         own = _class_attribute(value, name) if is_class else _instance_dict(value).get(name, ABSENT)
@@ -265,19 +273,26 @@ class State:
         if is_class and _runs_code(own):
             self.escape(self._class_entry(value, name))
             return UNKNOWN
-        is_hooked = type(_class_attribute(kind, "__getattribute__")) is types.FunctionType
-        if type(inherited) is types.FunctionType and own is ABSENT and not is_hooked and not is_class:
+        if type(inherited) is types.FunctionType and own is ABSENT and not is_class:
             self._require_inherited(owner, name)  # which is quicker to check than a bound method
-            self.escape(owner, self.read(_attribute_of(self.root(kind), name)))
-            return Ref(types.MethodType(inherited, value))
-        if is_hooked or type(inherited) is types.MemberDescriptorType:  # a slot may be empty
-            found = self.read(f"{writer.constant(_stored)}({owner.name}, {name!r})")
+            self.escape(owner, self.read(self._stored_as(self.root(kind), name)))
+            found = Ref(types.MethodType(inherited, value))
         else:
-            found = self.read(_attribute_of(owner, name))
-        if is_hooked or found.value is ABSENT:
+            found = self.read(self._stored_as(owner, name))
+        if found.value is ABSENT or (_is_hooked(kind) and not skips_hook):
             self.escape(found)
             return UNKNOWN
         return found
+
+    def _stored_as(self, owner: Ref, name: str) -> str:
+        """The quickest expression that gives what `_stored` does."""
+        if _stored(owner.value, name) is ABSENT:  # an empty slot
+            return f"{self._writer.constant(_stored)}({owner.name}, {name!r})"
+        if _is_hooked(type(owner.value)):
+            getter = kinds.native_base(type(owner.value)).__getattribute__
+            return f"{self._writer.constant(getter)}({owner.name}, {name!r})"
+        is_plain = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
+        return f"{owner.name}.{name}" if is_plain else f"getattr({owner.name}, {name!r})"
 
     def _require_inherited(self, owner: Ref, name: str) -> None:
         """An instance's own attribute would hide its class's, as the value of a `cached_property` does."""
@@ -288,11 +303,11 @@ class State:
         return self.read(f"{self._writer.constant(_class_attribute)}({self.root(kind).name}, {name!r})")
 
     def _look_up_loosely(self, owner: Ref, name: str) -> None:
+        """Leaves out what C code computes, and a class's or a module's `__dict__`, as those can lead anywhere."""
         entry = _class_attribute(type(owner.value), name)
-        if name in ("__dict__", "__class__") or type(entry) not in (
-            types.GetSetDescriptorType,
-            types.WrapperDescriptorType,
-        ):
+        if name in ("__dict__", "__class__"):
+            self.escape(None if kinds.is_permanent(owner.value) else self._look_up(owner, name))
+        elif type(entry) not in (types.GetSetDescriptorType, types.WrapperDescriptorType):
             self.escape(self._look_up(owner, name))
 
     def _look_up_all(self, owner: Ref) -> None:
@@ -310,7 +325,7 @@ class State:
         if (own := _instance_dict(owner.value)) is _NO_DICT:
             return {}
         if owner not in self._dict_names:
-            self._dict_names[owner] = self._writer.variable(f"{owner.name}.__dict__", own)
+            self._dict_names[owner] = self._writer.variable(self._stored_as(owner, "__dict__"), own)
         name = self._dict_names[owner]
         tables = _MODULE_TABLES if is_instance(owner.value, "torch.nn", "Module") else ()
         return {name: own} | {f"{name}[{table!r}]": own[table] for table in tables if table in own}
@@ -338,8 +353,9 @@ class State:
         value, kind = ref.value, type(ref.value)
         base = kinds.native_base(kind)
         if kinds.is_inert(value):
-            return
-        if kinds.is_volatile(value):
+            if "__wrapped__" in _instance_dict(value):  # as in a `Fused`
+                self.escape(self._look_up(ref, "__wrapped__"))
+        elif kinds.is_volatile(value):
             self.refuse(value)
         elif kind is types.FunctionType:
             self._read_function(ref)
@@ -453,9 +469,8 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
-def _attribute_of(owner: Ref, name: str) -> str:
-    is_plain = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
-    return f"{owner.name}.{name}" if is_plain else f"getattr({owner.name}, {name!r})"
+def _is_hooked(kind: type) -> bool:
+    return type(_class_attribute(kind, "__getattribute__")) is types.FunctionType
 
 
 def _class_attribute(kind: type, name: str) -> Any:

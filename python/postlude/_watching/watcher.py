@@ -1,5 +1,6 @@
 """Runs a function once, and makes the guard on all that it read."""
 
+import collections
 import functools
 import linecache
 import os
@@ -12,10 +13,12 @@ from postlude._arrays import is_instance
 from postlude._errors import UnsupportedError
 from postlude._tracing.number import is_number
 from postlude._watching import kinds
-from postlude._watching.bytecode import Line, first_argument, shows_parameters
+from postlude._watching.bytecode import Line, first_argument, reads_the_same_each_time, shows_parameters
 from postlude._watching.guard import ABSENT, Guard
 from postlude._watching.hook import LineHook
 from postlude._watching.state import UNKNOWN, State, nested_code
+
+_MOST_READINGS = 16  # of a line in a loop over numbers, as reading it takes far longer than running it
 
 
 class Watcher:
@@ -26,6 +29,7 @@ class Watcher:
         self._state = State(objects, reads_tensors)
         self._hook = LineHook(self._wants, self._on_line)
         self._watched: dict[int, types.CodeType] = {}  # by id
+        self._readings = collections.Counter[tuple[int, int]]()  # of each line
         self._refusal: str | None = None
         self._objects = [self._state.read(f"objects[{index}]") for index in range(len(objects))]
 
@@ -64,6 +68,8 @@ class Watcher:
         """Whether a frame's lines may read state for the function, and not for the tracer or a log."""
         code, module, state = frame.f_code, str(frame.f_globals.get("__name__")), self._state
         if kinds.is_ignored(module):
+            if module == "postlude._specialiser" and code.co_name == "find":  # it may run none of its own function
+                self._refuse(frame, "the function makes a fused call of its own; make that call outside it")
             return False
         try:
             if not (self._wants_library if kinds.is_library(module) else self._wants_other)(frame, module):
@@ -93,15 +99,22 @@ class Watcher:
         if _is_standard(frame) and first_argument(frame) is os.environ:  # which `State` guards key by key
             return False
         is_called_by_watched = frame.f_back is not None and id(frame.f_back.f_code) in self._watched
-        if code.co_name.startswith("__") and (
+        is_operator = code.co_name.startswith("__") and (
             is_called_by_watched or self._state.has_attributes(first_argument(frame))
-        ):
-            self._state.use_names([code.co_name])  # an operator calls it without naming it
+        )
+        # No line names a method that an operator calls, or that a library does, such as `autograd.Function.forward`.
+        if is_operator or not (is_called_by_watched or _is_standard(frame) or id(code) in self._state.functions):
+            self._state.use_names([code.co_name])
         return is_called_by_watched or id(code) in self._state.functions or id(code) in self._watched
 
     def _on_line(self, frame: types.FrameType) -> None:
         if self._refusal is not None:
             return
+        if reads_the_same_each_time(frame):
+            place = id(frame.f_code), frame.f_lineno
+            self._readings[place] += 1
+            if self._readings[place] > _MOST_READINGS:
+                return
         try:
             Line(self._state, frame, functools.partial(self._on_type, frame)).read()
         except Exception as error:
@@ -121,7 +134,9 @@ class Watcher:
 
     def _refuse(self, frame: types.FrameType, reason: str) -> None:
         """Not by raising, which would switch tracing off, and which the function could catch."""
-        while frame.f_back and _is_standard(frame) and id(frame.f_back.f_code) in self._watched:
+        if self._refusal is not None:
+            return
+        while frame.f_back and (_is_standard(frame) or kinds.is_ignored(str(frame.f_globals.get("__name__")))):
             frame = frame.f_back
         file, line = frame.f_code.co_filename, frame.f_lineno
         source = linecache.getline(file, line).strip()

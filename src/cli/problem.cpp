@@ -31,7 +31,8 @@ bool looks_like_a_path(std::string_view word) {
     return word.find_first_of(characters) != std::string_view::npos;
   };
   const bool has_accum = word.find("accum") != std::string_view::npos;
-  return word == "-" || (!has_any("(\n") && (word.ends_with(".py") || (has_any("./") && !has_any(" ") && !has_accum)));
+  return word == "-" ||
+         (!has_any("(\n") && (has_suffix(word, ".py") || (has_any("./") && !has_any(" ") && !has_accum)));
 }
 
 Source source_of(const std::string& epilogue) {
@@ -68,7 +69,8 @@ Problem::Problem(const Invocation& invocation, const std::function<Target()>& au
   try {
     request_ = request_for(trace(buffers()));
   } catch (const UnsupportedError&) {
-    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension.
+    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension,
+    // or computes more from it than 64 bits may hold.
     for (Input& input : inputs_) input.is_constant = std::holds_alternative<int64_t>(input.declared);
     request_ = request_for(trace(buffers()));
   }
@@ -89,7 +91,7 @@ void Problem::read_operands(const Invocation& invocation) {
       const auto* array = std::get_if<Array>(&declared);
       if (array == nullptr || array->shape.empty()) throw ArgumentError("an operand is a matrix, a batch or a vector");
       dtype = array->dtype;
-      return Input{std::string(name), declared};
+      return Input{std::string(name), declared, names_a_file(text)};
     });
   };
   // The one that says more comes first, and lends the other its dtype.
@@ -123,11 +125,13 @@ void Problem::read_arguments(const Invocation& invocation) {
   const std::vector<ir::Buffer> operands = buffers();
   const DType product = ir::product_of(operands[Signature::kA], operands[Signature::kB]).dtype;
   for (int i = 0; i < length(names); ++i) {
-    if (!values.contains(names[i]) && script_.has_default(i)) continue;
+    const bool is_undeclared = !values.contains(names[i]);
+    if (is_undeclared && script_.has_default(i)) continue;
     const std::string& value = values.emplace(names[i], "N").first->second;
-    inputs_.push_back({names[i], blaming(text_of(names[i], "=", value), [&] {
-                         return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
-                       })});
+    const Declared declared = blaming(text_of(names[i], "=", value), [&] {
+      return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
+    });
+    inputs_.push_back({names[i], declared, names_a_file(value), is_undeclared});
   }
 }
 
@@ -159,7 +163,15 @@ ir::Graph Problem::trace(const std::vector<ir::Buffer>& buffers) const {
       argument = trace.argument(id - Signature::argument(0), buffers[id]);
     }
   }
-  return trace.finish(language::evaluate(script_, product, arguments).values);
+  const language::Returned returned = language::evaluate(script_, product, arguments);
+  const auto may_overflow = [&](const Input& input) {
+    const auto* integer = std::get_if<int64_t>(&input.declared);
+    if (integer == nullptr || input.is_constant || returned.integers_fit == language::IntegersFit::Always) return false;
+    return returned.integers_fit == language::IntegersFit::NotSurely || *integer >= language::kSmallInteger ||
+           *integer <= -language::kSmallInteger;
+  };
+  if (std::ranges::any_of(inputs_, may_overflow)) throw UnsupportedError("arithmetic on an integer may pass 64 bits");
+  return trace.finish(returned.values);
 }
 
 runtime::Request Problem::request_for(ir::Graph graph) const {
@@ -215,7 +227,7 @@ Outcome Problem::describe() const {
 }
 
 Target best_target_here() try {
-  if (!runtime::cuda_driver_major()) return Target::Cpu;
+  if (!runtime::cuda_driver_version()) return Target::Cpu;
   return runtime::CudaDevice::get(0).gpu().architecture == 90 ? Target::Sm90 : Target::Sm80;
 } catch (const TargetError& error) {
   runtime::warn_once(text_of("using the CPU, as no GPU can be used: ", error.what()));

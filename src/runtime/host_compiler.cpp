@@ -11,6 +11,7 @@
 
 #include "postlude/error.hpp"
 #include "runtime/disk_cache.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/system.hpp"
 #include "support/text.hpp"
 
@@ -49,6 +50,7 @@ std::vector<std::string> words_of(std::string_view command) {
 
 // What -march=native goes by.
 const std::string& processor_features() {
+  const std::lock_guard lock(setup_mutex());
   static const std::string features = [] {
     std::string found;
     std::ifstream file("/proc/cpuinfo");
@@ -72,16 +74,25 @@ class Workshop {
     return folder_ / name;
   }
 
+  std::filesystem::path link(std::string_view name, const std::filesystem::path& target) const {
+    if (::symlink(target.c_str(), (folder_ / name).c_str()) != 0)
+      throw system_failure("make the link", temporary_ / name);
+    return folder_ / name;
+  }
+
  private:
   TemporaryFolder temporary_{DiskCache::of_user().working_folder()};
   PrivateFolder folder_{temporary_.path()};
 };
 
-// The loader reads a private copy of bytes that have been checked, and never the cache's own file. It takes a path
-// that it has seen for the same library, so the copy is named after its contents.
+// The loader maps an anonymous file in memory. A file on a network file system could be deleted by another machine,
+// which would take the code away from under this process.
 void* load(const std::string& binary, const char* function) {
+  const MemoryFile file(binary);
+  // The loader takes a path that it has seen before for the same library, and descriptors' numbers are used again. So
+  // it is given a link that is named after the contents.
   const Workshop workshop;
-  const std::optional<Library> library = Library::open({workshop.write(digest(binary) + ".so", binary)});
+  const std::optional<Library> library = Library::open({workshop.link(digest(binary) + ".so", file.path())});
   if (!library) throw TargetError("cannot load a compiled kernel: " + Library::last_error());
   return library->function<void>(function);
 }
@@ -108,18 +119,18 @@ std::optional<HostCompiler> HostCompiler::find() {
 }
 
 bool HostCompiler::defines(std::string_view macro) const {
-  static std::mutex mutex;
+  std::unique_lock lock(setup_mutex());
   static std::map<std::string, std::string> known;
-  const std::lock_guard lock(mutex);
-  auto macros = known.find(identity_);
-  if (macros == known.end()) {
+  if (!known.contains(identity_)) {
+    lock.unlock();
     const DiskCache disk = DiskCache::of_user();
     const std::string key = identity_ + "macros";
     std::optional<std::string> text = disk.find(key);
     if (!text) disk.store(key, *(text = run("", {"-dM", "-E"})));
-    macros = known.emplace(identity_, *text).first;
+    lock.lock();
+    known.emplace(identity_, *text);
   }
-  return macros->second.find(text_of("#define ", macro, " ")) != std::string::npos;
+  return known.at(identity_).find(text_of("#define ", macro, " ")) != std::string::npos;
 }
 
 CompileJob HostCompiler::job(const std::string& source, const char* function) const {

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from postlude import _core
 from postlude._errors import ArgumentError
+from postlude._forks import wait_for_imports_at_forks
 
 if TYPE_CHECKING:
     from postlude._tracing.tracer import Tracer
+
+wait_for_imports_at_forks()  # each framework is imported by the first call on its arrays
 
 DTYPES = frozenset(
     {"bool", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"}
@@ -76,6 +79,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def check(self, array: Any, name: str, written: bool) -> None:
         """Refuses an array for something that its description says."""
+
+    def workspace_allocator(self, size: int, like: Any) -> Callable[[], Any]:
+        """A function that gives one call its `size` bytes of workspace, or None to let the library allocate them."""
+        return self.allocator((size,), "uint8", like)
 
     def needs_gradient(self, array: Any) -> bool:
         return False

@@ -20,6 +20,7 @@ from postlude._tracing.trace import Traced
 from postlude._watching.guard import Guard
 
 _MEMOISED_TRACES = 1024
+_MOST_CHANGES = 3  # caches are full after a run or two, but a counter would count each extra run as a call
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -72,7 +73,8 @@ class Specialiser:
         self._parameters.check(call.args, call.kwargs)
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             self._takes_objects |= bool(call.objects)
-            constant_slots, changed_state = self.constant_slots, False
+            constant_slots = self.constant_slots
+            must_settle, changes = _is_in_graph(call), 0  # whether the function runs more often than it is called
             while True:
                 call = call.with_leaves(constant_slots)
                 if found := self._recall(call):
@@ -80,21 +82,20 @@ class Specialiser:
                 inputs = (call.leaves or [])[: len(call.words) - len(call.outputs)]
                 layer = self._check(call, len(inputs))
                 run = guarded_trace(self._function, self._parameters, call, inputs)
-                # Filling a cache changes state once. A counter would count each extra run as a call.
-                if run.changes_state and changed_state:
+                if isinstance(run.traced, NeedsConstants):
+                    constant_slots |= run.traced.slots
+                    must_settle |= run.changes_state
+                elif not (run.changes_state and must_settle):
+                    found = Specialisation(call, run.traced, self._request(call, run.traced), layer)
+                    self._kept_last_trace = run.guard is not None and not run.changes_state
+                    if run.guard is not None and not run.changes_state:
+                        self._keep(tuple(call.key), _Variant(run.guard, run.agrees, found))
+                    break
+                elif (changes := changes + 1) == _MOST_CHANGES:
                     raise UnsupportedError(
                         "the function changes Python state each time it runs, and this call has to run it more than "
                         "once (for a number's value, or for torch.compile); make that change outside the function"
                     )
-                changed_state = run.changes_state
-                if isinstance(run.traced, NeedsConstants):
-                    constant_slots |= run.traced.slots
-                elif not (changed_state and _is_in_graph(call)):
-                    found = Specialisation(call, run.traced, self._request(call, run.traced), layer)
-                    self._kept_last_trace = run.guard is not None and not changed_state
-                    if run.guard is not None and not changed_state:
-                        self._keep(tuple(call.key), _Variant(run.guard, run.agrees, found))
-                    break
             self.constant_slots = constant_slots  # only now: a call that fails says nothing about its numbers
         return found, call.words
 

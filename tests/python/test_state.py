@@ -531,6 +531,29 @@ def test_a_counter_is_refused_where_one_call_would_count_twice():
         fuse(function)(A, B, 1)
 
 
+def test_caches_may_be_filled_on_either_side_of_a_needed_number():
+    before, after = functools.cache(lambda: 2), functools.cache(lambda: 3)
+
+    def function(z, limit):
+        z = z * before()
+        if limit > 0:
+            z = z + after()
+        return z
+
+    check(fuse(function), function, 1)
+
+
+def test_a_callable_object_may_be_its_own_argument():
+    class Layer(Config):
+        def __call__(self, z, other):
+            return z * self.scale + other.scale
+
+    fused = fuse(layer := Layer())
+    check(fused, layer, layer)
+    layer.scale = 3
+    check(fused, layer, Layer())
+
+
 def test_a_value_that_is_computed_once_settles(traces):
     class Lazy:
         scale = functools.cached_property(lambda self: 3)

@@ -95,7 +95,11 @@ class State:
 
     def root(self, value: Any) -> Ref:
         """For an object that the guard may keep."""
-        return self._refs.get(id(value)) or self._add(value, self._writer.constant(value))
+        name = self._writer.constant(value)
+        ref = self._refs.get(id(value)) or self._add(value, name)
+        if ref.name != name:  # it was reached by a read first
+            self._writer.require(f"{ref.name} is {name}")
+        return ref
 
     def read(self, expression: str) -> Ref:
         """Guards what `expression` gives. UNKNOWN if the function has changed that since it first read it."""
@@ -235,7 +239,7 @@ class State:
             writer.require_value(expression, value)
             return Ref(value)
         if id(value) in self._refs or kinds.is_permanent(value):
-            ref = self.root(value)
+            ref = self.known(value)
             writer.require(f"{expression} is {ref.name}")
             return ref
         name = writer.variable(expression, value)

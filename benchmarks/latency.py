@@ -55,11 +55,12 @@ def warm_calls(device: str) -> None:
     timers = {
         "eager": lambda: host_seconds(lambda x, w, bias: F.gelu(F.linear(x, w, bias)), (x, weight, bias), 200),
         "postlude": lambda: host_seconds(fused, transposed, 200),
-        "stateful": lambda: host_seconds(stateful, transposed, 200),
     }
     seconds, ratios = timing.race(timers, 51)
     print(f"A warm call takes {ratios['postlude']:.2f} times eager's {seconds * 1e6:.1f} us on the host.")
-    print(f"Reading three attributes adds {(ratios['stateful'] - ratios['postlude']) * seconds * 1e6:.1f} us to it.")
+    timers = {"stateless": timers["postlude"], "stateful": lambda: host_seconds(stateful, transposed, 200)}
+    seconds, ratios = timing.race(timers, 51)
+    print(f"Reading three attributes adds {(ratios['stateful'] - 1) * seconds * 1e6:.1f} us to it.")
 
 
 def main() -> None:

@@ -54,10 +54,13 @@ class Call:
         self.constant_slots = constant_slots
         self.leaves = leaves
         self.objects: tuple[Any, ...] = ()  # the arguments that may have state, which a trace's guard checks
-        self.key: list[object] = [len(args), len(self.outputs), framework.context()]
-        words: list[int | float] = []
+        context = framework.context()
+        layout, address = framework.describe(a)
+        self.key: list[object] = [len(args), len(self.outputs), context, layout]
+        words: list[int | float] = [address]
         self.words = words
-        self._add_array("a", a)
+        if leaves is not None:
+            leaves.append(Leaf("a", a, True))
         if type(b) is tuple or type(b) is Grouped:
             self._add_parts(b)
         else:

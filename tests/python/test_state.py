@@ -400,6 +400,17 @@ def imports_a_name(z):
     return z * SCALE
 
 
+def test_what_follows_a_first_import_is_watched(monkeypatch):
+    def function(z):
+        __import__("colorsys")
+        return scaled(z, config)
+
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    config, fused = Config(), fuse(function)
+    for config.scale in (2, 3):
+        check(fused, function)
+
+
 def test_other_modules(settings, traces):
     helper = settings.scale
     functions = (

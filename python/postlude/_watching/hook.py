@@ -15,6 +15,7 @@ class LineHook:
         self.was_displaced = False  # by `breakpoint()`, say, so that some lines went unreported
         self._wants = wants
         self._on_line = on_line
+        self._import: FrameType | None = None  # the outermost one under way
         self._outer: Any = None  # the trace function of a debugger or of coverage
 
     def run(self, function: Callable[[], _Result]) -> _Result:
@@ -29,7 +30,11 @@ class LineHook:
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         outer_local = self._outer and self._forward(self._outer, frame, event, argument)
-        if not self._wants(frame):
+        if self._import is not None:
+            return outer_local
+        if frame.f_code.co_name == "_find_and_load":  # an import makes many calls, and runs only once
+            self._import = frame
+        elif not self._wants(frame):
             return outer_local
         outer_wants_lines, frame.f_trace_lines = frame.f_trace_lines, True
 
@@ -37,7 +42,9 @@ class LineHook:
             nonlocal outer_local
             if outer_local and self._outer and (outer_wants_lines or event != "line"):
                 outer_local = self._forward(outer_local, frame, event, argument) or outer_local
-            if event == "line":
+            if frame is self._import:
+                self._import = None if event == "return" else frame
+            elif event == "line":
                 self._on_line(frame)
                 # Before 3.13, Python now writes this snapshot of the variables back. Taking it again keeps that from
                 # undoing what another thread has just assigned to a closure variable.

@@ -7,13 +7,23 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import peers
+from helpers import integers
 from peers import as_tuple, relative_error
+from postlude._options import Options
 from postlude._torch import backend, operators
 from postlude._torch.backend import vendor
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+@pytest.fixture(autouse=True)
+def on_any_gpu(request, monkeypatch):
+    """The back end would leave every product to the vendor on a GPU other than Hopper."""
+    if {"target", "gpu"} & set(request.fixturenames):
+        monkeypatch.setattr(vendor, "can_match", lambda _: True)
 
 
 @pytest.fixture
@@ -330,3 +340,83 @@ def test_dropout_keeps_one_mask_for_both_passes(log, uncompiled):
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no_such_option"):
         torch.compile(torch.sin, backend=peers.backend(), options={"no_such_option": 1})(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("factors", [{"alpha": 0}, {"beta": 0}, {"alpha": 0, "beta": 0}, {"alpha": 0.0, "beta": 2}])
+def test_a_zero_factor_hides_what_it_does_in_eager(target, factors, dtype, uncompiled):
+    def function(p, a, b):
+        return torch.addmm(p, a, b, **factors).relu(), torch.baddbmm(p, a[None], b[None], **factors).relu()
+
+    p, a, b = (integers(32, 32, dtype=dtype).to(target.device) for _ in range(3))
+    a[0, 0], p[1, 1] = torch.inf, torch.nan
+    found = torch.compile(function, backend=peers.backend(), fullgraph=True)(p, a, b)
+    torch.testing.assert_close(found, function(p, a, b), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_product_of_bytes_wraps(log, uncompiled):
+    check(lambda x, w: (x @ w).float().relu(), *(integers(16, 16, dtype=torch.int8, bound=100) for _ in range(2)))
+    assert "only 8 bits" in log("left")[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x @ w).abs() - 256,
+        lambda x, w: (torch.addmm(w[1], x, w) + 1) - 256,
+        lambda x, w: ((x @ w).clamp(max=256) + 1).float() - 256,
+        lambda x, w: torch.minimum((x @ w)[:, :16], x).sum(-1) - 256,
+    ],
+)
+def test_emulated_casts_round_each_operation(target, function, log, uncompiled):
+    x, w = torch.zeros(64, 16), torch.ones(16, 64)
+    x[:, 0], x[:, 1] = 256, 1
+    x, w = (t.to(target.device, torch.bfloat16) for t in (x, w))
+    found = torch.compile(function, backend=peers.backend(), options={"emulate_precision_casts": True})(x, w)
+    assert torch.equal(found, function(x, w)) and log("fused")
+
+
+@torch.library.custom_op("tests::row_stride", mutates_args=[], tags=[torch.Tag.needs_fixed_stride_order])
+def row_stride(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(x.stride(-2))
+
+
+row_stride.register_fake(lambda x: torch.empty((), dtype=torch.int64))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_user_sees_eager_strides_at_an_odd_width(target, training, log, monkeypatch):
+    def function(x, w, bias, labels):
+        sliced, transposed, passed = (F.linear(x * factor, w) for factor in (2, 3, 4))
+        return *loss_and_logits(x, w, bias, labels), sliced[:, 1:], transposed.mT, row_stride(passed.detach())
+
+    monkeypatch.setattr(vendor, "is_for_gpu", lambda *_: True)
+    inputs = head_inputs(torch.bfloat16, target.device, 101)
+    with torch.set_grad_enabled(training):
+        found, expected = torch.compile(function, backend=peers.backend(), fullgraph=True)(*inputs), function(*inputs)
+    assert [x.stride() for x in found] == [x.stride() for x in expected] and log("fused")
+    torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
+
+
+def test_a_ragged_result_that_stays_in_the_graph_is_aligned(monkeypatch, uncompiled):
+    monkeypatch.setattr(vendor, "is_for_gpu", lambda *_: True)
+    x, w = integers(2, 6, 16, dtype=torch.bfloat16), integers(16, 9, dtype=torch.bfloat16)
+    torch.compile(lambda x, w: (x[0] @ w).sort().values, backend=peers.backend(), fullgraph=True)(x, w)
+    (call,) = uncompiled[0].graph.find_nodes(op="call_function", target=torch.ops.postlude.call.default)
+    assert call.meta["val"][0].stride() == (64, 1)
+
+
+@pytest.mark.parametrize(
+    ("capability", "rocm", "is_taken"),
+    [((9, 0), None, True), ((9, 0), "7.0", False), *(((major, 0), None, False) for major in (8, 10, 12))],
+)
+def test_only_hopper_takes_products_from_the_vendor(capability, rocm, is_taken, monkeypatch):
+    with FakeTensorMode():
+        x = torch.empty(512, 512, dtype=torch.bfloat16, device="cuda")
+    graph = torch.fx.Graph()
+    operand = graph.placeholder("x")
+    product = graph.call_function(torch.ops.aten.mm.default, (operand, operand))
+    operand.meta["val"] = product.meta["val"] = x
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.version, "hip", rocm)
+    assert (vendor.obstacle(product, Options("auto", False, False, False, False)) is None) == is_taken

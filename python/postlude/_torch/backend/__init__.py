@@ -8,7 +8,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
 from postlude._options import Options
-from postlude._torch.backend import direct_calls
+from postlude._torch.backend import direct_calls, vendor
 from postlude._torch.backend.fuse_products import fuse_products
 from postlude._torch.backend.saved_values import SaveResidualSums
 
@@ -27,8 +27,9 @@ def compile_model(
     if config.joint_custom_post_pass is None:
         settings.setdefault("joint_custom_post_pass", SaveResidualSums())
     # Inductor pads a ragged product's operands by copying them. Those that the vendor's kernel keeps still need it.
-    wide = any(isinstance(x, torch.Tensor) and x.dim() > 1 and x.dtype == torch.float32 for x in example_inputs)
-    if not wide or torch.is_autocast_enabled("cuda"):
+    matrices = [x for x in example_inputs if isinstance(x, torch.Tensor) and x.dim() > 1]
+    wide = any(x.dtype == torch.float32 for x in matrices) and not torch.is_autocast_enabled("cuda")
+    if not wide and all(vendor.can_match(x.device) for x in matrices):
         settings.setdefault("shape_padding", False)
     own = Options("auto", strict=False, tune=bool(settings.get("max_autotune")), precise=False, tf32=False)
 

@@ -1,5 +1,6 @@
 """Lines of any length are stored a whole number of cache lines apart, which the fastest copies need."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from postlude._torch.operators import Hole, Site
 
 _LINE_BYTES = 128
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_NAMESPACES = ("aten", "prims", "postlude")
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
 
 
@@ -37,16 +39,24 @@ def aligned_strides(node: Node) -> list[int] | None:
 
 
 def has_fixed_strides(node: Node) -> bool:
-    """Whether the graph returns it, or addresses its memory by the strides that it was traced with."""
+    """Whether the user can see its strides, or the graph addresses its memory by those that it was traced with."""
+    output = node.graph.output_node()
+    returned: Any = output.args[0]
+    # The other outputs are saved for the backward graph, which is compiled for whatever strides they get.
+    visible = [returned[at] for at in output.meta.get("user_visible_output_idxs", range(len(returned)))]
     sharing = {node}
     for user in node.graph.nodes:
-        if not sharing.isdisjoint(user.all_input_nodes):
-            # An operator that changes a view in place is given the view's base, strides and offset.
-            if user.target in _BY_STRIDES or any(name.endswith("_storage_offset") for name in user.kwargs):
+        if user is not output and not sharing.isdisjoint(user.all_input_nodes):
+            if user.target in _BY_STRIDES or not _is_known(user):
                 return True
             if _may_keep_layout(user, node.meta["val"].dtype):
                 sharing.add(user)
-    return any(user.op == "output" for user in node.users)
+    return output in node.users or not sharing.isdisjoint(visible)
+
+
+def _is_known(node: Node) -> bool:
+    """A user's own operator or Triton kernel may count on eager's strides."""
+    return node.target is operator.getitem or getattr(node.target, "namespace", None) in _NAMESPACES
 
 
 def _may_keep_layout(node: Node, dtype: torch.dtype) -> bool:

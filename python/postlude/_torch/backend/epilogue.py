@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import _prims_common as prims
 from torch._inductor import config
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._prims_common import is_non_overlapping_and_dense_or_false, make_contiguous_strides_for
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -17,10 +17,14 @@ from postlude._options import Options
 from postlude._torch.backend import vendor
 from postlude._torch.backend.alignment import aligned_strides, has_fixed_strides
 from postlude._torch.backend.calls import insert_call
-from postlude._torch.backend.nodes import CAST, Product, elements, product_of, tensors_of
+from postlude._torch.backend.nodes import CAST, Product, elements, is_view, product_of, tensors_of
 from postlude._torch.backend.region import Region
 from postlude._torch.operators import Hole, Site
 from postlude._torch.sketch import Sketch, hint, sketch, sketching
+
+_HALVES = (torch.float16, torch.bfloat16)
+# PyTorch 2.11 renamed it.
+_is_dense = vars(prims).get("is_non_overlapping_and_dense_or_false") or vars(prims)["is_non_overlapping_and_dense"]
 
 
 class Epilogue:
@@ -73,9 +77,7 @@ def _strides(result: Node, on_gpu: bool) -> Sequence[Any]:
     if on_gpu and product_of(result) and (strides := aligned_strides(result)) and not has_fixed_strides(result):
         return strides
     tensor = result.meta["val"]
-    return (
-        tensor.stride() if is_non_overlapping_and_dense_or_false(tensor) else make_contiguous_strides_for(tensor.shape)
-    )
+    return tensor.stride() if _is_dense(tensor) else prims.make_contiguous_strides_for(tensor.shape)
 
 
 def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, list[Node]]:
@@ -95,6 +97,13 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, 
     def scaled(x: Node, factor: Any) -> Node:
         return x if factor == 1 else graph.call_function(operator.mul, (x, factor))
 
+    def rounded(x: Node, node: Node) -> Node:
+        """To 16 bits, where Inductor is told to round as eager does. A cast rounds only if it changes the dtype."""
+        value = node.meta.get("val")
+        if not config.emulate_precision_casts or getattr(value, "dtype", None) not in _HALVES or is_view(node):
+            return x
+        return graph.call_method("to", (graph.call_method("float", (x,)), node.meta["val"].dtype))
+
     start = 0
     for node, product in zip(region.products, products, strict=True):
         value = accumulator
@@ -104,13 +113,14 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, 
         value = scaled(value, product.alpha)
         if product.bias is not None:
             value = graph.call_function(operator.add, (value, scaled(copy(product.bias), product.beta)))
-        copies[node] = value
+        copies[node] = rounded(value, node)
     for node in region.nodes:
         args: Any = map_arg(node.args, copy)
         # Inductor too leaves a value unrounded at a cast to 16 bits, unless it is told otherwise.
         if node.target is CAST and (args[1].itemsize == 1 or config.emulate_precision_casts):
             copies[node] = graph.call_method("to", args)
         else:
-            copies[node] = graph.call_function(node.target, args, map_arg(node.kwargs, copy))  # type: ignore[arg-type]
+            value = graph.call_function(node.target, args, map_arg(node.kwargs, copy))  # type: ignore[arg-type]
+            copies[node] = rounded(value, node)
     graph.output(tuple(copies[node] for node in region.outputs))
     return GraphModule({}, graph), arguments

@@ -4,6 +4,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from postlude._torch.backend import vendor
 from postlude._torch.backend.nodes import aten, is_supported, is_view, nbytes, product_of
 
 
@@ -15,8 +16,9 @@ class SaveResidualSums(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         for node in graph.nodes:
-            is_forward = node.meta.get("partitioner_tag") == "is_forward"
-            if is_forward and product_of(node) and (total := _residual_sum(node)):
+            is_forward = "backward" not in str(node.meta.get("partitioner_tag"))  # PyTorch 2.9 tags no other nodes
+            may_fuse = is_forward and product_of(node) and vendor.can_match(node.meta["val"].device)
+            if may_fuse and (total := _residual_sum(node)):
                 total.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints come first
 
     def uuid(self) -> bytes:

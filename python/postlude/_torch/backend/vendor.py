@@ -20,12 +20,28 @@ def is_for_gpu(node: Node, options: Options) -> bool:
     return options.target.startswith("sm") or bool(node.meta["val"].is_cuda)
 
 
+def is_hopper(device: torch.device) -> bool:
+    """The only GPU whose mainloop is measured to match the vendor's. ROCm's devices have CUDA's name and numbers."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def can_match(device: torch.device) -> bool:
+    """Whether Postlude's product is as fast as the vendor's there."""
+    return device.type == "cpu" or is_hopper(device)
+
+
 def obstacle(node: Node, options: Options) -> str | None:
     """Why the vendor's product is to be kept, whatever follows it."""
     if (product := product_of(node)) is None:
         return "the back end does not take this kind of product"
     if not all(tensors_of(x) and has_hints(*tensors_of(x)) for x in (node, *node.all_input_nodes)):
         return "its shape is not known, or depends on data"
+    if not can_match(device := node.meta["val"].device):
+        return f"the vendor's kernels may be faster on {device}, which is neither a CPU nor a Hopper GPU"
+    if product.alpha == 0:
+        return "alpha is 0, and the vendor's kernel decides whether an infinite product then counts"
+    if product.a.meta["val"].element_size() == 1 and node.meta["val"].element_size() == 1:
+        return "its sums have only 8 bits"
     k = _depth(node)
     if not elements(node) * k:
         return "it is empty"
@@ -47,7 +63,7 @@ def is_slower(node: Node, options: Options) -> bool:
     """Whether the product is worth taking with no epilogue at all."""
     if not is_for_gpu(node, options):
         return False
-    return _padded_bytes(node) + _hidden_bytes(node, options) >= least_saving([node], options)
+    return _padded_bytes(node) + _hidden_bytes(node) >= least_saving([node], options)
 
 
 def _depth(node: Node) -> int:
@@ -63,8 +79,7 @@ def _padded_bytes(node: Node) -> int:
     return sum(2 * nbytes(x) for x in (product.a, product.b, node) if has_ragged_lines(x))
 
 
-def _hidden_bytes(node: Node, options: Options) -> int:
+def _hidden_bytes(node: Node) -> int:
     """On Hopper one tile is stored while the next is multiplied. Half of the result is an estimate of the lead."""
-    value = node.meta["val"]
-    is_hopper = options.target == "sm90" or (value.is_cuda and torch.cuda.get_device_capability(value.device) == (9, 0))
-    return nbytes(node) // 2 if is_hopper and _depth(node) <= _SHALLOW and elements(node) >= _MANY_ELEMENTS else 0
+    overlaps = is_hopper(node.meta["val"].device) and _depth(node) <= _SHALLOW and elements(node) >= _MANY_ELEMENTS
+    return nbytes(node) // 2 if overlaps else 0

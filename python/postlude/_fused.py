@@ -1,5 +1,6 @@
 """`fuse`, and the callable that it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 from postlude import _core
+from postlude._arrays import ObservedError, is_instance
 from postlude._call import Call
 from postlude._dynamo import LIVE, call_in_graph, hide_from_dynamo, traced_by_dynamo_as
 from postlude._errors import ArgumentError
@@ -31,25 +33,33 @@ class Fused:
         self._options = options
         self._switches = switches
         self._specialiser = Specialiser(function, options, switches)
+        self._graph_calls: list[Any] = []  # what compiled graphs need of it, kept here so that it dies with it
 
     @traced_by_dynamo_as(call_in_graph)
     def __call__(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Returns the epilogue of `a @ b`. `out` is an array, or a tuple with one for each result."""
-        call = Call(a, b, args, kwargs, out, self._specialiser.constant_slots)
         try:
+            call = Call(a, b, args, kwargs, out, self._specialiser.constant_slots)
             found, words = self._specialiser.find(call)
         except NeedsCopiesError:
-            pass
+            is_observed = False
+        except ObservedError:
+            is_observed = True
         else:
             return found.run(words, call.outputs) if found.layer is None else found.run_layer(self, call)
+        if is_observed:
+            from postlude._torch.plain_call import call_plainly
+
+            return call_plainly(self, a, b, args, kwargs, out)
         copies = self._staged(call)
         found, words = self._specialiser.find(copies)
         return restored(call, found.run(words, copies.outputs))
 
     def explain(self, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Report:
         """Says what the call would do, and runs nothing. With a GPU target it takes host arrays, and needs no GPU."""
-        call, found, request = self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))
-        return Report(request.explain(), Exporter(self._function, call, request, found.traced.constants))
+        with _unobserved(a):
+            call, found, request = self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))
+            return Report(request.explain(), Exporter(self._function, call, request, found.traced.constants))
 
     def with_options(self, **options: Any) -> "Fused":
         """Another `Fused`, with some of `fuse`'s options changed."""
@@ -87,6 +97,14 @@ class Fused:
 
     def _staged(self, call: Call) -> Call:
         return staged(call, self._options.target == "reference", self._specialiser.constant_slots)
+
+
+def _unobserved(a: Any) -> contextlib.AbstractContextManager[None]:
+    if not is_instance(a, "torch", "Tensor"):
+        return contextlib.nullcontext()
+    from postlude._torch.observers import unobserved
+
+    return unobserved()
 
 
 @overload

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -225,3 +227,124 @@ def test_errors_name_their_cause():
     fused = on_the_cpu(lambda x: x.sort().values)
     with pytest.raises(Exception, match="sort is not supported"):
         torch.compile(lambda a: fused(a, a.T), backend="aot_eager")(integers(5, 4))
+
+
+def compiled_with_count(function, **options):
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(function, backend=counter, **options), counter
+
+
+def test_a_new_value_of_the_state_needs_no_new_graph():
+    factor, a = 0, integers(5, 4)
+    fused = on_the_cpu(lambda x: x * factor)
+    compiled, counter = compiled_with_count(lambda a: fused(a, a.T), fullgraph=True)
+    for factor in range(12):
+        assert torch.equal(compiled(a), a @ a.T * factor)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [torch.neg, torch.Tensor.double, torch.Tensor.detach, lambda x: x.sum(0), lambda x: (x,), lambda x: (x, x + 1)],
+)
+def test_state_may_change_the_kind_of_result(other, is_passed):
+    def function(x):
+        return other(x) if is_changed else x.relu()
+
+    fused = on_the_cpu((lambda x, given: given(x)) if is_passed else function)
+    compiled, _ = compiled_with_count(lambda a: fused(a, a.T, *[function] * is_passed), fullgraph=True)
+    for is_changed in (False, True, False):  # noqa: B007
+        for a in (integers(5, 4), integers(5, 4).requires_grad_()):
+            found, expected = compiled(a), function(a @ a.T)
+            torch.testing.assert_close(found, expected)
+            assert type(found) is type(expected)
+            assert [x.requires_grad for x in as_tuple(found)] == [x.requires_grad for x in as_tuple(expected)]
+
+
+FACTOR = 1
+
+
+def test_state_that_the_compiled_code_writes_is_read_afresh():
+    factor, table, a = 1, {"factor": 1}, integers(5, 4)
+    fused = on_the_cpu(lambda x: x * factor * table["factor"] * FACTOR)
+
+    def by_cell(a):
+        nonlocal factor
+        factor += 1
+        return fused(a, a.T)
+
+    def by_item(a):
+        table["factor"] += 1
+        return fused(a, a.T)
+
+    def by_global(a):
+        global FACTOR
+        FACTOR += 1
+        return fused(a, a.T)
+
+    for function in (by_cell, by_item, by_global):
+        compiled, _ = compiled_with_count(function)
+        for _ in range(2):
+            assert torch.equal(compiled(a), a @ a.T * factor * table["factor"] * FACTOR)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.scale, self.calls, self.seen = torch.nn.Parameter(integers(4, 6)), 2, 0, []
+        self.fused = on_the_cpu(lambda x: x * self.scale)
+
+    def forward(self, a, scale=None):
+        self.calls += 1
+        self.seen.append(1)
+        if scale is not None:
+            self.scale = scale
+        return self.fused(a, self.weight)
+
+
+def test_only_a_write_that_the_function_reads_breaks_the_graph():
+    model, a = Counting(), integers(5, 4)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(a), a @ model.weight * 2)
+    with pytest.raises(Exception, match="changes scale, and then calls"):
+        compiled(a, 3)
+
+
+def test_a_backward_pass_follows_saved_tensors_that_were_moved():
+    factor = 1.0
+    fused = on_the_cpu(lambda x: (x * factor).tanh())
+    compiled, _ = compiled_with_count(lambda a: fused(a, a.T), fullgraph=True)
+    a, found, expected = torch.randn(5, 4, requires_grad=True), 0, 0
+    for factor in (0.25, 0.5):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            found = found + compiled(a).sum()
+        expected = expected + (a @ a.T * factor).tanh().sum()
+    factor = 3.0
+    torch.testing.assert_close(torch.autograd.grad(found, a), torch.autograd.grad(expected, a))
+
+
+def test_a_cuda_graph_follows_the_state(gpu):
+    factor, (a, b) = 1, gpu.put(*gpu.operands(exact=True))
+    fused = gpu.fuse(lambda x: x * factor)
+    compiled = torch.compile(lambda a, b: fused(a, b) + 0, mode="reduce-overhead", fullgraph=True)
+    for factor in (1, 1, 1, 1, 2, 2, 2, 2, 1):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert torch.equal(compiled(a, b), a @ b * factor)
+
+
+def test_a_graph_keeps_no_model_alive():
+    model, a = Counting(), integers(5, 4)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(a).sum().backward()
+    references = [weakref.ref(x) for x in (model, model.fused)]
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_backward_pass_outlives_the_fused_and_its_arguments():
+    compiled, _ = compiled_with_count(lambda fused, a, activation: fused(a, a.T, activation), fullgraph=True)
+    a = integers(5, 4).requires_grad_()
+    y = compiled(on_the_cpu(lambda x, activation: activation(x)), a, scaling(3))
+    gc.collect()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), a), torch.autograd.grad((a @ a.T * 3).sum(), a))

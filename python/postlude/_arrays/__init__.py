@@ -4,25 +4,32 @@ import sys
 from typing import Any
 
 from postlude._arrays.framework import Framework
-from postlude._errors import ArgumentError
+from postlude._errors import ArgumentError, UnsupportedError
 
-__all__ = ["FRAMEWORK_BY_TYPE", "Framework", "find_framework", "framework_of", "is_instance"]
+__all__ = ["FRAMEWORK_BY_TYPE", "Framework", "ObservedError", "find_framework", "framework_of", "is_instance"]
 
 FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
+
+
+class ObservedError(UnsupportedError):
+    """A tracer, transform or mode would miss a fused kernel. A call then runs the function's plain operations."""
 
 
 def find_framework(array: Any) -> Framework | None:
     if (known := FRAMEWORK_BY_TYPE.get(type(array))) is not None:
         return known
     found: Framework
-    if is_instance(array, "torch.distributed.tensor", "DTensor"):
-        from postlude._arrays.dtensor import DTENSORS
+    if is_instance(array, "torch", "Tensor"):
+        if is_instance(array, "torch.distributed.tensor", "DTensor"):
+            from postlude._arrays.dtensor import DTENSORS
 
-        found = DTENSORS
-    elif is_instance(array, "torch", "Tensor"):
-        from postlude._arrays.torch import TORCH
+            found = DTENSORS
+        else:
+            from postlude._arrays.torch import TORCH
 
-        found = TORCH
+            found = TORCH
+    elif is_instance(array, "torch.fx", "Proxy"):
+        raise ObservedError("a torch.fx proxy has no shape or dtype")
     elif is_instance(array, "numpy", "ndarray"):
         from postlude._arrays.numpy import NUMPY
 

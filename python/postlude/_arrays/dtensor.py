@@ -3,8 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
+from torch._guards import active_fake_mode
+
 from postlude._arrays.framework import Layer
 from postlude._arrays.torch import Torch
+from postlude._torch.observers import is_observed
 from postlude._tracing.views import contiguous_strides
 
 
@@ -25,6 +29,11 @@ class DTensors(Torch):
 
     def check_type(self, kind: type) -> None:
         pass
+
+    @staticmethod
+    def is_observed() -> bool:
+        """Under most modes only each rank's own calls run plainly, so that the collectives stay as they are."""
+        return is_observed() and (active_fake_mode() is not None or torch._C._are_functorch_transforms_active())
 
     def layer(self, arrays: Sequence[Any]) -> Layer:
         from postlude._torch.distributed import Distributed

@@ -5,17 +5,20 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from postlude._arguments import Slot, substituted
+from postlude._arrays import ObservedError
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer
-from postlude._errors import ArgumentError, UnsupportedError
+from postlude._errors import ArgumentError
+from postlude._torch.observers import is_observed
 from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
 from postlude._tracing.tracer import Tracer, escaped_stand_in
 from postlude._tracing.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
-_recording = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out
 _IN_GRAPHS: dict[int, torch.Tensor] = {}  # kept for good, as nothing says when a CUDA graph is last replayed
 
 
@@ -29,6 +32,8 @@ class Torch(Framework):
             address = array.data_ptr()
             layout = array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg()
         except RuntimeError as error:
+            if torch._C._functorch.is_legacy_batchedtensor(array):  # as in autograd.grad(is_grads_batched=True)
+                raise ObservedError("a batched tensor has no plain strides and data") from error
             raise ArgumentError(
                 "a sparse, nested or torch.func tensor has no plain strides and data; pass a dense one"
             ) from error
@@ -61,12 +66,13 @@ class Torch(Framework):
         if kind is TracedTensor:
             raise escaped_stand_in()
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
-            raise ArgumentError(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
+            error = ObservedError if issubclass(kind, FakeTensor | FunctionalTensor) or is_observed() else ArgumentError
+            raise error(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
 
     def check(self, array: Any, name: str, written: bool) -> None:
         self.check_device(array, name)
         if forward_ad.unpack_dual(array).tangent is not None:
-            raise UnsupportedError(f"{name} has a tangent, and only reverse mode is supported; pass its primal")
+            raise ObservedError(f"{name} has a tangent, which no kernel would carry")
 
     def check_device(self, array: Any, name: str) -> None:
         if array.device.type not in ("cpu", "cuda"):
@@ -88,9 +94,11 @@ class Torch(Framework):
     def stream(self, gpu: int) -> int:
         return torch._C._cuda_getCurrentRawStream(gpu)
 
+    is_observed = staticmethod(is_observed)
+
     def context(self) -> Hashable:
-        if _recording():
-            raise UnsupportedError("torch.jit.trace cannot see a fused call, and would leave it out")
+        if self.is_observed():
+            raise ObservedError("a tracer, transform or mode of PyTorch's is active, and would miss a fused kernel")
         autocast = _autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
         tangents = forward_ad._current_level >= 0 and object()

@@ -12,6 +12,10 @@ def call(name: str, *arguments: Any) -> Any:
         from postlude._ops import torch
 
         return torch.call(name, *arguments)
+    if proxies := [x for x in flat if is_instance(x, "torch.fx", "Proxy")]:
+        from postlude._torch.proxies import record
+
+        return record(proxies[0].tracer, call, name, *arguments)
     from postlude._ops import numpy
 
     result = numpy.call(name, *arguments)

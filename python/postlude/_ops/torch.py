@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import postlude._torch  # noqa: F401 (it refuses a PyTorch that is too old)
 from postlude import _core
 
 # These promote a Python number themselves, on either side.

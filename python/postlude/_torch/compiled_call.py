@@ -1,33 +1,48 @@
 """A `Fused` called from code that torch.compile is tracing. The call joins the graph as one operator."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
 from postlude._arguments import substituted
-from postlude._arrays.torch import TORCH, autocast_dtype
-from postlude._constants import constant_key
-from postlude._dynamo import LIVE
+from postlude._arrays.torch import TORCH
 from postlude._errors import ArgumentError
 from postlude._fused import Fused
-from postlude._torch.fake_calls import product_shape, symbolic_shapes, traced
-from postlude._torch.graph_constants import can_encode, decoded, encoded
-from postlude._torch.operators import BACKWARD, CALL, FORWARD, Hole, Site, gradients_of, memo_bytes
+from postlude._text import Text
+from postlude._torch import dynamo_guards
+from postlude._torch.fake_calls import product_shape, sketched, symbolic_shapes, traced
+from postlude._torch.graph_call import GraphCall, Modes
+from postlude._torch.graph_constants import can_encode, encoded
+from postlude._torch.observers import has_function_mode
+from postlude._torch.operators import BACKWARD, CALL, FORWARD, Hole, Site, memo_bytes
+from postlude._torch.plain_call import call_function, call_plainly, deliver, outputs_of
 from postlude._torch.sketch import sketching
-
-_identities: dict[Hashable, int] = {}
 
 
 def call_in_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
     """Dynamo traces this."""
-    if (type(a) is not Tensor and type(a) is not torch.nn.Parameter) or not can_encode((args, kwargs)):
+    has_mode = has_function_mode()  # which Dynamo applies only to operations that it sees
+    if has_mode or (type(a) is not Tensor and type(a) is not torch.nn.Parameter) or not can_encode((args, kwargs)):
+        if (has_mode or _is_exporting()) and isinstance(a, Tensor) and not isinstance(fused._function, Text):
+            return deliver(call_function(fused._function, a, b, args, kwargs), out)
         return _outside_graph(fused, a, b, args, kwargs, out)
-    return _as_operator(id(fused), encoded((a, b, args, kwargs)), out)
+    number = dynamo_guards.add_call(id(fused))
+    results = _as_operator(number, encoded((a, b, args, kwargs), functools.partial(dynamo_guards.keep, number)), out)
+    comptime(dynamo_guards.break_for_pending_writes)
+    return results
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Where Dynamo traces `is_exporting` itself, some versions say yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -36,12 +51,16 @@ def _outside_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: An
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _as_operator(identity: int, call: Any, out: Any) -> Any:
+def _as_operator(number: int, call: Any, out: Any) -> Any:
     """Dynamo does not look inside, and AOTAutograd runs it on fake tensors."""
-    fused: Fused = LIVE[identity]
-    a, b, args, kwargs = decoded(call)
+    origin = GraphCall.by_number[number]
+    fused = origin.fused
+    call = _as_built_in(call)
+    a, b, args, kwargs = origin.decoded(call)
     if not is_fake(a):  # the back end runs Dynamo's graph as it is
         return fused(a, b, *args, out=out, **kwargs)
+    if torch.compiler.is_exporting():
+        return call_plainly(fused, a, b, args, kwargs, out)
     a, b = TORCH.operands(a, b)
     tensors: list[Tensor] = []
     sizes: list[torch.SymInt] = []
@@ -55,34 +74,49 @@ def _as_operator(identity: int, call: Any, out: Any) -> Any:
             return Hole(False, len(sizes) - 1)
         return guard_scalar(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
-    arguments = substituted(0, (a, b, args, kwargs), extract)
-    filled = Site(fused, arguments, ()).filled(tensors, sizes)
+    arguments = substituted(0, (a, b, *call[2:]), extract)
+    with_tensors = Site(fused, arguments, ()).filled(tensors, sizes)
+    filled, modes = origin.decoded(with_tensors), Modes.now(a.device.type)
+    # The operator has no rule for torch.func or for forward mode.
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    wanted = tuple(not is_transformed and TORCH.needs_gradient(x) for x in tensors)
+    origin.set_example(sketched(fused, with_tensors), modes, wanted)
+    if is_transformed:
+        origin.is_frozen = True
+        a, b, args, kwargs = filled
+        return call_plainly(fused, a, b, args, kwargs, out)
+
     found, inputs = traced(fused, filled)
     shapes = [tuple(shape) for _, shape in found.traced.graph.results]
     if free_symbols([*tensors, *sizes]):
         shapes = symbolic_shapes(fused, filled, shapes)
     dtypes = [getattr(torch, dtype) for dtype, _ in found.traced.graph.results]
-    outputs = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    outputs = outputs_of(out)
     if out is not None and [tuple(x.shape) for x in outputs] != shapes:
         raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")
     if outputs and any(map(TORCH.needs_gradient, [*tensors, *outputs])):
         raise ArgumentError("out= cannot be used with a tensor that needs a gradient")
 
-    wanted = tuple(map(TORCH.needs_gradient, tensors))
     kinds = tuple(zip([x.dtype for x in outputs] or dtypes, map(len, shapes), strict=True))
-    site = Site(fused, arguments, kinds, autocast_dtype(a.device.type), wanted)
-    number = _identities.setdefault((fused, constant_key(arguments), site.autocast), len(_identities))
-    key = site.register(f"call {number}")
+    key = Site(fused, arguments, kinds, origin, modes, wanted).register(repr((number, arguments, modes)))
     layouts = [n for shape in shapes for n in (*shape, *make_contiguous_strides_for(shape))]
     if any(wanted):
-        flags = iter(wanted)
         with sketching():
-            gradients = gradients_of(fused, found, tuple(hasattr(x, "shape") and next(flags) for x in inputs))
+            gradients = origin.gradients(found, inputs, wanted)
         room = memo_bytes(gradients, product_shape(a, b))
         results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable, *tensors)
     else:
         results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
     return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)
+
+
+def _as_built_in(value: Any) -> Any:
+    """FX has its own kinds of list and dict."""
+    if isinstance(value, dict):
+        return {name: _as_built_in(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_built_in(item) for item in value]
+    return getattr(type(value), "_make", tuple)(map(_as_built_in, value)) if isinstance(value, tuple) else value
 
 
 class _Differentiable(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """A call on fake tensors: its trace at the sizes in hand, and its results' shapes at any size."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from postlude._arguments import Missing, substituted
 from postlude._call import Call
 from postlude._errors import Error
 from postlude._fused import Fused
-from postlude._operands import PerGroup
+from postlude._graphs.replay import Replay
+from postlude._operands import PerGroup, parts_of
 from postlude._specialisation import Specialisation
 from postlude._text import Text
 from postlude._torch.products import operand_dims, shape_of_b
@@ -22,14 +24,37 @@ from postlude._torch.sketch import hint, sketch, sketching
 _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bounds of any likely slice
 
 
-def traced(fused: Fused, arguments: Any, size: Callable[[Any], int] = hint) -> tuple[Specialisation, list[Any]]:
-    """`arguments` are (a, b, args, kwargs), and `size` gives each symbolic size a value. Also returns the inputs."""
-    a, b, args, kwargs = substituted(0, arguments, lambda _, x: sketch(x, size))
-    fused = fused.with_options(target="auto") if fused._options.target == "reference" else fused  # it would copy
+# What stays the same in a trace whatever the sizes, and the numbers that may change with them.
+Description = tuple[Hashable, list[int]]
+
+
+def sketched(fused: Fused, arguments: Any, size: Callable[[Any], int] = hint) -> Any:
+    """`arguments` are (a, b, args, kwargs), and `size` gives each symbolic size a value."""
+    # The reference target runs on the host, and a graph means the same on any device.
+    on_host = fused._options.target == "reference" or isinstance(fused._function, Text | Replay)
+    return substituted(0, arguments, lambda _, x: sketch(x, size, torch.device("cpu") if on_host else None))
+
+
+def find_trace(fused: Fused, sketches: Any) -> tuple[Specialisation, Call]:
+    a, b, args, kwargs = sketches
     with sketching():
         call = Call(a, b, args, kwargs, None, fused._specialiser.constant_slots)
-        found, _ = fused._specialiser.find(call)
-        return found, found.inputs(call)
+        return fused._specialiser.find(call)[0], call
+
+
+def traced(fused: Fused, arguments: Any) -> tuple[Specialisation, list[Any]]:
+    """Also returns the tensors and run-time numbers among `arguments`, in the order that the graph knows them by."""
+    found, call = find_trace(fused, sketched(fused, arguments))
+    with sketching():
+        leaves = call.with_leaves(fused._specialiser.constant_slots).leaves or []
+    a, b, args, kwargs = arguments
+    by_slot: dict[Hashable, Any] = {}
+    for slot, value in [*enumerate(args), *kwargs.items()]:
+        substituted(slot, value, by_slot.setdefault, PerGroup)
+    matrices, ends = parts_of(b)
+    others = [by_slot[leaf.slot] for leaf in leaves[found.traced.operand_count :]]
+    operands = [a, *matrices] if ends is None else [a, *matrices, ends]
+    return found, operands + [x.values if isinstance(x, PerGroup) else x for x in others]
 
 
 def product_shape(a: Tensor, b: Any) -> list[Any]:
@@ -40,7 +65,8 @@ def product_shape(a: Tensor, b: Any) -> list[Any]:
 def symbolic_shapes(fused: Fused, arguments: Any, shapes: Sequence[tuple[int, ...]]) -> list[tuple[Any, ...]]:
     """`shapes` are the results' at the sizes in hand."""
     if isinstance(fused._function, Text):
-        return _proportional_shapes(fused, arguments, shapes)
+        extents = iter(symbolic_extents(fused, arguments, _describe_results))
+        return [tuple(next(extents) for _ in shape) for shape in shapes]
 
     def stand_in(_: Hashable, x: Any) -> Any:
         if isinstance(x, Missing):
@@ -57,43 +83,57 @@ def symbolic_shapes(fused: Fused, arguments: Any, shapes: Sequence[tuple[int, ..
     return [tuple(x.shape) for x in tree_leaves(results)]
 
 
-def _proportional_shapes(fused: Fused, arguments: Any, shapes: Sequence[tuple[int, ...]]) -> list[tuple[Any, ...]]:
+def symbolic_extents(fused: Fused, arguments: Any, describe: Callable[[Specialisation], Description]) -> list[Any]:
     """Text cannot run on fake tensors, so this changes each size in turn, and sees which extents grow with it."""
-    leaves = tree_leaves(arguments)
-    numbers = [n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x]) if isinstance(n, torch.SymInt)]
-    extents = [extent for shape in shapes for extent in shape]
-    factors: list[list[Any]] = [[] for _ in extents]
-    for number in {n.node.expr: n for n in numbers if not n.node.expr.is_number}.values():
-        if (grows := _growing_extents(fused, arguments, extents, number)) is None:
-            guard_scalar(number)  # the graph is then for this size alone
-            continue
-        for found, flag in zip(factors, grows, strict=True):
-            found += [number] * flag
-    scaled = iter(
-        [extent * math.prod(own) // math.prod(map(hint, own)) for extent, own in zip(extents, factors, strict=True)]
-    )
-    return [tuple(next(scaled) for _ in shape) for shape in shapes]
+    structure, extents = describe(find_trace(fused, sketched(fused, arguments))[0])
 
+    def extents_at(changed: Sequence[torch.SymInt], value: int) -> list[int] | None:
+        """None if the trace fails, as the call then would."""
+        expressions = [number.node.expr for number in changed]
 
-def _growing_extents(fused: Fused, arguments: Any, extents: Sequence[int], number: torch.SymInt) -> list[bool] | None:
-    """Whether each extent is in proportion to `number`. None if one is neither that nor constant."""
-
-    def extents_at(value: int) -> list[int] | None:
         def size(n: Any) -> int:
-            return value if isinstance(n, torch.SymInt) and n.node.expr == number.node.expr else hint(n)
+            return value if isinstance(n, torch.SymInt) and n.node.expr in expressions else hint(n)
 
         try:
-            return [n for _, shape in traced(fused, arguments, size)[0].traced.graph.results for n in shape]
+            other_structure, others = describe(find_trace(fused, sketched(fused, arguments, size))[0])
         except Error:
             return None
+        return others if other_structure == structure else [*extents, 0]  # which no prediction can equal
 
-    now = hint(number)
+    sizes = [n for x in tree_leaves(arguments) for n in (x.shape if isinstance(x, Tensor) else [x])]
+    pending = list({n.node.expr: n for n in sizes if isinstance(n, torch.SymInt) and n.node.expr.free_symbols}.values())
+    factors: list[list[Any]] = [[] for _ in extents]
+    while pending:
+        together = [number := pending.pop(0)]
+        if extents_at(together, 2 * hint(number)) is None:  # it may have to match another size, as a residual's rows do
+            together += [other for other in pending if hint(other) == hint(number)]
+        grows = _growing_extents(functools.partial(extents_at, together), extents, hint(number))
+        if grows is None:
+            guard_scalar(number)  # the graph is then for this size alone
+            continue
+        for other in together[1:]:
+            guard_scalar(other == number)
+        pending = [other for other in pending if not any(other is x for x in together)]
+        for found, flag in zip(factors, grows, strict=True):
+            found += [number] * flag
+    return [extent * math.prod(own) // math.prod(map(hint, own)) for extent, own in zip(extents, factors, strict=True)]
+
+
+def _describe_results(found: Specialisation) -> Description:
+    results = found.traced.graph.results
+    return tuple((dtype, len(shape)) for dtype, shape in results), [n for _, shape in results for n in shape]
+
+
+def _growing_extents(
+    extents_at: Callable[[int], list[int] | None], extents: Sequence[int], now: int
+) -> list[bool] | None:
+    """Whether each extent is in proportion to a size, which is `now`. None if one is neither that nor constant."""
     doubled = extents_at(2 * now)
     if doubled is None or len(doubled) != len(extents):
         return None
     grows = [after != before for before, after in zip(extents, doubled, strict=True)]
     for value in (2 * now, now + 1, *_PROBES):
         predicted = [extent * value // now if flag else extent for extent, flag in zip(extents, grows, strict=True)]
-        if extents_at(value) not in (None, predicted):  # where the trace fails, so would the call
+        if extents_at(value) not in (None, predicted):
             return None
     return grows

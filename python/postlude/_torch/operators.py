@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import math
 import pathlib
@@ -15,17 +14,19 @@ from torch import Tensor
 
 from postlude._arguments import substituted
 from postlude._arrays.framework import ALIGNMENT_MASK
-from postlude._arrays.torch import TORCH, autocast_dtype
+from postlude._arrays.torch import TORCH
 from postlude._call import Call
 from postlude._fused import Fused
 from postlude._specialisation import Specialisation
 from postlude._torch.gradients import Gradients
+from postlude._torch.graph_call import GraphCall, Modes
+from postlude._torch.observers import is_observed, unobserved
 from postlude._torch.shortcut import Shortcut
 
 # Inductor caches generated code that names this module's functions.
 _CODE = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
 _ALIGNMENT = 16
-_MOST_SHORTCUTS = 256  # for one site, whose shapes may be dynamic
+_MOST_SIGNATURES = 256  # for one site, whose shapes may be dynamic
 _STATISTICS_ROOM = 64  # bytes for each row and each column of the product
 
 
@@ -44,21 +45,26 @@ class Site:
     fused: Fused
     arguments: Any  # (a, b, args, kwargs), with holes
     results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
-    autocast: torch.dtype | None = None
+    origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
+    modes: Modes | None = None
     wanted: tuple[bool, ...] = ()  # whether each tensor needs a gradient, if any does
     shortcuts: dict[Hashable, Shortcut | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    # The last forward pass's trace, for each set of sizes.
+    traces: dict[Hashable, Specialisation] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def register(self, identity: str) -> str:
         """The key that operators take. Inductor's cache sees only this, so it covers their results' dtypes too."""
         key = hashlib.sha256(repr((_CODE, identity, self.results, self.wanted)).encode()).hexdigest()[:16]
-        _SITES.setdefault(key, self)
+        if _SITES.setdefault(key, self) is self:
+            (self.origin.sites if self.origin else _BACK_END_SITES).append(self)
         return key
 
     def filled(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
         def fill(_: Hashable, x: Any) -> Any:
             return (tensors if x.is_tensor else sizes)[x.index] if type(x) is Hole else x
 
-        return substituted(0, self.arguments, fill)
+        arguments = substituted(0, self.arguments, fill)
+        return self.origin.decoded(arguments) if self.origin else arguments
 
     def allocate(self, like: Tensor, layouts: Sequence[int]) -> list[Tensor]:
         """`layouts` has each result's shape and then its strides."""
@@ -69,16 +75,17 @@ class Site:
             at += 2 * rank
         return results
 
-    def as_traced(self, like: Tensor) -> contextlib.AbstractContextManager[Any]:
-        device = like.device.type
-        if autocast_dtype(device) == self.autocast:
-            return contextlib.nullcontext()
-        return torch.autocast(device, self.autocast, enabled=self.autocast is not None)
+    def as_traced(self) -> contextlib.AbstractContextManager[Any]:
+        return self.modes.restored() if self.modes else torch._C._DisableAutocast()
 
 
-_SITES: dict[str, Site] = {}
-# The trace that filled each memo. A variable that the function captures may be rebound before the backward pass.
-_TRACES: weakref.WeakKeyDictionary[torch.UntypedStorage, Specialisation] = weakref.WeakKeyDictionary()
+_SITES: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+_BACK_END_SITES: list[Site] = []  # one for each distinct epilogue. They hold code, and nothing of the user's
+# For each memo, the trace that filled it, as the function's state may change before the backward pass. The site and the
+# call's objects are kept with it, since the user may drop those before then too.
+_FORWARD_PASSES: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Specialisation, Site, Any]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def memo_bytes(gradients: Gradients, product_shape: Sequence[Any]) -> Any:
@@ -107,21 +114,40 @@ def _kept_in(memo: Tensor, gradients: Gradients) -> list[Tensor] | None:
     return views
 
 
-@functools.lru_cache(maxsize=1024)
-def gradients_of(fused: Fused, found: Specialisation, wanted: tuple[bool, ...]) -> Gradients:
-    return Gradients(fused, found.traced, wanted)
+def _remember(table: dict[Hashable, Any], signature: Hashable, value: Any) -> None:
+    if len(table) >= _MOST_SIGNATURES and signature not in table:
+        table.clear()
+    table[signature] = value
 
 
 def _differentiated(
-    site: Site, tensors: Sequence[Tensor], sizes: Sequence[int], memo: Tensor
+    site: Site, tensors: Sequence[Tensor], sizes: Sequence[int], memo: Tensor, is_forward: bool
 ) -> tuple[Gradients, list[Any]]:
+    assert site.origin
     a, b, args, kwargs = site.filled([x.detach() for x in tensors], sizes)
-    with site.as_traced(memo):
+    signature = *(x.shape for x in tensors), *sizes
+    with site.as_traced():
         filled = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
-        if (found := _TRACES.get(memo.untyped_storage())) is None:
-            found = _TRACES[memo.untyped_storage()] = site.fused._specialiser.find(filled)[0]
-        inputs, flags = found.inputs(filled), iter(site.wanted)
-    return gradients_of(site.fused, found, tuple(isinstance(x, Tensor) and next(flags) for x in inputs)), inputs
+        if is_forward:
+            found = site.fused._specialiser.find(filled)[0]
+            _FORWARD_PASSES[memo.untyped_storage()] = found, site, site.origin.objects()
+            _remember(site.traces, signature, found)
+            # In both cases the backward pass gets another memo, so the site must stay with one state.
+            site.origin.is_frozen |= _is_capturing(memo) or _has_saved_tensor_hooks()
+        elif passed := _FORWARD_PASSES.get(memo.untyped_storage()):
+            found = passed[0]
+        else:
+            found = site.traces.get(signature) or site.fused._specialiser.find(filled)[0]
+        inputs = found.inputs(filled)
+    return site.origin.gradients(found, inputs, site.wanted), inputs
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def call(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]) -> list[Tensor]:
@@ -146,26 +172,27 @@ def _run(
     layouts: list[int],
 ) -> list[Tensor]:
     specialiser = site.fused._specialiser
+    if site.origin and _is_capturing(tensors[0]):
+        site.origin.is_frozen = True  # a CUDA graph replays this trace's kernels, and never calls the operator again
     given = described, torch.get_default_dtype(), *sizes, *layouts
     if shortcut := site.shortcuts.get((given, specialiser.captured())):
         return shortcut(addresses)
     distinct = [x.detach() for x in tensors]  # one tensor may fill two places now, and not the next time
     a, b, args, kwargs = site.filled(distinct, sizes)
     results = site.allocate(a, layouts)
-    with site.as_traced(a):
+    # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
+    with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
         site.fused(a, b, *args, out=results, **kwargs)
         signature = given, specialiser.captured()  # only now, as a new trace finds anew what the function captures
-        if signature not in site.shortcuts:
-            if len(site.shortcuts) >= _MOST_SHORTCUTS:
-                site.shortcuts.clear()
+        if signature not in site.shortcuts and not (site.origin and site.origin.takes_objects):
             resolved, found, _ = site.fused._resolve(Call(a, b, args, kwargs, results, specialiser.constant_slots))
-            site.shortcuts[signature] = Shortcut.of(found, resolved, distinct)
+            _remember(site.shortcuts, signature, Shortcut.of(found, resolved, distinct))
     return results
 
 
 def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int], room: int) -> list[Tensor]:
     *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
-    gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo)
+    gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo, is_forward=True)
     if (kept := _kept_in(memo, gradients)) is None:
         return [*call(key, tensors, sizes, layouts), memo]
     gradients.forward_into(inputs, results, kept)
@@ -178,7 +205,7 @@ def _forward_outputs(key: str, tensors: list[Tensor], _: list[int], layouts: lis
 
 def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, seeds: list[Any]) -> list[Tensor]:
     site = _SITES[key]
-    gradients, inputs = _differentiated(site, tensors, sizes, memo)
+    gradients, inputs = _differentiated(site, tensors, sizes, memo, is_forward=False)
     kept = _kept_in(memo, gradients)
     found = gradients.backward(inputs, gradients.forward(inputs)[1] if kept is None else kept, seeds)
     of_tensors = [gradient for gradient, x in zip(found, inputs, strict=True) if isinstance(x, Tensor)]

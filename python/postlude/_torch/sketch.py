@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from postlude._arrays import FRAMEWORK_BY_TYPE
 from postlude._arrays.torch import Torch
 from postlude._errors import UnsupportedError
+from postlude._torch.observers import unobserved
 
 _addresses = itertools.cycle(range(2**44, 2**62, 2**44))  # far enough apart that no two overlap
 
@@ -72,15 +72,16 @@ def hint(number: int | torch.SymInt) -> int:
     return int(found)
 
 
-def sketch(value: Any, size: Callable[[Any], int] = hint) -> Any:
+def sketch(value: Any, size: Callable[[Any], int] = hint, device: torch.device | None = None) -> Any:
     """Stands for a fake tensor or a symbolic size. Anything else stands for itself."""
     if isinstance(value, torch.Tensor):
-        return Sketch(tuple(map(size, value.shape)), tuple(map(size, value.stride())), value.dtype, value.device)
+        shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.stride()))
+        return Sketch(shape, strides, value.dtype, device or value.device)
     return size(value) if isinstance(value, torch.SymInt) else value
 
 
 @contextlib.contextmanager
 def sketching() -> Iterator[None]:
     """Keeps the tracer's own operations from those who are tracing the model."""
-    with _disable_current_modes(), torch._C.DisableTorchFunctionSubclass():
+    with unobserved(), torch._C.DisableTorchFunctionSubclass():
         yield

@@ -1,0 +1,99 @@
+"""Whether a fused function reads something that the code being compiled has just written.
+
+It may have if the function can reach the object, and runs code that names the attribute or variable.
+"""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.variables import NewGlobalVariable
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+from postlude._torch.fake_calls import find_trace
+from postlude._torch.graph_call import GraphCall
+
+_CONTAINERS = (dict, list, tuple, set, frozenset)
+
+
+def first_pending_read(call: GraphCall, side_effects: Any) -> str | None:
+    """`side_effects` is Dynamo's record of the frame so far."""
+    written = [
+        (value, variable)
+        for value in side_effects.keepalive
+        if (variable := side_effects.id_to_variable.get(id(value))) is not None
+        and isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+        and side_effects.is_modified(variable)
+    ]
+    if not written:
+        return None
+    arguments = call.example_arguments()
+    codes = _code_run_by(call, arguments)
+    names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    reached = _reachable([call.fused._function, arguments], names, codes)
+    for value, variable in written:
+        attributes = side_effects.store_attr_mutations.get(variable, ())
+        if isinstance(variable, NewGlobalVariable) or id(value) in reached:
+            if isinstance(value, types.CellType):
+                return "a closure variable"
+            if read := names.intersection(attributes):
+                return str(min(read))
+            if not attributes:
+                return f"a {type(value).__name__}"
+    return None
+
+
+def _code_run_by(call: GraphCall, arguments: Any) -> set[types.CodeType]:
+    """The user's own code, and that of PyTorch's modules, which read their attributes."""
+    codes: set[types.CodeType] = set()
+
+    def note(frame: types.FrameType, event: str, _: Any) -> None:
+        module = str(frame.f_globals.get("__name__"))
+        is_library = module.partition(".")[0] in ("torch", "postlude", *sys.stdlib_module_names)
+        if event == "call" and (not is_library or module.startswith("torch.nn.modules.")):
+            codes.add(frame.f_code)
+
+    fresh, profiler = call.fused.with_options(), sys.getprofile()  # a new `Fused` has to run the function
+    sys.setprofile(note)
+    try:
+        find_trace(fresh, arguments)
+    finally:
+        sys.setprofile(profiler)
+    return codes
+
+
+def _reachable(roots: Sequence[Any], names: set[str], codes: set[types.CodeType]) -> dict[int, Any]:
+    reached: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        if id(value := pending.pop()) not in reached:
+            reached[id(value)] = value
+            pending += _parts(value, names, codes)
+    return reached
+
+
+def _parts(value: Any, names: set[str], codes: set[types.CodeType]) -> Iterator[Any]:
+    if isinstance(value, types.FunctionType):
+        yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
+        if value.__code__ in codes:
+            yield from (value.__globals__.get(name) for name in names)
+            yield sys.modules.get(value.__module__)  # Dynamo records some writes to globals as writes to the module
+    elif isinstance(value, types.CellType):
+        yield from [value.cell_contents] if value != types.CellType() else []
+    elif isinstance(value, types.MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, _CONTAINERS):
+        yield from value.values() if isinstance(value, dict) else value
+    if isinstance(value, torch.nn.Module):
+        yield from (child for name, child in value._modules.items() if name in names)
+    if not isinstance(value, torch.Tensor) and type(value) not in (*_CONTAINERS, str, int, float):
+        yield type(value)
+        yield from (inspect.getattr_static(value, name, None) for name in (*names, "__call__", "__func__"))

@@ -1,0 +1,74 @@
+"""A call's product in PyTorch's own operations. No shape depends on data, so that any tracer can record it."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from postlude._errors import ArgumentError
+from postlude._operands import parts_of
+
+
+def product(a: Tensor, b: Any) -> Tensor:
+    """`b` is a matrix, a tuple of them, or grouped."""
+    matrices, ends = parts_of(b)
+    pieces = [_matmul(a, x) if ends is None else _grouped_matmul(a, x, ends) for x in matrices]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+
+def row_groups(a: Tensor, b: Any) -> Tensor:
+    """The group of each row of `a`. Rows past every end have the last."""
+    _, ends = parts_of(b)
+    if ends is None:
+        raise ArgumentError("per_group needs b to be grouped(b, ends)")
+    return _run_of(torch.arange(a.shape[0], device=a.device), _clamped(ends, a.shape[0]))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.itemsize > 1:
+        return a @ b
+    if a.dtype != b.dtype:
+        raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; cast one of them to the other's dtype")
+    if not a.is_floating_point():
+        return (a.double() @ b.double()).long().int()  # exact, and unlike _int_mm it takes any shape on any device
+    device = a.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+        return a.float() @ b.float()
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Copies each group's rows into blocks of one height, which makes it a batched product of twice the work."""
+    if a.dim() != 2 or b.dim() != 3 or ends.shape != b.shape[:1]:
+        shapes = f"{tuple(a.shape)}, {tuple(b.shape)} and {tuple(ends.shape)}"
+        raise ArgumentError(f"a grouped product takes a as (M, K), b as (G, K, N) and ends as (G,), not {shapes}")
+    row_count, group_count = a.shape[0], b.shape[0]
+    # Fewer than G blocks are then full, and each group has at most one more. A height of 1 would cost tracers a guard.
+    height = row_count // group_count + 2
+    ends = _clamped(ends, row_count)
+    starts = F.pad(ends[:-1], (1, 0))
+    block_counts = (ends - starts + height - 1) // height
+    block_ends = block_counts.cumsum(0)
+    shifts = (block_ends - block_counts) * height - starts  # from a row's place in `a` to its place in the blocks
+
+    owners = _run_of(torch.arange(2 * group_count, device=a.device), block_ends)
+    places = torch.arange(2 * group_count, device=a.device)[:, None] * height + torch.arange(height, device=a.device)
+    sources = places - shifts[owners][:, None]
+    padded = torch.cat([a, a.new_zeros(1, a.shape[1])])
+    blocks = _matmul(padded[torch.where(sources < ends[owners][:, None], sources, row_count)], b[owners])
+
+    rows = torch.arange(row_count, device=a.device)
+    is_used = rows < ends[-1]
+    places = torch.where(is_used, rows + shifts[_run_of(rows, ends)], 0)
+    return torch.where(is_used[:, None], blocks[places // height, places % height], 0)
+
+
+def _clamped(ends: Tensor, row_count: int) -> Tensor:
+    """Made to rise, and to stay within the rows. ONNX has no cummax."""
+    return ends.long().expand(ends.shape[0], -1).tril().amax(1).clamp(0, row_count)
+
+
+def _run_of(positions: Tensor, ends: Tensor) -> Tensor:
+    """Which of the runs that finish at `ends` each position is in, or else the last."""
+    return (positions[:, None] >= ends[:-1]).sum(1)

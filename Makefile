@@ -7,6 +7,17 @@ ENVIRONMENT := .venv/.installed
 # cutlass_cppgen is deleted: Inductor may import that, and importing it writes a database to the current folder.
 CUTLASS := nvidia-cutlass==4.2.0.0
 
+# CI also tests with these, the newest that Postlude is known to work with.
+TORCH ?= 2.16.0
+NEWEST_GCC := 16.2.0
+NEWEST_CLANG := 23.1.3
+
+OTHER_TORCH := build/torch-$(TORCH)
+COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
+# The tests that meet PyTorch's private names, which differ between its versions.
+TORCH_TESTS = $(addprefix tests/python/test_,$(addsuffix .py,backend calls compiled_calls distributed gradients \
+  other_tracers spellings))
+
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
 TIDY_FILES ?= $(filter %.cpp,$(CXX_FILES))
@@ -55,7 +66,7 @@ FUZZ ?= -max_total_time=60
 # The seeds of the random graphs that run under the sanitizers.
 GRAPHS ?= 0:12
 
-.PHONY: run build test sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
+.PHONY: run build test test-torch compilers sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
 .PHONY: environment tools compiler python test-tools clang-tools sanitizer-tools
 .NOTPARALLEL:
 
@@ -73,6 +84,18 @@ test: build
 	  $(BUILD)/postlude_tests --gtest_brief=1 && $(BUILD)/bias_gelu; fi
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/python
 	@$(HAS_GTEST) || echo "The C++ tests were not run: they need GoogleTest." >&2
+
+# The wheel is the one that `build` makes, since it is not linked to PyTorch.
+test-torch: build $(OTHER_TORCH)/.installed
+	$(BIN)/pip --python $(OTHER_TORCH)/bin/python install --quiet --no-deps --force-reinstall build/wheel/*.whl
+	$(OTHER_TORCH)/bin/pytest -q -n 2 --dist worksteal $(TORCH_TESTS)
+
+# The newest g++ has the fewest incidental includes, so it is the one to go without a precompiled header.
+compilers: compiler $(ENVIRONMENT) $(COMPILERS)/.installed
+	$(call need,$(HAS_CLI11),libcli11-dev)
+	.ci/syntax $(COMPILERS)/bin/g++
+	.ci/syntax $(COMPILERS)/bin/clang++ --precompiled
+	.ci/syntax $(CXX) --precompiled
 
 sanitized-build: compiler sanitizer-tools
 	cmake -S . -B $(SANITIZED) --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER=clang++ \
@@ -144,4 +167,17 @@ $(ENVIRONMENT): requirements-dev.txt | python
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps $(CUTLASS)
 	rm -rf .venv/lib/python*/site-packages/cutlass_cppgen
+	touch $@
+
+# Inductor imports setuptools, which PyTorch 2.9 does not ask for.
+$(OTHER_TORCH)/.installed: requirements-dev.txt | $(ENVIRONMENT)
+	$(PYTHON) -m venv --clear --without-pip $(OTHER_TORCH)
+	$(BIN)/pip --python $(OTHER_TORCH)/bin/python install --quiet --no-compile torch==$(TORCH) setuptools \
+	  $$(grep -E '^(ml_dtypes|numpy|pytest)' requirements-dev.txt)
+	touch $@
+
+$(COMPILERS)/.installed:
+	@command -v micromamba >/dev/null || { echo "The newest compilers come from conda-forge: install micromamba." >&2; false; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(COMPILERS)" --override-channels --channel conda-forge \
+	  gxx=$(NEWEST_GCC) clangxx=$(NEWEST_CLANG)
 	touch $@

@@ -1,4 +1,4 @@
-"""What has been released cannot be taken back, and nothing becomes public by accident."""
+"""A public name changes only on purpose, and nothing becomes public by accident."""
 
 import re
 import shutil
@@ -14,7 +14,8 @@ from public_surface import PARTS, ROOT, recorded, visible
 def test_the_surface_is_the_recorded_one(part):
     if part == "C++" and not shutil.which("clang++"):
         pytest.skip("needs clang++")
-    assert list(PARTS[part]()) == recorded(part), "to add to it on purpose, run tests/python/public_surface.py"
+    advice = "to change it on purpose, run tests/python/public_surface.py, and put any upgrade step in CHANGELOG.md"
+    assert list(PARTS[part]()) == recorded(part), advice
 
 
 @pytest.mark.parametrize("module", [postlude, loops, ops])

@@ -104,7 +104,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
         with sketching():
             gradients = origin.gradients(found, inputs, wanted)
         room = memo_bytes(gradients, product_shape(a, b))
-        results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable, *tensors)
+        results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable[: len(shapes)], *tensors)
     else:
         results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
     return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from postlude import _core
-from postlude._core import Value, where
+from postlude._core import Fault, Value, where
 from postlude._errors import ArgumentError
+from postlude._graphs.rules import SURROGATE
 from postlude._tracing import composites
 from postlude._tracing.composites import op
 from postlude._tracing.tracer import dtype_in_function
@@ -35,7 +36,13 @@ def _reduction(reduce: Callable[..., Value]) -> Callable[..., Value]:
 def _extreme(reduce: Callable[..., Value], position: Callable[..., Value]) -> Callable[..., Any]:
     def handle(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
         found = reduce(x, _dims(x, dim), keepdim)
-        return found if dim is None else (found, position(x, [dim], keepdim))
+        if dim is None:
+            return found
+        if composites.is_floating(x) and x.shape:
+            # Of tied elements, the one whose index is returned gets all of the gradient.
+            chosen = _core.reshape(_core.gather(x, dim, position(x, [dim], True)), found.shape)
+            found = _core.composite(found.detach(), [chosen], SURROGATE)
+        return found, position(x, [dim], keepdim)
 
     return handle
 
@@ -76,13 +83,13 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
     dims = _normalised_dims(x, shape)
     mean, scale = _core.mean(x, dims, True), op("rsqrt", _core.var(x, dims, True, 0) + eps)
-    return _affine((x - mean) * scale, weight, bias), mean, scale
+    return _affine((x - mean) * scale, weight, bias), mean.detach(), scale.detach()
 
 
 def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Any:
     eps = torch.finfo(torch.float64 if x.dtype == "float64" else torch.float32).eps if eps is None else eps
     scale = op("rsqrt", _core.mean(x * x, _normalised_dims(x, shape), True) + eps)
-    return _affine(x * scale, weight, None), scale
+    return _affine(x * scale, weight, None), scale.detach()
 
 
 def _group_norm(
@@ -96,11 +103,25 @@ def _group_norm(
     return _affine(_core.reshape(y, x.shape), weight, bias), *(_core.reshape(z, [batch, groups]) for z in (mean, scale))
 
 
+def _safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    """A line that is all -inf gives zeros."""
+    x = relabelled(x, dtype)
+    is_masked = _core.all(x.eq(-math.inf), [dim], True)
+    return where(is_masked, 0, _core.softmax(where(is_masked, 0, x), dim))
+
+
 def _squared_error(x: Value, target: Value, reduction: int = 1) -> Value:
     losses = (x - target) * (x - target)
     return (
         losses if reduction == 0 else (_core.mean if reduction == 1 else _core.sum)(losses, _dims(losses, None), False)
     )
+
+
+def _binary_cross_entropy(x: Value, target: Value, weight: Value | None = None, reduction: int = 0) -> Value:
+    """For each element: the tracer has taken the reduction out."""
+    in_range = _core.check(Fault.PROBABILITY, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), 0)
+    losses = (target - 1) * op("maximum", op("log1p", -x), -100) - target * op("maximum", op("log", x), -100)
+    return where(in_range, losses if weight is None else losses * weight, math.nan).relabel(x.dtype)
 
 
 def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int) -> Any:
@@ -111,8 +132,9 @@ def _nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ign
             f"logits of shape {tuple(x.shape)} need labels of shape {tuple(others)}, not {tuple(target.shape)}"
         )
     target = _core.reshape(target, others)
+    counted = target.relabel("int64").ne(ignore_index)
+    target = where(counted, target, 0)  # an ignored label need not be a class
     picked = _core.gather(x, classes, _core.reshape(target, [*others[:classes], 1, *others[classes:]]))
-    counted = target.ne(ignore_index)
     mass = counted.relabel(x.dtype) if weight is None else where(counted, _core.index_select(weight, 0, target), 0)
     losses = where(counted, -_core.reshape(picked, others) * mass, 0)
     total_mass, total = _core.sum(mass, _dims(mass, None), False), _core.sum(losses, _dims(losses, None), False)
@@ -128,6 +150,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "nansum": _reduction(lambda x, *how: _core.sum(where(op("isnan", x), False, x), *how)),
     "count_nonzero": lambda x, dim=None: _core.sum(x.ne(0), _dims(x, dim), False),
     "mse_loss": _squared_error,
+    "binary_cross_entropy": _binary_cross_entropy,
     "any": _logical(_core.any),
     "all": _logical(_core.all),
     "var": _spread(False, False),
@@ -137,6 +160,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "norm": _vector_norm,
     "linalg_vector_norm": _vector_norm,
     "_softmax": lambda x, dim, widen: _core.softmax(x.relabel("float32") if widen else x, dim),
+    "_safe_softmax": _safe_softmax,
     "_log_softmax": lambda x, dim, widen: _core.log_softmax(x.relabel("float32") if widen else x, dim),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

@@ -66,6 +66,14 @@ std::set<std::pair<int64_t, int64_t>> depth_choices(const ProductStage& stage, c
   return choices;
 }
 
+// A softmax turns a logit's absolute error into a relative one, and its backward pass computes the logits again, in
+// chunks. Each block of K is summed apart, so short blocks make the error small, and one choice for every shape makes
+// it the same both times.
+std::pair<int64_t, int64_t> steady_depths(const ProductStage& stage, const Method& method) {
+  const int64_t block = even_piece(stage.depth, kShallowestSteps, method.lanes);
+  return {stage.depth, method.loop == Method::Loop::Packed ? std::min(stage.depth, block) : stage.depth};
+}
+
 std::set<int64_t> row_choices(const ProductStage& stage, const Blocking& blocking, bool reduces_rows) {
   const Method& method = blocking.method;
   int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
@@ -112,7 +120,9 @@ std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStag
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
-  const auto depths = depth_choices(stage, method, processor.threads);
+  const bool magnifies_errors = lowering.subtracts_peak && ir::bytes_of(stage.operand_dtype) >= 4;
+  const auto depths =
+      magnifies_errors ? std::set{steady_depths(stage, method)} : depth_choices(stage, method, processor.threads);
   Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;

@@ -234,7 +234,7 @@ plan::Launch emit_product(Lowering& lowering, ProductStage& stage, const Process
 
   plan::Launch launch;
   if (slices) launch.mailbox = slices->arrivals;
-  Printer printer(stage.program, lowering.buffers, launch.parameters, Printer::coordinates_of(stage));
+  Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   printer.outline_if_long();
   ScratchLayout scratch;
   Code body;

@@ -348,3 +348,31 @@ def test_a_backward_pass_outlives_the_fused_and_its_arguments():
     y = compiled(on_the_cpu(lambda x, activation: activation(x)), a, scaling(3))
     gc.collect()
     torch.testing.assert_close(torch.autograd.grad(y.sum(), a), torch.autograd.grad((a @ a.T * 3).sum(), a))
+
+
+def test_a_function_sees_the_grad_mode_and_which_tensors_need_gradients():
+    def function(x, bias):
+        return F.hardswish(x) * (1 + x.requires_grad) + bias * (1 + bias.requires_grad) + torch.is_grad_enabled()
+
+    def model(call, a, b, bias):
+        with torch.no_grad():
+            first = call(a, b, bias)
+        return first + call(a, b, bias)
+
+    compiled, _ = compiled_with_count(functools.partial(model, on_the_cpu(function)), fullgraph=True)
+    plain = functools.partial(model, lambda a, b, bias: function(a @ b, bias))
+    for of_a, of_bias in ((False, False), (True, False), (False, True)):
+        inputs = integers(5, 4).requires_grad_(of_a), integers(4, 6), integers(6).requires_grad_(of_bias)
+        torch.testing.assert_close(with_gradients(compiled, *inputs), with_gradients(plain, *inputs))
+
+
+def test_an_array_that_the_compiled_code_writes_is_read_afresh():
+    table, a = np.ones(2, np.float32), integers(5, 4)
+    fused = on_the_cpu(lambda x: x * float(table[0]))
+
+    def model(a):
+        table[0] += 1
+        return fused(a, a.T)
+
+    with pytest.raises(Exception, match="changes an array, and then calls"):
+        compiled_with_count(model, fullgraph=True)[0](a)

@@ -21,6 +21,9 @@ import peers
 import postlude
 from helpers import integers
 from postlude import _core, ops
+from postlude._call import Call
+from postlude._graphs.node import results_of
+from postlude._torch.program import Program
 
 pytestmark = [pytest.mark.usefixtures("fresh_dynamo"), pytest.mark.filterwarnings("ignore:.*(trace|torch.jit)")]
 
@@ -268,3 +271,30 @@ def test_plain_results_are_new_arrays_and_out_is_checked():
         with pytest.raises(postlude.ArgumentError, match="out has shapes"):
             PORTABLE(a, a, bias, out=torch.empty(2, 4, 4))
     assert len({x.data_ptr() for x in (first, second, third, bias)}) == 4
+
+
+def test_plain_operations_write_to_their_arguments():
+    fused, a = fuse(lambda z, residual: residual.add_(z)), integers(4, 4)
+    traced = make_fx(lambda a, residual: fused(a, a, residual))(a, torch.zeros(4, 4))
+    assert traced(a, residual := torch.ones(4, 4)) is residual
+    assert torch.equal(residual, a @ a + 1)
+
+
+def test_text_still_checks_its_indices():
+    fused, a = fuse("accum[rows]"), integers(4, 4)
+    traced = make_fx(lambda a, rows: fused(a, a, rows))(a, torch.tensor([3]))
+    for run in (traced, lambda a, rows: torch.vmap(lambda rows: fused(a, a, rows))(rows[None])[0]):
+        assert torch.equal(run(a, torch.tensor([1])), (a @ a)[[1]])
+        with pytest.raises((IndexError, RuntimeError), match="index"):
+            run(a, torch.tensor([4]))
+
+
+def test_a_derived_graph_keeps_pytorchs_slopes_at_kinks():
+    """DTensors run such graphs on each rank."""
+    a, b = torch.tensor([[-3.0, 0, 3, 6]], requires_grad=True), torch.eye(4)
+    for function in (F.hardswish, F.relu6, torch.sinc):
+        fused = fuse(function)
+        derived = Program(results_of(fused._resolve(Call(a, b, (), {}, None, set()))[1].traced.graph), fused)
+        with FlopCounterMode(display=False):
+            found = torch.autograd.grad(derived(a, b, {})[0].sum(), a)
+        torch.testing.assert_close(found, torch.autograd.grad(function(a @ b).sum(), a))

@@ -98,7 +98,8 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
         raise ArgumentError("out= cannot be used with a tensor that needs a gradient")
 
     kinds = tuple(zip([x.dtype for x in outputs] or dtypes, map(len, shapes), strict=True))
-    key = Site(fused, arguments, kinds, origin, modes, wanted).register(repr((number, arguments, modes)))
+    site = Site(fused, arguments, kinds, origin, modes, tuple(x.requires_grad for x in tensors))
+    key = site.register(repr((number, arguments, modes)))
     layouts = [n for shape in shapes for n in (*shape, *make_contiguous_strides_for(shape))]
     if any(wanted):
         with sketching():

@@ -54,8 +54,8 @@ def _last_place(number: int) -> int:
 
 def break_for_pending_writes(frame: Any) -> None:
     """Dynamo puts off a write to a Python object until the graph has run, so the operator would read the old value."""
-    side_effects = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-    if name := first_pending_read(_call_in(frame), side_effects):
+    output = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if name := first_pending_read(_call_in(frame), output):
         frame.graph_break(f"the compiled code changes {name}, and then calls a fused function that reads it")
 
 

@@ -37,7 +37,8 @@ class Modes:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        with torch.set_grad_enabled(self.is_grad_enabled):
+        # An operator runs with autograd's dispatch keys off, and the tracer needs them. Entering the mode resets them.
+        with torch.inference_mode(torch.is_inference_mode_enabled()), torch.set_grad_enabled(self.is_grad_enabled):
             if autocast_dtype(self.device) == self.autocast:
                 yield
             else:
@@ -133,7 +134,9 @@ class GraphCall:
 
     def _outline(self, found: Specialisation, call: Call, wanted: Sequence[bool]) -> Any:
         """All that a graph takes from a trace."""
-        results = found.traced.graph.results
-        with sketching():
-            differentiable = any(wanted) and self.gradients(found, found.inputs(call), wanted).differentiable
-        return results, repr(found.traced.pack(range(len(results)))), differentiable
+        traced, differentiable = found.traced, []
+        if any(wanted):
+            with sketching():
+                differentiable = self.gradients(found, found.inputs(call), wanted).differentiable
+        count = len(traced.graph.results)
+        return traced.graph.results, repr(traced.pack(range(count))), traced.writes, differentiable[:count]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import math
 import pathlib
 import weakref
@@ -47,14 +48,14 @@ class Site:
     results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
     origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
     modes: Modes | None = None
-    wanted: tuple[bool, ...] = ()  # whether each tensor needs a gradient, if any does
+    requires_grad: tuple[bool, ...] = ()  # for each tensor
     shortcuts: dict[Hashable, Shortcut | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     # The last forward pass's trace, for each set of sizes.
     traces: dict[Hashable, Specialisation] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def register(self, identity: str) -> str:
         """The key that operators take. Inductor's cache sees only this, so it covers their results' dtypes too."""
-        key = hashlib.sha256(repr((_CODE, identity, self.results, self.wanted)).encode()).hexdigest()[:16]
+        key = hashlib.sha256(repr((_CODE, identity, self.results, self.requires_grad)).encode()).hexdigest()[:16]
         if _SITES.setdefault(key, self) is self:
             (self.origin.sites if self.origin else _BACK_END_SITES).append(self)
         return key
@@ -74,6 +75,13 @@ class Site:
             results.append(torch.empty_strided(shape, strides, dtype=dtype, device=like.device))
             at += 2 * rank
         return results
+
+    def as_given(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """As the function saw them. Each is a new object, as one tensor may fill two places now and not next time."""
+        distinct = [x.detach() for x in tensors]
+        for x in itertools.compress(distinct, self.requires_grad):
+            x.requires_grad_()
+        return distinct
 
     def as_traced(self) -> contextlib.AbstractContextManager[Any]:
         return self.modes.restored() if self.modes else torch._C._DisableAutocast()
@@ -124,7 +132,7 @@ def _differentiated(
     site: Site, tensors: Sequence[Tensor], sizes: Sequence[int], memo: Tensor, is_forward: bool
 ) -> tuple[Gradients, list[Any]]:
     assert site.origin
-    a, b, args, kwargs = site.filled([x.detach() for x in tensors], sizes)
+    a, b, args, kwargs = site.filled(site.as_given(tensors), sizes)
     signature = *(x.shape for x in tensors), *sizes
     with site.as_traced():
         filled = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
@@ -138,8 +146,8 @@ def _differentiated(
             found = passed[0]
         else:
             found = site.traces.get(signature) or site.fused._specialiser.find(filled)[0]
-        inputs = found.inputs(filled)
-    return site.origin.gradients(found, inputs, site.wanted), inputs
+        inputs = [x.requires_grad_(False) if isinstance(x, Tensor) else x for x in found.inputs(filled)]
+    return site.origin.gradients(found, inputs, site.requires_grad), inputs
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -177,7 +185,7 @@ def _run(
     given = described, torch.get_default_dtype(), *sizes, *layouts
     if shortcut := site.shortcuts.get((given, specialiser.captured())):
         return shortcut(addresses)
-    distinct = [x.detach() for x in tensors]  # one tensor may fill two places now, and not the next time
+    distinct = site.as_given(tensors)
     a, b, args, kwargs = site.filled(distinct, sizes)
     results = site.allocate(a, layouts)
     # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
@@ -194,8 +202,10 @@ def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[in
     *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
     gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo, is_forward=True)
     if (kept := _kept_in(memo, gradients)) is None:
-        return [*call(key, tensors, sizes, layouts), memo]
-    gradients.forward_into(inputs, results, kept)
+        for result, value in zip(results, gradients.forward(inputs)[0], strict=False):
+            result.copy_(value)
+    else:
+        gradients.forward_into(inputs, results, kept)
     return outputs
 
 
@@ -212,7 +222,7 @@ def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, s
     # An operator's results must be laid out as it has promised, and share memory with nothing.
     taken = {x.untyped_storage().data_ptr() for x in (*tensors, memo, *seeds) if x is not None}
     results = _backward_outputs(key, tensors)
-    for index, gradient in enumerate(gradient for gradient, flag in zip(of_tensors, site.wanted, strict=True) if flag):
+    for index, gradient in enumerate(itertools.compress(of_tensors, site.requires_grad)):
         if gradient is None:
             results[index].zero_()
         elif gradient.stride() != results[index].stride() or gradient.untyped_storage().data_ptr() in taken:
@@ -224,7 +234,7 @@ def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, s
 
 
 def _backward_outputs(key: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x, flag in zip(tensors, _SITES[key].wanted, strict=True) if flag]
+    return [torch.empty_like(x) for x in itertools.compress(tensors, _SITES[key].requires_grad)]
 
 
 def _define(name: str, parameters: str, run: Any, outputs: Any, layout: torch.Tag) -> Any:

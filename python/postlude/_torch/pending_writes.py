@@ -13,15 +13,24 @@ from typing import Any
 import torch
 from torch._dynamo.variables import NewGlobalVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._subclasses.fake_tensor import FakeTensor
 
+from postlude._arrays import is_instance
 from postlude._torch.fake_calls import find_trace
 from postlude._torch.graph_call import GraphCall
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
-def first_pending_read(call: GraphCall, side_effects: Any) -> str | None:
-    """`side_effects` is Dynamo's record of the frame so far."""
+def first_pending_read(call: GraphCall, output: Any) -> str | None:
+    """`output` is Dynamo's record of the frame so far."""
+    side_effects = output.side_effects
+    # Arrays are inputs of the graph, and a write to one is put off too.
+    written_arrays = {
+        node.meta["grapharg"].example.data_ptr()
+        for node in output.graph.find_nodes(op="placeholder")
+        if _is_written(node.meta.get("example_value"))
+    }
     written = [
         (value, variable)
         for value in side_effects.keepalive
@@ -29,12 +38,14 @@ def first_pending_read(call: GraphCall, side_effects: Any) -> str | None:
         and isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
         and side_effects.is_modified(variable)
     ]
-    if not written:
+    if not written and not written_arrays:
         return None
     arguments = call.example_arguments()
     codes = _code_run_by(call, arguments)
     names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
     reached = _reachable([call.fused._function, arguments], names, codes)
+    if not written_arrays.isdisjoint(map(_address, reached.values())):
+        return "an array"
     for value, variable in written:
         attributes = side_effects.store_attr_mutations.get(variable, ())
         if isinstance(variable, NewGlobalVariable) or id(value) in reached:
@@ -45,6 +56,16 @@ def first_pending_read(call: GraphCall, side_effects: Any) -> str | None:
             if not attributes:
                 return f"a {type(value).__name__}"
     return None
+
+
+def _is_written(example: Any) -> bool:
+    return isinstance(example, FakeTensor) and not example.is_inference() and example._version > 0
+
+
+def _address(value: Any) -> int | None:
+    if is_instance(value, "numpy", "ndarray"):
+        return int(value.ctypes.data)
+    return value.data_ptr() if type(value) in (torch.Tensor, torch.nn.Parameter) else None
 
 
 def _code_run_by(call: GraphCall, arguments: Any) -> set[types.CodeType]:

@@ -36,9 +36,10 @@ def call_plainly(fused: Fused, a: Any, b: Any, args: Sequence[Any], kwargs: Mapp
         # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
         accumulator = product(*_widened((a, b))) if isinstance(fused._function, Replay) else product(a, b)
         results = evaluate(fused, accumulator, (a, b, tuple(args), dict(kwargs)), rounds=out is None)
-    else:
-        results = call_function(fused._function, a, b, args, kwargs)
-    return deliver(results, out)
+        return deliver(results, out)
+    versions = [(x, x._version) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
+    results = call_function(fused._function, a, b, args, kwargs)
+    return deliver(results, out, [x for x, version in versions if x._version != version])
 
 
 def call_function(function: Any, a: Any, b: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -54,9 +55,18 @@ def call_function(function: Any, a: Any, b: Any, args: Sequence[Any], kwargs: Ma
     return function(accumulator, *args, **kwargs)
 
 
-def deliver(results: Any, out: Any) -> Any:
-    """Dynamo may trace this. The caller counts on what a kernel gives: contiguous results that share no memory."""
-    results = substituted(0, results, lambda _, x: x.clone(memory_format=torch.contiguous_format))
+def deliver(results: Any, out: Any, written: Sequence[Tensor] = ()) -> Any:
+    """Dynamo may trace this. The caller counts on what a kernel gives: contiguous results that share no memory.
+
+    An argument that the function has `written` is returned as itself.
+    """
+    if results is None:
+        return None
+
+    def fresh(_: Hashable, x: Tensor) -> Tensor:
+        return x if any(x is argument for argument in written) else x.clone(memory_format=torch.contiguous_format)
+
+    results = substituted(0, results, fresh)
     if out is None:
         return results
     outputs = outputs_of(out)

@@ -1,7 +1,7 @@
 """An epilogue that is a graph and no Python function, as text is, in PyTorch's own operations."""
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from postlude._arguments import substituted
-from postlude._core import NodeKind, Reduction
+from postlude._core import Fault, NodeKind, Reduction
 from postlude._errors import UnsupportedError
 from postlude._fused import Fused
-from postlude._graphs.node import Node, ordered, results_of
+from postlude._graphs.node import Node, ordered, placeholder, results_of
+from postlude._graphs.rules import rule_of
 from postlude._ops import torch as operations
 from postlude._specialisation import Specialisation
 from postlude._torch.fake_calls import Description, symbolic_extents, traced
 from postlude._torch.observers import is_jit_tracing
 from postlude._torch.plain_product import row_groups
 from postlude._torch.products import held_dtype
+from postlude._torch.sketch import sketching
 
 _IN_THE_LANGUAGE = {
     Reduction.SUM: "sum",
@@ -108,11 +110,55 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
             return operands[0].expand(extents)
         case NodeKind.GATHER:
             return operands[0].gather(node.dims[0], operands[1].long())
+        case NodeKind.CHECK:
+            return _checked(operands[1], node.fault)
+        case NodeKind.COMPOSITE:
+            return _composite(node, operands)
         case NodeKind.REDUCE:
             if not node.dims:  # which to PyTorch would mean all of them
                 return _reduced(node, [x.unsqueeze(0) for x in operands], (0,)).squeeze(0)
             return _reduced(node, operands, node.dims)
     raise UnsupportedError(f"another tracer cannot be shown the epilogue's {node.kind.name.lower()}")
+
+
+def _checked(condition: Tensor, fault: Fault) -> Tensor:
+    if torch._C._are_functorch_transforms_active():  # vmap has no rule for an assertion, but it does check an index
+        return torch.ones(1, dtype=torch.bool, device=condition.device)[(~condition).long()]
+    torch._assert_async(condition.all(), f"the epilogue has met an invalid {fault.name.lower()}")
+    return condition
+
+
+def _composite(node: Node, operands: Sequence[Tensor]) -> Tensor:
+    value, *others = operands
+    wanted = [at for at, x in enumerate(others) if x.requires_grad and torch.is_grad_enabled()]
+    seed, inputs = placeholder("seed", node.dtype, node.shape), node.operands[1:]
+    with sketching():
+        gradients = rule_of(node)(inputs, seed, wanted) if wanted else None
+    return value if gradients is None else _ByRule.apply(value.detach(), [seed, *inputs], gradients, *others)
+
+
+class _ByRule(torch.autograd.Function):
+    """A value whose operands' `gradients` are graphs over `inputs`, which are its own gradient and the operands."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, inputs: Sequence[Node], gradients: Mapping[int, Node], *operands: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: Any, output: Any) -> None:
+        _, ctx.inputs, ctx.gradients, *operands = arguments
+        ctx.save_for_backward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, seed: Tensor) -> Any:
+        values = dict(zip(ctx.inputs, (seed, *ctx.saved_tensors), strict=True))
+        for node in ordered(ctx.gradients.values(), ctx.inputs):
+            if node not in values:
+                value = _compute(node, [values[x] for x in node.operands], iter(_extents_of(node)), seed.device)
+                values[node] = _converted(value, _held(node))
+        return None, None, None, *(values.get(ctx.gradients.get(at)) for at in range(len(ctx.inputs) - 1))
 
 
 def _sliced(x: Tensor, dim: int, start: int, count: int, step: int) -> Tensor:

@@ -22,6 +22,7 @@ class Sketch:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    requires_grad: bool = False
     address: int = dataclasses.field(default_factory=_addresses.__next__, compare=False)
 
     @property
@@ -51,8 +52,8 @@ class _Sketches(Torch):
     def check(self, array: Sketch, name: str, written: bool) -> None:
         self.check_device(array, name)
 
-    def needs_gradient(self, array: Sketch) -> bool:
-        return False
+    def layer(self, arrays: Sequence[Sketch]) -> None:
+        return None
 
     def is_addressable(self, array: Sketch) -> bool:
         return True
@@ -76,7 +77,7 @@ def sketch(value: Any, size: Callable[[Any], int] = hint, device: torch.device |
     """Stands for a fake tensor or a symbolic size. Anything else stands for itself."""
     if isinstance(value, torch.Tensor):
         shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.stride()))
-        return Sketch(shape, strides, value.dtype, device or value.device)
+        return Sketch(shape, strides, value.dtype, device or value.device, value.requires_grad)
     return size(value) if isinstance(value, torch.SymInt) else value
 
 

@@ -376,3 +376,10 @@ def test_an_array_that_the_compiled_code_writes_is_read_afresh():
 
     with pytest.raises(Exception, match="changes an array, and then calls"):
         compiled_with_count(model, fullgraph=True)[0](a)
+
+
+def test_writing_other_tensors_breaks_no_graph():
+    weight, cache, a = integers(4, 6).add_(1), torch.zeros(5, 4), integers(5, 4)
+    fused = on_the_cpu(lambda x: x * weight.dim())
+    compiled, _ = compiled_with_count(lambda a: fused(cache.add_(a), weight), fullgraph=True)
+    assert torch.equal(compiled(a), a @ weight * 2)

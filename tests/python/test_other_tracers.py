@@ -298,3 +298,16 @@ def test_a_derived_graph_keeps_pytorchs_slopes_at_kinks():
         with FlopCounterMode(display=False):
             found = torch.autograd.grad(derived(a, b, {})[0].sum(), a)
         torch.testing.assert_close(found, torch.autograd.grad(function(a @ b).sum(), a))
+
+
+@pytest.mark.filterwarnings("ignore:.*side effects")
+def test_a_strict_export_reads_what_the_model_has_just_written():
+    settings = {"factor": 1}
+    fused = fuse(lambda z: z * settings["factor"])
+
+    def function(a, b, *_):
+        settings["factor"] = 3
+        return fused(a, b[0])
+
+    inputs = inputs_of()
+    assert torch.equal(exported(function, inputs, strict=True).module()(*inputs), inputs[0] @ inputs[1][0] * 3)

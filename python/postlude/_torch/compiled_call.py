@@ -29,20 +29,18 @@ from postlude._torch.sketch import sketching
 def call_in_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
     """Dynamo traces this."""
     has_mode = has_function_mode()  # which Dynamo applies only to operations that it sees
-    if has_mode or (type(a) is not Tensor and type(a) is not torch.nn.Parameter) or not can_encode((args, kwargs)):
-        if (has_mode or _is_exporting()) and isinstance(a, Tensor) and not isinstance(fused._function, Text):
-            return deliver(call_function(fused._function, a, b, args, kwargs), out)
+    is_tensor = type(a) is Tensor or type(a) is torch.nn.Parameter
+    fits = is_tensor and not has_mode and can_encode((args, kwargs))
+    # An export cannot break its graph, so there Dynamo traces the function itself.
+    needs_inlining = has_mode or (dynamo_guards.is_exporting() and (not fits or dynamo_guards.has_written()))
+    if needs_inlining and isinstance(a, Tensor) and not isinstance(fused._function, Text):
+        return deliver(call_function(fused._function, a, b, args, kwargs), out)
+    if not fits:
         return _outside_graph(fused, a, b, args, kwargs, out)
     number = dynamo_guards.add_call(id(fused))
     results = _as_operator(number, encoded((a, b, args, kwargs), functools.partial(dynamo_guards.keep, number)), out)
     comptime(dynamo_guards.break_for_pending_writes)
     return results
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Where Dynamo traces `is_exporting` itself, some versions say yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

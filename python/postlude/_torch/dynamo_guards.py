@@ -6,10 +6,11 @@ import torch
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from postlude._dynamo import LIVE
 from postlude._torch.graph_call import GraphCall
-from postlude._torch.pending_writes import first_pending_read
+from postlude._torch.pending_writes import first_pending_read, has_pending_writes
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -57,6 +58,17 @@ def break_for_pending_writes(frame: Any) -> None:
     output = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     if name := first_pending_read(_call_in(frame), output):
         frame.graph_break(f"the compiled code changes {name}, and then calls a fused function that reads it")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Where Dynamo traces `torch.compiler.is_exporting` itself, some versions say yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_written() -> bool:
+    return has_pending_writes(InstructionTranslator.current_tx().output)
 
 
 def _call_in(frame: Any) -> GraphCall:

@@ -22,32 +22,21 @@ from postlude._torch.graph_call import GraphCall
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
-def first_pending_read(call: GraphCall, output: Any) -> str | None:
+def has_pending_writes(output: Any) -> bool:
     """`output` is Dynamo's record of the frame so far."""
-    side_effects = output.side_effects
-    # Arrays are inputs of the graph, and a write to one is put off too.
-    written_arrays = {
-        node.meta["grapharg"].example.data_ptr()
-        for node in output.graph.find_nodes(op="placeholder")
-        if _is_written(node.meta.get("example_value"))
-    }
-    written = [
-        (value, variable)
-        for value in side_effects.keepalive
-        if (variable := side_effects.id_to_variable.get(id(value))) is not None
-        and isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
-        and side_effects.is_modified(variable)
-    ]
-    if not written and not written_arrays:
+    return bool(_written_objects(output) or _written_arrays(output))
+
+
+def first_pending_read(call: GraphCall, output: Any) -> str | None:
+    if not has_pending_writes(output) or (arguments := call.example_arguments()) is None:
         return None
-    arguments = call.example_arguments()
     codes = _code_run_by(call, arguments)
     names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
     reached = _reachable([call.fused._function, arguments], names, codes)
-    if not written_arrays.isdisjoint(map(_address, reached.values())):
+    if not _written_arrays(output).isdisjoint(map(_address, reached.values())):
         return "an array"
-    for value, variable in written:
-        attributes = side_effects.store_attr_mutations.get(variable, ())
+    for value, variable in _written_objects(output):
+        attributes = output.side_effects.store_attr_mutations.get(variable, ())
         if isinstance(variable, NewGlobalVariable) or id(value) in reached:
             if isinstance(value, types.CellType):
                 return "a closure variable"
@@ -58,8 +47,25 @@ def first_pending_read(call: GraphCall, output: Any) -> str | None:
     return None
 
 
-def _is_written(example: Any) -> bool:
-    return isinstance(example, FakeTensor) and not example.is_inference() and example._version > 0
+def _written_objects(output: Any) -> list[tuple[Any, Any]]:
+    """Each with Dynamo's variable for it."""
+    return [
+        (value, variable)
+        for value in output.side_effects.keepalive
+        if (variable := output.side_effects.id_to_variable.get(id(value))) is not None
+        and isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+        and output.side_effects.is_modified(variable)
+    ]
+
+
+def _written_arrays(output: Any) -> set[int]:
+    """Their addresses. An array is an input of the graph, and a write to one is put off too."""
+    return {
+        address
+        for node in output.root_tracer.graph.find_nodes(op="placeholder")
+        if isinstance(fake := node.meta.get("example_value"), FakeTensor) and not fake.is_inference() and fake._version
+        if (address := _address(node.meta["grapharg"].example))
+    }
 
 
 def _address(value: Any) -> int | None:

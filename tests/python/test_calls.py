@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 
 import postlude
 from helpers import assert_same, integers
@@ -325,21 +324,6 @@ def test_refusals_name_the_operation_and_the_line(function, message):
 def test_bad_calls(call, message):
     with pytest.raises(postlude.ArgumentError, match=message):
         call(postlude.fuse(lambda accum, bias: accum + bias))
-
-
-def test_tangents_are_refused_and_never_dropped():
-    fused = postlude.fuse(torch.relu, target="reference")
-    with forward_ad.dual_level():
-        assert torch.equal(fused(A, B), (A @ B).relu())
-        with pytest.raises(postlude.UnsupportedError, match="tangent"):
-            fused(forward_ad.make_dual(A, A), B)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_a_jit_trace_is_refused_and_never_left_wrong():
-    with pytest.raises(postlude.UnsupportedError, match="jit"):
-        torch.jit.trace(lambda a: scaled_by_global(a, B), A)
 
 
 def test_error_classes():

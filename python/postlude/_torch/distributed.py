@@ -92,6 +92,9 @@ class Distributed:
             Partial() if dim in working and own.is_replicate() else own for dim, own in enumerate(placements)
         ]
         moved = x if x.placements == tuple(placements) else x.redistribute(placements=placements)
+        if any(own.is_partial() for own in x.placements):
+            # PyTorch 2.9 does not sum a partial gradient on its way back to a partial tensor. This step sums it first.
+            moved = moved.redistribute(placements=placements)
         return collectives.arrived(moved.to_local(grad_placements=of_gradient))
 
     def _piece(self, x: Any, cuts: Cuts) -> Any:

@@ -26,6 +26,14 @@ _AUTOGRAD = frozenset(
 )
 _CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
 _OVERLOADED = frozenset({"max", "min"})  # where a number is a dimension, and a tensor is an operand
+# PyTorch 2.9 reads a 0-d tensor in the place of a list of integers, such as `dim`, as an empty list.
+_DROPS_INTEGERS = torch.__version__.startswith("2.9.")
+
+
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name.rstrip("_"), None) if not name.startswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 def _is_position(key: Any) -> bool:
@@ -96,6 +104,9 @@ class Calls(TorchFunctionMode):
         """Passes run-time numbers as 0-d tensors, which fails where PyTorch takes only true numbers."""
         tensors = tensors_in(args, kwargs)
         if name.endswith("item__") or name in _OVERLOADED or not tensors:
+            raise needs_data(name)
+        has_integer = any(isinstance(x, int) for x in numbers_in([*args, *kwargs.values()]))
+        if _DROPS_INTEGERS and has_integer and not _is_pointwise(name):
             raise needs_data(name)
         real = real_dtype(tensors)
 

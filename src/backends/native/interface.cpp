@@ -27,7 +27,8 @@ std::string describe(const Parameter& parameter) {
   };
   std::string name = buffer.name;
   std::ranges::replace(name, ' ', '_');
-  const std::string label = parameter.identifier + (name == parameter.identifier ? "" : ", or " + quoted(buffer.name));
+  const std::string label =
+      parameter.identifier + (name == parameter.identifier ? "" : ", or " + native::quoted(buffer.name));
   if (buffer.by_value) return label + ": a number";
   return fill_in("$: $, shape ($), strides ($), aligned to $ bytes", label, ir::name_of(buffer.dtype),
                  list(parameter.shape), list(parameter.strides), buffer.alignment);

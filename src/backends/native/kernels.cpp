@@ -18,7 +18,7 @@ std::string without_c_linkage(std::string source) {
 std::string Kernels::add(const plan::Launch& launch) {
   const auto [entry, fresh] = names_.try_emplace(launch.source, text_of("kernel_", names_.size()));
   if (fresh) {
-    code_.line("\n// $\nnamespace $ {", quoted(launch.description), entry->second);
+    code_.line("\n// $\nnamespace $ {", native::quoted(launch.description), entry->second);
     if (on_gpu())
       code_.line(machine_ == Machine::Sm90 ? "#ifdef __CUDA_ARCH_FEAT_SM90_ALL" : "#if __CUDA_ARCH__ >= 800");
     code_.append(without_c_linkage(launch.source));

@@ -15,8 +15,8 @@ NEWEST_CLANG := 23.1.3
 OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
-TORCH_TESTS = $(addprefix tests/python/test_,$(addsuffix .py,backend calls compiled_calls distributed gradients \
-  other_tracers spellings))
+TORCH_TESTS = $(addprefix tests/python/test_,$(addsuffix .py,autograd_inside backend calls compiled_calls \
+  distributed gradients in_place opinfo other_tracers spellings))
 
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
@@ -173,7 +173,7 @@ $(ENVIRONMENT): requirements-dev.txt | python
 $(OTHER_TORCH)/.installed: requirements-dev.txt | $(ENVIRONMENT)
 	$(PYTHON) -m venv --clear --without-pip $(OTHER_TORCH)
 	$(BIN)/pip --python $(OTHER_TORCH)/bin/python install --quiet --no-compile torch==$(TORCH) setuptools \
-	  $$(grep -E '^(ml_dtypes|numpy|pytest)' requirements-dev.txt)
+	  $$(grep -E '^(expecttest|ml_dtypes|numpy|pytest)' requirements-dev.txt)
 	touch $@
 
 $(COMPILERS)/.installed:

@@ -12,9 +12,10 @@ NB_MODULE(_core, module) {
   const nb::exception<ArgumentError> argument(module, "ArgumentError", error);
   const nb::exception<TargetError> target(module, "TargetError", error);
   // PyTorch and NumPy raise these built-in errors for the same faults, so a handler written for them still works.
-  const nb::exception<ir::DataError> data(module, "DataError",
-                                           nb::make_tuple(argument, nb::handle(PyExc_RuntimeError), nb::handle(PyExc_ValueError)));
-  const nb::exception<ir::BadIndexError> index(module, "BadIndexError", nb::make_tuple(data, nb::handle(PyExc_IndexError)));
+  const nb::exception<ir::DataError> data(
+      module, "DataError", nb::make_tuple(argument, nb::handle(PyExc_RuntimeError), nb::handle(PyExc_ValueError)));
+  const nb::exception<ir::BadIndexError> index(module, "BadIndexError",
+                                               nb::make_tuple(data, nb::handle(PyExc_IndexError)));
   // Ctrl-C reaches the compiler too, and it is the interrupt that the caller should get, not the compiler's failure.
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {

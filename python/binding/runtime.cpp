@@ -85,13 +85,17 @@ void bind_request(nb::module_& module) {
       .def_ro("shape", &Buffer::shape)
       .def_ro("strides", &Buffer::strides)
       .def_static("number", &runtime::number_buffer);
-  nb::class_<ir::Graph>(module, "Graph").def_prop_ro("has_checks", [](const ir::Graph& graph) {
-    return std::ranges::any_of(graph.canonical_order(graph.results()), [&](ir::NodeId id) { return graph[id].kind == ir::NodeKind::Check; });
-  }).def_prop_ro("results", [](const ir::Graph& graph) {
-    std::vector<std::pair<DType, Shape>> specs;
-    for (const ir::NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
-    return specs;
-  });
+  nb::class_<ir::Graph>(module, "Graph")
+      .def_prop_ro("has_checks",
+                   [](const ir::Graph& graph) {
+                     return std::ranges::any_of(graph.canonical_order(graph.results()),
+                                                [&](ir::NodeId id) { return graph[id].kind == ir::NodeKind::Check; });
+                   })
+      .def_prop_ro("results", [](const ir::Graph& graph) {
+        std::vector<std::pair<DType, Shape>> specs;
+        for (const ir::NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
+        return specs;
+      });
   nb::class_<ir::Signature>(module, "Signature")
       .def("__init__",
            [](ir::Signature* self, const std::vector<Buffer>& inputs, int matrix_count, bool grouped) {
@@ -112,9 +116,10 @@ void bind_request(nb::module_& module) {
           "graph"_a, "accumulator_name"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a)
       .def("find_aliases", [](const Request& self,
                               const nb::list& words) { return runtime::find_aliases(self.signature, words_of(words)); })
-      .def("find_overlaps", [](const Request& self, const nb::list& words, ir::BufferId input) {
-        return runtime::find_overlaps(self.signature, words_of(words), input);
-      })
+      .def("find_overlaps",
+           [](const Request& self, const nb::list& words, ir::BufferId input) {
+             return runtime::find_overlaps(self.signature, words_of(words), input);
+           })
       .def("with_aliases",
            [](Request self, const std::vector<std::pair<int, int>>& aliases) {
              self.signature.aliases = aliases;

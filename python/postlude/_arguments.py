@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from postlude._arrays.framework import dtype_name
 from postlude._errors import ArgumentError
@@ -33,6 +34,29 @@ class Leaf:
     value: Any
     is_array: bool
     dtype: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Attribute:
+    """An attribute of the array in `slot`. Among a function's constant slots, it makes its value part of each key."""
+
+    ABSENT: ClassVar[object] = object()
+    IS_PARAMETER: ClassVar[str] = "_is_param"  # what `isinstance(x, nn.Parameter)` asks of a tensor subclass
+
+    slot: Slot
+    name: str
+
+    def read(self, array: Any) -> Any:
+        if self.name == self.IS_PARAMETER:
+            return isinstance(array, sys.modules["torch"].nn.Parameter)
+        return getattr(array, self.name, self.ABSENT)
+
+
+def argument_at(slot: Slot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """None if the call has no such argument."""
+    if isinstance(slot, tuple):
+        return dict(items_of(argument_at(slot[0], args, kwargs)) or ()).get(slot[1])
+    return {**dict(enumerate(args)), **kwargs}.get(slot)
 
 
 def items_of(value: Any) -> Iterable[tuple[Hashable, Any]] | None:

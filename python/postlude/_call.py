@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from postlude._arguments import Leaf, Missing, Slot, items_of
+from postlude._arguments import Attribute, Leaf, Missing, Slot, argument_at, items_of
 from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of, is_instance
 from postlude._arrays.framework import dtype_name
 from postlude._constants import constant_key, is_value
@@ -78,6 +78,9 @@ class Call:
                     raise _too_many_arguments()
                 self.key.append(name)
                 self._add(name, value)
+        for watched in constant_slots:
+            if type(watched) is Attribute:
+                self.key.append((watched, constant_key(watched.read(argument_at(watched.slot, args, kwargs)))))
         if out is not None:
             for index, output in enumerate(self.outputs):
                 self._add_array(f"out[{index}]" if len(self.outputs) > 1 else "out", output)

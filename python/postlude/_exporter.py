@@ -11,19 +11,20 @@ from postlude import _core
 from postlude._arguments import Parameters, Slot, substituted
 from postlude._arrays import find_framework, framework_of, is_instance
 from postlude._call import Call
-from postlude._errors import ArgumentError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._text import Text
 from postlude._tracing.number import NeedsConstants
 from postlude._tracing.sizes import SizeTracker
-from postlude._tracing.trace import trace
+from postlude._tracing.trace import Traced, trace
 
 
 class Exporter:
-    def __init__(self, function: Callable[..., Any], call: Call, request: _core.Request, constants: Sequence[Any]):
+    def __init__(self, function: Callable[..., Any], call: Call, request: _core.Request, traced: Traced):
         self._function = function
         self._call = _hollow(call)
         self._request = request
-        self._constants = constants
+        self._constants = traced.constants
+        self._written = [write.name for write in traced.writes]
 
     def export(self, path: str | os.PathLike[str], format: str, architecture: int | None) -> pathlib.Path:
         formats = _core.ExportFormat.__members__
@@ -33,6 +34,11 @@ class Exporter:
             raise ArgumentError(f"architecture must be 80, 90 or 100, not {architecture!r}")
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"export takes a path, not {type(path).__name__}")
+        if self._written:
+            raise UnsupportedError(
+                f"the function writes to {self._written[0]} in place, which an export cannot; return the new value, "
+                "and give that argument to explain as out="
+            )
         on_host = [self._call.framework.moved(array, None) for array in self._constants]
         addresses = [framework_of(array).address(array) for array in on_host]
         suffix, warning = _core.export_call(

@@ -61,7 +61,7 @@ class Fused:
         """Says what the call would do, and runs nothing. With a GPU target it takes host arrays, and needs no GPU."""
         with _unobserved(a):
             call, found, request = self._resolve(Call(a, b, args, kwargs, out, self._specialiser.constant_slots))
-            return Report(request.explain(), Exporter(self._function, call, request, found.traced.constants))
+            return Report(request.explain(), Exporter(self._function, call, request, found.traced))
 
     def with_options(self, **options: Any) -> "Fused":
         """Another `Fused`, with some of `fuse`'s options changed."""

@@ -45,7 +45,7 @@ class InPlace:
             places = {write.result: inputs[write.position] for write in writes} | dict(enumerate(outputs))
             places = {} if overwrites_operand else places
             results = [places[at] if at in places else allocate() for at, allocate in enumerate(self._allocators)]
-            self._run(inputs, results)
+            self.compute(inputs, results)
         for write in writes:
             if results[write.result] is not inputs[write.position]:
                 self._framework.assign(inputs[write.position], results[write.result], write.is_recorded)
@@ -56,7 +56,8 @@ class InPlace:
             results[write.result] = inputs[write.position]
         return outputs or results
 
-    def _run(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    def compute(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        """Stores the graph's results, which include the arguments' new values, and changes nothing else."""
         a, *b = inputs[: self._traced.operand_count]
         ends = b.pop() if self._traced.is_grouped else None
         values = [*inputs, *self._traced.constants]

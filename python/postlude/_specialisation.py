@@ -64,11 +64,14 @@ class Specialisation:
         if not self.traced.writes:
             assert self._layered
             return self._pack(self._layered(inputs))
+        inputs = inputs[: len(inputs) - len(call.outputs)]
+        overwrites_operand = self.overwrites_operand(call.words[: len(inputs)], inputs)
+        return self._pack(self.in_place(fused, inputs)(inputs, call.outputs, overwrites_operand))
+
+    def in_place(self, fused: Any, inputs: Sequence[Any]) -> InPlace:
         if self._in_place is None:
             self._in_place = InPlace(self.traced, self._framework, inputs, fused._with_function, self._layered)
-        outputs = call.outputs
-        inputs = inputs[: len(inputs) - len(outputs)]
-        return self._pack(self._in_place(inputs, outputs, self.overwrites_operand(call.words[: len(inputs)], inputs)))
+        return self._in_place
 
     def overwrites_operand(self, words: Sequence[Any], inputs: Sequence[Any]) -> bool:
         """Whether an argument that the function writes overlaps `a` or `b`. Overlapping another argument is refused."""

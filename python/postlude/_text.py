@@ -74,7 +74,7 @@ class TextTracer(Tracer):
 
     default_float = "float32"
 
-    def wrap(self, value: _core.Value) -> _core.Value:
+    def wrap(self, value: Any) -> Any:
         return value
 
     def unwrap(self, result: _core.Value) -> _core.Value:

@@ -51,8 +51,10 @@ Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtyp
   for (const Value& operand : operands) {
     const NodeId node = trace.node_of(operand);
     const bool condition = selects && nodes.empty();
-    NodeId typed = condition ? graph.relabel(node, DType::Bool) : graph.relabel(graph.relabel(node, declared), computed);
-    if (divides(op) && !is_floating(computed) && !nodes.empty() && element_count(shape) > 0) typed = checked_divisor(graph, typed);
+    NodeId typed =
+        condition ? graph.relabel(node, DType::Bool) : graph.relabel(graph.relabel(node, declared), computed);
+    if (divides(op) && !is_floating(computed) && !nodes.empty() && element_count(shape) > 0)
+      typed = checked_divisor(graph, typed);
     nodes.push_back(graph.broadcast(typed, shape));
   }
   if (operation.typing == Typing::Comparison && operation.arity == 2) {
@@ -80,7 +82,8 @@ Value check(Fault fault, const Value& condition, const Value& index) {
 Value composite(const Value& value, const std::vector<Value>& operands, int64_t rule) {
   Trace& trace = Trace::current();
   Node node{NodeKind::Composite, value.dtype(), shape_of(value), {trace.node_of(value)}};
-  for (const Value& operand : operands) node.operands.push_back(trace.graph().broadcast(trace.node_of(operand), node.shape));
+  for (const Value& operand : operands)
+    node.operands.push_back(trace.graph().broadcast(trace.node_of(operand), node.shape));
   node.value = Scalar::of_integer(rule);
   return trace.wrap(trace.graph().add(std::move(node)), Trace::is_weak(value));
 }

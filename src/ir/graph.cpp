@@ -5,8 +5,8 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"accum",     "argument", "constant", "size",     "iota",  "pointwise",
-                                 "cast",      "relabel",  "reshape",  "permute",  "slice", "concatenate",
+  constexpr std::array kNames = {"accum",     "argument", "constant", "size",      "iota",  "pointwise",
+                                 "cast",      "relabel",  "reshape",  "permute",   "slice", "concatenate",
                                  "broadcast", "reduce",   "gather",   "row_group", "check", "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }

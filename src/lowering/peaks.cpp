@@ -21,11 +21,16 @@ bool keeps_values(const Node& node) {
 
 bool subtracts_peak(const Graph& graph) {
   const std::vector<bool> is_extreme = graph.reached_from(
-      [](const Node& node) { return is_reduction(node, {Reduction::Max, Reduction::Min}); }, keeps_values);
+      [](const Node& node) {
+        return is_reduction(node, {Reduction::Max, Reduction::Min});
+      },
+      keeps_values);
   // A backward pass is given the maximum as an argument, and shows it only by exponentiating a difference.
-  const std::vector<bool> is_difference = graph.reached_from(
-      [](const Node& node) { return is_pointwise(node, {Op::Sub}); },
-      [](const Node& node) { return keeps_values(node) || is_pointwise(node, {Op::Add, Op::Mul, Op::Div}); });
+  const std::vector<bool> is_difference =
+      graph.reached_from([](const Node& node) { return is_pointwise(node, {Op::Sub}); },
+                         [](const Node& node) {
+                           return keeps_values(node) || is_pointwise(node, {Op::Add, Op::Mul, Op::Div});
+                         });
   return std::ranges::any_of(graph.canonical_order(graph.results()), [&](NodeId id) {
     const Node& node = graph[id];
     if (is_pointwise(node, {Op::Exp, Op::Exp2})) return bool{is_difference[node.operands[0]]};

@@ -20,6 +20,7 @@ std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signat
                                                                 std::span<const ir::Word> words);
 
 /// The other inputs that may share memory with `input`.
-std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::Word> words, ir::BufferId input);
+std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::Word> words,
+                                        ir::BufferId input);
 
 }  // namespace postlude::runtime

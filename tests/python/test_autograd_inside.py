@@ -151,6 +151,34 @@ def test_hooks_and_their_kin_are_refused(use, name):
         postlude.fuse(function)(a.clone().requires_grad_(), a)
 
 
+def test_nor_can_the_need_for_a_numbers_value():
+    def function(accum, scale):
+        try:
+            return accum * (2 if scale > 1 else 3)
+        except BaseException:
+            return accum
+
+    assert postlude.fuse(function)(torch.ones(1, 1), torch.ones(1, 1), 5.0).item() == 2
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_compiled_code_may_overwrite_an_operand_that_no_gradient_reads():
+    fused = postlude.fuse(lambda z, bias: F.gelu(z + bias))
+
+    def run(call, prepare=lambda layer: layer):
+        def layer(start, frozen, bias):
+            h = start * 1
+            h += call(h, frozen, bias)
+            return h
+
+        torch.manual_seed(0)
+        start, frozen, bias = torch.randn(8, 16).requires_grad_(), torch.randn(16, 16), torch.randn(16).requires_grad_()
+        return torch.autograd.grad(prepare(layer)(start, frozen, bias).square().sum(), (start, bias))
+
+    found = run(fused, lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True))
+    torch.testing.assert_close(found, run(lambda a, b, bias: F.gelu(a @ b + bias)), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("caught", [Exception, BaseException, postlude.Error])
 @pytest.mark.parametrize("attempt", [lambda z: z.sum().item(), lambda z: z.sort(), lambda z: z.reshape([1] * 8 + [-1])])
 def test_a_refusal_cannot_be_swallowed(caught, attempt):

@@ -163,3 +163,15 @@ def test_checks_leave_wgmma_asynchronous(name):
     assert any("= check(" in source for source in sources)
     for source in (source for source in sources if "= check(" in source):
         assert "serialized" not in _core.ptxas_log(source, 90)
+
+
+def test_cupy_wraps_its_indices(gpu):
+    cupy = pytest.importorskip("cupy")
+
+    def function(accum, table, at):
+        return accum + table[at], table.take(at, axis=0)
+
+    a, b, table = (cupy.asarray(integers(*shape).numpy()) for shape in ((4, K), (K, N), (5, N)))
+    at = cupy.array([0, 7, -1, -13])
+    for ours, theirs in zip(gpu.fuse(function)(a, b, table, at), function(a @ b, table, at), strict=True):
+        assert ours.tolist() == theirs.tolist()

@@ -23,7 +23,7 @@ N, K = 48, 32
 # Around each change of plan, and enough to need several chunks.
 ROWS = (0, 1, 2, 17, N, 64, 65, 129, 511, 512, 513, 1500, 2048, 2049, 16384 + 512 + 77)
 CPU = Target("cpu")
-OK, BAD_SIZE, BAD_POINTER, BAD_WORKSPACE = range(4)
+OK, BAD_SIZE, BAD_POINTER, BAD_WORKSPACE, TARGET_ERROR, BAD_DATA = range(6)
 
 
 def across_rows(accum, weight):
@@ -147,6 +147,15 @@ def test_a_bad_call_returns_its_status_and_writes_nothing():
     assert not residual.any() and not sums.any()
     sizes = [export.workspace_bytes(m) for m in range(0, 1 << 20, 97)]
     assert sizes == sorted(sizes)
+
+
+def test_a_bad_index_returns_its_status():
+    a, b = CPU.operands(700, N, K)
+    table, positions, out = torch.ones(5, N), torch.zeros(700, dtype=torch.int64), torch.empty(700, N)
+    export = Export(postlude.fuse(lambda accum, table, at: accum + table[at]).explain(a[:9], b, table, positions[:9]))
+    for last, status in ((5, BAD_DATA), (4, OK)):
+        positions[-1] = last
+        assert export.status(700, (a, b, table, positions, out), aligned_bytes(1 << 20, a.device)) == status
 
 
 def test_wide_rows_and_graph_capture(gpu):

@@ -165,7 +165,9 @@ def test_what_cannot_be_written_is_refused_and_left_alone(tmp_path):
 def test_gradients_pass_through_a_written_argument(target, function):
     def run(call):
         torch.manual_seed(0)
-        a, b, start = (torch.randn(shape, device=target.device, requires_grad=True) for shape in ((M, K), (K, N), (M, N)))
+        a, b, start = (
+            torch.randn(shape, device=target.device, requires_grad=True) for shape in ((M, K), (K, N), (M, N))
+        )
         x = start * 2
         results = as_tuple(call(a, b, x))
         (sum(y.sin().sum() for y in results) + x.cos().sum()).backward()
@@ -206,7 +208,7 @@ def test_running_statistics_are_updated():
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize("needs_gradient", [False, True])
-@pytest.mark.parametrize("function", [residual_sum, returns_it, through_contiguous])
+@pytest.mark.parametrize("function", [residual_sum, returns_it, through_contiguous, lambda accum, x: x.mul_(accum) + 1])
 def test_compiled_code_writes_too(function, needs_gradient):
     fused = postlude.fuse(function)
 

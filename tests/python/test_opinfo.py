@@ -56,7 +56,9 @@ class Sample:
         self.places = [at for at, x in enumerate(self.leaves) if torch.is_tensor(x)]
         tensors = [self.leaves[at].detach() for at in self.places]
         self.tensors = [rounding(x) if is_floating(x) else x for x in tensors]
-        self.text = str(tree_map_only(torch.Tensor, lambda x: tuple(x.shape), (sample.input, sample.args, sample.kwargs)))
+        self.text = str(
+            tree_map_only(torch.Tensor, lambda x: tuple(x.shape), (sample.input, sample.args, sample.kwargs))
+        )
 
     def inputs(self, differentiable):
         """A floating first tensor is a column times one."""

@@ -6,8 +6,9 @@ from typing import Any
 
 import cupy
 
-from postlude._arrays.framework import ALIGNMENT_MASK
+from postlude._arrays.framework import ALIGNMENT_MASK, overrides
 from postlude._arrays.numpy import NumPy
+from postlude._errors import ArgumentError
 from postlude._tracing.numpy_array import numpy_dtype
 
 _IN_GRAPHS: dict[int, Any] = {}  # constants, kept for good, as CuPy does not say when a graph is last replayed
@@ -43,6 +44,10 @@ class CuPy(NumPy):
             return cupy.asnumpy(array)
         with _on(gpu):
             return cupy.array(array, order="C")
+
+    def check_type(self, kind: type) -> None:
+        if overrides(kind, cupy.ndarray):
+            raise ArgumentError(f"a {kind.__name__} has rules of its own; pass a plain array")
 
     def check(self, array: Any, name: str, written: bool) -> None:
         """Every CuPy array can be written."""

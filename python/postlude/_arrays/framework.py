@@ -1,6 +1,8 @@
 """What a call needs from a framework."""
 
 import abc
+import re
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,6 +20,12 @@ DTYPES = frozenset(
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
+
+_MAKES_OR_SHOWS = re.compile(
+    r"__(new|init|init_subclass|array_finalize|del|repr|str|format|hash|copy|deepcopy|reduce|reduce_ex|getstate"
+    r"|setstate|module|doc|dict|slots|annotations|annotate|array_priority|firstlineno|static_attributes)__"
+)
+_NATIVE = (types.BuiltinFunctionType, types.GetSetDescriptorType)  # such as a `__torch_function__` that is switched off
 
 
 class Layered(Protocol):
@@ -41,6 +49,17 @@ def dtype_name(dtype: Any) -> str:
     if name not in DTYPES:
         raise ArgumentError(f"dtype {name} is not supported; cast to one of {', '.join(sorted(DTYPES))}")
     return name
+
+
+def overrides(kind: type, *bases: type) -> set[str]:
+    """The operations of the first of `bases` that a subclass has redefined, other than by deriving from the others."""
+    own = [vars(base) for base in kind.__mro__ if not any(issubclass(known, base) for known in bases)]
+    return {
+        name
+        for table in own
+        for name, entry in table.items()
+        if hasattr(bases[0], name) and not _MAKES_OR_SHOWS.fullmatch(name) and not isinstance(entry, _NATIVE)
+    }
 
 
 class Framework(abc.ABC):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
 from postlude._errors import ArgumentError
 from postlude._tracing.numpy_array import TracedArray, numpy_dtype
 from postlude._tracing.numpy_dispatch import NumPyTracer
@@ -38,7 +38,7 @@ class NumPy(Framework):
     def check_type(self, kind: type) -> None:
         if kind is TracedArray:
             raise escaped_stand_in()
-        if issubclass(kind, np.matrix) or kind.__module__.startswith("numpy.ma"):
+        if overrides(kind, np.ndarray, np.memmap):
             raise ArgumentError(f"a {kind.__name__} has rules of its own; pass a plain array")
 
     def check(self, array: Any, name: str, written: bool) -> None:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from postlude._arguments import Slot, substituted
 from postlude._arrays import ObservedError
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer, overrides
 from postlude._errors import ArgumentError
 from postlude._torch.observers import is_observed
 from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
@@ -19,6 +19,8 @@ from postlude._tracing.tracer import Tracer, escaped_stand_in
 from postlude._tracing.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
+# A subclass may define these, as parameters that carry a loader or a shard do. They compute nothing.
+_HOUSEKEEPING = frozenset({"cpu", "cuda", "detach", "to"})
 _IN_GRAPHS: dict[int, torch.Tensor] = {}  # kept for good, as nothing says when a CUDA graph is last replayed
 
 
@@ -68,6 +70,12 @@ class Torch(Framework):
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
             error = ObservedError if issubclass(kind, FakeTensor | FunctionalTensor) or is_observed() else ArgumentError
             raise error(f"a {kind.__name__} does not hold its own elements; pass a plain tensor")
+        if overridden := sorted(overrides(kind, torch.Tensor, torch.nn.Parameter) - _HOUSEKEEPING):
+            error = ObservedError if is_observed() else ArgumentError
+            raise error(
+                f"a {kind.__name__} has its own {overridden[0]}, which no kernel would call; "
+                "pass x.as_subclass(torch.Tensor) if that is what you want"
+            )
 
     def check(self, array: Any, name: str, written: bool) -> None:
         self.check_device(array, name)
@@ -102,7 +110,7 @@ class Torch(Framework):
         autocast = _autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
         tangents = forward_ad._current_level >= 0 and object()
-        return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, tangents
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
         if not _autocasting() or (dtype := autocast_dtype(a.device.type)) is None:

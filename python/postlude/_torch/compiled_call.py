@@ -85,27 +85,36 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
         return call_plainly(fused, a, b, args, kwargs, out)
 
     found, inputs = traced(fused, filled)
-    shapes = [tuple(shape) for _, shape in found.traced.graph.results]
-    if free_symbols([*tensors, *sizes]):
+    writes, count = found.traced.writes, found.traced.returned_count
+    shapes = [tuple(shape) for _, shape in found.traced.graph.results[:count]]
+    if shapes and free_symbols([*tensors, *sizes]):
         shapes = symbolic_shapes(fused, filled, shapes)
-    dtypes = [getattr(torch, dtype) for dtype, _ in found.traced.graph.results]
     outputs = outputs_of(out)
     if out is not None and [tuple(x.shape) for x in outputs] != shapes:
         raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")
     if outputs and any(map(TORCH.needs_gradient, [*tensors, *outputs])):
         raise ArgumentError("out= cannot be used with a tensor that needs a gradient")
 
-    kinds = tuple(zip([x.dtype for x in outputs] or dtypes, map(len, shapes), strict=True))
-    site = Site(fused, arguments, kinds, origin, modes, tuple(x.requires_grad for x in tensors))
+    shapes += [tuple(inputs[write.position].shape) for write in writes if write.result >= count]
+    dtypes = [getattr(torch, dtype) for dtype, _ in found.traced.graph.results]
+    dtypes[: len(outputs)] = [x.dtype for x in outputs]
+    kinds = tuple(zip(dtypes, map(len, shapes), strict=True))
+    site = Site(fused, arguments, kinds, origin, modes, tuple(x.requires_grad for x in tensors), bool(writes))
     key = site.register(repr((number, arguments, modes)))
     layouts = [n for shape in shapes for n in (*shape, *make_contiguous_strides_for(shape))]
     if any(wanted):
         with sketching():
             gradients = origin.gradients(found, inputs, wanted)
         room = memo_bytes(gradients, product_shape(a, b))
-        results = _Differentiable.apply(key, sizes, layouts, room, gradients.differentiable[: len(shapes)], *tensors)
+        written = {write.position for write in writes}
+        roles = [(gradients.needs(at), at in written) for at, x in enumerate(inputs) if isinstance(x, Tensor)]
+        differentiable = gradients.differentiable[: len(shapes)]
+        results = list(_Differentiable.apply(key, sizes, layouts, room, differentiable, roles, *tensors))
     else:
         results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
+    for write in writes:
+        TORCH.assign(inputs[write.position], results[write.result], write.is_recorded)
+        results[write.result] = inputs[write.position]
     return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)
 
 
@@ -120,16 +129,25 @@ def _as_built_in(value: Any) -> Any:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, key: str, sizes: Any, layouts: Any, room: Any, differentiable: Any, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, key: str, sizes: Any, layouts: Any, room: Any, differentiable: Any, roles: Any, *tensors: Tensor
+    ) -> Any:
+        """`roles` says of each tensor whether the backward pass reads it, and whether the function writes it."""
         *results, memo = FORWARD(key, tensors, sizes, layouts, room)
         ctx.key, ctx.sizes = key, sizes
-        ctx.save_for_backward(memo, *tensors)
+        # The backward pass needs only the layout of a tensor that it does not read, so that one may change meanwhile.
+        ctx.unread = [None if is_read else x.detach() for x, (is_read, _) in zip(tensors, roles, strict=True)]
+        read = [
+            x.clone() if is_written else x for x, (is_read, is_written) in zip(tensors, roles, strict=True) if is_read
+        ]
+        ctx.save_for_backward(memo, *read)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> Any:
-        memo, *tensors = ctx.saved_tensors
+        memo, *read = ctx.saved_tensors
+        tensors = [read.pop(0) if x is None else x for x in ctx.unread]
         found = iter(BACKWARD(ctx.key, tensors, ctx.sizes, memo, seeds))
         return tuple(next(found) if flag else None for flag in ctx.needs_input_grad)

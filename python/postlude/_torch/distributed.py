@@ -121,7 +121,9 @@ class Distributed:
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
 
 
-def _plan(results: Sequence[Node], differentiated: Container[Node], a: DTensor, b: Sequence[DTensor], strict: bool) -> tuple[MeshLayout, Shard]:
+def _plan(
+    results: Sequence[Node], differentiated: Container[Node], a: DTensor, b: Sequence[DTensor], strict: bool
+) -> tuple[MeshLayout, Shard]:
     """Gives up, one at a time, the axes along which a rank cannot work alone."""
 
     def give_up(problem: str) -> None:

@@ -67,7 +67,9 @@ class Gradients:
         # Simplifying an empty graph loses its dependences, and all of their gradients are zero.
         self._is_empty = traced.has_empty_input
         active = connected(self._results, self._sources)
-        self.differentiable = [x in active or (x.is_floating and (self._is_empty or not x.count)) for x in self._results]
+        self.differentiable = [
+            x in active or (x.is_floating and (self._is_empty or not x.count)) for x in self._results
+        ]
         self._seeds = [_seed(i, x) for i, x in enumerate(self._results)]
         self._outputs = self._results
 

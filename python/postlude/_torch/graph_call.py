@@ -134,9 +134,12 @@ class GraphCall:
 
     def _outline(self, found: Specialisation, call: Call, wanted: Sequence[bool]) -> Any:
         """All that a graph takes from a trace."""
-        traced, differentiable = found.traced, []
+        traced, differentiable, read = found.traced, [], []
         if any(wanted):
             with sketching():
-                differentiable = self.gradients(found, found.inputs(call), wanted).differentiable
+                inputs = found.inputs(call)
+                gradients = self.gradients(found, inputs, wanted)
+            differentiable = gradients.differentiable
+            read = [gradients.needs(at) for at, x in enumerate(inputs) if isinstance(x, Sketch)]
         count = len(traced.graph.results)
-        return traced.graph.results, repr(traced.pack(range(count))), traced.writes, differentiable[:count]
+        return traced.graph.results, repr(traced.pack(range(count))), traced.writes, differentiable[:count], read

@@ -49,6 +49,7 @@ class Site:
     origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
     modes: Modes | None = None
     requires_grad: tuple[bool, ...] = ()  # for each tensor
+    has_writes: bool = False  # to arguments. The operator only returns their new values, and the graph copies those
     shortcuts: dict[Hashable, Shortcut | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     # The last forward pass's trace, for each set of sizes.
     traces: dict[Hashable, Specialisation] = dataclasses.field(default_factory=dict, compare=False, repr=False)
@@ -138,6 +139,8 @@ def _differentiated(
         filled = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
         if is_forward:
             found = site.fused._specialiser.find(filled)[0]
+            if site.has_writes:
+                found.overwrites_operand(filled.words, found.inputs(filled))
             _FORWARD_PASSES[memo.untyped_storage()] = found, site, site.origin.objects()
             _remember(site.traces, signature, found)
             # In both cases the backward pass gets another memo, so the site must stay with one state.
@@ -190,6 +193,13 @@ def _run(
     results = site.allocate(a, layouts)
     # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
     with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
+        if site.has_writes:
+            given_call = Call(a, b, args, kwargs, None, specialiser.constant_slots)
+            found = specialiser.find(given_call)[0]
+            inputs = found.inputs(given_call)
+            found.overwrites_operand(given_call.words, inputs)  # for its refusal of arguments that overlap
+            found.in_place(site.fused, inputs).compute(inputs, results)
+            return results
         site.fused(a, b, *args, out=results, **kwargs)
         signature = given, specialiser.captured()  # only now, as a new trace finds anew what the function captures
         if signature not in site.shortcuts and not (site.origin and site.origin.takes_objects):

@@ -115,17 +115,19 @@ def checked_exponent(exponent: Value) -> Value:
     return _core.where(_core.check(Fault.EXPONENT, exponent >= 0, 0), exponent, Value(0).to(exponent.dtype))
 
 
-def from_end(indices: Value, extent: int) -> Value:
-    """Python's negative indices. One that is out of bounds stays as it is, for the error to show."""
+def from_end(indices: Value, extent: int, wraps: bool = False) -> Value:
+    """Python's negative indices. One that is out of bounds stays as it is for the error to show, unless it `wraps`."""
     if "int" not in indices.dtype:
         raise UnsupportedError("indexing by a mask gives a shape that depends on the data; use where")
     indices = indices.relabel("int64")
+    if wraps and extent:
+        return op("remainder", indices, extent)
     return _core.where((indices < 0) & (indices + extent >= 0), indices + extent, indices)
 
 
-def index(x: Value, indices: Sequence[Value | None], apart: bool = False) -> Value:
+def index(x: Value, indices: Sequence[Value | None], apart: bool = False, wraps: bool = False) -> Value:
     """`x[indices]`, where None stands for a whole dimension. Indices that are `apart` put their shape first."""
-    given = {dim: from_end(item, x.shape[dim]) for dim, item in enumerate(indices) if item is not None}
+    given = {dim: from_end(item, x.shape[dim], wraps) for dim, item in enumerate(indices) if item is not None}
     (first, position), *others = given.items()
     if not others:
         return _core.index_select(x, first, position)

@@ -8,14 +8,16 @@ from postlude import _core
 from postlude._arrays import is_instance
 from postlude._core import Value
 from postlude._tracing import arithmetic
+from postlude._tracing.refusals import note
 from postlude._tracing.sizes import plain
 
 
 class NeedsConstants(BaseException):
-    """The function needs these arguments' own numbers. Not an Exception, so that the function cannot catch it."""
+    """The function needs these arguments' own numbers. Not an Exception, so that little else handles it."""
 
     def __init__(self, slots: Iterable[Hashable]) -> None:
         self.slots = frozenset(slots)
+        note(self)
 
 
 class Number:

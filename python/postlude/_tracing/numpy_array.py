@@ -101,6 +101,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             return functools.partial(self._tracer.call, name, self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise UnsupportedError(f"{name} is not supported")
+        if "own_attribute" in vars(self):
+            return self.own_attribute(name)
         raise AttributeError(name)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -184,7 +186,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
                 at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))
             ]
             apart = ellipsis is not None and given[0] < ellipsis < given[-1]
-            return self._tracer.computed(composites.index(view.read(), indices, apart))
+            return self._tracer.computed(composites.index(view.read(), indices, apart, self._tracer.wraps_indices))
         is_element = not view.shape and ellipsis is None
         return (
             self._tracer.computed(view.read()) if is_element and self._tracer.has_scalars else self._tracer.wrap(view)

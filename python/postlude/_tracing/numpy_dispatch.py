@@ -53,6 +53,7 @@ class NumPyTracer(Tracer):
     def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
         super().__init__(like, embed)
         self.has_scalars = isinstance(like, np.ndarray)  # where NumPy gives a scalar, CuPy gives a 0-d array
+        self.wraps_indices = not self.has_scalars  # CuPy takes an index that is out of bounds modulo the extent
         self._temporaries: list[weakref.ref[Any]] = []
 
     def wrap(self, value: Value | View) -> TracedArray:

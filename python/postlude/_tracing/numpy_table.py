@@ -223,12 +223,12 @@ def _concatenate(tracer: Any, arrays: Sequence[Any], axis: int | None = 0) -> Va
 
 def _take(tracer: Any, x: Any, indices: Any, axis: int | None = None) -> Value:
     value, dim = _flat_unless(tracer.value_of(x), axis)
-    return composites.index(value, [*[None] * dim, tracer.value_of(indices)])
+    return composites.index(value, [*[None] * dim, tracer.value_of(indices)], wraps=tracer.wraps_indices)
 
 
 def _take_along_axis(tracer: Any, x: Any, indices: Any, axis: int | None = -1) -> Value:
     value, dim = _flat_unless(tracer.value_of(x), axis)
-    chosen = composites.from_end(tracer.value_of(indices), value.shape[dim])
+    chosen = composites.from_end(tracer.value_of(indices), value.shape[dim], tracer.wraps_indices)
     shape = [-1 if d == dim else max(pair) for d, pair in enumerate(zip(value.shape, chosen.shape, strict=True))]
     return _core.gather(_core.expand(value, shape), dim, _core.expand(chosen, shape))
 

@@ -22,7 +22,7 @@ def note(refusal: BaseException) -> None:
 
 @contextlib.contextmanager
 def uncatchable() -> Iterator[None]:
-    """If the block makes a refusal and goes on, or raises another error for it, the first refusal is raised instead."""
+    """If the block makes a refusal and then goes on, or raises another error, its first refusal is raised instead."""
     outer, refusals = _current.refusals, list[BaseException]()
     _current.refusals = refusals
     try:

@@ -42,7 +42,7 @@ class Differentiator(Protocol):
 
 
 def needs_rule(namespace: str, name: str, is_pointwise: bool) -> bool:
-    return namespace == "aten" and name not in _EXACT and (is_pointwise or name in _UNTAGGED)
+    return namespace == "aten" and name not in _EXACT and (is_pointwise or name.removesuffix("_backward") in _UNTAGGED)
 
 
 @dataclasses.dataclass(frozen=True)

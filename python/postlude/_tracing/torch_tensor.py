@@ -25,6 +25,11 @@ class TracedTensor(torch.Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<traced {self.traced.dtype} tensor of shape {self.traced.shape}>"
 
+    def __getattr__(self, name: str) -> Any:
+        if "own_attribute" in vars(self):
+            return self.own_attribute(name)
+        raise AttributeError(name)
+
     def __deepcopy__(self, _: Any) -> torch.Tensor:
         return self.clone()
 

@@ -1,6 +1,7 @@
 """Traces a function for one call's arguments."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
@@ -15,21 +16,13 @@ from postlude._graphs.replay import Replay
 from postlude._limits import MOST_NESTING, MOST_RESULTS
 from postlude._operands import PerGroup, parts_of
 from postlude._text import Text, TextTracer
+from postlude._tracing.attributes import own_attribute
 from postlude._tracing.location import located
 from postlude._tracing.number import NeedsConstants, Number
 from postlude._tracing.refusals import uncatchable
 from postlude._tracing.tracer import captured_array
 from postlude._tracing.views import View
-
-
-@dataclasses.dataclass(frozen=True)
-class Write:
-    """An argument that the function changes in place, and the result of the graph that is its new value."""
-
-    name: str
-    position: int  # among the call's inputs
-    result: int
-    is_recorded: bool  # by autograd, which a write under `torch.no_grad()` or through `.data` is not
+from postlude._tracing.writes import Argument, Write, find_writes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +76,14 @@ def trace(
         if leaf.is_array:
             buffer = resized[len(buffers)] if resized else framework.buffer(name, leaf.value)
             value = add_argument(buffer)
-            if _requires_grad(leaf.value):
+            if not has_views:
+                return tracer.wrap(value)
+            if getattr(leaf.value, "requires_grad", False):
                 tracer.needs_gradient(value)
             # Strides decide whether `contiguous` or `reshape` copies, and so whether a write reaches the argument.
-            return tracer.wrap(View(value, buffer.strides) if has_views else value)
+            array = tracer.wrap(View(value, buffer.strides))
+            vars(array)["own_attribute"] = functools.partial(own_attribute, leaf, name, call.constant_slots)
+            return array
         is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
         value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
         if leaf.dtype:
@@ -102,32 +99,15 @@ def trace(
             return tracer.wrap(recording.per_group(values, signature))
         return stand_ins.get(slot, value)
 
-    def run() -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    def run() -> tuple[list[tuple[Any, _core.Value]], Callable[[Iterator[Any]], Any]]:
         traced_args = [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args)]
         traced_kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
         with uncatchable(), tracer.running():
             returned = function(accumulator, *traced_args, **traced_kwargs)
-        if returned is None and any(view.is_written for view in views.values()):
+        if returned is None and any(array.is_written for array in arrays):
             return [], lambda _: None
-        arrays: list[Any] = []
-        return arrays, _flatten(returned, tracer.unwrap, arrays)
-
-    def find_writes(returned: Sequence[Any], results: list[_core.Value]) -> Iterator[Write]:
-        """Adds to `results` the new value of each argument that is written and is not returned."""
-        for position, leaf in enumerate(arguments, operand_count):
-            if (view := views.get(leaf.slot)) is None:
-                continue
-            name, array = parameters.name(leaf.slot), stand_ins[leaf.slot]
-            if array.traced is not view:
-                raise UnsupportedError(f"the function changes the shape or the memory of {name}, as t_, squeeze_, unsqueeze_, transpose_ or assigning to .data do; use a view")
-            if not view.is_written:
-                continue
-            if not leaf.is_array:
-                raise UnsupportedError(f"the function writes to {name}, which is a scalar on the host; use its result")
-            result = next((index for index, x in enumerate(returned) if x is array), len(results))
-            if result == len(results):
-                results.append(view.contents())
-            yield Write(name, position, result, view.has_new_history)
+        flattened: list[tuple[Any, _core.Value]] = []
+        return flattened, _flatten(returned, tracer.unwrap, flattened)
 
     has_views = not isinstance(function, Text | Replay)
     tracer = (framework.tracer() if has_views else TextTracer)(a.value, embed)
@@ -138,9 +118,11 @@ def trace(
             tracer.needs_gradient(product)
         accumulator = tracer.wrap(product)
         stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
-        views: dict[Slot, View] = {
-            leaf.slot: stand_ins[leaf.slot].traced for leaf in arguments if has_views and find_framework(leaf.value)
-        }
+        arrays = [
+            Argument(parameters.name(leaf.slot), position, stand_ins[leaf.slot], leaf.is_array)
+            for position, leaf in enumerate(arguments, operand_count)
+            if has_views and find_framework(leaf.value)
+        ]
         try:
             returned, rebuild = run()
         except Exception as error:
@@ -150,22 +132,20 @@ def trace(
             if isinstance(error, Error):
                 raise located(error) from None
             raise
-        results = [value for _, value in returned]
-        writes = tuple(find_writes([array for array, _ in returned], results))
+        as_returned, results = [array for array, _ in returned], [value for _, value in returned]
+        writes = find_writes(arrays, as_returned, results)
         returned_count = len(returned)
-        del returned  # or the arrays that the function made would seem to have outlived it
+        del returned, as_returned  # or the arrays that the function made would seem to have outlived it
         tracer.check_temporaries()
         pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
         is_empty = any(leaf.is_array and 0 in leaf.value.shape for leaf in leaves)
         graph, buffers = recording.finish(results), buffers + operands[2:]
         obstacles = {reason: _graph_of(values, recording) for reason, values in tracer.obstacles.items()}
-        return Traced(graph, buffers, constants, pack, operand_count, is_grouped, is_empty, obstacles, returned_count, writes)
+        return Traced(
+            graph, buffers, constants, pack, operand_count, is_grouped, is_empty, obstacles, returned_count, writes
+        )
     finally:
         recording.close()
-
-
-def _requires_grad(array: Any) -> bool:
-    return bool(getattr(array, "requires_grad", False))
 
 
 def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _core.Graph | None:

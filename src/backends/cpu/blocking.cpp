@@ -133,8 +133,8 @@ std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStag
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
-  const auto depths =
-      magnifies_errors(lowering) ? std::set{steady_depths(stage, method)} : depth_choices(stage, method, processor.threads);
+  const auto depths = magnifies_errors(lowering) ? std::set{steady_depths(stage, method)}
+                                                 : depth_choices(stage, method, processor.threads);
   Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;

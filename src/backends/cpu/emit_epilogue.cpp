@@ -87,8 +87,7 @@ class EpilogueEmitter {
   }
 
   void declare(ValueId id) {
-    code_.line("auto* const resident$ = reinterpret_cast<$*>(scratch + $);", id, printer_.type(id),
-               offsets_.at(id));
+    code_.line("auto* const resident$ = reinterpret_cast<$*>(scratch + $);", id, printer_.type(id), offsets_.at(id));
   }
 
   void read_inputs(const plan::Sweep& sweep, bool along_columns) {

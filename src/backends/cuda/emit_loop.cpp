@@ -61,7 +61,8 @@ class LoopEmitter {
 
   void emit_point() {
     print_point(
-        body_, printer_, stage_, [&](ValueId id) {
+        body_, printer_, stage_,
+        [&](ValueId id) {
           const bool is_check = program_[id].opcode == Opcode::Check;
           return is_check ? check_element(printer_, id, {}, false) : access_element(printer_, id);
         },

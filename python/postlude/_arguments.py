@@ -56,7 +56,7 @@ def argument_at(slot: Slot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     """None if the call has no such argument."""
     if isinstance(slot, tuple):
         return dict(items_of(argument_at(slot[0], args, kwargs)) or ()).get(slot[1])
-    return {**dict(enumerate(args)), **kwargs}.get(slot)
+    return kwargs.get(slot) if isinstance(slot, str) else dict(items_of(tuple(args)) or ()).get(slot)
 
 
 def items_of(value: Any) -> Iterable[tuple[Hashable, Any]] | None:

@@ -52,6 +52,17 @@ class Attribute:
         return getattr(array, self.name, self.ABSENT)
 
 
+@dataclasses.dataclass(frozen=True)
+class SameArray:
+    """Among a function's constant slots, it makes part of each key whether two arguments are one object."""
+
+    first: Slot
+    second: Slot
+
+    def holds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return argument_at(self.first, args, kwargs) is argument_at(self.second, args, kwargs)
+
+
 def argument_at(slot: Slot, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """None if the call has no such argument."""
     if isinstance(slot, tuple):

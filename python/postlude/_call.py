@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from postlude._arguments import Attribute, Leaf, Missing, Slot, argument_at, items_of
+from postlude._arguments import Attribute, Leaf, Missing, SameArray, Slot, argument_at, items_of
 from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of, is_instance
 from postlude._arrays.framework import dtype_name
 from postlude._constants import constant_key, is_value
@@ -56,19 +56,29 @@ class Call:
         self.objects: tuple[Any, ...] = ()  # the arguments that may have state, which a trace's guard checks
         context = framework.context()
         layout, address = framework.describe(a)
-        self.key: list[object] = [len(args), len(self.outputs), context, layout]
+        key: list[object] = [len(args), len(self.outputs), context, layout]
         words: list[int | float] = [address]
-        self.words = words
+        self.key, self.words = key, words
         if leaves is not None:
             leaves.append(Leaf("a", a, True))
-        if type(b) is tuple or type(b) is Grouped:
+        # Most arrays have the class of `a`, and then need no check, and no call of `_add_array`.
+        usual, describe = type(a) if leaves is None else None, framework.describe
+        if type(b) is usual:
+            layout, address = describe(b)
+            key.append(layout)
+            words.append(address)
+        elif type(b) is tuple or type(b) is Grouped:
             self._add_parts(b)
         else:
             self._add_array("b", b)
         for slot, value in enumerate(args):
             if len(words) > _MOST_WORDS:
                 raise _too_many_arguments()
-            if type(value) in FRAMEWORK_BY_TYPE and value.ndim:
+            if type(value) is usual and value.ndim:
+                layout, address = describe(value)
+                key.append(layout)
+                words.append(address)
+            elif type(value) in FRAMEWORK_BY_TYPE and value.ndim:
                 self._add_array(slot, value)
             else:
                 self._add(slot, value)
@@ -81,6 +91,8 @@ class Call:
         for watched in constant_slots:
             if type(watched) is Attribute:
                 self.key.append((watched, constant_key(watched.read(argument_at(watched.slot, args, kwargs)))))
+            elif type(watched) is SameArray:
+                self.key.append((watched, watched.holds(args, kwargs)))
         if out is not None:
             for index, output in enumerate(self.outputs):
                 self._add_array(f"out[{index}]" if len(self.outputs) > 1 else "out", output)

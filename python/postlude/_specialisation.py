@@ -103,8 +103,10 @@ class Specialisation:
             if aliases and self._may_fail:
                 return self._run_or_restore(words, aliases, outputs)
         else:
-            aliases, outputs = (), [allocate() for allocate in self._allocators]
-            words += map(framework.address, outputs)
+            aliases, outputs = (), []
+            for allocate in self._allocators:
+                outputs.append(result := allocate())
+                words.append(framework.address(result))
         self.launch(words, aliases)
         return self._pack(outputs)
 

@@ -11,4 +11,8 @@ namespace postlude::frontend {
 /// number if it is that number's rounding, and as infinite if it rounds to infinity. Any other `x` is compared exactly.
 ir::NodeId as_compared(ir::Graph& graph, ir::NodeId x, ir::NodeId other);
 
+/// A clamp's bound, rounded to the tensor's dtype as in plain code, so that it ties with elements that hold that
+/// number.
+ir::NodeId as_bound(ir::Graph& graph, ir::NodeId bound);
+
 }  // namespace postlude::frontend

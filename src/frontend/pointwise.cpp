@@ -55,6 +55,7 @@ Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtyp
         condition ? graph.relabel(node, DType::Bool) : graph.relabel(graph.relabel(node, declared), computed);
     if (divides(op) && !is_floating(computed) && !nodes.empty() && element_count(shape) > 0)
       typed = checked_divisor(graph, typed);
+    if (op == Op::ClampMin || op == Op::ClampMax) typed = as_bound(graph, typed);
     nodes.push_back(graph.broadcast(typed, shape));
   }
   if (operation.typing == Typing::Comparison && operation.arity == 2) {

@@ -229,7 +229,8 @@ Index Scalariser::reduction_index(const Shape& shape, int dim, const Axes& in_us
 ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
   const Node& node = graph_[id];
   const std::vector<BufferId>& buffers = lowering_.partials.at(id);
-  const Index slot = indexer_.sweep(lowering_.buffers[buffers[0]].shape[0]);
+  // With one axis for all that have as many slots, a maximum that two merges need is found once.
+  const Index slot = reduction_index({lowering_.buffers[buffers[0]].shape[0]}, 0, indexer_.axes_of(point));
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
   Summary partial;
   for (const BufferId buffer : buffers) partial.push_back(load(buffer, {slot, element}));

@@ -37,17 +37,29 @@ NodeId as_float64(Graph& graph, NodeId id) {
 
 Graph widen_centring_means(const Graph& graph) {
   if (has_coarse_product(graph)) return graph;
+  const std::vector<NodeId> order = graph.canonical_order(graph.results());
   std::set<Node> widened;
-  for (const NodeId id : graph.canonical_order(graph.results())) {
+  std::set<NodeId> centred;
+  for (const NodeId id : order) {
     if (!is_pointwise(graph[id], Op::Sub) || graph[id].dtype != DType::Float32) continue;
-    for (const NodeId step : path_to_sum(graph, graph[id].operands[1], graph[id].operands[0]))
+    for (const NodeId step : path_to_sum(graph, graph[id].operands[1], graph[id].operands[0])) {
       widened.insert(graph[step]);
+      centred.insert(graph[id].operands[0]);
+    }
+  }
+  // A variance subtracts each tile's mean. In a norm, rounding the whole mean loses more than that does.
+  for (const NodeId id : order) {
+    const Node& node = graph[id];
+    if (is_reduction(node, Reduction::SquaredDeviation) && node.dtype == DType::Float32 &&
+        !centred.contains(node.operands[0])) {
+      widened.insert(node);
+    }
   }
   return rewrite(graph, [&](Graph& rewritten, Node node, const Node& original) {
     if (!widened.contains(original)) return rewritten.add(std::move(node));
-    const bool is_sum = node.kind == NodeKind::Reduce;
+    const bool is_total = node.kind == NodeKind::Reduce;
     for (NodeId& operand : node.operands)
-      operand = is_sum ? rewritten.relabel(operand, DType::Float64) : as_float64(rewritten, operand);
+      operand = is_total ? rewritten.relabel(operand, DType::Float64) : as_float64(rewritten, operand);
     node.dtype = DType::Float64;
     const NodeId wide = rewritten.add(std::move(node));
     return rewritten.relabel(wide, DType::Float32);

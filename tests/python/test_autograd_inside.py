@@ -29,6 +29,8 @@ KINKED = {
     "min": lambda z: z.abs().min(1, keepdim=True).values * z,
     "amax": lambda z: z.amax(1),
     "cosine_similarity": lambda z: F.cosine_similarity(z, z.flip(1) * 0 + 1),
+    "selu": F.selu,
+    "std of equals": lambda z: z[:, 5:7].std(1) + z.square().sum(1),
     "huber": lambda z: F.huber_loss(z, torch.zeros_like(z)),
 }
 
@@ -49,7 +51,7 @@ def test_gradients_at_kinks_are_pytorchs(target, name):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["hardswish", "huber", "min"])
+@pytest.mark.parametrize("name", ["hardswish", "huber", "min", "selu", "std of equals"])
 def test_so_are_second_derivatives(name):
     function = KINKED[name]
     found = gradient_at_points(postlude.fuse(function, target="reference"), order=2)
@@ -69,6 +71,25 @@ def test_so_are_second_derivatives(name):
 def test_and_so_are_those_of_text_and_ops(spelling, function):
     found = gradient_at_points(postlude.fuse(spelling, target="reference"))
     torch.testing.assert_close(found, gradient_at_points(lambda a, b: function(a @ b)))
+
+
+@pytest.mark.parametrize("function", [torch.special.entr, lambda z: torch.xlogy(z, z), lambda z: z.exp().sin()])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_second_derivative_with_a_frozen_operand(function, side):
+    def run(call):
+        operands = [torch.tensor([[1.0, 2.0]]), torch.tensor([[0.2, 0.5], [0.1, 0.3]])]
+        x = operands[side].requires_grad_()
+        (first,) = torch.autograd.grad(call(*operands).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)
+
+    torch.testing.assert_close(run(postlude.fuse(function, target="reference")), run(lambda a, b: function(a @ b)))
+
+
+def test_a_checkpoint_may_be_inside_the_function():
+    def function(z):
+        return checkpoint(torch.relu, z, use_reentrant=False)
+
+    assert postlude.fuse(function)(-torch.ones(1, 1), torch.ones(1, 1)).item() == 0
 
 
 def test_a_run_time_bound_has_the_same_kink():

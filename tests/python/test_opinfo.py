@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import postlude
 
@@ -47,39 +47,41 @@ def is_floating(x):
     return torch.is_tensor(x) and x.is_floating_point()
 
 
+class Place(int):
+    """Stands for one of a sample's tensors."""
+
+
+def filled(x, tensors):
+    if type(x) in (tuple, list):
+        return type(x)([filled(item, tensors) for item in x])
+    return tensors[x] if type(x) is Place else x
+
+
 class Sample:
     """A call of `function`, as an epilogue of `a @ b` and the sample's other tensors."""
 
     def __init__(self, function, sample, rounding):
-        self.function = function
-        self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
-        self.places = [at for at, x in enumerate(self.leaves) if torch.is_tensor(x)]
-        tensors = [self.leaves[at].detach() for at in self.places]
-        self.tensors = [rounding(x) if is_floating(x) else x for x in tensors]
-        self.text = str(
-            tree_map_only(torch.Tensor, lambda x: tuple(x.shape), (sample.input, sample.args, sample.kwargs))
-        )
+        call = (sample.input, *sample.args), sample.kwargs
+        places = map(Place, itertools.count())
+        args, kwargs = tree_map_only(torch.Tensor, lambda _: next(places), call)
+        self.tensors = [rounding(x) if is_floating(x) else x for x in tree_leaves(call) if torch.is_tensor(x)]
+        self.text = str(tree_map_only(torch.Tensor, lambda x: tuple(x.shape), call))
+        self.has_product = bool(self.tensors) and self.tensors[0].dtype == torch.float64
+        shape = self.tensors[0].shape if self.has_product else None
+
+        def epilogue(accum, *tensors):
+            tensors = tensors if shape is None else (accum.reshape(shape), *tensors)
+            results = function(*filled(args, tensors), **{name: filled(x, tensors) for name, x in kwargs.items()})
+            return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+        self.epilogue = epilogue
 
     def inputs(self, differentiable):
         """A floating first tensor is a column times one."""
-        tensors = [x.clone().requires_grad_(differentiable and is_floating(x)) for x in self.tensors]
-        if not tensors or tensors[0].dtype not in (torch.float32, torch.float64):
+        tensors = [x.detach().clone().requires_grad_(differentiable and is_floating(x)) for x in self.tensors]
+        if not self.has_product:
             return torch.ones(1, 1), torch.ones(1, 1), *tensors
-        return tensors[0].reshape(-1, 1), torch.ones(1, 1, dtype=tensors[0].dtype), *tensors[1:]
-
-    def epilogue(self):
-        call, leaves, structure, places = self.function, self.leaves, self.structure, self.places
-        leaves = [None if torch.is_tensor(x) else x for x in leaves]
-        shape = self.tensors[0].shape if self.tensors else ()
-
-        def function(accum, *tensors):
-            if len(tensors) < len(places):
-                tensors = accum.reshape(shape), *tensors
-            given = dict(zip(places, tensors, strict=True))
-            first, args, kwargs = tree_unflatten([given.get(at, x) for at, x in enumerate(leaves)], structure)
-            return tuple(tree_leaves(call(first, *args, **kwargs)))
-
-        return function
+        return tensors[0].reshape(-1, 1), torch.ones(1, 1, dtype=torch.float64), *tensors[1:]
 
 
 class CalledNames(TorchFunctionMode):
@@ -107,7 +109,7 @@ def compare(sample, differentiable, target):
     a, b, *expected_arguments = inputs = sample.inputs(differentiable)
     try:
         with CalledNames() as called:
-            expected = sample.epilogue()(a @ b, *expected_arguments)
+            expected = sample.epilogue(a @ b, *expected_arguments)
         expected_gradients = gradients_of(expected, inputs)
     except Exception:  # rounding has made the sample invalid, or PyTorch has no such gradient
         return True
@@ -115,7 +117,7 @@ def compare(sample, differentiable, target):
         return False
     inputs = sample.inputs(differentiable)
     try:
-        found = postlude.fuse(sample.epilogue(), target=target)(*inputs)
+        found = postlude.fuse(sample.epilogue, target=target)(*inputs)
         gradients = gradients_of(found, inputs)
     except postlude.Error as error:
         message = str(error).splitlines()[0]
@@ -137,7 +139,7 @@ def compare(sample, differentiable, target):
 
 def samples_of(op, dtype, count):
     """Spread over all that there are."""
-    samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 200))
+    samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, False), 200))
     samples = [
         sample
         for sample in samples

@@ -80,3 +80,15 @@ def test_a_subclass_is_refused_only_if_it_changes_operations():
     with pytest.raises(postlude.ArgumentError, match="rules of its own"):
         fused(A.numpy(), A.numpy(), A.numpy().view(Clipping))
     assert fused(A, A, Loaded(A.clone())).tolist() == [[3, 3]] * 2
+
+
+@pytest.mark.parametrize("a", [A, A.numpy()])
+def test_two_arguments_that_are_one_array_are_known_to_be(a):
+    def function(accum, query, key):
+        return accum + query if query is key else accum + query + key
+
+    fused, x, y = postlude.fuse(function), a + 1, a + 1
+    for pair in ((x, y), (x, x), (y, x), (y, y)):
+        assert fused(a, a, *pair).tolist() == function(a @ a, *pair).tolist()
+    with pytest.raises(postlude.UnsupportedError, match="an array that it captured"):
+        postlude.fuse(lambda accum, query: accum * (query is x))(a, a, x)

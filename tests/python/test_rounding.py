@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import postlude
 from helpers import assert_same
-from peers import check_accuracy, relative_error
+from peers import backend, check_accuracy, relative_error
 
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
@@ -41,6 +41,25 @@ def test_so_does_one_that_the_function_fills(any_target):
     hidden = torch.rand(4, 8) < 0.5
     for ours, theirs in zip(any_target.run(function, a, b, hidden), function(a @ b, hidden), strict=True):
         assert_same(ours, theirs)
+
+
+def test_a_clamps_bound_ties_with_an_element_that_holds_it(any_target):
+    def function(z, bound):
+        capped = z.clamp(max=bound)
+        return capped, z.clamp(min=0.1) != z, capped == capped.amax(), capped.argmax(1)
+
+    def run(call):
+        a = torch.tensor([[0.1, 0.3, 0, 0]], dtype=torch.float16, device=any_target.device, requires_grad=True)
+        capped, *others = call(a, torch.eye(4).to(a), 0.1)
+        return [x.tolist() for x in (*others, *torch.autograd.grad(capped.sum(), a))]
+
+    assert run(any_target.fuse(function)) == run(lambda a, b, bound: function(a @ b, bound))
+
+
+def test_the_back_end_sees_an_overflow_too(fresh_dynamo, log):
+    a, b = torch.full((64, 8), 300.0).half(), torch.full((8, 64), 300.0).half()
+    assert (torch.compile(lambda a, b: (a @ b).nan_to_num(), backend=backend())(a, b) == 65504).all()
+    assert log("fused")
 
 
 def test_and_in_text_and_numpy():
@@ -110,7 +129,7 @@ def test_a_product_that_is_used_twice_is_one_number(target):
 def test_a_recomputed_product_is_the_same_product(target, m, n, k):
     a, b = target.operands(m, n, k, dtype=torch.float32)
     a *= 30
-    assert_within_the_bound(target, F.cross_entropy, a, b, (a @ b).argmax(1))
+    assert_within_the_bound(target, lambda z, y: F.cross_entropy(z, y, reduction="none"), a, b, (a @ b).argmax(1))
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,7 @@ def test_a_recomputed_product_is_the_same_product(target, m, n, k):
     [
         lambda z, shift: F.layer_norm(z + shift, z.shape[-1:]),
         lambda z, shift: F.group_norm(z + shift, 4),
+        lambda z, shift: (z + shift).var(0),
         lambda z, shift: (x := z + shift) - x.mean(-1)[:, None],
     ],
 )

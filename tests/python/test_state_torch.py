@@ -174,3 +174,37 @@ def test_a_counter_is_refused_under_torch_compile(fresh_dynamo):
 
     with pytest.raises(Exception, match="changes Python state each time"):
         torch.compile(lambda a: fused(a, B), backend="aot_eager", fullgraph=True)(A)
+
+
+def test_a_dtype_that_is_found_through_parameters_is_watched():
+    module, a = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    fused = postlude.fuse(lambda z: z.to(next(module.parameters()).dtype))
+    assert fused(a, a).dtype == torch.float32
+    module.double()
+    assert fused(a, a).dtype == torch.float64
+
+
+def test_functional_call_is_traced_once(capsys):
+    norm, a, weight = torch.nn.LayerNorm(2), torch.randn(2, 2), torch.randn(2)
+
+    def function(z, weight):
+        print("traced")
+        return torch.func.functional_call(norm, {"weight": weight, "bias": weight}, (z,))
+
+    expected, fused = function(a @ a, weight), postlude.fuse(function)
+    capsys.readouterr()
+    for _ in range(3):
+        torch.testing.assert_close(fused(a, a, weight), expected)
+    assert capsys.readouterr().out == "traced\n"
+
+
+def test_what_a_line_does_not_reach_is_not_refused():
+    scope = {"torch": torch}  # outside this file, whose assertions pytest rewrites
+    source = """def function(z, noise):
+    assert isinstance(z, torch.Tensor), f"got {type(z)}"
+    return z + torch.randn_like(z) * noise if noise else z"""
+    exec(source, scope)
+    fused, a = postlude.fuse(scope["function"]), torch.ones(1, 1)
+    assert fused(a, a, 0.0).item() == 1
+    with pytest.raises(postlude.UnsupportedError, match="randn_like"):
+        fused(a, a, 0.5)

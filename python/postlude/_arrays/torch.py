@@ -32,7 +32,16 @@ class Torch(Framework):
     def describe(self, array: Any) -> tuple[Hashable, int]:
         try:
             address = array.data_ptr()
-            layout = array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg()
+            alignment = address & ALIGNMENT_MASK
+            layout = (
+                array.dtype,
+                array.shape,
+                array.stride(),
+                array.device,
+                array.requires_grad,
+                array.is_neg(),
+                alignment,
+            )
         except RuntimeError as error:
             if torch._C._functorch.is_legacy_batchedtensor(array):  # as in autograd.grad(is_grads_batched=True)
                 raise ObservedError("a batched tensor has no plain strides and data") from error
@@ -41,7 +50,7 @@ class Torch(Framework):
             ) from error
         if not address and array.numel():
             raise ArgumentError(f"a tensor of shape {tuple(array.shape)} on {array.device} has no memory behind it")
-        return (layout, address & ALIGNMENT_MASK), address
+        return layout, address
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

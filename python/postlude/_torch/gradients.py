@@ -158,8 +158,7 @@ class Gradients:
 
     def _choose_kept(self) -> list[Node]:
         derivatives = self._differentiate(self.differentiable)
-        roots = [*derivatives.gradients.values()]
-        roots += [node for scatter in derivatives.scatters.values() for node in (scatter.indices, scatter.values)]
+        roots = _roots_of(derivatives)
         nodes, forward = ordered(roots), set(ordered(self._results))
         self._needed = {self._arguments[node] for node in nodes if node in self._arguments}
         self._uses_product = self._accumulator in nodes
@@ -169,7 +168,17 @@ class Gradients:
         unreduced = reached(ordered(self._results), [self._accumulator], lambda node: not node.reduces)
         if unreduced.isdisjoint(self._results) and not self._is_grouped:  # chunks do not follow groups
             return _statistics(roots, forward, {*self._seeds, *derivatives.scatters})[:room]
-        return [_last_common_value(self._accumulator, roots, forward, self._results)]
+        common = _last_common_value(self._accumulator, roots, forward, self._results)
+        # A second derivative passes through the kept value, and must then need no more than the first one does.
+        further = ordered(_roots_of(differentiate([(common, _seed(-1, common))], self._sources)), [common])
+        needs_more = any(self._arguments[x] not in self._needed for x in further if x in self._arguments)
+        needs_more |= common is not self._accumulator and self._accumulator in further
+        return [self._accumulator if needs_more else common]
+
+
+def _roots_of(derivatives: Derivatives) -> list[Node]:
+    scattered = [node for scatter in derivatives.scatters.values() for node in (scatter.indices, scatter.values)]
+    return [*derivatives.gradients.values(), *scattered]
 
 
 def _statistics(roots: Sequence[Node], forward: Collection[Node], late: Collection[Node]) -> list[Node]:

@@ -61,7 +61,7 @@ def all_dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
 
 def root(x: Value, order: float = 2) -> Value:
     """Its slope is infinite at zero, where a norm's gradient is taken to be zero."""
-    return _core.where(x.eq(0), 0, x ** (1 / order))
+    return _core.where(x.eq(0), 0, _core.where(x.eq(0), 1, x) ** (1 / order))
 
 
 def norm(x: Value, order: float, dims: Sequence[int], keepdim: bool) -> Value:

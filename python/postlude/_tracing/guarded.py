@@ -41,6 +41,8 @@ def guarded_trace(
         numbers = {leaf.slot for leaf in leaves if find_framework(leaf.value) is None}
         if typed := numbers if watcher.typed_unknown else watcher.typed_slots:
             raise NeedsConstants(typed)
+        if compared := watcher.compared.difference(call.constant_slots):
+            raise NeedsConstants(compared)
         watcher.check()
     except NeedsConstants as needed:
         traced = NeedsConstants(needed.slots)  # without the frames that it was raised through

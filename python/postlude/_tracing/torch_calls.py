@@ -20,9 +20,11 @@ WRITE_WITH_DETACH = "write the gradient that you want with detach, as in x + (x.
 
 _DATA_READS = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__", "untyped_storage", "storage_offset"})
 _IN_PLACE_VIEWS = frozenset({"detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"})
+_HISTORY = frozenset({"grad_fn", "is_leaf"})  # a stand-in answers these rightly if it needs no gradient
 _AUTOGRAD = frozenset(
     {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad", "requires_grad_"}
-    | {"requires_grad", "backward", "grad", "grad_fn", "is_leaf"}
+    | {"requires_grad", "backward", "grad", "_base", "_version", "is_inference"}
+    | _HISTORY
 )
 _CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
 _OVERLOADED = frozenset({"max", "min"})  # where a number is a dimension, and a tensor is an operand
@@ -80,7 +82,8 @@ class Calls(TorchFunctionMode):
             raise needs_data(name)
         if name == "__get__" and function.__self__ is torch.Tensor.requires_grad:
             return self._tracer.requires_grad(args[0])
-        if (used := _autograd_feature(name, function)) is not None:
+        used = _autograd_feature(name, function)
+        if used is not None and (used not in _HISTORY or self._tracer.requires_grad(args[0])):
             raise UnsupportedError(f"{used} is not supported in an epilogue; use it on the call's inputs or results")
         if name == "one_hot":
             return _one_hot(self._tracer, *args, **kwargs)

@@ -22,13 +22,13 @@ from postlude._tracing.views import contiguous_strides
 # The graphs that the tracer builds for these already have PyTorch's derivatives, and are quicker to differentiate.
 _EXACT = (set(_core.operation_names()) - {"clamp_min", "clamp_max"}) | {
     *("add", "sub", "rsub", "div", "addcmul", "addcdiv", "lerp", "masked_fill", "clone", "sgn", "round", "frac"),
-    *("leaky_relu", "threshold", "elu", "celu", "softplus", "hardshrink", "softshrink"),
+    *("leaky_relu", "threshold", "softplus", "hardshrink", "softshrink"),
 }
 # They are elementwise once their reduction is taken out.
 LOSSES = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
 )
-_UNTAGGED = frozenset({"hardtanh", "hardsigmoid", "hardswish"}) | LOSSES
+_UNTAGGED = frozenset({"hardtanh", "hardsigmoid", "hardswish", "elu", "celu"}) | LOSSES
 
 
 class Differentiator(Protocol):
@@ -63,7 +63,8 @@ def with_derivative(
         if isinstance(x, Value):
             # Broadcasting would change how a number or a 0-d tensor is promoted, so that is settled here.
             is_promoted = "float" in x.dtype or (not x.shape and x.dtype != "bool")
-            operands.append(x.relabel(value.dtype) if is_promoted else x)
+            is_bound = name.startswith("clamp") and not x.shape  # which is rounded, as in the value
+            operands.append(x.to(value.dtype) if is_bound else x.relabel(value.dtype) if is_promoted else x)
         else:
             operands.append(Value(x))
         return _Operand(len(operands) - 1, not isinstance(x, Value))

@@ -42,6 +42,10 @@ def _is_composite(operation: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
 
 
+def _by_name(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((x.name for x in operation._schema.arguments), args, strict=False)), **kwargs}
+
+
 def _keeps_layout(operation: Any, kwargs: Mapping[str, Any]) -> bool:
     name = operation.overloadpacket.__name__
     is_elementwise = torch.Tag.pointwise in operation.tags or name in ("_to_copy", "flip") or name.endswith("_like")
@@ -105,7 +109,7 @@ class _Operations(TorchDispatchMode):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
         if operation.overloadpacket.__name__ in LOSSES and not operation._schema.is_mutable:
-            given = dict(zip((x.name for x in operation._schema.arguments), args, strict=False)) | kwargs
+            given = _by_name(operation, args, kwargs)
             if reduction := given.get("reduction", _MEAN):
                 with self:
                     losses = operation(**given | {"reduction": 0})
@@ -120,7 +124,7 @@ class _Operations(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         if name.endswith("_") and needs_rule(operation.namespace, name[:-1], torch.Tag.pointwise in operation.tags):
             with self:  # its own decomposition would go round the functional form, which is the one with a derivative
-                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
+                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(**_by_name(operation, args, kwargs)))
         result = self._decompose(operation, args, kwargs)
         if not isinstance(result, TracedTensor) or operation._schema.is_mutable:
             return result

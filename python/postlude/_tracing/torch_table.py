@@ -45,6 +45,10 @@ def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
     )
 
 
+def _held(x: Value) -> str:
+    return "float32" if composites.is_floating(x) and x.dtype != "float64" else x.dtype
+
+
 def _power(x: Any, y: Any) -> Value:
     """PyTorch refuses a negative number as an integer's exponent, though not a tensor that holds one."""
     exponent, result = y if isinstance(y, Value) else Value(y), op("pow", x, y)
@@ -135,7 +139,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "hardshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, x),
     "softshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, x - op("copysign", lambd, x.detach())),
-    "threshold": lambda x, threshold, value: where(x <= threshold, value, x).relabel(x.dtype),
+    "threshold": lambda x, threshold, value: where(x.relabel(_held(x)) <= threshold, value, x).relabel(x.dtype),
     "log_sigmoid_forward": lambda x: (-op("softplus", -x), x),
     "glu": _glu,
     # What decompositions end in.

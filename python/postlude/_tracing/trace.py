@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from postlude import _core
-from postlude._arguments import Leaf, Missing, Parameters, Slot, substituted
+from postlude._arguments import Leaf, Missing, Parameters, SameArray, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._errors import Error, UnsupportedError
@@ -82,7 +82,9 @@ def trace(
                 tracer.needs_gradient(value)
             # Strides decide whether `contiguous` or `reshape` copies, and so whether a write reaches the argument.
             array = tracer.wrap(View(value, buffer.strides))
-            vars(array)["own_attribute"] = functools.partial(own_attribute, leaf, name, call.constant_slots)
+            vars(array).update(
+                slot=leaf.slot, own_attribute=functools.partial(own_attribute, leaf, name, call.constant_slots)
+            )
             return array
         is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
         value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
@@ -118,6 +120,10 @@ def trace(
             tracer.needs_gradient(product)
         accumulator = tracer.wrap(product)
         stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
+        for pair in call.constant_slots:
+            if type(pair) is SameArray and pair.first in stand_ins and pair.holds(call.args, call.kwargs):
+                old, new = stand_ins[pair.second], stand_ins[pair.first]
+                stand_ins.update({slot: new for slot, x in stand_ins.items() if x is old})
         arrays = [
             Argument(parameters.name(leaf.slot), position, stand_ins[leaf.slot], leaf.is_array)
             for position, leaf in enumerate(arguments, operand_count)

@@ -42,6 +42,7 @@ _SKIPPED = frozenset({"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "NOT_TAKEN"
 _ONE_RESULT = re.compile(r"(BINARY|INPLACE|UNARY|BUILD|FORMAT|CONVERT)_\w+|COMPARE_OP")
 _TRUTH_TEST = re.compile(r"POP_JUMP_\w*IF_(TRUE|FALSE)")
 _NONE_TEST = re.compile(r"POP_JUMP_\w*NONE")
+_LOADS_ASSERTION_ERROR = "LOAD_COMMON_CONSTANT", "AssertionError"  # from Python 3.14
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _SUPER = Ref(object())  # what `super()` gives
 _SUPER_GETATTRIBUTE = Ref(object())
@@ -57,12 +58,17 @@ def _steps_by_line(code: types.CodeType, _lines: bytes) -> dict[int | None, list
     """`_lines` is for the cache: in Python 3.10, code that differs only in its line breaks is equal."""
     line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     found: dict[int | None, list[_Step]] = collections.defaultdict(list)
-    line = None
+    line, is_message = None, False
     for instruction in dis.get_instructions(code):
         before, line = line, line_at.get(instruction.offset) or line
         steps, name, argument = found[line], instruction.opname, instruction.argval
         if line != before or instruction.is_jump_target:
             steps.append(_Step("UNKNOWN"))
+        # An assertion's message is computed only on the way to an error, which ends the trace.
+        loads_error = name == "LOAD_ASSERTION_ERROR" or (name, instruction.argrepr) == _LOADS_ASSERTION_ERROR
+        is_message = loads_error or (is_message and name != "RAISE_VARARGS")
+        if is_message:
+            continue
         if pair := re.fullmatch(r"(\w+_FAST)(?:_BORROW)?_(\w+_FAST)(?:_BORROW)?", name):
             steps += map(_Step, pair.groups(), argument)
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
@@ -77,12 +83,22 @@ def _steps_by_line(code: types.CodeType, _lines: bytes) -> dict[int | None, list
 
 
 class Line:
-    """`on_type` is told of each value whose exact type the line asks for, or UNKNOWN's."""
+    """`on_type` is told of each value whose exact type the line asks for, or UNKNOWN's.
 
-    def __init__(self, state: State, frame: types.FrameType, on_type: Callable[[Any], None]) -> None:
+    `on_identity` is told of each two arrays that it compares with `is`.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        frame: types.FrameType,
+        on_type: Callable[[Any], None],
+        on_identity: Callable[[Any, Any], None],
+    ) -> None:
         self._state = state
         self._frame = frame
         self._on_type = on_type
+        self._on_identity = on_identity
         self._locals = frame.f_locals
         self._steps = _steps_of(frame)
         self._stack: list[Ref] = []
@@ -209,7 +225,10 @@ class Line:
         self._stack.append(UNKNOWN)
 
     def _is_op(self, _: Any) -> None:
-        self._state.compare_identities(*self._pop(2))
+        left, right = self._pop(2)
+        self._state.compare_identities(left, right)
+        if kinds.is_array(left.value) and kinds.is_array(right.value):
+            self._on_identity(left.value, right.value)
         self._stack.append(UNKNOWN)
 
     def _to_bool(self, _: Any) -> None:

@@ -51,6 +51,10 @@ def is_array(value: Any) -> bool:
     return any(is_instance(value, *name) for name in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray")))
 
 
+def is_stand_in(value: Any) -> bool:
+    return is_array(value) and module_of(value).startswith("postlude.")
+
+
 def native_base(kind: type) -> type:
     """The nearest class that is written in C. Unless that is `object`, attributes are not all of an object's state."""
     return next(
@@ -90,8 +94,11 @@ def is_inert(value: Any) -> bool:
     return is_ignored(module_of(value)) and type(value) is not types.FunctionType
 
 
-def is_volatile(value: Any) -> bool:
-    """Whether it gives something new each time: a clock, a random generator, a file or an iterator."""
+def is_volatile(value: Any, runs_pytorch: bool) -> bool:
+    """Whether it gives something new each time: a clock, a random generator, a file or an iterator.
+
+    Unless the function really `runs_pytorch`, the tracer sees a random operation, and refuses only one that is reached.
+    """
     kind, module = type(value), module_of(value)
     if issubclass(kind, type | types.ModuleType):
         return False
@@ -102,7 +109,7 @@ def is_volatile(value: Any) -> bool:
     name = getattr(value, "__name__", "") if kind in (types.FunctionType, types.BuiltinFunctionType) else ""
     if is_library(module):
         is_random = "random" in module.split(".") and getattr(value, "__name__", "") not in _HARMLESS
-        return is_random or name in _FILE_READERS or bool(_TORCH_RANDOM.fullmatch(name))
+        return is_random or name in _FILE_READERS or (runs_pytorch and bool(_TORCH_RANDOM.fullmatch(name)))
     if kind is not types.BuiltinFunctionType or name in _HARMLESS:
         return False
     return module in _SYSTEM or name in ("input", "now", "utcnow", "today")

@@ -104,6 +104,8 @@ class State:
     def read(self, expression: str) -> Ref:
         """Guards what `expression` gives. UNKNOWN if the function has changed that since it first read it."""
         value = self._writer.evaluate(expression)
+        if kinds.is_stand_in(value):  # put there for this run alone, as `torch.func.functional_call` does
+            return Ref(value)
         if (ref := self._reads.get(expression)) is None:
             ref = self._reads[expression] = self._guard(expression, value)
             if self._writer.evaluate(expression) is not value:  # the function gets another, such as a view or a slice
@@ -359,7 +361,7 @@ class State:
         if kinds.is_inert(value):
             if "__wrapped__" in _instance_dict(value):  # as in a `Fused`
                 self.escape(self._look_up(ref, "__wrapped__"))
-        elif kinds.is_volatile(value):
+        elif kinds.is_volatile(value, self._reads_tensors):
             self.refuse(value)
         elif kind is types.FunctionType:
             self._read_function(ref)

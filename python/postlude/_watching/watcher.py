@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from postlude._arguments import SameArray
 from postlude._arrays import is_instance
 from postlude._errors import UnsupportedError
 from postlude._tracing.number import is_number
@@ -25,6 +26,7 @@ class Watcher:
     def __init__(self, objects: Sequence[Any], reads_tensors: bool) -> None:
         """`objects` are the call's arguments that may have state. For `reads_tensors`, see `State`."""
         self.typed_slots: set[Hashable] = set()  # of the run-time numbers that the function gave to `type`
+        self.compared: set[SameArray] = set()  # the pairs of arguments whose identities it compared
         self.typed_unknown = False  # it gave `type` something that may have been such a number
         self._state = State(objects, reads_tensors)
         self._hook = LineHook(self._wants, self._on_line)
@@ -84,7 +86,7 @@ class Watcher:
     def _wants_library(self, frame: types.FrameType, module: str) -> bool:
         """Only a library's methods can read the user's state, as `Dropout.forward` reads `self.training`."""
         code = frame.f_code
-        if id(code) in self._watched and code.co_freevars:  # a function inside such a method
+        if id(code) in self._watched and (code.co_freevars or "<" in code.co_name):  # a function inside such a method
             return True
         if code.co_varnames[:1] != ("self",):
             return False
@@ -116,7 +118,9 @@ class Watcher:
             if self._readings[place] > _MOST_READINGS:
                 return
         try:
-            Line(self._state, frame, functools.partial(self._on_type, frame)).read()
+            Line(
+                self._state, frame, functools.partial(self._on_type, frame), functools.partial(self._on_identity, frame)
+            ).read()
         except Exception as error:
             self._refuse(frame, _cannot_inspect(error))
         if self._state.unwatchable is not ABSENT:
@@ -129,8 +133,15 @@ class Watcher:
             return
         elif value is UNKNOWN.value:
             self.typed_unknown = True
-        elif kinds.is_array(value) and kinds.module_of(value).startswith("postlude.") and _may_test_type(frame):
+        elif kinds.is_stand_in(value) and _may_test_type(frame):
             self._refuse(frame, "type() of a traced array is not the class of the array itself; use isinstance")
+
+    def _on_identity(self, frame: types.FrameType, *arrays: Any) -> None:
+        slots = [vars(x)["slot"] for x in arrays if kinds.is_stand_in(x) and "slot" in vars(x)]
+        if len(slots) == 2 and arrays[0] is not arrays[1]:
+            self.compared.add(SameArray(*slots))
+        elif slots and not all(map(kinds.is_stand_in, arrays)):
+            self._refuse(frame, "the function asks whether an argument is an array that it captured; pass both")
 
     def _refuse(self, frame: types.FrameType, reason: str) -> None:
         """Not by raising, which would switch tracing off, and which the function could catch."""

@@ -16,7 +16,7 @@ OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
 TORCH_TESTS = $(addprefix tests/python/test_,$(addsuffix .py,autograd_inside backend calls compiled_calls \
-  distributed gradients in_place opinfo other_tracers spellings))
+  distributed gradients in_place opinfo other_tracers spellings state_torch))
 
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.

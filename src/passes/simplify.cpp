@@ -93,8 +93,10 @@ class Simplifier {
     if (is(y, 0.5)) return pointwise(node, Op::Sqrt, {x});
     if (is(y, -0.5)) return pointwise(node, Op::Rsqrt, {x});
     if (is(y, -1)) return pointwise(node, Op::Reciprocal, {x});
-    if (is(y, -2)) return pointwise(node, Op::Reciprocal, {pointwise(node, Op::Mul, {x, x})});
-    return std::nullopt;
+    if (!is(y, -2)) return std::nullopt;
+    // The reciprocal comes first, or the gradient would be 0 * inf at zero and at infinity.
+    const NodeId inverse = pointwise(node, Op::Reciprocal, {x});
+    return pointwise(node, Op::Mul, {inverse, inverse});
   }
 
   Graph& graph_;

@@ -29,6 +29,7 @@ KINKED = {
     "min": lambda z: z.abs().min(1, keepdim=True).values * z,
     "amax": lambda z: z.amax(1),
     "cosine_similarity": lambda z: F.cosine_similarity(z, z.flip(1) * 0 + 1),
+    "negative norm": lambda z: torch.linalg.vector_norm(z, -0.5, 1) + z.sum(1),
     "selu": F.selu,
     "std of equals": lambda z: z[:, 5:7].std(1) + z.square().sum(1),
     "huber": lambda z: F.huber_loss(z, torch.zeros_like(z)),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 
 from postlude import _core
@@ -65,8 +65,10 @@ def _has_slope(node: Node) -> bool:
     return _carries_gradient(node) and (node.kind is not NodeKind.POINTWISE or bool(_FORMULAS[node.op]))
 
 
-def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node]) -> Derivatives:
-    """`seeds` pairs results with their gradients."""
+def differentiate(
+    seeds: Sequence[tuple[Node, Node]], sources: Collection[Node], share_at_bound: Callable[[Node], float]
+) -> Derivatives:
+    """`seeds` pairs results with their gradients. `share_at_bound` is the slope of a clamp at a bound."""
     results = [result for result, _ in seeds]
     nodes = ordered(results)
     active = reached(nodes, sources, _has_slope)
@@ -75,6 +77,10 @@ def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node])
 
     def add(node: Node, gradient: Node) -> None:
         gradients[node] = gradients[node] + gradient if node in gradients else gradient
+
+    def tied(g: Node, bound: Node) -> Node:
+        share = share_at_bound(bound)
+        return g * share if share else full(g.shape, 0, g.dtype)
 
     for result, seed in seeds:
         if result in active:
@@ -95,7 +101,7 @@ def differentiate(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node])
             continue
         for position, operand in enumerate(node.operands):
             if operand in active:
-                add(operand, _pull_back(node, position, gradients[node]))
+                add(operand, _pull_back(node, position, gradients[node], tied))
     # What lies only behind flat operations has a gradient of zeros, as opposed to none.
     behind = receiving(results)
     for source in sources:
@@ -113,12 +119,12 @@ def _through_composite(node: Node, g: Node, active: Collection[Node]) -> list[tu
     return [(operands[position], gradient) for position, gradient in gradients.items()]
 
 
-def _pull_back(node: Node, position: int, g: Node) -> Node:
+def _pull_back(node: Node, position: int, g: Node, tied: Callable[[Node, Node], Node]) -> Node:
     """The gradient of one operand, from that of the node."""
     x = node.operands[position]
     match node.kind:
         case NodeKind.POINTWISE:
-            names = {**_OPERATIONS, **dict(zip("xyz", node.operands, strict=False)), "r": node, "g": g}
+            names = {**_OPERATIONS, **dict(zip("xyz", node.operands, strict=False)), "r": node, "g": g, "tied": tied}
             gradient: Node | int = eval(_FORMULAS[node.op][position], names)
             return gradient if isinstance(gradient, Node) else full(x.shape, gradient, x.dtype)
         case NodeKind.CAST | NodeKind.RELABEL:
@@ -179,13 +185,21 @@ def _through_reduction(node: Node, g: Node) -> Node:
         case Reduction.SQUARED_DEVIATION:
             return 2 * g * (x - x.sum(dims) / size(x.count // node.count).relabel(x.dtype))
         case Reduction.PRODUCT:
-            is_zero = x.eq(0)
-            factors = where(is_zero, 1, x)
-            other_zeros = is_zero.relabel("int64").sum(dims) - is_zero.relabel("int64")
-            return where(other_zeros.eq(0), g * factors.reduce(Reduction.PRODUCT, dims) / factors, 0)
+            return g * _product_of_others(x, dims)
         case _:
             wins = winners(node)
             return where(wins, g / wins.relabel(x.dtype).sum(dims), 0)
+
+
+def _product_of_others(x: Node, dims: Sequence[int]) -> Node:
+    """Zeros, infinities and NaNs cannot be divided out of a product, so they are counted instead."""
+    kinds = (x.eq(0), 0.0), (apply("abs", x).eq(math.inf), math.inf), (apply("isnan", x), math.nan)
+    factors = where(kinds[0][0] | kinds[1][0] | kinds[2][0], where(x < 0, -1, full(x.shape, 1, x.dtype)), x)
+    product = factors.reduce(Reduction.PRODUCT, dims) / factors
+    for flags, factor in kinds:
+        counts = flags.relabel("int64")
+        product = where((counts.sum(dims) - counts).eq(0), product, product * factor)
+    return product
 
 
 def winners(extreme: Node) -> Node:

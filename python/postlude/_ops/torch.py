@@ -49,7 +49,8 @@ def _as_tensor(x: Any, like: torch.Tensor) -> Any:
 
 
 def call(name: str, *arguments: Any) -> Any:
-    if name in _POINTWISE and name not in _TAKE_NUMBERS:
+    takes_bound = name.startswith("clamp") and isinstance(arguments[0], torch.Tensor)
+    if name in _POINTWISE and name not in _TAKE_NUMBERS and not takes_bound:
         like = next(x for x in arguments if isinstance(x, torch.Tensor))
         arguments = tuple(_as_tensor(x, like) for x in arguments)
     function = _FUNCTIONS.get(name) or getattr(torch, name, None) or getattr(F, name)

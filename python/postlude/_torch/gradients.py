@@ -14,6 +14,7 @@ from postlude._graphs.node import Node, in_stages, ordered, placeholder, reached
 from postlude._limits import MOST_RESULTS
 from postlude._operands import from_parts, parts_of
 from postlude._torch.chunks import leading_columns, plan_chunks
+from postlude._torch.conventions import share_at_bound
 from postlude._torch.grouped_products import GroupedGradients
 from postlude._torch.products import OperandGradients, gradient_dtype
 from postlude._torch.program import Evaluation, Program
@@ -154,7 +155,9 @@ class Gradients:
 
     def _differentiate(self, present: Sequence[bool]) -> Derivatives:
         pairs = zip(self._outputs, self._seeds, present, strict=True)
-        return differentiate([(result, seed) for result, seed, is_present in pairs if is_present], self._sources)
+        return differentiate(
+            [(result, seed) for result, seed, is_present in pairs if is_present], self._sources, share_at_bound
+        )
 
     def _choose_kept(self) -> list[Node]:
         derivatives = self._differentiate(self.differentiable)
@@ -170,7 +173,9 @@ class Gradients:
             return _statistics(roots, forward, {*self._seeds, *derivatives.scatters})[:room]
         common = _last_common_value(self._accumulator, roots, forward, self._results)
         # A second derivative passes through the kept value, and must then need no more than the first one does.
-        further = ordered(_roots_of(differentiate([(common, _seed(-1, common))], self._sources)), [common])
+        further = ordered(
+            _roots_of(differentiate([(common, _seed(-1, common))], self._sources, share_at_bound)), [common]
+        )
         needs_more = any(self._arguments[x] not in self._needed for x in further if x in self._arguments)
         needs_more |= common is not self._accumulator and self._accumulator in further
         return [self._accumulator if needs_more else common]

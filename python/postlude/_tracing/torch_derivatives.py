@@ -57,13 +57,15 @@ def with_derivative(
     value: Value, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], tracer: Callable[[], Differentiator]
 ) -> Value:
     """`value` is what the ATen operation `name` gave for these arguments, which have values in the place of tensors."""
+    if name.startswith("clamp") and any(isinstance(x, Value) and x.weak for x in (*args, *kwargs.values())):
+        return value  # autograd would take a run-time number for a tensor, whose rule differs; the table's row does not
     operands: list[Value] = []
 
     def extract(x: Value | float) -> _Operand:
         if isinstance(x, Value):
             # Broadcasting would change how a number or a 0-d tensor is promoted, so that is settled here.
             is_promoted = "float" in x.dtype or (not x.shape and x.dtype != "bool")
-            is_bound = name.startswith("clamp") and not x.shape  # which is rounded, as in the value
+            is_bound = name.startswith("clamp") and not x.shape  # which is rounded, as it is in `value`
             operands.append(x.to(value.dtype) if is_bound else x.relabel(value.dtype) if is_promoted else x)
         else:
             operands.append(Value(x))
@@ -83,7 +85,7 @@ class _Autograd:
 
     def __call__(self, operands: Sequence[Node], g: Node, wanted: Sequence[int]) -> dict[int, Node] | None:
         nodes = [*operands, g]
-        with contextlib.closing(_core.Trace("float32")) as recording, _plain_autograd():
+        with contextlib.closing(_core.Trace("float32")) as recording, plain_autograd():
             tracer = self.make_tracer()
             buffers = [_core.Buffer("", 0, x.dtype, x.shape, contiguous_strides(x.shape)) for x in nodes]
             values = [recording.argument(position, buffer) for position, buffer in enumerate(buffers)]
@@ -114,7 +116,7 @@ class _Autograd:
 
 
 @contextlib.contextmanager
-def _plain_autograd() -> Iterator[None]:
+def plain_autograd() -> Iterator[None]:
     """The caller may be inside a backward pass, autocast, or a checkpoint that counts the tensors that are saved."""
     with (
         torch.inference_mode(False),

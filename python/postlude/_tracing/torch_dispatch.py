@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ _SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic
 # Their kernels give no gradient at a clamp's very bounds, though the clamps in their decompositions would.
 _OPEN_CLAMPS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward", "grid_sampler_2d"})
 _CLAMPS = (torch.ops.aten.clamp.default, torch.ops.aten.clamp_min.default)
+_MAX_POOL = re.compile(r"(?:adaptive_)?max_pool(\d)d(?:_with_indices)?")
 _MEAN = 1  # a loss's `reduction`, as ATen numbers them
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -150,11 +152,19 @@ class _Operations(TorchDispatchMode):
                 result = decomposition(*args, **kwargs)
                 if "batch_norm" in name:  # its statistics have no gradient
                     result = result[0], *(x.detach() for x in result[1:])
+                if (pooled := _MAX_POOL.fullmatch(name)) and result is not NotImplemented:
+                    result = self._with_one_winner(args[0], int(pooled[1]), *result)
         finally:
             self._decomposing.pop()
         if result is NotImplemented:
             raise UnsupportedError(unsupported)
         return result
+
+    def _with_one_winner(self, x: torch.Tensor, rank: int, maxima: torch.Tensor, positions: torch.Tensor) -> Any:
+        """Of tied elements in a pool, the one whose position is returned gets all of the gradient."""
+        chosen = x.flatten(-rank).gather(-1, positions.flatten(-rank)).reshape(maxima.shape)
+        value = _core.composite(view_of(maxima).read().detach(), [view_of(chosen).read()], SURROGATE)
+        return self._tracer.wrap(value), positions
 
 
 class TorchTracer(Tracer):

@@ -80,10 +80,14 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return (y if bias is None else y + bias).relabel(x.dtype)
 
 
-def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
-    dims = _normalised_dims(x, shape)
+def _standardised(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     mean, scale = _core.mean(x, dims, True), op("rsqrt", _core.var(x, dims, True, 0) + eps)
-    return _affine((x - mean) * scale, weight, bias), mean.detach(), scale.detach()
+    return (x - mean) * scale, mean, scale
+
+
+def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
+    y, mean, scale = _standardised(x, _normalised_dims(x, shape), eps)
+    return _affine(y, weight, bias), mean.detach(), scale.detach()
 
 
 def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Any:
@@ -96,7 +100,7 @@ def _group_norm(
     x: Value, weight: Value | None, bias: Value | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Any:
     span = channels // groups * area
-    y, mean, scale = _layer_norm(_core.reshape(x, [batch, groups, span]), [span], None, None, eps)
+    y, mean, scale = _standardised(_core.reshape(x, [batch, groups, span]), [-1], eps)
     weight, bias = (
         None if z is None else _core.reshape(z, [channels] + [1] * (len(x.shape) - 2)) for z in (weight, bias)
     )

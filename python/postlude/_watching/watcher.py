@@ -105,7 +105,7 @@ class Watcher:
             is_called_by_watched or self._state.has_attributes(first_argument(frame))
         )
         # No line names a method that an operator calls, or that a library does, such as `autograd.Function.forward`.
-        if is_operator or not (is_called_by_watched or _is_standard(frame) or id(code) in self._state.functions):
+        if is_operator or not (id(code) in self._watched or _is_standard(frame) or id(code) in self._state.functions):
             self._state.use_names([code.co_name])
         return is_called_by_watched or id(code) in self._state.functions or id(code) in self._watched
 

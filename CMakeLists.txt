@@ -15,7 +15,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Kernel headers are compiled at run time, from copies of their text inside the library.
-file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/backends/*/kernel/*)
+file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/*pp src/*.cuh src/*.h)
+list(FILTER kernel_headers INCLUDE REGEX /kernel/)
 list(TRANSFORM kernel_headers PREPEND "${PROJECT_SOURCE_DIR}/src/" OUTPUT_VARIABLE kernel_header_paths)
 add_custom_command(
   OUTPUT embedded.cpp
@@ -78,7 +79,7 @@ endif()
 
 if(POSTLUDE_TESTS)
   find_package(GTest REQUIRED)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(postlude_tests ${test_sources})
   target_include_directories(postlude_tests PRIVATE src)
   target_compile_options(postlude_tests PRIVATE -O0)

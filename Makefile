@@ -15,8 +15,8 @@ NEWEST_CLANG := 23.1.3
 OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
-TORCH_TESTS = $(addprefix tests/python/test_,$(addsuffix .py,autograd_inside backend calls compiled_calls \
-  distributed gradients in_place opinfo other_tracers spellings state_torch))
+TORCH_TESTS = $(wildcard $(patsubst %,tests/python/*/test_%.py,autograd_inside backend calls compiled_calls \
+  distributed gradients in_place jit_torch opinfo other_tracers spellings state_torch))
 
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
@@ -111,7 +111,7 @@ sanitize: sanitized-build $(ENVIRONMENT)
 	rm -rf $(SANITIZED)/site && mkdir $(SANITIZED)/site && cp -r python/postlude $(SANITIZED)/site
 	cmake --install $(SANITIZED) --component python --prefix $(SANITIZED)/site >/dev/null
 	$(WITH_SANITIZED_KERNELS) PYTHONPATH=$(SANITIZED)/site LD_PRELOAD=$(ASAN_RUNTIME) ASAN_OPTIONS=detect_leaks=0 \
-	  $(BIN)/pytest -q -n 2 --capture=sys tests/python/test_sanitized.py --graphs $(GRAPHS)
+	  $(BIN)/pytest -q -n 2 --capture=sys tests/python/runtime/test_sanitized.py --graphs $(GRAPHS)
 
 # What it finds is kept in build/fuzz, and the next run goes on from there.
 fuzz: compiler sanitizer-tools

@@ -43,7 +43,7 @@ def compiled(workload: Workload) -> Callable[..., Any]:
 def backend() -> str:
     """The name of our torch.compile back end. A checkout that is not installed has no entry point to find it by."""
     if "postlude" not in torch.compiler.list_backends():
-        from postlude._torch.backend import compile_model
+        from postlude._torch.inductor import compile_model
 
         torch._dynamo.register_backend(compile_model, "postlude")
     return "postlude"

@@ -6,9 +6,9 @@ foreach(file IN LISTS FILES)
 endforeach()
 file(WRITE "${OUTPUT}" "#include <map>
 
-#include \"backends/common/embedded.hpp\"
+#include \"codegen/embedded.hpp\"
 
-std::string_view postlude::backends::embedded_header(std::string_view path) {
+std::string_view postlude::codegen::embedded_header(std::string_view path) {
   static const std::map<std::string_view, std::string_view> headers = {
 ${entries}  };
   return headers.at(path);

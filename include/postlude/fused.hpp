@@ -10,6 +10,7 @@
 #include <utility>
 #include <variant>
 
+#include "postlude/stats.hpp"
 #include "postlude/value.hpp"
 
 namespace postlude {
@@ -97,14 +98,6 @@ struct Report {
 
   std::shared_ptr<const detail::Exportable> exportable;  ///< For `export_to` alone.
 };
-
-struct Stats {
-  std::int64_t compiles = 0;
-  std::int64_t disk_hits = 0;
-};
-
-/// Counts for this process.
-Stats stats();
 
 namespace detail {
 using Epilogue = std::function<std::vector<Value>(const std::vector<Value>&)>;

@@ -1,5 +1,5 @@
 #include "binding.hpp"
-#include "exporting/export.hpp"
+#include "export/export.hpp"
 #include "postlude/error.hpp"
 
 namespace postlude::binding {
@@ -8,7 +8,7 @@ namespace {
 // `retrace` returns a graph, or the text of its error. `constants` are the addresses of the last few arguments.
 std::pair<std::string, std::string> export_call(const runtime::Request& request, const nb::callable& retrace,
                                                 const nb::callable& find_hidden_use,
-                                                const std::vector<ir::Word>& constants, const nb::bytes& path,
+                                                const std::vector<ir::KernelArgument>& constants, const nb::bytes& path,
                                                 ExportFormat format, int architecture) {
   detail::Exportable exportable{request, [&](std::vector<ir::Buffer> buffers) {
                                   const nb::gil_scoped_acquire acquired;
@@ -21,7 +21,7 @@ std::pair<std::string, std::string> export_call(const runtime::Request& request,
     return nb::cast<std::string>(find_hidden_use(std::move(few), std::move(many)));
   };
   ir::BufferId id = request.signature.result(0) - length(constants);
-  for (const ir::Word address : constants) exportable.constants[id++] = ir::address_in(address);
+  for (const ir::KernelArgument address : constants) exportable.constants[id++] = ir::address_in(address);
   const std::string file(path.c_str(), path.size());
   const nb::gil_scoped_release released;
   const exporting::Exported exported = exporting::export_call(exportable, file, format, architecture);

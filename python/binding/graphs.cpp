@@ -2,7 +2,7 @@
 
 #include "binding.hpp"
 #include "frontend/trace.hpp"
-#include "passes/graph_passes.hpp"
+#include "transforms/graph_passes.hpp"
 
 namespace postlude::binding {
 namespace {
@@ -65,7 +65,7 @@ void bind_node(nb::module_& module) {
 
 // Its nodes and its results. Unlike a compile, this keeps the marks that stop gradients.
 std::pair<std::vector<Node>, std::vector<ir::NodeId>> simplified_nodes(const ir::Graph& traced) {
-  const ir::Graph graph = passes::sink_through_log_softmax(passes::simplify(traced));
+  const ir::Graph graph = transforms::sink_through_log_softmax(transforms::simplify(traced));
   std::vector<Node> nodes;
   nodes.reserve(graph.node_count());
   for (ir::NodeId id = 0; id < graph.node_count(); ++id) nodes.push_back(graph[id]);

@@ -39,7 +39,7 @@ nb::object evaluate(const Script& script, const Value& accumulator, const nb::di
 }
 
 // The table's exact values, in place over `count` doubles.
-void evaluate_reals(std::string_view name, const std::vector<ir::Word>& addresses, int64_t count) {
+void evaluate_reals(std::string_view name, const std::vector<ir::KernelArgument>& addresses, int64_t count) {
   const ir::Operation& operation = ir::info(ir::op_named(name).value());
   const auto operand = [&](int index) {
     return reinterpret_cast<double*>(ir::address_in(addresses.at(std::min(index, operation.arity - 1))));

@@ -75,7 +75,7 @@ void bind_loops(nb::module_& module) {
       .def_ro("pad_value", &Copy::pad_value)
       .def("__repr__", [](const Copy& self) { return intrinsic(self).str(); });
   nb::class_<HostArray>(module, "HostArray")
-      .def("__init__", [](HostArray* self, ir::Word address, DType dtype, int64_t size) {
+      .def("__init__", [](HostArray* self, ir::KernelArgument address, DType dtype, int64_t size) {
         new (self) HostArray{{ir::address_in(address), dtype, {size}}};
       });
   nb::class_<Program>(module, "LoopProgram")

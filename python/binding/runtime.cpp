@@ -1,22 +1,22 @@
 #include "binding.hpp"
+#include "compile/nvrtc.hpp"
 #include "ir/product.hpp"
 #include "runtime/compilation.hpp"
-#include "runtime/nvrtc.hpp"
 #include "runtime/views.hpp"
-#include "runtime/warnings.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::binding {
 namespace {
 
 using namespace nb::literals;
 using ir::Buffer;
-using ir::Word;
+using ir::KernelArgument;
 using runtime::Request;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Addresses and integers come as ints, and floats as themselves.
-std::vector<Word> words_of(const nb::list& items) {
-  std::vector<Word> words;
+std::vector<KernelArgument> words_of(const nb::list& items) {
+  std::vector<KernelArgument> words;
   words.reserve(items.size());
   for (const nb::handle item : items) {
     words.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits
@@ -33,13 +33,14 @@ struct SizedKernels : runtime::Compiled {
 };
 
 // `allocate` takes a size and gives an address.
-SizedKernels compile(Request request, const nb::list& items, Word stream, const std::optional<nb::callable>& allocate) {
-  const std::vector<Word> words = words_of(items);
+SizedKernels compile(Request request, const nb::list& items, KernelArgument stream,
+                     const std::optional<nb::callable>& allocate) {
+  const std::vector<KernelArgument> words = words_of(items);
   runtime::SampleCall call{words, ir::address_in(stream)};
   if (allocate) {
     call.allocate = [&](std::size_t bytes) {
       const nb::gil_scoped_acquire acquired;
-      return ir::address_in(nb::cast<Word>((*allocate)(bytes)));
+      return ir::address_in(nb::cast<KernelArgument>((*allocate)(bytes)));
     };
   }
   const nb::gil_scoped_release released;
@@ -51,8 +52,8 @@ SizedKernels compile(Request request, const nb::list& items, Word stream, const 
 
 // Runs nothing, and returns false, if the stream has another number of multiprocessors. Checking that here spares each
 // warm call a second call from Python.
-bool run(const SizedKernels& kernels, const nb::list& items, Word workspace, Word stream) {
-  const std::vector<Word> words = words_of(items);
+bool run(const SizedKernels& kernels, const nb::list& items, KernelArgument workspace, KernelArgument stream) {
+  const std::vector<KernelArgument> words = words_of(items);
   const nb::gil_scoped_release released;
   if (kernels.device != nullptr && kernels.device->multiprocessors(ir::address_in(stream)) != kernels.multiprocessors)
     return false;
@@ -69,7 +70,7 @@ void bind_settings(nb::module_& module) {
       .value("reference", Target::Reference);
   nb::class_<Options>(module, "Options")
       .def(nb::init<Target, bool, bool, bool, bool>(), "target"_a, "strict"_a, "tune"_a, "precise"_a, "tf32"_a);
-  nb::class_<plan::Switches>(module, "Switches")
+  nb::class_<codegen::Switches>(module, "Switches")
       .def(nb::init<bool, std::vector<std::string>, int, std::string>(), "general"_a = false,
            "disabled_intrinsics"_a = std::vector<std::string>{}, "architecture"_a = 0, "schedule"_a = "");
 }
@@ -77,7 +78,7 @@ void bind_settings(nb::module_& module) {
 void bind_request(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer")
       .def("__init__",
-           [](Buffer* self, std::string name, Word address, DType dtype, Shape shape, Shape strides) {
+           [](Buffer* self, std::string name, KernelArgument address, DType dtype, Shape shape, Shape strides) {
              new (self) Buffer(runtime::buffer_of(
                  std::move(name), {ir::address_in(address), dtype, std::move(shape), std::move(strides)}));
            })
@@ -108,7 +109,7 @@ void bind_request(nb::module_& module) {
           "__init__",
           [](Request* self, const ir::Graph& graph, const std::string& accumulator_name, const ir::Signature& inputs,
              const std::vector<Buffer>& outputs, std::optional<int> gpu, const Options& options,
-             const plan::Switches& switches) {
+             const codegen::Switches& switches) {
             Request request{graph, inputs, gpu ? Device::cuda(*gpu) : Device{}, options, switches, accumulator_name};
             runtime::add_results(request.signature, graph, outputs);
             new (self) Request(std::move(request));
@@ -142,16 +143,16 @@ void bind_request(nb::module_& module) {
 
 void bind_runtime(nb::module_& module) {
   bind_settings(module);
-  nb::class_<plan::Launch>(module, "Launch")
-      .def_ro("description", &plan::Launch::description)
-      .def_ro("source", &plan::Launch::source)
-      .def_ro("blocks", &plan::Launch::blocks)
-      .def_ro("local_bytes", &plan::Launch::local_bytes)
-      .def_ro("schedules", &plan::Launch::schedules);
-  nb::class_<plan::Plan>(module, "Plan")
-      .def_prop_ro("kernels", [](const plan::Plan& self) { return self.launches.size(); })
-      .def_ro("splits", &plan::Plan::splits)
-      .def_ro("product_elements", &plan::Plan::product_elements);
+  nb::class_<codegen::Launch>(module, "Launch")
+      .def_ro("description", &codegen::Launch::description)
+      .def_ro("source", &codegen::Launch::source)
+      .def_ro("blocks", &codegen::Launch::blocks)
+      .def_ro("local_bytes", &codegen::Launch::local_bytes)
+      .def_ro("schedules", &codegen::Launch::schedules);
+  nb::class_<codegen::Plan>(module, "Plan")
+      .def_prop_ro("kernels", [](const codegen::Plan& self) { return self.launches.size(); })
+      .def_ro("splits", &codegen::Plan::splits)
+      .def_ro("product_elements", &codegen::Plan::product_elements);
   nb::class_<Report::Copy>(module, "ReportedCopy")
       .def_ro("tensor", &Report::Copy::tensor)
       .def_ro("intrinsic", &Report::Copy::intrinsic)
@@ -170,17 +171,19 @@ void bind_runtime(nb::module_& module) {
       .def_ro("provisional", &SizedKernels::provisional)
       .def("run", &run);
   bind_request(module);
-  module.def("multiprocessors", [](int gpu, Word stream) {
+  module.def("multiprocessors", [](int gpu, KernelArgument stream) {
     return runtime::CudaDevice::get(gpu).multiprocessors(ir::address_in(stream));
   });
   module.def("stats", [] {
     return std::map<std::string, int64_t>{{"compiles", stats().compiles}, {"disk_hits", stats().disk_hits}};
   });
-  module.def("take_warnings", &runtime::take_warnings);
-  module.def("set_nvrtc_folders", &runtime::set_nvrtc_folders);
+  module.def("take_warnings", &take_warnings);
+  module.def("set_nvrtc_folders", &compile::set_nvrtc_folders);
   module.def(
       "ptxas_log",
-      [](const std::string& source, int architecture) { return runtime::compile_cuda(source, architecture).log; },
+      [](const std::string& source, int architecture) {
+        return compile::compile_cuda(source, {architecture, runtime::cuda_driver_version()}).log;
+      },
       WithoutGil());
 }
 

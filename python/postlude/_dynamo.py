@@ -11,7 +11,7 @@ LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  #
 
 
 def call_in_graph(self: Any, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    from postlude._torch import compiled_call
+    from postlude._torch.dynamo import compiled_call
 
     return compiled_call.call_in_graph(self, a, b, args, kwargs, out)
 

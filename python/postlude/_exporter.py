@@ -13,9 +13,9 @@ from postlude._arrays import find_framework, framework_of, is_instance
 from postlude._call import Call
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._text import Text
-from postlude._tracing.number import NeedsConstants
-from postlude._tracing.sizes import SizeTracker
-from postlude._tracing.trace import Traced, trace
+from postlude._trace.number import NeedsConstants
+from postlude._trace.sizes import SizeTracker
+from postlude._trace.trace import Traced, trace
 
 
 class Exporter:
@@ -86,7 +86,7 @@ class Exporter:
         def tracked(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 if is_instance(args[0], "torch", "Tensor"):
-                    from postlude._tracing.torch_sizes import TrackedSizes
+                    from postlude._trace.torch.sizes import TrackedSizes
 
                     stack.enter_context(TrackedSizes(tracker))
                 stack.enter_context(tracker.tracking())

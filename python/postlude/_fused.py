@@ -48,7 +48,7 @@ class Fused:
         else:
             return found.run(words, call.outputs) if found.is_direct else found.run_layer(self, call)
         if is_observed:
-            from postlude._torch.plain_call import call_plainly
+            from postlude._torch.plain.call import call_plainly
 
             return call_plainly(self, a, b, args, kwargs, out)
         copies = self._staged(call)
@@ -81,7 +81,7 @@ class Fused:
         return Fused, (self._function, self._options, self._switches)
 
     def _with_switches(self, **switches: Any) -> "Fused":
-        """For tests and benchmarks: see `Switches` in src/plan/target.hpp."""
+        """For tests and benchmarks: see `Switches` in src/codegen/target.hpp."""
         return Fused(self._function, self._options, {**self._switches, **switches})
 
     def _with_function(self, function: Callable[..., Any]) -> "Fused":

@@ -8,7 +8,7 @@ from postlude._errors import ArgumentError
 from postlude._graphs.node import results_of
 from postlude._graphs.replay import Replay
 from postlude._operands import from_parts
-from postlude._tracing.trace import Traced
+from postlude._trace.trace import Traced
 
 
 class InPlace:

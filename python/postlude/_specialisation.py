@@ -12,7 +12,7 @@ from postlude._arrays.framework import Layer, Layered
 from postlude._call import Call
 from postlude._errors import ArgumentError
 from postlude._in_place import InPlace
-from postlude._tracing.trace import Traced
+from postlude._trace.trace import Traced
 
 Aliases = tuple[tuple[int, int], ...]  # each argument and result that are the very same view
 Kernels = tuple[_core.Compiled, Callable[[], Any] | None]  # with the allocator of their workspace

@@ -14,9 +14,9 @@ from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._specialisation import Specialisation
 from postlude._staging import NeedsCopiesError
-from postlude._tracing.guarded import guarded_trace
-from postlude._tracing.number import NeedsConstants
-from postlude._tracing.trace import Traced
+from postlude._trace.guarded import guarded_trace
+from postlude._trace.number import NeedsConstants
+from postlude._trace.trace import Traced
 from postlude._watching.guard import Guard
 
 _MEMOISED_TRACES = 1024
@@ -146,4 +146,4 @@ class Specialiser:
 
 def _is_in_graph(call: Call) -> bool:
     """Whether torch.compile is tracing the call, which it does on sketches of the tensors."""
-    return type(call.a).__module__ == "postlude._torch.sketch"
+    return type(call.a).__module__ == "postlude._torch.meta_tensors"

@@ -12,8 +12,8 @@ from typing import Any
 from postlude import _core
 from postlude._arrays.framework import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._tracing.number import NeedsConstants, is_number, numbers_in
-from postlude._tracing.tracer import Tracer
+from postlude._trace.number import NeedsConstants, is_number, numbers_in
+from postlude._trace.tracer import Tracer
 
 Examples = Mapping[str, tuple[str, tuple[int, ...]]]  # a dtype and a shape for each name
 

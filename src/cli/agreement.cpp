@@ -32,7 +32,7 @@ double error_between(const Array& found, const Array& exact) {
 // The two widest dtypes are the ones that sums are taken in, so they get room for many roundings.
 double rounding_of(DType dtype) {
   if (!ir::is_floating(dtype)) return 0;
-  if (ir::held(dtype) == dtype) return dtype == DType::Float64 ? 1e-12 : 1e-5;
+  if (ir::compute_dtype(dtype) == dtype) return dtype == DType::Float64 ? 1e-12 : 1e-5;
   return std::ldexp(1, -1 - ir::info(dtype).fraction_bits);
 }
 
@@ -87,7 +87,7 @@ ir::Graph shaken(const Problem& problem, double sign) {
     if (node.kind == ir::NodeKind::Accumulator && ir::is_floating(node.dtype)) {
       copy = trace.node_of(with_noise(trace.wrap(copy), sign * 4 * rounding_of_product(problem)));
     } else if (rounds(node)) {
-      const double ulp = std::ldexp(sign, -ir::info(ir::held(node.dtype)).fraction_bits);
+      const double ulp = std::ldexp(sign, -ir::info(ir::compute_dtype(node.dtype)).fraction_bits);
       copy = graph.pointwise(ir::Op::Mul, {copy, graph.constant(ir::Scalar::of_real(1 + ulp), node.dtype, node.shape)});
     }
   }

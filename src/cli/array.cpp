@@ -19,7 +19,7 @@ const Shape& checked(const Shape& shape) {
   if (length(shape) > ir::kMaxRank) throw ArgumentError(text_of("a shape is past the limit of rank ", ir::kMaxRank));
   double span = 1;
   for (const int64_t extent : shape) span *= static_cast<double>(std::max<int64_t>(extent, 1));
-  if (span > 0x1p48) throw ArgumentError(text_of("shape ", ir::spell(shape), " is too large for any memory"));
+  if (span > 0x1p48) throw ArgumentError(text_of("shape ", ir::to_string(shape), " is too large for any memory"));
   return shape;
 }
 

@@ -65,7 +65,8 @@ Outcome bench(const Invocation& invocation) {
   race(contestants, seconds);
 
   const ir::Product sizes = ir::product_of(problem.request().signature);
-  const double operations = 2 * static_cast<double>(ir::element_count(sizes.shape)) * static_cast<double>(sizes.depth);
+  const double operations =
+      2 * static_cast<double>(ir::element_count(sizes.shape)) * static_cast<double>(sizes.k_extent);
   Outcome outcome = problem.describe();
   outcome.text += text_of("on ", problem.target_name(), ", ", cached ? "loaded from the cache" : "compiled", " in ",
                           fixed(fused.runner.compile_seconds(), 2), " s\n");

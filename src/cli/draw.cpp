@@ -2,7 +2,7 @@
 #include "cli/flags.hpp"
 #include "cli/problem.hpp"
 #include "ir/print.hpp"
-#include "runtime/system.hpp"
+#include "support/system.hpp"
 
 namespace postlude::cli {
 namespace {
@@ -17,13 +17,12 @@ std::string rendered(const std::string& dot, const fs::path& output) {
   if (suffix == ".dot" || suffix == ".gv") return dot;
   if (suffix != ".svg" && suffix != ".png" && suffix != ".pdf")
     throw ArgumentError(text_of("--output ends in .dot, .svg, .png or .pdf, and '", output.string(), "' does not"));
-  const std::optional<std::string> graphviz = runtime::find_program("dot");
+  const std::optional<std::string> graphviz = find_program("dot");
   if (!graphviz)
     throw TargetError(text_of("a ", suffix, " file needs Graphviz's dot; install it, or write a .dot file"));
-  const runtime::TemporaryFolder folder(fs::absolute(fs::temp_directory_path()));
+  const TemporaryFolder folder(fs::absolute(fs::temp_directory_path()));
   write_output(folder / "graph", dot, false);
-  if (!runtime::run_program({*graphviz, "-T" + suffix.substr(1), folder / "graph", "-o", folder / "image"},
-                            folder / "log"))
+  if (!run_program({*graphviz, "-T" + suffix.substr(1), folder / "graph", "-o", folder / "image"}, folder / "log"))
     throw TargetError("Graphviz failed:\n" + read_input(folder / "log"));
   return read_input(folder / "image");
 }
@@ -37,7 +36,7 @@ Outcome draw(const Invocation& invocation) {
   ir::Labels labels{{}, problem.result_names()};
   for (const Problem::Input& input : std::span(problem.inputs()).subspan(2)) labels.arguments.push_back(input.name);
   const ir::Graph& before = problem.request().graph;
-  const ir::Graph after = passes::optimise(before, {});
+  const ir::Graph after = transforms::optimise(before, {});
   const std::string dot =
       shown == Both ? to_dot(before, after, labels) : to_dot(shown == Before ? before : after, labels);
   if (!invocation.has("--output")) return {dot, {{"dot", dot}}};

@@ -2,8 +2,8 @@
 
 #include "cli/flags.hpp"
 #include "cli/problem.hpp"
-#include "exporting/export.hpp"
-#include "runtime/warnings.hpp"
+#include "export/export.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::cli {
 
@@ -28,7 +28,7 @@ Outcome emit(const Invocation& invocation) {
     if (problem.inputs()[id].is_absent()) exportable.absent.insert(id);
   }
   const exporting::Exported exported = exporting::export_call(exportable, output, format, architecture);
-  if (!exported.warning.empty()) runtime::warn_once(exported.warning);
+  if (!exported.warning.empty()) warn_once(exported.warning);
 
   const std::string header = std::filesystem::path(exported.source_path).replace_extension(".h");
   Outcome outcome = problem.describe();

@@ -2,7 +2,7 @@
 
 #include "cli/subcommands.hpp"
 #include "postlude/error.hpp"
-#include "runtime/warnings.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::cli {
 namespace {
@@ -32,7 +32,7 @@ Outcome attempt(const Invocation& invocation) try {
 
 Status execute(const Invocation& invocation) {
   const Outcome outcome = attempt(invocation);
-  for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
+  for (const std::string& warning : take_warnings()) std::cerr << "postlude: " << warning << "\n";
   std::cout << (invocation.has("--json") ? Json::object(outcome.json).text() + "\n" : outcome.text) << std::flush;
   return std::cout ? outcome.status : failed(Status::BadArgument, "argument", "cannot write standard output").status;
 }

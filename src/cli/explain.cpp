@@ -8,7 +8,7 @@ namespace {
 
 using Dumps = std::vector<std::pair<std::string, std::string>>;
 
-std::string spell_bytes(double bytes) {
+std::string bytes_to_string(double bytes) {
   const char* unit = "bytes";
   for (const char* larger : {"KiB", "MiB", "GiB", "TiB"}) {
     if (std::abs(bytes) < 1024) break;
@@ -32,7 +32,7 @@ void add_ir(Outcome& outcome, const Dumps& dumps, const std::string& wanted) {
   outcome.json.emplace_back("ir", entries);
 }
 
-Json kernel_entry(const plan::Launch& launch, std::span<const Report::Copy> copies) {
+Json kernel_entry(const codegen::Launch& launch, std::span<const Report::Copy> copies) {
   std::vector<Json> entries;
   for (const Report::Copy& copy : copies)
     entries.push_back(Json::object({{"tensor", copy.tensor}, {"intrinsic", copy.intrinsic}, {"box", copy.box}}));
@@ -54,14 +54,14 @@ Outcome explain(const Invocation& invocation) {
   const double saved = traffic.unfused - traffic.fused;
 
   Outcome outcome = problem.describe();
-  outcome.text +=
-      text_of(report.text, "saves ", spell_bytes(saved), ": beside a and b it moves ", spell_bytes(traffic.fused),
-              ", and a kernel for each operation would move ", spell_bytes(traffic.unfused), "\n");
+  outcome.text += text_of(report.text, "saves ", bytes_to_string(saved), ": beside a and b it moves ",
+                          bytes_to_string(traffic.fused), ", and a kernel for each operation would move ",
+                          bytes_to_string(traffic.unfused), "\n");
   Json::Members loads;
   for (const auto& [name, kinds] : report.loads) loads.emplace_back(name, kinds);
   std::vector<Json> stages;
   std::span copies(report.copies);
-  for (const plan::Launch& launch : planned.plan.launches) {
+  for (const codegen::Launch& launch : planned.plan.launches) {
     stages.push_back(kernel_entry(launch, copies.first(launch.transfers.size())));
     copies = copies.subspan(launch.transfers.size());
   }

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "postlude/error.hpp"
-#include "runtime/system.hpp"
+#include "support/system.hpp"
 #include "support/text.hpp"
 
 namespace postlude::cli {
@@ -53,7 +53,7 @@ void require_vacant(const fs::path& path, bool may_replace) {
 void write_output(const fs::path& path, std::string_view bytes, bool may_replace) try {
   const fs::path folder = fs::absolute(path).parent_path();
   fs::create_directories(folder);
-  const runtime::TemporaryFolder staging(folder);
+  const TemporaryFolder staging(folder);
   std::ofstream file(staging / "output", std::ios::binary);
   if (!(file << bytes << std::flush)) throw failure("write", path, errno);
   require_vacant(path, may_replace);

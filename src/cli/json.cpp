@@ -20,7 +20,7 @@ Json::Json(std::string_view text) : text_("\"") {
   text_ += '"';
 }
 
-Json::Json(double number) : text_(std::isfinite(number) ? spell_real(number) : "null") {}
+Json::Json(double number) : text_(std::isfinite(number) ? real_to_string(number) : "null") {}
 
 Json Json::object(const Members& members) {
   const auto spell = [](const auto& member) { return Json(member.first).text_ + ": " + member.second.text_; };

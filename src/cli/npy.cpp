@@ -136,7 +136,7 @@ std::string to_npy(const Array& array) {
   const auto code = std::ranges::find(kCodes, array.dtype, &Code::second);
   if (code == kCodes.end()) return to_npy(array.converted(DType::Float32));
   std::string header =
-      text_of("{'descr': '<", code->first, "', 'fortran_order': False, 'shape': ", ir::spell(array.shape), "}");
+      text_of("{'descr': '<", code->first, "', 'fortran_order': False, 'shape': ", ir::to_string(array.shape), "}");
   const int64_t preamble = length(kMagic) + 4;
   header.resize(round_up(preamble + length(header) + 1, kHeaderAlignment) - preamble, ' ');
   header.back() = '\n';

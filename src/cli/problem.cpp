@@ -7,9 +7,9 @@
 #include "frontend/trace.hpp"
 #include "ir/product.hpp"
 #include "runtime/views.hpp"
-#include "runtime/warnings.hpp"
 #include "support/lexer.hpp"
 #include "support/spelling.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::cli {
 namespace {
@@ -214,7 +214,7 @@ Outcome Problem::describe() const {
       entry.insert(entry.end(),
                    {{"dtype", ir::name_of(array->dtype)}, {"shape", array->shape}, {"strides", array->strides}});
     } else if (const auto* real = std::get_if<double>(&input.declared)) {
-      what = spell_real(*real);
+      what = real_to_string(*real);
       entry.emplace_back("value", *real);
     } else if (const auto* integer = std::get_if<int64_t>(&input.declared)) {
       what = text_of(*integer);
@@ -230,7 +230,7 @@ Target best_target_here() try {
   if (!runtime::cuda_driver_version()) return Target::Cpu;
   return runtime::CudaDevice::get(0).gpu().architecture == 90 ? Target::Sm90 : Target::Sm80;
 } catch (const TargetError& error) {
-  runtime::warn_once(text_of("using the CPU, as no GPU can be used: ", error.what()));
+  warn_once(text_of("using the CPU, as no GPU can be used: ", error.what()));
   return Target::Cpu;
 }
 

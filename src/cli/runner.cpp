@@ -5,7 +5,7 @@
 namespace postlude::cli {
 namespace {
 
-using ir::Word;
+using ir::KernelArgument;
 using runtime::CudaDevice;
 
 double seconds_for(const std::function<void()>& work) {
@@ -35,9 +35,9 @@ Runner::Runner(const Problem& problem, const runtime::Request& request) {
       ir::address_in(place(workspace_on_host_.emplace(DType::UInt8, Shape{compiled_.workspace_bytes}).allocate()));
 }
 
-Word Runner::place(const Array& array) {
-  if (!gpu_) return reinterpret_cast<Word>(array.elements.get());
-  return reinterpret_cast<Word>(gpu_memory_.emplace_back(CudaDevice::allocate(array.bytes(), nullptr)).get());
+KernelArgument Runner::place(const Array& array) {
+  if (!gpu_) return reinterpret_cast<KernelArgument>(array.elements.get());
+  return reinterpret_cast<KernelArgument>(gpu_memory_.emplace_back(CudaDevice::allocate(array.bytes(), nullptr)).get());
 }
 
 double Runner::time(int64_t calls) const {
@@ -50,7 +50,7 @@ double Runner::time(int64_t calls) const {
 std::vector<Array> Runner::results() const {
   time(1);
   for (int i = 0; gpu_ && i < length(results_); ++i) {
-    const Word address = words_[length(words_) - length(results_) + i];
+    const KernelArgument address = words_[length(words_) - length(results_) + i];
     CudaDevice::copy(results_[i].elements.get(), ir::address_in(address), results_[i].bytes());
   }
   return results_;

@@ -19,11 +19,11 @@ class Runner {
 
  private:
   /// The address of `array`, or of room for it on the GPU.
-  ir::Word place(const Array& array);
+  ir::KernelArgument place(const Array& array);
 
   std::optional<runtime::CudaDevice::Scope> gpu_;  // first, so that it outlasts the memory
   std::vector<runtime::CudaDevice::Memory> gpu_memory_;
-  std::vector<ir::Word> words_;
+  std::vector<ir::KernelArgument> words_;
   std::vector<Array> results_;
   std::optional<Array> workspace_on_host_;
   void* workspace_ = nullptr;

@@ -26,7 +26,7 @@ NodeId unpromoted(const Graph& graph, NodeId x) {
   return x;
 }
 
-bool is_narrow(DType dtype) { return is_floating(dtype) && held(dtype) != dtype; }
+bool is_narrow(DType dtype) { return is_floating(dtype) && compute_dtype(dtype) != dtype; }
 
 // Whether `x` has been promoted to a narrow dtype that may not hold it, as only numbers, 0-d tensors and integers are.
 bool may_not_fit(const Graph& graph, NodeId x) {
@@ -42,7 +42,7 @@ bool may_not_fit(const Graph& graph, NodeId x) {
 // A cast to the dtype that `x` is already declared as would be dropped.
 NodeId rounded(Graph& graph, NodeId x) {
   const DType dtype = graph[x].dtype;
-  return graph.cast(graph.relabel(x, held(dtype)), dtype);
+  return graph.cast(graph.relabel(x, compute_dtype(dtype)), dtype);
 }
 
 }  // namespace

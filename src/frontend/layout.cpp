@@ -10,7 +10,7 @@ namespace postlude {
 
 using frontend::resolve_dim;
 using frontend::Trace;
-using ir::spell;
+using ir::to_string;
 
 namespace {
 
@@ -23,7 +23,8 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
   const int64_t extent = shape_of(x)[dim];
   if (extent == 0 && ir::element_count(shape) > 0)
-    throw ArgumentError(text_of("no index is within dimension ", dim, " of ", spell(shape_of(x)), ", which is empty"));
+    throw ArgumentError(
+        text_of("no index is within dimension ", dim, " of ", to_string(shape_of(x)), ", which is empty"));
   if (extent == 0) return frontend::full(shape, fill, x.dtype());
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
@@ -38,7 +39,7 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
 Value reshape(const Value& x, Shape shape) {
   const int64_t count = ir::element_count(shape_of(x));
   const auto mismatch = [&, asked = shape] {
-    return ArgumentError(text_of("cannot reshape ", spell(shape_of(x)), " to ", spell(asked)));
+    return ArgumentError(text_of("cannot reshape ", to_string(shape_of(x)), " to ", to_string(asked)));
   };
   if (const auto unknown = std::ranges::find(shape, -1); unknown != shape.end()) {
     *unknown = 1;
@@ -75,7 +76,7 @@ Value expand(const Value& x, Shape shape) {
     if (dim >= added && shape[dim] == -1) shape[dim] = source[dim - added];
     fits = shape[dim] >= 0 && (dim < added || source[dim - added] == 1 || source[dim - added] == shape[dim]);
   }
-  if (!fits) throw ArgumentError(text_of("cannot expand ", spell(source), " to ", spell(shape)));
+  if (!fits) throw ArgumentError(text_of("cannot expand ", to_string(source), " to ", to_string(shape)));
   Trace& trace = Trace::current();
   return trace.record(trace.graph().broadcast(trace.node_of(x), shape));
 }
@@ -100,7 +101,7 @@ std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
     start += piece;
   }
   if (pieces.size() != extents.size() || start != extent) {
-    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", spell(extents)));
+    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", to_string(extents)));
   }
   return pieces;
 }
@@ -130,8 +131,8 @@ Value cat(const std::vector<Value>& pieces, int dim) {
     const Shape shape = shape_of(piece);
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
     if (shape != expected) {
-      throw ArgumentError(
-          text_of("cannot concatenate ", spell(shape_of(pieces[0])), " and ", spell(shape), " along dimension ", dim));
+      throw ArgumentError(text_of("cannot concatenate ", to_string(shape_of(pieces[0])), " and ", to_string(shape),
+                                  " along dimension ", dim));
     }
     if (__builtin_add_overflow(extent, shape[dim], &extent))
       throw ArgumentError("the concatenation has more elements than 64-bit offsets can address");
@@ -160,7 +161,8 @@ Value gather(const Value& x, int dim, const Value& indices) {
   Value used = x;
   for (int other = 0; other < length(source); ++other) {
     if (shape.size() != source.size() || (other != dim && shape[other] > source[other])) {
-      throw ArgumentError(text_of("cannot gather from ", spell(source), " with indices of shape ", spell(shape)));
+      throw ArgumentError(
+          text_of("cannot gather from ", to_string(source), " with indices of shape ", to_string(shape)));
     }
     if (other != dim && shape[other] < source[other]) used = slice(used, other, 0, shape[other]);
   }

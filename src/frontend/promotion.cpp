@@ -49,7 +49,7 @@ Shape common_shape(std::span<const Value> operands) {
       const int64_t extent = shape[shape.size() - i];
       int64_t& merged = common[common.size() - i];
       if (extent != 1 && merged != 1 && extent != merged) {
-        const auto shapes = join(operands, " and ", [](const Value& value) { return spell(shape_of(value)); });
+        const auto shapes = join(operands, " and ", [](const Value& value) { return to_string(shape_of(value)); });
         throw ArgumentError(text_of("shapes ", shapes, " do not broadcast"));
       }
       if (merged == 1) merged = extent;

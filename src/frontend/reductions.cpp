@@ -52,7 +52,7 @@ Value as_wide(const Value& x) {
 Value extreme(Reduction reduction, const Value& x, const Dims& dims, bool keepdim) {
   if (span_of(x, dims) == 0) {
     throw ArgumentError(
-        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(shape_of(x))));
+        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::to_string(shape_of(x))));
   }
   return reduce(reduction, as_number(x), dims, keepdim);
 }

@@ -32,7 +32,7 @@ Value Trace::accumulator(const ir::Buffer& a, const ir::Buffer& b) {
   const ir::Product product = ir::product_of(a, b);
   scalar_product_ = product.shape.empty();
   coarse_product_ = ir::bytes_of(product.dtype) == 2;
-  if (product.depth == 0) return wrap(graph_.constant({}, product.dtype, product.shape));
+  if (product.k_extent == 0) return wrap(graph_.constant({}, product.dtype, product.shape));
   return wrap(graph_.add({ir::NodeKind::Accumulator, product.dtype, product.shape}));
 }
 
@@ -51,7 +51,7 @@ Value Trace::per_group(const Value& x, const ir::Signature& signature) {
   Shape shape = shape_of(x);
   if (shape.empty() || shape[0] != groups) {
     throw ArgumentError(text_of("per_group takes an array whose first dimension counts the ", groups,
-                                " groups, not one of shape ", ir::spell(shape)));
+                                " groups, not one of shape ", ir::to_string(shape)));
   }
   Shape column(shape.size(), 1);
   shape[0] = column[0] = signature.buffers[ir::Signature::kA].shape[0];

@@ -38,7 +38,7 @@ Affine Affine::substitute(const std::function<Affine(Axis)>& replacement) const 
   return result;
 }
 
-std::string spell(const Affine& affine) {
+std::string to_string(const Affine& affine) {
   std::vector<std::string> terms;
   for (const auto& [axis, coefficient] : affine.terms) {
     terms.push_back(coefficient == 1 ? text_of("i", axis) : text_of(coefficient, " * i", axis));

@@ -48,6 +48,6 @@ inline IdSet operator-(IdSet x, const IdSet& y) {
 
 inline IdSet operator&(const IdSet& x, const IdSet& y) { return x - (x - y); }
 
-std::string spell(const Affine& affine);
+std::string to_string(const Affine& affine);
 
 }  // namespace postlude::ir

@@ -16,7 +16,7 @@ struct DTypeInfo {
   std::string_view short_name;  // as kernels and printed IR spell it
   int bytes;
   Category category;
-  DType held;  // what a value declared with this dtype is computed in
+  DType compute_dtype;  // what a value declared with this dtype is computed in
   int fraction_bits = 0;
   int exponent_bits = 0;
 };
@@ -29,7 +29,7 @@ std::optional<DType> dtype_named(std::string_view name);
 
 inline std::string_view name_of(DType dtype) { return info(dtype).name; }
 inline int bytes_of(DType dtype) { return info(dtype).bytes; }
-inline DType held(DType dtype) { return info(dtype).held; }
+inline DType compute_dtype(DType dtype) { return info(dtype).compute_dtype; }
 inline bool is_floating(DType dtype) { return info(dtype).category == Category::Floating; }
 inline bool is_integer(DType dtype) { return !is_floating(dtype) && dtype != DType::Bool; }
 inline bool is_float8(DType dtype) { return is_floating(dtype) && bytes_of(dtype) == 1; }

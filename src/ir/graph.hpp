@@ -57,7 +57,7 @@ std::string_view name_of(Reduction reduction);
 
 struct Node {
   NodeKind kind{};
-  DType dtype{};  // as declared; see `held` for what it is computed in
+  DType dtype{};  // as declared; see `compute_dtype` for what it is computed in
   Shape shape{};
   std::vector<NodeId> operands{};
   Op op{};

@@ -47,13 +47,13 @@ std::string describe(const Node& node) {
   switch (node.kind) {
     case NodeKind::Argument: return text_of(kind, " ", node.index);
     case NodeKind::Constant:
-    case NodeKind::Size: return text_of(kind, " ", spell(node.value, node.dtype));
+    case NodeKind::Size: return text_of(kind, " ", to_string(node.value, node.dtype));
     case NodeKind::Pointwise: return text_of(info(node.op).name);
-    case NodeKind::Permute: return text_of(kind, " ", spell(dims));
+    case NodeKind::Permute: return text_of(kind, " ", to_string(dims));
     case NodeKind::Slice: return text_of(kind, " dim ", dims[0], " from ", node.start, " by ", node.step);
     case NodeKind::Concatenate:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
-    case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", spell(dims));
+    case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", to_string(dims));
     case NodeKind::Check: return text_of(kind, " (else ", name_of(node.fault), ")");
     default: return text_of(kind);
   }

@@ -34,11 +34,11 @@ Buffer matrix_of(const Signature& signature, int index) {
   const Buffer& ends = signature.buffers[*signature.ends()];
   if (length(a.shape) != 2 || length(matrix.shape) != 3 || matrix.shape[0] == 0) {
     throw ArgumentError(text_of("a grouped product takes a as (M, K) and b as (G, K, N), with at least one group, not ",
-                                spell(a.shape), " and ", spell(matrix.shape)));
+                                to_string(a.shape), " and ", to_string(matrix.shape)));
   }
   if (ends.dtype != DType::Int32 || ends.shape != Shape{matrix.shape[0]}) {
     throw ArgumentError(text_of("ends must be int32, with an element for each of ", matrix.name, "'s ", matrix.shape[0],
-                                " groups; it is ", name_of(ends.dtype), " of shape ", spell(ends.shape)));
+                                " groups; it is ", name_of(ends.dtype), " of shape ", to_string(ends.shape)));
   }
   matrix.shape.erase(matrix.shape.begin());
   matrix.strides.erase(matrix.strides.begin());
@@ -58,8 +58,8 @@ Buffer b_as_one(const Signature& signature) {
     if (length(first.shape) < 2 || length(next.shape) < 2 || next.dtype != first.dtype ||
         leading(next.shape) != leading(first.shape)) {
       throw ArgumentError(text_of("matrices side by side may differ only in their last dimension, but ", first.name,
-                                  " is ", name_of(first.dtype), " ", spell(first.shape), " and ", next.name, " is ",
-                                  name_of(next.dtype), " ", spell(next.shape)));
+                                  " is ", name_of(first.dtype), " ", to_string(first.shape), " and ", next.name, " is ",
+                                  name_of(next.dtype), " ", to_string(next.shape)));
     }
     whole.shape.back() += next.shape.back();
   }
@@ -84,7 +84,7 @@ const Panel& panel_at(const std::vector<Panel>& panels, int64_t column) {
 
 Product product_of(const Buffer& a, const Buffer& b) {
   const auto mismatch = [&](std::string_view why) {
-    return ArgumentError(text_of("cannot multiply a ", spell(a.shape), " by b ", spell(b.shape), ": ", why));
+    return ArgumentError(text_of("cannot multiply a ", to_string(a.shape), " by b ", to_string(b.shape), ": ", why));
   };
   const int a_rank = length(a.shape);
   const int b_rank = length(b.shape);

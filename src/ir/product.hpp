@@ -8,13 +8,13 @@ namespace postlude::ir {
 struct Product {
   struct Operand {
     Shape strides;  // one for each dimension of `shape`
-    int64_t depth_stride = 0;
+    int64_t k_stride = 0;
   };
 
   DType operand_dtype{};
   DType dtype{};  // as `accum` is declared
   Shape shape;
-  int64_t depth = 0;  // K
+  int64_t k_extent = 0;
   Operand a;
   Operand b;
 };

@@ -6,25 +6,25 @@
 namespace postlude::ir {
 namespace {
 
-std::string spell(const Axes& axes) {
+std::string to_string(const Axes& axes) {
   return join(axes, ", ", [](Axis axis) { return text_of("i", axis); });
 }
 
 std::string describe(const Instruction& instruction, const std::vector<Buffer>& buffers) {
   const std::string operands = join(instruction.operands, ", ", [](ValueId id) { return text_of("v", id); });
   switch (instruction.opcode) {
-    case Opcode::Accumulator: return text_of("accum[", spell(instruction.index), "]");
+    case Opcode::Accumulator: return text_of("accum[", to_string(instruction.index), "]");
     case Opcode::Load:
-      return text_of(buffers[instruction.buffer].name, "[", spell(instruction.index), operands.empty() ? "" : " + ",
+      return text_of(buffers[instruction.buffer].name, "[", to_string(instruction.index), operands.empty() ? "" : " + ",
                      operands, "]");
-    case Opcode::Constant: return spell(instruction.value, instruction.type);
+    case Opcode::Constant: return to_string(instruction.value, instruction.type);
     case Opcode::Size: return text_of("size ", instruction.value.integer());
-    case Opcode::Iota: return spell(instruction.index);
+    case Opcode::Iota: return to_string(instruction.index);
     case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
     case Opcode::Check: return text_of("check(", operands, ")");
     case Opcode::Reduce:
-      return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", spell(instruction.over));
+      return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", to_string(instruction.over));
   }
   return {};
 }
@@ -96,7 +96,7 @@ ValueId Program::iota(const Affine& index) {
 }
 
 ValueId Program::load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset) {
-  Instruction instruction{.opcode = Opcode::Load, .type = held(stored), .buffer = buffer, .index = address};
+  Instruction instruction{.opcode = Opcode::Load, .type = compute_dtype(stored), .buffer = buffer, .index = address};
   if (offset) instruction.operands = {*offset};
   return add(std::move(instruction));
 }
@@ -108,7 +108,7 @@ ValueId Program::apply(Op op, std::vector<ValueId> operands) {
 }
 
 ValueId Program::convert(ValueId x, DType through) {
-  return add({.opcode = Opcode::Convert, .type = held(through), .operands = {x}, .through = through});
+  return add({.opcode = Opcode::Convert, .type = compute_dtype(through), .operands = {x}, .through = through});
 }
 
 ValueId Program::reduce(Op op, ValueId x, const Axes& over) {
@@ -173,14 +173,14 @@ Scalar identity_of(Op op, DType type) {
 }
 
 std::string to_text(const Program& program, const std::vector<Buffer>& buffers) {
-  std::string text = text_of("extents ", spell(program.extents), "\n");
+  std::string text = text_of("extents ", to_string(program.extents), "\n");
   for (ValueId id = 0; id < program.value_count(); ++id) {
     text += text_of("v", id, ": ", info(program[id].type).short_name, " = ", describe(program[id], buffers), "\n");
   }
   for (const Store& store : program.stores) {
-    text += text_of(buffers[store.buffer].name, "[", spell(store.address), "] = v", store.value);
+    text += text_of(buffers[store.buffer].name, "[", to_string(store.address), "] = v", store.value);
     if (store.when) text += text_of(" when v", *store.when);
-    if (!store.unfinished.empty()) text += text_of(", partial over ", spell(store.unfinished));
+    if (!store.unfinished.empty()) text += text_of(", partial over ", to_string(store.unfinished));
     text += "\n";
   }
   return text;

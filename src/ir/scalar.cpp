@@ -107,8 +107,8 @@ void write_scalar(void* address, DType dtype, Scalar x) {
   std::memcpy(address, &code, bytes_of(dtype));
 }
 
-std::string spell(Scalar x, DType dtype) {
-  if (is_floating(dtype)) return spell_real(x.real());
+std::string to_string(Scalar x, DType dtype) {
+  if (is_floating(dtype)) return real_to_string(x.real());
   return dtype == DType::UInt64 ? std::to_string(x.bits) : std::to_string(x.integer());
 }
 

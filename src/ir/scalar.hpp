@@ -38,6 +38,6 @@ Scalar read_scalar(const void* address, DType dtype);
 /// Rounds a floating `x` to `dtype` on the way.
 void write_scalar(void* address, DType dtype, Scalar x);
 
-std::string spell(Scalar x, DType dtype);
+std::string to_string(Scalar x, DType dtype);
 
 }  // namespace postlude::ir

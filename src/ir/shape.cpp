@@ -10,7 +10,7 @@ int64_t element_count(const Shape& shape) {
   for (const int64_t extent : shape) {
     // An empty shape's other extents must fit too, since they make its strides.
     if (extent != 0 && __builtin_mul_overflow(count, extent, &count)) {
-      throw ArgumentError(text_of("shape ", spell(shape), " has more elements than 64-bit offsets can address"));
+      throw ArgumentError(text_of("shape ", to_string(shape), " has more elements than 64-bit offsets can address"));
     }
   }
   return contains(shape, 0) ? 0 : count;
@@ -22,6 +22,6 @@ Shape contiguous_strides(const Shape& shape) {
   return strides;
 }
 
-std::string spell(const Shape& shape) { return text_of("(", join(shape), shape.size() == 1 ? ",)" : ")"); }
+std::string to_string(const Shape& shape) { return text_of("(", join(shape), shape.size() == 1 ? ",)" : ")"); }
 
 }  // namespace postlude::ir

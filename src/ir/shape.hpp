@@ -11,7 +11,7 @@ int64_t element_count(const Shape& shape);
 Shape contiguous_strides(const Shape& shape);
 
 /// As Python prints a tuple.
-std::string spell(const Shape& shape);
+std::string to_string(const Shape& shape);
 
 /// Calls `visit` with the offset that `strides` give each element of `shape`, in row-major order.
 template <class Visit>

@@ -45,9 +45,9 @@ struct Signature {
 };
 
 /// What a call supplies for each buffer of its signature: an address, or the bits of a number passed by value.
-using Word = std::uint64_t;
+using KernelArgument = std::uint64_t;
 
-inline std::byte* address_in(Word word) {
+inline std::byte* address_in(KernelArgument word) {
   return reinterpret_cast<std::byte*>(word);  // NOLINT(performance-no-int-to-ptr)
 }
 

@@ -19,7 +19,7 @@ std::string list(const std::vector<Expression>& expressions) {
 
 std::string print_constant(const Expression& constant) {
   const bool real = ir::is_floating(constant->dtype);
-  std::string digits = ir::spell(constant->value, real ? DType::Float64 : DType::Int64);
+  std::string digits = ir::to_string(constant->value, real ? DType::Float64 : DType::Int64);
   if (digits.ends_with("inf") || digits.ends_with("nan")) digits = text_of("float(\"", digits, "\")");
   return constant->dtype == (real ? DType::Float64 : DType::Int64)
              ? digits

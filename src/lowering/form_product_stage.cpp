@@ -109,11 +109,11 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   }
   Affine a = operand_address(product, product.a, reads.at(0));
   Affine b = address_in_b(lowering, reads.at(0));
-  const int64_t depth_stride = panel_of(lowering, reads[0]).operand.depth_stride;
+  const int64_t k_stride = panel_of(lowering, reads[0]).operand.k_stride;
   for (const Affine& read : reads) {
     if (operand_address(product, product.a, read) != a)
       throw Unfusable{"one element needs several rows of the accumulator"};
-    if (address_in_b(lowering, read).terms != b.terms || panel_of(lowering, read).operand.depth_stride != depth_stride)
+    if (address_in_b(lowering, read).terms != b.terms || panel_of(lowering, read).operand.k_stride != k_stride)
       throw Unfusable{"one element needs matrices of b that have different strides"};
   }
   Affine column{reads[0].constant % column_count};
@@ -136,10 +136,10 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   }
 
   ProductStage stage{
-      {}, product.operand_dtype, product.depth, {Signature::kA, a.substitute(in_role), product.a.depth_stride}, {}, {}};
+      {}, product.operand_dtype, product.k_extent, {Signature::kA, a.substitute(in_role), product.a.k_stride}, {}, {}};
   for (const Affine& read : reads) {
     b.constant = address_in_b(lowering, read).constant;
-    stage.b.push_back({panel_of(lowering, read).buffer, b.substitute(in_role), depth_stride});
+    stage.b.push_back({panel_of(lowering, read).buffer, b.substitute(in_role), k_stride});
   }
   stage.first_column = column.constant;
   stage.last_column = last_column;

@@ -50,7 +50,8 @@ void fold_terms(Program& program, const Node& node, const std::vector<BufferId>&
   const Axes in_tile = partial.unfinished & kTileAxes;
   partial.over = partial.over - in_tile;
   for (const auto& [address, together] : terms) {
-    const Summary summary = Combiner(program, in_tile, held(node.dtype), false).summarise(node.reduction, together);
+    const Summary summary =
+        Combiner(program, in_tile, compute_dtype(node.dtype), false).summarise(node.reduction, together);
     for (int i = 0; i < length(summary); ++i) {
       program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
     }
@@ -177,7 +178,7 @@ class Fuser {
   }
 
   BufferId workspace_for(NodeId id) {
-    return lowering_.add_workspace(text_of("%", id), held(graph_[id].dtype), graph_[id].shape);
+    return lowering_.add_workspace(text_of("%", id), compute_dtype(graph_[id].dtype), graph_[id].shape);
   }
 
   bool store_whole(NodeId id, int64_t span) {
@@ -196,8 +197,9 @@ class Fuser {
     const Node& operand = graph_[node.operands[0]];
     const int64_t count = element_count(node.shape);
     std::vector<BufferId> partials;
-    for (const DType type : summary_types(node.reduction, held(operand.dtype),
-                                          position_type(element_count(operand.shape) / count), held(node.dtype))) {
+    for (const DType type :
+         summary_types(node.reduction, compute_dtype(operand.dtype),
+                       position_type(element_count(operand.shape) / count), compute_dtype(node.dtype))) {
       partials.push_back(lowering_.add_workspace(text_of("partials of %", id), type, {1, count}));
     }
     if (!attempt([&] { return std::vector{scalarise_terms(lowering_, id, partials)}; }, limits_.cheapest_span))

@@ -91,7 +91,7 @@ void add_remaining_stages(Lowering& lowering) {
 void materialise(Lowering& lowering, NodeId node) {
   if (lowering.stored.contains(node)) return;
   const Node& value = lowering.graph[node];
-  const BufferId buffer = lowering.add_workspace(text_of("%", node), held(value.dtype), value.shape);
+  const BufferId buffer = lowering.add_workspace(text_of("%", node), compute_dtype(value.dtype), value.shape);
   const LoopStage stage = as_loop_stage(scalarise_loop(lowering, node, buffer));
   (lowering.from_accumulator[node] ? lowering.after : lowering.before).push_back(stage);
   lowering.stored[node] = buffer;

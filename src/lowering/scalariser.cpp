@@ -99,7 +99,7 @@ ValueId Scalariser::elementwise(const Node& node, const std::vector<ValueId>& op
 
 // Floats are never rounded on the way, but narrow integers wrap.
 ValueId Scalariser::declared(ValueId value, DType dtype) {
-  return program_.convert(value, is_floating(dtype) ? held(dtype) : dtype);
+  return program_.convert(value, is_floating(dtype) ? compute_dtype(dtype) : dtype);
 }
 
 ValueId Scalariser::moved(NodeId id, Point point) {
@@ -107,7 +107,7 @@ ValueId Scalariser::moved(NodeId id, Point point) {
   switch (node.kind) {
     case NodeKind::Accumulator: return accumulator(node, point);
     case NodeKind::Argument: return load(lowering_.arguments[node.index], point);
-    case NodeKind::Constant: return program_.constant(node.value, held(node.dtype));
+    case NodeKind::Constant: return program_.constant(node.value, compute_dtype(node.dtype));
     case NodeKind::Size: return program_.size(node.value.integer());
     case NodeKind::Iota: return indexer_.value_of(point[0]);
     case NodeKind::RowGroup: return load(*lowering_.row_groups, point);
@@ -156,7 +156,7 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
     }
   }
   const Affine position = indexer_.dot(point, contiguous_strides(node.shape)).affine;
-  return program_.add({.opcode = Opcode::Accumulator, .type = held(node.dtype), .index = position});
+  return program_.add({.opcode = Opcode::Accumulator, .type = compute_dtype(node.dtype), .index = position});
 }
 
 // A cut is clean if the index's most significant axis alone decides which side of `boundary` it is on.
@@ -234,7 +234,7 @@ ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
   Summary partial;
   for (const BufferId buffer : buffers) partial.push_back(load(buffer, {slot, element}));
-  return Combiner(program_, slot.affine.axes(), held(node.dtype), true).merge(node.reduction, partial).back();
+  return Combiner(program_, slot.affine.axes(), compute_dtype(node.dtype), true).merge(node.reduction, partial).back();
 }
 
 ValueId Scalariser::reduction(NodeId id, Point point) {
@@ -260,7 +260,7 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   --open_reductions_;
   const int64_t count = element_count(shape) / element_count(node.shape);
   const Summary summary =
-      Combiner(program_, over, held(node.dtype), mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
+      Combiner(program_, over, compute_dtype(node.dtype), mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
   return declared(summary.back(), node.dtype);
 }
 

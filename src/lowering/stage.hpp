@@ -14,22 +14,28 @@ constexpr ir::Axis kRowSlot = 3;
 constexpr ir::Axis kGroupSlot = 4;
 constexpr ir::Axis kColumnSlot = 5;
 constexpr ir::Axis kFirstBatch = 6;
+/// Stands for K, which the epilogue's program does not have.
+constexpr ir::Axis kAxisK = -1;
 
 inline const ir::Axes kTileAxes = {kRow, kGroup, kColumn};
 
 constexpr int kMaxParts = 4;
 
+/// A matrix that a mainloop reads. Its buffer has the stage's `operand_dtype`, unless the target converts operands.
 struct Operand {
   ir::BufferId buffer = 0;
   ir::Affine address{};  // of the first element along K
-  int64_t depth_stride = 0;
+  int64_t k_stride = 0;
+  /// For a padded operand, how many elements the buffer has along K, or along a's `kRow` or b's `kColumn`. The rest
+  /// read as zero. Each number is at least 1 and less than the axis's extent, and all parts of b have the same.
+  std::map<ir::Axis, int64_t> stored_extents{};
 };
 
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
 struct ProductStage {
   ir::Program program;
   DType operand_dtype{};
-  int64_t depth = 0;
+  int64_t k_extent = 0;
   Operand a;
   std::vector<Operand> b;    // one for each part
   ir::Axes whole;            // the axes that one tile must hold whole, as a reduction over them is used at once
@@ -86,6 +92,8 @@ struct TileLimits {
   int64_t cheapest_span;         // beyond this, a reduction that only feeds results is better finished by a later stage
   int64_t exchanged_span = 0;    // of a row that several tiles hold between them, in a stage with no groups
   int exchanged_batch_rank = 0;  // the most batch axes that such a stage may have
+  bool pads_operands = false;    // whether the mainloop takes an operand that has `stored_extents`
+  bool converts_operands = false;  // whether it takes one whose buffer has another dtype, and converts it as it loads
 };
 
 /// How many columns a tile needs in order to hold `stage.whole`.

@@ -74,7 +74,7 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const
 
 class Interpreter {
  public:
-  Interpreter(const Graph& graph, const Signature& signature, std::span<const Word> words)
+  Interpreter(const Graph& graph, const Signature& signature, std::span<const KernelArgument> words)
       : graph_(graph), signature_(signature), words_(words), values_(graph.node_count()) {}
 
   void run() {
@@ -189,8 +189,8 @@ class Interpreter {
     const DType from = graph_[node.operands[0]].dtype;
     Tensor result = values_[node.operands[0]];
     const bool only_label = node.kind == NodeKind::Relabel && is_floating(node.dtype);
-    if (only_label && held(from) == DType::Float32) return result;
-    for (Scalar& x : result) x = convert(x, from, only_label ? held(node.dtype) : node.dtype);
+    if (only_label && compute_dtype(from) == DType::Float32) return result;
+    for (Scalar& x : result) x = convert(x, from, only_label ? compute_dtype(node.dtype) : node.dtype);
     return result;
   }
 
@@ -290,13 +290,13 @@ class Interpreter {
 
   const Graph& graph_;
   const Signature& signature_;
-  std::span<const Word> words_;
+  std::span<const KernelArgument> words_;
   std::vector<Tensor> values_;
 };
 
 }  // namespace
 
-void interpret(const Graph& graph, const Signature& signature, std::span<const Word> words) {
+void interpret(const Graph& graph, const Signature& signature, std::span<const KernelArgument> words) {
   Interpreter(graph, signature, words).run();
 }
 

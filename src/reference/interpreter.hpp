@@ -9,6 +9,6 @@ namespace postlude::reference {
 
 /// Runs the graph as written, one whole tensor at a time, in float64 with the declared roundings. Every other target
 /// is tested against it, so it shares no code with the passes. `words` address host memory.
-void interpret(const ir::Graph& graph, const ir::Signature& signature, std::span<const ir::Word> words);
+void interpret(const ir::Graph& graph, const ir::Signature& signature, std::span<const ir::KernelArgument> words);
 
 }  // namespace postlude::reference

@@ -4,19 +4,19 @@
 #include "reference/interpreter.hpp"
 #include "runtime/host_processor.hpp"
 #include "runtime/tuning.hpp"
-#include "runtime/warnings.hpp"
 #include "support/text.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::runtime {
 namespace {
 
-using backends::cuda::Gpu;
+using codegen::cuda::Gpu;
 
 class Interpreted final : public Executable {
  public:
   explicit Interpreted(const Request& request) : graph_(request.graph), signature_(request.signature) {}
 
-  void run(std::span<const ir::Word> words, void* /*workspace*/, void* /*stream*/) const override {
+  void run(std::span<const ir::KernelArgument> words, void* /*workspace*/, void* /*stream*/) const override {
     reference::interpret(graph_, signature_, words);
   }
 
@@ -32,7 +32,7 @@ bool wants_gpu(const Request& request) {
   return target == Target::Sm80 || target == Target::Sm90 || (target == Target::Auto && on_gpu(request));
 }
 
-backends::cuda::Settings cuda_settings(const Request& request) {
+codegen::cuda::Settings cuda_settings(const Request& request) {
   const Options& options = request.options;
   const int asked = request.switches.architecture;
   Gpu gpu = asked != 0        ? Gpu::typical(asked)
@@ -47,8 +47,8 @@ backends::cuda::Settings cuda_settings(const Request& request) {
           request.switches};
 }
 
-void require_schedule(const plan::Plan& plan, const std::string& name) {
-  const auto has_it = [&](const plan::Launch& launch) { return contains(launch.schedules, name); };
+void require_schedule(const codegen::Plan& plan, const std::string& name) {
+  const auto has_it = [&](const codegen::Launch& launch) { return contains(launch.schedules, name); };
   if (!name.empty() && std::ranges::none_of(plan.launches, has_it))
     throw ArgumentError(text_of("no product of this call has a schedule named ", name));
 }
@@ -64,8 +64,8 @@ void add_results(ir::Signature& signature, const ir::Graph& graph, const std::ve
   for (int i = 0; i < length(results); ++i) {
     const ir::Node& node = graph[results[i]];
     if (!given.empty() && given[i].shape != node.shape) {
-      throw ArgumentError(text_of(given[i].name, " has shape ", ir::spell(given[i].shape),
-                                  ", but that result has shape ", ir::spell(node.shape)));
+      throw ArgumentError(text_of(given[i].name, " has shape ", ir::to_string(given[i].shape),
+                                  ", but that result has shape ", ir::to_string(node.shape)));
     }
     signature.buffers.push_back(
         given.empty() ? ir::Buffer{text_of("result ", i), node.dtype, node.shape, ir::contiguous_strides(node.shape)}
@@ -73,20 +73,20 @@ void add_results(ir::Signature& signature, const ir::Graph& graph, const std::ve
   }
 }
 
-Planned plan_request(const Request& request, const passes::Dump& dump) {
+Planned plan_request(const Request& request, const transforms::Dump& dump) {
   if (request.options.target == Target::Reference) return {"reference", 0, request.graph, {}};
-  Planned planned{{}, 0, passes::optimise(request.graph, dump), {}};
-  std::unique_ptr<plan::Target> target;
+  Planned planned{{}, 0, transforms::optimise(request.graph, dump), {}};
+  std::unique_ptr<codegen::Target> target;
   if (wants_gpu(request)) {
-    const backends::cuda::Settings settings = cuda_settings(request);
+    const codegen::cuda::Settings settings = cuda_settings(request);
     planned.architecture = settings.gpu.architecture;
-    target = backends::cuda::make_target(settings);
+    target = codegen::cuda::make_target(settings);
   } else {
-    target = backends::cpu::make_target(host_processor(), ir::product_of(request.signature), request.options.strict,
-                                        request.switches);
+    target = codegen::cpu::make_target(host_processor(), ir::product_of(request.signature), request.options.strict,
+                                       request.switches);
   }
   planned.target = target->name();
-  planned.plan = plan::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);
+  planned.plan = codegen::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);
   if (!wants_gpu(request)) require_schedule(planned.plan, request.switches.schedule);
   if (request.options.strict && !planned.plan.splits.empty()) {
     throw UnsupportedError(text_of("strict: on ", planned.target,
@@ -106,7 +106,7 @@ Compiled compile(const Request& request, const SampleCall& call) {
   const int64_t workspace_bytes = planned.plan.workspace_bytes;
   if (on_gpu(request)) return {load_for_cuda(std::move(planned.plan), request.device.index), workspace_bytes};
   if (request.options.target != Target::Reference) {
-    if (const std::optional<HostCompiler> compiler = HostCompiler::find())
+    if (const std::optional<compile::HostCompiler> compiler = compile::HostCompiler::find())
       return {load_for_cpu(std::move(planned.plan), *compiler), workspace_bytes};
     warn_once(
         "there is no C++ compiler (install g++ or clang++, or set CXX), so epilogues are interpreted, which is slow");

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "postlude/fused.hpp"
 #include "runtime/executable.hpp"
 
 namespace postlude::runtime {
@@ -17,7 +18,7 @@ struct Request {
   ir::Signature signature;
   Device device;
   Options options;
-  plan::Switches switches;
+  codegen::Switches switches;
   std::string accumulator_name = "accum";
   int multiprocessors = 0;  // that a GPU's kernels may use, or zero for all that it has
 };
@@ -30,11 +31,11 @@ struct Planned {
   std::string target;
   int architecture = 0;  // zero unless it is a GPU
   ir::Graph optimised;
-  plan::Plan plan;
+  codegen::Plan plan;
 };
 
 /// Needs no compiler and no GPU. The reference target has an empty plan.
-Planned plan_request(const Request& request, const passes::Dump& dump = {});
+Planned plan_request(const Request& request, const transforms::Dump& dump = {});
 
 struct Compiled {
   std::unique_ptr<Executable> executable;
@@ -44,7 +45,7 @@ struct Compiled {
 
 /// The call that tuning times kernels on.
 struct SampleCall {
-  std::span<const ir::Word> words;
+  std::span<const ir::KernelArgument> words;
   void* stream = nullptr;
   /// Called at most once, for GPU memory that must last until `compile` returns. Without it, the driver allocates.
   std::function<void*(std::size_t bytes)> allocate{};

@@ -8,11 +8,11 @@
 #include <mutex>
 #include <utility>
 
-#include "backends/cuda/tensor_map.hpp"
 #include "postlude/error.hpp"
-#include "runtime/fork_safety.hpp"
-#include "runtime/system.hpp"
+#include "support/fork_safety.hpp"
+#include "support/system.hpp"
 #include "support/text.hpp"
+#include "targets/cuda/tensor_map.hpp"
 
 namespace postlude::runtime {
 namespace {
@@ -203,7 +203,7 @@ void* CudaDevice::load_kernel(const std::string& cubin) const {
   return kernel;
 }
 
-void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const {
+void CudaDevice::launch(void* kernel, const codegen::Launch& launch, void* parameters, void* stream) const {
   static DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
   // Unless all of its blocks must be resident, a kernel may set itself up before the last one ends.
   const LaunchAttribute attribute{launch.blocks_wait ? kCooperative : kProgrammaticStreamSerialization, {1}};
@@ -216,17 +216,17 @@ void CudaDevice::launch(void* kernel, const plan::Launch& launch, void* paramete
   launch_kernel(&config, kernel, &parameters, nullptr);
 }
 
-void CudaDevice::encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer) {
+void CudaDevice::encode_tensor_map(void* map, const codegen::CopyDescriptor& descriptor, ir::KernelArgument buffer) {
   static DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int, int>
       encode("cuTensorMapEncodeTiled");
-  const backends::cuda::TensorMapArguments given = backends::cuda::tensor_map_arguments(window);
+  const codegen::cuda::TensorMapArguments given = codegen::cuda::tensor_map_arguments(descriptor);
   const std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
   encode(map, given.type, given.rank, ir::address_in(buffer) + given.byte_offset, given.extents.data(),
          &given.strides[1], given.box.data(), steps.data(), 0, given.swizzle, given.promotion, 0);
 }
 
-void CudaDevice::fill_with_ones(ir::Word address, int64_t words, void* stream) {
-  static DriverFunction<ir::Word, unsigned, std::size_t, void*> set("cuMemsetD32Async");
+void CudaDevice::fill_with_ones(ir::KernelArgument address, int64_t words, void* stream) {
+  static DriverFunction<ir::KernelArgument, unsigned, std::size_t, void*> set("cuMemsetD32Async");
   set(address, ~0U, words, stream);
 }
 
@@ -239,9 +239,9 @@ void CudaDevice::pin(void* memory, std::size_t bytes) {
   DriverFunction<void*, std::size_t, unsigned>("cuMemHostRegister_v2")(memory, bytes, kPortableAndMapped);
 }
 
-ir::Word CudaDevice::address_of_pinned(void* memory) {
-  ir::Word address = 0;
-  DriverFunction<ir::Word*, void*, unsigned>("cuMemHostGetDevicePointer_v2")(&address, memory, 0);
+ir::KernelArgument CudaDevice::address_of_pinned(void* memory) {
+  ir::KernelArgument address = 0;
+  DriverFunction<ir::KernelArgument*, void*, unsigned>("cuMemHostGetDevicePointer_v2")(&address, memory, 0);
   return address;
 }
 

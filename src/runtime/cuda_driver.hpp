@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/cuda/target.hpp"
+#include "targets/cuda/target.hpp"
 
 namespace postlude::runtime {
 
@@ -32,7 +32,7 @@ class CudaDevice {
   static const CudaDevice& get(int index);
 
   const std::string& name() const { return name_; }
-  const backends::cuda::Gpu& gpu() const { return gpu_; }
+  const codegen::cuda::Gpu& gpu() const { return gpu_; }
 
   /// How many multiprocessors the stream's kernels may use. A green context has only some of the device's.
   int multiprocessors(void* stream) const;
@@ -54,14 +54,14 @@ class CudaDevice {
 
   /// The kernel belongs to no context, so it can be launched on any of the device's streams.
   void* load_kernel(const std::string& cubin) const;
-  void launch(void* kernel, const plan::Launch& launch, void* parameters, void* stream) const;
-  static void encode_tensor_map(void* map, const plan::Window& window, ir::Word buffer);
-  static void fill_with_ones(ir::Word address, int64_t words, void* stream);
+  void launch(void* kernel, const codegen::Launch& launch, void* parameters, void* stream) const;
+  static void encode_tensor_map(void* map, const codegen::CopyDescriptor& descriptor, ir::KernelArgument buffer);
+  static void fill_with_ones(ir::KernelArgument address, int64_t words, void* stream);
   /// Between the host and the device, either way, in the order of the default stream.
   static void copy(void* to, const void* from, int64_t bytes);
   /// Lets every GPU's kernels reach whole pages of host memory, for as long as the process lives.
   static void pin(void* memory, std::size_t bytes);
-  static ir::Word address_of_pinned(void* memory);
+  static ir::KernelArgument address_of_pinned(void* memory);
   static bool is_capturing(void* stream);
   /// Waits for what `enqueue` puts on the stream, and returns how many seconds it took.
   static double time(void* stream, const std::function<void()>& enqueue);
@@ -78,7 +78,7 @@ class CudaDevice {
   std::string name_;
   int device_ = 0;
   void* primary_context_ = nullptr;
-  backends::cuda::Gpu gpu_{};
+  codegen::cuda::Gpu gpu_{};
   bool has_green_contexts_ = false;
 };
 

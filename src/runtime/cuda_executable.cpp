@@ -3,39 +3,39 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/nvrtc.hpp"
+#include "compile/nvrtc.hpp"
 #include "runtime/plan_executable.hpp"
 #include "runtime/trap_report.hpp"
 
 namespace postlude::runtime {
 namespace {
 
-using ir::Word;
+using ir::KernelArgument;
 
 class CudaExecutable final : public PlanExecutable {
  public:
-  CudaExecutable(plan::Plan plan, int device_index) : device_(CudaDevice::get(device_index)) {
-    const int architecture = device_.gpu().architecture;
+  CudaExecutable(codegen::Plan plan, int device_index) : device_(CudaDevice::get(device_index)) {
+    const compile::CudaPlatform platform{device_.gpu().architecture, cuda_driver_version()};
     const auto load = [&](const std::string& cubin) { return device_.load_kernel(cubin); };
-    std::vector<CompileJob> jobs;
+    std::vector<compile::CompileJob> jobs;
     jobs.reserve(plan.launches.size());
-    for (const plan::Launch& launch : plan.launches) {
-      jobs.push_back({nvrtc_identity(architecture) + launch.source,
-                      [&] { return compile_cuda(launch.source, architecture).binary; }, load, device_index});
+    for (const codegen::Launch& launch : plan.launches) {
+      jobs.push_back({compile::nvrtc_identity(platform) + launch.source,
+                      [&] { return compile::compile_cuda(launch.source, platform).binary; }, load, device_index});
     }
-    kernels_ = obtain(jobs);
-    for (plan::Launch& launch : plan.launches) {
+    kernels_ = compile::obtain(jobs);
+    for (codegen::Launch& launch : plan.launches) {
       if (launch.parameters.has_fault_record()) launch.parameters.set_fault_record(trap_record(device_));
     }
     keep(std::move(plan));
   }
 
-  void run(std::span<const Word> words, void* workspace, void* stream) const override {
+  void run(std::span<const KernelArgument> words, void* workspace, void* stream) const override {
     const CudaDevice::Scope scope(device_);
     const CudaDevice::Memory own = CudaDevice::allocate(workspace == nullptr ? plan().workspace_bytes : 0, stream);
     if (own) workspace = own.get();
     for (int i = 0; i < length(kernels_); ++i) {
-      const plan::Launch& launch = plan().launches[i];
+      const codegen::Launch& launch = plan().launches[i];
       if (const std::optional<ir::BufferId> mailbox = launch.mailbox) {
         CudaDevice::fill_with_ones(in_workspace(*mailbox, workspace), plan().buffers[*mailbox].shape[0], stream);
       }
@@ -50,7 +50,7 @@ class CudaExecutable final : public PlanExecutable {
 
 }  // namespace
 
-std::unique_ptr<Executable> load_for_cuda(plan::Plan plan, int device_index) {
+std::unique_ptr<Executable> load_for_cuda(codegen::Plan plan, int device_index) {
   return std::make_unique<CudaExecutable>(std::move(plan), device_index);
 }
 

@@ -3,35 +3,35 @@
 #include <atomic>
 #include <cstring>
 
-#include "backends/cpu/kernel/scratch.hpp"
 #include "runtime/plan_executable.hpp"
-#include "runtime/system.hpp"
 #include "runtime/thread_pool.hpp"
+#include "support/system.hpp"
+#include "targets/cpu/kernel/scratch.hpp"
 
 namespace postlude::runtime {
 namespace {
 
-using ir::Word;
+using ir::KernelArgument;
 
 class CpuExecutable final : public PlanExecutable {
  public:
-  CpuExecutable(plan::Plan plan, const HostCompiler& compiler) {
-    std::vector<CompileJob> jobs;
-    for (const plan::Launch& launch : plan.launches) {
+  CpuExecutable(codegen::Plan plan, const compile::HostCompiler& compiler) {
+    std::vector<compile::CompileJob> jobs;
+    for (const codegen::Launch& launch : plan.launches) {
       jobs.push_back(compiler.job(launch.source, "run"));
       if (!launch.library_source.empty())
         jobs.emplace_back(compiler.job(launch.library_source, "mainloop")).counted = false;
     }
-    const std::vector<void*> functions = obtain(jobs);
+    const std::vector<void*> functions = compile::obtain(jobs);
     auto next = functions.begin();
-    for (const plan::Launch& launch : plan.launches) {
+    for (const codegen::Launch& launch : plan.launches) {
       const auto entry = reinterpret_cast<Entry>(*next++);
       kernels_.push_back({entry, launch.library_source.empty() ? nullptr : *next++});
     }
     keep(std::move(plan));
   }
 
-  void run(std::span<const Word> words, void* workspace, void* /*stream*/) const override {
+  void run(std::span<const KernelArgument> words, void* workspace, void* /*stream*/) const override {
     std::unique_ptr<Line[]> own;
     if (workspace == nullptr && plan().workspace_bytes > 0) {
       own.reset(new (std::nothrow) Line[plan().workspace_bytes / sizeof(Line)]);
@@ -67,7 +67,7 @@ class CpuExecutable final : public PlanExecutable {
 
 }  // namespace
 
-std::unique_ptr<Executable> load_for_cpu(plan::Plan plan, const HostCompiler& compiler) {
+std::unique_ptr<Executable> load_for_cpu(codegen::Plan plan, const compile::HostCompiler& compiler) {
   return std::make_unique<CpuExecutable>(std::move(plan), compiler);
 }
 

@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "plan/plan.hpp"
+#include "codegen/plan.hpp"
+#include "compile/host_compiler.hpp"
 #include "runtime/cuda_driver.hpp"
-#include "runtime/host_compiler.hpp"
 
 namespace postlude::runtime {
 
@@ -14,10 +14,10 @@ class Executable {
   virtual ~Executable() = default;
 
   /// `words` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
-  virtual void run(std::span<const ir::Word> words, void* workspace, void* stream) const = 0;
+  virtual void run(std::span<const ir::KernelArgument> words, void* workspace, void* stream) const = 0;
 };
 
-std::unique_ptr<Executable> load_for_cpu(plan::Plan plan, const HostCompiler& compiler);
-std::unique_ptr<Executable> load_for_cuda(plan::Plan plan, int device_index);
+std::unique_ptr<Executable> load_for_cpu(codegen::Plan plan, const compile::HostCompiler& compiler);
+std::unique_ptr<Executable> load_for_cuda(codegen::Plan plan, int device_index);
 
 }  // namespace postlude::runtime

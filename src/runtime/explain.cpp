@@ -6,9 +6,9 @@
 namespace postlude::runtime {
 namespace {
 
-Report::Copy describe(const plan::Transfer& transfer, const plan::Plan& plan) {
-  Report::Copy copy{plan.buffers[transfer.window.buffer].name, transfer.intrinsic, {}};
-  for (const plan::Window::Dimension& dimension : transfer.window.dimensions)
+Report::Copy describe(const codegen::Transfer& transfer, const codegen::Plan& plan) {
+  Report::Copy copy{plan.buffers[transfer.descriptor.buffer].name, transfer.intrinsic, {}};
+  for (const codegen::CopyDescriptor::Dimension& dimension : transfer.descriptor.dimensions)
     copy.box.insert(copy.box.begin(), dimension.box);
   return copy;
 }
@@ -17,7 +17,7 @@ Report::Copy describe(const plan::Transfer& transfer, const plan::Plan& plan) {
 
 Report explain(const Request& request) {
   const Planned planned = plan_request(as_last_tuned(request));
-  const plan::Plan& plan = planned.plan;
+  const codegen::Plan& plan = planned.plan;
   Report report;
   report.kernels = length(plan.launches);
   report.workspace_bytes = plan.workspace_bytes;
@@ -34,11 +34,11 @@ Report explain(const Request& request) {
     if (kinds != plan.loads.end()) report.text += text_of("load ", name, ": ", join(kinds->second), "\n");
   }
   for (int i = 0; i < report.kernels; ++i) {
-    const plan::Launch& launch = plan.launches[i];
+    const codegen::Launch& launch = plan.launches[i];
     report.text += text_of("kernel ", i + 1, ": ", launch.description, "\n");
-    for (const plan::Transfer& transfer : launch.transfers) {
+    for (const codegen::Transfer& transfer : launch.transfers) {
       const Report::Copy& copy = report.copies.emplace_back(describe(transfer, plan));
-      report.text += text_of("  copy ", transfer.window.stores ? "to " : "from ", copy.tensor, ": ", copy.intrinsic,
+      report.text += text_of("  copy ", transfer.descriptor.stores ? "to " : "from ", copy.tensor, ": ", copy.intrinsic,
                              ", box ", join(copy.box, "x"), "\n");
     }
     report.source += text_of("// Kernel ", i + 1, "\n", launch.source);

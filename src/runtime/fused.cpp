@@ -9,16 +9,16 @@
 #include "ir/product.hpp"
 #include "postlude/error.hpp"
 #include "runtime/exportable.hpp"
-#include "runtime/fork_safety.hpp"
 #include "runtime/views.hpp"
-#include "runtime/warnings.hpp"
+#include "support/fork_safety.hpp"
 #include "support/text.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude {
 namespace {
 
 using ir::Buffer;
-using ir::Word;
+using ir::KernelArgument;
 
 constexpr std::size_t kMemoisedSignatures = 1024;
 
@@ -43,7 +43,7 @@ struct Call {
 
   Buffer take(const std::string& name, const TensorView& view) {
     if (view.device != device) throw ArgumentError(text_of(name, " is not on the same device as a"));
-    words.push_back(reinterpret_cast<Word>(view.data));
+    words.push_back(reinterpret_cast<KernelArgument>(view.data));
     return runtime::buffer_of(name, view);
   }
   Buffer take(const std::string& name, const PerGroup& argument) { return take(name, argument.values); }
@@ -55,7 +55,7 @@ struct Call {
     fills.push_back(ir::Scalar::of_real(absent.fill).integer());
     return by_value(name, absent.dtype, 0);
   }
-  Buffer by_value(const std::string& name, DType dtype, Word word) {
+  Buffer by_value(const std::string& name, DType dtype, KernelArgument word) {
     words.push_back(word);
     return runtime::number_buffer(name, dtype);
   }
@@ -91,13 +91,13 @@ struct Call {
   Device device;
   ir::Signature signature;  // without the results
   std::vector<Buffer> results;
-  std::vector<Word> words;
+  std::vector<KernelArgument> words;
   Shape fills;
 };
 
 void* allocate(const CallOptions& options, std::size_t bytes) {
   void* const memory = options.allocate_workspace(bytes);
-  if (memory == nullptr || reinterpret_cast<Word>(memory) % ir::kFullAlignment != 0)
+  if (memory == nullptr || reinterpret_cast<KernelArgument>(memory) % ir::kFullAlignment != 0)
     throw ArgumentError("allocate_workspace gave a null or misaligned pointer");
   return memory;
 }
@@ -140,7 +140,7 @@ class detail::FusedState {
         on_gpu ? runtime::CudaDevice::get(call.device.index).multiprocessors(options.stream) : 0;
     key.push_back(multiprocessors);
     {
-      const std::lock_guard lock(runtime::memo_mutex());
+      const std::lock_guard lock(memo_mutex());
       if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
     }
     runtime::Request wanted = request(call);
@@ -148,8 +148,8 @@ class detail::FusedState {
     runtime::SampleCall sample{call.words, options.stream};
     if (options.allocate_workspace) sample.allocate = [&](std::size_t bytes) { return allocate(options, bytes); };
     auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(wanted, sample));
-    for (const std::string& warning : runtime::take_warnings()) std::cerr << "postlude: " << warning << "\n";
-    const std::lock_guard lock(runtime::memo_mutex());
+    for (const std::string& warning : take_warnings()) std::cerr << "postlude: " << warning << "\n";
+    const std::lock_guard lock(memo_mutex());
     if (!fresh->provisional && memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
     for (; arrivals_.size() > kMemoisedSignatures; arrivals_.pop_front()) memo_.erase(arrivals_.front());
     return fresh;

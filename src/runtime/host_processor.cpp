@@ -11,11 +11,11 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "runtime/fork_safety.hpp"
-#include "runtime/host_compiler.hpp"
-#include "runtime/system.hpp"
+#include "compile/host_compiler.hpp"
 #include "runtime/thread_pool.hpp"
-#include "runtime/warnings.hpp"
+#include "support/fork_safety.hpp"
+#include "support/system.hpp"
+#include "support/warnings.hpp"
 
 namespace postlude::runtime {
 namespace {
@@ -56,9 +56,9 @@ bool enable_amx() {
 
 }  // namespace
 
-backends::cpu::Processor host_processor() {
-  backends::cpu::Processor processor{16, 16, l2_bytes(), thread_count()};
-  const std::optional<HostCompiler> compiler = HostCompiler::find();
+codegen::cpu::Processor host_processor() {
+  codegen::cpu::Processor processor{16, 16, l2_bytes(), thread_count()};
+  const std::optional<compile::HostCompiler> compiler = compile::HostCompiler::find();
   if (!compiler) return processor;
   const bool avx512 = compiler->defines("__AVX512BW__") && compiler->defines("__AVX512VL__");
   processor.vector_bytes = avx512 ? 64 : compiler->defines("__AVX2__") ? 32 : 16;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "backends/cpu/target.hpp"
+#include "targets/cpu/target.hpp"
 
 namespace postlude::runtime {
 
 /// What CPU kernels are planned for: the instructions that the host compiler will use, and this machine's cache and
 /// threads.
-backends::cpu::Processor host_processor();
+codegen::cpu::Processor host_processor();
 
 }  // namespace postlude::runtime

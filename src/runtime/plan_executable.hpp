@@ -10,16 +10,16 @@
 
 namespace postlude::runtime {
 
-struct alignas(plan::ParameterBlock::kAlignment) Line {
-  std::byte bytes[plan::ParameterBlock::kAlignment];
+struct alignas(codegen::ParameterBlock::kAlignment) Line {
+  std::byte bytes[codegen::ParameterBlock::kAlignment];
 };
 
 /// A plan, less the source text that only compiling needs.
 class PlanExecutable : public Executable {
  protected:
-  void keep(plan::Plan plan) {
+  void keep(codegen::Plan plan) {
     plan_ = std::move(plan);
-    for (plan::Launch& launch : plan_.launches) {
+    for (codegen::Launch& launch : plan_.launches) {
       launch.source = launch.library_source = std::string();
       launch.source.shrink_to_fit();
       launch.library_source.shrink_to_fit();
@@ -27,32 +27,32 @@ class PlanExecutable : public Executable {
     }
   }
 
-  const plan::Plan& plan() const { return plan_; }
+  const codegen::Plan& plan() const { return plan_; }
 
-  ir::Word in_workspace(ir::BufferId id, void* workspace) const {
-    return reinterpret_cast<ir::Word>(workspace) + plan_.workspace_at.at(id);
+  ir::KernelArgument in_workspace(ir::BufferId id, void* workspace) const {
+    return reinterpret_cast<ir::KernelArgument>(workspace) + plan_.workspace_at.at(id);
   }
 
   /// The result lasts until this thread's next call.
-  void* pack(int index, std::span<const ir::Word> words, void* workspace) const {
+  void* pack(int index, std::span<const ir::KernelArgument> words, void* workspace) const {
     thread_local std::vector<Line> packed;
     const std::vector<std::byte>& constants = constants_[index];
     packed.resize(std::max(packed.size(), constants.size() / sizeof(Line) + 1));
     auto* const bytes = static_cast<std::byte*>(std::memcpy(packed.data(), constants.data(), constants.size()));
     const auto word_of = [&](ir::BufferId id) { return id < length(words) ? words[id] : in_workspace(id, workspace); };
-    const plan::ParameterBlock& block = plan_.launches[index].parameters;
-    for (const plan::ParameterBlock::WordField& field : block.word_fields()) {
-      const ir::Word word = word_of(field.buffer) + field.byte_offset;
+    const codegen::ParameterBlock& block = plan_.launches[index].parameters;
+    for (const codegen::ParameterBlock::ArgumentField& field : block.argument_fields()) {
+      const ir::KernelArgument word = word_of(field.buffer) + field.byte_offset;
       std::memcpy(bytes + field.position, &word, sizeof word);
     }
-    for (const plan::ParameterBlock::TensorMapField& field : block.tensor_map_fields()) {
-      CudaDevice::encode_tensor_map(bytes + field.position, field.window, word_of(field.window.buffer));
+    for (const codegen::ParameterBlock::TensorMapField& field : block.tensor_map_fields()) {
+      CudaDevice::encode_tensor_map(bytes + field.position, field.descriptor, word_of(field.descriptor.buffer));
     }
     return bytes;
   }
 
  private:
-  plan::Plan plan_;
+  codegen::Plan plan_;
   std::vector<std::vector<std::byte>> constants_;
 };
 

@@ -12,10 +12,10 @@
 #include <string>
 #include <vector>
 
-#include "backends/cpu/kernel/scratch.hpp"
-#include "runtime/fork_safety.hpp"
-#include "runtime/system.hpp"
-#include "runtime/warnings.hpp"
+#include "support/fork_safety.hpp"
+#include "support/system.hpp"
+#include "support/warnings.hpp"
+#include "targets/cpu/kernel/scratch.hpp"
 
 namespace postlude::runtime {
 namespace {

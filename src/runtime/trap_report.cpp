@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "ir/fault.hpp"
-#include "runtime/fork_safety.hpp"
+#include "support/fork_safety.hpp"
 
 namespace postlude::runtime {
 namespace {
@@ -37,7 +37,7 @@ bool report_any_fault() {
 
 }  // namespace
 
-ir::Word trap_record(const CudaDevice& device) {
+ir::KernelArgument trap_record(const CudaDevice& device) {
   static bool watched = false;
   const std::lock_guard lock(setup_mutex());
   const CudaDevice::Scope scope(device);

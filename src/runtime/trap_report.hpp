@@ -8,6 +8,6 @@ namespace postlude::runtime {
 ///
 /// A kernel with wgmma cannot call the driver's handler for assertions, and a trap alone is reported only as a launch
 /// failure. So from the first call of this on, the library watches that address and prints the cause to standard error.
-ir::Word trap_record(const CudaDevice& device);
+ir::KernelArgument trap_record(const CudaDevice& device);
 
 }  // namespace postlude::runtime

@@ -8,13 +8,13 @@
 #include <map>
 #include <utility>
 
-#include "runtime/disk_cache.hpp"
+#include "compile/disk_cache.hpp"
 #include "support/text.hpp"
 
 namespace postlude::runtime {
 namespace {
 
-using ir::Word;
+using ir::KernelArgument;
 
 constexpr int kCandidates = 10;
 constexpr int kRounds = 3;
@@ -28,20 +28,20 @@ Request untuned(Request request, const std::string& schedule = "") {
   return request;
 }
 
-std::string key_of(const Request& request, const plan::Plan& plan) {
+std::string key_of(const Request& request, const codegen::Plan& plan) {
   const CudaDevice& device = CudaDevice::get(request.device.index);
   const int multiprocessors = request.multiprocessors != 0 ? request.multiprocessors : device.gpu().multiprocessors;
   std::string key = text_of("tuned on ", multiprocessors, " multiprocessors of ", device.name(), "\n");
   const ir::Product product = ir::product_of(request.signature);
   const auto size = static_cast<std::uint64_t>(ir::element_count(product.shape));
-  key += text_of(ir::spell(request.signature.buffers[ir::Signature::kB].shape), " ", std::bit_width(size), "\n");
-  for (const plan::Launch& launch : plan.launches) key += launch.source;
+  key += text_of(ir::to_string(request.signature.buffers[ir::Signature::kB].shape), " ", std::bit_width(size), "\n");
+  for (const codegen::Launch& launch : plan.launches) key += launch.source;
   return key;
 }
 
-std::vector<std::string> candidates_of(const plan::Plan& plan) {
+std::vector<std::string> candidates_of(const codegen::Plan& plan) {
   std::vector<std::string> names;
-  for (const plan::Launch& launch : plan.launches) {
+  for (const codegen::Launch& launch : plan.launches) {
     if (names.empty()) names = launch.schedules;
   }
   names.resize(std::min(length(names), kCandidates));
@@ -77,7 +77,7 @@ class Rehearsal {
       owned_ = CudaDevice::allocate(bytes, stream_);
       scratch_ = owned_.get();
     }
-    for (const auto& [result, offset] : offsets) words_[result] = reinterpret_cast<Word>(scratch_) + offset;
+    for (const auto& [result, offset] : offsets) words_[result] = reinterpret_cast<KernelArgument>(scratch_) + offset;
   }
 
   double seconds_a_call(const Compiled& compiled, int calls) const {
@@ -88,7 +88,7 @@ class Rehearsal {
   }
 
  private:
-  std::vector<Word> words_;
+  std::vector<KernelArgument> words_;
   void* stream_;
   CudaDevice::Memory owned_;
   void* scratch_ = nullptr;  // the workspace, and then the results that are also arguments
@@ -133,8 +133,8 @@ std::string fastest(const Request& request, const std::vector<std::string>& name
 
 Compiled compile_tuned(const Request& request, const SampleCall& call) {
   const CudaDevice::Scope scope(CudaDevice::get(request.device.index));
-  const plan::Plan plan = plan_request(untuned(request)).plan;
-  const DiskCache disk = DiskCache::of_user();
+  const codegen::Plan plan = plan_request(untuned(request)).plan;
+  const compile::DiskCache disk = compile::DiskCache::of_user();
   const std::string key = key_of(request, plan);
   const std::vector<std::string> names = candidates_of(plan);
   std::optional<std::string> schedule = names.size() > 1 ? disk.find(key) : "";
@@ -150,7 +150,7 @@ Compiled compile_tuned(const Request& request, const SampleCall& call) {
 Request as_last_tuned(Request request) {
   if (!request.options.tune || request.device.kind != Device::Kind::Cuda) return request;
   const std::string key = key_of(request, plan_request(untuned(request)).plan);
-  return untuned(std::move(request), DiskCache::of_user().find(key).value_or(""));
+  return untuned(std::move(request), compile::DiskCache::of_user().find(key).value_or(""));
 }
 
 }  // namespace postlude::runtime

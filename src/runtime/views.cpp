@@ -28,12 +28,13 @@ std::optional<bool> overlap(const Buffer& first, const Buffer& second, int64_t g
 
 Buffer buffer_of(std::string name, const TensorView& view) {
   const auto bad = [&](std::string_view why) {
-    return ArgumentError(text_of(name, " of shape ", spell(view.shape), " ", why));
+    return ArgumentError(text_of(name, " of shape ", to_string(view.shape), " ", why));
   };
   if (std::ranges::any_of(view.shape, [](int64_t extent) { return extent < 0; })) throw bad("has a negative extent");
   if (!view.strides.empty() && view.strides.size() != view.shape.size())
-    throw bad(text_of("cannot have strides ", spell(view.strides)));
-  const auto alignment = static_cast<int>(std::gcd(reinterpret_cast<Word>(view.data), Word{kFullAlignment}));
+    throw bad(text_of("cannot have strides ", to_string(view.strides)));
+  const auto alignment =
+      static_cast<int>(std::gcd(reinterpret_cast<KernelArgument>(view.data), KernelArgument{kFullAlignment}));
   if (element_count(view.shape) > 0 && alignment < bytes_of(view.dtype))
     throw bad(text_of("is not aligned to a whole ", name_of(view.dtype)));
   Shape strides = view.strides.empty() ? contiguous_strides(view.shape) : view.strides;
@@ -43,7 +44,7 @@ Buffer buffer_of(std::string name, const TensorView& view) {
   return {std::move(name), view.dtype, view.shape, std::move(strides), alignment};
 }
 
-std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const Word> words, BufferId input) {
+std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const KernelArgument> words, BufferId input) {
   std::vector<BufferId> found;
   for (BufferId id = 0; id < signature.result(0) && !is_absent(signature.buffers[input]); ++id) {
     const auto gap = static_cast<int64_t>(words[input] - words[id]);
@@ -53,13 +54,14 @@ std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const 
   return found;
 }
 
-std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signature, std::span<const Word> words) {
+std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signature,
+                                                        std::span<const KernelArgument> words) {
   std::vector<std::pair<BufferId, BufferId>> aliases;
   for (BufferId id = signature.result(0); id < length(signature.buffers); ++id) {
     const Buffer& result = signature.buffers[id];
     if (is_absent(result)) continue;
     if (overlaps_itself(result.shape, result.strides) != false) {
-      throw ArgumentError(text_of(result.name, " has strides ", spell(result.strides),
+      throw ArgumentError(text_of(result.name, " has strides ", to_string(result.strides),
                                   ", which put several of its elements in one place"));
     }
     for (BufferId other_id = 0; other_id < id; ++other_id) {

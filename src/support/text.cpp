@@ -15,7 +15,7 @@ std::vector<std::string_view> split_at(std::string_view text, char separator) {
   return pieces;
 }
 
-std::string spell_real(double value) {
+std::string real_to_string(double value) {
   std::array<char, 32> digits{};
   std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
   if (std::isfinite(value) && text.find_first_of(".e") == std::string::npos) text += ".0";

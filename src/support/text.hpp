@@ -17,13 +17,13 @@ std::string text_of(const Pieces&... pieces) {
   return text.str();
 }
 
-template <class Range, class Spell>
-std::string join(const Range& items, std::string_view separator, Spell spell) {
+template <class Range, class ItemText>
+std::string join(const Range& items, std::string_view separator, ItemText item_text) {
   std::string text;
   bool first = true;
   for (const auto& item : items) {
     if (!first) text += separator;
-    text += spell(item);
+    text += item_text(item);
     first = false;
   }
   return text;
@@ -46,7 +46,7 @@ std::optional<Number> number_from(std::string_view text) {
 std::vector<std::string_view> split_at(std::string_view text, char separator);
 
 /// The shortest decimal that reads back as exactly `value`. A finite one always has a point or an exponent.
-std::string spell_real(double value);
+std::string real_to_string(double value);
 
 /// 32 hexadecimal digits. It spreads well, but is no defence against someone who seeks a collision.
 std::string digest(std::string_view bytes);

@@ -1,7 +1,7 @@
 #include "frontend/language/script.hpp"
 #include "frontend/trace.hpp"
 #include "fuzzer.hpp"
-#include "passes/graph_passes.hpp"
+#include "transforms/graph_passes.hpp"
 
 namespace {
 
@@ -20,7 +20,7 @@ void trace_and_optimise(const language::Script& script, const language::Declarat
   std::vector<std::optional<language::Datum>> arguments;
   for (int i = 0; i < length(script.arguments); ++i)
     arguments.emplace_back(trace.argument(i, kArguments[i % kArguments.size()]));
-  passes::optimise(trace.finish(language::evaluate(script, product, arguments, declarations).values), {});
+  transforms::optimise(trace.finish(language::evaluate(script, product, arguments, declarations).values), {});
 }
 
 }  // namespace

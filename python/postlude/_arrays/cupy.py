@@ -9,7 +9,7 @@ import cupy
 from postlude._arrays.framework import ALIGNMENT_MASK, overrides
 from postlude._arrays.numpy import NumPy
 from postlude._errors import ArgumentError
-from postlude._tracing.numpy_array import numpy_dtype
+from postlude._trace.numpy.array import numpy_dtype
 
 _IN_GRAPHS: dict[int, Any] = {}  # constants, kept for good, as CuPy does not say when a graph is last replayed
 

@@ -9,7 +9,7 @@ from torch._guards import active_fake_mode
 from postlude._arrays.framework import Layer
 from postlude._arrays.torch import Torch
 from postlude._torch.observers import is_observed
-from postlude._tracing.views import contiguous_strides
+from postlude._trace.views import contiguous_strides
 
 
 class DTensors(Torch):
@@ -36,7 +36,7 @@ class DTensors(Torch):
         return is_observed() and (active_fake_mode() is not None or torch._C._are_functorch_transforms_active())
 
     def layer(self, arrays: Sequence[Any]) -> Layer:
-        from postlude._torch.distributed import Distributed
+        from postlude._torch.dtensor.distributed import Distributed
 
         return Distributed
 

@@ -11,7 +11,7 @@ from postlude._errors import ArgumentError
 from postlude._forks import wait_for_imports_at_forks
 
 if TYPE_CHECKING:
-    from postlude._tracing.tracer import Tracer
+    from postlude._trace.tracer import Tracer
 
 wait_for_imports_at_forks()  # each framework is imported by the first call on its arrays
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
 from postlude._errors import ArgumentError
-from postlude._tracing.numpy_array import TracedArray, numpy_dtype
-from postlude._tracing.numpy_dispatch import NumPyTracer
-from postlude._tracing.tracer import Tracer, escaped_stand_in
+from postlude._trace.numpy.array import TracedArray, numpy_dtype
+from postlude._trace.numpy.dispatch import NumPyTracer
+from postlude._trace.tracer import Tracer, escaped_stand_in
 
 
 class NumPy(Framework):

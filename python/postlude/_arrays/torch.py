@@ -14,9 +14,9 @@ from postlude._arrays import ObservedError
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer, overrides
 from postlude._errors import ArgumentError
 from postlude._torch.observers import is_observed
-from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
-from postlude._tracing.tracer import Tracer, escaped_stand_in
-from postlude._tracing.views import contiguous_strides
+from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
+from postlude._trace.tracer import Tracer, escaped_stand_in
+from postlude._trace.views import contiguous_strides
 
 _autocasting = torch._C._is_any_autocast_enabled
 # A subclass may define these, as parameters that carry a loader or a shard do. They compute nothing.
@@ -101,7 +101,7 @@ class Torch(Framework):
     def layer(self, arrays: Sequence[Any]) -> Layer | None:
         if not any(map(self.needs_gradient, arrays)):
             return None
-        from postlude._torch.autograd import Differentiable
+        from postlude._torch.autograd.function import Differentiable
 
         return Differentiable
 

@@ -6,7 +6,7 @@ from typing import Any
 from postlude import _core
 from postlude._core import NodeKind, Value
 from postlude._graphs.node import Node, ordered
-from postlude._tracing.number import is_number
+from postlude._trace.number import is_number
 
 
 class Replay:

@@ -13,7 +13,7 @@ def call(name: str, *arguments: Any) -> Any:
 
         return torch.call(name, *arguments)
     if proxies := [x for x in flat if is_instance(x, "torch.fx", "Proxy")]:
-        from postlude._torch.proxies import record
+        from postlude._torch.plain.proxies import record
 
         return record(proxies[0].tracer, call, name, *arguments)
     from postlude._ops import numpy

@@ -10,8 +10,8 @@ import numpy as np
 from postlude import _core
 from postlude._arrays import find_framework
 from postlude._errors import ArgumentError
-from postlude._tracing.numpy_array import TracedArray, numpy_dtype
-from postlude._tracing.numpy_table import RENAMED
+from postlude._trace.numpy.array import TracedArray, numpy_dtype
+from postlude._trace.numpy.table import RENAMED
 
 _NUMPY_NAMES = {ours: theirs for theirs, ours in reversed(RENAMED.items())}
 

@@ -18,8 +18,8 @@ from postlude._graphs.replay import Replay
 from postlude._operands import PerGroup, parts_of
 from postlude._specialisation import Specialisation
 from postlude._text import Text
-from postlude._torch.products import operand_dims, shape_of_b
-from postlude._torch.sketch import hint, sketch, sketching
+from postlude._torch.autograd.products import operand_dims, shape_of_b
+from postlude._torch.meta_tensors import hint, sketch, sketching
 
 _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bounds of any likely slice
 

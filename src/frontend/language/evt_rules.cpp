@@ -8,7 +8,7 @@
 namespace postlude::language::evt {
 namespace {
 
-using ir::spell;
+using ir::to_string;
 
 constexpr int kProductRank = 3;
 
@@ -38,8 +38,8 @@ Value as_input(std::string_view name, const Value& x, const TensorSpec& example)
   const bool is_scalar = name != "accum" && squeezed(shape_of(x)).empty();  // as a missing tensor is
   const bool fits = same_but_for_leading_ones(shape_of(x), example.shape);
   if (!fits && !is_scalar) {
-    throw ArgumentError(text_of(name, " has shape ", spell(shape_of(x)), ", but was traced with ", spell(example.shape),
-                                "; trace again, or use fuse for any shape"));
+    throw ArgumentError(text_of(name, " has shape ", to_string(shape_of(x)), ", but was traced with ",
+                                to_string(example.shape), "; trace again, or use fuse for any shape"));
   }
   const Value shaped = fits ? reshape(x, example.shape) : expand(reshape(x, {}), example.shape);
   const bool is_index = x.dtype() == DType::Int64;
@@ -78,7 +78,8 @@ Value as_result(std::string_view name, const Value& x, const TensorSpec& declare
   const Shape shape = shape_of(x);
   const bool same_elements = squeezed(shape) == squeezed(declared.shape);
   if (!same_elements && (shape.size() > declared.shape.size() || !broadcasts(shape, declared.shape)))
-    throw ArgumentError(text_of(name, " has shape ", spell(shape), ", but its example has ", spell(declared.shape)));
+    throw ArgumentError(
+        text_of(name, " has shape ", to_string(shape), ", but its example has ", to_string(declared.shape)));
   const Value shaped = same_elements ? reshape(x, declared.shape) : expand(x, declared.shape);
   if (ir::is_floating(declared.dtype)) return frontend::relabel(shaped, declared.dtype);
   return (ir::is_integer(declared.dtype) ? round(shaped) : shaped).to(declared.dtype);

@@ -66,7 +66,8 @@ Value of_tensor(Value x, const Data& keys) {
   const auto count = [&]<class T>() { return static_cast<int>(std::ranges::count_if(keys, &Datum::is<T>)); };
   const int ellipses = count.operator()<Ellipsis>();
   const int spare = length(shape_of(x)) - (length(keys) - ellipses - count.operator()<None>());
-  if (spare < 0 || ellipses > 1) throw ArgumentError(text_of("too many indices for shape ", ir::spell(shape_of(x))));
+  if (spare < 0 || ellipses > 1)
+    throw ArgumentError(text_of("too many indices for shape ", ir::to_string(shape_of(x))));
   if (count.operator()<Value>() > 1) throw UnsupportedError("only one index can be a tensor; use gather");
   int dim = 0;
   for (const Datum& key : keys) {

@@ -138,7 +138,7 @@ void Tensor::write(const Value& value, const Assignment& assignment) {
   };
   if (layout_.repeats) throw refuse("it has been expanded");
   if (node_of(value).shape != shape())
-    throw refuse("it has shape ", ir::spell(shape()), " and the result has ", ir::spell(node_of(value).shape));
+    throw refuse("it has shape ", ir::to_string(shape()), " and the result has ", ir::to_string(node_of(value).shape));
   if (kind_of(value.dtype()) > kind_of(value_.dtype()))
     throw refuse("it is ", ir::name_of(value_.dtype()), " and the result is ", ir::name_of(value.dtype()));
   value_ = frontend::relabel(value, value_.dtype());

@@ -1,0 +1,1 @@
+"""Fused calls in code that torch.compile traces."""

@@ -1,0 +1,153 @@
+"""A `Fused` called from code that torch.compile is tracing. The call joins the graph as one operator."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
+
+from postlude._arguments import substituted
+from postlude._arrays.torch import TORCH
+from postlude._errors import ArgumentError
+from postlude._fused import Fused
+from postlude._text import Text
+from postlude._torch.dynamo import guards
+from postlude._torch.dynamo.graph_call import GraphCall, Modes
+from postlude._torch.dynamo.graph_constants import can_encode, encoded
+from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, Hole, Site, memo_bytes
+from postlude._torch.fake_calls import product_shape, sketched, symbolic_shapes, traced
+from postlude._torch.meta_tensors import sketching
+from postlude._torch.observers import has_function_mode
+from postlude._torch.plain.call import call_function, call_plainly, deliver, outputs_of
+
+
+def call_in_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    """Dynamo traces this."""
+    has_mode = has_function_mode()  # which Dynamo applies only to operations that it sees
+    is_tensor = type(a) is Tensor or type(a) is torch.nn.Parameter
+    fits = is_tensor and not has_mode and can_encode((args, kwargs))
+    # An export cannot break its graph, so there Dynamo traces the function itself.
+    needs_inlining = has_mode or (guards.is_exporting() and (not fits or guards.has_written()))
+    if needs_inlining and isinstance(a, Tensor) and not isinstance(fused._function, Text):
+        return deliver(call_function(fused._function, a, b, args, kwargs), out)
+    if not fits:
+        return _outside_graph(fused, a, b, args, kwargs, out)
+    number = guards.add_call(id(fused))
+    results = _as_operator(number, encoded((a, b, args, kwargs), functools.partial(guards.keep, number)), out)
+    comptime(guards.break_for_pending_writes)
+    return results
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    return fused(a, b, *args, out=out, **kwargs)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _as_operator(number: int, call: Any, out: Any) -> Any:
+    """Dynamo does not look inside, and AOTAutograd runs it on fake tensors."""
+    origin = GraphCall.by_number[number]
+    fused = origin.fused
+    call = _as_built_in(call)
+    a, b, args, kwargs = origin.decoded(call)
+    if not is_fake(a):  # the back end runs Dynamo's graph as it is
+        return fused(a, b, *args, out=out, **kwargs)
+    if torch.compiler.is_exporting():
+        return call_plainly(fused, a, b, args, kwargs, out)
+    a, b = TORCH.operands(a, b)
+    tensors: list[Tensor] = []
+    sizes: list[torch.SymInt] = []
+
+    def extract(_: Hashable, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            tensors.append(x if x.dim() else x.to(a.device))
+            return Hole(True, len(tensors) - 1)
+        if isinstance(x, torch.SymInt):
+            sizes.append(x)
+            return Hole(False, len(sizes) - 1)
+        return guard_scalar(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
+
+    arguments = substituted(0, (a, b, *call[2:]), extract)
+    with_tensors = Site(fused, arguments, ()).filled(tensors, sizes)
+    filled, modes = origin.decoded(with_tensors), Modes.now(a.device.type)
+    # The operator has no rule for torch.func or for forward mode.
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    wanted = tuple(not is_transformed and TORCH.needs_gradient(x) for x in tensors)
+    origin.set_example(sketched(fused, with_tensors), modes, wanted)
+    if is_transformed:
+        origin.is_frozen = True
+        a, b, args, kwargs = filled
+        return call_plainly(fused, a, b, args, kwargs, out)
+
+    found, inputs = traced(fused, filled)
+    writes, count = found.traced.writes, found.traced.returned_count
+    shapes = [tuple(shape) for _, shape in found.traced.graph.results[:count]]
+    if shapes and free_symbols([*tensors, *sizes]):
+        shapes = symbolic_shapes(fused, filled, shapes)
+    outputs = outputs_of(out)
+    if out is not None and [tuple(x.shape) for x in outputs] != shapes:
+        raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")
+    if outputs and any(map(TORCH.needs_gradient, [*tensors, *outputs])):
+        raise ArgumentError("out= cannot be used with a tensor that needs a gradient")
+
+    shapes += [tuple(inputs[write.position].shape) for write in writes if write.result >= count]
+    dtypes = [getattr(torch, dtype) for dtype, _ in found.traced.graph.results]
+    dtypes[: len(outputs)] = [x.dtype for x in outputs]
+    kinds = tuple(zip(dtypes, map(len, shapes), strict=True))
+    site = Site(fused, arguments, kinds, origin, modes, tuple(x.requires_grad for x in tensors), bool(writes))
+    key = site.register(repr((number, arguments, modes)))
+    layouts = [n for shape in shapes for n in (*shape, *make_contiguous_strides_for(shape))]
+    if any(wanted):
+        with sketching():
+            gradients = origin.gradients(found, inputs, wanted)
+        room = memo_bytes(gradients, product_shape(a, b))
+        written = {write.position for write in writes}
+        roles = [(gradients.needs(at), at in written) for at, x in enumerate(inputs) if isinstance(x, Tensor)]
+        differentiable = gradients.differentiable[: len(shapes)]
+        results = list(_Differentiable.apply(key, sizes, layouts, room, differentiable, roles, *tensors))
+    else:
+        results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
+    for write in writes:
+        TORCH.assign(inputs[write.position], results[write.result], write.is_recorded)
+        results[write.result] = inputs[write.position]
+    return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)
+
+
+def _as_built_in(value: Any) -> Any:
+    """FX has its own kinds of list and dict."""
+    if isinstance(value, dict):
+        return {name: _as_built_in(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_built_in(item) for item in value]
+    return getattr(type(value), "_make", tuple)(map(_as_built_in, value)) if isinstance(value, tuple) else value
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, key: str, sizes: Any, layouts: Any, room: Any, differentiable: Any, roles: Any, *tensors: Tensor
+    ) -> Any:
+        """`roles` says of each tensor whether the backward pass reads it, and whether the function writes it."""
+        *results, memo = FORWARD(key, tensors, sizes, layouts, room)
+        ctx.key, ctx.sizes = key, sizes
+        # The backward pass needs only the layout of a tensor that it does not read, so that one may change meanwhile.
+        ctx.unread = [None if is_read else x.detach() for x, (is_read, _) in zip(tensors, roles, strict=True)]
+        read = [
+            x.clone() if is_written else x for x, (is_read, is_written) in zip(tensors, roles, strict=True) if is_read
+        ]
+        ctx.save_for_backward(memo, *read)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Any:
+        memo, *read = ctx.saved_tensors
+        tensors = [read.pop(0) if x is None else x for x in ctx.unread]
+        found = iter(BACKWARD(ctx.key, tensors, ctx.sizes, memo, seeds))
+        return tuple(next(found) if flag else None for flag in ctx.needs_input_grad)

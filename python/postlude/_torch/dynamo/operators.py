@@ -1,0 +1,268 @@
+"""Fused calls as PyTorch operators, which a compiled graph can hold."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import math
+import pathlib
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postlude._arguments import substituted
+from postlude._arrays.framework import ALIGNMENT_MASK
+from postlude._arrays.torch import TORCH
+from postlude._call import Call
+from postlude._fused import Fused
+from postlude._specialisation import Specialisation
+from postlude._torch.autograd.gradients import Gradients
+from postlude._torch.dynamo.graph_call import GraphCall, Modes
+from postlude._torch.dynamo.shortcut import Shortcut
+from postlude._torch.observers import is_observed, unobserved
+
+# Inductor caches generated code that names this module's functions.
+_CODE = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
+_ALIGNMENT = 16
+_MOST_SIGNATURES = 256  # for one site, whose shapes may be dynamic
+_STATISTICS_ROOM = 64  # bytes for each row and each column of the product
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """The place of one of an operator's tensors or sizes, among a call's arguments."""
+
+    is_tensor: bool
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """All that is constant about one call in a graph."""
+
+    fused: Fused
+    arguments: Any  # (a, b, args, kwargs), with holes
+    results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
+    origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
+    modes: Modes | None = None
+    requires_grad: tuple[bool, ...] = ()  # for each tensor
+    has_writes: bool = False  # to arguments. The operator only returns their new values, and the graph copies those
+    shortcuts: dict[Hashable, Shortcut | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    # The last forward pass's trace, for each set of sizes.
+    traces: dict[Hashable, Specialisation] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    def register(self, identity: str) -> str:
+        """The key that operators take. Inductor's cache sees only this, so it covers their results' dtypes too."""
+        key = hashlib.sha256(repr((_CODE, identity, self.results, self.requires_grad)).encode()).hexdigest()[:16]
+        if _SITES.setdefault(key, self) is self:
+            (self.origin.sites if self.origin else _BACK_END_SITES).append(self)
+        return key
+
+    def filled(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        def fill(_: Hashable, x: Any) -> Any:
+            return (tensors if x.is_tensor else sizes)[x.index] if type(x) is Hole else x
+
+        arguments = substituted(0, self.arguments, fill)
+        return self.origin.decoded(arguments) if self.origin else arguments
+
+    def allocate(self, like: Tensor, layouts: Sequence[int]) -> list[Tensor]:
+        """`layouts` has each result's shape and then its strides."""
+        results, at = [], 0
+        for dtype, rank in self.results:
+            shape, strides = layouts[at : at + rank], layouts[at + rank : at + 2 * rank]
+            results.append(torch.empty_strided(shape, strides, dtype=dtype, device=like.device))
+            at += 2 * rank
+        return results
+
+    def as_given(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """As the function saw them. Each is a new object, as one tensor may fill two places now and not next time."""
+        distinct = [x.detach() for x in tensors]
+        for x in itertools.compress(distinct, self.requires_grad):
+            x.requires_grad_()
+        return distinct
+
+    def as_traced(self) -> contextlib.AbstractContextManager[Any]:
+        return self.modes.restored() if self.modes else torch._C._DisableAutocast()
+
+
+_SITES: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+_BACK_END_SITES: list[Site] = []  # one for each distinct epilogue. They hold code, and nothing of the user's
+# For each memo, the trace that filled it, as the function's state may change before the backward pass. The site and the
+# call's objects are kept with it, since the user may drop those before then too.
+_FORWARD_PASSES: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Specialisation, Site, Any]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def memo_bytes(gradients: Gradients, product_shape: Sequence[Any]) -> Any:
+    """What a forward pass keeps goes in one buffer, whose size has to be known for any shape before it is traced."""
+    if not gradients.kept:
+        return 0
+    if gradients.keeps_product:
+        return math.prod(product_shape) * getattr(torch, gradients.kept[0].dtype).itemsize
+    rows = math.prod(product_shape[:-1])
+    room = _STATISTICS_ROOM * (rows + sum(product_shape[-1:]) + len(gradients.kept))
+    if leading := gradients.leading:
+        room += rows * leading.shape[-1] * getattr(torch, leading.dtype).itemsize
+    return room
+
+
+def _kept_in(memo: Tensor, gradients: Gradients) -> list[Tensor] | None:
+    """None if they do not fit, and then the backward pass computes them again."""
+    views, start = [], 0
+    for node in gradients.kept:
+        dtype = getattr(torch, node.dtype)
+        end = start + node.count * dtype.itemsize
+        if end > len(memo):
+            return None
+        views.append(memo[start:end].view(dtype).view(node.shape))
+        start = end + -end % _ALIGNMENT
+    return views
+
+
+def _remember(table: dict[Hashable, Any], signature: Hashable, value: Any) -> None:
+    if len(table) >= _MOST_SIGNATURES and signature not in table:
+        table.clear()
+    table[signature] = value
+
+
+def _differentiated(
+    site: Site, tensors: Sequence[Tensor], sizes: Sequence[int], memo: Tensor, is_forward: bool
+) -> tuple[Gradients, list[Any]]:
+    assert site.origin
+    a, b, args, kwargs = site.filled(site.as_given(tensors), sizes)
+    signature = *(x.shape for x in tensors), *sizes
+    with site.as_traced():
+        filled = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
+        if is_forward:
+            found = site.fused._specialiser.find(filled)[0]
+            if site.has_writes:
+                found.overwrites_operand(filled.words, found.inputs(filled))
+            _FORWARD_PASSES[memo.untyped_storage()] = found, site, site.origin.objects()
+            _remember(site.traces, signature, found)
+            # In both cases the backward pass gets another memo, so the site must stay with one state.
+            site.origin.is_frozen |= _is_capturing(memo) or _has_saved_tensor_hooks()
+        elif passed := _FORWARD_PASSES.get(memo.untyped_storage()):
+            found = passed[0]
+        else:
+            found = site.traces.get(signature) or site.fused._specialiser.find(filled)[0]
+        inputs = [x.requires_grad_(False) if isinstance(x, Tensor) else x for x in found.inputs(filled)]
+    return site.origin.gradients(found, inputs, site.requires_grad), inputs
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def call(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]) -> list[Tensor]:
+    descriptions, addresses = zip(*map(TORCH.describe, tensors), strict=True)
+    return _run(_SITES[key], descriptions, addresses, tensors, sizes, layouts)
+
+
+def call_on_known_layouts(
+    name: str, key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]
+) -> list[Tensor]:
+    """For a caller that has one `name` for each set of devices, dtypes, shapes and strides that the tensors have."""
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    return _run(_SITES[key], (name, *[x & ALIGNMENT_MASK for x in addresses]), addresses, tensors, sizes, layouts)
+
+
+def _run(
+    site: Site,
+    described: Hashable,
+    addresses: Sequence[int],
+    tensors: list[Tensor],
+    sizes: list[int],
+    layouts: list[int],
+) -> list[Tensor]:
+    specialiser = site.fused._specialiser
+    if site.origin and _is_capturing(tensors[0]):
+        site.origin.is_frozen = True  # a CUDA graph replays this trace's kernels, and never calls the operator again
+    given = described, torch.get_default_dtype(), *sizes, *layouts
+    if shortcut := site.shortcuts.get((given, specialiser.captured())):
+        return shortcut(addresses)
+    distinct = site.as_given(tensors)
+    a, b, args, kwargs = site.filled(distinct, sizes)
+    results = site.allocate(a, layouts)
+    # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
+    with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
+        if site.has_writes:
+            given_call = Call(a, b, args, kwargs, None, specialiser.constant_slots)
+            found = specialiser.find(given_call)[0]
+            inputs = found.inputs(given_call)
+            found.overwrites_operand(given_call.words, inputs)  # for its refusal of arguments that overlap
+            found.in_place(site.fused, inputs).compute(inputs, results)
+            return results
+        site.fused(a, b, *args, out=results, **kwargs)
+        signature = given, specialiser.captured()  # only now, as a new trace finds anew what the function captures
+        if signature not in site.shortcuts and not (site.origin and site.origin.takes_objects):
+            resolved, found, _ = site.fused._resolve(Call(a, b, args, kwargs, results, specialiser.constant_slots))
+            _remember(site.shortcuts, signature, Shortcut.of(found, resolved, distinct))
+    return results
+
+
+def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int], room: int) -> list[Tensor]:
+    *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
+    gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo, is_forward=True)
+    if (kept := _kept_in(memo, gradients)) is None:
+        for result, value in zip(results, gradients.forward(inputs)[0], strict=False):
+            result.copy_(value)
+    else:
+        gradients.forward_into(inputs, results, kept)
+    return outputs
+
+
+def _forward_outputs(key: str, tensors: list[Tensor], _: list[int], layouts: list[int], room: int) -> list[Tensor]:
+    return [*_SITES[key].allocate(tensors[0], layouts), tensors[0].new_empty(room, dtype=torch.uint8)]
+
+
+def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, seeds: list[Any]) -> list[Tensor]:
+    site = _SITES[key]
+    gradients, inputs = _differentiated(site, tensors, sizes, memo, is_forward=False)
+    kept = _kept_in(memo, gradients)
+    found = gradients.backward(inputs, gradients.forward(inputs)[1] if kept is None else kept, seeds)
+    of_tensors = [gradient for gradient, x in zip(found, inputs, strict=True) if isinstance(x, Tensor)]
+    # An operator's results must be laid out as it has promised, and share memory with nothing.
+    taken = {x.untyped_storage().data_ptr() for x in (*tensors, memo, *seeds) if x is not None}
+    results = _backward_outputs(key, tensors)
+    for index, gradient in enumerate(itertools.compress(of_tensors, site.requires_grad)):
+        if gradient is None:
+            results[index].zero_()
+        elif gradient.stride() != results[index].stride() or gradient.untyped_storage().data_ptr() in taken:
+            results[index].copy_(gradient)
+        else:
+            results[index] = gradient
+            taken.add(gradient.untyped_storage().data_ptr())
+    return results
+
+
+def _backward_outputs(key: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [torch.empty_like(x) for x in itertools.compress(tensors, _SITES[key].requires_grad)]
+
+
+def _define(name: str, parameters: str, run: Any, outputs: Any, layout: torch.Tag) -> Any:
+    _LIBRARY.define(f"{name}(str key, Tensor[] tensors, SymInt[] sizes, {parameters}) -> Tensor[]", tags=[layout])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"postlude::{name}", outputs, lib=_LIBRARY)
+    return getattr(torch.ops.postlude, name).default
+
+
+_LIBRARY = torch.library.Library("postlude", "DEF")
+CALL = _define(
+    "call",
+    "SymInt[] layouts",
+    call,
+    lambda key, tensors, _, layouts: _SITES[key].allocate(tensors[0], layouts),
+    torch.Tag.flexible_layout,
+)
+FORWARD = _define("forward", "SymInt[] layouts, SymInt room", _forward, _forward_outputs, torch.Tag.flexible_layout)
+BACKWARD = _define(
+    "backward", "Tensor memo, Tensor?[] seeds", _backward, _backward_outputs, torch.Tag.needs_exact_strides
+)

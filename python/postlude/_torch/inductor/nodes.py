@@ -1,0 +1,125 @@
+"""What the back end needs to know about a node of an ATen graph."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from postlude._arrays.framework import DTYPES
+from postlude._torch.meta_tensors import hint
+from postlude._trace.torch.layouts import VIEWS
+from postlude._trace.torch.reductions import REDUCTIONS
+from postlude._trace.torch.table import OPERATIONS
+
+aten = torch.ops.aten
+CAST = torch.ops.prims.convert_element_type.default
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten._int_mm.default)
+_BIASED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
+# Inductor's own kernels report an index that is out of range.
+_LOOKUPS = frozenset({"embedding", "index", "index_put", "index_select"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`beta * bias + alpha * (a @ b)`."""
+
+    a: Node
+    b: Node
+    bias: Node | None = None
+    alpha: Any = 1
+    beta: Any = 1
+
+
+def product_of(node: Node) -> Product | None:
+    operands: Any = node.args
+    if node.target in _PRODUCTS:
+        return Product(*operands)
+    if node.target not in _BIASED_PRODUCTS or any(isinstance(x, Node) for x in node.kwargs.values()):
+        return None
+    bias, a, b = operands
+    return Product(a, b, None if node.kwargs.get("beta") == 0 else bias, **node.kwargs)
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    return [x for x in (value if isinstance(value, tuple | list) else [value]) if isinstance(x, torch.Tensor)]
+
+
+def elements(node: Node) -> int:
+    return max((math.prod(map(hint, x.shape)) for x in tensors_of(node)), default=0)
+
+
+def nbytes(node: Node) -> int:
+    return sum(math.prod(map(hint, x.shape)) * x.element_size() for x in tensors_of(node))
+
+
+def has_ragged_lines(node: Node) -> bool:
+    """Whether the matrix's rows, or its columns if those are what is contiguous, are no whole number of 16 bytes."""
+    value = node.meta["val"]
+    rows, columns = map(hint, value.shape[-2:])
+    line = rows if hint(value.stride(-2)) < hint(value.stride(-1)) else columns
+    return min(rows, columns) > 1 and line * value.element_size() % 16 != 0
+
+
+def source(node: Node) -> Node:
+    """The first operand."""
+    return node.all_input_nodes[0]
+
+
+def _aten_name(node: Node) -> str | None:
+    target = node.target
+    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    return target.overloadpacket.__name__ if is_aten else None  # type: ignore[union-attr]
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(source(node))
+    return _aten_name(node) in VIEWS and node.target is not aten.view.dtype
+
+
+def is_reduction(node: Node) -> bool:
+    """`max` and `min` are also the names of pointwise operations."""
+    return _aten_name(node) in REDUCTIONS and elements(node) < elements(source(node))
+
+
+def is_free(node: Node) -> bool:
+    """Whether it is better to store or load the operand than the node: a view, or a cast to something wider."""
+    if node.target is not CAST:
+        return is_view(node)
+    return tensors_of(source(node))[0].element_size() < tensors_of(node)[0].element_size()
+
+
+def is_supported(node: Node) -> bool:
+    """Whether an epilogue can hold it."""
+    if node.target is operator.getitem:
+        return is_supported(source(node))
+    name, tensors = _aten_name(node), tensors_of(node)
+    if not tensors or not (node.target is CAST or is_view(node) or (name in OPERATIONS and name not in _LOOKUPS)):
+        return False
+    if torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
+        return False
+    for operand in node.all_input_nodes:
+        if not tensors_of(operand) and not isinstance(operand.meta.get("val"), torch.SymInt | int):
+            return False
+        tensors += tensors_of(operand)
+    return all(
+        x.device == tensors[0].device and str(x.dtype).removeprefix("torch.") in DTYPES and has_hints(x)
+        for x in tensors
+    )
+
+
+def has_hints(tensor: torch.Tensor) -> bool:
+    return all(isinstance(n, int) or n.node.hint is not None for n in (*tensor.shape, *tensor.stride()))
+
+
+def value_key(node: Node) -> Hashable:
+    """Equal for two nodes that are the same views and casts of one tensor, as each use of it makes its own."""
+    if node.target is CAST or (is_view(node) and node.target is not operator.getitem):
+        return node.target, value_key(source(node)), repr((node.args[1:], node.kwargs))
+    return node

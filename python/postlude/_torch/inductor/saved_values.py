@@ -1,0 +1,37 @@
+"""Steers what a forward graph saves for its backward graph."""
+
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from postlude._torch.inductor import vendor
+from postlude._torch.inductor.nodes import aten, is_supported, is_view, nbytes, product_of
+
+
+class SaveResidualSums(CustomGraphPass):
+    """The partitioner takes a product to be in memory anyway, so it saves that and adds the residual again later.
+
+    Fused, only the sum is in memory, and saving it spares a store in the forward pass and a load in the backward pass.
+    """
+
+    def __call__(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            is_forward = "backward" not in str(node.meta.get("partitioner_tag"))  # PyTorch 2.9 tags no other nodes
+            may_fuse = is_forward and product_of(node) and vendor.can_match(node.meta["val"].device)
+            if may_fuse and (total := _residual_sum(node)):
+                total.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints come first
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
+def _residual_sum(product: Node) -> Node | None:
+    node = product
+    while len(node.users) == 1:
+        (node,) = node.users
+        if node.target is aten.add.Tensor:
+            alike = [is_supported(node) and nbytes(x) == nbytes(product) for x in (node, *node.all_input_nodes)]
+            return node if alike == [True] * 3 else None
+        if not is_view(node) and node.target is not aten.clone.default:
+            break
+    return None

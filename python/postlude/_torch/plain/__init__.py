@@ -1,0 +1,1 @@
+"""A fused call as PyTorch's own operations, for other tracers to see."""

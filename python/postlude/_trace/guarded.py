@@ -1,0 +1,55 @@
+"""Traces a function while watching it, to learn which later calls may use the trace."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from postlude._arguments import Leaf, Parameters
+from postlude._arrays import find_framework
+from postlude._call import Call
+from postlude._graphs.replay import Replay
+from postlude._text import Text
+from postlude._trace import arithmetic
+from postlude._trace.number import NeedsConstants
+from postlude._trace.trace import Traced, trace
+from postlude._watching.guard import Guard
+from postlude._watching.watcher import Watcher
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardedTrace:
+    traced: Traced | NeedsConstants
+    guard: Guard | None  # None if a debugger kept some of the function's lines from being seen
+    changes_state: bool  # the function changed something that it read, so its guard fails already
+    agrees: Callable[[Sequence[Any]], bool] | None  # see `arithmetic.checker`
+
+
+def guarded_trace(
+    function: Callable[..., Any], parameters: Parameters, call: Call, leaves: Sequence[Leaf]
+) -> GuardedTrace:
+    watcher = Watcher(call.objects, not call.framework.shows_captures)
+    if isinstance(function, Text | Replay):
+        watcher.read_objects_whole()
+    else:
+        function = watcher.watching(function)
+    places = {leaf.slot: place for place, leaf in enumerate(leaves) if not leaf.is_array}
+    traced: Traced | NeedsConstants
+    try:
+        with arithmetic.recording() as operations:
+            traced = trace(function, parameters, call, leaves, watcher.holds_arrays)
+        # `type` gave a stand-in's own class, so the function may have taken the wrong branch.
+        numbers = {leaf.slot for leaf in leaves if find_framework(leaf.value) is None}
+        if typed := numbers if watcher.typed_unknown else watcher.typed_slots:
+            raise NeedsConstants(typed)
+        if compared := watcher.compared.difference(call.constant_slots):
+            raise NeedsConstants(compared)
+        watcher.check()
+    except NeedsConstants as needed:
+        traced = NeedsConstants(needed.slots)  # without the frames that it was raised through
+    guard = watcher.guard()
+    return GuardedTrace(
+        traced,
+        guard if watcher.saw_everything else None,
+        not guard.holds(call.objects),
+        arithmetic.checker(operations, places),
+    )

@@ -1,0 +1,126 @@
+"""The user's own PyTorch calls, where they must be seen before they become ATen operations."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from postlude._core import Value
+from postlude._errors import ArgumentError, UnsupportedError
+from postlude._trace import composites
+from postlude._trace.number import NeedsConstants, is_number, numbers_in
+from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
+from postlude._trace.tracer import mixed_frameworks, needs_data
+
+if TYPE_CHECKING:
+    from postlude._trace.torch.dispatch import TorchTracer
+
+WRITE_WITH_DETACH = "write the gradient that you want with detach, as in x + (x.round() - x).detach()"
+
+_DATA_READS = frozenset({"tolist", "numpy", "data_ptr", "__dlpack__", "untyped_storage", "storage_offset"})
+_IN_PLACE_VIEWS = frozenset({"detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"})
+_HISTORY = frozenset({"grad_fn", "is_leaf"})  # a stand-in answers these rightly if it needs no gradient
+_AUTOGRAD = frozenset(
+    {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad", "requires_grad_"}
+    | {"requires_grad", "backward", "grad", "_base", "_version", "is_inference"}
+    | _HISTORY
+)
+_CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
+_OVERLOADED = frozenset({"max", "min"})  # where a number is a dimension, and a tensor is an operand
+# PyTorch 2.9 reads a 0-d tensor in the place of a list of integers, such as `dim`, as an empty list.
+_DROPS_INTEGERS = torch.__version__.startswith("2.9.")
+
+
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name.rstrip("_"), None) if not name.startswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _is_position(key: Any) -> bool:
+    return isinstance(key, TracedTensor) and not key.dim() and key.dtype in (torch.int32, torch.int64)
+
+
+def _autograd_feature(name: str, function: Any) -> str | None:
+    """A stand-in is in no autograd graph, so these would do nothing, or answer for a tensor that needs no gradient."""
+    name = getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+    return name if name in _AUTOGRAD else None
+
+
+def _one_hot(tracer: "TorchTracer", tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch checks the labels only of a tensor that is not being traced."""
+    if num_classes == -1:
+        raise needs_data("one_hot with no num_classes")
+    labels = view_of(tensor).read()
+    if labels.dtype != "int64":
+        raise ArgumentError(f"one_hot takes int64 labels, not {labels.dtype}")
+    checked = tracer.wrap(composites.checked_index(labels, num_classes))
+    return (checked[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+
+
+class Calls(TorchFunctionMode):
+    """Sees each call that the user makes, and not those that it makes in turn."""
+
+    def __init__(self, tracer: "TorchTracer") -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = self._tracer.call = getattr(function, "__name__", str(function))
+        try:
+            return self._call(name, function, args, kwargs or {})
+        except UnsupportedError as error:
+            if name not in str(error) and not name.startswith("__"):
+                error.args = (f"{name}: {error}",)
+            raise
+
+    def _call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "__array__":
+            raise mixed_frameworks("NumPy", "PyTorch")
+        if name in _DATA_READS or (name == "tensor_split" and len(tensors_in(args, kwargs)) > 1):
+            raise needs_data(name)
+        if name == "__get__" and function.__self__ is torch.Tensor.requires_grad:
+            return self._tracer.requires_grad(args[0])
+        used = _autograd_feature(name, function)
+        if used is not None and (used not in _HISTORY or self._tracer.requires_grad(args[0])):
+            raise UnsupportedError(f"{used} is not supported in an epilogue; use it on the call's inputs or results")
+        if name == "one_hot":
+            return _one_hot(self._tracer, *args, **kwargs)
+        if numbers := numbers_in([*args, *kwargs.values()]):
+            try:
+                return self._call_with_numbers(name, function, args, kwargs)
+            except Exception:
+                raise NeedsConstants(slot for number in numbers for slot in number.slots) from None
+        if name in _IN_PLACE_VIEWS:
+            view = getattr(args[0], name[:-1])(*args[1:], **kwargs)
+            args[0].data, args[0].traced = view, view.traced
+            return args[0]
+        if name == "__set__" and function.__self__ is torch.Tensor.data:
+            self._tracer.refuse_gradients("it assigns to .data", WRITE_WITH_DETACH, view_of(args[0]).read())
+            args[0].traced = view_of(args[1].detach())
+        if name == "__getitem__" and _is_position(args[1]):
+            return args[0][args[1][None]][0]  # PyTorch would read the position, to make a view
+        return function(*args, **kwargs)
+
+    def _call_with_numbers(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Passes run-time numbers as 0-d tensors, which fails where PyTorch takes only true numbers."""
+        tensors = tensors_in(args, kwargs)
+        if name.endswith("item__") or name in _OVERLOADED or not tensors:
+            raise needs_data(name)
+        has_integer = any(isinstance(x, int) for x in numbers_in([*args, *kwargs.values()]))
+        if _DROPS_INTEGERS and has_integer and not _is_pointwise(name):
+            raise needs_data(name)
+        real = real_dtype(tensors)
+
+        def as_tensor(x: Any) -> Any:
+            if not is_number(x) and name not in _CLAMPS:  # whose bounds are both numbers or both tensors
+                return x
+            return self._tracer.wrap(x.value if is_number(x) else Value(x), real if isinstance(x, float) else None)
+
+        args, kwargs = mapped((args, kwargs), (int, float), as_tensor)
+        if name.rstrip("_") in ("add", "sub") and len(args) == 2 and isinstance(kwargs.get("alpha"), TracedTensor):
+            if (common := torch.result_type(*args)) == torch.bool:
+                raise needs_data(name)
+            args = args[0], args[1].to(torch.promote_types(args[1].dtype, common)) * kwargs.pop("alpha")
+        return function(*args, **kwargs)

@@ -1,0 +1,69 @@
+"""What tracing needs from each framework, and what it offers them."""
+
+import abc
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from postlude._arrays.framework import dtype_name
+from postlude._core import Value
+from postlude._errors import ArgumentError, UnsupportedError
+from postlude._trace.views import View
+
+
+def captured_array() -> UnsupportedError:
+    return UnsupportedError("the function uses a tensor that it captured; pass that tensor as an argument")
+
+
+def escaped_stand_in() -> UnsupportedError:
+    return UnsupportedError(
+        "a traced tensor cannot enter a fused call: an epilogue can neither make one nor keep its tensors"
+    )
+
+
+def needs_data(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} needs a tensor's values, which do not exist until the kernel runs; use where")
+
+
+def mixed_frameworks(user: str, owner: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"frameworks are mixed: {user} cannot take the {owner} arrays of this call; "
+        f"use the functions of {owner} or of postlude.ops"
+    )
+
+
+def dtype_in_function(dtype: Any) -> str:
+    """A dtype that the function asks for, which is no fault of the call's if it is refused."""
+    try:
+        return dtype_name(dtype)
+    except ArgumentError as error:
+        raise UnsupportedError(str(error)) from None
+
+
+class Tracer(abc.ABC):
+    """One run of a function. `embed` turns an array that the function itself made into a value."""
+
+    default_float = "float64"
+
+    def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
+        self.like = like
+        self.embed = embed
+        # Why the graph cannot show what the gradients should be, and of which values. None stands for all.
+        self.obstacles: dict[str, list[Value | None]] = {}
+
+    @abc.abstractmethod
+    def wrap(self, value: Value | View) -> Any:
+        """A stand-in for an array."""
+
+    def needs_gradient(self, value: Value) -> None:  # noqa: B027
+        """Marks the accumulator or an argument, before the function runs."""
+
+    @abc.abstractmethod
+    def unwrap(self, result: Any) -> Value | None:
+        """None if `result` is not an array."""
+
+    @abc.abstractmethod
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def check_temporaries(self) -> None:  # noqa: B027
+        """Once the function has returned, refuses any embedded array that turns out to be captured."""

@@ -1,0 +1,33 @@
+#pragma once
+
+// A grouped product's tiles are numbered group by group, and each group's start at its own first row. The rows past the
+// last end, whose sums are zero, count as one more group. The host cannot know the ends, so it asks for the most tiles
+// that there could be, and some numbers have no tile.
+
+#include "codegen/kernel/types.hpp"
+
+struct RowGroups {
+  const i32* ends;
+  i64 stride;
+  int count, rows;
+  int tile_rows, tiles_across;
+};
+
+/// The group that holds a tile. It only moves forwards.
+struct RowGroupCursor {
+  int group = -1;
+  int first_row = 0, end_row = 0;
+  int first_tile = 0, end_tile = 0;
+
+  /// Returns whether there is such a tile.
+  FN bool seek(const RowGroups& groups, int tile) {
+    while (tile >= end_tile && group < groups.count) {
+      const int end = ++group < groups.count ? groups.ends[group * groups.stride] : groups.rows;
+      first_row = end_row;
+      end_row = end < first_row ? first_row : end < groups.rows ? end : groups.rows;
+      first_tile = end_tile;
+      end_tile += (end_row - first_row + groups.tile_rows - 1) / groups.tile_rows * groups.tiles_across;
+    }
+    return tile < end_tile;
+  }
+};

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "codegen/target.hpp"
+#include "transforms/graph_passes.hpp"
+
+namespace postlude::codegen {
+
+/// Everything that a call does, for one signature.
+struct Plan {
+  std::vector<ir::Buffer> buffers;               // the signature's, then workspace
+  std::map<ir::BufferId, int64_t> workspace_at;  // the byte offset of each buffer that is workspace
+  int64_t workspace_bytes = 0;
+  std::vector<Launch> launches;
+  std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored
+  std::map<ir::BufferId, std::vector<std::string>> loads;  // the kinds of load by which each argument is read
+  int64_t product_elements = 0;  // that the launches compute between them, which may be some more than once
+};
+
+/// Lowers an optimised graph, and has the target plan each stage.
+Plan make_plan(const ir::Graph& graph, const ir::Signature& signature, const Target& target, bool general,
+               const transforms::Dump& dump);
+
+}  // namespace postlude::codegen

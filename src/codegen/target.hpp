@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+
+#include "codegen/parameters.hpp"
+#include "lowering/lowering.hpp"
+
+namespace postlude::codegen {
+
+/// Ways to steer the compiler that only tests and tuning use.
+struct Switches {
+  bool general = false;                          // fuse nothing
+  std::vector<std::string> disabled_intrinsics;  // by the names that reports give them
+  int architecture = 0;                          // plan for this GPU, such as 86, whatever is installed
+  std::string schedule;                          // for each product that can have it, by the name that reports give it
+
+  bool offers(const std::string& intrinsic) const { return !contains(disabled_intrinsics, intrinsic); }
+};
+
+/// A copy, and the instruction that its target chose for it.
+struct Transfer {
+  CopyDescriptor descriptor;
+  std::string intrinsic;
+};
+
+/// One kernel, ready to compile and run.
+struct Launch {
+  std::string description;
+  std::string source;
+  std::string library_source;  // on the CPU, the mainloop, which many kernels share
+  ParameterBlock parameters;
+  int64_t blocks = 1;  // on the CPU, tasks
+  int threads = 1;
+  int64_t local_bytes = 0;              // shared memory for each block, or scratch memory for each thread
+  std::optional<ir::BufferId> mailbox;  // words that are filled with ones before a launch whose blocks meet there
+  bool blocks_wait = false;             // for each other, so that all must be resident
+  std::vector<Transfer> transfers;
+  std::vector<std::string> schedules;  // those that could have been used, likeliest first
+};
+
+/// A family of processors that stages can be compiled for.
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  virtual std::string name() const = 0;
+  virtual lowering::TileLimits limits(DType operand_dtype) const = 0;
+  /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first.
+  virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
+  virtual Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
+};
+
+}  // namespace postlude::codegen

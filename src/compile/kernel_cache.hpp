@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "postlude/stats.hpp"
+
+namespace postlude::compile {
+
+/// Something to compile. The key is the whole source, which already reflects the canonical graph, the plan and our
+/// own generator, together with everything about the compiler and the processor that the binary depends on.
+struct CompileJob {
+  std::string key;
+  std::function<std::string()> compile;
+  /// Turns the binary into a function that can be called, once for each `place`.
+  std::function<void*(const std::string& binary)> load;
+  int place = 0;        // the device
+  bool counted = true;  // whether `stats` counts it: a shared mainloop is no kernel of its own
+};
+
+/// The function of each job: from memory, from the disk, or else compiled, several at a time.
+std::vector<void*> obtain(const std::vector<CompileJob>& jobs);
+
+}  // namespace postlude::compile

@@ -1,0 +1,54 @@
+#include "export/interfaces.hpp"
+
+#include "export/totals.hpp"
+
+namespace postlude::exporting {
+namespace {
+
+Interface make_interface(const detail::Exportable& exportable, const std::string& name,
+                         std::vector<Parameter> parameters, int64_t fewest_rows, int64_t most_rows) {
+  const ir::Signature& signature = exportable.request.signature;
+  parameters[ir::Signature::kA].identifier = "a";
+  parameters[ir::Signature::kB].identifier = "b";
+  // The user's own names could be keywords or macros, so they appear only in comments.
+  for (ir::BufferId id = ir::Signature::argument(0); id < length(parameters); ++id) {
+    if (exportable.absent.contains(id) || exportable.constants.contains(id)) continue;
+    parameters[id].is_result = !signature.is_argument(id);
+    parameters[id].identifier = parameters[id].is_result ? text_of("result_", id - signature.result(0))
+                                                         : text_of("argument_", id - ir::Signature::argument(0));
+  }
+  return {name, std::move(parameters), signature.aliases, fewest_rows, most_rows};
+}
+
+// Only rows read such a maximum, so it needs no value when there are none.
+bool is_peak_of_log_softmax(const ir::Graph& graph, const ir::Node& reduction) {
+  const ir::Node& terms = graph[reduction.operands[0]];
+  for (ir::NodeId id = 0; id < graph.node_count() && graph.is_detach(terms); ++id) {
+    const ir::Node& sum = graph[id];
+    if (sum.reduction == ir::Reduction::ShiftedExpSum && sum.operands == terms.operands) return true;
+  }
+  return false;
+}
+
+int64_t fewest_rows(const Scalable& scalable) {
+  const ir::Graph& graph = scalable.request.graph;
+  const auto needs_a_row = [&](ir::NodeId id) {
+    return scalable.is_total(id) && !empty_total(graph[id]) && !is_peak_of_log_softmax(graph, graph[id]);
+  };
+  return std::ranges::any_of(graph.canonical_order(graph.results()), needs_a_row) ? 1 : 0;
+}
+
+}  // namespace
+
+Interface scalable_interface(const detail::Exportable& exportable, const std::string& name, const Scalable& scalable,
+                             int64_t most_rows) {
+  return make_interface(exportable, name, scalable.parameters, std::max(fewest_rows(scalable), scalable.fewest_rows),
+                        std::min(most_rows, scalable.most_rows));
+}
+
+Interface fixed_interface(const detail::Exportable& exportable, const std::string& name) {
+  const ir::Signature& signature = exportable.request.signature;
+  return make_interface(exportable, name, fixed_parameters(signature), rows_of(signature), rows_of(signature));
+}
+
+}  // namespace postlude::exporting

@@ -1,0 +1,51 @@
+#include "targets/cpu/emit/emit.hpp"
+
+namespace postlude::codegen::cpu {
+
+using namespace ir;
+
+Code begin_source(DType real, int lanes) {
+  Code source;
+  source.include("codegen/kernel/types.hpp");
+  source.line("using Real = $;", type_name(real));
+  source.line("constexpr int kLanes = $;", lanes);
+  return source;
+}
+
+std::string finish_source(Code source, Printer& printer, const Code& body) {
+  source.include("targets/cpu/kernel/math.hpp");
+  printer.append_kernel(source, body);
+  return source.text();
+}
+
+std::string access_lanes(Printer& printer, ValueId id, std::optional<Axis> lane_axis) {
+  const Instruction& instruction = printer.program()[id];
+  const Affine& index = instruction.index;
+  if (instruction.opcode == Opcode::Iota) {
+    const std::string first = printer.position(index);
+    return fill_in("iota($, $)", first, lane_axis ? printer.step(index, *lane_axis) : "0");
+  }
+  if (instruction.opcode == Opcode::Check) {
+    return fill_in("check($, $, scratch + $, $)", join(instruction.operands, ", ", Printer::name),
+                   lane_axis ? "count" : "1", kFaultRecordOffset, static_cast<int>(instruction.fault));
+  }
+  const std::string_view type = printer.stored_type(instruction.buffer);
+  std::string address = printer.address(instruction.buffer, index);
+  const std::string lanes = lane_axis ? printer.stride(instruction.buffer, index, *lane_axis) + ", count" : "0";
+  for (const ValueId offset : instruction.operands) {
+    if (lane_axis && printer.program().variance(offset).contains(*lane_axis)) {
+      return fill_in("gather<$>($, $, $)", type, address, lanes, Printer::name(offset));
+    }
+    address += fill_in(" + $[0]", Printer::name(offset));
+  }
+  return fill_in("load<$>($, $)", type, address, lanes);
+}
+
+void store_lanes(Code& code, Printer& printer, const Store& store, std::optional<Axis> lane_axis) {
+  const std::string address = printer.address(store.buffer, store.address);
+  const std::string lanes = lane_axis ? printer.stride(store.buffer, store.address, *lane_axis) + ", count" : "0, 1";
+  code.line("store$<$>($, $, $$);", store.when ? "_when" : "", printer.stored_type(store.buffer), address, lanes,
+            Printer::name(store.value), store.when ? ", " + Printer::name(*store.when) : "");
+}
+
+}  // namespace postlude::codegen::cpu

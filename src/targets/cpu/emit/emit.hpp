@@ -1,0 +1,46 @@
+#pragma once
+
+#include "codegen/printer.hpp"
+#include "targets/cpu/kernel/scratch.hpp"
+#include "targets/cpu/schedule/blocking.hpp"
+
+namespace postlude::codegen::cpu {
+
+/// Hands out a thread's scratch memory.
+class ScratchLayout {
+ public:
+  /// Returns the offset of `bytes` more.
+  int64_t take(int64_t bytes) {
+    const int64_t offset = used_;
+    used_ += round_up(bytes, kCacheLine);
+    return offset;
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  static constexpr int64_t kCacheLine = 64;
+  int64_t used_ = kScratchHeaderBytes;
+};
+
+/// The settings that every CPU source begins with.
+Code begin_source(DType real, int lanes);
+
+/// Puts the math, the parameters and `body` together.
+std::string finish_source(Code source, Printer& printer, const Code& body);
+
+/// Spells an iota, a check or a load for the `count` lanes that run along `lane_axis`, or for one point if there is
+/// none.
+std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
+void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
+
+/// Whether a stage's epilogue must see all of a tile's rows at once, rather than a strip at a time.
+bool needs_whole_panel(const ir::Program& program);
+
+/// Prints the function `epilogue`, which runs a product stage's program on a strip of sums.
+void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, ScratchLayout& scratch);
+
+Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor,
+                    const Switches& switches);
+Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor);
+
+}  // namespace postlude::codegen::cpu

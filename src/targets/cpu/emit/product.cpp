@@ -1,0 +1,263 @@
+#include "targets/cpu/emit/emit.hpp"
+
+namespace postlude::codegen::cpu {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+static_assert(kMaxParts == 4, "as kernel/task.hpp has it");
+using Loop = Method::Loop;
+
+constexpr int kListedSchedules = 256;
+
+Code begin_product_source(const ProductStage& stage, const Method& method) {
+  Code source = begin_source(method.real, method.lanes);
+  source.line("using Sum = $;", type_name(compute_dtype(stage.operand_dtype)));
+  return source;
+}
+
+std::string mainloop_source(const ProductStage& stage, const Method& method) {
+  Code source = begin_product_source(stage, method);
+  source.line("using Operand = $;", type_name(stage.operand_dtype));
+  source.line("constexpr int kTileRows = $, kTileColumns = $;", method.tile_rows, method.tile_columns);
+  const bool amx = method.instruction == Method::Instruction::Amx;
+  source.include(amx                                               ? "targets/cpu/kernel/amx.hpp"
+                 : method.instruction == Method::Instruction::Vnni ? "targets/cpu/kernel/vnni.hpp"
+                                                                   : "targets/cpu/kernel/fma.hpp");
+  if (method.loop == Loop::Packed) {
+    source.include(amx ? "targets/cpu/kernel/matrix_tile.hpp" : "targets/cpu/kernel/vector_tile.hpp");
+    source.include("targets/cpu/kernel/pack.hpp");
+    source.line("constexpr Packing kPackA = Packing::$, kPackB = Packing::$;", name_of(method.a), name_of(method.b));
+    source.line("constexpr int kPackedRows = $;", method.packed_rows());
+  }
+  source.include(method.loop == Loop::Packed ? "targets/cpu/kernel/mainloop.hpp"
+                 : method.loop == Loop::Dots ? "targets/cpu/kernel/dot_mainloop.hpp"
+                                             : "targets/cpu/kernel/row_mainloop.hpp");
+  return source.text();
+}
+
+std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
+  const Method& method = blocking.method;
+  std::vector<Transfer> transfers = {
+      {descriptor_of_a(lowering, stage, method, blocking.block_depth), text_of("pack.", name_of(method.a))}};
+  for (int part = 0; part < stage.parts(); ++part)
+    transfers.push_back(
+        {descriptor_of_b(lowering, stage, method, blocking.block_depth, part), text_of("pack.", name_of(method.b))});
+  return transfers;
+}
+
+std::string describe(const Blocking& blocking) {
+  const Method& method = blocking.method;
+  const std::string slices = blocking.slices > 1 ? fill_in("$ slices of K, ", blocking.slices) : "";
+  const std::string tiles =
+      fill_in("$, $$x$ tiles", name_of(method.instruction), slices, blocking.rows, blocking.columns);
+  if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
+  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_depth, blocking.block_columns,
+                 method.tile_rows, method.tile_columns);
+}
+
+struct SliceBuffers {
+  BufferId sums;
+  BufferId arrivals;
+};
+
+std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
+  if (blocking.slices == 1) return std::nullopt;
+  const int64_t count = blocking.tile_count(stage);
+  return SliceBuffers{lowering.add_workspace("sums of slices", compute_dtype(stage.operand_dtype),
+                                             {count, blocking.rows, blocking.columns}),
+                      lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
+}
+
+// Prints the entry point, which describes each tile of its task to the mainloop.
+class RunEmitter {
+ public:
+  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, ScratchLayout& scratch)
+      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch) {}
+
+  void emit(const std::optional<SliceBuffers>& slices) {
+    if (slices) {
+      code_.open("static void finish_slice(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
+      code_.line(
+          "if (join_slices(task, static_cast<const Tile&>(task).slices)) epilogue(task, first_row, rows, sums);");
+      code_.close("\n");
+    }
+    code_.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
+    code_.line("const Parameters& p = *parameters;");
+    code_.line("Tile tile;");
+    code_.line("tile.epilogue = $, tile.parameters = parameters, tile.scratch = scratch;",
+               slices ? "finish_slice" : "epilogue");
+    emit_constants();
+    const std::string each = number("tiles_per_task", blocking_.tiles_per_task);
+    code_.open("for (i64 next = task * $, end = least(next + $, $); next < end; ++next)", each, each,
+               number("tiles", blocking_.tile_count(stage_)));
+    emit_position();
+    if (slices) emit_slice(*slices);
+    emit_streams();
+    if (stage_.ends) {
+      code_.line("cursor.group < groups.count ? mainloop(tile) : finish_zeros(tile, $);",
+                 number("strip_rows", blocking_.epilogue_rows()));
+    } else {
+      code_.line("mainloop(tile);");
+    }
+    code_.close();
+    code_.close();
+  }
+
+ private:
+  std::string number(const std::string& name, int64_t value) { return printer_.parameters().add_integer(name, value); }
+
+  void carve(const std::string& field, std::string_view type, int64_t bytes) {
+    code_.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type, number(field, scratch_.take(bytes)));
+  }
+
+  void emit_constants() {
+    const Method& method = blocking_.method;
+    // An odd number of vectors spreads the rows of sums over the cache's sets.
+    const int64_t pitch = (blocking_.columns / method.lanes | 1) * method.lanes;
+    for (const auto& [field, value] :
+         std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage_.a.address[kRow]},
+                                                                {"a_depth_stride", stage_.a.k_stride},
+                                                                {"b_group_stride", stage_.b[0].address[kGroup]},
+                                                                {"b_column_stride", stage_.b[0].address[kColumn]},
+                                                                {"b_depth_stride", stage_.b[0].k_stride},
+                                                                {"parts", stage_.parts()},
+                                                                {"depth", blocking_.depth},
+                                                                {"pitch", pitch},
+                                                                {"block_columns", blocking_.block_columns},
+                                                                {"block_depth", blocking_.block_depth},
+                                                                {"keeps_b", blocking_.keeps_b ? 1 : 0},
+                                                                {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
+      code_.line("tile.$ = $;", field, number(field, value));
+    }
+    code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
+    const int64_t vectors_of_a =
+        ceil_div(blocking_.block_depth, int64_t{method.lanes} * method.word_depth(stage_.operand_dtype)) | 1;
+    const bool one_block = blocking_.columns <= blocking_.block_columns && blocking_.depth <= blocking_.block_depth;
+    carve("packed_b", "char", blocking_.packed_bytes);
+    carve("packed_a", "char",
+          method.a == Method::Packing::InPlace
+              ? 0
+              : method.packed_rows() * vectors_of_a * method.lanes * method.word_bytes());
+    carve("sums", "Sum", (one_block ? blocking_.epilogue_rows() : blocking_.rows) * pitch * method.word_bytes());
+  }
+
+  void emit_grouped_rows(const std::string& step) {
+    code_.line("const RowGroups groups = $;", printer_.row_groups(*stage_.ends, step, "1"));
+    code_.line("RowGroupCursor cursor;\nif (!cursor.seek(groups, int(tile.row_slot))) continue;");
+    code_.line("const i64 row = tile.row = cursor.first_row + (tile.row_slot - cursor.first_tile) * $;", step);
+    code_.line("tile.rows = least($, cursor.end_row - row);", step);
+    code_.line("tile.batch[0] = least(cursor.group, groups.count - 1);");
+  }
+
+  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed.
+  void emit_position() {
+    std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
+    for (int batch = 0; batch < stage_.batch_rank() && !stage_.ends; ++batch) counters.push_back(kFirstBatch + batch);
+    code_.line("i64 rest = next;");
+    for (const Axis axis : counters)
+      code_.line("$ = take_digit(rest, $);", printer_.coordinate(axis), printer_.extent(axis));
+    for (const auto& [axis, size] :
+         {std::pair{kRow, blocking_.rows}, {kGroup, blocking_.groups}, {kColumn, blocking_.width}}) {
+      const std::string& name = printer_.coordinate(axis);
+      const std::string step = number(name + "s_per_tile", size);
+      if (axis == kRow && stage_.ends) {
+        emit_grouped_rows(step);
+        continue;
+      }
+      code_.line("const i64 $ = tile.$ = tile.$_slot * $;", name, name, name, step);
+      code_.line("tile.$s = least($, $ - $);", name, step, printer_.extent(axis), name);
+    }
+    code_.line("tile.width = rounded_up(tile.columns, kLanes);");
+    code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
+    for (int part = 0; part < stage_.parts(); ++part)
+      code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
+  }
+
+  // The slice is the digit that is left.
+  void emit_slice(const SliceBuffers& buffers) {
+    const auto start = [&](const std::string& name, BufferId buffer) {
+      return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
+    };
+    const std::string count = number("slices", blocking_.slices);
+    const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
+    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.depth;", count);
+    code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
+               size, start("arrivals", buffers.arrivals), count, size);
+    code_.line("tile.depth = least(p.depth, $ - k);", number("whole_depth", stage_.k_extent));
+    const std::string_view type = type_name(stage_.operand_dtype);
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_depth_stride;", type);
+    for (int part = 0; part < stage_.parts(); ++part)
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_depth_stride;", part, type, part);
+  }
+
+  void emit_streams() {
+    std::vector<std::string> streams;
+    const auto add = [&](BufferId buffer, const Affine& address) {
+      if (address[kRow] == 0 || address[kColumn] != 1) return;
+      const int bytes = bytes_of(printer_.buffer(buffer).dtype);
+      streams.push_back(fill_in("{$, $ * $, $ * $, $}", printer_.address(buffer, address),
+                                printer_.stride(buffer, address, kRow), bytes, printer_.stride(buffer, address, kGroup),
+                                bytes, bytes));
+    };
+    const Program& program = stage_.program;
+    for (ValueId id = 0; id < program.value_count(); ++id) {
+      if (program[id].opcode == Opcode::Load && program[id].operands.empty())
+        add(program[id].buffer, program[id].index);
+    }
+    for (const Store& store : program.stores) add(store.buffer, store.address);
+    if (!streams.empty()) code_.line("const Stream streams[] = {$};", join(streams));
+    code_.line("tile.streams = $, tile.stream_count = $;", streams.empty() ? "nullptr" : "streams", streams.size());
+  }
+
+  Code& code_;
+  Printer& printer_;
+  const ProductStage& stage_;
+  const Blocking& blocking_;
+  ScratchLayout& scratch_;
+};
+
+}  // namespace
+
+Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
+  const Method method = choose_method(lowering, stage, processor, switches);
+  const std::vector<Blocking> ranked =
+      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), processor);
+  const auto asked =
+      switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
+  const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;
+  assign_slots(lowering, stage, blocking.tiles(stage));
+  const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
+
+  Launch launch;
+  if (slices) launch.mailbox = slices->arrivals;
+  Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
+  printer.outline_if_long();
+  ScratchLayout scratch;
+  Code body;
+  body.open("struct Tile : Task");
+  body.line("const Parameters* parameters;\nchar* scratch;");
+  body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
+  if (slices) body.line("Slices slices;");
+  body.close(";\n");
+  emit_epilogue(body, printer, blocking, scratch);
+  body.line("");
+  RunEmitter(body, printer, stage, blocking, scratch).emit(slices);
+
+  Code source = begin_product_source(stage, method);
+  source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
+  if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
+  launch.source = finish_source(std::move(source), printer, body);
+  launch.library_source = mainloop_source(stage, method);
+  launch.transfers = transfers_of(lowering, stage, blocking);
+  launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
+  launch.local_bytes = scratch.used();
+  launch.description = describe(blocking);
+  for (const Blocking& other : ranked) {
+    if (length(launch.schedules) < kListedSchedules || &other == &blocking) launch.schedules.push_back(other.name());
+  }
+  return launch;
+}
+
+}  // namespace postlude::codegen::cpu

@@ -1,0 +1,90 @@
+#pragma once
+
+// With few rows or few columns, packing would cost more than the product: this takes dot products straight from the
+// operands, which are both dense along K. The generator defines kTileRows and kTileColumns.
+
+#include "targets/cpu/kernel/operand.hpp"
+#include "targets/cpu/kernel/task.hpp"
+
+constexpr int kStreams = 8;  // lines that are read at once beside a lone row or column, to keep memory busy
+
+/// Fills a tile of sums, or as much of it as the boxes have lines for. It prefetches the lines `ahead` elements on.
+template <int kRows, int kColumns>
+static __attribute__((noinline)) void dot_tile(const Box& a, const Box& b, i64 ahead, Sum* sums, i64 pitch) {
+  const Element* row[kRows];
+  const Element* column[kColumns];
+  UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.origin + least(i, a.lines - 1) * a.line_stride;
+  UNROLL for (int j = 0; j < kColumns; ++j) column[j] = b.origin + least(j, b.lines - 1) * b.line_stride;
+  Sum found[kRows][kColumns] = {};
+  // Floats hold a sum of int8 products exactly only up to a point.
+  constexpr i64 kRun = kSame<Sum, Total> ? 1LL << 40 : 1024;
+  for (i64 k0 = 0; k0 < a.depth; k0 += kRun) {
+    V<Total> total[kRows][kColumns];
+    UNROLL for (int i = 0; i < kRows; ++i) { UNROLL for (int j = 0; j < kColumns; ++j) total[i][j] = V<Total>(0); }
+    const auto add = [&](const V<Word>(&factors)[kRows], int j, V<Word> words) ALWAYS_INLINE {
+      words = with_bias(words);
+      UNROLL for (int i = 0; i < kRows; ++i) total[i][j] = multiply_add(total[i][j], factors[i], words);
+    };
+    const i64 end = least(k0 + kRun, a.depth);
+    i64 k = k0;
+    V<Word> factors[kRows];
+    ROLLED for (; k + kVectorDepth <= end; k += kVectorDepth) {
+      UNROLL for (int i = 0; i < kRows; ++i) {
+        if (kColumns == 1) __builtin_prefetch(row[i] + k + ahead);
+        factors[i] = read_along_depth(row[i] + k);
+      }
+      UNROLL for (int j = 0; j < kColumns; ++j) {
+        if (kColumns > 1) __builtin_prefetch(column[j] + k + ahead);
+        add(factors, j, read_along_depth(column[j] + k));
+      }
+    }
+    if (k < end) {
+      V<Word> tails[kRows + kColumns];
+      ROLLED for (int i = 0; i < kRows + kColumns; ++i) tails[i] =
+          read_along_depth((i < kRows ? row[i] : column[i - kRows]) + k, 1, end - k);
+      UNROLL for (int i = 0; i < kRows; ++i) factors[i] = tails[i];
+      UNROLL for (int j = 0; j < kColumns; ++j) add(factors, j, tails[kRows + j]);
+    }
+    UNROLL for (int i = 0; i < kRows; ++i) {
+      UNROLL for (int j = 0; j < kColumns; ++j) found[i][j] += Sum(sum_of_lanes(total[i][j]));
+    }
+  }
+  for (i64 i = 0; i < least(kRows, a.lines); ++i) {
+    UNROLL for (int j = 0; j < kColumns; ++j) {
+      if (j < b.lines) sums[i * pitch + j] = found[i][j];
+    }
+  }
+}
+
+template <int kRows, int kColumns>
+static void dot_tiles(const Task& task, const Element* b, Sum* sums) {
+  const Element* const a = static_cast<const Element*>(task.a);
+  for (i64 j = 0; j < task.columns; j += kColumns) {
+    const Box columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.depth};
+    for (i64 i = 0; i < task.rows; i += kRows) {
+      const Box rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.depth};
+      // The last rows find these columns in the cache, and fetch the next ones.
+      const i64 ahead =
+          i > 0 && kColumns > 1 && i + kRows >= task.rows ? kColumns * task.b_column_stride : 512 / sizeof(Element);
+      dot_tile<kRows, kColumns>(rows, columns, ahead, sums + i * task.pitch + j, task.pitch);
+    }
+  }
+}
+
+extern "C" void mainloop(const Task& task) {
+  const auto tiles = task.rows == 1      ? dot_tiles<1, kStreams>
+                     : task.columns == 1 ? dot_tiles<kStreams, 1>
+                                         : dot_tiles<kTileRows, kTileColumns>;
+  Sum* sums = task.sums;
+  for (i64 part = 0; part < task.parts; ++part) {
+    for (i64 group = 0; group < task.groups; ++group, sums += task.width)
+      tiles(task, static_cast<const Element*>(task.b[part]) + group * task.b_group_stride, sums);
+  }
+  for (i64 i = 0; kBiasOfB != 0 && i < task.rows; ++i) {
+    const V<Sum> start(
+        cancelling_total<Total>(static_cast<const Element*>(task.a) + i * task.a_row_stride, task.depth));
+    for (Sum* place = task.sums + i * task.pitch; place < sums + i * task.pitch; place += kLanes)
+      store_whole(place, load_whole<Sum>(place) + start);
+  }
+  task.epilogue(task, 0, task.rows, task.sums);
+}

@@ -1,0 +1,132 @@
+#pragma once
+
+// A thread packs a block of B into its L2 cache and streams A past it, a strip of kTileRows rows at a time. Each strip
+// of sums is still hot when the epilogue finds it. The generator defines kPackA, kPackB and kPackedRows, and includes
+// a register tile first: vector_tile.hpp or matrix_tile.hpp.
+
+#include "targets/cpu/kernel/lookahead.hpp"
+#include "targets/cpu/kernel/pack.hpp"
+#include "targets/cpu/kernel/task.hpp"
+
+/// The columns [first, first + count) of a task's sums, over `depth` of K from `k0`.
+struct Block {
+  i64 first, count, k0, depth;
+
+  FN i64 steps() const { return rounded_up(pieces_in(depth, kWordDepth), kStepUnit); }
+  /// Of one register tile's columns, which are packed as [step][kTileColumns].
+  FN i64 panel_words() const { return pieces_in(depth, kVectorDepth) * kLanes * kTileColumns; }
+};
+
+static void pack_b(const Task& task, const Block& block, Word* packed) {
+  // Where columns are neighbours in memory, a few rows are finished at a time so that each cache line is read once.
+  const i64 steps = block.steps();
+  const i64 run = kPackB == Packing::rows ? 16 : steps;
+  const i64 first_span = block.first / task.width;
+  for (i64 step = 0; step < steps; step += run) {
+    const i64 k = step * kWordDepth;
+    i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
+    for (i64 j = 0; j < block.count; j += kLanes) {
+      const Element* const origin = static_cast<const Element*>(task.b[part]) + group * task.b_group_stride +
+                                    column * task.b_column_stride + (block.k0 + k) * task.b_depth_stride;
+      pack_columns<kPackB>(
+          packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns, kTileColumns,
+          least(run, steps - step),
+          {origin, task.b_column_stride, task.b_depth_stride, least(kLanes, task.columns - column), block.depth - k});
+      if ((column += kLanes) == task.width) column = 0, ++group;
+      if (group == task.groups) group = 0, ++part;
+    }
+  }
+}
+
+FN const Element* corner_of_a(const Task& task, i64 row, i64 k) {
+  return static_cast<const Element*>(task.a) + row * task.a_row_stride + k * task.a_depth_stride;
+}
+
+/// Packs kPackedRows rows at a time, when the first of their strips is asked for.
+FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
+  const Element* const a = corner_of_a(task, row, block.k0);
+  const i64 rows = task.rows - row;
+  if constexpr (kPackA == Packing::in_place)
+    return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.depth};
+  Word* const packed = static_cast<Word*>(task.packed_a);
+  const i64 pitch = (pieces_in(block.depth, kVectorDepth) | 1) * kLanes;  // odd, to spread rows over the cache's sets
+  if (row % kPackedRows == 0) {
+    pack_rows<kPackA>([=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); },
+                      {a, task.a_row_stride, task.a_depth_stride, least(kPackedRows, rows), block.depth});
+  }
+  return {packed + row % kPackedRows * pitch, pitch, rows, block.steps()};
+}
+
+/// This strip's share of the rows of A that come next.
+FN void look_ahead_in_a(Lookahead& ahead, const Task& task, const Block& block, i64 row, bool more_blocks) {
+  constexpr i64 kBytes = sizeof(Element);
+  i64 next = row - row % kPackedRows + kPackedRows, k0 = block.k0;
+  // After the last block come the next task's rows.
+  if (next >= task.rows) next = more_blocks ? 0 : task.rows, k0 = k0 + block.depth < task.depth ? k0 + block.depth : 0;
+  if constexpr (kPackA == Packing::transpose) {
+    const i64 share = pieces_in(block.depth, kPackedRows / kTileRows);
+    ahead.add(corner_of_a(task, next, k0 + row % kPackedRows / kTileRows * share), task.a_depth_stride * kBytes, share,
+              kPackedRows * kBytes);
+  } else if constexpr (kPackA != Packing::elements) {
+    ahead.add(corner_of_a(task, next, k0), task.a_row_stride * kBytes, kTileRows, block.depth * kBytes);
+  }
+}
+
+FN void look_ahead_in_streams(Lookahead& ahead, const Task& task, i64 row, i64 rows) {
+  for (const Stream* stream = task.streams; stream < task.streams + task.stream_count; ++stream) {
+    const char* const origin = static_cast<const char*>(stream->origin) + row * stream->row_stride;
+    const i64 bytes = task.columns * stream->element_bytes;
+    const bool joined = stream->group_stride == bytes;
+    for (i64 group = 0; group < (joined ? 1 : task.groups); ++group)
+      ahead.add(origin + group * stream->group_stride, stream->row_stride, rows, joined ? bytes * task.groups : bytes);
+  }
+}
+
+template <int kVectors = kTileVectors, class... Arguments>
+FN void multiply_columns(i64 columns, const Arguments&... arguments) {
+  if constexpr (kVectors > 1) {
+    if (columns < kVectors * kLanes) return multiply_columns<kVectors - 1>(columns, arguments...);
+  }
+  multiply<kVectors>(arguments...);
+}
+
+static void multiply_block(const Task& task, const Block& block, const Word* packed, bool only, bool last) {
+  Lookahead ahead;
+  for (i64 row = 0; row < task.rows; row += kTileRows) {
+    const Strip strip = strip_of_a(task, block, row);
+    const i64 rows = least(kTileRows, task.rows - row);
+    Sum* const sums = task.sums + (only && !task.whole_panel ? 0 : row * task.pitch);
+    ahead.clear();
+    look_ahead_in_a(ahead, task, block, row, !last);
+    if (last) look_ahead_in_streams(ahead, task, row, rows);
+    if (!only)
+      ahead.add(sums + kTileRows * task.pitch + block.first, task.pitch * sizeof(Sum), kTileRows,
+                block.count * sizeof(Sum));
+    ahead.share(pieces_in(block.count, kTileColumns), strip.steps / kStepsATurn);
+    const Word* panel = packed;
+    for (i64 j = 0; j < block.count; j += kTileColumns, panel += block.panel_words())
+      multiply_columns(block.count - j, strip, panel, sums + block.first + j, task.pitch, block.k0 > 0, ahead.take());
+    if (last && !task.whole_panel) task.epilogue(task, row, rows, sums);
+  }
+}
+
+extern "C" void mainloop(const Task& task) {
+  [[maybe_unused]] const TileUnit unit;
+  const i64 columns = task.parts * task.groups * task.width;
+  PackedBlock& held = *task.last_packed;
+  const bool already_packed =
+      task.keeps_b && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
+  held = {task.b[0], task.groups, task.columns};
+  Word* packed = static_cast<Word*>(task.packed_b);
+  for (i64 first = 0; first < columns; first += task.block_columns) {
+    for (i64 k0 = 0; k0 < task.depth; k0 += task.block_depth) {
+      const Block block{first, least(task.block_columns, columns - first), k0,
+                        least(task.block_depth, task.depth - k0)};
+      if (!already_packed) pack_b(task, block, packed);
+      const bool last = first + block.count == columns && k0 + block.depth == task.depth;
+      multiply_block(task, block, packed, last && first == 0 && k0 == 0, last);
+      if (task.keeps_b) packed += pieces_in(block.count, kTileColumns) * block.panel_words();
+    }
+  }
+  if (task.whole_panel) task.epilogue(task, 0, task.rows, task.sums);
+}

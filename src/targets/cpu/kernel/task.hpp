@@ -1,0 +1,55 @@
+#pragma once
+
+// What a generated kernel and the mainloop, which is compiled apart and shared, say to each other.
+
+#include "targets/cpu/kernel/vector.hpp"
+
+struct PackedBlock {
+  const void* origin;
+  i64 groups, columns;
+};
+
+/// A tile that the epilogue reads or writes, dense along its columns. Strides are in bytes.
+struct Stream {
+  const void* origin;
+  i64 row_stride, group_stride, element_bytes;
+};
+
+/// One tile of the product. Its sums lie in rows of `pitch`, each of them [part][group][`width` columns].
+struct Task {
+  const void* a;
+  i64 a_row_stride, a_depth_stride;
+  const void* b[4];
+  i64 b_group_stride, b_column_stride, b_depth_stride;
+  i64 rows, parts, groups, columns, depth;
+  i64 width, pitch;
+  i64 block_columns, block_depth;  // of the piece of B that is in use at a time
+  bool keeps_b;                    // whether `packed_b` has room for every piece
+  PackedBlock* last_packed;        // so that the thread's next task can use them again
+  void* packed_b;
+  void* packed_a;
+  Sum* sums;
+  const Stream* streams;
+  i64 stream_count;
+  bool whole_panel;  // whether the epilogue needs all rows at once, rather than each strip while it is hot
+  /// Runs on `rows` rows from the tile's `first_row`. Calls for one tile come in order.
+  void (*epilogue)(const Task& task, i64 first_row, i64 rows, const Sum* sums);
+};
+
+using Mainloop = void (*)(const Task&);
+
+/// Stands in for the mainloop where the sums are zero, `strip` rows at a time.
+FN void finish_zeros(const Task& task, i64 strip) {
+  for (i64 row = 0; row < task.rows; row += strip) {
+    __builtin_memset(task.sums, 0, strip * task.pitch * sizeof(Sum));
+    task.epilogue(task, row, least(strip, task.rows - row), task.sums);
+  }
+}
+
+/// Takes the lowest digit off a mixed-radix number. A division would be much of a tiny tile's time, and few need one.
+FN i64 take_digit(i64& number, i64 radix) {
+  const i64 rest = radix == 1 ? number : number < radix ? 0 : number / radix;
+  const i64 digit = number - rest * radix;
+  number = rest;
+  return digit;
+}

@@ -1,0 +1,114 @@
+#include "targets/cpu/schedule/method.hpp"
+
+#include <array>
+#include <numeric>
+
+#include "support/text.hpp"
+
+namespace postlude::codegen::cpu {
+namespace {
+
+using namespace lowering;
+using Instruction = Method::Instruction;
+using Loop = Method::Loop;
+using Packing = Method::Packing;
+
+// Up to this many rows or columns, any product is bound by reading its other operand.
+constexpr int64_t kFewLines = 4;
+
+// Dot products end with a sum across lanes, which a long K has to pay for, and they convert an operand at each use.
+bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
+  constexpr int64_t kMostLines = 32;
+  constexpr int64_t kDepthALine = 16;
+  const int64_t rows = stage.extent(kRow);
+  const int64_t columns = stage.column_count();
+  const bool converts = method.instruction == Instruction::Fma && stage.operand_dtype != method.real;
+  const int64_t most = has_amx ? 0
+                               : std::min(converts ? 2 * kFewLines : kMostLines,
+                                          stage.k_extent / kDepthALine / method.word_depth(stage.operand_dtype));
+  return rows <= std::max(kFewLines, most) ||
+         (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && stage.k_extent >= 4 * method.lanes);
+}
+
+// The sums take each eight of K in turn, and a longer chain than the packed mainloop's would lose accuracy.
+bool suits_rows(const ProductStage& stage, bool has_amx) {
+  constexpr int64_t kDeepest = 16384;
+  return stage.extent(kRow) <= (has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kDeepest;
+}
+
+// The best intrinsic that takes a box, whose innermost dimension becomes the lanes of a vector.
+Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Switches& switches) {
+  const auto offered = [&](Packing packing) { return switches.offers(text_of("pack.", name_of(packing))); };
+  if (may_stay && descriptor.is_dense(0) && !descriptor.converts && offered(Packing::InPlace)) return Packing::InPlace;
+  if (descriptor.is_dense(0) && offered(Packing::Rows)) return Packing::Rows;
+  if (descriptor.is_dense(1) && offered(Packing::Transpose)) return Packing::Transpose;
+  return Packing::Elements;
+}
+
+CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage, const Method& method,
+                             const Operand& operand, const std::vector<BoxCopy::Side>& box) {
+  const DType local = method.instruction == Instruction::Fma ? method.real : stage.operand_dtype;
+  return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
+}
+
+}  // namespace
+
+int Method::packed_rows() const { return a == Packing::Transpose ? std::lcm(tile_rows, lanes) : tile_rows; }
+
+std::string_view name_of(Instruction instruction) {
+  return std::array{"fma", "vnni", "amx"}.at(static_cast<int>(instruction));
+}
+
+std::string_view name_of(Packing packing) {
+  return std::array{"in_place", "rows", "transpose", "elements"}.at(static_cast<int>(packing));
+}
+
+CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& stage, const Method& method,
+                               int64_t depth) {
+  return descriptor_of(lowering, stage, method, stage.a, {{kRow, method.packed_rows()}, {kAxisK, depth}});
+}
+
+CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method, int64_t depth,
+                               int part) {
+  return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, depth}, {kColumn, method.lanes}});
+}
+
+Method choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,
+                     const Switches& switches) {
+  const DType dtype = stage.operand_dtype;
+  const bool has_amx = (dtype == DType::Int8 || dtype == DType::BFloat16) && processor.enable_amx != nullptr &&
+                       switches.offers("amx") && processor.enable_amx();
+  Method method;
+  method.real = dtype == DType::Float64 ? DType::Float64 : DType::Float32;
+  method.lanes = processor.vector_bytes / method.word_bytes();
+  if (dtype == DType::Int8 && processor.vnni && switches.offers("vnni")) method.instruction = Instruction::Vnni;
+  // Three quarters of the registers hold totals.
+  const int totals = processor.vector_registers * 3 / 4;
+  method.tile_rows = 6;
+  method.tile_columns = totals / method.tile_rows * method.lanes;
+
+  const CopyDescriptor a = descriptor_of_a(lowering, stage, method, stage.k_extent);
+  const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
+  const bool may_stay = switches.offers("pack.in_place");
+  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, method, has_amx)) {
+    method.loop = Loop::Dots;
+    method.tile_columns = 4;
+    method.tile_rows = totals > 16 ? 4 : 3;
+  } else if (may_stay && b.is_dense(0) && suits_rows(stage, has_amx)) {
+    method.loop = Loop::Rows;
+    method.instruction = Instruction::Fma;
+    method.tile_rows = 2 * kFewLines;
+    method.tile_columns = method.lanes;
+  } else {
+    if (has_amx) {
+      method.instruction = Instruction::Amx;
+      method.tile_rows = method.tile_columns = 2 * method.lanes;
+    }
+    method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent),
+                              method.instruction == Instruction::Fma, switches);
+    method.b = choose_packing(b, false, switches);
+  }
+  return method;
+}
+
+}  // namespace postlude::codegen::cpu

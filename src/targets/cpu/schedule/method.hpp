@@ -1,0 +1,45 @@
+#pragma once
+
+#include "targets/cpu/target.hpp"
+
+namespace postlude::codegen::cpu {
+
+/// Which mainloop runs a product stage, on which instruction, with what register tile. This alone decides the
+/// mainloop's source; all of `Blocking` is passed at run time.
+struct Method {
+  enum class Loop : std::uint8_t { Packed, Dots, Rows };  // mainloop.hpp, dot_mainloop.hpp and row_mainloop.hpp
+  enum class Instruction : std::uint8_t { Fma, Vnni, Amx };
+  /// The copy intrinsics of pack.hpp.
+  enum class Packing : std::uint8_t { InPlace, Rows, Transpose, Elements };
+
+  Loop loop = Loop::Packed;
+  Instruction instruction = Instruction::Fma;
+  DType real{};  // what the epilogue's lanes are sized for
+  int lanes = 0;
+  int tile_rows = 0;
+  int tile_columns = 0;
+  Packing a = Packing::InPlace;
+  Packing b = Packing::InPlace;
+
+  int word_bytes() const { return ir::bytes_of(real); }
+  /// How many elements along K one lane of the instruction takes.
+  int word_depth(DType operand) const {
+    return instruction == Instruction::Fma ? 1 : word_bytes() / ir::bytes_of(operand);
+  }
+  /// How many rows of A are packed at a time.
+  int packed_rows() const;
+};
+
+std::string_view name_of(Method::Instruction instruction);
+std::string_view name_of(Method::Packing packing);
+
+/// The copy of a box of A or B into a strip or a panel, as the copy pass sees it.
+CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                               const Method& method, int64_t depth);
+CopyDescriptor descriptor_of_b(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                               const Method& method, int64_t depth, int part);
+
+Method choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                     const Processor& processor, const Switches& switches);
+
+}  // namespace postlude::codegen::cpu

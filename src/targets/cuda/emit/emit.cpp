@@ -1,0 +1,46 @@
+#include "targets/cuda/emit/emit.hpp"
+
+namespace postlude::codegen::cuda {
+
+using namespace ir;
+
+void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const Printer& printer,
+                   const Code& body) {
+  source.include(allows_fast_math(lowering, settings) ? "targets/cuda/kernel/fast_math.cuh"
+                                                      : "targets/cuda/kernel/math.cuh");
+  printer.append_kernel(source, body);
+}
+
+std::string address_of(Printer& printer, ValueId load, const Axes& except) {
+  const Instruction& instruction = printer.program()[load];
+  std::string address = printer.address(instruction.buffer, instruction.index, except);
+  for (const ValueId offset : instruction.operands) address += " + " + Printer::name(offset);
+  return address;
+}
+
+std::string access_element(Printer& printer, ValueId id) {
+  const Instruction& instruction = printer.program()[id];
+  if (instruction.opcode == Opcode::Iota) return printer.position(instruction.index);
+  return fill_in("load<$>($)", printer.stored_type(instruction.buffer), address_of(printer, id));
+}
+
+std::string check_element(Printer& printer, ValueId id, const std::vector<std::string>& inside, bool has_wgmma) {
+  const Instruction& check = printer.program()[id];
+  std::string holds = Printer::name(check.operands[1]);
+  if (check.fault == Fault::Divisor) return holds;  // PyTorch lets a GPU divide by zero
+  const std::string counts = inside.empty() ? "true" : join(inside, " && ");
+  if (!has_wgmma) return fill_in("check($, $, \"postlude: $\")", holds, counts, name_of(check.fault));
+  return fill_in("check($, $, $, $, $)", holds, counts, printer.parameters().fault_record(),
+                 static_cast<int>(check.fault), Printer::name(check.operands[0]));
+}
+
+std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further) {
+  const auto coordinate = [&](const CopyDescriptor::Dimension& dimension) -> std::string {
+    if (dimension.axis == kAxisK) return "k";
+    const bool moved = dimension.axis == lowering::kColumn && columns_further > 0;
+    return moved ? fill_in("column + $", columns_further) : printer.coordinate(dimension.axis);
+  };
+  return "{" + join(descriptor.dimensions, ", ", coordinate) + "}";
+}
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,179 @@
+#include "targets/cuda/emit/transfers.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+// Prints a program's passes.
+class EpilogueEmitter : public TilePrinter {
+ public:
+  EpilogueEmitter(Code& code, Printer& printer, const Schedule& schedule, bool fast)
+      : TilePrinter(code, printer, schedule), transfers_(code, printer, schedule), fast_(fast) {}
+
+  void emit() {
+    code_.open("struct Epilogue");
+    transfers_.emit_fetch_vectors();
+    if (tiling_.hopper()) transfers_.emit_staged_loads();
+    code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums)");
+    for (int i = 0; i < length(schedule_.passes); ++i) emit_pass(schedule_.passes[i], accesses_.streams[i]);
+    code_.close();
+    code_.close(";");
+  }
+
+ private:
+  std::string access(ValueId id, const EpiloguePass& pass, const PassStreams& streams) {
+    if (program_[id].opcode == Opcode::Accumulator) return fill_in("part$[e]", program_[id].index.constant);
+    if (program_[id].opcode == Opcode::Check) return check_element(printer_, id, inside(pass.domain), tiling_.hopper());
+    if (accesses_.early_loads.contains(id))
+      return fill_in("widen<$>(early$$)", type_of_load(id), id, subscripts(axes_of(id)));
+    if (is_patch_pass(pass) && accesses_.row_vectors.contains(id)) return fill_in("vector$[e]", id);
+    const auto stream = streams.loads.find(id);
+    if (stream == streams.loads.end() || stream->second.intrinsic == Intrinsic::Elements)
+      return access_element(printer_, id);
+    if (stream->second.is_staged()) return fill_in("staged$[e]", id);
+    // Both elements of a pair spell the same load, which the compiler makes once.
+    return fill_in("Pair<$>::at($ + $)[e % 2]", type_of_load(id), address_of(printer_, id, {kColumn}),
+                   clamped(kColumn, "tile.column_of(c & ~1)", 2));
+  }
+
+  void emit_point(const EpiloguePass& pass, const PassStreams& streams) {
+    for (const ValueId id : pass.inputs) printer_.declare(code_, id, element(id));
+    const FastForms forms = fast_ ? find_fast_forms(program_, pass) : FastForms{};
+    for (const ValueId id : pass.values) {
+      if (forms.spellings.contains(id)) {
+        printer_.declare(code_, id, forms.spellings.at(id));
+      } else if (!forms.unneeded.contains(id)) {
+        printer_.define(code_, id, [&](ValueId value) { return access(value, pass, streams); });
+      }
+    }
+    for (const ValueId id : pass.kept) code_.line("$ = $;", element(id), Printer::name(id));
+    for (const ValueId id : pass.reductions) {
+      const std::vector<std::string> conditions = inside(program_[id].over);
+      const std::string term = Printer::name(program_[id].operands[0]);
+      code_.line("$$ = $;", conditions.empty() ? "" : fill_in("if ($) ", join(conditions, " && ")), element(id),
+                 printer_.combine(id, element(id), term));
+    }
+  }
+
+  // All are posted before any is waited for, so that they travel together.
+  void emit_exchanges(const EpiloguePass& pass) {
+    if (!schedule_.mailbox) return;
+    for (const bool collects : {false, true}) {
+      for (const auto& [id, place] : schedule_.mailbox->boxes) {
+        if (!contains(pass.reductions, id)) continue;
+        const std::string rest = collects
+                                     ? fill_in("p.column_tiles, $, $", printer_.identity(id), printer_.combiner(id))
+                                     : "tile.column_slot";
+        code_.line("if (tile.row < $) $<$>(resident$, $, $);", limit(kRow), collects ? "collect" : "post_letter",
+                   printer_.type(id), id, printer_.address(schedule_.mailbox->buffer, place), rest);
+      }
+    }
+  }
+
+  // All of a patch is loaded before any of it is stored, so a result may overwrite an argument.
+  void emit_patches(const EpiloguePass& pass, const PassStreams& streams) {
+    code_.open("UNROLL for (int index = 0; index < kPatches; ++index)");
+    declare_patch();
+    for (const ValueId id : pass.values) {
+      const int64_t part = program_[id].index.constant;
+      if (program_[id].opcode == Opcode::Accumulator)
+        code_.line("const auto part$ = fragment_of(sums, $, patch);", part, part);
+      if (accesses_.row_vectors.contains(id)) code_.line("vector$.prepare(patch);", id);
+    }
+    if (streams.stages()) code_.line("const int step = $ * kPatches + index;\nstaging.open(step);", streams.turn);
+    for (const auto& [id, stream] : streams.loads) {
+      if (stream.is_staged()) code_.line("const auto staged$ = $.read();", id, staged_patch(stream));
+    }
+    for (int i = 0; i < length(pass.stores); ++i) {
+      code_.line("Fragment<$> out$;", printer_.type(pass.stores[i].value), i);
+      if (pass.stores[i].when) code_.line("Fragment<bool> when$;", i);
+    }
+    open_fragment_loop();
+    emit_point(pass, streams);
+    for (int i = 0; i < length(pass.stores); ++i) {
+      code_.line("out$[e] = $;", i, Printer::name(pass.stores[i].value));
+      if (const std::optional<ValueId> when = pass.stores[i].when) code_.line("when$[e] = $;", i, Printer::name(*when));
+    }
+    code_.close();
+    transfers_.emit_patch_stores(pass, streams);
+    for (const EpiloguePass& later : schedule_.passes) emit_scattered_stores(later, pass);
+    code_.close();
+  }
+
+  // Whether a reduction over rows is only ever stored, by a pass that does nothing else. No lane then needs it all.
+  bool is_scattered(ValueId id) const {
+    const auto only_stores = [&](const EpiloguePass& pass) {
+      const auto over_rows = [&](ValueId input) {
+        return program_[input].over == Axes{kRow} && axes_of(input) == pass.domain && reader_count(input) == 1;
+      };
+      return contains(pass.inputs, id) && pass.values.empty() && pass.reductions.empty() &&
+             std::ranges::all_of(pass.inputs, over_rows);
+    };
+    return tiling_.width % 32 == 0 && axes_of(id) == Axes{kGroup, kColumn} &&
+           std::ranges::any_of(schedule_.passes, only_stores);
+  }
+
+  int64_t reader_count(ValueId id) const {
+    return std::ranges::count_if(schedule_.passes, [&](const EpiloguePass& pass) { return contains(pass.inputs, id); });
+  }
+
+  // Each 32 columns are finished as soon as their last patch is, which frees their registers.
+  void emit_scattered_stores(const EpiloguePass& storing, const EpiloguePass& reducing) {
+    const auto is_ready = [&](ValueId id) { return contains(reducing.reductions, id) && is_scattered(id); };
+    if (std::ranges::none_of(storing.inputs, is_ready)) return;
+    code_.open(
+        "UNROLL for (int first = patch.first_column / 32 * 8; first < patch.finished_columns() / 32 * 8; first += 8)");
+    code_.line("const int c = first + lane() / 4;");
+    declare_coordinates(storing.domain);
+    for (const ValueId id : storing.inputs) {
+      code_.line("scatter_across_rows(&resident$[g][first], $);", id, printer_.combiner(id));
+    }
+    std::vector<std::string> conditions = inside(storing.domain);
+    conditions.push_back("tile.row_slot < " + printer_.extent(kRowSlot));
+    for (const Store& store : storing.stores)
+      emit_store(store, join(conditions, " && "), fill_in("resident$[g][first]", store.value));
+    code_.close();
+  }
+
+  void emit_pass(const EpiloguePass& pass, const PassStreams& streams) {
+    for (const auto* values : {&pass.kept, &pass.reductions}) {
+      for (const ValueId id : *values) code_.line("$ resident$$;", printer_.type(id), id, bounds(axes_of(id)));
+    }
+    for (const ValueId id : pass.reductions)
+      for_each_element(id, fill_in("$ = $;", element(id), printer_.identity(id)));
+    if (is_patch_pass(pass)) {
+      emit_patches(pass, streams);
+    } else if (std::ranges::none_of(pass.inputs, [&](ValueId id) { return is_scattered(id); })) {
+      const int depth = code_.depth();
+      open_loops(pass.domain);
+      declare_coordinates(pass.domain);
+      emit_point(pass, streams);
+      for (const Store& store : pass.stores) {
+        emit_store(store, store_guard(pass.domain, store.when ? Printer::name(*store.when) : ""),
+                   Printer::name(store.value));
+      }
+      code_.close_to(depth);
+    }
+    for (const ValueId id : pass.reductions) {
+      if (is_scattered(id)) continue;
+      const Axes& over = program_[id].over;
+      for_each_element(id,
+                       fill_in("$ = across_lanes<$ | $>($, $);", element(id), over.contains(kRow) ? "kRowLanes" : "0",
+                               over.contains(kColumn) ? "kColumnLanes" : "0", element(id), printer_.combiner(id)));
+    }
+    emit_exchanges(pass);
+  }
+
+  TransferEmitter transfers_;
+  bool fast_;
+};
+
+}  // namespace
+
+void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule, bool fast_math) {
+  EpilogueEmitter(code, printer, schedule, fast_math).emit();
+}
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,148 @@
+#pragma once
+
+// Single instructions. Shared memory is addressed by byte offset, and its one allocation starts 1,024-aligned.
+
+#include "targets/cuda/kernel/scalar.cuh"
+
+extern __shared__ __align__(1024) char shared[];
+
+FN u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
+FN int lane() { return threadIdx.x % 32; }
+/// Through a shuffle, so that the compiler knows it to be the same across the warp.
+FN int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+
+template <bool kTransposed>
+FN void load_matrices(u32* r, u32 offset) {
+#define POSTLUDE_LDMATRIX(modifier)                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
+               : "r"(shared_address(offset))                                               \
+               : "memory")
+  if constexpr (kTransposed) {
+    POSTLUDE_LDMATRIX(".trans");
+  } else {
+    POSTLUDE_LDMATRIX("");
+  }
+}
+
+// The rest is Hopper's.
+
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+FN void store_matrices(u32 offset, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(offset)), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+FN const char* shared_of_block(u32 rank) {
+  const char* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
+  return mapped;
+}
+
+/// True in one lane, always the same one. Under `lane() == 0` instead, ptxas wraps bulk copies in a loop over lanes.
+FN bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+struct Barrier {
+  u32 address;
+
+  FN void initialise(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+  FN void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  FN void arrive_in_block(u32 rank) const {
+    asm volatile(
+        "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
+  /// Writes a word of another block's shared memory, and arrives on that block's barrier once it is there.
+  FN void send_to_block(u32 rank, u32 offset, u32 word) const {
+    asm volatile(
+        "{.reg .b32 b, w; mapa.shared::cluster.u32 b, %0, %2; mapa.shared::cluster.u32 w, %1, %2;"
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [b], 4;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [w], %3, [b];}" ::"r"(address),
+        "r"(shared_address(offset)), "r"(rank), "r"(word)
+        : "memory");
+  }
+  FN void wait(u32 parity) const {
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+FN void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+FN void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+/// Also makes what each block wrote before it visible to the others.
+FN void cluster_share() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+FN void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+FN void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// The bulk tensor copies, for a box whose corner has `rank` coordinates. Each statement is given all five.
+#define POSTLUDE_CORNER "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2 % kRank]), "r"(c[3 % kRank]), "r"(c[4 % kRank])
+#define POSTLUDE_BY_RANK(head, tail, before, after, ...)                                                        \
+  if constexpr (kRank == 2)                                                                                     \
+    asm volatile(head ".2d" tail before "[%0, {%1,%2}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");       \
+  if constexpr (kRank == 3)                                                                                     \
+    asm volatile(head ".3d" tail before "[%0, {%1,%2,%3}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory");    \
+  if constexpr (kRank == 4)                                                                                     \
+    asm volatile(head ".4d" tail before "[%0, {%1,%2,%3,%4}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory"); \
+  if constexpr (kRank == 5)                                                                                     \
+  asm volatile(head ".5d" tail before "[%0, {%1,%2,%3,%4,%5}]" after ::POSTLUDE_CORNER, __VA_ARGS__ : "memory")
+
+template <int kRank>
+FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%6], ", ", [%7];",
+                   "r"(shared_address(offset)), "r"(done.address));
+}
+
+/// For what nothing else will read, so that it is the first to leave L2.
+template <int kRank>
+FN void tma_load_once(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+                   " [%6], ", ", [%7], %8;", "r"(shared_address(offset)), "r"(done.address), "l"(policy));
+}
+
+/// To the same place in both blocks of a cluster.
+template <int kRank>
+FN void tma_multicast(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                   " [%6], ", ", [%7], %8;", "r"(shared_address(offset)), "r"(done.address), "h"(u16(0b11)));
+}
+
+template <int kRank>
+FN void tma_prefetch(const TensorMap& map, const int (&c)[kRank]) {
+  POSTLUDE_BY_RANK("cp.async.bulk.prefetch.tensor", ".L2.global", " ", ";", "n"(0));
+}
+
+template <int kRank>
+FN void tma_store(u32 offset, const TensorMap& map, const int (&c)[kRank]) {
+  POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", " ", ", [%6];",
+                   "r"(shared_address(offset)));
+}
+
+FN void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until all but `kPending` groups of stores have read their shared memory.
+template <int kPending>
+FN void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+/// Orders this thread's accesses to shared memory before the copy engine's.
+FN void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,29 @@
+#pragma once
+
+// For kernels with no product: the threads of a block that share one point's reductions.
+
+#include "targets/cuda/kernel/ptx.cuh"
+
+struct Team {
+  int size;     // a power of two
+  int spacing;  // between its threads: 1 where terms are neighbours in memory, and else the number of teams
+
+  FN int member() const { return threadIdx.x / spacing % size; }
+  FN int number() const { return spacing == 1 ? threadIdx.x / size : threadIdx.x % spacing; }
+
+  /// Combines the members' values in a fixed tree, and gives each the result. The whole block must call it, with
+  /// shared memory for a value from each thread.
+  template <class T, class Combine>
+  FN T reduce(T value, Combine combine) const {
+    if (size == 1) return value;
+    T* const values = reinterpret_cast<T*>(shared);
+    __syncthreads();
+    values[threadIdx.x] = value;
+    for (int half = size / 2; half > 0; half /= 2) {
+      __syncthreads();
+      if (member() < half) values[threadIdx.x] = value = combine(value, values[threadIdx.x + half * spacing]);
+    }
+    __syncthreads();
+    return values[threadIdx.x - member() * spacing];
+  }
+};

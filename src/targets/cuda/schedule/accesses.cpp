@@ -1,0 +1,154 @@
+#include "targets/cuda/schedule/accesses.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+constexpr int kSwizzleLines = 8;         // after which its pattern repeats, and to which a box is aligned
+constexpr int kMostEarlyRegisters = 24;  // they are held through the mainloop
+
+bool is_even(const Program& program, ValueId id) {
+  const Instruction& instruction = program[id];
+  const auto even = [&](ValueId operand) { return is_even(program, operand); };
+  if (instruction.opcode == Opcode::Size || instruction.opcode == Opcode::Constant)
+    return instruction.value.bits % 2 == 0;
+  if (instruction.opcode != Opcode::Apply) return false;
+  // An offset is a sum of indices times strides.
+  if (instruction.op == Op::Mul)
+    return program[instruction.operands[1]].opcode == Opcode::Size && even(instruction.operands[1]);
+  return instruction.op == Op::Add && even(instruction.operands[1]) && even(instruction.operands[0]);
+}
+
+}  // namespace
+
+class AccessPlanner::Attempt {
+ public:
+  Attempt(AccessPlanner& planner, const Tiling& tiling, int slot_budget)
+      : planner_(planner),
+        lowering_(planner.lowering_),
+        program_(planner.stage_.program),
+        settings_(planner.settings_),
+        tiling_(tiling),
+        slot_budget_(slot_budget) {}
+
+  Accesses run() {
+    for (const EpiloguePass& pass : planner_.passes_) {
+      PassStreams& streams = accesses_.streams.emplace_back();
+      const bool may_stage_loads = tiling_.hopper() && accesses_.staged_passes < 32;
+      used_ = 0;
+      for (const ValueId id : pass.values) {
+        if (program_[id].opcode != Opcode::Load || lowering_.buffers[program_[id].buffer].by_value) continue;
+        if (!program_.variance(id).contains(kColumn)) {
+          fetch_early(id);
+        } else if (is_patch_pass(pass) && !fetch_as_vector(id)) {
+          streams.loads.emplace(id, load_stream(id, may_stage_loads));
+        }
+      }
+      used_ = 0;
+      for (const Store& store : pass.stores) {
+        if (is_patch_pass(pass)) streams.stores.push_back(store_stream(store));
+      }
+      streams.turn = accesses_.staged_passes;
+      if (streams.stages_loads()) accesses_.loading_passes |= 1U << streams.turn;
+      if (streams.stages()) ++accesses_.staged_passes;
+    }
+    return std::move(accesses_);
+  }
+
+ private:
+  Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kPatchRows) const {
+    const DType dtype = lowering_.buffers[buffer].dtype;
+    const int box_columns = std::min(tiling_.strip, kLineBytes / bytes_of(dtype));
+    const auto [entry, fresh] = planner_.windows_.try_emplace({buffer, address, stores, rows, box_columns});
+    if (fresh) {
+      entry->second = describe_copy({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores},
+                                    planner_.stage_, lowering_.buffers);
+    }
+    return {entry->second, Intrinsic::Elements};
+  }
+
+  bool reserve_early(int registers) {
+    if (early_registers_ + registers > kMostEarlyRegisters) return false;
+    early_registers_ += registers;
+    return true;
+  }
+
+  int bytes_loaded(ValueId id) const { return bytes_of(lowering_.buffers[program_[id].buffer].dtype); }
+
+  void fetch_early(ValueId id) {
+    const Axes& variance = program_.variance(id);
+    const int count =
+        (variance.contains(kRow) ? 2 * tiling_.slabs : 1) * (variance.contains(kGroup) ? tiling_.groups : 1);
+    if (program_[id].operands.empty() && !accesses_.early_loads.contains(id) &&
+        reserve_early(count * ((bytes_loaded(id) + 3) / 4))) {
+      accesses_.early_loads.insert(id);
+    }
+  }
+
+  bool fetch_as_vector(ValueId id) {
+    if (accesses_.row_vectors.contains(id)) return true;
+    const int registers = (tiling_.groups * tiling_.width + 63) / 64 * ((bytes_loaded(id) + 1) / 2);
+    if (program_.variance(id).contains(kRow) || !program_[id].operands.empty() || !reserve_early(registers))
+      return false;
+    Stream vector = stream(program_[id].buffer, program_[id].index, false, 1);
+    vector.intrinsic = choose_intrinsic(vector.descriptor, {Intrinsic::Pairs}, settings_);
+    accesses_.row_vectors.emplace(id, vector);
+    return true;
+  }
+
+  // Picks from `staged` if the slot has room, and takes that room.
+  Stream placed(Stream stream, std::vector<Intrinsic> staged, bool may_pair) {
+    const int64_t alignment = kSwizzleLines * stream.descriptor.dimensions[0].box * stream.descriptor.element_bytes();
+    const int start = static_cast<int>(round_up(used_, alignment));
+    const int end = static_cast<int>(round_up(start + stream.patch_bytes(tiling_), kSwizzleLines * kLineBytes));
+    if (end > slot_budget_) staged.clear();
+    if (may_pair) staged.push_back(Intrinsic::Pairs);
+    stream.intrinsic = choose_intrinsic(stream.descriptor, staged, settings_);
+    if (stream.is_staged()) {
+      stream.offset = start;
+      used_ = start + stream.patch_bytes(tiling_);
+      accesses_.slot_bytes = std::max(accesses_.slot_bytes, end);
+    }
+    return stream;
+  }
+
+  Stream load_stream(ValueId id, bool may_stage) {
+    const Instruction& load = program_[id];
+    const auto keeps_pairs = [&](ValueId offset) {
+      return !program_.variance(offset).contains(kColumn) && is_even(program_, offset);
+    };
+    return placed(stream(load.buffer, load.index, false),
+                  may_stage && load.operands.empty() ? std::vector{Intrinsic::TmaLoad} : std::vector<Intrinsic>{},
+                  std::ranges::all_of(load.operands, keeps_pairs));
+  }
+
+  Stream store_stream(const Store& store) {
+    Stream result = stream(store.buffer, store.address, true);
+    if (store.when) return result;
+    std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
+    // TMA would write on past the end of a group of rows.
+    if (tiling_.hopper() && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
+    return placed(std::move(result), staged, true);
+  }
+
+  AccessPlanner& planner_;
+  const Lowering& lowering_;
+  const Program& program_;
+  const Settings& settings_;
+  const Tiling& tiling_;
+  int slot_budget_;
+  Accesses accesses_;
+  int used_ = 0;  // of a slot, by the loads or the stores of the pass in hand
+  int early_registers_ = 0;
+};
+
+AccessPlanner::AccessPlanner(const Lowering& lowering, const ProductStage& stage, const Settings& settings)
+    : lowering_(lowering), stage_(stage), settings_(settings), passes_(schedule_passes(stage.program, stage.parts())) {}
+
+Accesses AccessPlanner::plan(const Tiling& tiling, int slot_budget) {
+  return Attempt(*this, tiling, slot_budget).run();
+}
+
+}  // namespace postlude::codegen::cuda

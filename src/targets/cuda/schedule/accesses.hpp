@@ -1,0 +1,67 @@
+#pragma once
+
+#include "codegen/epilogue_passes.hpp"
+#include "targets/cuda/schedule/intrinsics.hpp"
+#include "targets/cuda/schedule/tiling.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// How patches of one argument or result move.
+struct Stream {
+  CopyDescriptor descriptor;
+  Intrinsic intrinsic;
+  int offset = 0;  // within a staging slot
+
+  bool is_staged() const { return intrinsic != Intrinsic::Pairs && intrinsic != Intrinsic::Elements; }
+  int patch_bytes(const Tiling& tiling) const {
+    return kPatchRows * tiling.strip * static_cast<int>(descriptor.element_bytes());
+  }
+};
+
+/// The streams of one pass over rows and columns. Other passes have none, and go element by element.
+struct PassStreams {
+  std::map<ir::ValueId, Stream> loads;
+  std::vector<Stream> stores;  // one for each of the pass's
+  int turn = 0;                // how many earlier passes stage anything
+
+  bool stages_loads() const {
+    return std::ranges::any_of(loads, [](const auto& load) { return load.second.is_staged(); });
+  }
+  bool stages() const { return stages_loads() || std::ranges::any_of(stores, &Stream::is_staged); }
+};
+
+/// How a product stage's epilogue reaches memory.
+struct Accesses {
+  std::vector<PassStreams> streams;           // one for each pass
+  std::map<ir::ValueId, Stream> row_vectors;  // loads that vary along columns only, fetched before the mainloop
+  std::set<ir::ValueId> early_loads;          // loads that do not vary along columns, fetched before it too
+  int slot_bytes = 0;
+  int staged_passes = 0;
+  std::uint32_t loading_passes = 0;  // a bit for each turn that stages loads
+};
+
+inline bool is_patch_pass(const EpiloguePass& pass) {
+  return pass.domain.contains(lowering::kRow) && pass.domain.contains(lowering::kColumn);
+}
+
+/// Plans one stage's accesses, for tiling after tiling.
+class AccessPlanner {
+ public:
+  AccessPlanner(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Settings& settings);
+
+  const std::vector<EpiloguePass>& passes() const { return passes_; }
+  /// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
+  Accesses plan(const Tiling& tiling, int slot_budget);
+
+ private:
+  class Attempt;
+  using Box = std::tuple<ir::BufferId, ir::Affine, bool, int, int>;
+
+  const lowering::Lowering& lowering_;
+  const lowering::ProductStage& stage_;
+  const Settings& settings_;
+  std::vector<EpiloguePass> passes_;
+  std::map<Box, CopyDescriptor> windows_;  // the copy pass is slow, and every tiling asks about the same few boxes
+};
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "codegen/target.hpp"
+
+namespace postlude::codegen::cuda {
+
+struct Gpu {
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may have
+
+  /// A usual card of an architecture, for planning where none is installed.
+  static Gpu typical(int architecture);
+};
+
+struct Settings {
+  Gpu gpu;
+  bool hopper;  // whether the wgmma kernel may be used
+  bool precise;
+  bool tf32;
+  Switches switches;
+};
+
+/// Each launch's source has one kernel, named `postlude`, which takes its parameter block by value.
+std::unique_ptr<Target> make_target(const Settings& settings);
+
+}  // namespace postlude::codegen::cuda

@@ -1,6 +1,7 @@
 """torch.compile(backend="postlude"), on small graphs."""
 
 import importlib.metadata
+import itertools
 
 import pytest
 import torch
@@ -342,8 +343,13 @@ def test_an_unknown_option_is_refused():
         torch.compile(torch.sin, backend=peers.backend(), options={"no_such_option": 1})(torch.ones(2))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("factors", [{"alpha": 0}, {"beta": 0}, {"alpha": 0, "beta": 0}, {"alpha": 0.0, "beta": 2}])
+@pytest.mark.parametrize(
+    ("factors", "dtype"),
+    [
+        *itertools.product([{"alpha": 0}, {"beta": 0}, {"alpha": 0.0, "beta": 2}], [torch.float32, torch.bfloat16]),
+        ({"alpha": 0, "beta": 0}, torch.float32),  # in bfloat16, eager's baddbmm then returns uninitialised memory
+    ],
+)
 def test_a_zero_factor_hides_what_it_does_in_eager(target, factors, dtype, uncompiled):
     def function(p, a, b):
         return torch.addmm(p, a, b, **factors).relu(), torch.baddbmm(p, a[None], b[None], **factors).relu()

@@ -29,7 +29,7 @@ class Emitter {
     code_.line("\nnamespace $_cutlass {", interface_.name);
     print_math(nodes);
     print_configuration(nodes);
-    code_.include(fill_in("backends/cutlass/kernel/sm$.cuh", settings_.architecture));
+    code_.include(fill_in("export/cutlass/kernel/sm$.cuh", settings_.architecture));
     code_.line("\n// The visitor tree.");
     Code tree_arguments;
     print_tree(code_, tree_arguments, nodes.nodes);

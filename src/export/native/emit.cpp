@@ -138,7 +138,7 @@ std::string emit_source(const Interface& interface, const Program& program) {
   words.reserve(interface.parameters.size());
   for (ir::BufferId id = 0; id < length(interface.parameters); ++id) words.push_back(word_for(interface, program, id));
   code.line("Launcher launcher{stream};");
-  code.line("const KernelArgument words[] = {$};", join(words));
+  code.line("const Word words[] = {$};", join(words));
   code.line("return kProgram.run(launcher, m, words, word_of(workspace));");
   code.close();
   return code.text();

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import postlude
 import processors
 from peers import relative_error
-from postlude._torch import chunks
+from postlude._torch.autograd import chunks
 from random_calls import compare, results_of_pytorch, run, seeds
 from random_graphs import RandomGraph
 from random_inputs import plain_argument, plain_product

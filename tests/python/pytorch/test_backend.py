@@ -14,7 +14,8 @@ import peers
 from helpers import integers
 from peers import as_tuple, relative_error
 from postlude._options import Options
-from postlude._torch import backend, operators
+from postlude._torch import inductor as backend
+from postlude._torch.dynamo import operators
 from postlude._torch.inductor import vendor
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")

@@ -11,7 +11,7 @@ import workloads
 from helpers import integers
 from peers import as_tuple, check_accuracy, relative_error
 from postlude import _core
-from postlude._torch import chunks
+from postlude._torch.autograd import chunks
 
 M, N, K = 4, 6, 3
 LABELS = torch.tensor([1, -100, 5, 1])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from postlude._torch import operators
+from postlude._torch.dynamo import operators
 
 
 def _write_call(node: Any, writeline: Callable[[str], None]) -> None:

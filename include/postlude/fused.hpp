@@ -100,28 +100,41 @@ struct Report {
 };
 
 namespace detail {
-using Epilogue = std::function<std::vector<Value>(const std::vector<Value>&)>;
+
+struct Function {
+  std::function<std::vector<Value>(const std::vector<Value>&)> trace;
+  bool is_epilogue;  // whether it takes `a @ b` in the place of a call's first two arguments
+  std::vector<std::string> argument_names{};
+};
+
 class FusedState;
+
 }  // namespace detail
 
-/// An epilogue, ready to be called on matrices. Copies share their kernels, and any thread may call one.
+/// A function, ready to be called on tensors. Copies share their kernels, and any thread may call one.
+///
+/// Each method takes the arguments as one list, or else `a` and `b` and then the rest, which reads better after `fuse`.
 class Fused {
  public:
-  Fused(detail::Epilogue epilogue, const Options& options, std::vector<std::string> argument_names = {});
+  Fused(detail::Function function, const Options& options);
 
-  /// Writes the epilogue of `a @ b` to `results`, whose dtypes and strides are honoured. Only a call that loads or
-  /// tunes a kernel may synchronise.
+  /// Writes to `results`, whose dtypes and strides are honoured. Only a call that loads or tunes a kernel may
+  /// synchronise.
+  void operator()(const std::vector<Argument>& arguments, const std::vector<TensorView>& results,
+                  const CallOptions& options = {}) const;
   void operator()(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments,
                   const std::vector<TensorView>& results, const CallOptions& options = {}) const;
   void operator()(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments,
                   const std::vector<TensorView>& results, const CallOptions& options = {}) const;
 
+  std::vector<TensorSpec> result_specs(const std::vector<Argument>& arguments) const;
   std::vector<TensorSpec> result_specs(const TensorView& a, const TensorView& b,
                                        const std::vector<Argument>& arguments = {}) const;
   std::vector<TensorSpec> result_specs(const TensorView& a, const Matrices& b,
                                        const std::vector<Argument>& arguments = {}) const;
 
   /// Runs nothing. With a GPU target it takes host views too, and needs no GPU.
+  Report explain(const std::vector<Argument>& arguments, const std::vector<TensorView>& results = {}) const;
   Report explain(const TensorView& a, const TensorView& b, const std::vector<Argument>& arguments = {},
                  const std::vector<TensorView>& results = {}) const;
   Report explain(const TensorView& a, const Matrices& b, const std::vector<Argument>& arguments = {},
@@ -135,7 +148,7 @@ class Fused {
 
 namespace detail {
 
-[[noreturn]] void wrong_argument_count(std::size_t given, std::size_t taken);
+[[noreturn]] void wrong_argument_count(std::size_t given, std::size_t taken, bool is_epilogue);
 
 template <class Results>
 std::vector<Value> as_results(const Results& results) {
@@ -152,32 +165,41 @@ template <std::size_t>
 using Parameter = const Value&;
 
 // Adds parameters until the function takes them.
-template <class Function, std::size_t... I>
-Epilogue as_epilogue(Function function, std::index_sequence<I...> /*parameters*/) {
-  if constexpr (std::invocable<const Function&, Parameter<I>...>) {
-    return [function = std::move(function)](const std::vector<Value>& values) {
-      if (values.size() != sizeof...(I)) wrong_argument_count(values.size() - 1, sizeof...(I) - 1);
-      return as_results(function(values[I]...));
-    };
+template <class Callable, std::size_t... I>
+Function as_function(Callable callable, bool is_epilogue, std::index_sequence<I...> /*parameters*/) {
+  if constexpr (std::invocable<const Callable&, Parameter<I>...>) {
+    return {[callable = std::move(callable), is_epilogue](const std::vector<Value>& values) {
+              if (values.size() != sizeof...(I)) wrong_argument_count(values.size(), sizeof...(I), is_epilogue);
+              return as_results(callable(values[I]...));
+            },
+            is_epilogue};
   } else if constexpr (sizeof...(I) <= 64) {
-    return as_epilogue(std::move(function), std::make_index_sequence<sizeof...(I) + 1>{});
+    return as_function(std::move(callable), is_epilogue, std::make_index_sequence<sizeof...(I) + 1>{});
   } else {
-    static_assert(sizeof...(I) == 0,
-                  "an epilogue takes a Value for the product, and one for each of up to 64 arguments");
+    static_assert(sizeof...(I) == 0, "the function must take a Value for each of up to 64 arguments");
   }
 }
 
 }  // namespace detail
 
-/// `function` takes `a @ b` and then the call's arguments, each as a `Value`. It returns a `Value`, or a tuple,
-/// pair, array or vector of them. It is run once for each new signature, not for each call.
+/// `function` takes a `Value` for each of a call's arguments, and may hold any number of products. It returns a
+/// `Value`, or a tuple, pair, array or vector of them. It is run once for each new signature, not for each call.
 template <class Function>
-requires(!std::convertible_to<Function, std::string_view>) Fused fuse(Function function, const Options& options = {}) {
-  return {detail::as_epilogue(std::move(function), std::index_sequence<0>{}), options};
+requires(!std::convertible_to<Function, std::string_view>) Fused jit(Function function, const Options& options = {}) {
+  return {detail::as_function(std::move(function), false, std::index_sequence<0>{}), options};
 }
 
-/// `text` is in the epilogue language: a `def` with a parameter named `accum`, or a lone expression such as
-/// `gelu(accum + bias)`, whose other names are its arguments in order of appearance.
+/// `text` is in Postlude's language: a `def`, or a lone expression such as `relu(x @ w) @ v`, whose names are its
+/// arguments in order of appearance.
+Fused jit(std::string_view text, const Options& options = {});
+
+/// As `jit`, for a function that takes `a @ b` in the place of a call's first two arguments.
+template <class Function>
+requires(!std::convertible_to<Function, std::string_view>) Fused fuse(Function function, const Options& options = {}) {
+  return {detail::as_function(std::move(function), true, std::index_sequence<0>{}), options};
+}
+
+/// In `text`, the name `accum` stands for `a @ b`, as in `gelu(accum + bias)`.
 Fused fuse(std::string_view text, const Options& options = {});
 
 }  // namespace postlude

@@ -13,7 +13,7 @@ namespace frontend {
 class Trace;
 }
 
-/// A tensor inside an epilogue. It holds no data: using it records what the kernel is to compute.
+/// A tensor inside a traced function. It holds no data: using it records what the kernel is to compute.
 /// Broadcasting and type promotion are PyTorch's, and a plain number is weakly typed, as it is in Python.
 class Value {
  public:
@@ -30,6 +30,8 @@ class Value {
 
   /// A cast, which rounds.
   Value to(DType dtype) const;
+  /// The same bytes as another dtype. Where its width differs, so does the last extent.
+  Value view(DType dtype) const;
 
  private:
   friend class frontend::Trace;
@@ -105,6 +107,13 @@ Value arange(std::int64_t count);
 Value gather(const Value& x, int dim, const Value& indices);
 /// Puts the whole shape of `indices` in the place of `dim`.
 Value index_select(const Value& x, int dim, const Value& indices);
+
+// Products. The operands share a dtype. Those of 8-bit floats give float32, and those of int8 give int32.
+
+/// Follows PyTorch's rules for batches and vectors.
+Value matmul(const Value& a, const Value& b);
+/// Rows `ends[g - 1]` to `ends[g]` of `a`, which is (M, K), meet `b[g]`. `b` is (G, K, N), and `ends` is int32.
+Value grouped_matmul(const Value& a, const Value& b, const Value& ends);
 
 // Reductions.
 

@@ -14,18 +14,22 @@ LoadKind kind_of(const Program& program, ValueId load) {
   return along_m ? LoadKind::Column : LoadKind::Scalar;
 }
 
-std::map<BufferId, std::vector<std::string>> load_kinds(const Lowering& lowering) {
-  std::map<BufferId, std::vector<std::string>> kinds;
+void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
+  const auto note = [&](BufferId buffer, const std::string& name) {
+    if (lowering.retyped.contains(buffer)) buffer = lowering.retyped.at(buffer);
+    const auto input = std::ranges::find(lowering.inputs, buffer);
+    if (input == lowering.inputs.end()) return;
+    std::vector<std::string>& names = kinds[static_cast<BufferId>(input - lowering.inputs.begin())];
+    if (!contains(names, name)) names.push_back(name);
+  };
   const auto record = [&](const Program& program, auto name_of_load) {
     for (ValueId id = 0; id < program.value_count(); ++id) {
-      const auto argument = std::ranges::find(lowering.arguments, program[id].buffer);
-      if (program[id].opcode != Opcode::Load || argument == lowering.arguments.end()) continue;
-      std::vector<std::string>& names =
-          kinds[Signature::argument(static_cast<int>(argument - lowering.arguments.begin()))];
-      if (const std::string name = name_of_load(id); !contains(names, name)) names.push_back(name);
+      if (program[id].opcode == Opcode::Load) note(program[id].buffer, name_of_load(id));
     }
   };
   for (const ProductStage& stage : lowering.products) {
+    note(stage.a.buffer, "operand");
+    for (const Operand& part : stage.b) note(part.buffer, "operand");
     const Program& program = stage.program;
     bool source_found = false;
     record(program, [&](ValueId id) {
@@ -35,7 +39,7 @@ std::map<BufferId, std::vector<std::string>> load_kinds(const Lowering& lowering
                lowering.buffers[store.buffer].dtype == lowering.buffers[load.buffer].dtype;
       };
       const LoadKind kind = kind_of(program, id);
-      const bool source = kind == LoadKind::Tile && !source_found && std::ranges::any_of(program.stores, mirrors);
+      const bool source = kind == LoadKind::Tile && !source_found && contains(lowering.inputs, load.buffer) && std::ranges::any_of(program.stores, mirrors);
       source_found = source_found || source;
       return source ? "source" : std::array{"scalar", "column", "row", "tile"}.at(static_cast<std::size_t>(kind));
     });
@@ -45,7 +49,6 @@ std::map<BufferId, std::vector<std::string>> load_kinds(const Lowering& lowering
       record(stage.program, [&](ValueId id) { return stage.program.variance(id).empty() ? "scalar" : "elementwise"; });
     }
   }
-  return kinds;
 }
 
 }  // namespace postlude::codegen

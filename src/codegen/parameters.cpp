@@ -58,6 +58,14 @@ void ParameterBlock::set_fault_record(ir::KernelArgument address) {
   std::memcpy(&bytes_.at(fault_record_position_.value()), &address, sizeof address);
 }
 
+void ParameterBlock::redirect(const std::map<ir::BufferId, ir::BufferId>& memories) {
+  const auto follow = [&](ir::BufferId& id) {
+    if (const auto found = memories.find(id); found != memories.end()) id = found->second;
+  };
+  for (ArgumentField& field : argument_fields_) follow(field.buffer);
+  for (TensorMapField& field : tensor_map_fields_) follow(field.descriptor.buffer);
+}
+
 std::string ParameterBlock::declaration() const {
   return text_of("struct Parameters {\n", members_, "};\nstatic_assert(sizeof(Parameters) == ", bytes().size(), ");\n");
 }

@@ -14,7 +14,7 @@ class ParameterBlock {
     int64_t value;  // unless each call fills it in
   };
 
-  /// A field that each call fills in: the buffer's word, moved on by `byte_offset` if it is an address.
+  /// A field that each call fills in: the buffer's kernel argument, moved on by `byte_offset` if it is an address.
   struct ArgumentField {
     std::size_t position;
     ir::BufferId buffer;
@@ -40,6 +40,9 @@ class ParameterBlock {
   std::string fault_record();
   bool has_fault_record() const { return fault_record_position_.has_value(); }
   void set_fault_record(ir::KernelArgument address);
+
+  /// Has the fields of each key take the memory of its value instead.
+  void redirect(const std::map<ir::BufferId, ir::BufferId>& memories);
 
   std::string declaration() const;
   /// The struct, with every field that is the same in each call already set.

@@ -1,6 +1,7 @@
 #include "codegen/plan.hpp"
 
-#include "codegen/load_kinds.hpp"
+#include "codegen/workspace.hpp"
+#include "lowering/aliasing.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 
@@ -8,75 +9,101 @@ namespace postlude::codegen {
 namespace {
 
 using namespace ir;
-using lowering::Lowering;
+using namespace lowering;
 
-constexpr int64_t kWorkspaceAlignment = 256;
 // Lowering recurses at each layout operation and reduction, and a graph may be one long chain of them.
 constexpr std::size_t kStackBytesPerNode = 16 << 10;
 
-// Lowers once, and again with a copy of each argument that a result would overwrite too early.
-Lowering lower(const Graph& graph, const Signature& signature, const Target& target, bool general,
-               std::vector<Launch>& products) {
-  std::set<BufferId> copied;
-  while (true) {
-    Lowering lowering(graph, signature);
-    for (const BufferId argument : copied) read_from_copy(lowering, argument);
-    fuse_into_products(lowering, target.limits(lowering.product.operand_dtype), general);
-    products.clear();
-    for (lowering::ProductStage& stage : lowering.products) products.push_back(target.plan_product(lowering, stage));
-    add_remaining_stages(lowering);
-    const std::size_t copies = copied.size();
-    for (const auto& [argument, result] : signature.aliases) {
-      if (!can_share_memory(lowering, argument, result)) copied.insert(argument);
-    }
-    if (copied.size() == copies) return lowering;
-  }
-}
+class Planner {
+ public:
+  Planner(const Graph& graph, const Signature& signature, const Target& target, bool general)
+      : graph_(graph), signature_(signature), target_(target), general_(general),
+        segments_(transforms::partition(graph, true)) {}
 
-void place_workspace(Plan& plan, int first) {
-  std::set<BufferId> used;
-  for (const Launch& launch : plan.launches) {
-    for (const auto& field : launch.parameters.argument_fields()) used.insert(field.buffer);
-    for (const auto& field : launch.parameters.tensor_map_fields()) used.insert(field.descriptor.buffer);
+  /// An attempt may find that an input must be copied or an operand stored, and then the next one does that.
+  void run() {
+    while (!attempt()) {
+    }
   }
-  for (BufferId id = first; id < length(plan.buffers); ++id) {
-    const Buffer& buffer = plan.buffers[id];
-    plan.workspace_at[id] = plan.workspace_bytes;
-    if (used.contains(id))
-      plan.workspace_bytes += round_up(element_count(buffer.shape) * bytes_of(buffer.dtype), kWorkspaceAlignment);
+
+  Plan plan;
+  std::vector<Accesses> stages;  // one for each launch
+
+ private:
+  bool attempt() {
+    plan = {};
+    stages.clear();
+    Lowering lowering(graph_, signature_, copied_);
+    for (int segment = 0; segment < length(segments_); ++segment) {
+      try {
+        plan_segment(lowering, segment);
+      } catch (const PaddingMisfit&) {
+        unpadded_.insert(segment);
+        return false;
+      }
+    }
+    const std::size_t copies = copied_.size();
+    for (const auto& [input, result] : signature_.aliases) {
+      if (!can_share_memory(lowering, stages, input, result)) copied_.insert(input);
+    }
+    for (Launch& launch : plan.launches) launch.parameters.redirect(lowering.retyped);
+    plan.buffers = std::move(lowering.buffers);
+    plan.splits = std::move(lowering.splits);
+    plan.intermediates = std::move(lowering.intermediates);
+    return copied_.size() == copies;
   }
-}
+
+  void plan_segment(Lowering& lowering, int segment) {
+    OperandSupport support = general_ ? OperandSupport{} : target_.operand_support();
+    support.pads = support.pads && !unpadded_.contains(segment);
+    begin_segment(lowering, segments_[segment], support);
+    fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    std::vector<Launch> products;
+    for (ProductStage& stage : lowering.products) {
+      products.push_back(target_.plan_product(lowering, stage));
+      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    }
+    add_remaining_stages(lowering);
+    add_load_kinds(lowering, plan.loads);
+
+    for (const LoopStage& stage : lowering.before) add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (int i = 0; i < length(products); ++i)
+      add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
+    for (const LoopStage& stage : lowering.after) add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    end_segment(lowering, segments_[segment]);
+  }
+
+  void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
+    std::vector<std::string> written;
+    for (const Store& store : stage.program.stores) {
+      const std::string& name = lowering.buffers[store.buffer].name;
+      if (!contains(written, name)) written.push_back(name);
+    }
+    launch.description =
+        text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
+    plan.launches.push_back(std::move(launch));
+    stages.push_back(std::move(stage));
+  }
+
+  const Graph& graph_;
+  const Signature& signature_;
+  const Target& target_;
+  bool general_;
+  std::vector<transforms::Segment> segments_;
+  std::set<BufferId> copied_;  // inputs that a result would overwrite too early
+  std::set<int> unpadded_;     // segments whose padded operands are stored
+};
 
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general,
                const transforms::Dump& dump) {
-  std::vector<Launch> products;
-  std::unique_ptr<const Lowering> lowered;
-  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
-    lowered = std::make_unique<const Lowering>(lower(graph, signature, target, general, products));
-  });
-  const Lowering& lowering = *lowered;
-  Plan plan{lowering.buffers, {}, 0, {}, lowering.splits, load_kinds(lowering)};
-  const auto add = [&](Launch launch, const Program& program, const std::string& kind) {
-    std::vector<std::string> written;
-    for (const Store& store : program.stores) {
-      if (!contains(written, plan.buffers[store.buffer].name)) written.push_back(plan.buffers[store.buffer].name);
-    }
-    launch.description =
-        text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
-    if (dump) dump("stage", to_text(program, plan.buffers));
-    plan.launches.push_back(std::move(launch));
-  };
-  for (const lowering::LoopStage& stage : lowering.before)
-    add(target.plan_loop(lowering, stage), stage.program, "loop");
-  for (int i = 0; i < length(products); ++i) add(std::move(products[i]), lowering.products[i].program, "product");
-  for (const lowering::LoopStage& stage : lowering.after) add(target.plan_loop(lowering, stage), stage.program, "loop");
-  for (const lowering::ProductStage& stage : lowering.products) {
-    plan.product_elements += stage.batch_count() * stage.extent(lowering::kRow) * stage.column_count();
-  }
-  place_workspace(plan, length(signature.buffers));
-  return plan;
+  Planner planner(graph, signature, target, general);
+  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] { planner.run(); });
+  for (int i = 0; dump && i < length(planner.stages); ++i)
+    dump("stage", to_text(planner.stages[i].program, planner.plan.buffers));
+  place_workspace(planner.plan, length(signature.buffers));
+  return std::move(planner.plan);
 }
 
 }  // namespace postlude::codegen

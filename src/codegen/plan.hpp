@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codegen/load_kinds.hpp"
 #include "codegen/target.hpp"
 #include "transforms/graph_passes.hpp"
 
@@ -12,7 +13,8 @@ struct Plan {
   int64_t workspace_bytes = 0;
   std::vector<Launch> launches;
   std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored
-  std::map<ir::BufferId, std::vector<std::string>> loads;  // the kinds of load by which each argument is read
+  std::vector<std::string> intermediates;                  // what is stored for a later product, and why
+  LoadKinds loads;
   int64_t product_elements = 0;  // that the launches compute between them, which may be some more than once
 };
 

@@ -44,7 +44,8 @@ class Target {
   virtual ~Target() = default;
 
   virtual std::string name() const = 0;
-  virtual lowering::TileLimits limits(DType operand_dtype) const = 0;
+  virtual lowering::OperandSupport operand_support() const = 0;
+  virtual lowering::TileLimits limits(const lowering::Product& product) const = 0;
   /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first.
   virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
   virtual Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;

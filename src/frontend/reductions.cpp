@@ -113,7 +113,7 @@ Value log_softmax(const Value& x, int dim) {
   // A mask may make a whole row huge, and adding the logarithm to its peak would then lose it.
   const Value peak = reduce(Reduction::Max, frontend::detach(logits), {dim}, true);
   // The peak's own term is 1. A confident class's log-probability is what the others add to that, which may be tiny.
-  const DType precision = trace.has_coarse_product() ? logits.dtype() : DType::Float64;
+  const DType precision = graph.is_from_coarse_product(trace.node_of(logits)) ? logits.dtype() : DType::Float64;
   const Value total =
       trace.wrap(graph.reduce(Reduction::ShiftedExpSum, trace.node_of(logits), reduced_dims(logits, {dim}), precision));
   return logits - peak - (log1p(relabel(total - 1, logits.dtype())) + nan_unless_finite(peak));

@@ -15,7 +15,10 @@ Shape shape_of(const Value& value);
 
 namespace postlude::frontend {
 
-/// Records one run of an epilogue. While it lives, operations on `Value`s in this thread add to its graph.
+/// For a user's function. Graphs that are derived from one have no such limits.
+void require_within_limits(int arguments, int results);
+
+/// Records one run of a function. While it lives, operations on `Value`s in this thread add to its graph.
 class Trace {
  public:
   /// `default_float` is what integers become where an operation needs floats.
@@ -26,18 +29,14 @@ class Trace {
 
   static Trace& current();
 
-  Value accumulator(const ir::Buffer& a, const ir::Buffer& b);
   /// One that is passed by value is weakly typed.
   Value argument(int index, const ir::Buffer& buffer);
-  /// `x[g]` for each row of the product, where g is the row's group.
-  Value per_group(const Value& x, const ir::Signature& signature);
-  /// Stands for a null tensor: it broadcasts to any shape, and promotes as a tensor with dimensions does.
-  Value missing(DType dtype, double fill);
+  /// Stands for a null tensor. It has shape (1,), so that it promotes as a tensor with dimensions does, unless a
+  /// scalar product would then gain a dimension.
+  Value missing(DType dtype, double fill, bool is_scalar = false);
   ir::Graph finish(const std::vector<Value>& results);
 
   ir::Graph& graph() { return graph_; }
-  /// Whether eager would round the product to 16 bits, and so be far less exact than anything here.
-  bool has_coarse_product() const { return coarse_product_; }
   DType default_float() const { return default_float_; }
 
   ir::NodeId node_of(const Value& value);
@@ -55,8 +54,6 @@ class Trace {
   Trace* outer_;
   DType default_float_;
   int operation_count_ = 0;
-  bool scalar_product_ = false;
-  bool coarse_product_ = false;
 };
 
 }  // namespace postlude::frontend

@@ -1,13 +1,13 @@
 #include "ir/graph.hpp"
 
 #include <array>
+#include <numeric>
 
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"accum",     "argument", "constant", "size",      "iota",  "pointwise",
-                                 "cast",      "relabel",  "reshape",  "permute",   "slice", "concatenate",
-                                 "broadcast", "reduce",   "gather",   "row_group", "check", "composite"};
+  constexpr std::array kNames = {"argument", "constant", "size", "iota", "pointwise", "cast", "relabel", "bitcast",
+   "reshape", "permute", "slice", "concatenate", "broadcast", "reduce", "gather", "matmul", "grouped_matmul", "row_group", "check", "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -18,10 +18,32 @@ std::string_view name_of(Reduction reduction) {
   return kNames.at(static_cast<std::size_t>(reduction));
 }
 
+DType accumulator_dtype(DType operands) {
+  return operands == DType::Int8 ? DType::Int32 : is_float8(operands) ? DType::Float32 : operands;
+}
+
+Graph Graph::merging() {
+  Graph graph;
+  graph.known_.emplace();
+  return graph;
+}
+
 NodeId Graph::add(Node node) {
   verify(*this, node);
+  if (known_) {
+    const auto [entry, fresh] = known_->try_emplace(node, node_count());
+    if (!fresh) return entry->second;
+  }
+  Origin origin = Origin::Inputs;
+  if (node.is_product()) origin = bytes_of(node.dtype) == 2 ? Origin::CoarseProduct : Origin::Product;
+  for (const NodeId operand : node.operands) origin = std::max(origin, origins_[operand]);
+  origins_.push_back(origin);
   nodes_.push_back(std::move(node));
   return node_count() - 1;
+}
+
+NodeId Graph::argument(int index, DType dtype, Shape shape) {
+  return add({.kind = NodeKind::Argument, .dtype = dtype, .shape = std::move(shape), .index = index});
 }
 
 NodeId Graph::constant(Scalar value, DType dtype, Shape shape) {
@@ -59,6 +81,14 @@ NodeId Graph::permute(NodeId x, std::vector<int> dims) {
   for (const int dim : dims) node.shape.push_back(nodes_[x].shape.at(dim));
   node.dims = std::move(dims);
   return add(std::move(node));
+}
+
+NodeId Graph::transpose(NodeId x) {
+  std::vector<int> dims(nodes_[x].shape.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::swap(dims.end()[-1], dims.end()[-2]);
+  const bool undoes = nodes_[x].kind == NodeKind::Permute && nodes_[x].dims == dims;
+  return undoes ? nodes_[x].operands[0] : permute(x, std::move(dims));
 }
 
 NodeId Graph::slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step) {
@@ -116,14 +146,28 @@ NodeId Graph::check(Fault fault, NodeId index, NodeId condition) {
               .fault = fault});
 }
 
-std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots) const {
+NodeId Graph::matmul(NodeId a, NodeId b) {
+  Shape shape = nodes_[a].shape;
+  for (int dim = 0; dim < length(shape) - 2; ++dim) {
+    if (shape[dim] == 1) shape[dim] = nodes_[b].shape.at(dim);
+  }
+  shape.back() = nodes_[b].shape.back();
+  return add({NodeKind::MatMul, accumulator_dtype(nodes_[a].dtype), std::move(shape), {a, b}});
+}
+
+NodeId Graph::grouped_matmul(NodeId a, NodeId b, NodeId ends) {
+  const Shape shape = {nodes_[a].shape.at(0), nodes_[b].shape.back()};
+  return add({NodeKind::GroupedMatMul, accumulator_dtype(nodes_[a].dtype), shape, {a, b, ends}});
+}
+
+std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots, const NodeSet& given) const {
   std::vector<NodeId> order;
   std::vector<int> operands_seen(nodes_.size());
   std::vector<bool> placed(nodes_.size());
   std::vector<NodeId> path(roots.rbegin(), roots.rend());
   while (!path.empty()) {
     const NodeId id = path.back();
-    if (operands_seen[id] < length(nodes_[id].operands)) {
+    if (operands_seen[id] < length(nodes_[id].operands) && !given.contains(id)) {
       path.push_back(nodes_[id].operands[operands_seen[id]++]);
       continue;
     }
@@ -143,9 +187,13 @@ std::vector<int> Graph::count_uses() const {
   return uses;
 }
 
-std::vector<bool> Graph::depends_on_accumulator() const {
-  return reached_from([](const Node& node) { return node.kind == NodeKind::Accumulator; },
-                      [](const Node&) { return true; });
+std::vector<bool> Graph::descendants(const NodeSet& sources, const std::function<bool(const Node&)>& passes) const {
+  std::vector<bool> reached(nodes_.size());
+  for (NodeId id = sources.empty() ? node_count() : *sources.begin(); id < node_count(); ++id) {
+    const bool fed = std::ranges::any_of(nodes_[id].operands, [&](NodeId operand) -> bool { return reached[operand]; });
+    reached[id] = sources.contains(id) || (fed && (!passes || passes(nodes_[id])));
+  }
+  return reached;
 }
 
 }  // namespace postlude::ir

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <deque>
+#include <functional>
+#include <map>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -13,18 +17,20 @@ constexpr int kMaxOperations = 4096;
 constexpr int kMaxArguments = 64;
 constexpr int kMaxResults = 32;
 constexpr int kMaxRank = 8;
+constexpr int kMaxPanels = 16;  // matrices that lie side by side as one product's b
 
 using NodeId = int;
+using NodeSet = std::set<NodeId>;
 
 enum class NodeKind : std::uint8_t {
-  Accumulator,  // a @ b
-  Argument,     // the epilogue's argument number `index`
+  Argument,     // the call's input number `index`, or a placeholder if that is negative
   Constant,     // `value` everywhere
   Size,         // a 0-d int64 `value` that comes from a shape, which kernels take at run time
   Iota,         // 0, 1, 2 and so on, along one dimension
   Pointwise,    // `op`, over operands of one shape
   Cast,         // a conversion that the user wrote, which rounds
   Relabel,      // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
+  Bitcast,      // the same bits as another dtype of the same width. One of the two is floating
   Reshape,
   Permute,      // result dimension i is the operand's `dims[i]`
   Slice,        // the operand at `start + i * step` along `dims[0]`
@@ -32,7 +38,9 @@ enum class NodeKind : std::uint8_t {
   Broadcast,    // stretches dimensions of extent 1
   Reduce,       // `reduction` over `dims`, which stay with extent 1
   Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
-  RowGroup,     // for each row of a grouped product, its group; the last, for rows past every end
+  MatMul,       // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
+  GroupedMatMul,  // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
+  RowGroup,     // from those ends, each row's group; the last, for rows past every end
   Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
   Composite,    // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
 };
@@ -65,7 +73,7 @@ struct Node {
   std::vector<int> dims{};
   int64_t start = 0;
   int64_t step = 0;
-  int index = 0;
+  int index = 0;  // for a product, its phase: lower phases run first, and two phases never share a launch
   Scalar value{};
   Fault fault{};
 
@@ -73,16 +81,33 @@ struct Node {
     return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel ||
            kind == NodeKind::Check;
   }
+  /// Whether it is a view of its operand.
+  bool is_layout() const {
+    return kind == NodeKind::Reshape || kind == NodeKind::Permute || kind == NodeKind::Slice ||
+           kind == NodeKind::Broadcast;
+  }
+  bool is_product() const { return kind == NodeKind::MatMul || kind == NodeKind::GroupedMatMul; }
+  /// Whether it gathers one element from each line, which a kernel folds as it does a reduction.
+  bool is_single_gather() const { return kind == NodeKind::Gather && shape[dims[0]] == 1; }
   auto operator<=>(const Node&) const = default;
 };
+
+/// What a product of such operands is declared as.
+DType accumulator_dtype(DType operands);
 
 /// A typed DAG. A node's operands always come before it, so ids are in topological order.
 class Graph {
  public:
+  /// An empty graph that holds equal nodes once, so that two derivations of one value have the same id.
+  static Graph merging();
+
   /// Checks `node` against its operands, so that a bad one fails where it is made.
   NodeId add(Node node);
   void set_results(std::vector<NodeId> results) { results_ = std::move(results); }
 
+  NodeId argument(int index, DType dtype, Shape shape);
+  /// A new value that is supplied when the graph is run, and is none of the call's inputs.
+  NodeId placeholder(DType dtype, Shape shape) { return argument(-1 - node_count(), dtype, std::move(shape)); }
   NodeId constant(Scalar value, DType dtype, Shape shape = {});
   NodeId size(int64_t value);
   NodeId pointwise(Op op, std::vector<NodeId> operands);
@@ -92,6 +117,8 @@ class Graph {
   NodeId detach(NodeId x);
   NodeId reshape(NodeId x, Shape shape);
   NodeId permute(NodeId x, std::vector<int> dims);
+  /// Swaps the last two dimensions.
+  NodeId transpose(NodeId x);
   NodeId slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step);
   NodeId concatenate(std::vector<NodeId> pieces, int dim);
   /// Adds leading dimensions as needed.
@@ -99,16 +126,23 @@ class Graph {
   NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype = std::nullopt);
   NodeId gather(NodeId x, int dim, NodeId indices);
   NodeId check(Fault fault, NodeId index, NodeId condition);
+  NodeId matmul(NodeId a, NodeId b);
+  NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);
 
   const Node& operator[](NodeId id) const { return nodes_.at(id); }
   bool is_detach(const Node& node) const {
     return node.kind == NodeKind::Relabel && node.dtype == nodes_.at(node.operands[0]).dtype;
   }
+  /// Whether a node is a product, or is computed from one.
+  bool is_from_product(NodeId id) const { return origins_.at(id) != Origin::Inputs; }
+  /// The same for a product that plain code rounds to 16 bits, and so is far less exact about than any kernel.
+  bool is_from_coarse_product(NodeId id) const { return origins_.at(id) == Origin::CoarseProduct; }
   int node_count() const { return length(nodes_); }
   const std::vector<NodeId>& results() const { return results_; }
 
   /// What `roots` need, operands first. The order depends on structure alone, never on how the graph was built.
-  std::vector<NodeId> canonical_order(const std::vector<NodeId>& roots) const;
+  /// Nodes that are `given` are listed, and what lies behind them is not.
+  std::vector<NodeId> canonical_order(const std::vector<NodeId>& roots, const NodeSet& given = {}) const;
 
   /// For each node, how often it is a result, or an operand of something that the results need.
   std::vector<int> count_uses() const;
@@ -125,10 +159,15 @@ class Graph {
     return reached;
   }
 
-  std::vector<bool> depends_on_accumulator() const;
+  /// The same, from the nodes that are listed.
+  std::vector<bool> descendants(const NodeSet& sources, const std::function<bool(const Node&)>& passes = {}) const;
 
  private:
-  std::vector<Node> nodes_;
+  enum class Origin : std::uint8_t { Inputs, Product, CoarseProduct };
+
+  std::deque<Node> nodes_;  // a deque, so that a reference to a node outlives the adding of others
+  std::vector<Origin> origins_;
+  std::optional<std::map<Node, NodeId>> known_;  // in a merging graph
   std::vector<NodeId> results_;
 };
 

@@ -107,6 +107,12 @@ void write_scalar(void* address, DType dtype, Scalar x) {
   std::memcpy(address, &code, bytes_of(dtype));
 }
 
+Scalar bitcast(Scalar x, DType from, DType to) {
+  std::uint64_t code = 0;
+  write_scalar(&code, from, x);
+  return read_scalar(&code, to);
+}
+
 std::string to_string(Scalar x, DType dtype) {
   if (is_floating(dtype)) return real_to_string(x.real());
   return dtype == DType::UInt64 ? std::to_string(x.bits) : std::to_string(x.integer());

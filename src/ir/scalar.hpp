@@ -27,6 +27,9 @@ struct Scalar {
 /// A cast. Floats round to nearest even, and saturate into e4m3 and the integers; integers wrap.
 Scalar convert(Scalar x, DType from, DType to);
 
+/// The same bits, as another dtype of the same width.
+Scalar bitcast(Scalar x, DType from, DType to);
+
 inline Scalar scalar_of(double x, DType dtype) { return convert(Scalar::of_real(x), DType::Float64, dtype); }
 
 /// The ends of a dtype's range: the infinities, for a floating one.

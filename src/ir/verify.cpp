@@ -46,6 +46,18 @@ void verify_layout(const Node& node, const Node& operand) {
   }
 }
 
+void verify_product(const Graph& graph, const Node& node) {
+  const Node& a = graph[node.operands.at(0)];
+  const Node& b = graph[node.operands.at(1)];
+  const bool grouped = node.kind == NodeKind::GroupedMatMul;
+  expect(a.dtype == b.dtype && node.dtype == accumulator_dtype(a.dtype), "a product's operands share a dtype");
+  expect(length(a.shape) >= 2 && length(b.shape) == length(a.shape) + (grouped ? 1 : 0) &&
+             a.shape.back() == b.shape.end()[-2], "a product's operands are matrices with one K");
+  for (int dim = 0; dim < length(a.shape) - 2; ++dim)
+    expect(a.shape[dim] == b.shape[dim] || a.shape[dim] == 1 || b.shape[dim] == 1, "a product's batches broadcast");
+  expect(!grouped || graph[node.operands.at(2)].shape == Shape{b.shape[0]}, "each group has an end");
+}
+
 }  // namespace
 
 void verify(const Graph& graph, const Node& node) {
@@ -57,13 +69,17 @@ void verify(const Graph& graph, const Node& node) {
     expect(operand >= 0 && operand < graph.node_count(), "operands come before their users");
   }
   switch (node.kind) {
-    case NodeKind::Accumulator:
     case NodeKind::Argument:
     case NodeKind::Constant:
     case NodeKind::Size:
-    case NodeKind::RowGroup:
     case NodeKind::Iota: expect(node.operands.empty(), "a source has no operands"); break;
     case NodeKind::Pointwise: verify_pointwise(graph, node); break;
+    case NodeKind::MatMul:
+    case NodeKind::GroupedMatMul: verify_product(graph, node); break;
+    case NodeKind::RowGroup: expect(graph[node.operands.at(0)].dtype == DType::Int32, "ends are int32"); break;
+    case NodeKind::Bitcast:
+      expect(bytes_of(graph[node.operands.at(0)].dtype) == bytes_of(node.dtype), "a bitcast keeps the width");
+      [[fallthrough]];
     case NodeKind::Cast:
     case NodeKind::Relabel: expect(graph[node.operands.at(0)].shape == node.shape, "a cast keeps the shape"); break;
     case NodeKind::Reshape:

@@ -13,13 +13,12 @@ using namespace ir;
 constexpr int64_t kEnoughRows = 128;
 constexpr int64_t kEnoughColumns = 16;
 
-// Where an operand holds what the accumulator needs at a row-major `position`.
-Affine operand_address(const Product& product, const Product::Operand& operand, const Affine& position) {
-  const Shape strides = contiguous_strides(product.shape);
+// What `strides`, one for each of the product's dimensions, make of a row-major `position` in the accumulator.
+Affine restrided(const Product& product, const Shape& strides, const Affine& position) {
+  const Shape dense = contiguous_strides(product.shape);
   const auto offset_of = [&](int64_t flat) {
     int64_t offset = 0;
-    for (int dim = 0; dim < length(strides); ++dim)
-      offset += flat / strides[dim] % product.shape[dim] * operand.strides[dim];
+    for (int dim = 0; dim < length(dense); ++dim) offset += flat / dense[dim] % product.shape[dim] * strides[dim];
     return offset;
   };
   Affine address{offset_of(position.constant)};
@@ -27,33 +26,56 @@ Affine operand_address(const Product& product, const Product::Operand& operand, 
   return address;
 }
 
-// The matrix that holds a read's columns. No read strays from one into the next.
-const Panel& panel_of(const Lowering& lowering, const Affine& read) {
-  return panel_at(lowering.panels, read.constant % lowering.column_count());
+Affine address_in_a(const Product& product, const Affine& read) {
+  return restrided(product, product.a.strides, read) + Affine{product.a.offset};
 }
 
-Affine address_in_b(const Lowering& lowering, const Affine& read) {
-  const Panel& panel = panel_of(lowering, read);
-  return operand_address(lowering.product, panel.operand, read + Affine{-panel.first_column});
+// The matrix that holds a read's columns. No read strays from one into the next.
+const Product::Panel& panel_of(const Product& product, const Affine& read) {
+  return product.panel_at(read.constant % product.column_count());
+}
+
+Affine address_in_b(const Product& product, const Affine& read) {
+  const Product::Panel& panel = panel_of(product, read);
+  return restrided(product, panel.matrix.strides, read + Affine{-panel.first_column}) + Affine{panel.matrix.offset};
+}
+
+// The row that a read is in. It is left at zero unless `a` is padded there, so that it keeps no other axes apart.
+Affine padded_row(const Product& product, const Affine& read) {
+  Shape strides(product.shape.size());
+  strides.end()[-2] = product.a.stored_lines ? 1 : 0;
+  return restrided(product, strides, read);
+}
+
+// `line` is the product's row or column at a point of the stage. A mainloop counts padding along one of its own axes.
+void pad(Operand& operand, const Product::Matrix& matrix, const ProductStage& stage, Axis axis, const Affine& line) {
+  if (matrix.stored_k) operand.stored_extents[kAxisK] = *matrix.stored_k;
+  if (!matrix.stored_lines) return;
+  if (line != Affine::of(axis) || (axis == kColumn && stage.parts() > 1)) throw PaddingMisfit{};
+  if (*matrix.stored_lines < stage.extent(axis)) operand.stored_extents[axis] = *matrix.stored_lines;
 }
 
 // The rows must be a's own, whole and in order, since a tile finds its group by its place among them.
 void group_rows(const Lowering& lowering, ProductStage& stage, const std::vector<Affine>& reads) {
-  const auto in_first_row = [&](const Affine& read) { return read.constant < lowering.column_count(); };
-  if (stage.extent(kRow) != lowering.product.shape[0] || stage.batch_rank() > 0 ||
-      !std::ranges::all_of(reads, in_first_row))
+  const Product& product = lowering.product;
+  const auto in_first_row = [&](const Affine& read) { return read.constant < product.column_count(); };
+  if (stage.extent(kRow) != product.shape[0] || stage.batch_rank() > 0 || !std::ranges::all_of(reads, in_first_row))
     throw Unfusable{"the rows of a grouped product are sliced or regrouped"};
   if (reduced_axes(stage.program).contains(kRow))
     throw Unfusable{"a reduction runs across the rows of a grouped product"};
-  stage.ends = lowering.signature.ends();
+  stage.ends = product.ends;
   const int64_t groups = lowering.buffers[*stage.ends].shape[0];
   const Affine group = Affine::of(stage.program.add_axis(groups), groups > 1 ? 1 : 0);
   const Affine row = Affine::of(kRow, stage.extent(kRow) > 1 ? 1 : 0);
   for (int part = 0; part < stage.parts(); ++part)
-    stage.b[part].address = stage.b[part].address + group * panel_of(lowering, reads[part]).row_group_stride;
+    stage.b[part].address = stage.b[part].address + group * panel_of(product, reads[part]).matrix.group_stride;
+  std::set<BufferId> own_groups;
+  for (const auto& [node, buffer] : lowering.row_groups) {
+    if (lowering.graph[node].operands[0] == lowering.graph[*lowering.accumulator].operands[2]) own_groups.insert(buffer);
+  }
   stage.program = stage.program.transformed(stage.program.extents, [&](Instruction& instruction) {
-    if (instruction.opcode == Opcode::Load && instruction.buffer == lowering.row_groups &&
-        instruction.operands.empty() && instruction.index == row)
+    if (instruction.opcode == Opcode::Load && own_groups.contains(instruction.buffer) && instruction.operands.empty() &&
+        instruction.index == row)
       instruction = {.opcode = Opcode::Iota, .type = DType::Int64, .index = group};
   });
 }
@@ -107,13 +129,14 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
     throw Unfusable{text_of("one element needs ", reads.size(),
                             " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
   }
-  Affine a = operand_address(product, product.a, reads.at(0));
-  Affine b = address_in_b(lowering, reads.at(0));
-  const int64_t k_stride = panel_of(lowering, reads[0]).operand.k_stride;
+  Affine a = address_in_a(product, reads.at(0));
+  Affine b = address_in_b(product, reads.at(0));
+  Affine row = padded_row(product, reads.at(0));
+  const int64_t k_stride = panel_of(product, reads[0]).matrix.k_stride;
   for (const Affine& read : reads) {
-    if (operand_address(product, product.a, read) != a)
+    if (address_in_a(product, read) != a || padded_row(product, read) != row)
       throw Unfusable{"one element needs several rows of the accumulator"};
-    if (address_in_b(lowering, read).terms != b.terms || panel_of(lowering, read).operand.k_stride != k_stride)
+    if (address_in_b(product, read).terms != b.terms || panel_of(product, read).matrix.k_stride != k_stride)
       throw Unfusable{"one element needs matrices of b that have different strides"};
   }
   Affine column{reads[0].constant % column_count};
@@ -123,7 +146,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
     column.terms[axis] = step;
     last_column += step * (program.extents[axis] - 1);
   }
-  program = merge_axes(std::move(program), {&a, &b, &column});
+  program = merge_axes(std::move(program), {&a, &b, &row, &column});
 
   Axes whole;
   for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
@@ -136,10 +159,11 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   }
 
   ProductStage stage{
-      {}, product.operand_dtype, product.k_extent, {Signature::kA, a.substitute(in_role), product.a.k_stride}, {}, {}};
+      {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {}, {}};
   for (const Affine& read : reads) {
-    b.constant = address_in_b(lowering, read).constant;
-    stage.b.push_back({panel_of(lowering, read).buffer, b.substitute(in_role), k_stride});
+    b.constant = address_in_b(product, read).constant;
+    stage.b.push_back({panel_of(product, read).matrix.buffer, b.substitute(in_role), k_stride});
+    stage.panels.insert(static_cast<int>(&panel_of(product, read) - product.panels.data()));
   }
   stage.first_column = column.constant;
   stage.last_column = last_column;
@@ -157,7 +181,9 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
       if (extents[axis] == 1) store.over.insert(axis);
     }
   }
-  if (lowering.signature.grouped) group_rows(lowering, stage, reads);
+  pad(stage.a, product.a, stage, kRow, row.substitute(in_role));
+  for (Operand& part : stage.b) pad(part, product.panels[0].matrix, stage, kColumn, column.substitute(in_role));
+  if (product.ends) group_rows(lowering, stage, reads);
   return stage;
 }
 
@@ -165,7 +191,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
 
 ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, const TileLimits& limits,
                                 int64_t span) {
-  const int64_t column_count = lowering.column_count();
+  const int64_t column_count = lowering.product.column_count();
   const auto attempt = [&](bool unroll_narrow_groups) {
     ProductStage stage = form(lowering, unify_digits(pieces, column_count, unroll_narrow_groups), column_count);
     if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {

@@ -2,8 +2,8 @@
 
 #include "ir/print.hpp"
 #include "lowering/axes.hpp"
-#include "lowering/combiners.hpp"
 #include "lowering/form_product_stage.hpp"
+#include "lowering/program_algebra.hpp"
 #include "lowering/scalarise.hpp"
 #include "lowering/unify_digits.hpp"
 #include "support/invariant.hpp"
@@ -29,7 +29,7 @@ struct Kernel {
 // Whether two stages should be tried as one: their columns interleave or coincide, or they are twins on different
 // matrices of b. Others that lie side by side are segments, and stay apart.
 bool belong_together(const ProductStage& x, const ProductStage& y) {
-  const bool same_matrix = std::ranges::count(x.b, y.b[0].buffer, &Operand::buffer) > 0;
+  const bool same_matrix = !(x.panels & y.panels).empty();
   return same_matrix ? x.first_column <= y.last_column && y.first_column <= x.last_column
                      : x.program.extents == y.program.extents;
 }
@@ -50,8 +50,8 @@ void fold_terms(Program& program, const Node& node, const std::vector<BufferId>&
   const Axes in_tile = partial.unfinished & kTileAxes;
   partial.over = partial.over - in_tile;
   for (const auto& [address, together] : terms) {
-    const Summary summary =
-        Combiner(program, in_tile, compute_dtype(node.dtype), false).summarise(node.reduction, together);
+    ProgramAlgebra algebra(program, in_tile, false);
+    const Summary summary = Combiner(algebra, compute_dtype(node.dtype)).summarise(node.reduction, together);
     for (int i = 0; i < length(summary); ++i) {
       program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
     }
@@ -82,33 +82,29 @@ class Fuser {
       : lowering_(lowering),
         graph_(lowering.graph),
         limits_(limits),
-        unreduced_(graph_.reached_from(
-            is_accumulator, [](const Node& node) { return node.kind != NodeKind::Reduce && !is_pick(node); })) {}
+        unreduced_(graph_.descendants({*lowering.accumulator}, [](const Node& node) {
+          return node.kind != NodeKind::Reduce && !node.is_single_gather();
+        })) {}
 
-  void fuse_results() {
-    // Full results go first, since they may widen the tile to a span that the reduced ones can then use too.
+  void fuse_outputs() {
+    // Full outputs go first, since they may widen the tile to a span that the reduced ones can then use too.
     for (const bool full : {true, false}) {
-      for (int i = 0; i < length(graph_.results()); ++i) {
-        const NodeId node = graph_.results()[i];
-        if (unreduced_[node] != full || element_count(graph_[node].shape) == 0) continue;
-        const auto scalarise = [&] { return scalarise_store(lowering_, node, lowering_.signature.result(i)); };
-        if (lowering_.from_accumulator[node] && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
-        lowering_.pending_results.push_back(i);
-        if (lowering_.from_accumulator[node]) supply(node, text_of("result ", i, ": ", obstacle_));
+      for (const Output& output : lowering_.outputs) {
+        if (unreduced_[output.node] != full) continue;
+        const bool needs_product = lowering_.from_accumulator[output.node];
+        const auto scalarise = [&] { return scalarise_store(lowering_, output); };
+        if (needs_product && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
+        lowering_.pending.push_back(output);
+        if (needs_product) supply(output.node, text_of(name_of(output), ": ", obstacle_));
       }
     }
     if (!spilled_.empty()) spill(common_source());
   }
 
   void fuse_nothing() {
-    for (int i = 0; i < length(graph_.results()); ++i) {
-      if (element_count(graph_[graph_.results()[i]].shape) > 0) lowering_.pending_results.push_back(i);
-    }
-    for (NodeId id = 0; id < graph_.node_count(); ++id) {
-      if (!is_accumulator(graph_[id])) continue;
-      lowering_.splits.emplace_back("the general path was asked for");
-      spill(id);
-    }
+    lowering_.pending = lowering_.outputs;
+    note_split("the general path was asked for");
+    spill(*lowering_.accumulator);
   }
 
   void finish() {
@@ -122,15 +118,21 @@ class Fuser {
   }
 
  private:
-  static bool is_accumulator(const Node& node) { return node.kind == NodeKind::Accumulator; }
-  static bool is_pick(const Node& node) { return node.kind == NodeKind::Gather && node.shape[node.dims[0]] == 1; }
+  std::string name_of(const Output& output) const {
+    const bool is_result = output.buffer < length(lowering_.signature.buffers);
+    return is_result ? text_of("result ", output.buffer - lowering_.signature.result(0)) : text_of("%", output.node);
+  }
+
+  void note_split(const std::string& reason) {
+    if (!contains(lowering_.splits, reason)) lowering_.splits.push_back(reason);
+  }
 
   // Whether a node is the accumulator, or is computed from it element by element.
   bool is_aligned(NodeId id) {
     for (NodeId next = length(aligned_); next <= id; ++next) {
       const Node& node = graph_[next];
       const auto fits = [&](NodeId operand) { return aligned_[operand] || !lowering_.from_accumulator[operand]; };
-      aligned_.push_back(is_accumulator(node) || (node.is_elementwise() && lowering_.from_accumulator[next] &&
+      aligned_.push_back(next == lowering_.accumulator || (node.is_elementwise() && lowering_.from_accumulator[next] &&
                                                   std::ranges::all_of(node.operands, fits)));
     }
     return aligned_[id];
@@ -162,7 +164,7 @@ class Fuser {
       for (const Program& piece : scalarise()) {
         if (!accumulator_reads(piece).empty()) {
           place(kernels, piece, span);
-        } else if (piece.stores[0].buffer < length(lowering_.signature.buffers) && reduced_axes(piece).empty()) {
+        } else if (lowering_.is_output(piece.stores[0].buffer) && reduced_axes(piece).empty()) {
           without_product.push_back(as_loop_stage(piece));
         } else {
           throw Unfusable{"a reduction runs over a concatenation of the accumulator with something else"};
@@ -184,8 +186,8 @@ class Fuser {
   bool store_whole(NodeId id, int64_t span) {
     const BufferId buffer = workspace_for(id);
     const auto scalarise = [&] {
-      return is_pick(graph_[id]) ? std::vector{scalarise_pick(lowering_, id, buffer)}
-                                 : scalarise_store(lowering_, id, buffer);
+      return graph_[id].is_single_gather() ? std::vector{scalarise_gather(lowering_, id, buffer)}
+                                 : scalarise_store(lowering_, {id, buffer});
     };
     if (!attempt(scalarise, span)) return false;
     lowering_.stored[id] = buffer;
@@ -213,7 +215,7 @@ class Fuser {
       obstacle_ = "the epilogue has too many reductions to try fusing each";
       return false;
     }
-    if (store_whole(id, limits_.cheapest_span) || (!is_pick(graph_[id]) && store_partials(id))) return true;
+    if (store_whole(id, limits_.cheapest_span) || (!graph_[id].is_single_gather() && store_partials(id))) return true;
     ++failed_reductions_;
     return false;
   }
@@ -228,11 +230,11 @@ class Fuser {
       const Node& node = graph_[id];
       if (is_aligned(id)) {
         spilled_.insert(id);
-        if (!contains(lowering_.splits, why)) lowering_.splits.push_back(why);
+        note_split(why);
         continue;
       }
       if (!lowering_.from_accumulator[id] || !supplied_.insert(id).second) continue;
-      if (node.kind == NodeKind::Reduce || is_pick(node)) {
+      if (node.kind == NodeKind::Reduce || node.is_single_gather()) {
         if (store_reduction(id)) continue;
         why = text_of(describe(node), ": ", obstacle_);
       }
@@ -253,9 +255,7 @@ class Fuser {
   // An argument's layout may keep even an elementwise function out of a grouped product.
   void spill(NodeId id) {
     if (store_whole(id, kAnySpan)) return;
-    NodeId accumulator = 0;
-    while (!is_accumulator(graph_[accumulator])) ++accumulator;
-    expect(store_whole(accumulator, kAnySpan), "the accumulator itself can be stored");
+    expect(store_whole(*lowering_.accumulator, kAnySpan), "the accumulator itself can be stored");
   }
 
   Lowering& lowering_;
@@ -274,11 +274,15 @@ class Fuser {
 }  // namespace
 
 void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool general) {
+  if (!lowering.accumulator) {
+    lowering.pending = lowering.outputs;
+    return;
+  }
   Fuser fuser(lowering, limits);
   if (general) {
     fuser.fuse_nothing();
   } else {
-    fuser.fuse_results();
+    fuser.fuse_outputs();
   }
   fuser.finish();
 }

@@ -1,5 +1,8 @@
 #include "lowering/lowering.hpp"
 
+#include <numeric>
+
+#include "ir/print.hpp"
 #include "lowering/axes.hpp"
 #include "lowering/indexer.hpp"
 #include "lowering/peaks.hpp"
@@ -20,33 +23,86 @@ bool loads(const Program& program, BufferId buffer) {
 }
 
 // A row's group is the first that ends after it.
-LoopStage find_row_groups(const Lowering& lowering) {
-  const BufferId ends = *lowering.signature.ends();
+LoopStage find_row_groups(const Lowering& lowering, BufferId ends, BufferId destination) {
   const int64_t groups = lowering.buffers[ends].shape[0];
   Program program;
   Indexer indexer(program);
-  const Affine row = indexer.sweep(lowering.product.shape[0]).affine;
+  const Affine row = indexer.sweep(lowering.buffers[destination].shape[0]).affine;
   const Affine group = indexer.sweep(groups).affine;
   const ValueId end =
       program.convert(program.load(ends, DType::Int32, group * lowering.buffers[ends].strides[0]), DType::Int64);
   const ValueId holds = program.apply(Op::Gt, {end, program.iota(row)});
   const ValueId candidate = program.apply(Op::Where, {holds, program.iota(group), program.size(groups - 1)});
-  program.stores = {{*lowering.row_groups, row, program.reduce(Op::Minimum, candidate, group.axes()), row.axes()}};
+  program.stores = {{destination, row, program.reduce(Op::Minimum, candidate, group.axes()), row.axes()}};
   return as_loop_stage(program);
+}
+
+BufferId copy_of(Lowering& lowering, BufferId input) {
+  const Buffer source = lowering.buffers[input];
+  const BufferId copy = lowering.add_workspace("copy of " + source.name, source.dtype, source.shape);
+  const auto address = [](const Shape& strides) {
+    Affine sum;
+    for (Axis axis = 0; axis < length(strides); ++axis) sum = sum + Affine::of(axis, strides[axis]);
+    return sum;
+  };
+  lowering.before.push_back(copy_stage(source.shape, source.dtype, input, address(source.strides), copy,
+                                       address(lowering.buffers[copy].strides)));
+  return copy;
+}
+
+void add_stage(Lowering& lowering, NodeId node, const Program& program) {
+  (lowering.from_accumulator[node] ? lowering.after : lowering.before).push_back(as_loop_stage(program));
+}
+
+BufferId add_intermediate(Lowering& lowering, NodeId id, DType dtype, const std::string& reason) {
+  const Node& node = lowering.graph[id];
+  lowering.intermediates.push_back(
+      text_of("%", id, ", ", name_of(dtype), " ", to_string(node.shape), " from ", describe(node), ": ", reason));
+  return lowering.add_workspace(text_of("%", id), dtype, node.shape);
+}
+
+// The output that holds all of a node in that dtype. A result serves as well as workspace does.
+std::optional<BufferId> holder_of(const Lowering& lowering, NodeId node, DType dtype) {
+  for (const Output& output : lowering.outputs) {
+    const Buffer& buffer = lowering.buffers[output.buffer];
+    if (output.node == node && buffer.dtype == dtype && buffer.shape == lowering.graph[node].shape) return output.buffer;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
-Lowering::Lowering(const Graph& graph, const Signature& signature)
-    : graph(graph),
-      signature(signature),
-      product(product_of(signature)),
-      panels(panels_of(signature)),
-      from_accumulator(graph.depends_on_accumulator()),
-      subtracts_peak(lowering::subtracts_peak(graph)),
-      buffers(signature.buffers) {
-  for (int i = 0; i < signature.argument_count; ++i) arguments.push_back(Signature::argument(i));
-  if (signature.grouped) row_groups = add_workspace("row groups", DType::Int64, {product.shape[0]});
+Lowering::Lowering(const Graph& graph, const Signature& signature, const std::set<BufferId>& copied)
+    : graph(graph), signature(signature), buffers(signature.buffers) {
+  for (BufferId id = 0; id < signature.input_count; ++id) inputs.push_back(copied.contains(id) ? copy_of(*this, id) : id);
+}
+
+void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support) {
+  const Graph& graph = lowering.graph;
+  for (const transforms::ResultPiece& piece : segment.results) {
+    const BufferId buffer = lowering.signature.result(piece.result);
+    const Shape& strides = lowering.buffers[buffer].strides;
+    const int64_t offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), int64_t{0});
+    if (element_count(graph[piece.node].shape) > 0) lowering.outputs.push_back({piece.node, buffer, offset});
+  }
+  const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
+    if (!holder_of(lowering, id, dtype)) lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
+  };
+  for (const NodeId id : segment.operands) hand_on(id, graph[id].dtype, "a later product reads it");
+  for (const NodeId id : segment.shared) hand_on(id, compute_dtype(graph[id].dtype), "a later product's epilogue reads it");
+
+  lowering.accumulator = segment.product;
+  lowering.from_accumulator = graph.descendants(segment.product ? NodeSet{*segment.product} : NodeSet{});
+  lowering.subtracts_peak = subtracts_peak(lowering);
+  if (segment.product) lowering.product = locate_operands(lowering, *segment.product, support);
+}
+
+void end_segment(Lowering& lowering, const transforms::Segment& segment) {
+  const Graph& graph = lowering.graph;
+  for (const NodeId id : segment.operands) lowering.rounded[id] = holder_of(lowering, id, graph[id].dtype).value();
+  for (const NodeId id : segment.shared)
+    lowering.stored[id] = holder_of(lowering, id, compute_dtype(graph[id].dtype)).value();
+  static_cast<SegmentLowering&>(lowering) = {};
 }
 
 BufferId Lowering::add_workspace(std::string name, DType dtype, const Shape& shape) {
@@ -75,65 +131,46 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
 }
 
 void add_remaining_stages(Lowering& lowering) {
-  for (const int result : lowering.pending_results) {
-    const Program program =
-        scalarise_loop(lowering, lowering.graph.results()[result], lowering.signature.result(result));
+  for (const Output& output : lowering.pending) {
+    const Program program = scalarise_loop(lowering, output);
     lowering.after.push_back(as_loop_stage(program));
   }
-  const auto need_row_groups = [&](const auto& stages) {
-    return std::ranges::any_of(stages, [&](const auto& stage) { return loads(stage.program, *lowering.row_groups); });
-  };
-  if (lowering.row_groups &&
-      (need_row_groups(lowering.before) || need_row_groups(lowering.products) || need_row_groups(lowering.after)))
-    lowering.before.insert(lowering.before.begin(), find_row_groups(lowering));
+  for (const auto& [node, buffer] : lowering.row_groups) {
+    const auto need_it = [&, buffer = buffer](const auto& stages) {
+      return std::ranges::any_of(stages, [&](const auto& stage) { return loads(stage.program, buffer); });
+    };
+    // The ends are an input, and the stage runs first, so it reads the input itself and not any copy.
+    const BufferId ends = lowering.graph[lowering.graph[node].operands[0]].index;
+    if (need_it(lowering.before) || need_it(lowering.products) || need_it(lowering.after))
+      lowering.before.insert(lowering.before.begin(), find_row_groups(lowering, ends, buffer));
+  }
 }
 
 void materialise(Lowering& lowering, NodeId node) {
   if (lowering.stored.contains(node)) return;
   const Node& value = lowering.graph[node];
   const BufferId buffer = lowering.add_workspace(text_of("%", node), compute_dtype(value.dtype), value.shape);
-  const LoopStage stage = as_loop_stage(scalarise_loop(lowering, node, buffer));
-  (lowering.from_accumulator[node] ? lowering.after : lowering.before).push_back(stage);
+  add_stage(lowering, node, scalarise_loop(lowering, {node, buffer}));
   lowering.stored[node] = buffer;
 }
 
-void read_from_copy(Lowering& lowering, BufferId argument) {
-  const Buffer source = lowering.buffers[argument];
-  const BufferId copy = lowering.add_workspace("copy of " + source.name, source.dtype, source.shape);
-  const auto address = [](const Shape& strides) {
-    Affine sum;
-    for (Axis axis = 0; axis < length(strides); ++axis) sum = sum + Affine::of(axis, strides[axis]);
-    return sum;
-  };
-  lowering.before.push_back(copy_stage(source.shape, source.dtype, argument, address(source.strides), copy,
-                                       address(lowering.buffers[copy].strides)));
-  lowering.arguments[argument - Signature::argument(0)] = copy;
+void store_rounded(Lowering& lowering, NodeId node, bool by_columns, const std::string& reason) {
+  if (lowering.rounded.contains(node)) return;
+  const BufferId buffer = add_intermediate(lowering, node, lowering.graph[node].dtype, reason);
+  if (by_columns) {
+    Buffer& transposed = lowering.buffers[buffer];
+    transposed.strides.end()[-2] = 1;
+    transposed.strides.end()[-1] = transposed.shape.end()[-2];
+  }
+  add_stage(lowering, node, scalarise_rounded(lowering, {node, buffer}));
+  lowering.rounded[node] = buffer;
 }
 
-// Kernels do all of a point's loads before any of its stores, but a reduction makes them visit a point more than once.
-bool can_share_memory(const Lowering& lowering, BufferId argument, BufferId result) {
-  const auto is_safe = [&](const Program& program) {
-    bool reads = false;
-    bool revisits = false;
-    for (ValueId id = 0; id < program.value_count(); ++id) {
-      const Instruction& load = program[id];
-      revisits = revisits || load.opcode == Opcode::Reduce;
-      if (load.opcode != Opcode::Load || load.buffer != argument) continue;
-      reads = true;
-      const auto overwrites = [&](const Store& store) {
-        const auto same_points = [&](const Store& other) { return other.over == store.over; };
-        return store.buffer == result && store.address == load.index &&
-               std::ranges::all_of(program.stores, same_points);
-      };
-      if (!load.operands.empty() || std::ranges::none_of(program.stores, overwrites)) return false;
-    }
-    return !(reads && revisits);
-  };
-  const auto all_safe = [&](const auto& stages) {
-    return std::ranges::all_of(stages, [&](const auto& stage) { return is_safe(stage.program); });
-  };
-  // The stages before the product write only workspace.
-  return all_safe(lowering.products) && all_safe(lowering.after);
+BufferId in_memory(Lowering& lowering, NodeId id) {
+  const Node& node = lowering.graph[id];
+  if (node.kind == NodeKind::Argument && !lowering.buffers[node.index].by_value) return lowering.inputs[node.index];
+  store_rounded(lowering, id, false, "a kernel reads it from memory");
+  return lowering.rounded.at(id);
 }
 
 }  // namespace postlude::lowering

@@ -1,41 +1,67 @@
 #pragma once
 
-#include "ir/product.hpp"
+#include "lowering/product.hpp"
 #include "lowering/stage.hpp"
+#include "transforms/partition.hpp"
 
 namespace postlude::lowering {
 
-/// A graph on its way to becoming kernels, which run in the order `before`, `products`, `after`.
-struct Lowering {
-  Lowering(const ir::Graph& graph, const ir::Signature& signature);
+/// A value that the current segment must leave in memory, `offset` elements into a buffer whose strides it follows.
+struct Output {
+  ir::NodeId node;
+  ir::BufferId buffer;
+  int64_t offset = 0;
+};
 
-  ir::BufferId add_workspace(std::string name, DType dtype, const Shape& shape);
-
-  int64_t column_count() const { return panels.back().end_column; }
-
-  const ir::Graph& graph;
-  const ir::Signature& signature;
-  ir::Product product;
-  std::vector<ir::Panel> panels;
+/// The part of a lowering that each segment has to itself. Its stages run in the order `before`, `products`, `after`.
+struct SegmentLowering {
+  std::optional<ir::NodeId> accumulator;  // the segment's product, if it has one
+  Product product;
   std::vector<bool> from_accumulator;
-  bool subtracts_peak;  // see peaks.hpp
+  bool subtracts_peak = false;  // see peaks.hpp
 
-  std::vector<ir::Buffer> buffers;                           // the signature's, then workspace
-  std::vector<ir::BufferId> arguments;                       // where each argument is read from
-  std::map<ir::NodeId, ir::BufferId> stored;                 // nodes that some stage writes out whole
+  std::vector<Output> outputs;
+  std::vector<Output> pending;                               // those that no product stage writes
   std::map<ir::NodeId, std::vector<ir::BufferId>> partials;  // reductions that tiles summarise, as [slot][element]
-  std::optional<ir::BufferId> row_groups;  // of a grouped product; written only if some stage reads it
-  std::vector<int> pending_results;        // those that no product stage writes
-
-  std::map<ir::NodeId, int> loop_visits;  // how many loop stages have lately worked each node out
+  std::map<ir::NodeId, ir::BufferId> row_groups;             // each is written only if some stage reads it
+  std::map<ir::NodeId, int> loop_visits;                     // how many loop stages have lately worked each node out
 
   std::vector<LoopStage> before;
   std::vector<ProductStage> products;
   std::vector<LoopStage> after;
-  std::vector<std::string> splits;  // each reason why an accumulator-sized intermediate is stored
 };
 
-/// Step one. Puts all that it can into product stages, and has them store what the rest will need. With `general`, it
+/// A graph on its way to becoming kernels, one segment at a time.
+struct Lowering : SegmentLowering {
+  /// Stages read a copy of each input that is `copied`, which is made before any result is written.
+  Lowering(const ir::Graph& graph, const ir::Signature& signature, const std::set<ir::BufferId>& copied = {});
+
+  ir::BufferId add_workspace(std::string name, DType dtype, const Shape& shape);
+  bool is_output(ir::BufferId buffer) const { return std::ranges::count(outputs, buffer, &Output::buffer) > 0; }
+
+  const ir::Graph& graph;
+  const ir::Signature& signature;
+
+  std::vector<ir::Buffer> buffers;                 // the signature's, then workspace
+  std::vector<ir::BufferId> inputs;                // where each input is read from
+  std::map<ir::NodeId, ir::BufferId> stored;       // nodes that some stage writes out whole, in their compute dtype
+  std::map<ir::NodeId, ir::BufferId> rounded;      // and in their declared dtype
+  std::map<ir::BufferId, ir::BufferId> retyped;    // buffers that are another's memory, read as another dtype
+
+  std::vector<std::string> splits;         // each reason why an accumulator-sized intermediate is stored
+  std::vector<std::string> intermediates;  // each value that is stored for a later product, and why
+};
+
+/// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
+void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support);
+
+/// Asks the copy pass where each operand lies, and adds stages that store those which a mainloop cannot load.
+Product locate_operands(Lowering& lowering, ir::NodeId product, OperandSupport support);
+
+/// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
+struct PaddingMisfit {};
+
+/// Step two. Puts all that it can into product stages, and has them store what the rest will need. With `general`, it
 /// fuses nothing: this is the path that every graph can take, and all fusion is an optimisation over it.
 void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool general);
 
@@ -52,19 +78,22 @@ inline SlotCounts count_tiles(const ProductStage& stage, int64_t rows, int64_t g
   return {stage.row_tiles(rows), ceil_div(stage.extent(kGroup), groups), ceil_div(stage.extent(kColumn), width)};
 }
 
-/// Step two, once a product stage's tile is chosen. Gives each tile's partial results a place.
+/// Step three, once a product stage's tile is chosen. Gives each tile's partial results a place.
 void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& counts);
 
-/// Step three. Adds the stages that compute the pending results, and the rows' groups if they are needed.
+/// Step four. Adds the stages that compute the pending outputs, and the rows' groups if they are needed.
 void add_remaining_stages(Lowering& lowering);
 
-/// Adds a loop stage that writes `node` to workspace, unless one has.
+/// Step five, once the segment's stages have been taken. Lets later segments read its outputs.
+void end_segment(Lowering& lowering, const transforms::Segment& segment);
+
+/// Adds a loop stage that writes `node` to workspace in its compute dtype, unless one has.
 void materialise(Lowering& lowering, ir::NodeId node);
 
-/// Has stages read a copy of an argument, which is made before any of them runs.
-void read_from_copy(Lowering& lowering, ir::BufferId argument);
+/// The same in its declared dtype. `by_columns` swaps the order of its last two dimensions in memory.
+void store_rounded(Lowering& lowering, ir::NodeId node, bool by_columns, const std::string& reason);
 
-/// Whether each read of `argument` is at the element of `result` that is being written.
-bool can_share_memory(const Lowering& lowering, ir::BufferId argument, ir::BufferId result);
+/// A buffer that holds `node` in its declared dtype.
+ir::BufferId in_memory(Lowering& lowering, ir::NodeId node);
 
 }  // namespace postlude::lowering

@@ -19,7 +19,8 @@ bool keeps_values(const Node& node) {
 
 }  // namespace
 
-bool subtracts_peak(const Graph& graph) {
+bool subtracts_peak(const Lowering& lowering) {
+  const Graph& graph = lowering.graph;
   const std::vector<bool> is_extreme = graph.reached_from(
       [](const Node& node) {
         return is_reduction(node, {Reduction::Max, Reduction::Min});
@@ -31,12 +32,32 @@ bool subtracts_peak(const Graph& graph) {
                          [](const Node& node) {
                            return keeps_values(node) || is_pointwise(node, {Op::Add, Op::Mul, Op::Div});
                          });
-  return std::ranges::any_of(graph.canonical_order(graph.results()), [&](NodeId id) {
+  const auto meets_peak = [&](NodeId id) {
     const Node& node = graph[id];
     if (is_pointwise(node, {Op::Exp, Op::Exp2})) return bool{is_difference[node.operands[0]]};
     if (is_pointwise(node, {Op::Sub, Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge}))
       return is_extreme[node.operands[0]] || is_extreme[node.operands[1]];
     return is_reduction(node, {Reduction::LogSumExp, Reduction::ShiftedExpSum, Reduction::ShiftedDot});
+  };
+  std::vector<NodeId> meetings = graph.canonical_order(graph.results());
+  std::erase_if(meetings, std::not_fn(meets_peak));
+  // An operand is rounded once and for all, so what lies behind a product does not count.
+  NodeSet products;
+  for (NodeId id = 0; id < graph.node_count(); ++id) {
+    if (graph[id].is_product()) products.insert(id);
+  }
+  const std::vector<NodeId> behind = graph.canonical_order(meetings, products);
+  const NodeSet involved(behind.begin(), behind.end());
+
+  std::vector<NodeId> roots;
+  for (const Output& output : lowering.outputs) roots.push_back(output.node);
+  NodeSet earlier;
+  for (const auto* values : {&lowering.stored, &lowering.rounded}) {
+    for (const auto& entry : *values) earlier.insert(entry.first);
+  }
+  return std::ranges::any_of(graph.canonical_order(roots, earlier), [&](NodeId id) {
+    const bool computes = !graph[id].operands.empty() && !graph[id].is_layout() && !earlier.contains(id);
+    return computes && involved.contains(id);
   });
 }
 

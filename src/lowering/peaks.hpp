@@ -1,13 +1,13 @@
 #pragma once
 
-#include "ir/graph.hpp"
+#include "lowering/lowering.hpp"
 
 namespace postlude::lowering {
 
-/// Whether a value meets its own maximum again, as in a softmax or in its backward pass.
+/// Whether the current segment computes a value that meets its own maximum again, as in a softmax or in its backward pass.
 ///
 /// The greatest term must then cancel to zero, so every kernel that computes the value has to round it alike. A
 /// contracted multiply-add, for one, would take the rounded maximum from an unrounded term.
-bool subtracts_peak(const ir::Graph& graph);
+bool subtracts_peak(const Lowering& lowering);
 
 }  // namespace postlude::lowering

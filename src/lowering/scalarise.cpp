@@ -27,17 +27,16 @@ Region narrowed(Region region, Axis axis, int64_t begin, int64_t end) {
   return region;
 }
 
-Program store_points(Scalariser& scalariser, const Lowering& lowering, NodeId node, BufferId buffer,
-                     const Point& point) {
+Program store_points(Scalariser& scalariser, const Lowering& lowering, const Output& output, const Point& point) {
   Program& program = scalariser.program();
   scalariser.set_domain(point);
-  ValueId value = scalariser.value_at(node, point);
+  ValueId value = scalariser.value_at(output.node, point);
   // The store itself rounds, so a cast to the same dtype just before it would be done twice.
-  const Buffer& destination = lowering.buffers[buffer];
+  const Buffer& destination = lowering.buffers[output.buffer];
   if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype)
     value = program[value].operands[0];
   Indexer& indexer = scalariser.indexer();
-  program.stores = {{buffer, indexer.dot(point, destination.strides).affine, value, indexer.axes_of(point)}};
+  program.stores = {{output.buffer, indexer.dot(point, destination.strides).affine + Affine{output.offset}, value, indexer.axes_of(point)}};
   return scalariser.finish();
 }
 
@@ -49,14 +48,20 @@ Point collapsed(Point point, const Node& node) {
 
 }  // namespace
 
-Program scalarise_loop(Lowering& lowering, NodeId node, BufferId buffer) {
+Program scalarise_loop(Lowering& lowering, const Output& output) {
   Scalariser scalariser(lowering, Mode::Loop);
-  return store_points(scalariser, lowering, node, buffer, scalariser.sweep(lowering.graph[node].shape));
+  return store_points(scalariser, lowering, output, scalariser.sweep(lowering.graph[output.node].shape));
 }
 
-std::vector<Program> scalarise_store(Lowering& lowering, NodeId node, BufferId buffer) {
+Program scalarise_rounded(Lowering& lowering, const Output& output) {
+  Scalariser scalariser(lowering, Mode::Loop);
+  scalariser.read_rounded_source(output.node);
+  return store_points(scalariser, lowering, output, scalariser.sweep(lowering.graph[output.node].shape));
+}
+
+std::vector<Program> scalarise_store(Lowering& lowering, const Output& output) {
   Scalariser whole(lowering, Mode::Product);
-  const Point all = whole.sweep(lowering.graph[node].shape);
+  const Point all = whole.sweep(lowering.graph[output.node].shape);
   std::vector<Region> pending = {{whole.program().extents, all}};
   std::vector<Program> pieces;
   while (!pending.empty()) {
@@ -65,7 +70,7 @@ std::vector<Program> scalarise_store(Lowering& lowering, NodeId node, BufferId b
     pending.pop_back();
     Scalariser scalariser(lowering, mode, region.extents);
     try {
-      pieces.push_back(store_points(scalariser, lowering, node, buffer, region.point));
+      pieces.push_back(store_points(scalariser, lowering, output, region.point));
     } catch (const Cut& cut) {
       const Region refined{scalariser.program().extents, scalariser.indexer().resolve(region.point)};
       pending.push_back(narrowed(refined, cut.axis, cut.at, refined.extents[cut.axis]));
@@ -94,7 +99,7 @@ Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<
   return scalariser.finish();
 }
 
-Program scalarise_pick(Lowering& lowering, NodeId gather, BufferId buffer) {
+Program scalarise_gather(Lowering& lowering, NodeId gather, BufferId buffer) {
   const Node& node = lowering.graph[gather];
   Scalariser scalariser(lowering, Mode::Product);
   Indexer& indexer = scalariser.indexer();

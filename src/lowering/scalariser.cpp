@@ -1,6 +1,7 @@
 #include "lowering/scalariser.hpp"
 
 #include "ir/print.hpp"
+#include "lowering/program_algebra.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
 
@@ -20,7 +21,7 @@ bool has_long_cone(const Lowering& lowering, NodeId root) {
   for (auto id = cone.rbegin(); id != cone.rend() && length(cone) < kLongCone; ++id) {
     for (const NodeId operand : lowering.graph[*id].operands) {
       const Node& node = lowering.graph[operand];
-      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !lowering.stored.contains(operand))
+      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_product() && !lowering.stored.contains(operand))
         cone.insert(operand);
     }
   }
@@ -45,8 +46,15 @@ Program Scalariser::finish() const {
 }
 
 // A product stage cannot read what product stages store, as it may be the very kernel that stores it.
-bool Scalariser::is_stored(NodeId id) const {
-  return lowering_.stored.contains(id) && (mode_ == Mode::Loop || !lowering_.from_accumulator[id]);
+std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
+  if (id == rounded_source_) return lowering_.rounded.at(id);
+  const bool is_readable = mode_ == Mode::Loop || !lowering_.from_accumulator[id];
+  return is_readable && lowering_.stored.contains(id) ? std::optional(lowering_.stored.at(id)) : std::nullopt;
+}
+
+void Scalariser::read_rounded_source(NodeId node) {
+  while (!lowering_.rounded.contains(node) && graph_[node].is_layout()) node = graph_[node].operands[0];
+  if (lowering_.rounded.contains(node)) rounded_source_ = node;
 }
 
 void Scalariser::limit_recomputation(NodeId id) {
@@ -57,8 +65,8 @@ void Scalariser::limit_recomputation(NodeId id) {
     lowering_.loop_visits.clear();  // the stage that stores it visits it, and all beneath it, once more
     return materialise(lowering_, id);
   }
-  if (visits <= kMaxVisits) return;
-  if (mode_ != Mode::Loop && lowering_.from_accumulator[id]) {
+  if (visits <= kMaxVisits || graph_[id].is_product()) return;
+  if (mode_ == Mode::Copy || (mode_ != Mode::Loop && lowering_.from_accumulator[id])) {
     throw Unfusable{text_of(describe(graph_[id]), " is needed at more than ", kMaxVisits, " places for each element")};
   }
   materialise(lowering_, id);
@@ -81,7 +89,7 @@ ValueId Scalariser::value_at(NodeId node, const Point& point) {
     }
     limit_recomputation(id);
     if (is_stored(id) || !current.is_elementwise()) {
-      const ValueId value = is_stored(id) ? load(lowering_.stored.at(id), point) : moved(id, indexer_.resolve(point));
+      const ValueId value = is_stored(id) ? load(*holder_of(id), point) : moved(id, indexer_.resolve(point));
       known[id] = value;
       continue;
     }
@@ -104,13 +112,20 @@ ValueId Scalariser::declared(ValueId value, DType dtype) {
 
 ValueId Scalariser::moved(NodeId id, Point point) {
   const Node& node = graph_[id];
+  const bool needs_stage = node.is_product() || node.kind == NodeKind::Reduce ||
+                           (node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument);
+  if (mode_ == Mode::Copy && needs_stage) throw Unfusable{"it is computed"};
   switch (node.kind) {
-    case NodeKind::Accumulator: return accumulator(node, point);
-    case NodeKind::Argument: return load(lowering_.arguments[node.index], point);
+    case NodeKind::MatMul:
+    case NodeKind::GroupedMatMul:
+      expect(id == lowering_.accumulator, "an earlier product is stored before a later segment needs it");
+      return accumulator(node, point);
+    case NodeKind::Argument: return load(lowering_.inputs[node.index], point);
+    case NodeKind::Bitcast: return load(retyped(id), point);
     case NodeKind::Constant: return program_.constant(node.value, compute_dtype(node.dtype));
     case NodeKind::Size: return program_.size(node.value.integer());
     case NodeKind::Iota: return indexer_.value_of(point[0]);
-    case NodeKind::RowGroup: return load(*lowering_.row_groups, point);
+    case NodeKind::RowGroup: return load(row_groups(id), point);
     case NodeKind::Concatenate: return concatenation(node, std::move(point));
     case NodeKind::Reduce: return reduction(id, std::move(point));
     default: break;
@@ -139,6 +154,25 @@ ValueId Scalariser::load(BufferId id, const Point& point) {
   return program_.load(id, buffer.dtype, address.affine, address.computed);
 }
 
+BufferId Scalariser::row_groups(NodeId id) {
+  const auto [entry, fresh] = lowering_.row_groups.try_emplace(id);
+  if (fresh) entry->second = lowering_.add_workspace("row groups", DType::Int64, graph_[id].shape);
+  return entry->second;
+}
+
+// Kernels hold narrow floats unrounded, so a value has bits only once it is in memory.
+BufferId Scalariser::retyped(NodeId id) {
+  if (mode_ != Mode::Loop && lowering_.from_accumulator[id]) throw Unfusable{"its bits are viewed as another dtype"};
+  const BufferId source = in_memory(lowering_, graph_[id].operands[0]);
+  for (const auto& [view, memory] : lowering_.retyped) {
+    if (memory == source && lowering_.buffers[view].dtype == graph_[id].dtype) return view;
+  }
+  Buffer view = lowering_.buffers[source];
+  view.dtype = graph_[id].dtype;
+  lowering_.buffers.push_back(std::move(view));
+  return lowering_.retyped.emplace(length(lowering_.buffers) - 1, source).first->first;
+}
+
 ValueId Scalariser::accumulator(const Node& node, const Point& point) {
   expect(mode_ != Mode::Loop, "the accumulator is stored before a loop stage needs it");
   Axes seen;
@@ -148,9 +182,9 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
     }
     seen = std::move(seen) | index.affine.axes();
   }
-  if (length(lowering_.panels) > 1) {
+  if (length(lowering_.product.panels) > 1) {
     const auto [low, high] = indexer_.range(point.back().affine);
-    if (const int64_t boundary = panel_at(lowering_.panels, low).end_column; high >= boundary) {
+    if (const int64_t boundary = lowering_.product.panel_at(low).end_column; high >= boundary) {
       if (mode_ == Mode::ProductWithCuts) request_cut(point.back().affine, boundary);
       throw Unfusable{"one element needs columns from across b's matrices"};
     }
@@ -188,13 +222,13 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   if (mode_ == Mode::ProductWithCuts && !index.computed) request_cut(index.affine, starts[first + 1]);
 
   // Every piece is evaluated, each at a point that is inside it, and one is chosen.
-  const bool even =
+  const bool even = mode_ != Mode::Copy &&
       std::ranges::all_of(node.operands, [&](NodeId piece) { return graph_[piece].shape[dim] == starts[1]; });
   const auto [selector, within] = even ? indexer_.divide(index, starts[1]) : std::pair{index, Index{}};
   ValueId chosen = 0;
   for (int piece = first; piece <= last; ++piece) {
-    point[dim] =
-        even ? within : indexer_.clamped(indexer_.scaled(index, 1, -starts[piece]), starts[piece + 1] - starts[piece]);
+    point[dim] = even ? within : indexer_.scaled(index, 1, -starts[piece]);
+    if (!even && mode_ != Mode::Copy) point[dim] = indexer_.clamped(point[dim], starts[piece + 1] - starts[piece]);
     const ValueId value = value_at(node.operands[piece], point);
     const ValueId start = even ? program_.number(piece, DType::Int64) : program_.size(starts[piece]);
     chosen =
@@ -234,7 +268,8 @@ ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
   Summary partial;
   for (const BufferId buffer : buffers) partial.push_back(load(buffer, {slot, element}));
-  return Combiner(program_, slot.affine.axes(), compute_dtype(node.dtype), true).merge(node.reduction, partial).back();
+  ProgramAlgebra algebra(program_, slot.affine.axes(), true);
+  return Combiner(algebra, compute_dtype(node.dtype)).merge(node.reduction, partial).back();
 }
 
 ValueId Scalariser::reduction(NodeId id, Point point) {
@@ -259,8 +294,8 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   const Term term = term_at(node, point);
   --open_reductions_;
   const int64_t count = element_count(shape) / element_count(node.shape);
-  const Summary summary =
-      Combiner(program_, over, compute_dtype(node.dtype), mode_ == Mode::Loop).summarise(node.reduction, {term}, count);
+  ProgramAlgebra algebra(program_, over, mode_ == Mode::Loop);
+  const Summary summary = Combiner(algebra, compute_dtype(node.dtype)).summarise(node.reduction, {term}, count);
   return declared(summary.back(), node.dtype);
 }
 

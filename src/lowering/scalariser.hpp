@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowering/combiners.hpp"
+#include "ir/reductions.hpp"
 #include "lowering/indexer.hpp"
 #include "lowering/lowering.hpp"
 
@@ -15,7 +15,12 @@ struct Cut {
 /// Builds the instructions that give a node's value at a point.
 class Scalariser {
  public:
-  enum class Mode : std::uint8_t { Loop, Product, ProductWithCuts };
+  enum class Mode : std::uint8_t {
+    Loop,
+    Product,
+    ProductWithCuts,
+    Copy,  // only to be shown to the copy pass: it adds no stage, and does not clamp the loads that it selects between
+  };
 
   Scalariser(Lowering& lowering, Mode mode, Shape extents = {});
 
@@ -27,19 +32,25 @@ class Scalariser {
   /// Says which points the program will store; call it before `value_at`.
   void set_domain(Point domain) { domain_ = std::move(domain); }
 
+  /// Reads `node`, or the value that it is a view of, from where that is stored in its declared dtype, if it is.
+  void read_rounded_source(ir::NodeId node);
+
   ir::ValueId value_at(ir::NodeId node, const Point& point);
   /// One term of a reduction, at a point of its operand.
-  Term term_at(const ir::Node& reduction, const Point& point);
+  ir::Term term_at(const ir::Node& reduction, const Point& point);
 
   ir::Program finish() const;
 
  private:
-  bool is_stored(ir::NodeId id) const;
+  std::optional<ir::BufferId> holder_of(ir::NodeId id) const;
+  bool is_stored(ir::NodeId id) const { return holder_of(id).has_value(); }
   ir::ValueId elementwise(const ir::Node& node, const std::vector<ir::ValueId>& operands);
   ir::ValueId declared(ir::ValueId value, DType dtype);
   ir::ValueId moved(ir::NodeId id, Point point);
   ir::ValueId load(ir::BufferId id, const Point& point);
   ir::ValueId accumulator(const ir::Node& node, const Point& point);
+  ir::BufferId row_groups(ir::NodeId id);
+  ir::BufferId retyped(ir::NodeId id);
   ir::ValueId concatenation(const ir::Node& node, Point point);
   void request_cut(const ir::Affine& index, int64_t boundary) const;
   ir::ValueId reduction(ir::NodeId id, Point point);
@@ -53,6 +64,7 @@ class Scalariser {
   ir::Program program_;
   Indexer indexer_{program_};
   Point domain_;
+  std::optional<ir::NodeId> rounded_source_;
   std::map<Point, std::map<ir::NodeId, ir::ValueId>> values_;
   std::map<ir::NodeId, int> visits_;
   std::map<std::pair<Shape, int>, Index> reduction_indices_;

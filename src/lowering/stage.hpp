@@ -44,6 +44,7 @@ struct ProductStage {
   /// In a grouped product, where each group of rows ends. The only batch axis then counts the groups, and is not
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
+  ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
 
   int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
@@ -92,8 +93,6 @@ struct TileLimits {
   int64_t cheapest_span;         // beyond this, a reduction that only feeds results is better finished by a later stage
   int64_t exchanged_span = 0;    // of a row that several tiles hold between them, in a stage with no groups
   int exchanged_batch_rank = 0;  // the most batch axes that such a stage may have
-  bool pads_operands = false;    // whether the mainloop takes an operand that has `stored_extents`
-  bool converts_operands = false;  // whether it takes one whose buffer has another dtype, and converts it as it loads
 };
 
 /// How many columns a tile needs in order to hold `stage.whole`.

@@ -5,8 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "ir/product.hpp"
-
 namespace postlude::reference {
 namespace {
 
@@ -74,8 +72,8 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const
 
 class Interpreter {
  public:
-  Interpreter(const Graph& graph, const Signature& signature, std::span<const KernelArgument> words)
-      : graph_(graph), signature_(signature), words_(words), values_(graph.node_count()) {}
+  Interpreter(const Graph& graph, const Signature& signature, std::span<const KernelArgument> arguments)
+      : graph_(graph), signature_(signature), arguments_(arguments), values_(graph.node_count()) {}
 
   void run() {
     std::vector<int> uses = graph_.count_uses();
@@ -90,15 +88,15 @@ class Interpreter {
 
  private:
   std::byte* element(BufferId id, int64_t offset) const {
-    return address_in(words_[id]) + offset * bytes_of(signature_.buffers[id].dtype);
+    return address_in(arguments_[id]) + offset * bytes_of(signature_.buffers[id].dtype);
   }
 
-  Tensor load(BufferId id) const {
+  Tensor load(BufferId id, DType dtype) const {
     const Buffer& buffer = signature_.buffers[id];
-    if (buffer.by_value) return {Scalar{words_[id]}};
+    if (buffer.by_value) return {Scalar{arguments_[id]}};
     Tensor result;
     for_each_offset(buffer.shape, buffer.strides, 0,
-                    [&](int64_t at) { result.push_back(read_scalar(element(id, at), buffer.dtype)); });
+                    [&](int64_t at) { result.push_back(read_scalar(element(id, at), dtype)); });
     return result;
   }
 
@@ -110,67 +108,75 @@ class Interpreter {
     });
   }
 
-  // An operand as contiguous doubles, which hold int8 products and their sums exactly too.
-  std::pair<Buffer, std::vector<double>> widen(BufferId id) const {
-    Buffer buffer = signature_.buffers[id];
-    buffer.strides = contiguous_strides(buffer.shape);
+  // An operand, rounded to its dtype, as doubles. They hold int8 products and their sums exactly too.
+  std::vector<double> operand(NodeId id) const {
+    const Node& node = graph_[id];
     std::vector<double> numbers;
-    for (const Scalar x : load(id)) numbers.push_back(convert(x, buffer.dtype, DType::Float64).real());
-    return {buffer, numbers};
+    for (const Scalar x : values_[id]) {
+      const Scalar rounded = node.kind == NodeKind::Argument ? x : convert(x, node.dtype, node.dtype);
+      numbers.push_back(convert(rounded, node.dtype, DType::Float64).real());
+    }
+    return numbers;
   }
 
   // For each row, the first group that ends after it, or else the number of groups.
-  Shape row_groups() const {
-    const Tensor ends = load(*signature_.ends());
-    Shape groups(signature_.buffers[Signature::kA].shape[0]);
-    for (int64_t row = 0; row < std::ssize(groups); ++row)
-      groups[row] = std::ranges::find_if(ends, [&](Scalar end) { return end.integer() > row; }) - ends.begin();
+  Shape row_groups(NodeId ends, int64_t rows) const {
+    const Tensor& all = values_[ends];
+    Shape groups(rows);
+    for (int64_t row = 0; row < rows; ++row)
+      groups[row] = std::ranges::find_if(all, [&](Scalar end) { return end.integer() > row; }) - all.begin();
     return groups;
   }
 
-  // Each row of a's product with one of b's matrices.
-  std::vector<std::vector<double>> multiply_by(BufferId matrix) const {
-    const auto a = widen(Signature::kA);
-    const auto b = widen(matrix);
-    const int64_t depth = a.first.shape.back();
-    const int64_t width = b.first.shape.size() > 1 ? b.first.shape.back() : 1;
-    Shape a_offsets;
-    Shape b_offsets;
-    if (signature_.grouped) {
-      for (const int64_t group : row_groups()) {
-        a_offsets.push_back(std::ssize(a_offsets) * depth);
-        b_offsets.push_back(group * depth * width);
-      }
-    } else {
-      Product product = product_of(a.first, b.first);
-      if (b.first.shape.size() > 1) product.shape.back() = 1;
-      for_each_offset(product.shape, product.a.strides, 0, [&](int64_t at) { a_offsets.push_back(at); });
-      for_each_offset(product.shape, product.b.strides, 0, [&](int64_t at) { b_offsets.push_back(at); });
+  // For each row of a product, where an operand holds what the row needs: a's own row, or all of b's matrix.
+  Shape operand_offsets(const Node& product, int side) const {
+    const Shape& shape = graph_[product.operands[side]].shape;
+    Shape strides = contiguous_strides(shape);
+    if (side == 1 && product.kind == NodeKind::GroupedMatMul) {
+      Shape offsets = row_groups(product.operands[2], product.shape[0]);
+      for (int64_t& offset : offsets) offset *= strides[0];
+      return offsets;
     }
-    // Whole rows are summed at once, so that b is read in order. One that is in no group stays zero.
-    std::vector rows(a_offsets.size(), std::vector<double>(width));
-    for (std::size_t i = 0; i < rows.size(); ++i) {
-      for (int64_t k = 0; k < depth && b_offsets[i] < std::ssize(b.second); ++k) {
-        const double factor = a.second[a_offsets[i] + k];
-        const double* b_row = &b.second[b_offsets[i] + k * width];
-        for (int64_t n = 0; n < width; ++n) rows[i][n] += factor * b_row[n];
-      }
+    for (int dim = 0; dim < length(shape); ++dim) {
+      if (shape[dim] == 1 || (side == 1 && dim == length(shape) - 2)) strides[dim] = 0;
     }
-    return rows;
+    Shape offsets;
+    for_each_offset({product.shape.begin(), product.shape.end() - 1}, strides, 0,
+                    [&](int64_t at) { offsets.push_back(at); });
+    return offsets;
   }
 
-  Tensor multiply(DType dtype) const {
-    std::vector<std::vector<std::vector<double>>> products;
-    for (int i = 0; i < signature_.matrix_count; ++i) products.push_back(multiply_by(signature_.matrix(i)));
+  Tensor multiply(const Node& node) const {
+    const std::vector<double> a = operand(node.operands[0]);
+    const std::vector<double> b = operand(node.operands[1]);
+    const Shape a_offsets = operand_offsets(node, 0);
+    const Shape b_offsets = operand_offsets(node, 1);
+    const int64_t k_extent = graph_[node.operands[0]].shape.back();
+    const int64_t width = node.shape.back();
     Tensor result;
-    for (std::size_t row = 0; row < products[0].size(); ++row) {
-      for (const auto& product : products) {
-        for (const double sum : product[row]) {
-          result.push_back(is_floating(dtype) ? Scalar::of_real(sum)
-                                              : convert(scalar_of(sum, DType::Int64), DType::Int64, dtype));
-        }
+    for (std::size_t row = 0; row < a_offsets.size(); ++row) {
+      // A whole row is summed at once, so that b is read in order. One that is in no group stays zero.
+      std::vector<double> sums(width);
+      for (int64_t k = 0; k < k_extent && b_offsets[row] < std::ssize(b); ++k) {
+        const double factor = a[a_offsets[row] + k];
+        const double* b_row = &b[b_offsets[row] + k * width];
+        for (int64_t n = 0; n < width; ++n) sums[n] += factor * b_row[n];
+      }
+      for (const double sum : sums) {
+        result.push_back(is_floating(node.dtype) ? Scalar::of_real(sum)
+                                                 : convert(scalar_of(sum, DType::Int64), DType::Int64, node.dtype));
       }
     }
+    return result;
+  }
+
+  Tensor reinterpret(const Node& node) const {
+    const Node& source = graph_[node.operands[0]];
+    // A double would not keep the bits of an argument's NaNs.
+    if (source.kind == NodeKind::Argument && !signature_.buffers[source.index].by_value)
+      return load(source.index, node.dtype);
+    Tensor result = values_[node.operands[0]];
+    for (Scalar& x : result) x = bitcast(x, source.dtype, node.dtype);
     return result;
   }
 
@@ -257,8 +263,10 @@ class Interpreter {
 
   Tensor compute(const Node& node) const {
     switch (node.kind) {
-      case NodeKind::Accumulator: return multiply(node.dtype);
-      case NodeKind::Argument: return load(Signature::argument(node.index));
+      case NodeKind::MatMul:
+      case NodeKind::GroupedMatMul: return multiply(node);
+      case NodeKind::Argument: return load(node.index, node.dtype);
+      case NodeKind::Bitcast: return reinterpret(node);
       case NodeKind::Constant:
       case NodeKind::Size: return Tensor(element_count(node.shape), node.value);
       case NodeKind::Iota: {
@@ -268,8 +276,8 @@ class Interpreter {
       }
       case NodeKind::RowGroup: {
         Tensor result;
-        const int64_t last = signature_.buffers[Signature::kB].shape[0] - 1;
-        for (const int64_t group : row_groups()) result.push_back(Scalar::of_integer(std::min(group, last)));
+        const int64_t last = graph_[node.operands[0]].shape[0] - 1;
+        for (const int64_t group : row_groups(node.operands[0], node.shape[0])) result.push_back(Scalar::of_integer(std::min(group, last)));
         return result;
       }
       case NodeKind::Pointwise: return apply(node);
@@ -290,14 +298,14 @@ class Interpreter {
 
   const Graph& graph_;
   const Signature& signature_;
-  std::span<const KernelArgument> words_;
+  std::span<const KernelArgument> arguments_;
   std::vector<Tensor> values_;
 };
 
 }  // namespace
 
-void interpret(const Graph& graph, const Signature& signature, std::span<const KernelArgument> words) {
-  Interpreter(graph, signature, words).run();
+void interpret(const Graph& graph, const Signature& signature, std::span<const KernelArgument> arguments) {
+  Interpreter(graph, signature, arguments).run();
 }
 
 }  // namespace postlude::reference

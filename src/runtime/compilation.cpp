@@ -16,8 +16,8 @@ class Interpreted final : public Executable {
  public:
   explicit Interpreted(const Request& request) : graph_(request.graph), signature_(request.signature) {}
 
-  void run(std::span<const ir::KernelArgument> words, void* /*workspace*/, void* /*stream*/) const override {
-    reference::interpret(graph_, signature_, words);
+  void run(std::span<const ir::KernelArgument> arguments, void* /*workspace*/, void* /*stream*/) const override {
+    reference::interpret(graph_, signature_, arguments);
   }
 
  private:
@@ -58,7 +58,7 @@ void require_schedule(const codegen::Plan& plan, const std::string& name) {
 void add_results(ir::Signature& signature, const ir::Graph& graph, const std::vector<ir::Buffer>& given) {
   const std::vector<ir::NodeId>& results = graph.results();
   if (!given.empty() && given.size() != results.size()) {
-    throw ArgumentError(text_of("the epilogue has ", results.size(), results.size() == 1 ? " result" : " results",
+    throw ArgumentError(text_of("the function has ", results.size(), results.size() == 1 ? " result" : " results",
                                 ", but out has ", given.size()));
   }
   for (int i = 0; i < length(results); ++i) {
@@ -82,7 +82,7 @@ Planned plan_request(const Request& request, const transforms::Dump& dump) {
     planned.architecture = settings.gpu.architecture;
     target = codegen::cuda::make_target(settings);
   } else {
-    target = codegen::cpu::make_target(host_processor(), ir::product_of(request.signature), request.options.strict,
+    target = codegen::cpu::make_target(host_processor(), request.options.strict,
                                        request.switches);
   }
   planned.target = target->name();
@@ -109,7 +109,7 @@ Compiled compile(const Request& request, const SampleCall& call) {
     if (const std::optional<compile::HostCompiler> compiler = compile::HostCompiler::find())
       return {load_for_cpu(std::move(planned.plan), *compiler), workspace_bytes};
     warn_once(
-        "there is no C++ compiler (install g++ or clang++, or set CXX), so epilogues are interpreted, which is slow");
+        "there is no C++ compiler (install g++ or clang++, or set CXX), so functions are interpreted, which is slow");
   }
   return {std::make_unique<Interpreted>(request)};
 }

@@ -12,18 +12,24 @@
 
 namespace postlude::runtime {
 
-/// A traced epilogue with all that its plan depends on.
+/// What reports and exports need to know of a function that `fuse` was given. For `jit`'s, it has no operands.
+struct Epilogue {
+  int operand_count = 0;  // the first inputs: a, the matrices of b, and the ends of its groups
+  std::string accumulator_name = "accum";
+};
+
+/// A traced function with all that its plan depends on.
 struct Request {
   ir::Graph graph;
   ir::Signature signature;
   Device device;
   Options options;
   codegen::Switches switches;
-  std::string accumulator_name = "accum";
+  Epilogue epilogue{};
   int multiprocessors = 0;  // that a GPU's kernels may use, or zero for all that it has
 };
 
-/// Appends the results' buffers to a signature that has the operands and arguments: `given`, once they are checked
+/// Appends the results' buffers to a signature that has the inputs: `given`, once they are checked
 /// against the graph, or else contiguous ones.
 void add_results(ir::Signature& signature, const ir::Graph& graph, const std::vector<ir::Buffer>& given);
 
@@ -45,7 +51,7 @@ struct Compiled {
 
 /// The call that tuning times kernels on.
 struct SampleCall {
-  std::span<const ir::KernelArgument> words;
+  std::span<const ir::KernelArgument> arguments;
   void* stream = nullptr;
   /// Called at most once, for GPU memory that must last until `compile` returns. Without it, the driver allocates.
   std::function<void*(std::size_t bytes)> allocate{};

@@ -30,7 +30,7 @@ class CudaExecutable final : public PlanExecutable {
     keep(std::move(plan));
   }
 
-  void run(std::span<const KernelArgument> words, void* workspace, void* stream) const override {
+  void run(std::span<const KernelArgument> arguments, void* workspace, void* stream) const override {
     const CudaDevice::Scope scope(device_);
     const CudaDevice::Memory own = CudaDevice::allocate(workspace == nullptr ? plan().workspace_bytes : 0, stream);
     if (own) workspace = own.get();
@@ -39,7 +39,7 @@ class CudaExecutable final : public PlanExecutable {
       if (const std::optional<ir::BufferId> mailbox = launch.mailbox) {
         CudaDevice::fill_with_ones(in_workspace(*mailbox, workspace), plan().buffers[*mailbox].shape[0], stream);
       }
-      device_.launch(kernels_[i], launch, pack(i, words, workspace), stream);
+      device_.launch(kernels_[i], launch, pack(i, arguments, workspace), stream);
     }
   }
 

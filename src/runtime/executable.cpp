@@ -31,7 +31,7 @@ class CpuExecutable final : public PlanExecutable {
     keep(std::move(plan));
   }
 
-  void run(std::span<const KernelArgument> words, void* workspace, void* /*stream*/) const override {
+  void run(std::span<const KernelArgument> arguments, void* workspace, void* /*stream*/) const override {
     std::unique_ptr<Line[]> own;
     if (workspace == nullptr && plan().workspace_bytes > 0) {
       own.reset(new (std::nothrow) Line[plan().workspace_bytes / sizeof(Line)]);
@@ -39,7 +39,7 @@ class CpuExecutable final : public PlanExecutable {
       workspace = own.get();
     }
     for (int i = 0; i < length(kernels_); ++i) {
-      const void* parameters = pack(i, words, workspace);
+      const void* parameters = pack(i, arguments, workspace);
       const Kernel& kernel = kernels_[i];
       if (const std::optional<ir::BufferId> mailbox = plan().launches[i].mailbox) {
         std::memset(ir::address_in(in_workspace(*mailbox, workspace)), 0xFF,

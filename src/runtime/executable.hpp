@@ -13,8 +13,8 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  /// `words` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
-  virtual void run(std::span<const ir::KernelArgument> words, void* workspace, void* stream) const = 0;
+  /// `arguments` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
+  virtual void run(std::span<const ir::KernelArgument> arguments, void* workspace, void* stream) const = 0;
 };
 
 std::unique_ptr<Executable> load_for_cpu(codegen::Plan plan, const compile::HostCompiler& compiler);

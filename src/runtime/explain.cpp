@@ -26,10 +26,11 @@ Report explain(const Request& request) {
               plan.workspace_bytes, " bytes of workspace\n");
 
   std::vector<std::string> names;
-  report.loads[request.accumulator_name] = {"accumulator"};
-  for (int i = 0; i < request.signature.argument_count; ++i) {
-    const auto kinds = plan.loads.find(ir::Signature::argument(i));
-    const std::string& name = names.emplace_back(request.signature.buffers[ir::Signature::argument(i)].name);
+  if (request.epilogue.operand_count > 0) report.loads[request.epilogue.accumulator_name] = {"accumulator"};
+  for (ir::BufferId id = 0; id < request.signature.input_count; ++id) {
+    const std::string& name = names.emplace_back(request.signature.buffers[id].name);
+    if (id < request.epilogue.operand_count) continue;
+    const auto kinds = plan.loads.find(id);
     report.loads[name] = kinds == plan.loads.end() ? std::vector<std::string>{} : kinds->second;
     if (kinds != plan.loads.end()) report.text += text_of("load ", name, ": ", join(kinds->second), "\n");
   }
@@ -45,6 +46,7 @@ Report explain(const Request& request) {
     if (!launch.library_source.empty())
       report.source += text_of("// Mainloop of kernel ", i + 1, "\n", launch.library_source);
   }
+  for (const std::string& value : plan.intermediates) report.text += text_of("stored: ", value, "\n");
   for (const std::string& reason : plan.splits) report.text += text_of("split: ", reason, "\n");
   report.key = digest(text_of(planned.target, planned.architecture,
                               plan.launches.empty() ? ir::to_text(planned.optimised) : report.source));

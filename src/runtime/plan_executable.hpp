@@ -34,19 +34,19 @@ class PlanExecutable : public Executable {
   }
 
   /// The result lasts until this thread's next call.
-  void* pack(int index, std::span<const ir::KernelArgument> words, void* workspace) const {
+  void* pack(int index, std::span<const ir::KernelArgument> arguments, void* workspace) const {
     thread_local std::vector<Line> packed;
     const std::vector<std::byte>& constants = constants_[index];
     packed.resize(std::max(packed.size(), constants.size() / sizeof(Line) + 1));
     auto* const bytes = static_cast<std::byte*>(std::memcpy(packed.data(), constants.data(), constants.size()));
-    const auto word_of = [&](ir::BufferId id) { return id < length(words) ? words[id] : in_workspace(id, workspace); };
+    const auto argument_of = [&](ir::BufferId id) { return id < length(arguments) ? arguments[id] : in_workspace(id, workspace); };
     const codegen::ParameterBlock& block = plan_.launches[index].parameters;
     for (const codegen::ParameterBlock::ArgumentField& field : block.argument_fields()) {
-      const ir::KernelArgument word = word_of(field.buffer) + field.byte_offset;
-      std::memcpy(bytes + field.position, &word, sizeof word);
+      const ir::KernelArgument value = argument_of(field.buffer) + field.byte_offset;
+      std::memcpy(bytes + field.position, &value, sizeof value);
     }
     for (const codegen::ParameterBlock::TensorMapField& field : block.tensor_map_fields()) {
-      CudaDevice::encode_tensor_map(bytes + field.position, field.descriptor, word_of(field.descriptor.buffer));
+      CudaDevice::encode_tensor_map(bytes + field.position, field.descriptor, argument_of(field.descriptor.buffer));
     }
     return bytes;
   }

@@ -32,9 +32,12 @@ std::string key_of(const Request& request, const codegen::Plan& plan) {
   const CudaDevice& device = CudaDevice::get(request.device.index);
   const int multiprocessors = request.multiprocessors != 0 ? request.multiprocessors : device.gpu().multiprocessors;
   std::string key = text_of("tuned on ", multiprocessors, " multiprocessors of ", device.name(), "\n");
-  const ir::Product product = ir::product_of(request.signature);
-  const auto size = static_cast<std::uint64_t>(ir::element_count(product.shape));
-  key += text_of(ir::to_string(request.signature.buffers[ir::Signature::kB].shape), " ", std::bit_width(size), "\n");
+  for (const ir::NodeId id : request.graph.canonical_order(request.graph.results())) {
+    const ir::Node& node = request.graph[id];
+    if (!node.is_product()) continue;
+    const auto size = static_cast<std::uint64_t>(ir::element_count(node.shape));
+    key += text_of(ir::to_string(request.graph[node.operands[1]].shape), " ", std::bit_width(size), "\n");
+  }
   for (const codegen::Launch& launch : plan.launches) key += launch.source;
   return key;
 }
@@ -62,7 +65,7 @@ std::pair<int64_t, int64_t> reach_of(const ir::Buffer& view) {
 class Rehearsal {
  public:
   Rehearsal(const ir::Signature& signature, const SampleCall& call, int64_t workspace_bytes)
-      : words_(call.words.begin(), call.words.end()), stream_(call.stream) {
+      : arguments_(call.arguments.begin(), call.arguments.end()), stream_(call.stream) {
     int64_t bytes = workspace_bytes;
     std::map<ir::BufferId, int64_t> offsets;
     for (const auto& [argument, result] : signature.aliases) {
@@ -77,18 +80,18 @@ class Rehearsal {
       owned_ = CudaDevice::allocate(bytes, stream_);
       scratch_ = owned_.get();
     }
-    for (const auto& [result, offset] : offsets) words_[result] = reinterpret_cast<KernelArgument>(scratch_) + offset;
+    for (const auto& [result, offset] : offsets) arguments_[result] = reinterpret_cast<KernelArgument>(scratch_) + offset;
   }
 
   double seconds_a_call(const Compiled& compiled, int calls) const {
     const auto enqueue = [&] {
-      for (int done = 0; done < calls; ++done) compiled.executable->run(words_, scratch_, stream_);
+      for (int done = 0; done < calls; ++done) compiled.executable->run(arguments_, scratch_, stream_);
     };
     return CudaDevice::time(stream_, enqueue) / calls;
   }
 
  private:
-  std::vector<KernelArgument> words_;
+  std::vector<KernelArgument> arguments_;
   void* stream_;
   CudaDevice::Memory owned_;
   void* scratch_ = nullptr;  // the workspace, and then the results that are also arguments

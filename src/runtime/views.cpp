@@ -44,10 +44,10 @@ Buffer buffer_of(std::string name, const TensorView& view) {
   return {std::move(name), view.dtype, view.shape, std::move(strides), alignment};
 }
 
-std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const KernelArgument> words, BufferId input) {
+std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const KernelArgument> arguments, BufferId input) {
   std::vector<BufferId> found;
   for (BufferId id = 0; id < signature.result(0) && !is_absent(signature.buffers[input]); ++id) {
-    const auto gap = static_cast<int64_t>(words[input] - words[id]);
+    const auto gap = static_cast<int64_t>(arguments[input] - arguments[id]);
     const Buffer& other = signature.buffers[id];
     if (id != input && !is_absent(other) && overlap(other, signature.buffers[input], gap) != false) found.push_back(id);
   }
@@ -55,7 +55,7 @@ std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const 
 }
 
 std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signature,
-                                                        std::span<const KernelArgument> words) {
+                                                        std::span<const KernelArgument> arguments) {
   std::vector<std::pair<BufferId, BufferId>> aliases;
   for (BufferId id = signature.result(0); id < length(signature.buffers); ++id) {
     const Buffer& result = signature.buffers[id];
@@ -66,9 +66,9 @@ std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signatu
     }
     for (BufferId other_id = 0; other_id < id; ++other_id) {
       const Buffer& other = signature.buffers[other_id];
-      const auto gap = static_cast<int64_t>(words[id] - words[other_id]);
+      const auto gap = static_cast<int64_t>(arguments[id] - arguments[other_id]);
       if (is_absent(other)) continue;
-      if (signature.is_argument(other_id) && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
+      if (other_id < signature.input_count && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
           other.strides == result.strides) {
         aliases.emplace_back(other_id, id);
       } else if (overlap(other, result, gap) != false) {

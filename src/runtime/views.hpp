@@ -17,10 +17,10 @@ inline ir::Buffer number_buffer(std::string name, DType dtype) {
 /// The (argument, result) pairs that are the very same view. Throws an ArgumentError for any other overlap of a result
 /// with anything, itself included.
 std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signature& signature,
-                                                                std::span<const ir::KernelArgument> words);
+                                                                std::span<const ir::KernelArgument> arguments);
 
 /// The other inputs that may share memory with `input`.
-std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::KernelArgument> words,
+std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::KernelArgument> arguments,
                                         ir::BufferId input);
 
 }  // namespace postlude::runtime

@@ -1,5 +1,6 @@
 #include <map>
 
+#include "ir/reductions.hpp"
 #include "ir/rewriter.hpp"
 #include "transforms/graph_passes.hpp"
 
@@ -8,22 +9,13 @@ namespace {
 
 using namespace ir;
 
-Scalar empty_reduction(const Node& node) {
-  switch (node.reduction) {
-    case Reduction::Product: return scalar_of(1, node.dtype);
-    case Reduction::Max:
-    case Reduction::LogSumExp: return lowest(node.dtype);
-    case Reduction::Min: return highest(node.dtype);
-    default: return {};
-  }
-}
-
 class Simplifier {
  public:
   explicit Simplifier(Graph& graph, std::map<Node, NodeId>& known) : graph_(graph), known_(known) {}
 
   NodeId add(Node node) {
     if (element_count(node.shape) == 0) return constant(node, {});
+    if (node.is_product() && graph_[node.operands[0]].shape.back() == 0) return constant(node, {});
     if (const std::optional<Scalar> value = fold(node)) return constant(node, *value);
     if (node.kind == NodeKind::Reshape && graph_[node.operands[0]].kind == NodeKind::Reshape) {
       node.operands = graph_[node.operands[0]].operands;
@@ -65,6 +57,10 @@ class Simplifier {
         return convert(values[0], last.dtype, is_floating(node.dtype) ? compute_dtype(node.dtype) : node.dtype);
       case NodeKind::Reduce:
         return element_count(last.shape) == 0 ? std::optional(empty_reduction(node)) : std::nullopt;
+      case NodeKind::Bitcast: return bitcast(values[0], last.dtype, node.dtype);
+      case NodeKind::MatMul:
+      case NodeKind::GroupedMatMul:
+      case NodeKind::RowGroup:
       case NodeKind::Concatenate: return std::nullopt;
       case NodeKind::Check: return values[1].bits != 0 ? std::optional(values[1]) : std::nullopt;
       default: return values[0];

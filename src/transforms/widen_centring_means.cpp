@@ -9,13 +9,6 @@ namespace {
 
 using namespace ir;
 
-// Eager rounds a 16-bit product far more coarsely than a float32 sum rounds anything.
-bool has_coarse_product(const Graph& graph) {
-  return std::ranges::any_of(graph.canonical_order(graph.results()), [&](NodeId id) {
-    return graph[id].kind == NodeKind::Accumulator && bytes_of(graph[id].dtype) == 2;
-  });
-}
-
 // The nodes from `centre` back to a sum of `terms`, if only layouts and scaling lie between.
 std::vector<NodeId> path_to_sum(const Graph& graph, NodeId centre, NodeId terms) {
   std::vector<NodeId> path = {centre};
@@ -36,8 +29,9 @@ NodeId as_float64(Graph& graph, NodeId id) {
 }  // namespace
 
 Graph widen_centring_means(const Graph& graph) {
-  if (has_coarse_product(graph)) return graph;
-  const std::vector<NodeId> order = graph.canonical_order(graph.results());
+  std::vector<NodeId> order = graph.canonical_order(graph.results());
+  // Eager rounds a 16-bit product far more coarsely than a float32 sum rounds anything.
+  std::erase_if(order, [&](NodeId id) { return graph.is_from_coarse_product(id); });
   std::set<Node> widened;
   std::set<NodeId> centred;
   for (const NodeId id : order) {

@@ -10,13 +10,19 @@ namespace {
 
 class CpuTarget final : public Target {
  public:
-  CpuTarget(const Processor& processor, int64_t widest_span, Switches switches)
-      : processor_(processor), widest_span_(widest_span), switches_(std::move(switches)) {}
+  CpuTarget(const Processor& processor, bool strict, Switches switches)
+      : processor_(processor), strict_(strict), switches_(std::move(switches)) {}
 
   std::string name() const override { return "cpu"; }
 
-  lowering::TileLimits limits(DType /*operand_dtype*/) const override {
-    return {1, widest_span_, std::min(widest_span_, kUsualColumns)};
+  lowering::OperandSupport operand_support() const override { return {}; }
+
+  lowering::TileLimits limits(const lowering::Product& product) const override {
+    // A task can hold a panel of whole rows, however long they are.
+    const bool splits_rows = !strict_ && is_too_short_for_whole_rows(product, processor_.threads);
+    const int64_t widest_span = splits_rows ? std::max<int64_t>(product.column_count() / 2, lowering::kMaxParts)
+                                            : std::numeric_limits<int64_t>::max();
+    return {1, widest_span, std::min(widest_span, kUsualColumns)};
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
@@ -29,19 +35,14 @@ class CpuTarget final : public Target {
 
  private:
   Processor processor_;
-  int64_t widest_span_;
+  bool strict_;
   Switches switches_;
 };
 
 }  // namespace
 
-std::unique_ptr<Target> make_target(const Processor& processor, const ir::Product& product, bool strict,
-                                    const Switches& switches) {
-  // A task can hold a panel of whole rows, however long they are.
-  const bool splits_rows = !strict && is_too_short_for_whole_rows(product, processor.threads);
-  const int64_t widest_span = splits_rows ? std::max<int64_t>(product.shape.back() / 2, lowering::kMaxParts)
-                                          : std::numeric_limits<int64_t>::max();
-  return std::make_unique<CpuTarget>(processor, widest_span, switches);
+std::unique_ptr<Target> make_target(const Processor& processor, bool strict, const Switches& switches) {
+  return std::make_unique<CpuTarget>(processor, strict, switches);
 }
 
 }  // namespace postlude::codegen::cpu

@@ -14,7 +14,10 @@ class CudaTarget final : public Target {
 
   std::string name() const override { return settings_.hopper ? "sm90" : "sm80"; }
 
-  lowering::TileLimits limits(DType operand_dtype) const override {
+  lowering::OperandSupport operand_support() const override { return {}; }
+
+  lowering::TileLimits limits(const lowering::Product& product) const override {
+    const DType operand_dtype = product.operand_dtype;
     const int64_t widest = widest_tile(operand_dtype, settings_.hopper);
     const int64_t exchanged = may_use_wgmma(operand_dtype, settings_)
                                   ? kExchangingColumns * std::min(settings_.gpu.multiprocessors, kMostPeers)

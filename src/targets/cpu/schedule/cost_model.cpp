@@ -55,13 +55,13 @@ double cycles_a_byte_of_a(Packing packing) {
 
 }  // namespace
 
-bool is_too_short_for_whole_rows(const ir::Product& product, int threads) {
-  if (product.shape.empty() || product.b.strides.back() == 0) return false;
+bool is_too_short_for_whole_rows(const lowering::Product& product, int threads) {
+  if (product.panels[0].matrix.strides.back() == 0) return false;
   double rows = 1;
   double sharers = threads;  // of each of B's matrices
   for (int dim = 0; dim < length(product.shape) - 1; ++dim) {
     rows *= real(product.shape[dim]);
-    if (product.b.strides[dim] != 0) sharers /= real(product.shape[dim]);
+    if (product.panels[0].matrix.strides[dim] != 0) sharers /= real(product.shape[dim]);
   }
   if (sharers < 2) return false;
   const double columns = real(product.shape.back());

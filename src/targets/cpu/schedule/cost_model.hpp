@@ -6,7 +6,7 @@ namespace postlude::codegen::cpu {
 
 /// Whether threads would finish sooner by sharing out the columns and storing the product, than by each holding a few
 /// whole rows and reading all of B for them.
-bool is_too_short_for_whole_rows(const ir::Product& product, int threads);
+bool is_too_short_for_whole_rows(const lowering::Product& product, int threads);
 
 /// Estimates a product stage's time in cycles, only well enough to rank its blockings.
 class CostModel {

@@ -1,0 +1,146 @@
+#include "ir/reductions.hpp"
+
+#include <limits>
+
+namespace postlude::ir {
+
+bool needs_positions(Reduction reduction) { return reduction == Reduction::ArgMax || reduction == Reduction::ArgMin; }
+
+bool needs_companions(Reduction reduction) { return needs_positions(reduction) || reduction == Reduction::ShiftedDot; }
+
+DType position_type(int64_t count) {
+  return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
+}
+
+std::vector<DType> summary_types(Reduction reduction, DType values, DType positions, DType result) {
+  switch (reduction) {
+    case Reduction::ArgMax:
+    case Reduction::ArgMin: return {values, positions};
+    case Reduction::ShiftedExpSum: return {values, result};             // the peak first
+    case Reduction::ShiftedDot:                                         // the peak and the total weight first
+    case Reduction::SquaredDeviation: return {result, result, result};  // the count and the mean first
+    default: return {result};
+  }
+}
+
+Summary summary_nodes(Graph& graph, NodeId reduction) {
+  const Node& node = graph[reduction];
+  const NodeId terms = node.operands[0];
+  const auto extreme = [&](Reduction which) { return graph.reduce(which, graph.detach(terms), node.dims); };
+  switch (node.reduction) {
+    case Reduction::ArgMin: return {extreme(Reduction::Min), reduction};
+    case Reduction::ArgMax:
+    case Reduction::ShiftedExpSum: return {extreme(Reduction::Max), reduction};
+    case Reduction::ShiftedDot:
+      return {extreme(Reduction::Max), graph.reduce(Reduction::Sum, node.operands[1], node.dims), reduction};
+    case Reduction::SquaredDeviation: {
+      const int64_t span = element_count(graph[terms].shape) / element_count(node.shape);
+      const NodeId count = graph.broadcast(graph.relabel(graph.size(span), node.dtype), node.shape);
+      return {count, graph.pointwise(Op::Div, {graph.reduce(Reduction::Sum, terms, node.dims), count}), reduction};
+    }
+    default: return {reduction};
+  }
+}
+
+Scalar empty_reduction(const Node& reduction) {
+  switch (reduction.reduction) {
+    case Reduction::Product: return scalar_of(1, reduction.dtype);
+    case Reduction::Max:
+    case Reduction::LogSumExp: return lowest(reduction.dtype);
+    case Reduction::Min: return highest(reduction.dtype);
+    default: return {};
+  }
+}
+
+int Combiner::reduce(Op op, const std::vector<Term>& terms, const std::function<int(Term)>& map) {
+  int combined = map(terms[0]);
+  for (int i = 1; i < length(terms); ++i) combined = algebra_.apply(op, {combined, map(terms[i])});
+  return reduce(op, combined);
+}
+
+// A finite shift keeps a span of -inf, or one with +inf in it, from giving inf - inf.
+int Combiner::shift_for(int peak) {
+  Algebra& p = algebra_;
+  const DType type = p.type_of(peak);
+  const int is_infinite = p.apply(Op::Eq, {p.apply(Op::Abs, {peak}), p.constant(highest(type), type)});
+  return p.apply(Op::Where, {is_infinite, number(0, type), peak});
+}
+
+int Combiner::square_of_difference(int x, int y) {
+  const int difference = algebra_.apply(Op::Sub, {x, y});
+  return algebra_.apply(Op::Mul, {difference, difference});
+}
+
+Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms, std::optional<int64_t> count) {
+  Algebra& p = algebra_;
+  const DType type = p.type_of(terms[0].value);
+  const auto plain = [&](Op op) { return reduce(op, terms, [](Term term) { return term.value; }); };
+  const auto shifted = [&](int x, int peak) { return p.apply(Op::Sub, {x, shift_for(peak)}); };
+  switch (reduction) {
+    case Reduction::Sum: return {plain(Op::Add)};
+    case Reduction::Product: return {plain(Op::Mul)};
+    case Reduction::Max: return {plain(Op::Maximum)};
+    case Reduction::Min: return {plain(Op::Minimum)};
+    case Reduction::LogSumExp: {
+      const Summary pair = summarise(Reduction::ShiftedExpSum, terms);
+      return {p.apply(Op::Add, {pair[0], p.apply(Op::Log, {pair[1]})})};
+    }
+    case Reduction::ShiftedExpSum: {
+      const int peak = plain(Op::Maximum);
+      const auto weight = [&](Term term) { return p.convert(p.apply(Op::Exp, {shifted(term.value, peak)}), result_); };
+      return {peak, reduce(Op::Add, terms, weight)};
+    }
+    case Reduction::ShiftedDot: {
+      const int peak = plain(Op::Maximum);
+      const auto product = [&](Term term) { return p.apply(Op::Mul, {shifted(term.value, peak), term.companion}); };
+      return {peak, reduce(Op::Add, terms, [](Term term) { return term.companion; }), reduce(Op::Add, terms, product)};
+    }
+    case Reduction::SquaredDeviation: {
+      const int weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, number(length(terms), type));
+      // A warp's rows may all be padding.
+      const int divisor = count ? weight : p.apply(Op::Maximum, {weight, number(1, type)});
+      const int mean = p.apply(Op::Div, {plain(Op::Add), divisor});
+      return {weight, mean, reduce(Op::Add, terms, [&](Term term) { return square_of_difference(term.value, mean); })};
+    }
+    case Reduction::ArgMax:
+    case Reduction::ArgMin: {
+      const int best = plain(reduction == Reduction::ArgMax ? Op::Maximum : Op::Minimum);
+      const DType positions = p.type_of(terms[0].companion);
+      const auto candidate = [&](Term term) {
+        int wins = p.apply(Op::Eq, {term.value, best});
+        if (is_floating(type)) wins = p.apply(Op::Or, {wins, p.apply(Op::IsNan, {term.value})});
+        return p.apply(Op::Where, {wins, term.companion, p.constant(highest(positions), positions)});
+      };
+      return {best, reduce(Op::Minimum, terms, candidate)};
+    }
+  }
+  return {};
+}
+
+Summary Combiner::merge(Reduction reduction, const Summary& partial) {
+  Algebra& p = algebra_;
+  switch (reduction) {
+    case Reduction::ShiftedExpSum: {
+      const int peak = reduce(Op::Maximum, partial[0]);
+      const int scale = p.apply(Op::Exp, {p.apply(Op::Sub, {partial[0], shift_for(peak)})});
+      return {peak, reduce(Op::Add, p.apply(Op::Mul, {partial[1], p.convert(scale, result_)}))};
+    }
+    case Reduction::ShiftedDot: {
+      const int peak = reduce(Op::Maximum, partial[0]);
+      const int gap = p.apply(Op::Sub, {shift_for(partial[0]), shift_for(peak)});
+      const int moved = p.apply(Op::Add, {partial[2], p.apply(Op::Mul, {partial[1], gap})});
+      return {peak, reduce(Op::Add, partial[1]), reduce(Op::Add, moved)};
+    }
+    case Reduction::SquaredDeviation: {
+      const int weight = reduce(Op::Add, partial[0]);
+      const int mean = p.apply(Op::Div, {reduce(Op::Add, p.apply(Op::Mul, {partial[0], partial[1]})), weight});
+      // The weight goes in before the square, which could overflow for a slot that holds nothing.
+      const int gap = p.apply(Op::Sub, {partial[1], mean});
+      const int between = p.apply(Op::Mul, {p.apply(Op::Mul, {partial[0], gap}), gap});
+      return {weight, mean, reduce(Op::Add, p.apply(Op::Add, {partial[2], between}))};
+    }
+    default: return summarise(reduction, {{partial.front(), partial.back()}});
+  }
+}
+
+}  // namespace postlude::ir

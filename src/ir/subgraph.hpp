@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/graph.hpp"
+
+namespace postlude::ir {
+
+/// A part of a larger graph, as a graph of its own. Its arguments stand for `inputs`, and its results for `outputs`.
+struct Subgraph {
+  Graph graph;
+  std::vector<NodeId> inputs;
+  std::vector<NodeId> outputs;
+};
+
+/// What computes `outputs` from the arguments and from the nodes that are `given`.
+Subgraph extract(const Graph& graph, const std::vector<NodeId>& outputs, const NodeSet& given = {});
+
+/// Copies `source` into `graph`, with one of `arguments` for each of its own. Returns the copies of its results.
+std::vector<NodeId> splice(Graph& graph, const Graph& source, const std::vector<NodeId>& arguments);
+
+/// Adds copies of `roots` in which each key of `replacements` has become its value.
+std::vector<NodeId> substitute(Graph& graph, const std::vector<NodeId>& roots, std::map<NodeId, NodeId> replacements);
+
+}  // namespace postlude::ir

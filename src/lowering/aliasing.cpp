@@ -1,0 +1,43 @@
+#include "lowering/aliasing.hpp"
+
+namespace postlude::lowering {
+
+using namespace ir;
+
+Accesses accesses_of(const ProductStage& stage) {
+  Accesses accesses{stage.program, {stage.a.buffer}};
+  for (const Operand& part : stage.b) accesses.operands.insert(part.buffer);
+  if (stage.ends) accesses.operands.insert(*stage.ends);
+  return accesses;
+}
+
+// Kernels do all of a point's loads before any of its stores, but a reduction makes them visit a point more than once.
+bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& stages, BufferId input, BufferId result) {
+  const auto is_input = [&](BufferId id) {
+    return id == input || (lowering.retyped.contains(id) && lowering.retyped.at(id) == input);
+  };
+  const auto is_safe = [&](const Accesses& stage) {
+    const Program& program = stage.program;
+    bool reads = false;
+    bool revisits = false;
+    for (ValueId id = 0; id < program.value_count(); ++id) {
+      const Instruction& load = program[id];
+      revisits = revisits || load.opcode == Opcode::Reduce;
+      if (load.opcode != Opcode::Load || !is_input(load.buffer)) continue;
+      reads = true;
+      const auto overwrites = [&](const Store& store) {
+        const auto same_points = [&](const Store& other) { return other.over == store.over; };
+        return store.buffer == result && store.address == load.index &&
+               std::ranges::all_of(program.stores, same_points);
+      };
+      if (!load.operands.empty() || std::ranges::none_of(program.stores, overwrites)) return false;
+    }
+    return !(reads && revisits) && std::ranges::none_of(stage.operands, is_input);
+  };
+  const auto first_write = std::ranges::find_if(stages, [&](const Accesses& stage) {
+    return std::ranges::count(stage.program.stores, result, &Store::buffer) > 0;
+  });
+  return std::all_of(first_write, stages.end(), is_safe);
+}
+
+}  // namespace postlude::lowering

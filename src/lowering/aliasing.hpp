@@ -1,0 +1,19 @@
+#pragma once
+
+#include "lowering/lowering.hpp"
+
+namespace postlude::lowering {
+
+/// What a stage does to memory.
+struct Accesses {
+  ir::Program program;
+  std::set<ir::BufferId> operands{};  // what its mainloop reads
+};
+
+Accesses accesses_of(const ProductStage& stage);
+
+/// Whether `stages`, run in order, read each element of `input` before they overwrite it through `result`.
+bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& stages, ir::BufferId input,
+                      ir::BufferId result);
+
+}  // namespace postlude::lowering

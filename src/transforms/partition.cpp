@@ -1,0 +1,113 @@
+#include "transforms/partition.hpp"
+
+#include <tuple>
+
+#include "transforms/panels.hpp"
+
+namespace postlude::transforms {
+namespace {
+
+using namespace ir;
+
+constexpr int kNoSegment = -1;
+
+// A product runs as early as it can, so that what it reads can be freed. It never runs before its phase.
+std::vector<NodeId> ordered_products(const Graph& graph, const std::vector<NodeId>& nodes) {
+  std::vector<std::pair<int, int>> ranks(graph.node_count());  // the latest phase behind a node, and then its depth
+  std::vector<NodeId> products;
+  for (const NodeId id : nodes) {
+    for (const NodeId operand : graph[id].operands) ranks[id] = std::max(ranks[id], ranks[operand]);
+    if (!graph[id].is_product()) continue;
+    ranks[id] = graph[id].index > ranks[id].first ? std::pair(graph[id].index, 1)
+                                                  : std::pair(ranks[id].first, ranks[id].second + 1);
+    products.push_back(id);
+  }
+  std::ranges::stable_sort(products, {}, [&](NodeId id) { return ranks[id]; });
+  return products;
+}
+
+class Partitioner {
+ public:
+  explicit Partitioner(const Graph& graph)
+      : graph_(graph), uses_(graph.count_uses()), owners_(graph.node_count(), kNoSegment) {
+    const std::vector<NodeId> nodes = graph.canonical_order(graph.results());
+    for (const NodeId product : ordered_products(graph, nodes)) {
+      owners_[product] = length(segments_);
+      segments_.push_back({product});
+    }
+    if (segments_.empty()) segments_.emplace_back();
+    for (const NodeId id : nodes) {
+      for (const NodeId operand : graph[id].operands) owners_[id] = std::max(owners_[id], owners_[operand]);
+    }
+  }
+
+  std::vector<Segment> run(bool splits_results) {
+    for (int i = 0; i < length(graph_.results()); ++i) {
+      const NodeId id = graph_.results()[i];
+      place({id, i, Shape(graph_[id].shape.size())}, splits_results);
+    }
+    for (int segment = length(segments_) - 1; segment > 0; --segment) find_inputs(segment);
+    return std::move(segments_);
+  }
+
+ private:
+  void place(ResultPiece piece, bool splits) {
+    const Node& node = graph_[piece.node];
+    const int owner = owners_[piece.node];
+    const auto is_earlier = [&](NodeId operand) { return owners_[operand] != kNoSegment && owners_[operand] < owner; };
+    if (!splits || node.kind != NodeKind::Concatenate || std::ranges::none_of(node.operands, is_earlier)) {
+      (owner == kNoSegment ? segments_.back() : segments_[owner]).results.push_back(std::move(piece));
+      return;
+    }
+    for (const NodeId operand : node.operands) {
+      place({operand, piece.result, piece.corner}, false);
+      piece.corner[node.dims[0]] += graph_[operand].shape[node.dims[0]];
+    }
+  }
+
+  // Views cost nothing to take again, so it is their source that is stored, unless a slice is all that is needed of it.
+  NodeId worth_storing(NodeId id) const {
+    while (graph_[id].is_layout() && (graph_[id].kind != NodeKind::Slice || uses_[graph_[id].operands[0]] > 1))
+      id = graph_[id].operands[0];
+    return id;
+  }
+
+  void find_inputs(int segment) {
+    const Segment& own = segments_[segment];
+    const Node& product = graph_[*own.product];
+    const auto multiply = [&](NodeId id) {
+      if (owners_[id] != kNoSegment) segments_[owners_[id]].operands.insert(id);
+    };
+    multiply(worth_storing(product.operands[0]));
+    for (const NodeId panel : panels_of(graph_, product.operands[1])) multiply(worth_storing(panel));
+    if (product.kind == NodeKind::GroupedMatMul) multiply(product.operands[2]);
+
+    std::vector<NodeId> pending(own.shared.begin(), own.shared.end());
+    pending.insert(pending.end(), own.operands.begin(), own.operands.end());
+    for (const ResultPiece& piece : own.results) pending.push_back(piece.node);
+    NodeSet seen = {*own.product};
+    while (!pending.empty()) {
+      const NodeId id = pending.back();
+      pending.pop_back();
+      if (owners_[id] == kNoSegment || !seen.insert(id).second) continue;
+      if (owners_[id] < segment) {
+        segments_[owners_[id]].shared.insert(worth_storing(id));
+      } else {
+        pending.insert(pending.end(), graph_[id].operands.begin(), graph_[id].operands.end());
+      }
+    }
+  }
+
+  const Graph& graph_;
+  std::vector<int> uses_;
+  std::vector<int> owners_;  // each node's segment
+  std::vector<Segment> segments_;
+};
+
+}  // namespace
+
+std::vector<Segment> partition(const Graph& graph, bool splits_results) {
+  return Partitioner(graph).run(splits_results);
+}
+
+}  // namespace postlude::transforms

@@ -102,6 +102,10 @@ std::vector<Value> split(const Value& x, const Shape& extents, int dim);
 std::vector<Value> chunk(const Value& x, int count, int dim);
 Value cat(const std::vector<Value>& pieces, int dim);
 Value stack(const std::vector<Value>& pieces, int dim);
+/// Repeats each element `repeats` times along `dim`.
+Value repeat_interleave(const Value& x, std::int64_t repeats, int dim);
+/// As in PyTorch, `amounts` has a pair for each dimension from the last: before, then after. A negative one crops.
+Value pad(const Value& x, const Shape& amounts, const Value& fill = 0);
 Value arange(std::int64_t count);
 /// An index out of range gives NaN, or integer 0.
 Value gather(const Value& x, int dim, const Value& indices);

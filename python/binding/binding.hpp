@@ -36,6 +36,8 @@ void bind_tracing(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_language(nb::module_& module);
 void bind_graphs(nb::module_& module);
+void bind_gradients(nb::module_& module);
+void bind_sharding(nb::module_& module);
 void bind_exporting(nb::module_& module);
 void bind_command(nb::module_& module);
 void bind_loops(nb::module_& module);

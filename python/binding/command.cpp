@@ -19,15 +19,15 @@ void bind_command(nb::module_& module) {
       .def_ro("version", &Usage::version)
       .def_ro("summary", &Usage::summary)
       .def_ro("footer", &Usage::footer)
-      .def_ro("epilogue", &Usage::epilogue)
+      .def_ro("function", &Usage::function)
       .def_ro("declarations", &Usage::declarations)
       .def_ro("subcommands", &Usage::subcommands);
   module.def("usage", &usage);
   // Words come as bytes, because a path need not be text.
-  module.def("execute", [](const std::string& subcommand, const nb::bytes& epilogue,
+  module.def("execute", [](const std::string& subcommand, const nb::bytes& function,
                            const std::vector<nb::bytes>& declarations, const std::map<std::string, nb::bytes>& flags) {
     const auto word = [](const nb::bytes& bytes) { return std::string(bytes.c_str(), bytes.size()); };
-    Invocation invocation{subcommand, word(epilogue), {}, {}};
+    Invocation invocation{subcommand, word(function), {}, {}};
     for (const nb::bytes& declaration : declarations) invocation.declarations.push_back(word(declaration));
     for (const auto& [flag, value] : flags) invocation.flags[flag] = word(value);
     return static_cast<int>(execute(invocation));

@@ -1,19 +1,21 @@
-// Lets Python read a traced graph and record one node by node, in order to differentiate and to shard it.
+// Lets Python read a graph, in order to show it to other tracers, and run a part of one.
 
 #include "binding.hpp"
-#include "frontend/trace.hpp"
+#include "ir/subgraph.hpp"
 #include "transforms/graph_passes.hpp"
+#include "transforms/origins.hpp"
 
 namespace postlude::binding {
 namespace {
 
+using ir::Graph;
 using ir::Node;
+using ir::NodeId;
 using ir::NodeKind;
 using ir::Reduction;
 
 void bind_node(nb::module_& module) {
   nb::enum_<NodeKind>(module, "NodeKind")
-      .value("ACCUMULATOR", NodeKind::Accumulator)
       .value("ARGUMENT", NodeKind::Argument)
       .value("CONSTANT", NodeKind::Constant)
       .value("SIZE", NodeKind::Size)
@@ -21,6 +23,7 @@ void bind_node(nb::module_& module) {
       .value("POINTWISE", NodeKind::Pointwise)
       .value("CAST", NodeKind::Cast)
       .value("RELABEL", NodeKind::Relabel)
+      .value("BITCAST", NodeKind::Bitcast)
       .value("RESHAPE", NodeKind::Reshape)
       .value("PERMUTE", NodeKind::Permute)
       .value("SLICE", NodeKind::Slice)
@@ -28,6 +31,8 @@ void bind_node(nb::module_& module) {
       .value("BROADCAST", NodeKind::Broadcast)
       .value("REDUCE", NodeKind::Reduce)
       .value("GATHER", NodeKind::Gather)
+      .value("MATMUL", NodeKind::MatMul)
+      .value("GROUPED_MATMUL", NodeKind::GroupedMatMul)
       .value("ROW_GROUP", NodeKind::RowGroup)
       .value("CHECK", NodeKind::Check)
       .value("COMPOSITE", NodeKind::Composite);
@@ -60,45 +65,42 @@ void bind_node(nb::module_& module) {
       .def_ro("step", &Node::step)
       .def_ro("index", &Node::index)
       .def_ro("fault", &Node::fault)
-      .def_prop_ro("bits", [](const Node& node) { return node.value.bits; });
+      .def_prop_ro("value", [](const Node& node) -> std::variant<int64_t, double> {
+        if (node.kind == NodeKind::Constant && ir::is_floating(node.dtype)) return node.value.real();
+        return node.value.integer();
+      });
 }
 
-// Its nodes and its results. Unlike a compile, this keeps the marks that stop gradients.
-std::pair<std::vector<Node>, std::vector<ir::NodeId>> simplified_nodes(const ir::Graph& traced) {
-  const ir::Graph graph = transforms::sink_through_log_softmax(transforms::simplify(traced));
-  std::vector<Node> nodes;
-  nodes.reserve(graph.node_count());
-  for (ir::NodeId id = 0; id < graph.node_count(); ++id) nodes.push_back(graph[id]);
-  return {nodes, graph.results()};
+std::vector<std::pair<DType, Shape>> result_specs(const Graph& graph) {
+  std::vector<std::pair<DType, Shape>> specs;
+  for (const NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
+  return specs;
 }
 
-Value add_node(NodeKind kind, DType dtype, Shape shape, const std::vector<Value>& operands, std::string_view op,
-               Reduction reduction, Dims dims, int64_t start, int64_t step, std::uint64_t bits, ir::Fault fault) {
-  frontend::Trace& trace = frontend::Trace::current();
-  Node node{kind, dtype, std::move(shape), {}, ir::op_named(op).value(), reduction, std::move(dims), start, step};
-  node.value.bits = bits;
-  node.fault = fault;
-  for (const Value& operand : operands) node.operands.push_back(trace.node_of(operand));
-  return trace.wrap(trace.graph().add(std::move(node)));
+bool has(const Graph& graph, NodeKind kind) {
+  return std::ranges::any_of(graph.canonical_order(graph.results()), [&](NodeId id) { return graph[id].kind == kind; });
 }
 
 }  // namespace
 
 void bind_graphs(nb::module_& module) {
   bind_node(module);
-  module.def("simplified_nodes", &simplified_nodes).def("add_node", &add_node);
-  module.def("comparison_names", [] {
-    std::vector<std::string_view> names;
-    for (const ir::Operation& operation : ir::operations()) {
-      if (operation.typing == ir::Typing::Comparison) names.push_back(operation.name);
-    }
-    return names;
-  });
-  module.def("gradient_formulas", [] {
-    std::map<std::string_view, std::string_view> formulas;
-    for (const ir::Operation& operation : ir::operations()) formulas[operation.name] = operation.gradients;
-    return formulas;
-  });
+  nb::class_<transforms::Origin>(module, "Origin")
+      .def_ro("input", &transforms::Origin::input)
+      .def_ro("dim", &transforms::Origin::dim);
+  nb::class_<Graph>(module, "Graph")
+      .def("__getitem__", [](const Graph& graph, NodeId id) { return graph[id]; })
+      .def_prop_ro("results", &result_specs)
+      .def_prop_ro("result_nodes", &Graph::results)
+      .def("order", [](const Graph& graph) { return graph.canonical_order(graph.results()); })
+      .def("has", &has)
+      .def("origins", &transforms::origins_of)
+      .def("simplified", &transforms::for_deriving)
+      .def("extract", [](const Graph& graph, const std::vector<NodeId>& outputs) { return extract(graph, outputs); });
+  nb::class_<ir::Subgraph>(module, "Subgraph")
+      .def_ro("graph", &ir::Subgraph::graph)
+      .def_ro("inputs", &ir::Subgraph::inputs)
+      .def_ro("outputs", &ir::Subgraph::outputs);
 }
 
 }  // namespace postlude::binding

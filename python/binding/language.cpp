@@ -25,7 +25,7 @@ Datum datum_of(nb::handle object) {
 
 // `limit_integers` is called if integer arguments can be passed at run time only below some magnitude, with that
 // magnitude.
-nb::object evaluate(const Script& script, const Value& accumulator, const nb::dict& given,
+nb::object evaluate(const Script& script, const std::optional<Value>& accumulator, const nb::dict& given,
                     const std::optional<Examples>& examples, const std::optional<nb::callable>& limit_integers) {
   std::vector<std::optional<Datum>> arguments(script.arguments.size());
   for (const auto& [index, object] : given) arguments.at(nb::cast<int>(index)) = datum_of(object);
@@ -56,14 +56,14 @@ void bind_language(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Script>(module, "Script")
       .def("__init__",
-           [](Script* self, const nb::bytes& text, const std::string& file, int first_line) {
-             new (self) Script(language::parse({{text.c_str(), text.size()}, file, first_line}));
+           [](Script* self, const nb::bytes& text, const std::string& file, int first_line, bool is_epilogue) {
+             new (self) Script(language::parse({{text.c_str(), text.size()}, file, first_line}, is_epilogue ? language::Form::Epilogue : language::Form::Function));
            })
       .def_ro("name", &Script::name)
       .def_prop_ro("argument_names", &Script::argument_names)
       .def("has_default", &Script::has_default)
       .def("result_name", &Script::result_name)
-      .def("evaluate", &evaluate, "accumulator"_a, "arguments"_a, "examples"_a.none(), "limit_integers"_a = nb::none());
+      .def("evaluate", &evaluate, "accumulator"_a.none(), "arguments"_a, "examples"_a.none(), "limit_integers"_a = nb::none());
   module.def("language_functions", [] {
     std::map<std::string_view, std::vector<std::string_view>> parameters;
     for (const language::Function& function : language::functions()) {

@@ -24,8 +24,10 @@ NB_MODULE(_core, module) {
       if (PyErr_CheckSignals() == 0) throw;
     }
   });
-  binding::bind_runtime(module);
   binding::bind_graphs(module);
+  binding::bind_gradients(module);
+  binding::bind_sharding(module);
+  binding::bind_runtime(module);
   binding::bind_exporting(module);
   binding::bind_tracing(module);
   binding::bind_language(module);

@@ -1,6 +1,5 @@
 #include "binding.hpp"
 #include "compile/nvrtc.hpp"
-#include "ir/product.hpp"
 #include "runtime/compilation.hpp"
 #include "runtime/views.hpp"
 #include "support/warnings.hpp"
@@ -15,15 +14,15 @@ using runtime::Request;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Addresses and integers come as ints, and floats as themselves.
-std::vector<KernelArgument> words_of(const nb::list& items) {
-  std::vector<KernelArgument> words;
-  words.reserve(items.size());
+std::vector<KernelArgument> arguments_of(const nb::list& items) {
+  std::vector<KernelArgument> arguments;
+  arguments.reserve(items.size());
   for (const nb::handle item : items) {
-    words.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits
+    arguments.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits
                                               : PyLong_AsUnsignedLongLongMask(item.ptr()));
   }
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  return words;
+  return arguments;
 }
 
 // Kernels, with the part of a GPU that they were planned for.
@@ -35,8 +34,8 @@ struct SizedKernels : runtime::Compiled {
 // `allocate` takes a size and gives an address.
 SizedKernels compile(Request request, const nb::list& items, KernelArgument stream,
                      const std::optional<nb::callable>& allocate) {
-  const std::vector<KernelArgument> words = words_of(items);
-  runtime::SampleCall call{words, ir::address_in(stream)};
+  const std::vector<KernelArgument> arguments = arguments_of(items);
+  runtime::SampleCall call{arguments, ir::address_in(stream)};
   if (allocate) {
     call.allocate = [&](std::size_t bytes) {
       const nb::gil_scoped_acquire acquired;
@@ -53,11 +52,11 @@ SizedKernels compile(Request request, const nb::list& items, KernelArgument stre
 // Runs nothing, and returns false, if the stream has another number of multiprocessors. Checking that here spares each
 // warm call a second call from Python.
 bool run(const SizedKernels& kernels, const nb::list& items, KernelArgument workspace, KernelArgument stream) {
-  const std::vector<KernelArgument> words = words_of(items);
+  const std::vector<KernelArgument> arguments = arguments_of(items);
   const nb::gil_scoped_release released;
   if (kernels.device != nullptr && kernels.device->multiprocessors(ir::address_in(stream)) != kernels.multiprocessors)
     return false;
-  kernels.executable->run(words, ir::address_in(workspace), ir::address_in(stream));
+  kernels.executable->run(arguments, ir::address_in(workspace), ir::address_in(stream));
   return true;
 }
 
@@ -86,47 +85,31 @@ void bind_request(nb::module_& module) {
       .def_ro("shape", &Buffer::shape)
       .def_ro("strides", &Buffer::strides)
       .def_static("number", &runtime::number_buffer);
-  nb::class_<ir::Graph>(module, "Graph")
-      .def_prop_ro("has_checks",
-                   [](const ir::Graph& graph) {
-                     return std::ranges::any_of(graph.canonical_order(graph.results()),
-                                                [&](ir::NodeId id) { return graph[id].kind == ir::NodeKind::Check; });
-                   })
-      .def_prop_ro("results", [](const ir::Graph& graph) {
-        std::vector<std::pair<DType, Shape>> specs;
-        for (const ir::NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
-        return specs;
-      });
-  nb::class_<ir::Signature>(module, "Signature")
-      .def("__init__",
-           [](ir::Signature* self, const std::vector<Buffer>& inputs, int matrix_count, bool grouped) {
-             new (self) ir::Signature{
-                 inputs, length(inputs) - 1 - matrix_count - (grouped ? 1 : 0), {}, matrix_count, grouped};
-           })
-      .def("b_as_one", &ir::b_as_one);
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* self, const ir::Graph& graph, const std::string& accumulator_name, const ir::Signature& inputs,
-             const std::vector<Buffer>& outputs, std::optional<int> gpu, const Options& options,
-             const codegen::Switches& switches) {
-            Request request{graph, inputs, gpu ? Device::cuda(*gpu) : Device{}, options, switches, accumulator_name};
+          [](Request* self, const ir::Graph& graph, const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
+             std::optional<int> gpu, const Options& options, const codegen::Switches& switches, int operand_count,
+             const std::string& accumulator_name) {
+            Request request{graph, {inputs, length(inputs)}, gpu ? Device::cuda(*gpu) : Device{}, options, switches,
+                            {operand_count, accumulator_name}};
             runtime::add_results(request.signature, graph, outputs);
             new (self) Request(std::move(request));
           },
-          "graph"_a, "accumulator_name"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a)
+          "graph"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a, "operand_count"_a,
+          "accumulator_name"_a)
       .def("find_aliases", [](const Request& self,
-                              const nb::list& words) { return runtime::find_aliases(self.signature, words_of(words)); })
+                              const nb::list& arguments) { return runtime::find_aliases(self.signature, arguments_of(arguments)); })
       .def("find_overlaps",
-           [](const Request& self, const nb::list& words, ir::BufferId input) {
-             return runtime::find_overlaps(self.signature, words_of(words), input);
+           [](const Request& self, const nb::list& arguments, ir::BufferId input) {
+             return runtime::find_overlaps(self.signature, arguments_of(arguments), input);
            })
       .def("with_aliases",
            [](Request self, const std::vector<std::pair<int, int>>& aliases) {
              self.signature.aliases = aliases;
              return self;
            })
-      .def("compile", &compile, "words"_a, "stream"_a, "allocate"_a = nb::none())
+      .def("compile", &compile, "arguments"_a, "stream"_a, "allocate"_a = nb::none())
       .def("explain", &runtime::explain, WithoutGil())
       .def("dumps",
            [](const Request& self) {

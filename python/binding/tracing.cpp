@@ -2,7 +2,9 @@
 
 #include "binding.hpp"
 #include "frontend/pointwise.hpp"
+#include "frontend/products.hpp"
 #include "frontend/trace.hpp"
+#include "ir/subgraph.hpp"
 #include "postlude/error.hpp"
 
 namespace postlude::binding {
@@ -25,7 +27,18 @@ bool has_gradient_from(const Value& x, const std::vector<Value>& sources) {
   const ir::Graph& graph = trace.graph();
   return graph.reached_from(
       [&](const ir::Node& node) { return contains(nodes, node); },
-      [&](const ir::Node& node) { return ir::is_floating(node.dtype) && !graph.is_detach(node); })[target];
+      [&](const ir::Node& node) { return graph.carries_gradient(node); })[target];
+}
+
+// Records a graph in the current trace, whose limits do not count it.
+std::vector<Value> splice(const ir::Graph& graph, const std::vector<Value>& arguments) {
+  Trace& trace = Trace::current();
+  std::vector<ir::NodeId> nodes;
+  nodes.reserve(arguments.size());
+  for (const Value& argument : arguments) nodes.push_back(trace.node_of(argument));
+  std::vector<Value> results;
+  for (const ir::NodeId id : ir::splice(trace.graph(), graph, nodes)) results.push_back(trace.wrap(id));
+  return results;
 }
 
 void bind_value(nb::module_& module) {
@@ -42,6 +55,7 @@ void bind_value(nb::module_& module) {
                    })
       .def("has_gradient_from", &has_gradient_from)
       .def("to", &Value::to)
+      .def("view", &Value::view)
       .def("relabel", &frontend::relabel)
       .def("detach", &frontend::detach)
       .def("__neg__", &neg)
@@ -92,6 +106,9 @@ void bind_operations(nb::module_& module) {
   module.def("sum", &sum).def("prod", &prod).def("mean", &mean).def("var", &var).def("amax", &amax).def("amin", &amin);
   module.def("argmax", &argmax).def("argmin", &argmin).def("any", &any).def("all", &all).def("logsumexp", &logsumexp);
   module.def("softmax", &softmax).def("log_softmax", &log_softmax);
+  module.def("pad", &pad).def("matmul", &matmul).def("grouped_matmul", &grouped_matmul).def("splice", &splice);
+  module.def("accumulator", &frontend::accumulator, "a"_a, "matrices"_a, "ends"_a.none());
+  module.def("per_group", &frontend::per_group, "x"_a, "a"_a, "ends"_a.none());
 }
 
 }  // namespace
@@ -102,13 +119,10 @@ void bind_tracing(nb::module_& module) {
   nb::class_<OpenTrace>(module, "Trace")
       .def("__init__",
            [](OpenTrace* self, DType default_float) { new (self) OpenTrace{std::make_unique<Trace>(default_float)}; })
-      .def("accumulator",
-           [](OpenTrace& self, const ir::Buffer& a, const ir::Buffer& b) { return self.trace->accumulator(a, b); })
       .def("argument",
            [](OpenTrace& self, int index, const ir::Buffer& buffer) { return self.trace->argument(index, buffer); })
-      .def("per_group", [](OpenTrace& self, const Value& x,
-                           const ir::Signature& signature) { return self.trace->per_group(x, signature); })
-      .def("missing", [](OpenTrace& self, DType dtype, double fill) { return self.trace->missing(dtype, fill); })
+      .def("missing", [](OpenTrace& self, DType dtype, double fill,
+                         bool is_scalar) { return self.trace->missing(dtype, fill, is_scalar); })
       .def("finish", [](OpenTrace& self, const std::vector<Value>& results) { return self.trace->finish(results); })
       .def("close", [](OpenTrace& self) { self.trace.reset(); });
 }

@@ -15,13 +15,13 @@ _STYLE: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatte
 def _subcommand_parser(usage: _core.Usage, subcommand: _core.Subcommand) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"postlude {subcommand.name}",
-        f"%(prog)s [options] {usage.epilogue.value_name} [{usage.declarations.value_name} ...]",
+        f"%(prog)s [options] {usage.function.value_name} [{usage.declarations.value_name} ...]",
         subcommand.summary,
         subcommand.footer,
         argument_default=argparse.SUPPRESS,
         **_STYLE,
     )
-    for positional, count in ((usage.epilogue, "?"), (usage.declarations, "*")):
+    for positional, count in ((usage.function, "?"), (usage.declarations, "*")):
         parser.add_argument(*positional.names, metavar=positional.value_name, nargs=count, help=positional.help)
     for flag in subcommand.flags:
         form: dict[str, Any] = (
@@ -52,14 +52,14 @@ def main() -> int:
     parser = _subcommand_parser(usage, subcommand)
     end = [*sys.argv, "--"].index("--")  # argparse loses this marker when it intermixes
     given = vars(parser.parse_intermixed_args(sys.argv[2:end]))
-    words = [given.pop("epilogue")] if "epilogue" in given else []
+    words = [given.pop("function")] if "function" in given else []
     words += given.pop("declarations", []) + sys.argv[end + 1 :]
     if not words:
-        parser.error(f"{usage.epilogue.value_name} is required")
-    epilogue, *declarations = map(os.fsencode, words)
+        parser.error(f"{usage.function.value_name} is required")
+    function, *declarations = map(os.fsencode, words)
     find_nvrtc()
     flags = {flag: os.fsencode(value) for flag, value in given.items()}
-    return _core.execute(subcommand.name, epilogue, declarations, flags)
+    return _core.execute(subcommand.name, function, declarations, flags)
 
 
 if __name__ == "__main__":

@@ -37,8 +37,9 @@ double rounding_of(DType dtype) {
 }
 
 // Tensor cores take TF32, and sum fp8 products, at about float16's precision.
-double rounding_of_product(const Problem& problem) {
-  const DType operands = problem.operand(ir::Signature::kA).dtype;
+double rounding_of_product(const Problem& problem, ir::NodeId product) {
+  const ir::Graph& graph = problem.request().graph;
+  const DType operands = graph[graph[product].operands[0]].dtype;
   const Options& options = problem.request().options;
   const bool coarse =
       is_gpu(options.target) && (ir::is_float8(operands) || (operands == DType::Float32 && options.tf32));
@@ -47,9 +48,10 @@ double rounding_of_product(const Problem& problem) {
 
 double default_tolerance(const Problem& problem) {
   const ir::Graph& graph = problem.request().graph;
-  double tolerance = rounding_of_product(problem);
+  double tolerance = 0;
   for (const ir::NodeId id : graph.canonical_order(graph.results())) {
-    if (graph[id].kind != ir::NodeKind::Argument) tolerance = std::max(tolerance, rounding_of(graph[id].dtype));
+    if (graph[id].is_product()) tolerance = std::max(tolerance, rounding_of_product(problem, id));
+    if (graph[id].kind != ir::NodeKind::Argument && !graph[id].is_layout()) tolerance = std::max(tolerance, rounding_of(graph[id].dtype));
   }
   return tolerance;
 }
@@ -74,7 +76,7 @@ bool rounds(const ir::Node& node) {
          ir::info(node.op).typing == ir::Typing::Real;
 }
 
-// The problem's graph, with errors like a kernel's in the product and in each operation. `sign` is 1 or -1.
+// The problem's graph, with errors like a kernel's in each product and each operation. `sign` is 1 or -1.
 ir::Graph shaken(const Problem& problem, double sign) {
   const ir::Graph& original = problem.request().graph;
   frontend::Trace trace;
@@ -84,8 +86,8 @@ ir::Graph shaken(const Problem& problem, double sign) {
     ir::Node node = original[id];
     for (ir::NodeId& operand : node.operands) operand = copies[operand];
     ir::NodeId& copy = copies[id] = graph.add(node);
-    if (node.kind == ir::NodeKind::Accumulator && ir::is_floating(node.dtype)) {
-      copy = trace.node_of(with_noise(trace.wrap(copy), sign * 4 * rounding_of_product(problem)));
+    if (node.is_product() && ir::is_floating(node.dtype)) {
+      copy = trace.node_of(with_noise(trace.wrap(copy), sign * 4 * rounding_of_product(problem, id)));
     } else if (rounds(node)) {
       const double ulp = std::ldexp(sign, -ir::info(ir::compute_dtype(node.dtype)).fraction_bits);
       copy = graph.pointwise(ir::Op::Mul, {copy, graph.constant(ir::Scalar::of_real(1 + ulp), node.dtype, node.shape)});

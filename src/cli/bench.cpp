@@ -4,8 +4,6 @@
 #include "cli/flags.hpp"
 #include "cli/format.hpp"
 #include "cli/runner.hpp"
-#include "frontend/trace.hpp"
-#include "ir/product.hpp"
 
 namespace postlude::cli {
 namespace {
@@ -29,10 +27,34 @@ runtime::Request unfused(runtime::Request request) {
   return request;
 }
 
-runtime::Request bare_product(const Problem& problem) {
-  const std::vector<ir::Buffer>& buffers = problem.request().signature.buffers;
-  frontend::Trace trace;
-  return problem.request_for(trace.finish({trace.accumulator(buffers[ir::Signature::kA], buffers[ir::Signature::kB])}));
+// The products alone. An operand that the function computes becomes a new input of `problem`.
+runtime::Request bare_products(Problem& problem) {
+  ir::Graph graph = problem.request().graph;
+  std::vector<ir::NodeId> products;
+  for (ir::NodeId id = 0, end = graph.node_count(); id < end; ++id) {
+    ir::Node product = graph[id];
+    if (!product.is_product()) continue;
+    for (ir::NodeId& operand : std::span(product.operands).first(2)) {
+      ir::NodeId source = operand;
+      while (graph[source].is_layout()) source = graph[source].operands[0];
+      if (graph[source].kind == ir::NodeKind::Argument) continue;
+      const ir::Node& computed = graph[operand];
+      operand = graph.argument(problem.add_input(computed.dtype, computed.shape), computed.dtype, computed.shape);
+    }
+    products.push_back(graph.add(product));
+  }
+  if (products.empty()) throw ArgumentError("the function has no product of matrices to compare its time with");
+  graph.set_results(products);
+  return problem.request_for(graph);
+}
+
+double operation_count(const ir::Graph& products) {
+  double count = 0;
+  for (const ir::NodeId id : products.results()) {
+    const int64_t k = products[products[id].operands[0]].shape.back();
+    count += 2 * static_cast<double>(ir::element_count(products[id].shape)) * static_cast<double>(k);
+  }
+  return count;
 }
 
 // Taking turns spreads a change of clock speed over all of them. The first half of each turn lets the clock settle.
@@ -56,17 +78,18 @@ Outcome bench(const Invocation& invocation) {
   const double seconds = amount(invocation, "--seconds", 3600.0).value_or(2);
   Problem problem(invocation, best_target_here);
   problem.fill(0);
+  Problem bare = problem;
+  const runtime::Request products = bare_products(bare);
+  bare.fill(0);
   std::list<Contestant> contestants;
   const int64_t compiles = stats().compiles;
   const Contestant& fused = contestants.emplace_back("fused", problem, problem.request());
   const bool cached = stats().compiles == compiles;
   contestants.emplace_back("unfused", problem, unfused(problem.request()));
-  const Contestant& product = contestants.emplace_back("product", problem, bare_product(problem));
+  const Contestant& product = contestants.emplace_back("product", bare, products);
   race(contestants, seconds);
 
-  const ir::Product sizes = ir::product_of(problem.request().signature);
-  const double operations =
-      2 * static_cast<double>(ir::element_count(sizes.shape)) * static_cast<double>(sizes.k_extent);
+  const double operations = operation_count(products.graph);
   Outcome outcome = problem.describe();
   outcome.text += text_of("on ", problem.target_name(), ", ", cached ? "loaded from the cache" : "compiled", " in ",
                           fixed(fused.runner.compile_seconds(), 2), " s\n");

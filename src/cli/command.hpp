@@ -26,7 +26,7 @@ struct Usage {
   std::string version;
   std::string summary;
   std::string footer;
-  Flag epilogue;      // the first positional argument of every subcommand
+  Flag function;      // the first positional argument of every subcommand
   Flag declarations;  // the rest
   std::vector<Subcommand> subcommands;
 };
@@ -35,7 +35,7 @@ const Usage& usage();
 
 struct Invocation {
   std::string subcommand;
-  std::string epilogue;
+  std::string function;
   std::vector<std::string> declarations;
   std::map<std::string, std::string> flags;  // those that were given
 

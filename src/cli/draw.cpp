@@ -34,7 +34,7 @@ Outcome draw(const Invocation& invocation) {
   const auto shown = choice<Shown>(invocation, "--only", {{"both", Both}, {"before", Before}, {"after", After}});
   const Problem problem(invocation, [] { return Target::Cpu; });  // the passes are the same for every target
   ir::Labels labels{{}, problem.result_names()};
-  for (const Problem::Input& input : std::span(problem.inputs()).subspan(2)) labels.arguments.push_back(input.name);
+  for (const Problem::Input& input : problem.inputs()) labels.arguments.push_back(input.name);
   const ir::Graph& before = problem.request().graph;
   const ir::Graph after = transforms::optimise(before, {});
   const std::string dot =

@@ -50,11 +50,11 @@ Outcome explain(const Invocation& invocation) {
   Dumps dumps;
   const runtime::Planned planned = runtime::plan_request(
       request, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
-  const Traffic traffic = traffic_of(planned.optimised, report.workspace_bytes);
+  const Traffic traffic = traffic_of(planned.optimised, problem.operand_count(), report.workspace_bytes);
   const double saved = traffic.unfused - traffic.fused;
 
   Outcome outcome = problem.describe();
-  outcome.text += text_of(report.text, "saves ", bytes_to_string(saved), ": beside a and b it moves ",
+  outcome.text += text_of(report.text, "saves ", bytes_to_string(saved), problem.operand_count() > 0 ? ": beside a and b it moves " : ": it moves ",
                           bytes_to_string(traffic.fused), ", and a kernel for each operation would move ",
                           bytes_to_string(traffic.unfused), "\n");
   Json::Members loads;

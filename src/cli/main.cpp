@@ -13,9 +13,9 @@ void add_subcommand(CLI::App& app, const Subcommand& subcommand, Invocation& inv
   CLI::App& parser = *app.add_subcommand(subcommand.name, subcommand.summary);
   parser.footer(subcommand.footer);
   parser.callback([&] { invocation.subcommand = subcommand.name; });
-  const Flag& epilogue = usage().epilogue;
+  const Flag& function = usage().function;
   const Flag& declarations = usage().declarations;
-  parser.add_option(epilogue.names[0], invocation.epilogue, epilogue.help)->type_name("")->required();
+  parser.add_option(function.names[0], invocation.function, function.help)->type_name("")->required();
   parser.add_option(declarations.names[0], invocation.declarations, declarations.help)
       ->type_name(declarations.value_name);
   for (const Flag& flag : subcommand.flags) {

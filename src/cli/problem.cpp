@@ -2,10 +2,11 @@
 
 #include <cmath>
 
+#include "cli/default_shapes.hpp"
 #include "cli/files.hpp"
 #include "cli/flags.hpp"
+#include "frontend/products.hpp"
 #include "frontend/trace.hpp"
-#include "ir/product.hpp"
 #include "runtime/views.hpp"
 #include "support/lexer.hpp"
 #include "support/spelling.hpp"
@@ -14,7 +15,7 @@
 namespace postlude::cli {
 namespace {
 
-using ir::Signature;
+using language::Form;
 
 constexpr Sizes kDefaultSizes = {512, 768, 256};
 
@@ -30,17 +31,27 @@ bool looks_like_a_path(std::string_view word) {
   const auto has_any = [&](std::string_view characters) {
     return word.find_first_of(characters) != std::string_view::npos;
   };
-  const bool has_accum = word.find("accum") != std::string_view::npos;
+  const bool has_product = word.find("accum") != std::string_view::npos || has_any("@");
   return word == "-" ||
-         (!has_any("(\n") && (has_suffix(word, ".py") || (has_any("./") && !has_any(" ") && !has_accum)));
+         (!has_any("(\n") && (has_suffix(word, ".py") || (has_any("./") && !has_any(" ") && !has_product)));
 }
 
-Source source_of(const std::string& epilogue) {
+Source source_of(const std::string& word) {
   std::error_code ignored;
-  if (!looks_like_a_path(epilogue) && !std::filesystem::is_regular_file(epilogue, ignored))
-    return {epilogue, "<epilogue>"};
-  return {read_input(epilogue, kMaxTextBytes + 1), epilogue == "-" ? "<stdin>" : epilogue};
+  if (!looks_like_a_path(word) && !std::filesystem::is_regular_file(word, ignored))
+    return {word, "<text>"};
+  return {read_input(word, kMaxTextBytes + 1), word == "-" ? "<stdin>" : word};
 }
+
+// Text that names accum is an epilogue. So is text with no product at all, which then fails for lack of accum.
+language::Script script_of(const Source& source) {
+  language::Script function = language::parse(source, Form::Function);
+  const bool is_epilogue = contains(function.argument_names(), "accum") || !has_product(function);
+  return is_epilogue ? language::parse(source, Form::Epilogue) : function;
+}
+
+// For a product's b, so that the product's elements are of about the size of the others.
+double scale_for(int64_t k) { return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(k, 1))); }
 
 Options options_of(const Invocation& invocation, const std::function<Target()>& automatic) {
   const auto target = choice<Target>(invocation, "--target", kTargets);
@@ -62,14 +73,22 @@ Sizes sizes_of(const Shape& a, const Shape& b) {
 }  // namespace
 
 Problem::Problem(const Invocation& invocation, const std::function<Target()>& automatic)
-    : script_(language::parse(source_of(invocation.epilogue))) {
+    : script_(script_of(source_of(invocation.function))) {
   request_.options = options_of(invocation, automatic);
-  read_operands(invocation);
-  read_arguments(invocation);
+  sizes_ = invocation.has("--shape") ? parse_sizes(invocation.value("--shape")) : kDefaultSizes;
+  if (script_.form == Form::Epilogue) {
+    read_operands(invocation);
+    const DType product = ir::accumulator_dtype(operand(0).dtype);
+    read_arguments(invocation, ir::is_floating(product) ? product : DType::Float32);
+  } else if (invocation.has("-a") || invocation.has("-b")) {
+    throw ArgumentError("-a and -b give the operands of accum, which this function lacks; declare each as NAME=VALUE");
+  } else {
+    read_arguments(invocation, parse_dtype(invocation.value("--dtype", "f32")));
+  }
   try {
     request_ = request_for(trace(buffers()));
   } catch (const UnsupportedError&) {
-    // As in Python: an integer is a run-time value, unless the epilogue needs it as a size or a dimension,
+    // As in Python: an integer is a run-time value, unless the function needs it as a size or a dimension,
     // or computes more from it than 64 bits may hold.
     for (Input& input : inputs_) input.is_constant = std::holds_alternative<int64_t>(input.declared);
     request_ = request_for(trace(buffers()));
@@ -83,7 +102,7 @@ void Problem::read_operands(const Invocation& invocation) {
   const std::string b = invocation.value("-b", "KxN");
   if (!invocation.has("--shape") && names_a_file(a) != names_a_file(b))
     throw ArgumentError("with a file for only one of -a and -b, give --shape too");
-  const Sizes given = invocation.has("--shape") ? parse_sizes(invocation.value("--shape")) : kDefaultSizes;
+  const Sizes given = sizes_;
   DType dtype = parse_dtype(invocation.value("--dtype", "f32"));
   const auto read = [&](std::string_view name, const std::string& text) {
     return blaming(text_of("-", name, " ", text), [&] {
@@ -101,37 +120,38 @@ void Problem::read_operands(const Invocation& invocation) {
   } else {
     inputs_ = {read("a", a), read("b", b)};
   }
-  sizes_ = sizes_of(operand(Signature::kA).shape, operand(Signature::kB).shape);
+  sizes_ = sizes_of(operand(0).shape, operand(1).shape);
+  inputs_[1].scale = scale_for(sizes_.k);
   if (invocation.has("--shape") && sizes_ != given) {
     throw ArgumentError(text_of("--shape is ", invocation.value("--shape"), ", but a is ",
-                                operand(Signature::kA).type(), " and b is ", operand(Signature::kB).type()));
+                                operand(0).type(), " and b is ", operand(1).type()));
   }
 }
 
-void Problem::read_arguments(const Invocation& invocation) {
+void Problem::read_arguments(const Invocation& invocation, DType dtype) {
   const std::vector<std::string> names = script_.argument_names();
   std::map<std::string, std::string> values;
   for (const std::string& declaration : invocation.declarations) {
     const std::string name = declaration.substr(0, declaration.find('='));
     if (name == declaration)
-      throw ArgumentError(text_of("'", declaration, "' is not NAME=VALUE; put an epilogue with spaces in quotes"));
+      throw ArgumentError(text_of("'", declaration, "' is not NAME=VALUE; put a function with spaces in quotes"));
     if (!contains(names, name)) {
       throw ArgumentError(
-          text_of("the epilogue has no argument ", name, suggestion(name, {names.begin(), names.end()})));
+          text_of("the function has no argument ", name, suggestion(name, {names.begin(), names.end()})));
     }
     if (!values.emplace(name, declaration.substr(name.size() + 1)).second)
       throw ArgumentError(text_of(name, " is declared twice"));
   }
-  const std::vector<ir::Buffer> operands = buffers();
-  const DType product = ir::product_of(operands[Signature::kA], operands[Signature::kB]).dtype;
+  const std::vector<DefaultShape> defaults = default_shapes(script_);
   for (int i = 0; i < length(names); ++i) {
     const bool is_undeclared = !values.contains(names[i]);
     if (is_undeclared && script_.has_default(i)) continue;
-    const std::string& value = values.emplace(names[i], "N").first->second;
+    const std::string& value = values.emplace(names[i], defaults[i].extents).first->second;
     const Declared declared = blaming(text_of(names[i], "=", value), [&] {
-      return parse_declaration(value, sizes_, ir::is_floating(product) ? product : DType::Float32);
+      return parse_declaration(value, sizes_, dtype);
     });
     inputs_.push_back({names[i], declared, names_a_file(value), is_undeclared});
+    if (defaults[i].summed != 0) inputs_.back().scale = scale_for(defaults[i].summed == 'K' ? sizes_.k : sizes_.n);
   }
 }
 
@@ -149,18 +169,22 @@ std::vector<ir::Buffer> Problem::buffers() const {
 
 ir::Graph Problem::trace(const std::vector<ir::Buffer>& buffers) const {
   frontend::Trace trace;
-  const Value product = trace.accumulator(buffers[Signature::kA], buffers[Signature::kB]);
+  std::optional<Value> product;
+  if (script_.form == Form::Epilogue) {
+    const Value a = trace.argument(0, buffers[0]);
+    product = frontend::accumulator(a, {trace.argument(1, buffers[1])}, std::nullopt);
+  }
   const std::vector<std::string> names = script_.argument_names();
   std::vector<std::optional<language::Datum>> arguments(names.size());
-  for (ir::BufferId id = Signature::argument(0); id < length(inputs_); ++id) {
+  for (ir::BufferId id = operand_count(); id < length(inputs_); ++id) {
     const Input& input = inputs_[id];
     std::optional<language::Datum>& argument = arguments[std::ranges::find(names, input.name) - names.begin()];
     if (input.is_constant) {
       argument = std::get<int64_t>(input.declared);
     } else if (const auto* absent = std::get_if<Missing>(&input.declared)) {
-      argument = trace.missing(absent->dtype, absent->fill);
+      argument = trace.missing(absent->dtype, absent->fill, product && shape_of(*product).empty());
     } else {
-      argument = trace.argument(id - Signature::argument(0), buffers[id]);
+      argument = trace.argument(id, buffers[id]);
     }
   }
   const language::Returned returned = language::evaluate(script_, product, arguments);
@@ -175,7 +199,7 @@ ir::Graph Problem::trace(const std::vector<ir::Buffer>& buffers) const {
 }
 
 runtime::Request Problem::request_for(ir::Graph graph) const {
-  runtime::Request request{std::move(graph), {buffers(), length(inputs_) - 2, {}}, {}, request_.options, {}};
+  runtime::Request request{std::move(graph), {buffers(), length(inputs_)}, {}, request_.options, {}, {operand_count()}};
   runtime::add_results(request.signature, request.graph, {});
   return request;
 }
@@ -197,10 +221,13 @@ std::string_view Problem::target_name() const {
 void Problem::fill(std::uint64_t seed) {
   for (ir::BufferId id = 0; id < length(inputs_); ++id) {
     auto* array = std::get_if<Array>(&inputs_[id].declared);
-    // So that the product's elements are of about the size of the others.
-    const double scale = id == Signature::kB ? 1 / std::sqrt(static_cast<double>(std::max<int64_t>(sizes_.k, 1))) : 1;
-    if (array != nullptr && !array->elements) fill_randomly(*array, seed * 2 * ir::kMaxArguments + id, scale, sizes_.n);
+    if (array != nullptr && !array->elements) fill_randomly(*array, seed * 2 * ir::kMaxArguments + id, inputs_[id].scale, sizes_.n);
   }
+}
+
+int Problem::add_input(DType dtype, const Shape& shape) {
+  inputs_.push_back({text_of("operand ", inputs_.size()), Array(dtype, shape)});
+  return length(inputs_) - 1;
 }
 
 Outcome Problem::describe() const {

@@ -7,7 +7,7 @@
 
 namespace postlude::cli {
 
-/// An epilogue and its inputs, as a command line gives them.
+/// A function or an epilogue, and its inputs, as a command line gives them.
 class Problem {
  public:
   struct Input {
@@ -15,7 +15,8 @@ class Problem {
     Declared declared;
     bool is_from_file = false;
     bool is_undeclared = false;  // an argument that the command line left out, and so is random
-    bool is_constant = false;    // an integer that the epilogue needs while it is traced
+    bool is_constant = false;    // an integer that the function needs while it is traced
+    double scale = 1;            // of its elements, if they are random
 
     /// Whether a kernel never sees it.
     bool is_absent() const { return is_constant || std::holds_alternative<Missing>(declared); }
@@ -24,9 +25,9 @@ class Problem {
   /// `automatic` gives the target that `auto` stands for.
   Problem(const Invocation& invocation, const std::function<Target()>& automatic);
 
-  /// a, b, and then the arguments that the call gives.
+  /// An epilogue's a and b, and then the arguments that the call gives.
   const std::vector<Input>& inputs() const { return inputs_; }
-  const Array& operand(ir::BufferId id) const { return std::get<Array>(inputs_[id].declared); }
+  int operand_count() const { return script_.form == language::Form::Epilogue ? 2 : 0; }
   /// The variables that are returned, where they are variables and are distinct.
   std::vector<std::string> result_names() const;
   std::string_view target_name() const;
@@ -36,7 +37,10 @@ class Problem {
   /// Gives elements to the arrays that are to be random.
   void fill(std::uint64_t seed);
 
-  /// Traces the epilogue over buffers like those of `inputs`.
+  /// Adds a random input that the function does not have, and returns its number.
+  int add_input(DType dtype, const Shape& shape);
+
+  /// Traces the function over buffers like those of `inputs`.
   ir::Graph trace(const std::vector<ir::Buffer>& buffers) const;
   /// The request for another graph over the same inputs.
   runtime::Request request_for(ir::Graph graph) const;
@@ -46,7 +50,8 @@ class Problem {
 
  private:
   void read_operands(const Invocation& invocation);
-  void read_arguments(const Invocation& invocation);
+  void read_arguments(const Invocation& invocation, DType dtype);
+  const Array& operand(ir::BufferId id) const { return std::get<Array>(inputs_[id].declared); }
   std::vector<ir::Buffer> buffers() const;
 
   language::Script script_;

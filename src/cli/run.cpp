@@ -20,7 +20,7 @@ std::vector<fs::path> output_paths(const Invocation& invocation, const std::vect
   const bool is_file = has_suffix(output.native(), ".npy");
   if (output.empty()) throw ArgumentError("--output is empty");
   if (is_file && names.size() > 1)
-    throw ArgumentError(text_of("the epilogue has ", names.size(), " results, so --output must be a folder"));
+    throw ArgumentError(text_of("the function has ", names.size(), " results, so --output must be a folder"));
   std::vector<fs::path> paths;
   for (const std::string& name : names)
     require_vacant(paths.emplace_back(is_file ? output : output / (name + ".npy")), invocation.has("--force"));
@@ -32,7 +32,7 @@ void require_declarations(const Problem& problem) {
   if (std::ranges::none_of(problem.inputs(), &Problem::Input::is_from_file)) return;
   for (const Problem::Input& input : problem.inputs()) {
     if (!input.is_undeclared) continue;
-    throw ArgumentError(text_of("the epilogue needs ", input.name, ": give ", input.name, "=FILE.npy or a number, ",
+    throw ArgumentError(text_of("the function needs ", input.name, ": give ", input.name, "=FILE.npy or a number, ",
                                 input.name, "=none for zeros, or ", input.name, "=N for random data"));
   }
 }

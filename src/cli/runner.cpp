@@ -22,15 +22,15 @@ Runner::Runner(const Problem& problem, const runtime::Request& request) {
     const auto* real = std::get_if<double>(&input.declared);
     const auto* integer = std::get_if<int64_t>(&input.declared);
     if (const auto* array = std::get_if<Array>(&input.declared)) {
-      words_.push_back(place(*array));
-      if (gpu_) CudaDevice::copy(ir::address_in(words_.back()), array->elements.get(), array->bytes());
+      arguments_.push_back(place(*array));
+      if (gpu_) CudaDevice::copy(ir::address_in(arguments_.back()), array->elements.get(), array->bytes());
     } else {
-      words_.push_back(real != nullptr ? ir::Scalar::of_real(*real).bits : integer != nullptr ? *integer : 0);
+      arguments_.push_back(real != nullptr ? ir::Scalar::of_real(*real).bits : integer != nullptr ? *integer : 0);
     }
   }
   for (const ir::NodeId id : request.graph.results())
-    words_.push_back(place(results_.emplace_back(request.graph[id].dtype, request.graph[id].shape).allocate()));
-  compile_seconds_ = seconds_for([&] { compiled_ = runtime::compile(on_device(request), {words_}); });
+    arguments_.push_back(place(results_.emplace_back(request.graph[id].dtype, request.graph[id].shape).allocate()));
+  compile_seconds_ = seconds_for([&] { compiled_ = runtime::compile(on_device(request), {arguments_}); });
   workspace_ =
       ir::address_in(place(workspace_on_host_.emplace(DType::UInt8, Shape{compiled_.workspace_bytes}).allocate()));
 }
@@ -42,7 +42,7 @@ KernelArgument Runner::place(const Array& array) {
 
 double Runner::time(int64_t calls) const {
   const auto work = [&] {
-    for (int64_t call = 0; call < calls; ++call) compiled_.executable->run(words_, workspace_, nullptr);
+    for (int64_t call = 0; call < calls; ++call) compiled_.executable->run(arguments_, workspace_, nullptr);
   };
   return (gpu_ ? CudaDevice::time(nullptr, work) : seconds_for(work)) / static_cast<double>(calls);
 }
@@ -50,7 +50,7 @@ double Runner::time(int64_t calls) const {
 std::vector<Array> Runner::results() const {
   time(1);
   for (int i = 0; gpu_ && i < length(results_); ++i) {
-    const KernelArgument address = words_[length(words_) - length(results_) + i];
+    const KernelArgument address = arguments_[length(arguments_) - length(results_) + i];
     CudaDevice::copy(results_[i].elements.get(), ir::address_in(address), results_[i].bytes());
   }
   return results_;

@@ -23,7 +23,7 @@ class Runner {
 
   std::optional<runtime::CudaDevice::Scope> gpu_;  // first, so that it outlasts the memory
   std::vector<runtime::CudaDevice::Memory> gpu_memory_;
-  std::vector<ir::KernelArgument> words_;
+  std::vector<ir::KernelArgument> arguments_;
   std::vector<Array> results_;
   std::optional<Array> workspace_on_host_;
   void* workspace_ = nullptr;

@@ -4,7 +4,7 @@ namespace postlude::cli {
 
 using namespace ir;
 
-Traffic traffic_of(const Graph& graph, int64_t workspace_bytes) {
+Traffic traffic_of(const Graph& graph, int operand_count, int64_t workspace_bytes) {
   const auto bytes_in = [&](NodeId id) {
     return static_cast<double>(element_count(graph[id].shape)) * bytes_of(graph[id].dtype);
   };
@@ -19,15 +19,17 @@ Traffic traffic_of(const Graph& graph, int64_t workspace_bytes) {
       case NodeKind::Size:
       case NodeKind::RowGroup:
       case NodeKind::Iota: break;
-      case NodeKind::Argument: traffic.fused += memory[id] = node.shape.empty() ? 0 : bytes_in(id); break;
+      case NodeKind::Argument: traffic.fused += memory[id] = node.shape.empty() || node.index < operand_count ? 0 : bytes_in(id); break;
       case NodeKind::Check:
       case NodeKind::Composite:
+      case NodeKind::Bitcast:
       case NodeKind::Relabel: memory[id] = read; break;
       case NodeKind::Reshape:
       case NodeKind::Permute:
       case NodeKind::Slice:
       case NodeKind::Broadcast: memory[id] = std::min(read, bytes_in(id)); break;
-      case NodeKind::Accumulator:
+      case NodeKind::MatMul:
+      case NodeKind::GroupedMatMul:
       case NodeKind::Pointwise:
       case NodeKind::Cast:
       case NodeKind::Concatenate:

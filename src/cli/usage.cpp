@@ -10,17 +10,19 @@ namespace {
 
 constexpr const char* kFooter = R"(Examples:
   postlude run 'silu(accum) + 1' --shape 100x200x30
+  postlude run 'relu(x @ w) @ v'
   postlude explain 'gelu(accum + bias)' --dtype bf16 --target sm90
   postlude bench layer.py residual=MxN eps=1e-5 --shape 4096x1024x1024
 
 Exit status:
-  0  success                                 3  the epilogue cannot be compiled
+  0  success                                 3  the function cannot be compiled
   1  a result disagrees with the reference   4  a compiler, driver or device failed
   2  a bad argument or file                  5  a fault in Postlude)";
 
 constexpr const char* kDeclarations = R"(Declarations:
   alpha=0.5       a number, passed at run time
   bias=N          random data; the default, except in a run that is given a file
+  w=KxN           the default for a product's b; its a is MxK, and a later b is NxN
   c=MxN:f16:F     extents are numbers, M, N, K, or such as N/2; then a dtype; F is Fortran order
   labels=M:i64    random integers below N
   scale=:f32      a 0-d array
@@ -34,7 +36,7 @@ Subcommand subcommand(const char* name, const char* summary, const char* example
   std::vector<Flag> flags = {
       {{"--shape"}, "MxNxK", "The product's sizes (default: those of -a and -b, or 512x768x256)"},
       {{"--dtype"}, "DTYPE", "The operands' dtype: f32 (default), f64, f16, bf16, e4m3, e5m2 or i8"},
-      {{"-a"}, "ARRAY", "The left operand, as in a declaration: a.npy, or 8xMxK for a batch (default: MxK)"},
+      {{"-a"}, "ARRAY", "The left operand of accum, as in a declaration: a.npy, or 8xMxK for a batch (default: MxK)"},
       {{"-b"}, "ARRAY", "The right operand: b.npy, or KxN:F for a linear layer's weight (default: KxN)"},
       {{"--target"}, "TARGET", "cpu, sm80, sm90, reference, or auto (default) for a GPU if there is one"},
       {{"--strict"}, "", "Refuse to store an intermediate of the product's size"},
@@ -50,11 +52,11 @@ std::vector<Subcommand> subcommands() {
   const Flag tune = {{"--tune"}, "", "On a GPU, time the candidate schedules and remember the fastest"};
   const Flag force = {{"--force"}, "", "Let --output replace files"};
   return {
-      subcommand("run", "Run an epilogue, and check it against the reference",
+      subcommand("run", "Run a function, and check it against the reference",
                  "postlude run 'alpha * accum + c' alpha=0.5 c=c.npy -a a.npy -b b.npy -o d.npy",
                  {tune,
                   {{"--seed"}, "INTEGER", "For the random data (default: 0)"},
-                  {{"--tolerance"}, "ERROR", "The relative error allowed (default: by the dtypes and the epilogue)"},
+                  {{"--tolerance"}, "ERROR", "The relative error allowed (default: by the dtypes and the function)"},
                   {{"--no-check"}, "", "Leave out the reference, which is slow at large sizes"},
                   {{"-o", "--output"}, "PATH", "Save the one result as this .npy file, or all in this folder"},
                   force}),
@@ -72,7 +74,7 @@ std::vector<Subcommand> subcommands() {
                  {{{"--only"}, "WHEN", "before or after (default: both, side by side)"},
                   {{"-o", "--output"}, "PATH", "A .dot, .svg, .png or .pdf file (default: print the .dot text)"},
                   force}),
-      subcommand("bench", "Time an epilogue: fused, unfused, and the product alone",
+      subcommand("bench", "Time a function: fused, unfused, and its products alone",
                  "postlude bench 'gelu(accum + bias)' --shape 8192x3072x768 --dtype bf16 -b KxN:F",
                  {tune, {{"--seconds"}, "SECONDS", "How long to time for (default: 2)"}}),
   };
@@ -83,10 +85,10 @@ std::vector<Subcommand> subcommands() {
 const Usage& usage() {
   static const Usage whole = {
       "postlude " POSTLUDE_VERSION,
-      "Fuses whatever follows a matrix product into the product's own kernel.",
+      "Fuses the code around a matrix product into the product's own kernel.",
       kFooter,
-      {{"epilogue"}, "EPILOGUE", "An expression in accum, which is a @ b; a file with a def; or - for standard input"},
-      {{"declarations"}, "NAME=VALUE", "The epilogue's arguments; see below"},
+      {{"function"}, "FUNCTION", "An expression with @, or in accum, which is a @ b; a file with a def; or - for standard input"},
+      {{"declarations"}, "NAME=VALUE", "The function's arguments; see below"},
       subcommands()};
   return whole;
 }

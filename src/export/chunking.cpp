@@ -30,7 +30,7 @@ class Chunking::Builder {
         translated_[id] = translate(id);
     }
 
-    Step step{{{}, {{}, length(inputs_) - 2, {}}, whole.device, whole.options, whole.switches}, {}};
+    Step step{{{}, {{}, length(inputs_)}, whole.device, whole.options, whole.switches}, {}};
     // Rows are written in the last pass, so that one that is updated in place has been read for the last time.
     for (int i = 0; i < length(source_.results()); ++i) {
       const NodeId id = source_.results()[i];
@@ -67,8 +67,7 @@ class Chunking::Builder {
 
   NodeId argument(const Buffer& buffer, Binding binding) {
     inputs_.emplace_back(buffer, binding);
-    return graph_.add(
-        {.kind = NodeKind::Argument, .dtype = buffer.dtype, .shape = buffer.shape, .index = length(inputs_) - 3});
+    return graph_.argument(length(inputs_) - 1, buffer.dtype, buffer.shape);
   }
 
   std::vector<Bound> total(NodeId id, Binding::Kind copy) const {

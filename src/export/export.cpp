@@ -33,8 +33,10 @@ Exported export_call(const detail::Exportable& exportable, const std::string& pa
                      int architecture) {
   if (exportable.request.options.target == Target::Reference)
     throw ArgumentError("the reference target has no code to export; use cpu, sm80 or sm90");
-  if (!exportable.request.signature.has_plain_b())
-    throw UnsupportedError("an export takes b as one matrix, not as a tuple or grouped");
+  const ir::Graph& graph = exportable.request.graph;
+  for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
+    if (graph[id].kind == ir::NodeKind::GroupedMatMul) throw UnsupportedError("an export cannot hold a grouped product");
+  }
   const bool native = format == ExportFormat::Native;
   if (native && architecture != 0)
     throw ArgumentError("architecture is for CUTLASS; a native export is for fuse's own target");

@@ -5,17 +5,21 @@
 namespace postlude::exporting {
 namespace {
 
+// The user's own names could be keywords or macros, so they appear only in comments.
+std::string identifier_of(const runtime::Request& request, ir::BufferId id) {
+  const int operands = request.epilogue.operand_count;
+  if (id >= request.signature.input_count) return text_of("result_", id - request.signature.input_count);
+  if (id >= operands) return text_of("argument_", id - operands);
+  return id == 0 ? "a" : operands == 2 ? "b" : text_of("b_", id - 1);
+}
+
 Interface make_interface(const detail::Exportable& exportable, const std::string& name,
                          std::vector<Parameter> parameters, int64_t fewest_rows, int64_t most_rows) {
   const ir::Signature& signature = exportable.request.signature;
-  parameters[ir::Signature::kA].identifier = "a";
-  parameters[ir::Signature::kB].identifier = "b";
-  // The user's own names could be keywords or macros, so they appear only in comments.
-  for (ir::BufferId id = ir::Signature::argument(0); id < length(parameters); ++id) {
+  for (ir::BufferId id = 0; id < length(parameters); ++id) {
     if (exportable.absent.contains(id) || exportable.constants.contains(id)) continue;
-    parameters[id].is_result = !signature.is_argument(id);
-    parameters[id].identifier = parameters[id].is_result ? text_of("result_", id - signature.result(0))
-                                                         : text_of("argument_", id - ir::Signature::argument(0));
+    parameters[id].is_result = id >= signature.input_count;
+    parameters[id].identifier = identifier_of(exportable.request, id);
   }
   return {name, std::move(parameters), signature.aliases, fewest_rows, most_rows};
 }

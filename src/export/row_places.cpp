@@ -10,8 +10,6 @@ namespace {
 
 using namespace ir;
 
-constexpr NodeId kAccumulator = 0;  // every trace starts with it, or with the zeros that it is when K = 0
-
 // A reshape keeps the distance from one row to the next in row-major order.
 RowPlace reshaped(RowPlace place, const Shape& from, const Shape& to, int64_t m) {
   const int64_t distance = contiguous_strides(from)[place.dim] * place.inner;
@@ -27,9 +25,12 @@ FixedRows across_rows(const Node& node) { return {text_of("it has a ", name_of(n
 
 class Finder {
  public:
-  Finder(const Graph& graph, int accumulator_dim)
-      : graph_(graph), m_(graph[kAccumulator].shape[accumulator_dim]), places_(graph.node_count()) {
-    places_[kAccumulator] = RowPlace{accumulator_dim};
+  explicit Finder(const Graph& graph) : graph_(graph), places_(graph.node_count()) {
+    for (NodeId id = 0; id < graph.node_count(); ++id) {
+      if (graph[id].kind != NodeKind::Argument || graph[id].index != 0) continue;
+      places_[id] = RowPlace{length(graph[id].shape) - 2};
+      m_ = graph[id].shape.end()[-2];
+    }
   }
 
   RowPlaces run() {
@@ -64,7 +65,13 @@ class Finder {
     return picks && node.dims[0] == dim;
   }
 
+  // A product's a has K in the place of the result's columns, and its b has K in the place of the rows.
+  static bool is_k_of(const Node& node, int position, int dim) {
+    return node.kind == NodeKind::MatMul && dim == length(node.shape) - 1 - position;
+  }
+
   std::optional<RowPlace> forwards(const Node& node, int position, RowPlace place) const {
+    if (is_k_of(node, position, place.dim)) throw across_rows(node);
     if (picks_along(node, position, place.dim)) throw across_rows(node);
     if (node.kind == NodeKind::Reshape) return reshaped(place, graph_[node.operands[0]].shape, node.shape, m_);
     if (node.kind == NodeKind::Reduce && contains(node.dims, place.dim)) return std::nullopt;
@@ -80,19 +87,21 @@ class Finder {
       throw across_rows(node);
     }
     if (node.kind == NodeKind::Reshape) return reshaped(place, node.shape, source, m_);
-    if (node.kind == NodeKind::Broadcast && source[place.dim] == 1) return std::nullopt;
+    if (is_k_of(node, position, place.dim)) return std::nullopt;
+    const bool broadcasts = node.kind == NodeKind::Broadcast || node.kind == NodeKind::MatMul;
+    if (broadcasts && source[place.dim] == 1) return std::nullopt;
     if (node.kind == NodeKind::Permute) place.dim = node.dims[place.dim];
     return place;
   }
 
   const Graph& graph_;
-  int64_t m_;
+  int64_t m_ = 0;
   RowPlaces places_;
   bool changed_ = true;
 };
 
 }  // namespace
 
-RowPlaces find_row_places(const Graph& graph, int accumulator_dim) { return Finder(graph, accumulator_dim).run(); }
+RowPlaces find_row_places(const Graph& graph) { return Finder(graph).run(); }
 
 }  // namespace postlude::exporting

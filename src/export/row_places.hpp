@@ -4,7 +4,7 @@
 
 namespace postlude::exporting {
 
-/// Where the product's M rows lie in a value: along `dim`, each `inner` steps after the one before.
+/// Where the first input's M rows lie in a value: along `dim`, each `inner` steps after the one before.
 struct RowPlace {
   int dim;
   int64_t inner = 1;
@@ -12,15 +12,15 @@ struct RowPlace {
   bool operator==(const RowPlace&) const = default;
 };
 
-/// Thrown, and caught, within exporting: the epilogue holds only at the M that it was traced for.
+/// Thrown, and caught, within exporting: the function holds only at the M that it was traced for.
 struct FixedRows {
   std::string reason;
 };
 
 using RowPlaces = std::vector<std::optional<RowPlace>>;
 
-/// Follows the accumulator's rows through the nodes that the results need, forwards and backwards. It goes by structure
+/// Follows the first input's rows through the nodes that the results need, forwards and backwards. It goes by structure
 /// and never by extent, so M may equal N. Throws FixedRows if rows meet other than in a reduction.
-RowPlaces find_row_places(const ir::Graph& graph, int accumulator_dim);
+RowPlaces find_row_places(const ir::Graph& graph);
 
 }  // namespace postlude::exporting

@@ -39,9 +39,8 @@ void place_buffers(Scalable& scalable, const detail::Exportable& exportable) {
   const Signature& signature = scalable.request.signature;
   auto& places = scalable.buffer_places;
   places.resize(signature.buffers.size());
-  places[Signature::kA] = RowPlace{length(signature.buffers[Signature::kA].shape) - 2};
   for (NodeId id = 0; id < graph.node_count(); ++id) {
-    if (graph[id].kind == NodeKind::Argument) places[Signature::argument(graph[id].index)] = scalable.places[id];
+    if (graph[id].kind == NodeKind::Argument) places[graph[id].index] = scalable.places[id];
   }
   for (int i = 0; i < length(graph.results()); ++i) places[signature.result(i)] = scalable.places[graph.results()[i]];
   for (const auto& [argument, result] : signature.aliases) {
@@ -229,7 +228,7 @@ bool Scalable::is_total(NodeId id) const {
 }
 
 int64_t rows_of(const Signature& signature) {
-  const Shape& a = signature.buffers[Signature::kA].shape;
+  const Shape& a = signature.buffers[0].shape;
   return a.size() < 2 ? 1 : a[a.size() - 2];
 }
 
@@ -250,11 +249,9 @@ Scalable make_scalable(const detail::Exportable& exportable) {
   const runtime::Request& request = exportable.request;
   const int64_t m = rows_of(request.signature);
   if (m < 2) throw FixedRows{"it takes an example of two rows or more to tell which arguments have one for each row"};
-  const Product product = product_of(request.signature);
-  const bool b_is_vector = request.signature.buffers[Signature::kB].shape.size() == 1;
   Scalable scalable{request,
                     m,
-                    find_row_places(request.graph, length(product.shape) - (b_is_vector ? 1 : 2)),
+                    find_row_places(request.graph),
                     {},
                     fixed_parameters(request.signature),
                     {}};

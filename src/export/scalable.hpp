@@ -32,7 +32,7 @@ struct Scalable {
   bool is_total(ir::NodeId id) const;
 };
 
-/// The example's M, which is 1 where `a` is a vector.
+/// The example's M: the rows of its first input, or 1 if that is no matrix.
 int64_t rows_of(const ir::Signature& signature);
 
 /// The signature's buffers, at the example's M alone.

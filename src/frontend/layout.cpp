@@ -148,6 +148,40 @@ Value stack(const std::vector<Value>& pieces, int dim) {
   return cat(layers, dim);
 }
 
+Value repeat_interleave(const Value& x, int64_t repeats, int dim) {
+  if (repeats < 0) throw ArgumentError(text_of("an element cannot be repeated ", repeats, " times"));
+  Shape shape = shape_of(x);
+  dim = resolve_dim(dim, length(shape));
+  Shape spread = shape;
+  spread.insert(spread.begin() + dim + 1, repeats);
+  const Value copies = expand(frontend::unsqueeze(x, dim + 1), spread);
+  shape[dim] *= repeats;
+  return reshape(copies, shape);
+}
+
+Value pad(const Value& x, const Shape& amounts, const Value& fill) {
+  const Shape shape = shape_of(x);
+  const auto refusal = [&] { return ArgumentError(text_of("cannot pad ", to_string(shape), " by ", to_string(amounts))); };
+  if (amounts.size() % 2 != 0 || amounts.size() > 2 * shape.size()) throw refusal();
+  Value padded = x;
+  for (int i = 0; i < length(amounts); i += 2) {
+    const int dim = length(shape) - 1 - i / 2;
+    const auto margin = [&](int64_t amount) {
+      if (amount < -shape[dim]) throw refusal();
+      Shape extents = shape_of(padded);
+      extents[dim] = std::max<int64_t>(amount, 0);
+      return frontend::full(extents, fill, x.dtype());
+    };
+    const Value before = margin(amounts[i]);
+    const Value after = margin(amounts[i + 1]);
+    const int64_t start = -std::min<int64_t>(amounts[i], 0);
+    const int64_t stop = shape[dim] + std::min<int64_t>(amounts[i + 1], 0);
+    if (start > stop) throw refusal();
+    padded = cat({before, slice(padded, dim, start, stop), after}, dim);
+  }
+  return padded;
+}
+
 Value arange(int64_t count) {
   if (count < 0) throw ArgumentError(text_of("arange cannot have ", count, " elements"));
   Trace& trace = Trace::current();

@@ -133,6 +133,14 @@ class Graph {
   bool is_detach(const Node& node) const {
     return node.kind == NodeKind::Relabel && node.dtype == nodes_.at(node.operands[0]).dtype;
   }
+  bool carries_gradient(const Node& node) const {
+    return is_floating(node.dtype) && !is_detach(node) && node.kind != NodeKind::Bitcast;
+  }
+  /// Whether a node folds its operand into fewer elements.
+  bool reduces(const Node& node) const {
+    return (node.kind == NodeKind::Reduce || node.is_single_gather()) &&
+           element_count(node.shape) < element_count(nodes_.at(node.operands[0]).shape);
+  }
   /// Whether a node is a product, or is computed from one.
   bool is_from_product(NodeId id) const { return origins_.at(id) != Origin::Inputs; }
   /// The same for a product that plain code rounds to 16 bits, and so is far less exact about than any kernel.

@@ -37,7 +37,7 @@ double floored_quotient(double x, double y) {
 #define POSTLUDE_OPERATION(Id, name, arity, typing, real, integer, code, gradients)                                   \
   Operation{                                                                                                          \
       Op::Id, #name,    arity, Typing::typing, POSTLUDE_EVALUATOR(double, real), POSTLUDE_EVALUATOR(Int128, integer), \
-      code,   gradients},
+      code,   std::string_view(#gradients) == "()"},
 constexpr std::array kOperations = {
 #include "postlude/detail/operations.def"
 };

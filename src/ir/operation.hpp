@@ -34,7 +34,7 @@ struct Operation {
   double (*real)(double, double, double);
   Int128 (*integer)(Int128, Int128, Int128);
   std::string_view code;
-  std::string_view gradients;
+  bool is_flat;  // almost everywhere, so that its gradient is zero
 };
 
 std::span<const Operation> operations();

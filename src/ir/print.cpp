@@ -37,7 +37,7 @@ std::string draw(const Graph& graph, const Labels& labels, const std::string& pr
   return text;
 }
 
-constexpr std::string_view kDrawingStart = "digraph epilogue {\n  node [shape=box, style=rounded];\n";
+constexpr std::string_view kDrawingStart = "digraph postlude {\n  node [shape=box, style=rounded];\n";
 
 }  // namespace
 

@@ -10,8 +10,7 @@ namespace postlude::ir {
 /// its operands already translated, and returns the node of `rewritten` that takes over all of its uses. It may
 /// take the node as it is in `graph` as a third parameter.
 template <class Replace>
-Graph rewrite(const Graph& graph, Replace replace) {
-  Graph rewritten;
+Graph rewrite(const Graph& graph, Replace replace, Graph rewritten = {}) {
   std::vector<NodeId> translated(graph.node_count());
   const auto translate = [&](std::vector<NodeId> ids) {
     for (NodeId& id : ids) id = translated[id];

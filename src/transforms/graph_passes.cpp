@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ir/print.hpp"
+#include "ir/rewriter.hpp"
 #include "support/invariant.hpp"
 
 namespace postlude::transforms {
@@ -31,6 +32,11 @@ void verify_results(const ir::Graph& before, const ir::Graph& after) {
 }
 
 }  // namespace
+
+ir::Graph for_deriving(const ir::Graph& graph) {
+  const auto copy = [](ir::Graph& rewritten, ir::Node node) { return rewritten.add(std::move(node)); };
+  return rewrite(sink_through_log_softmax(simplify(graph)), copy, ir::Graph::merging());
+}
 
 ir::Graph optimise(const ir::Graph& graph, const Dump& dump) {
   if (dump) dump("trace", ir::to_text(graph));

@@ -13,6 +13,9 @@ using Dump = std::function<void(std::string_view pass, const std::string& text)>
 /// Runs the passes below in order, and verifies the graph after each.
 ir::Graph optimise(const ir::Graph& graph, const Dump& dump);
 
+/// The graph that gradients and shards are derived in: simplified, with its marks for gradients, and merging.
+ir::Graph for_deriving(const ir::Graph& graph);
+
 /// Removes the marks that stop or redirect gradients, which mean nothing to a kernel. Later passes keep any they meet.
 ir::Graph drop_detaches(const ir::Graph& graph);
 

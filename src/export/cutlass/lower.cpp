@@ -38,6 +38,7 @@ void require_plain_reductions(const Lowering& lowering) {
 }
 
 void require_light_finishing(const Lowering& lowering) {
+  if (!lowering.retyped.empty()) throw refusal("it views an argument as another dtype");
   if (!lowering.before.empty()) throw refusal("an argument needs a kernel of its own before the product");
   for (const LoopStage& stage : lowering.after) {
     if (length(stage.program.extents) > stage.rank)
@@ -67,7 +68,11 @@ void require_safe_aliases(const Lowering& lowering) {
 }  // namespace
 
 Lowering lower(const Graph& graph, const Signature& signature) {
+  const std::vector<transforms::Segment> segments = transforms::partition(graph, false);
+  if (segments.size() > 1) throw refusal("it has several products");
   Lowering lowering(graph, signature);
+  begin_segment(lowering, segments.front(), {});
+  if (lowering.product.panels.size() > 1) throw refusal("its b is several matrices");
   fuse_into_products(lowering, kLimits, false);
   require_one_product(lowering);
   require_plain_reductions(lowering);

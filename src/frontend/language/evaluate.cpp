@@ -36,6 +36,12 @@ bool selects(const Datum& key) {
   return !key.tensor || key.tensor->shape().empty();
 }
 
+// Whether a step gives a view that is not made of layout operations alone.
+bool is_opaque_view(const Step& step, const Data& operands) {
+  if (step.kind == Step::Kind::Subscript) return selects(operands[1]);
+  return step.function != nullptr && step.function->family == Function::Family::Reshaping && operands[1].is<DType>();
+}
+
 class Evaluation {
  public:
   Evaluation(const Script& script, const Declarations* declarations) : script_(script), declarations_(declarations) {}
@@ -76,7 +82,7 @@ class Evaluation {
   Datum admit(const Step& step, const Datum& input) const {
     const TensorSpec* example = declaration_of(step.where);
     const bool declared = example != nullptr && input.is<Value>();
-    const std::string owner = step.where == "accum" ? "" : text_of("the argument ", step.where);
+    const std::string owner = length(data_) == script_.accumulator ? "" : text_of("the argument ", step.where);
     return with_tensors(declared ? evt::as_input(step.where, input.value(), *example) : input,
                         [&](const Value& value) { return Tensor(value, owner); });
   }
@@ -118,7 +124,7 @@ class Evaluation {
     if (first) operands[0] = first->unread();
     const auto tensor_of = [&](const Value& value) {
       if (const std::optional<Tensor> view = first ? first->view(value) : std::nullopt) return *view;
-      if (first && step.kind == Step::Kind::Subscript && selects(operands[1])) return first->unknown_view(value);
+      if (first && is_opaque_view(step, operands)) return first->unknown_view(value);
       if (first) first->read();
       return Tensor(value, in_call_ ? "" : "a tensor from outside the def");
     };
@@ -136,7 +142,7 @@ class Evaluation {
     const std::string_view name = script_.result_name(index);
     const TensorSpec* declared = declaration_of(name);
     if (!datum.is<Value>() && declared == nullptr)
-      throw UnsupportedError(text_of("an epilogue returns a tensor or a tuple of them, not ", datum.kind()));
+      throw UnsupportedError(text_of("a function returns a tensor or a tuple of them, not ", datum.kind()));
     if (declared == nullptr) return datum.value();
     const Step* origin = &script_.steps[*script_.result_step(index)];
     while (origin->kind == Step::Kind::Name) origin = &script_.steps[origin->operands[0]];
@@ -157,14 +163,15 @@ class Evaluation {
 
 }  // namespace
 
-Returned evaluate(const Script& script, const Value& accumulator, const std::vector<std::optional<Datum>>& arguments,
+Returned evaluate(const Script& script, const std::optional<Value>& accumulator, const std::vector<std::optional<Datum>>& arguments,
                   const Declarations* declarations) {
   if (arguments.size() > script.arguments.size()) {
     const std::string names = script.arguments.empty() ? "" : text_of(" (", join(script.argument_names()), ")");
-    throw ArgumentError(text_of("the epilogue takes ", script.arguments.size(), " arguments after the product", names,
-                                ", and was given ", arguments.size()));
+    throw ArgumentError(text_of(accumulator ? "the epilogue takes " : "the function takes ", script.arguments.size(),
+                                accumulator ? " arguments after the product" : " arguments", names, ", and was given ", arguments.size()));
   }
-  std::map<StepId, Datum> inputs = {{script.accumulator, accumulator}};
+  std::map<StepId, Datum> inputs;
+  if (accumulator) inputs.emplace(script.accumulator, *accumulator);
   for (int i = 0; i < length(arguments); ++i) {
     if (arguments[i]) inputs.emplace(script.arguments[i], *arguments[i]);
   }

@@ -25,16 +25,15 @@ constexpr auto kKeywords = std::to_array<std::string_view>(
      "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield"});
 
 constexpr auto kAdvice = std::to_array<Pair>({
-    {"if", "an epilogue has no branches; use where(condition, x, y)"},
-    {"for", "an epilogue has no loops; use a reduction, or write the steps out"},
-    {"while", "an epilogue has no loops; use a reduction, or write the steps out"},
+    {"if", "text has no branches; use where(condition, x, y)"},
+    {"for", "text has no loops; use a reduction, or write the steps out"},
+    {"while", "text has no loops; use a reduction, or write the steps out"},
     {"and", "'and' is not supported; use &"},
     {"or", "'or' is not supported; use |"},
     {"not", "'not' is not supported; use ~"},
     {"def", "the text holds one def, and that def no other"},
     {"lambda", "'lambda' is not supported; write a def, or the expression alone"},
-    {"@", "an epilogue cannot hold a second matrix product"},
-    {"@=", "an epilogue cannot hold a second matrix product"},
+    {"@=", "'@=' is not supported; write x = x @ y"},
     {"*", "unpacking with * is not supported"},
     {"**", "unpacking with ** is not supported"},
     {":=", "':=' is not supported; assign on a line of its own"},
@@ -96,7 +95,7 @@ StepId ExpressionParser::constant(const Datum& datum, std::string_view where) {
 
 StepId ExpressionParser::input(std::string_view name, std::optional<StepId> fallback) {
   const StepId id = add({Step::Kind::Input, name, fallback ? std::vector{*fallback} : std::vector<StepId>{}});
-  (name == "accum" ? script_.accumulator : script_.arguments.emplace_back()) = id;
+  (script_.form == Form::Epilogue && name == "accum" ? script_.accumulator : script_.arguments.emplace_back()) = id;
   if (length(script_.arguments) > ir::kMaxArguments)
     lexer_.fail(text_of("this is past the limit of ", ir::kMaxArguments, " arguments"), name);
   return scope_.variables[name] = id;
@@ -118,7 +117,8 @@ StepId ExpressionParser::variable(std::string_view name) {
 
 StepId ExpressionParser::operation(const Operator& binary, std::string_view where, StepId x, StepId y,
                                    Step::Kind kind) {
-  return add({kind, where, {x, y}, [op = binary.op](const Data& operands) {
+  if (!binary.op) return add({kind, where, {x, y}, {}, function_named("matmul")});
+  return add({kind, where, {x, y}, [op = *binary.op](const Data& operands) {
                 return language::binary(op, operands[0], operands[1]);
               }});
 }

@@ -85,10 +85,30 @@ Datum chunks_of(const Data& x) {
   return tuple_of(chunk(x[0].value(), static_cast<int>(count), x[2].dim()));
 }
 
+Datum linear_of(const Data& x) {
+  const Value weight = x[1].value();
+  const Value product = matmul(x[0].value(), shape_of(weight).size() > 1 ? transpose(weight, -1, -2) : weight);
+  return x[2].is<None>() ? product : product + x[2].value();
+}
+
+Datum padded(const Data& x) {
+  if (!x[2].is<std::string_view>() || *x[2].get<std::string_view>() != "constant")
+    throw UnsupportedError("pad's only mode is 'constant'; give the fill as value=");
+  return pad(x[0].value(), x[1].integers(), x[3].value());
+}
+
 std::vector<Function> composites() {
   const Parameter first_dim = {"dim", int64_t{0}};
   const auto reshaped = [](const Data& x) { return reshape(x[0].value(), x[1].integers()); };
+  const auto viewed = [reshaped](const Data& x) { return x[1].is<DType>() ? x[0].value().view(x[1].dtype()) : reshaped(x); };
   return {
+      {"matmul", {{"a"}, {"b"}}, [](const Data& x) { return matmul(x[0].value(), x[1].value()); }, Family::Product},
+      {"linear", {{"x"}, {"weight"}, {"bias", None{}}}, linear_of, Family::Linear},
+      {"grouped_matmul",
+       {{"a"}, {"b"}, {"ends"}},
+       [](const Data& x) { return grouped_matmul(x[0].value(), x[1].value(), x[2].value()); },
+       Family::Product},
+
       {"gelu", {{"x"}, {"approximate", "none"sv}}, gelu_of},
       {"identity", {{"x"}}, [](const Data& x) { return x[0].value(); }},
       {"square", {{"x"}}, [](const Data& x) { return binary(ir::Op::Mul, x[0], x[0]); }},
@@ -129,7 +149,7 @@ std::vector<Function> composites() {
       {"log_softmax", {{"x"}, {"dim"}}, [](const Data& x) { return log_softmax(x[0].value(), x[1].dim()); }},
 
       {"reshape", {{"x"}, {"new_shape"}}, reshaped, Family::Reshaping},
-      {"view", {{"x"}, {"new_shape"}}, reshaped, Family::Reshaping},
+      {"view", {{"x"}, {"new_shape"}}, viewed, Family::Reshaping},
       {"expand",
        {{"x"}, {"new_shape"}},
        [](const Data& x) { return expand(x[0].value(), x[1].integers()); },
@@ -146,6 +166,10 @@ std::vector<Function> composites() {
       {"chunk", {{"x"}, {"chunks"}, first_dim}, chunks_of},
       {"cat", {{"tensors"}, first_dim}, [](const Data& x) { return cat(x[0].values(), x[1].dim()); }},
       {"stack", {{"tensors"}, first_dim}, [](const Data& x) { return stack(x[0].values(), x[1].dim()); }},
+      {"repeat_interleave",
+       {{"x"}, {"repeats"}, {"dim"}},
+       [](const Data& x) { return repeat_interleave(x[0].value(), x[1].integer(), x[2].dim()); }},
+      {"pad", {{"x"}, {"pad"}, {"mode", "constant"sv}, {"value", int64_t{0}}}, padded},
       {"arange", {{"count"}}, [](const Data& x) { return arange(x[0].integer()); }},
       {"gather",
        {{"x"}, {"dim"}, {"index"}},

@@ -8,7 +8,7 @@ namespace postlude::language {
 
 using Evaluator = std::function<Datum(const Data& operands)>;
 
-/// Something that an epilogue can call, as `name(x, ...)` or as `x.name(...)`.
+/// Something that text can call, as `name(x, ...)` or as `x.name(...)`.
 struct Function {
   /// What more the parser or CUTLASS's rules need to know.
   enum class Family : std::uint8_t {
@@ -16,6 +16,8 @@ struct Function {
     Reduction,    // takes x, dim and then others
     Permutation,  // as a method, it takes its integers without a tuple too
     Reshaping,    // likewise
+    Product,      // takes a and b first
+    Linear,       // takes a and the transpose of b first
   };
 
   struct Parameter {

@@ -15,7 +15,7 @@ constexpr auto kModules =
                                      "postlude.ops", "scipy.special", "torch", "torch.nn.functional", "torch.special"});
 
 constexpr auto kDecorators =
-    std::to_array<std::string_view>({"fuse", "postlude.fuse", "staticmethod", "torch.compile", "torch.jit.script"});
+    std::to_array<std::string_view>({"fuse", "jit", "postlude.fuse", "postlude.jit", "staticmethod", "torch.compile", "torch.jit.script"});
 
 }  // namespace
 
@@ -30,7 +30,7 @@ bool differs_in(std::string_view module, std::string_view name) {
   if (module == "Tensor") return name == "max" || name == "min" || name == "where";
   if (module == "math") return name == "remainder";
   return (module == "numpy" || module == "cupy") &&
-         (name == "var" || name == "split" || name == "sign" || name == "identity");
+         (name == "var" || name == "split" || name == "sign" || name == "identity" || name == "pad");
 }
 
 std::optional<Datum> constant_named(std::string_view name) {

@@ -30,6 +30,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"+", Op::Add, 6},
     {"-", Op::Sub, 6},
     {"*", Op::Mul, 7},
+    {"@", std::nullopt, 7},
     {"/", Op::Div, 7},
     {"//", Op::FloorDivide, 7},
     {"%", Op::Remainder, 7},

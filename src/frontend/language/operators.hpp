@@ -9,7 +9,7 @@ namespace postlude::language {
 
 struct Operator {
   std::string_view symbol;
-  ir::Op op;
+  std::optional<ir::Op> op;  // empty for @
   int precedence;  // higher binds tighter
 };
 

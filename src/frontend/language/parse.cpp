@@ -30,7 +30,7 @@ class StatementParser {
         line([&] { lone_expression(); });
       }
     }
-    if (lexer_.peek().kind != Kind::End) lexer_.fail("nothing can follow the epilogue, which is one def or expression");
+    if (lexer_.peek().kind != Kind::End) lexer_.fail("nothing can follow the def or the expression");
   }
 
  private:
@@ -43,7 +43,7 @@ class StatementParser {
   }
 
   void require_accumulator(std::string_view problem, std::string_view where) const {
-    if (script_.accumulator >= 0) return;
+    if (script_.form == Form::Function || script_.accumulator >= 0) return;
     for (const StepId argument : script_.arguments) {
       const std::string_view name = script_.steps[argument].where;
       if (const std::string advice = suggestion(name, {"accum"}); !advice.empty())
@@ -107,7 +107,7 @@ class StatementParser {
     }
   }
 
-  // Annotations do not change what an epilogue computes.
+  // Annotations do not change what a function computes.
   void pass_over(std::string_view what, const std::vector<std::string_view>& stops) {
     const int count = tokens_before([&](std::string_view symbol) { return contains(stops, symbol); });
     if (count == 0) expressions_.unexpected(what);
@@ -133,7 +133,7 @@ class StatementParser {
   void line(ReadOther read_other) {
     do {
       if (docstring()) continue;
-      if (script_.returned >= 0) lexer_.fail("this comes after the epilogue has returned");
+      if (script_.returned >= 0) lexer_.fail("this comes after the function has returned");
       if (!lexer_.accept("pass") && !import_statement() && !assignment()) read_other();
     } while (lexer_.accept(";") && lexer_.peek().kind != Kind::Newline);
     if (!lexer_.accept(Kind::Newline)) expressions_.unexpected("an operator or the end of the line");
@@ -205,7 +205,7 @@ class StatementParser {
   static const Operator* augmented_by(std::string_view symbol) {
     for (const Operator& binary : binary_operators()) {
       const bool matches = symbol.ends_with('=') && symbol.substr(0, symbol.size() - 1) == binary.symbol;
-      if (matches && binary.precedence != kComparisonPrecedence) return &binary;
+      if (matches && binary.op && binary.precedence != kComparisonPrecedence) return &binary;
     }
     return nullptr;
   }
@@ -284,8 +284,8 @@ class StatementParser {
 
 }  // namespace
 
-Script parse(Source source) {
-  Script script{std::make_shared<const Source>(std::move(source)), ""};
+Script parse(Source source, Form form) {
+  Script script{std::make_shared<const Source>(std::move(source)), form};
   StatementParser(script).module();
   return script;
 }

@@ -29,12 +29,16 @@ struct Step {
   bool is_list = false;                // if it is a tuple
 };
 
-/// An epilogue in the epilogue language, parsed.
+/// An epilogue has a variable `accum`, for a product that its caller supplies. A function has only its arguments.
+enum class Form : std::uint8_t { Epilogue, Function };
+
+/// Text in Postlude's language, parsed.
 struct Script {
   std::shared_ptr<const Source> source;
-  std::string_view name;  // the def's, or empty
+  Form form;
+  std::string_view name{};  // the def's, or empty
   std::vector<Step> steps{};
-  StepId accumulator = -1;
+  StepId accumulator = -1;  // an epilogue's
   std::vector<StepId> arguments{};
   StepId returned = -1;
 
@@ -48,7 +52,7 @@ struct Script {
 };
 
 /// Throws an UnsupportedError that points into the source.
-Script parse(Source source);
+Script parse(Source source, Form form);
 
 /// What CUTLASS's examples declare, by name. With them, a script is read by CUTLASS's rules.
 using Declarations = std::map<std::string, TensorSpec, std::less<>>;
@@ -60,7 +64,7 @@ struct Returned {
 };
 
 /// Records the script in the current trace. An argument that is absent takes its default.
-Returned evaluate(const Script& script, const Value& accumulator, const std::vector<std::optional<Datum>>& arguments,
+Returned evaluate(const Script& script, const std::optional<Value>& accumulator, const std::vector<std::optional<Datum>>& arguments,
                   const Declarations* declarations = nullptr);
 
 }  // namespace postlude::language

@@ -1,0 +1,57 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/set.h>
+
+#include "binding.hpp"
+#include "transforms/autodiff/gradient_plan.hpp"
+#include "transforms/graph_passes.hpp"
+
+namespace postlude::binding {
+namespace {
+
+using namespace transforms;
+
+bool has_gradient(const ir::Graph& traced, const std::vector<bool>& wanted) {
+  const ir::Graph graph = for_deriving(traced);
+  const std::vector<bool> connected = connected_to(graph, sources_of(graph, wanted));
+  return std::ranges::any_of(graph.results(), [&](ir::NodeId id) -> bool { return connected[id]; });
+}
+
+}  // namespace
+
+void bind_gradients(nb::module_& module) {
+  module.attr("SURROGATE_RULE") = kSurrogateRule;
+  module.def("has_gradient", &has_gradient).def("as_derivative", &as_derivative);
+  nb::class_<Conventions>(module, "Conventions")
+      .def(nb::init<decltype(Conventions::derivative_of), decltype(Conventions::share_at_bound), std::set<int>>());
+  nb::class_<ChunkSizes>(module, "ChunkSizes")
+      .def(nb::init<>())
+      .def_rw("smallest", &ChunkSizes::smallest)
+      .def_rw("tile", &ChunkSizes::tile)
+      .def_rw("deep", &ChunkSizes::deep);
+  nb::class_<ExternalSum>(module, "ExternalSum")
+      .def_prop_ro("is_scatter", [](const ExternalSum& sum) { return sum.kind == ExternalSum::Kind::Scatter; })
+      .def_ro("result", &ExternalSum::result)
+      .def_ro("operands", &ExternalSum::operands)
+      .def_ro("dim", &ExternalSum::dim);
+  nb::class_<BackwardPass::Round>(module, "BackwardRound")
+      .def_ro("external_sums", &BackwardPass::Round::external_sums)
+      .def_ro("kernels", &BackwardPass::Round::kernels);
+  nb::class_<BackwardPass::Gradient>(module, "Gradient")
+      .def_ro("input", &BackwardPass::Gradient::input)
+      .def_ro("node", &BackwardPass::Gradient::node)
+      .def_ro("is_transposed", &BackwardPass::Gradient::is_transposed);
+  nb::class_<BackwardPass>(module, "BackwardPass")
+      .def_ro("rounds", &BackwardPass::rounds)
+      .def_ro("gradients", &BackwardPass::gradients);
+  nb::class_<GradientPlan>(module, "GradientPlan")
+      .def(nb::init<const ir::Graph&, const std::vector<bool>&, Conventions, const ChunkSizes&>())
+      .def_prop_ro("graph", &GradientPlan::graph)
+      .def_prop_ro("outputs", &GradientPlan::outputs)
+      .def_prop_ro("seeds", &GradientPlan::seeds)
+      .def_prop_ro("differentiable", &GradientPlan::differentiable)
+      .def_prop_ro("kept", &GradientPlan::kept)
+      .def_prop_ro("needed_inputs", &GradientPlan::needed_inputs)
+      .def("backward", &GradientPlan::backward);
+}
+
+}  // namespace postlude::binding

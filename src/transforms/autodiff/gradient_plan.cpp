@@ -1,0 +1,207 @@
+#include "transforms/autodiff/gradient_plan.hpp"
+
+#include "transforms/graph_passes.hpp"
+#include "transforms/panels.hpp"
+
+namespace postlude::transforms {
+namespace {
+
+using namespace ir;
+
+// Whether a result or another product reads the product other than through a reduction. Chunks do not follow groups.
+bool is_used_whole(const Graph& graph, const std::vector<NodeId>& forward, NodeId product) {
+  const std::vector<bool> whole = graph.descendants({product}, [&](const Node& node) { return !graph.reduces(node); });
+  return graph[product].kind == NodeKind::GroupedMatMul || std::ranges::any_of(forward, [&](NodeId id) {
+           return whole[id] && (contains(graph.results(), id) || (id != product && graph[id].is_product()));
+         });
+}
+
+bool swaps_last_two(Graph& graph, NodeId id) {
+  return graph[id].kind == NodeKind::Permute && graph.transpose(id) == graph[id].operands[0];
+}
+
+}  // namespace
+
+GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted, Conventions conventions,
+                           const ChunkSizes& sizes)
+    : graph_(for_deriving(traced)),
+      forward_node_count_(graph_.node_count()),
+      sources_(sources_of(graph_, wanted)),
+      conventions_(std::move(conventions)),
+      sizes_(sizes) {
+  for (const NodeId result : graph_.results()) add_output(result);
+  const Derivatives derivatives = derive(differentiable_);
+  choose_values(derivatives.roots());
+  if (!recomputed_.empty()) choose_reductions(derivatives);
+  const bool has_more_outputs = outputs_.size() > graph_.results().size();
+  needed_inputs_ = inputs_of((has_more_outputs ? derive(differentiable_) : derivatives).roots(), values_);
+}
+
+void GradientPlan::add_output(NodeId id) {
+  outputs_.push_back(id);
+  seeds_.push_back(graph_.placeholder(graph_[id].dtype, graph_[id].shape));
+  differentiable_.push_back(connected_to(graph_, sources_)[id]);
+}
+
+Derivatives GradientPlan::derive(const std::vector<bool>& present) {
+  std::vector<std::pair<NodeId, NodeId>> seeds;
+  for (int i = 0; i < length(present); ++i) {
+    if (present[i]) seeds.emplace_back(outputs_.at(i), seeds_[i]);
+  }
+  return differentiate(graph_, seeds, sources_, conventions_);
+}
+
+std::set<int> GradientPlan::inputs_of(const std::vector<NodeId>& roots, const NodeSet& given) const {
+  std::set<int> inputs;
+  for (const NodeId id : graph_.canonical_order(roots, given)) {
+    if (graph_[id].kind == NodeKind::Argument && graph_[id].index >= 0) inputs.insert(graph_[id].index);
+  }
+  return inputs;
+}
+
+// Later products come first, as keeping one may leave the backward pass no need of an earlier one.
+void GradientPlan::choose_values(const std::vector<NodeId>& roots) {
+  const auto keep = [&](NodeId id) {
+    if (!values_.insert(id).second) return;
+    kept_.push_back(id);
+    if (!contains(outputs_, id)) add_output(id);
+  };
+  const std::vector<NodeId> forward = graph_.canonical_order(graph_.results());
+  std::for_each(forward.rbegin(), forward.rend(), [&](NodeId product) {
+    if (!graph_[product].is_product() || values_.contains(product) ||
+        !contains(graph_.canonical_order(roots, values_), product))
+      return;
+    if (is_used_whole(graph_, forward, product)) return keep(best_value_for(product, roots));
+    recomputed_[product];
+    // The kept reductions hold only if the product is recomputed from the very same operands.
+    for (const NodeId operand : graph_[product].operands) {
+      if (graph_.is_from_product(operand)) keep(behind_views(graph_, operand));
+    }
+  });
+}
+
+// The last value through which the backward pass sees a product. It may be stored as a result anyway.
+NodeId GradientPlan::best_value_for(NodeId product, const std::vector<NodeId>& roots) {
+  const std::vector<NodeId> order = graph_.canonical_order(roots, values_);
+  NodeId value = product;
+  while (!contains(graph_.results(), value) && !contains(roots, value)) {
+    std::vector<NodeId> users;
+    std::ranges::copy_if(order, std::back_inserter(users),
+                         [&](NodeId id) { return !values_.contains(id) && contains(graph_[id].operands, value); });
+    const Node& user = graph_[users.at(0)];
+    const bool is_same_elements = user.kind == NodeKind::Pointwise || user.kind == NodeKind::Reshape;
+    if (users.size() > 1 || users[0] >= forward_node_count_ || !is_same_elements || user.dtype != graph_[value].dtype) break;
+    value = users[0];
+  }
+  if (value == product) return product;
+  // A second derivative passes through the kept value, and must then need no more than the first one does.
+  const NodeId seed = graph_.placeholder(graph_[value].dtype, graph_[value].shape);
+  const std::vector<NodeId> further = differentiate(graph_, {{value, seed}}, sources_, conventions_).roots();
+  NodeSet given = values_;
+  given.insert(product);
+  const std::set<int> needed = inputs_of(roots, given);
+  given.erase(product);
+  given.insert(value);
+  const bool needs_more = contains(graph_.canonical_order(further, given), product) ||
+                          !std::ranges::includes(needed, inputs_of(further, given));
+  return needs_more ? product : value;
+}
+
+// Keeps each reduction that the backward pass reads, and that the forward pass has or can have in the same pass.
+void GradientPlan::choose_reductions(const Derivatives& derivatives) {
+  const std::vector<NodeId> roots = derivatives.roots();
+  const std::vector<NodeId> order = graph_.canonical_order(roots, values_);
+  NodeSet placeholders;
+  NodeSet candidates;
+  for (const NodeId id : order) {
+    if (graph_[id].kind == NodeKind::Argument && graph_[id].index < 0) placeholders.insert(id);
+    if (graph_.reduces(graph_[id])) candidates.insert(id);
+  }
+  const auto within_epilogue = [](const Node& node) { return !node.is_product(); };
+  const std::vector<bool> is_late = graph_.descendants(placeholders);
+  const std::vector<bool> is_reduced = graph_.descendants(candidates, within_epilogue);
+  // A reduction of a kept value must agree with that value as it was rounded, so it is taken again.
+  const std::vector<bool> is_rounded = graph_.descendants(values_, within_epilogue);
+  NodeSet products;
+  for (const auto& entry : recomputed_) products.insert(entry.first);
+  const std::vector<bool> is_recomputed = graph_.descendants(products);
+
+  NodeSet known = values_;
+  for (const NodeId id : candidates) {
+    const bool is_in_one_pass = id < forward_node_count_ || !is_reduced[graph_[id].operands[0]];
+    if (!is_late[id] && is_in_one_pass && (is_recomputed[id] || !is_rounded[id])) known.insert(id);
+  }
+  for (const NodeId id : graph_.canonical_order(roots, known)) {
+    if (known.contains(id) && !values_.contains(id)) kept_.push_back(reductions_[id] = Expr(graph_, id).unrounded().id());
+  }
+  if (reductions_.empty()) return;
+  for (auto& [product, leading] : recomputed_) {
+    leading = leading_columns(graph_, product, sizes_);
+    if (leading) kept_.push_back(reductions_[*leading] = *leading);
+  }
+}
+
+// A later round reads what an earlier one's backward products gave, and does not multiply again.
+void GradientPlan::hand_on_products(Rounds& rounds, const NodeSet& given, std::map<NodeId, NodeId>& stored) {
+  const std::vector<bool> is_costly = [&] {
+    NodeSet products;
+    for (NodeId id = forward_node_count_; id < length(rounds.of_node); ++id) {
+      if (graph_[id].is_product()) products.insert(id);
+    }
+    return graph_.descendants(products);
+  }();
+  for (int round = length(rounds.computed) - 1; round > 0; --round) {
+    std::vector<NodeId> targets = rounds.computed[round];
+    for (NodeId& id : targets) id = id < length(rounds.of_node) ? id : graph_[id].operands[0];
+    for (const NodeId id : graph_.canonical_order(targets, given)) {
+      for (const NodeId operand : graph_[id].operands) {
+        const NodeId source = behind_views(graph_, operand);
+        if (rounds.of_node[id] != round || rounds.of_node[source] == round || !is_costly[source]) continue;
+        const NodeId unrounded = stored[source] = Expr(graph_, source).unrounded().id();
+        std::vector<NodeId>& earlier = rounds.computed[rounds.of_node[source]];
+        if (!contains(earlier, unrounded)) earlier.push_back(unrounded);
+      }
+    }
+  }
+}
+
+BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_reductions) {
+  const Derivatives derivatives = derive(present);
+  BackwardPass pass;
+  std::vector<NodeId> targets;
+  for (const auto& [source, gradient] : derivatives.gradients) {
+    const int input = graph_[source].index;
+    const bool is_transposed = conventions_.transposed_inputs.contains(input) && swaps_last_two(graph_, gradient);
+    pass.gradients.push_back({input, targets.emplace_back(is_transposed ? graph_[gradient].operands[0] : gradient), is_transposed});
+  }
+
+  // For each node that is stored in its compute dtype, the node under which the caller has it.
+  std::map<NodeId, NodeId> stored = uses_reductions ? reductions_ : std::map<NodeId, NodeId>{};
+  NodeSet given = values_;
+  for (const auto& entry : stored) given.insert(entry.first);
+  Rounds rounds(graph_, targets, derivatives.dependences(), given);
+  hand_on_products(rounds, given, stored);
+  const auto rename = [&](std::vector<NodeId>& ids) {
+    for (NodeId& id : ids) id = given.contains(id) && stored.contains(id) ? stored.at(id) : id;
+  };
+
+  for (int index = 0; index < length(rounds.computed); ++index) {
+    BackwardPass::Round& round = pass.rounds.emplace_back();
+    for (const ExternalSum& sum : derivatives.external_sums) {
+      if (rounds.of_node[sum.result] == index) rename(round.external_sums.emplace_back(sum).operands);
+    }
+    std::vector<NodeId> computed = rounds.computed[index];
+    for (const auto& [product, leading] : recomputed_) {
+      if (uses_reductions) computed = chunk(graph_, computed, product, leading, given, sizes_);
+    }
+    round.kernels = extract(graph_, computed, given);
+    round.kernels.outputs = rounds.computed[index];
+    rename(round.kernels.inputs);
+    for (const auto& [id, unrounded] : stored) {
+      if (contains(rounds.computed[index], unrounded)) given.insert(id);
+    }
+  }
+  return pass;
+}
+
+}  // namespace postlude::transforms

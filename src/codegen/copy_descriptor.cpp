@@ -14,6 +14,11 @@ using namespace loops;
 
 std::string corner_name(int side) { return text_of("corner", side); }
 
+int64_t stored_extent(const BoxCopy& copy, const lowering::ProductStage& stage, ir::Axis axis) {
+  if (const auto found = copy.stored_extents.find(axis); found != copy.stored_extents.end()) return found->second;
+  return axis == kAxisK ? stage.k_extent : stage.extent(axis);
+}
+
 // for i0, i1, ...: local[i] = memory[corner + i] if corner + i is inside else 0, or the other way about under an `if`.
 Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, DType dtype) {
   std::vector<Parameter> parameters = {{"memory", dtype, literal(0)}, {"local", copy.local_dtype, literal(0)}};
@@ -28,8 +33,7 @@ Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, D
     in_memory = in_memory + position * literal(copy.address[axis]);
     in_box = in_box * literal(size) + index;
     inside =
-        arithmetic(ir::Op::And, inside,
-                   arithmetic(ir::Op::Lt, position, literal(axis == kAxisK ? stage.k_extent : stage.extent(axis))));
+        arithmetic(ir::Op::And, inside, arithmetic(ir::Op::Lt, position, literal(stored_extent(copy, stage, axis))));
   }
   Statement nest =
       copy.stores
@@ -46,8 +50,9 @@ Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, D
 }  // namespace
 
 BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side> box, DType local_dtype) {
-  return {operand.buffer, operand.address + ir::Affine::of(kAxisK, operand.k_stride), std::move(box), local_dtype,
-          false};
+  return {operand.buffer, operand.address + ir::Affine::of(kAxisK, operand.k_stride),
+          std::move(box), local_dtype,
+          false,          operand.stored_extents};
 }
 
 bool CopyDescriptor::rows_start_on(int64_t bytes) const {

@@ -18,6 +18,7 @@ struct BoxCopy {
   std::vector<Side> box;  // outermost first; the box has size 1 along the address's other axes
   DType local_dtype;
   bool stores;
+  std::map<ir::Axis, int64_t> stored_extents{};  // along the axes where the buffer is shorter than the stage
 };
 
 BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side> box, DType local_dtype);
@@ -26,7 +27,7 @@ BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side
 struct CopyDescriptor {
   struct Dimension {
     ir::Axis axis;
-    int64_t extent;  // of the whole buffer; a load past it gives zero, and a store past it is dropped
+    int64_t extent;  // as stored, without padding; a load past it gives zero, and a store past it is dropped
     int64_t stride;
     int64_t box;
   };

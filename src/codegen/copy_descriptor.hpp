@@ -23,7 +23,8 @@ struct BoxCopy {
 
 BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side> box, DType local_dtype);
 
-/// What the copy pass's descriptor says of a copy, in numbers. It is all that a back end knows of a copy.
+/// A copy as the copy pass describes it, with every size and stride a number. Targets choose their copy instructions
+/// from this alone.
 struct CopyDescriptor {
   struct Dimension {
     ir::Axis axis;

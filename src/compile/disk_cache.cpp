@@ -25,7 +25,7 @@ bool can_build_in(const fs::path& folder) {
          volume.f_bavail * volume.f_frsize > kRoom;
 }
 
-// An entry is this, the bytes, and then their digest.
+// An entry's file holds this header, the cached bytes, and then their digest.
 std::string header_of(const std::string& key) { return text_of(key.size(), "\n", key); }
 
 }  // namespace
@@ -83,7 +83,7 @@ fs::path DiskCache::working_folder() const {
   return chosen.empty() || (!can_build_in(chosen) && can_build_in("/tmp")) ? "/tmp" : chosen;
 }
 
-// Only our own entries are ever removed. Other processes may be removing them too, so errors mean nothing.
+// Only our own entries are ever removed. Other processes may be removing them too, so errors are ignored.
 void DiskCache::evict() const {
   std::error_code error;
   std::multimap<fs::file_time_type, std::pair<fs::path, std::uintmax_t>> entries;

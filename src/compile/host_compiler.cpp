@@ -48,7 +48,7 @@ std::vector<std::string> words_of(std::string_view command) {
   return words;
 }
 
-// What -march=native goes by.
+// The processor's model and features. They decide what -march=native means, so they belong in the cache key.
 const std::string& processor_features() {
   const std::lock_guard lock(setup_mutex());
   static const std::string features = [] {
@@ -64,8 +64,8 @@ const std::string& processor_features() {
   return features;
 }
 
-// A folder of its own for one build or load.
-class Workshop {
+// A private temporary folder for one compile or load.
+class BuildFolder {
  public:
   const PrivateFolder& folder() const { return folder_; }
 
@@ -89,10 +89,10 @@ class Workshop {
 // which would take the code away from under this process.
 void* load(const std::string& binary, const char* function) {
   const MemoryFile file(binary);
-  // The loader takes a path that it has seen before for the same library, and descriptors' numbers are used again. So
-  // it is given a link that is named after the contents.
-  const Workshop workshop;
-  const std::optional<Library> library = Library::open({workshop.link(digest(binary) + ".so", file.path())});
+  // dlopen returns the library that it already has for a path, and /proc/self/fd/N repeats as descriptors are reused.
+  // So it is given a link that is named after the contents.
+  const BuildFolder build;
+  const std::optional<Library> library = Library::open({build.link(digest(binary) + ".so", file.path())});
   if (!library) throw TargetError("cannot load a compiled kernel: " + Library::last_error());
   return library->function<void>(function);
 }
@@ -142,10 +142,10 @@ CompileJob HostCompiler::job(const std::string& source, const char* function) co
 }
 
 std::string HostCompiler::run(const std::string& source, const std::vector<std::string>& flags) const {
-  const Workshop workshop;
-  const PrivateFolder& folder = workshop.folder();
+  const BuildFolder build;
+  const PrivateFolder& folder = build.folder();
   std::vector<std::string> command = command_;
-  command.insert(command.end(), {workshop.write("kernel.cpp", source), "-o", folder / "kernel.so"});
+  command.insert(command.end(), {build.write("kernel.cpp", source), "-o", folder / "kernel.so"});
   command.insert(command.end(), flags.begin(), flags.end());
   const std::optional<std::string> binary =
       run_program(command, folder / "log", folder.descriptor()) ? read_file(folder / "kernel.so") : std::nullopt;

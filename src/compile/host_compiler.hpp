@@ -21,7 +21,7 @@ class HostCompiler {
  private:
   HostCompiler(std::vector<std::string> command, std::string identity)
       : command_(std::move(command)), identity_(std::move(identity)) {}
-  /// Returns the file that it writes.
+  /// Runs the compiler, and returns the contents of its output file.
   std::string run(const std::string& source, const std::vector<std::string>& flags) const;
 
   std::vector<std::string> command_;

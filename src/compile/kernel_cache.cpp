@@ -41,7 +41,7 @@ void build(const compile::CompileJob& job, Entry& entry) {
   const std::optional<std::string> stored = disk.find(job.key);
   const std::string binary = stored ? *stored : job.compile();
   void* const function = job.load(binary);
-  // Only now, so that the output of a broken compiler does not outlast it.
+  // Store the binary only after it has loaded, so that the output of a broken compiler is never cached.
   if (!stored) disk.store(job.key, binary);
   if (job.counted) ++(stored ? disk_hits : compiles);
   entry.function = function;
@@ -68,7 +68,7 @@ std::vector<void*> compile::obtain(const std::vector<CompileJob>& jobs) {
   };
   std::vector<std::future<void>> helpers;
   while (helpers.size() + 1 < std::min<std::size_t>(absent.size(), std::thread::hardware_concurrency())) {
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));  // there may be no thread to spare
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));  // deferred if no thread can start
   }
   work();
   for (std::future<void>& helper : helpers) helper.get();

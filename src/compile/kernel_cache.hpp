@@ -16,7 +16,7 @@ struct CompileJob {
   /// Turns the binary into a function that can be called, once for each `place`.
   std::function<void*(const std::string& binary)> load;
   int place = 0;        // the device
-  bool counted = true;  // whether `stats` counts it: a shared mainloop is no kernel of its own
+  bool counted = true;  // whether `stats` counts it as a kernel; shared mainloops are not counted
 };
 
 /// The function of each job: from memory, from the disk, or else compiled, several at a time.

@@ -44,7 +44,7 @@ struct Nvrtc {
     return contains(architectures, architecture);
   }
 
-  // Empty if it is usable.
+  // Why this NVRTC cannot be used, or empty if it can.
   std::string objection(int architecture, std::optional<int> driver) const {
     if (version < kOldestVersion) return "is too old";
     // A driver loads what any NVRTC of its own major version has compiled, but nothing from a later one.
@@ -95,7 +95,7 @@ class Search {
     } else if (found.version > best_->version) {
       std::swap(found, *best_);
     }
-    // If it stayed, the loader would give it to anyone else who asks for NVRTC by its bare name.
+    // Unload the rejected library, or the loader would give it to anyone else who asks for NVRTC by its bare name.
     found.library.close();
   }
 
@@ -141,9 +141,9 @@ std::vector<std::string> options_for(const CudaPlatform& platform) {
   // Without -default-device, NVRTC takes a generic lambda for a host function.
   std::vector<std::string> options = {text_of("-arch=sm_", architecture, architecture == 90 ? "a" : ""), "-std=c++17",
                                       "-default-device", "-w", "--ptxas-options=-v"};
-  // Else each compile raises the whole process's stack limit and puts back what it found, which two at once get wrong.
+  // By default NVRTC raises the process's stack limit and then restores it, which is a race between two compiles.
   options.emplace_back("--modify-stack-limit=false");
-  if (nvrtc_for(platform).version >= 12090) options.emplace_back("--no-cache");  // it would only repeat ours
+  if (nvrtc_for(platform).version >= 12090) options.emplace_back("--no-cache");  // NVRTC's cache would duplicate ours
   return options;
 }
 

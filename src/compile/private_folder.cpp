@@ -11,7 +11,8 @@
 namespace postlude::compile {
 namespace {
 
-// In a process that has closed its standard streams, a plain open would take one that a child's output then replaces.
+// Opens the folder with a descriptor above 2. In a process that has closed its standard streams, a plain open could
+// return 1 or 2, which the compiler's process replaces with its log.
 int open_past_standard_streams(const std::filesystem::path& folder) {
   const int first = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (first < 0 || first > STDERR_FILENO) return first;

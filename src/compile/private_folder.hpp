@@ -17,7 +17,7 @@ class PrivateFolder {
   PrivateFolder(const PrivateFolder&) = delete;
   PrivateFolder& operator=(const PrivateFolder&) = delete;
 
-  /// Good in this process, and in a child that is given `descriptor()`.
+  /// A path that is valid in this process, and in a child that is given `descriptor()`.
   std::filesystem::path path() const;
   std::filesystem::path operator/(std::string_view name) const { return path() / name; }
   int descriptor() const { return descriptor_; }

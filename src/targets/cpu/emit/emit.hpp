@@ -28,8 +28,8 @@ Code begin_source(DType real, int lanes);
 /// Puts the math, the parameters and `body` together.
 std::string finish_source(Code source, Printer& printer, const Code& body);
 
-/// Spells an iota, a check or a load for the `count` lanes that run along `lane_axis`, or for one point if there is
-/// none.
+/// The expression for an iota, a check or a load, for the `count` lanes that run along `lane_axis`, or for one point
+/// if there is none.
 std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
 void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
 

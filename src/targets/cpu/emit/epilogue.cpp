@@ -69,7 +69,8 @@ class EpilogueEmitter {
     return fill_in("resident$[$]", id, index);
   }
 
-  // A reduction over rows runs on from strip to strip, so only the `strip` at one end of the tile does this for it.
+  // Runs `statement` on each element of a resident value. A reduction over rows accumulates across strips, so for one
+  // of those it runs only where the condition `strip` holds, which selects the first or the last strip.
   void for_each_element(ValueId id, std::string_view strip, const std::string& statement) {
     code_.line("$for (i64 i = 0; i < $ * $ * $; ++i) $",
                program_[id].over.contains(kRow) ? fill_in("if ($) ", strip) : "", varies(id, kRow) ? "rows" : "1",

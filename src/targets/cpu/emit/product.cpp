@@ -6,7 +6,7 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-static_assert(kMaxParts == 4, "as kernel/task.hpp has it");
+static_assert(kMaxParts == 4, "Task::b in kernel/task.hpp has room for four parts");
 using Loop = Method::Loop;
 
 constexpr int kListedSchedules = 256;
@@ -40,10 +40,10 @@ std::string mainloop_source(const ProductStage& stage, const Method& method) {
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
   std::vector<Transfer> transfers = {
-      {descriptor_of_a(lowering, stage, method, blocking.block_depth), text_of("pack.", name_of(method.a))}};
+      {descriptor_of_a(lowering, stage, method, blocking.block_k), text_of("pack.", name_of(method.a))}};
   for (int part = 0; part < stage.parts(); ++part)
     transfers.push_back(
-        {descriptor_of_b(lowering, stage, method, blocking.block_depth, part), text_of("pack.", name_of(method.b))});
+        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), text_of("pack.", name_of(method.b))});
   return transfers;
 }
 
@@ -53,7 +53,7 @@ std::string describe(const Blocking& blocking) {
   const std::string tiles =
       fill_in("$, $$x$ tiles", name_of(method.instruction), slices, blocking.rows, blocking.columns);
   if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
-  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_depth, blocking.block_columns,
+  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_k, blocking.block_columns,
                  method.tile_rows, method.tile_columns);
 }
 
@@ -118,23 +118,23 @@ class RunEmitter {
     const int64_t pitch = (blocking_.columns / method.lanes | 1) * method.lanes;
     for (const auto& [field, value] :
          std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage_.a.address[kRow]},
-                                                                {"a_depth_stride", stage_.a.k_stride},
+                                                                {"a_k_stride", stage_.a.k_stride},
                                                                 {"b_group_stride", stage_.b[0].address[kGroup]},
                                                                 {"b_column_stride", stage_.b[0].address[kColumn]},
-                                                                {"b_depth_stride", stage_.b[0].k_stride},
+                                                                {"b_k_stride", stage_.b[0].k_stride},
                                                                 {"parts", stage_.parts()},
-                                                                {"depth", blocking_.depth},
+                                                                {"k_extent", blocking_.slice_k},
                                                                 {"pitch", pitch},
                                                                 {"block_columns", blocking_.block_columns},
-                                                                {"block_depth", blocking_.block_depth},
+                                                                {"block_k", blocking_.block_k},
                                                                 {"keeps_b", blocking_.keeps_b ? 1 : 0},
                                                                 {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
       code_.line("tile.$ = $;", field, number(field, value));
     }
     code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
     const int64_t vectors_of_a =
-        ceil_div(blocking_.block_depth, int64_t{method.lanes} * method.word_depth(stage_.operand_dtype)) | 1;
-    const bool one_block = blocking_.columns <= blocking_.block_columns && blocking_.depth <= blocking_.block_depth;
+        ceil_div(blocking_.block_k, int64_t{method.lanes} * method.k_per_word(stage_.operand_dtype)) | 1;
+    const bool one_block = blocking_.columns <= blocking_.block_columns && blocking_.slice_k <= blocking_.block_k;
     carve("packed_b", "char", blocking_.packed_bytes);
     carve("packed_a", "char",
           method.a == Method::Packing::InPlace
@@ -175,21 +175,21 @@ class RunEmitter {
       code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
   }
 
-  // The slice is the digit that is left.
+  // Narrows the tile to one slice of K. The slice's index is what `emit_position` left in `rest`.
   void emit_slice(const SliceBuffers& buffers) {
     const auto start = [&](const std::string& name, BufferId buffer) {
       return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
     };
     const std::string count = number("slices", blocking_.slices);
     const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
-    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.depth;", count);
+    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.k_extent;", count);
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
                size, start("arrivals", buffers.arrivals), count, size);
-    code_.line("tile.depth = least(p.depth, $ - k);", number("whole_depth", stage_.k_extent));
+    code_.line("tile.k_extent = least(p.k_extent, $ - k);", number("whole_k", stage_.k_extent));
     const std::string_view type = type_name(stage_.operand_dtype);
-    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_depth_stride;", type);
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;", type);
     for (int part = 0; part < stage_.parts(); ++part)
-      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_depth_stride;", part, type, part);
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part, type, part);
   }
 
   void emit_streams() {

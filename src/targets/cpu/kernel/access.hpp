@@ -4,7 +4,7 @@
 
 #include "targets/cpu/kernel/shortcuts.hpp"
 
-// These two are the slow way, kept out of line so that they cost no compile time at each use.
+// The lane-by-lane fallbacks for a load and a store. They are out of line, so that each use costs no compile time.
 template <class T>
 __attribute__((noinline)) void read_lanes(T* lanes, const T* address, i64 stride, int count) {
   store_whole(lanes, V<T>(0));

@@ -5,11 +5,12 @@
 #include "targets/cpu/kernel/access.hpp"
 
 using Word = u32;
-constexpr int kWordDepth = sizeof(Word) / sizeof(Stored<Operand>);
+constexpr int kKPerWord = sizeof(Word) / sizeof(Stored<Operand>);
 constexpr Word kBiasOfB = 0;
 
 #if !defined(POSTLUDE_STAND_INS)
-// Linux faults a process that uses the tiles without having asked. An exported kernel has nobody to ask for it.
+// Linux faults a process that uses AMX without first asking permission. The kernel asks for itself, since an exported
+// one runs without Postlude's runtime.
 __attribute__((constructor)) static void ask_for_tiles() {
   constexpr long kArchPrctl = 158, kRequestPermission = 0x1023, kTileData = 18;
   long result = kArchPrctl;

@@ -6,7 +6,7 @@
 #include "targets/cpu/kernel/operand.hpp"
 #include "targets/cpu/kernel/task.hpp"
 
-constexpr int kStreams = 8;  // lines that are read at once beside a lone row or column, to keep memory busy
+constexpr int kStreams = 8;  // with one row (or column), this many of the other operand's are read at once
 
 /// Fills a tile of sums, or as much of it as the boxes have lines for. It prefetches the lines `ahead` elements on.
 template <int kRows, int kColumns>
@@ -16,32 +16,32 @@ static __attribute__((noinline)) void dot_tile(const Box& a, const Box& b, i64 a
   UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.origin + least(i, a.lines - 1) * a.line_stride;
   UNROLL for (int j = 0; j < kColumns; ++j) column[j] = b.origin + least(j, b.lines - 1) * b.line_stride;
   Sum found[kRows][kColumns] = {};
-  // Floats hold a sum of int8 products exactly only up to a point.
+  // A float holds a sum of int8 products exactly for up to 1,024 terms, so longer sums are made in runs.
   constexpr i64 kRun = kSame<Sum, Total> ? 1LL << 40 : 1024;
-  for (i64 k0 = 0; k0 < a.depth; k0 += kRun) {
+  for (i64 k0 = 0; k0 < a.k_extent; k0 += kRun) {
     V<Total> total[kRows][kColumns];
     UNROLL for (int i = 0; i < kRows; ++i) { UNROLL for (int j = 0; j < kColumns; ++j) total[i][j] = V<Total>(0); }
     const auto add = [&](const V<Word>(&factors)[kRows], int j, V<Word> words) ALWAYS_INLINE {
       words = with_bias(words);
       UNROLL for (int i = 0; i < kRows; ++i) total[i][j] = multiply_add(total[i][j], factors[i], words);
     };
-    const i64 end = least(k0 + kRun, a.depth);
+    const i64 end = least(k0 + kRun, a.k_extent);
     i64 k = k0;
     V<Word> factors[kRows];
-    ROLLED for (; k + kVectorDepth <= end; k += kVectorDepth) {
+    ROLLED for (; k + kKPerVector <= end; k += kKPerVector) {
       UNROLL for (int i = 0; i < kRows; ++i) {
         if (kColumns == 1) __builtin_prefetch(row[i] + k + ahead);
-        factors[i] = read_along_depth(row[i] + k);
+        factors[i] = read_along_k(row[i] + k);
       }
       UNROLL for (int j = 0; j < kColumns; ++j) {
         if (kColumns > 1) __builtin_prefetch(column[j] + k + ahead);
-        add(factors, j, read_along_depth(column[j] + k));
+        add(factors, j, read_along_k(column[j] + k));
       }
     }
     if (k < end) {
       V<Word> tails[kRows + kColumns];
       ROLLED for (int i = 0; i < kRows + kColumns; ++i) tails[i] =
-          read_along_depth((i < kRows ? row[i] : column[i - kRows]) + k, 1, end - k);
+          read_along_k((i < kRows ? row[i] : column[i - kRows]) + k, 1, end - k);
       UNROLL for (int i = 0; i < kRows; ++i) factors[i] = tails[i];
       UNROLL for (int j = 0; j < kColumns; ++j) add(factors, j, tails[kRows + j]);
     }
@@ -60,9 +60,9 @@ template <int kRows, int kColumns>
 static void dot_tiles(const Task& task, const Element* b, Sum* sums) {
   const Element* const a = static_cast<const Element*>(task.a);
   for (i64 j = 0; j < task.columns; j += kColumns) {
-    const Box columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.depth};
+    const Box columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.k_extent};
     for (i64 i = 0; i < task.rows; i += kRows) {
-      const Box rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.depth};
+      const Box rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.k_extent};
       // The last rows find these columns in the cache, and fetch the next ones.
       const i64 ahead =
           i > 0 && kColumns > 1 && i + kRows >= task.rows ? kColumns * task.b_column_stride : 512 / sizeof(Element);
@@ -82,7 +82,7 @@ extern "C" void mainloop(const Task& task) {
   }
   for (i64 i = 0; kBiasOfB != 0 && i < task.rows; ++i) {
     const V<Sum> start(
-        cancelling_total<Total>(static_cast<const Element*>(task.a) + i * task.a_row_stride, task.depth));
+        cancelling_total<Total>(static_cast<const Element*>(task.a) + i * task.a_row_stride, task.k_extent));
     for (Sum* place = task.sums + i * task.pitch; place < sums + i * task.pitch; place += kLanes)
       store_whole(place, load_whole<Sum>(place) + start);
   }

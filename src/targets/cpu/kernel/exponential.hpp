@@ -90,7 +90,7 @@ FN V<T> tanh(V<T> x) {
   return copysign(e / (e + V<T>(2)), x);
 }
 
-/// Finite for a little longer than exp itself.
+/// Stays finite for arguments a little past the one at which exp itself overflows.
 template <class T>
 FN V<T> half_of(Exponential<T> e) {
   e.rounded = e.rounded - V<T>(1);

@@ -6,7 +6,7 @@
 
 using Word = Real;
 using Total = Real;
-constexpr int kWordDepth = 1;
+constexpr int kKPerWord = 1;
 constexpr Word kBiasOfB = 0;
 
 // Given x86's other forms of the instruction, g++ moves a register tile's totals about, and spills some.

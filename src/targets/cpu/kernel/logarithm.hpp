@@ -6,7 +6,7 @@
 
 namespace kernel {
 
-/// The logarithm in a base, given that of e in it, and that of 2 in two parts.
+/// The logarithm to any base, given that base's logarithm of e, and its logarithm of 2 as a high and a low part.
 template <class T>
 FN V<T> logarithm(V<T> x, f64 of_e, f64 of_two_high, f64 of_two_low) {
   using F = V<T>;

@@ -1,20 +1,20 @@
 #pragma once
 
 // A thread packs a block of B into its L2 cache and streams A past it, a strip of kTileRows rows at a time. Each strip
-// of sums is still hot when the epilogue finds it. The generator defines kPackA, kPackB and kPackedRows, and includes
-// a register tile first: vector_tile.hpp or matrix_tile.hpp.
+// of sums is still in cache when the epilogue reads it. The generator defines kPackA, kPackB and kPackedRows, and
+// includes a register tile first: vector_tile.hpp or matrix_tile.hpp.
 
 #include "targets/cpu/kernel/lookahead.hpp"
 #include "targets/cpu/kernel/pack.hpp"
 #include "targets/cpu/kernel/task.hpp"
 
-/// The columns [first, first + count) of a task's sums, over `depth` of K from `k0`.
+/// The columns [first, first + count) of a task's sums, over `k_extent` elements of K from `k0`.
 struct Block {
-  i64 first, count, k0, depth;
+  i64 first, count, k0, k_extent;
 
-  FN i64 steps() const { return rounded_up(pieces_in(depth, kWordDepth), kStepUnit); }
-  /// Of one register tile's columns, which are packed as [step][kTileColumns].
-  FN i64 panel_words() const { return pieces_in(depth, kVectorDepth) * kLanes * kTileColumns; }
+  FN i64 steps() const { return rounded_up(pieces_in(k_extent, kKPerWord), kStepUnit); }
+  /// The size of a panel: one register tile's columns of B, packed as [step][kTileColumns].
+  FN i64 panel_words() const { return pieces_in(k_extent, kKPerVector) * kLanes * kTileColumns; }
 };
 
 static void pack_b(const Task& task, const Block& block, Word* packed) {
@@ -23,15 +23,15 @@ static void pack_b(const Task& task, const Block& block, Word* packed) {
   const i64 run = kPackB == Packing::rows ? 16 : steps;
   const i64 first_span = block.first / task.width;
   for (i64 step = 0; step < steps; step += run) {
-    const i64 k = step * kWordDepth;
+    const i64 k = step * kKPerWord;
     i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
     for (i64 j = 0; j < block.count; j += kLanes) {
       const Element* const origin = static_cast<const Element*>(task.b[part]) + group * task.b_group_stride +
-                                    column * task.b_column_stride + (block.k0 + k) * task.b_depth_stride;
+                                    column * task.b_column_stride + (block.k0 + k) * task.b_k_stride;
       pack_columns<kPackB>(
           packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns, kTileColumns,
           least(run, steps - step),
-          {origin, task.b_column_stride, task.b_depth_stride, least(kLanes, task.columns - column), block.depth - k});
+          {origin, task.b_column_stride, task.b_k_stride, least(kLanes, task.columns - column), block.k_extent - k});
       if ((column += kLanes) == task.width) column = 0, ++group;
       if (group == task.groups) group = 0, ++part;
     }
@@ -39,7 +39,7 @@ static void pack_b(const Task& task, const Block& block, Word* packed) {
 }
 
 FN const Element* corner_of_a(const Task& task, i64 row, i64 k) {
-  return static_cast<const Element*>(task.a) + row * task.a_row_stride + k * task.a_depth_stride;
+  return static_cast<const Element*>(task.a) + row * task.a_row_stride + k * task.a_k_stride;
 }
 
 /// Packs kPackedRows rows at a time, when the first of their strips is asked for.
@@ -47,28 +47,29 @@ FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
   const Element* const a = corner_of_a(task, row, block.k0);
   const i64 rows = task.rows - row;
   if constexpr (kPackA == Packing::in_place)
-    return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.depth};
+    return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.k_extent};
   Word* const packed = static_cast<Word*>(task.packed_a);
-  const i64 pitch = (pieces_in(block.depth, kVectorDepth) | 1) * kLanes;  // odd, to spread rows over the cache's sets
+  const i64 pitch = (pieces_in(block.k_extent, kKPerVector) | 1) * kLanes;  // odd, to spread rows over the cache's sets
   if (row % kPackedRows == 0) {
     pack_rows<kPackA>([=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); },
-                      {a, task.a_row_stride, task.a_depth_stride, least(kPackedRows, rows), block.depth});
+                      {a, task.a_row_stride, task.a_k_stride, least(kPackedRows, rows), block.k_extent});
   }
   return {packed + row % kPackedRows * pitch, pitch, rows, block.steps()};
 }
 
-/// This strip's share of the rows of A that come next.
+/// Queues prefetches for the rows of A that will be packed next. The strips that are packed together share that work.
 FN void look_ahead_in_a(Lookahead& ahead, const Task& task, const Block& block, i64 row, bool more_blocks) {
   constexpr i64 kBytes = sizeof(Element);
   i64 next = row - row % kPackedRows + kPackedRows, k0 = block.k0;
   // After the last block come the next task's rows.
-  if (next >= task.rows) next = more_blocks ? 0 : task.rows, k0 = k0 + block.depth < task.depth ? k0 + block.depth : 0;
+  if (next >= task.rows)
+    next = more_blocks ? 0 : task.rows, k0 = k0 + block.k_extent < task.k_extent ? k0 + block.k_extent : 0;
   if constexpr (kPackA == Packing::transpose) {
-    const i64 share = pieces_in(block.depth, kPackedRows / kTileRows);
-    ahead.add(corner_of_a(task, next, k0 + row % kPackedRows / kTileRows * share), task.a_depth_stride * kBytes, share,
+    const i64 share = pieces_in(block.k_extent, kPackedRows / kTileRows);
+    ahead.add(corner_of_a(task, next, k0 + row % kPackedRows / kTileRows * share), task.a_k_stride * kBytes, share,
               kPackedRows * kBytes);
   } else if constexpr (kPackA != Packing::elements) {
-    ahead.add(corner_of_a(task, next, k0), task.a_row_stride * kBytes, kTileRows, block.depth * kBytes);
+    ahead.add(corner_of_a(task, next, k0), task.a_row_stride * kBytes, kTileRows, block.k_extent * kBytes);
   }
 }
 
@@ -102,7 +103,7 @@ static void multiply_block(const Task& task, const Block& block, const Word* pac
     if (!only)
       ahead.add(sums + kTileRows * task.pitch + block.first, task.pitch * sizeof(Sum), kTileRows,
                 block.count * sizeof(Sum));
-    ahead.share(pieces_in(block.count, kTileColumns), strip.steps / kStepsATurn);
+    ahead.share(pieces_in(block.count, kTileColumns), strip.steps / kStepsPerPrefetch);
     const Word* panel = packed;
     for (i64 j = 0; j < block.count; j += kTileColumns, panel += block.panel_words())
       multiply_columns(block.count - j, strip, panel, sums + block.first + j, task.pitch, block.k0 > 0, ahead.take());
@@ -113,17 +114,16 @@ static void multiply_block(const Task& task, const Block& block, const Word* pac
 extern "C" void mainloop(const Task& task) {
   [[maybe_unused]] const TileUnit unit;
   const i64 columns = task.parts * task.groups * task.width;
-  PackedBlock& held = *task.last_packed;
-  const bool already_packed =
-      task.keeps_b && held.origin == task.b[0] && held.groups == task.groups && held.columns == task.columns;
-  held = {task.b[0], task.groups, task.columns};
+  PackedBlock& previous = *task.last_packed;
+  const bool already_packed = task.keeps_b && previous.origin == task.b[0] && previous.groups == task.groups &&
+                              previous.columns == task.columns;
+  previous = {task.b[0], task.groups, task.columns};
   Word* packed = static_cast<Word*>(task.packed_b);
   for (i64 first = 0; first < columns; first += task.block_columns) {
-    for (i64 k0 = 0; k0 < task.depth; k0 += task.block_depth) {
-      const Block block{first, least(task.block_columns, columns - first), k0,
-                        least(task.block_depth, task.depth - k0)};
+    for (i64 k0 = 0; k0 < task.k_extent; k0 += task.block_k) {
+      const Block block{first, least(task.block_columns, columns - first), k0, least(task.block_k, task.k_extent - k0)};
       if (!already_packed) pack_b(task, block, packed);
-      const bool last = first + block.count == columns && k0 + block.depth == task.depth;
+      const bool last = first + block.count == columns && k0 + block.k_extent == task.k_extent;
       multiply_block(task, block, packed, last && first == 0 && k0 == 0, last);
       if (task.keeps_b) packed += pieces_in(block.count, kTileColumns) * block.panel_words();
     }

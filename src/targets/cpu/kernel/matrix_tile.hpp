@@ -9,9 +9,9 @@
 static_assert(kLanes == 16 && kTileRows == 2 * kLanes && kTileColumns == 2 * kLanes);
 constexpr int kTileVectors = kTileColumns / kLanes;
 constexpr int kStepUnit = kLanes;
-constexpr int kStepsATurn = kLanes;
+constexpr int kStepsPerPrefetch = kLanes;
 
-/// Other libraries share the thread, and set the tiles up in their own ways.
+/// Configures AMX's tiles for the length of one task, since other libraries on this thread configure them differently.
 struct TileUnit {
   FN TileUnit() { configure_tiles(); }
   FN ~TileUnit() { release_tiles(); }
@@ -57,7 +57,8 @@ static __attribute__((noinline)) void multiply(const Strip& strip, const Word* p
       multiply_tiles<sizeof(Element), 2, kLowerA, kLeftB>();
       if (kRight) multiply_tiles<sizeof(Element), 3, kLowerA, kRightB>();
     }
-    // Tiles are not renamed, so a load cannot start early, and has to find its data in L1.
+    // The processor does not rename tile registers, so a tile load cannot start early to hide a cache miss. B is
+    // therefore prefetched into L1.
     UNROLL for (int step = 2 * kLanes; step < 3 * kLanes; ++step) {
       UNROLL for (int v = 0; v < kVectors; ++v) __builtin_prefetch(panel + step * kTileColumns + v * kLanes);
     }

@@ -6,7 +6,8 @@
 
 enum class Packing { in_place, rows, transpose, elements };
 
-// Shuffles are cheapest within 16 bytes, so a square is transposed within those, and then by whole pieces of them.
+// Shuffles are cheapest within a 16-byte piece of a vector. So a square of words is first transposed within each such
+// piece, and then whole pieces are exchanged.
 constexpr int kNearLanes = 16 / sizeof(Word);
 
 template <int kHalf, int... I>
@@ -59,25 +60,25 @@ FN void move_square(bool inside, Read read, Write write) {
 template <Packing kMethod>
 __attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, const Box box) {
   if constexpr (kMethod == Packing::transpose) {
-    for (i64 k = 0; k < box.depth; k += kVectorDepth, packed += kLanes * pitch) {
-      const int count = least(kVectorDepth, box.depth - k);
+    for (i64 k = 0; k < box.k_extent; k += kKPerVector, packed += kLanes * pitch) {
+      const int count = least(kKPerVector, box.k_extent - k);
       const auto read = [&](int line, bool inside) ALWAYS_INLINE {
         const Element* const address = box.origin + line * box.line_stride + k;
-        if (!inside) return line < box.lines ? read_along_depth(address, 1, count) : V<Word>(0);
+        if (!inside) return line < box.lines ? read_along_k(address, 1, count) : V<Word>(0);
         __builtin_prefetch(address + kLanes * box.line_stride, 0, 2);
-        return read_along_depth(address);
+        return read_along_k(address);
       };
-      move_square(box.lines == kLanes && count == kVectorDepth, read,
+      move_square(box.lines == kLanes && count == kKPerVector, read,
                   [&](int step, V<Word> words) ALWAYS_INLINE { store_whole(packed + step * pitch, with_bias(words)); });
     }
   } else {
     const i64 line_stride = kMethod == Packing::rows ? 1 : box.line_stride;
-    for (i64 step = 0, k = 0; step < steps; ++step, k += kWordDepth) {
+    for (i64 step = 0, k = 0; step < steps; ++step, k += kKPerWord) {
       const Element* const address = box.origin + k * box.k_stride;
-      UNROLL for (int i = 0; i < kWordDepth; ++i)
-          __builtin_prefetch(address + (steps * kWordDepth + i) * box.k_stride, 0, 2);
+      UNROLL for (int i = 0; i < kKPerWord; ++i)
+          __builtin_prefetch(address + (steps * kKPerWord + i) * box.k_stride, 0, 2);
       store_whole(packed + step * pitch,
-                  with_bias(read_across_lines(address, line_stride, box.k_stride, box.lines, box.depth - k)));
+                  with_bias(read_across_lines(address, line_stride, box.k_stride, box.lines, box.k_extent - k)));
     }
   }
 }
@@ -86,21 +87,21 @@ __attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, 
 template <Packing kMethod, class Place>
 __attribute__((noinline)) void pack_rows(Place place, const Box box) {
   for (i64 row = 0; row < box.lines; row += kMethod == Packing::transpose ? kLanes : 1) {
-    for (i64 vector = 0, k = 0; k < box.depth; ++vector, k += kVectorDepth) {
+    for (i64 vector = 0, k = 0; k < box.k_extent; ++vector, k += kKPerVector) {
       const Element* const corner = box.origin + row * box.line_stride + k * box.k_stride;
-      const int depth = least(kVectorDepth, box.depth - k);
+      const int k_extent = least(kKPerVector, box.k_extent - k);
       if constexpr (kMethod == Packing::transpose) {
         const int count = least(kLanes, box.lines - row);
         const auto read = [&](int step, bool inside) ALWAYS_INLINE {
-          const Element* const address = corner + step * kWordDepth * box.k_stride;
-          if (inside) return read_across_lines(address, 1, box.k_stride, kLanes, kWordDepth);
-          const int left = depth - step * kWordDepth;
+          const Element* const address = corner + step * kKPerWord * box.k_stride;
+          if (inside) return read_across_lines(address, 1, box.k_stride, kLanes, kKPerWord);
+          const int left = k_extent - step * kKPerWord;
           return left > 0 ? read_across_lines(address, 1, box.k_stride, count, left) : V<Word>(0);
         };
-        move_square(count == kLanes && depth == kVectorDepth, read,
+        move_square(count == kLanes && k_extent == kKPerVector, read,
                     [&](int i, V<Word> words) ALWAYS_INLINE { store_whole(place(row + i, vector), words); });
       } else {
-        store_whole(place(row, vector), read_along_depth(corner, kMethod == Packing::rows ? 1 : box.k_stride, depth));
+        store_whole(place(row, vector), read_along_k(corner, kMethod == Packing::rows ? 1 : box.k_stride, k_extent));
       }
     }
   }

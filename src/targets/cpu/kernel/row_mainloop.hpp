@@ -1,21 +1,20 @@
 #pragma once
 
 // For few rows of A against a B that is dense along N. Each row of sums gains multiples of B's rows, which are read
-// once, where they lie. The generator defines kTileRows, the most rows that a task has.
+// once, with no packing. The generator defines kTileRows, the most rows that a task has.
 
 #include "targets/cpu/kernel/operand.hpp"
 #include "targets/cpu/kernel/task.hpp"
 
-/// Adds what kSteps rows of B, from `k`, give.
+/// Adds the products of the kSteps rows of B that start at `k` to the sums.
 template <int kSteps>
 static void add_rows(const Task& task, i64 k) {
-  const i64 rows = task.rows, pitch = task.pitch, stride = task.b_depth_stride;
+  const i64 rows = task.rows, pitch = task.pitch, stride = task.b_k_stride;
   Word factors[kTileRows][kSteps + kLanes];
   for (i64 i = 0; i < rows; ++i) {
-    const Element* const a = static_cast<const Element*>(task.a) + i * task.a_row_stride + k * task.a_depth_stride;
+    const Element* const a = static_cast<const Element*>(task.a) + i * task.a_row_stride + k * task.a_k_stride;
     UNROLL for (int step = 0; step < kSteps; step += kLanes) store_whole(
-        factors[i] + step,
-        read_along_depth(a + step * task.a_depth_stride, task.a_depth_stride, least(kLanes, kSteps - step)));
+        factors[i] + step, read_along_k(a + step * task.a_k_stride, task.a_k_stride, least(kLanes, kSteps - step)));
   }
   Sum* sums = task.sums;
   for (i64 part = 0; part < task.parts; ++part) {
@@ -41,8 +40,8 @@ static void add_rows(const Task& task, i64 k) {
 
 extern "C" void mainloop(const Task& task) {
   i64 k = 0;
-  for (; k + 8 <= task.depth; k += 8) add_rows<8>(task, k);
-  for (; k + 2 <= task.depth; k += 2) add_rows<2>(task, k);
-  if (k < task.depth) add_rows<1>(task, k);
+  for (; k + 8 <= task.k_extent; k += 8) add_rows<8>(task, k);
+  for (; k + 2 <= task.k_extent; k += 2) add_rows<2>(task, k);
+  if (k < task.k_extent) add_rows<1>(task, k);
   task.epilogue(task, 0, task.rows, task.sums);
 }

@@ -23,8 +23,9 @@ static inline FaultRecord fault_in(const void* scratch) {
   return record;
 }
 
-/// The calling thread's, holding no block, or null if memory is short. It is kept between calls, and on huge pages
-/// where there are any, so that a packed block takes one entry of the TLB and fills L2 evenly.
+/// Returns the calling thread's scratch memory with its header cleared, or null if memory is short. The memory is kept
+/// between calls. It is on huge pages where there are any, so that a packed block takes one entry of the TLB and fills
+/// L2 evenly.
 static inline void* fresh_scratch(std::size_t bytes) {
   constexpr std::size_t kHugePage = 2 << 20;
   thread_local struct Memory {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Single instructions for what the compiler's vector types cannot say. They are assembly because g++ and clang name
+// Single instructions that the compiler's vector types cannot express. They are assembly because g++ and clang name
 // their builtins differently, and <immintrin.h> takes a second to compile.
 
 #include "targets/cpu/kernel/vector.hpp"

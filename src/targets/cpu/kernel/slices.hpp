@@ -1,7 +1,8 @@
 #pragma once
 
-// A deep product with few tiles shares each tile's K among several tasks. Each leaves its sums in workspace, and the
-// last to arrive adds them up in a fixed order, so nobody waits and the result never depends on who that is.
+// Split-K reduction. A product with a long K and few tiles gives each slice of a tile's K to a task of its own. Each
+// task leaves its sums in workspace, and the last to finish adds them up in a fixed order. So no task waits, and the
+// result does not depend on which was last.
 
 #include "targets/cpu/kernel/task.hpp"
 

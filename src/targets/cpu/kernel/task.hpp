@@ -1,6 +1,6 @@
 #pragma once
 
-// What a generated kernel and the mainloop, which is compiled apart and shared, say to each other.
+// The interface between a generated kernel and its mainloop, which is compiled separately and shared by many kernels.
 
 #include "targets/cpu/kernel/vector.hpp"
 
@@ -18,14 +18,14 @@ struct Stream {
 /// One tile of the product. Its sums lie in rows of `pitch`, each of them [part][group][`width` columns].
 struct Task {
   const void* a;
-  i64 a_row_stride, a_depth_stride;
+  i64 a_row_stride, a_k_stride;
   const void* b[4];
-  i64 b_group_stride, b_column_stride, b_depth_stride;
-  i64 rows, parts, groups, columns, depth;
+  i64 b_group_stride, b_column_stride, b_k_stride;
+  i64 rows, parts, groups, columns, k_extent;
   i64 width, pitch;
-  i64 block_columns, block_depth;  // of the piece of B that is in use at a time
-  bool keeps_b;                    // whether `packed_b` has room for every piece
-  PackedBlock* last_packed;        // so that the thread's next task can use them again
+  i64 block_columns, block_k;  // the size of a block, which is the piece of B that is packed at a time
+  bool keeps_b;                // whether `packed_b` has room for all of the tile's blocks
+  PackedBlock* last_packed;    // what `packed_b` holds, so that the thread's next task can reuse it
   void* packed_b;
   void* packed_a;
   Sum* sums;
@@ -46,7 +46,8 @@ FN void finish_zeros(const Task& task, i64 strip) {
   }
 }
 
-/// Takes the lowest digit off a mixed-radix number. A division would be much of a tiny tile's time, and few need one.
+/// Takes the lowest digit off a mixed-radix number. It avoids the division where it can, since one would be much of a
+/// tiny tile's time.
 FN i64 take_digit(i64& number, i64 radix) {
   const i64 rest = radix == 1 ? number : number < radix ? 0 : number / radix;
   const i64 digit = number - rest * radix;

@@ -87,7 +87,7 @@ constexpr int kBits = 8 * sizeof(typename T::Lane);
 
 /// The lanes kFirst, kFirst + kStep and so on, of two native vectors end to end.
 template <int kFirst, int kStep, class Native, int... I>
-FN auto pick(Native x, Native y, Lanes<I...>) {
+FN auto shuffle(Native x, Native y, Lanes<I...>) {
   return __builtin_shufflevector(x, y, (kFirst + I * kStep)...);
 }
 
@@ -102,9 +102,9 @@ template <class T>
 FN V<i32> low_words(V<T> x) {
   using Words = typename NativeOf<i32, sizeof(typename V<T>::Native) / 4>::Type;
   if constexpr (kIsWide<T>) {
-    return pick<0, 2>((Words)x.low, (Words)x.high, AllLanes<kLanes>{});
+    return shuffle<0, 2>((Words)x.low, (Words)x.high, AllLanes<kLanes>{});
   } else {
-    return pick<0, 2>((Words)x.lanes, (Words)x.lanes, AllLanes<kLanes>{});
+    return shuffle<0, 2>((Words)x.lanes, (Words)x.lanes, AllLanes<kLanes>{});
   }
 }
 
@@ -127,11 +127,12 @@ FN V<To> cast(V<From> x) {
     return {__builtin_convertvector(x.low, Native), __builtin_convertvector(x.high, Native)};
   } else if constexpr (kIsWide<From>) {
     using Half = typename NativeOf<LaneOf<To>, kLanes / 2>::Type;
-    return pick<0, 1>(__builtin_convertvector(x.low, Half), __builtin_convertvector(x.high, Half), AllLanes<kLanes>{});
+    return shuffle<0, 1>(__builtin_convertvector(x.low, Half), __builtin_convertvector(x.high, Half),
+                         AllLanes<kLanes>{});
   } else if constexpr (kIsWide<To>) {
     const auto whole = __builtin_convertvector(x.lanes, typename NativeOf<To, kLanes>::Type);
-    return {pick<0, 1>(whole, whole, AllLanes<kLanes / 2>{}),
-            pick<kLanes / 2, 1>(whole, whole, AllLanes<kLanes / 2>{})};
+    return {shuffle<0, 1>(whole, whole, AllLanes<kLanes / 2>{}),
+            shuffle<kLanes / 2, 1>(whole, whole, AllLanes<kLanes / 2>{})};
   } else {
     return __builtin_convertvector(x.lanes, Native);
   }

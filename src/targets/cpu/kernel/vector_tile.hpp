@@ -7,9 +7,9 @@
 
 constexpr int kTileVectors = kTileColumns / kLanes;
 constexpr int kStepUnit = 1;
-constexpr int kStepsATurn = 4;
+constexpr int kStepsPerPrefetch = 4;
 
-/// Nothing needs setting up.
+/// Vector instructions need no set-up, unlike AMX's tiles in matrix_tile.hpp.
 struct TileUnit {};
 
 /// Where a vector of steps lies in packed rows of A, each of `pitch` words.
@@ -20,7 +20,7 @@ struct Strip {
   FN Strip(const Word* a, i64 pitch, i64 rows, i64 steps) : steps(steps) {
     UNROLL for (int r = 0; r < kTileRows; ++r) {
       row[r] = a + least(r, rows - 1) * pitch;  // a ragged edge repeats its last row
-      start[r] = cancelling_total<Total>(reinterpret_cast<const Element*>(row[r]), steps * kWordDepth);
+      start[r] = cancelling_total<Total>(reinterpret_cast<const Element*>(row[r]), steps * kKPerWord);
     }
   }
 
@@ -50,12 +50,12 @@ static __attribute__((noinline)) void multiply(const Strip& strip, const Word* p
   const i64 steps = strip.steps;
   i64 k = 0;
   // Narrower tiles only run at an edge, and are left rolled for the sake of compile time.
-  ROLLED for (; kVectors == kTileVectors && k + kStepsATurn <= steps; k += kStepsATurn) {
+  ROLLED for (; kVectors == kTileVectors && k + kStepsPerPrefetch <= steps; k += kStepsPerPrefetch) {
     prefetches.issue();
-    UNROLL for (int i = 0; i < kStepsATurn; ++i) step(k + i);
+    UNROLL for (int i = 0; i < kStepsPerPrefetch; ++i) step(k + i);
   }
   ROLLED for (; k < steps; ++k) {
-    if (k % kStepsATurn == 0) prefetches.issue();
+    if (k % kStepsPerPrefetch == 0) prefetches.issue();
     step(k);
   }
   UNROLL for (int r = 0; r < kTileRows; ++r) {

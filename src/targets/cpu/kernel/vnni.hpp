@@ -7,7 +7,7 @@
 
 using Word = u32;
 using Total = i32;
-constexpr int kWordDepth = 4;
+constexpr int kKPerWord = 4;
 constexpr Word kBiasOfB = 0x80808080;
 
 #if !defined(POSTLUDE_STAND_INS)

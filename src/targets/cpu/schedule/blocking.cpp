@@ -15,9 +15,9 @@ using namespace lowering;
 constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
-constexpr int64_t kShallowestSteps = 128;
-constexpr int64_t kDeepestUnsliced = 4096;
-constexpr int64_t kShallowestSlice = 1024;
+constexpr int64_t kFewestSteps = 128;
+constexpr int64_t kLongestUnslicedK = 4096;
+constexpr int64_t kShortestSlice = 1024;
 
 // The size, in whole units, of the fewest equal pieces of `extent` that stay within `limit`.
 int64_t even_piece(int64_t extent, int64_t limit, int64_t unit) {
@@ -25,7 +25,7 @@ int64_t even_piece(int64_t extent, int64_t limit, int64_t unit) {
   return round_up(ceil_div(extent, pieces), unit);
 }
 
-// The groups and width of each tile that is worth a thought.
+// The candidate tile widths, as pairs of a number of groups and the columns in each.
 std::set<std::pair<int64_t, int64_t>> column_choices(const ProductStage& stage, const Method& method) {
   const int64_t padded = round_up(stage.extent(kColumn), method.lanes);
   const int64_t least_groups = stage.least_groups();
@@ -43,31 +43,33 @@ std::set<std::pair<int64_t, int64_t>> column_choices(const ProductStage& stage, 
   return choices;
 }
 
-// The depths of a slice and of a block. Slices need a kernel of their own, so only a deep product is offered them.
-std::set<std::pair<int64_t, int64_t>> depth_choices(const ProductStage& stage, const Method& method, int threads) {
-  const int64_t word_depth = method.word_depth(stage.operand_dtype);
-  const int64_t unit = method.lanes * word_depth;
+// The candidate ways to cut K, as pairs of a slice's K and a block's K. Splitting K compiles another kernel, so it is
+// offered only where K is long.
+std::set<std::pair<int64_t, int64_t>> k_choices(const ProductStage& stage, const Method& method, int threads) {
+  const int64_t k_per_word = method.k_per_word(stage.operand_dtype);
+  const int64_t unit = method.lanes * k_per_word;
   const int64_t sums = stage.batch_count() * stage.extent(kRow) * stage.parts() * stage.extent(kGroup) *
                        round_up(stage.extent(kColumn), method.lanes);
   const int64_t most_slices =
-      stage.k_extent > kDeepestUnsliced
-          ? std::min({int64_t{threads}, stage.k_extent / kShallowestSlice, kMostKeptBytes / method.word_bytes() / sums})
+      stage.k_extent > kLongestUnslicedK
+          ? std::min({int64_t{threads}, stage.k_extent / kShortestSlice, kMostKeptBytes / method.word_bytes() / sums})
           : 1;
-  std::set<int64_t> slice_depths = {stage.k_extent};
+  std::set<int64_t> slice_ks = {stage.k_extent};
   for (int64_t slices = most_slices; slices > 1; slices /= 2)
-    slice_depths.insert(round_up(ceil_div(stage.k_extent, slices), unit));
-  // int8 products that are summed as floats are exact for 1,024 of them.
-  const int64_t deepest = stage.operand_dtype == DType::Int8 ? 1024 * word_depth : 2048;
+    slice_ks.insert(round_up(ceil_div(stage.k_extent, slices), unit));
+  // Without VNNI, int8 products are summed as floats, and such a sum is exact for up to 1,024 terms.
+  const int64_t longest = stage.operand_dtype == DType::Int8 ? 1024 * k_per_word : 2048;
   std::set<std::pair<int64_t, int64_t>> choices;
-  for (const int64_t depth : slice_depths) {
-    for (int64_t limit = deepest; limit >= kShallowestSteps * word_depth; limit /= 2)
-      choices.emplace(depth,
-                      method.loop == Method::Loop::Packed ? std::min(depth, even_piece(depth, limit, unit)) : depth);
+  for (const int64_t slice_k : slice_ks) {
+    for (int64_t limit = longest; limit >= kFewestSteps * k_per_word; limit /= 2)
+      choices.emplace(
+          slice_k, method.loop == Method::Loop::Packed ? std::min(slice_k, even_piece(slice_k, limit, unit)) : slice_k);
   }
   return choices;
 }
 
-// Exponentials and waves turn the product's absolute error into a relative one. Eager rounds a narrower product anyway.
+// Whether the epilogue has an exponential or a trigonometric function, which turns the product's absolute error into a
+// relative one. That is ignored for operands narrower than float32, whose product eager execution rounds anyway.
 bool magnifies_errors(const Lowering& lowering) {
   using enum ir::Op;
   const auto magnifies = [&](ir::NodeId id) {
@@ -80,10 +82,11 @@ bool magnifies_errors(const Lowering& lowering) {
           std::ranges::any_of(lowering.graph.canonical_order(lowering.graph.results()), magnifies));
 }
 
-// Each block of K is summed apart, so short blocks make the error small. One choice for every shape also makes it the
-// same error when a backward pass computes the product again, in chunks.
-std::pair<int64_t, int64_t> steady_depths(const ProductStage& stage, const Method& method) {
-  const int64_t block = even_piece(stage.k_extent, kShallowestSteps, method.lanes);
+// The cut of K for an epilogue that magnifies errors. Each block of K is summed separately, so short blocks keep the
+// rounding error small. The cut depends on K alone, so a backward pass that recomputes the product in chunks gets the
+// same sums as the forward pass.
+std::pair<int64_t, int64_t> steady_k_choice(const ProductStage& stage, const Method& method) {
+  const int64_t block = even_piece(stage.k_extent, kFewestSteps, method.lanes);
   return {stage.k_extent, method.loop == Method::Loop::Packed ? std::min(stage.k_extent, block) : stage.k_extent};
 }
 
@@ -91,7 +94,8 @@ std::set<int64_t> row_choices(const ProductStage& stage, const Blocking& blockin
   const Method& method = blocking.method;
   int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
   if (reduces_rows) most = std::min(most, kMostReducedRows);
-  // A lone partial result is finished by another kernel than several are, and a new M should not compile one.
+  // A reduction over rows always gets at least two tiles. With only one, the finishing kernel would have other source,
+  // and a change of M could then cause a compile.
   if (reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, stage.extent(kRow) - 1);
   const int64_t unit = most < method.packed_rows() ? method.tile_rows : method.packed_rows();
   std::set<int64_t> choices = {even_piece(stage.extent(kRow), most, unit)};
@@ -111,13 +115,13 @@ void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor&
   const Method& method = blocking.method;
   blocking.block_columns = blocking.columns;
   if (method.loop != Method::Loop::Packed) return;
-  const auto column_bytes = [&](int64_t depth) {
-    return round_up(ceil_div(depth, method.word_depth(stage.operand_dtype)), method.lanes) * method.word_bytes();
+  const auto column_bytes = [&](int64_t k_extent) {
+    return round_up(ceil_div(k_extent, method.k_per_word(stage.operand_dtype)), method.lanes) * method.word_bytes();
   };
-  blocking.block_columns = even_piece(
-      blocking.columns, most_block_bytes(processor) / column_bytes(blocking.block_depth), method.tile_columns);
-  const int64_t all_bytes = round_up(blocking.columns, method.tile_columns) * column_bytes(blocking.depth);
-  const int64_t block_bytes = blocking.block_columns * column_bytes(blocking.block_depth);
+  blocking.block_columns =
+      even_piece(blocking.columns, most_block_bytes(processor) / column_bytes(blocking.block_k), method.tile_columns);
+  const int64_t all_bytes = round_up(blocking.columns, method.tile_columns) * column_bytes(blocking.slice_k);
+  const int64_t block_bytes = blocking.block_columns * column_bytes(blocking.block_k);
   blocking.keeps_b = all_bytes <= block_bytes || (all_bytes <= kMostKeptBytes && blocking.rows < stage.extent(kRow));
   blocking.packed_bytes = blocking.keeps_b ? all_bytes : block_bytes;
 }
@@ -126,15 +130,15 @@ void size_blocks(Blocking& blocking, const ProductStage& stage, const Processor&
 
 SlotCounts Blocking::tiles(const ProductStage& stage) const { return count_tiles(stage, rows, groups, width); }
 
-std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_depth, "/", slices); }
+std::string Blocking::name() const { return text_of(rows, "x", columns, "x", block_k, "/", slices); }
 
 std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStage& stage, const Method& method,
                                      bool whole_panel, const Processor& processor) {
   const bool reduces_rows = reduced_axes(stage.program).contains(kRow);
   const CostModel model(lowering, stage, processor);
   std::vector<std::pair<double, Blocking>> ranked;
-  const auto depths = magnifies_errors(lowering) ? std::set{steady_depths(stage, method)}
-                                                 : depth_choices(stage, method, processor.threads);
+  const auto k_splits = magnifies_errors(lowering) ? std::set{steady_k_choice(stage, method)}
+                                                   : k_choices(stage, method, processor.threads);
   Blocking blocking{method};
   for (const auto& [groups, width] : column_choices(stage, method)) {
     blocking.groups = groups;
@@ -142,10 +146,10 @@ std::vector<Blocking> rank_blockings(const Lowering& lowering, const ProductStag
     blocking.columns = stage.parts() * groups * width;
     for (const int64_t rows : row_choices(stage, blocking, reduces_rows)) {
       blocking.rows = rows;
-      for (const auto& [depth, block_depth] : depths) {
-        blocking.depth = depth;
-        blocking.slices = ceil_div(stage.k_extent, depth);
-        blocking.block_depth = block_depth;
+      for (const auto& [slice_k, block_k] : k_splits) {
+        blocking.slice_k = slice_k;
+        blocking.slices = ceil_div(stage.k_extent, slice_k);
+        blocking.block_k = block_k;
         blocking.whole_panel = whole_panel || method.loop != Method::Loop::Packed || blocking.slices > 1;
         size_blocks(blocking, stage, processor);
         blocking.tiles_per_task = model.tiles_per_task(blocking);

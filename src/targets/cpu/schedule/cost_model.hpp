@@ -13,9 +13,9 @@ class CostModel {
  public:
   CostModel(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Processor& processor);
 
-  /// Enough that a task is worth handing to a thread.
+  /// How many tiles make a task long enough to be worth handing to a thread.
   int64_t tiles_per_task(const Blocking& blocking) const;
-  /// Until the last thread finishes.
+  /// The time until the last thread finishes.
   double cycles(const Blocking& blocking) const;
 
  private:
@@ -25,9 +25,9 @@ class CostModel {
 
   const lowering::ProductStage& stage_;
   Processor processor_;
-  double cycles_a_row_ = 0;  // what the epilogue spends on each row of a tile, however short
-  double cycles_a_column_ = 0;
-  double cycles_a_vector_ = 0;
+  double cycles_per_row_ = 0;  // what the epilogue spends on each row of a tile, however short
+  double cycles_per_column_ = 0;
+  double cycles_per_vector_ = 0;
 };
 
 }  // namespace postlude::codegen::cpu

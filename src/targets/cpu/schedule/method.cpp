@@ -16,27 +16,29 @@ using Packing = Method::Packing;
 // Up to this many rows or columns, any product is bound by reading its other operand.
 constexpr int64_t kFewLines = 4;
 
-// Dot products end with a sum across lanes, which a long K has to pay for, and they convert an operand at each use.
+// Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
+// converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
 bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
   constexpr int64_t kMostLines = 32;
-  constexpr int64_t kDepthALine = 16;
+  constexpr int64_t kKPerLine = 16;
   const int64_t rows = stage.extent(kRow);
   const int64_t columns = stage.column_count();
   const bool converts = method.instruction == Instruction::Fma && stage.operand_dtype != method.real;
   const int64_t most = has_amx ? 0
                                : std::min(converts ? 2 * kFewLines : kMostLines,
-                                          stage.k_extent / kDepthALine / method.word_depth(stage.operand_dtype));
+                                          stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
   return rows <= std::max(kFewLines, most) ||
          (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && stage.k_extent >= 4 * method.lanes);
 }
 
-// The sums take each eight of K in turn, and a longer chain than the packed mainloop's would lose accuracy.
+// The row mainloop adds to each sum once for every eight elements of K. K is limited so that this chain of additions
+// is no longer, and so no less accurate, than the packed mainloop's.
 bool suits_rows(const ProductStage& stage, bool has_amx) {
-  constexpr int64_t kDeepest = 16384;
-  return stage.extent(kRow) <= (has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kDeepest;
+  constexpr int64_t kLongestK = 16384;
+  return stage.extent(kRow) <= (has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kLongestK;
 }
 
-// The best intrinsic that takes a box, whose innermost dimension becomes the lanes of a vector.
+// The fastest way to pack that the copy descriptor allows. Its innermost dimension becomes the lanes of a vector.
 Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Switches& switches) {
   const auto offered = [&](Packing packing) { return switches.offers(text_of("pack.", name_of(packing))); };
   if (may_stay && descriptor.is_dense(0) && !descriptor.converts && offered(Packing::InPlace)) return Packing::InPlace;
@@ -64,13 +66,13 @@ std::string_view name_of(Packing packing) {
 }
 
 CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& stage, const Method& method,
-                               int64_t depth) {
-  return descriptor_of(lowering, stage, method, stage.a, {{kRow, method.packed_rows()}, {kAxisK, depth}});
+                               int64_t k_extent) {
+  return descriptor_of(lowering, stage, method, stage.a, {{kRow, method.packed_rows()}, {kAxisK, k_extent}});
 }
 
-CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method, int64_t depth,
-                               int part) {
-  return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, depth}, {kColumn, method.lanes}});
+CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method,
+                               int64_t k_extent, int part) {
+  return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, k_extent}, {kColumn, method.lanes}});
 }
 
 Method choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,

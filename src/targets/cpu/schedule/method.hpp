@@ -14,7 +14,7 @@ struct Method {
 
   Loop loop = Loop::Packed;
   Instruction instruction = Instruction::Fma;
-  DType real{};  // what the epilogue's lanes are sized for
+  DType real{};  // float32 or float64: a vector register holds `lanes` of these
   int lanes = 0;
   int tile_rows = 0;
   int tile_columns = 0;
@@ -23,7 +23,7 @@ struct Method {
 
   int word_bytes() const { return ir::bytes_of(real); }
   /// How many elements along K one lane of the instruction takes.
-  int word_depth(DType operand) const {
+  int k_per_word(DType operand) const {
     return instruction == Instruction::Fma ? 1 : word_bytes() / ir::bytes_of(operand);
   }
   /// How many rows of A are packed at a time.
@@ -35,9 +35,9 @@ std::string_view name_of(Method::Packing packing);
 
 /// The copy of a box of A or B into a strip or a panel, as the copy pass sees it.
 CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                               const Method& method, int64_t depth);
+                               const Method& method, int64_t k_extent);
 CopyDescriptor descriptor_of_b(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                               const Method& method, int64_t depth, int part);
+                               const Method& method, int64_t k_extent, int part);
 
 Method choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                      const Processor& processor, const Switches& switches);

@@ -16,7 +16,11 @@ class CpuTarget final : public Target {
   std::string name() const override { return "cpu"; }
 
   lowering::TileLimits limits(DType /*operand_dtype*/) const override {
-    return {1, widest_span_, std::min(widest_span_, kUsualColumns)};
+    return {.column_unit = 1,
+            .widest_span = widest_span_,
+            .cheapest_span = std::min(widest_span_, kUsualColumns),
+            .pads_operands = true,
+            .converts_operands = true};
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {

@@ -15,7 +15,7 @@ struct Processor {
 };
 
 /// Each launch's source exports `run(const Parameters*, i64 task, char* scratch, Mainloop)`, and its library
-/// `mainloop`. The first word of a thread's scratch must be zero before its first task of a launch. No task waits
+/// `mainloop`. The header of a thread's scratch must be zero before its first task of a launch. No task waits
 /// for another, so they may run in any order.
 std::unique_ptr<Target> make_target(const Processor& processor, const ir::Product& product, bool strict,
                                     const Switches& switches);

@@ -20,6 +20,7 @@ Code begin_product_source(const ProductStage& stage, const Method& method) {
 std::string mainloop_source(const ProductStage& stage, const Method& method) {
   Code source = begin_product_source(stage, method);
   source.line("using Operand = $;", type_name(stage.operand_dtype));
+  source.line("using SourceA = $;\nusing SourceB = $;", type_name(method.a_dtype), type_name(method.b_dtype));
   source.line("constexpr int kTileRows = $, kTileColumns = $;", method.tile_rows, method.tile_columns);
   const bool amx = method.instruction == Method::Instruction::Amx;
   source.include(amx                                               ? "targets/cpu/kernel/amx.hpp"
@@ -94,6 +95,7 @@ class RunEmitter {
                number("tiles", blocking_.tile_count(stage_)));
     emit_position();
     if (slices) emit_slice(*slices);
+    emit_stored_extents(slices ? "k" : "0");
     emit_streams();
     if (stage_.ends) {
       code_.line("cursor.group < groups.count ? mainloop(tile) : finish_zeros(tile, $);",
@@ -186,10 +188,27 @@ class RunEmitter {
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
                size, start("arrivals", buffers.arrivals), count, size);
     code_.line("tile.k_extent = least(p.k_extent, $ - k);", number("whole_k", stage_.k_extent));
-    const std::string_view type = type_name(stage_.operand_dtype);
-    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;", type);
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;",
+               printer_.stored_type(stage_.a.buffer));
     for (int part = 0; part < stage_.parts(); ++part)
-      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part, type, part);
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part,
+                 printer_.stored_type(stage_.b[part].buffer), part);
+  }
+
+  // Tells the mainloop how much of the tile is in memory. `first_k` is where the tile starts along K.
+  void emit_stored_extents(std::string_view first_k) {
+    const auto emit = [&](const std::string& field, const Operand& operand, Axis axis, std::string_view first,
+                          std::string_view size) {
+      if (const auto stored = operand.stored_extents.find(axis); stored != operand.stored_extents.end()) {
+        code_.line("tile.$ = clamped($ - $, $);", field, number(field, stored->second), first, size);
+      } else {
+        code_.line("tile.$ = $;", field, size);
+      }
+    };
+    emit("a_stored_rows", stage_.a, kRow, "row", "tile.rows");
+    emit("a_stored_k", stage_.a, kAxisK, first_k, "tile.k_extent");
+    emit("b_stored_columns", stage_.b[0], kColumn, "column", "tile.columns");
+    emit("b_stored_k", stage_.b[0], kAxisK, first_k, "tile.k_extent");
   }
 
   void emit_streams() {

@@ -10,9 +10,10 @@ constexpr int kStreams = 8;  // with one row (or column), this many of the other
 
 /// Fills a tile of sums, or as much of it as the boxes have lines for. It prefetches the lines `ahead` elements on.
 template <int kRows, int kColumns>
-static __attribute__((noinline)) void dot_tile(const Box& a, const Box& b, i64 ahead, Sum* sums, i64 pitch) {
-  const Element* row[kRows];
-  const Element* column[kColumns];
+static __attribute__((noinline)) void dot_tile(const Box<SourceA>& a, const Box<SourceB>& b, i64 ahead, Sum* sums,
+                                               i64 pitch) {
+  const ElementOfA* row[kRows];
+  const ElementOfB* column[kColumns];
   UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.origin + least(i, a.lines - 1) * a.line_stride;
   UNROLL for (int j = 0; j < kColumns; ++j) column[j] = b.origin + least(j, b.lines - 1) * b.line_stride;
   Sum found[kRows][kColumns] = {};
@@ -31,17 +32,17 @@ static __attribute__((noinline)) void dot_tile(const Box& a, const Box& b, i64 a
     ROLLED for (; k + kKPerVector <= end; k += kKPerVector) {
       UNROLL for (int i = 0; i < kRows; ++i) {
         if (kColumns == 1) __builtin_prefetch(row[i] + k + ahead);
-        factors[i] = read_along_k(row[i] + k);
+        factors[i] = read_along_k<SourceA>(row[i] + k);
       }
       UNROLL for (int j = 0; j < kColumns; ++j) {
         if (kColumns > 1) __builtin_prefetch(column[j] + k + ahead);
-        add(factors, j, read_along_k(column[j] + k));
+        add(factors, j, read_along_k<SourceB>(column[j] + k));
       }
     }
     if (k < end) {
       V<Word> tails[kRows + kColumns];
-      ROLLED for (int i = 0; i < kRows + kColumns; ++i) tails[i] =
-          read_along_k((i < kRows ? row[i] : column[i - kRows]) + k, 1, end - k);
+      ROLLED for (int i = 0; i < kRows; ++i) tails[i] = read_along_k<SourceA>(row[i] + k, 1, end - k);
+      ROLLED for (int j = 0; j < kColumns; ++j) tails[kRows + j] = read_along_k<SourceB>(column[j] + k, 1, end - k);
       UNROLL for (int i = 0; i < kRows; ++i) factors[i] = tails[i];
       UNROLL for (int j = 0; j < kColumns; ++j) add(factors, j, tails[kRows + j]);
     }
@@ -57,15 +58,15 @@ static __attribute__((noinline)) void dot_tile(const Box& a, const Box& b, i64 a
 }
 
 template <int kRows, int kColumns>
-static void dot_tiles(const Task& task, const Element* b, Sum* sums) {
-  const Element* const a = static_cast<const Element*>(task.a);
+static void dot_tiles(const Task& task, const ElementOfB* b, Sum* sums) {
+  const ElementOfA* const a = static_cast<const ElementOfA*>(task.a);
   for (i64 j = 0; j < task.columns; j += kColumns) {
-    const Box columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.k_extent};
+    const Box<SourceB> columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.k_extent};
     for (i64 i = 0; i < task.rows; i += kRows) {
-      const Box rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.k_extent};
+      const Box<SourceA> rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.k_extent};
       // The last rows find these columns in the cache, and fetch the next ones.
-      const i64 ahead =
-          i > 0 && kColumns > 1 && i + kRows >= task.rows ? kColumns * task.b_column_stride : 512 / sizeof(Element);
+      const i64 ahead = i > 0 && kColumns > 1 && i + kRows >= task.rows ? kColumns * task.b_column_stride
+                                                                        : 512 / (kColumns > 1 ? sizeof *b : sizeof *a);
       dot_tile<kRows, kColumns>(rows, columns, ahead, sums + i * task.pitch + j, task.pitch);
     }
   }
@@ -78,11 +79,11 @@ extern "C" void mainloop(const Task& task) {
   Sum* sums = task.sums;
   for (i64 part = 0; part < task.parts; ++part) {
     for (i64 group = 0; group < task.groups; ++group, sums += task.width)
-      tiles(task, static_cast<const Element*>(task.b[part]) + group * task.b_group_stride, sums);
+      tiles(task, static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride, sums);
   }
   for (i64 i = 0; kBiasOfB != 0 && i < task.rows; ++i) {
-    const V<Sum> start(
-        cancelling_total<Total>(static_cast<const Element*>(task.a) + i * task.a_row_stride, task.k_extent));
+    const V<Sum> start(cancelling_total<Total, SourceA>(static_cast<const ElementOfA*>(task.a) + i * task.a_row_stride,
+                                                        task.k_extent));
     for (Sum* place = task.sums + i * task.pitch; place < sums + i * task.pitch; place += kLanes)
       store_whole(place, load_whole<Sum>(place) + start);
   }

@@ -17,49 +17,73 @@ struct Block {
   FN i64 panel_words() const { return pieces_in(k_extent, kKPerVector) * kLanes * kTileColumns; }
 };
 
+/// Packs zeros as kLanes columns of B, for `steps` steps.
+FN void pack_zero_columns(Word* packed, i64 steps) {
+  ROLLED for (i64 step = 0; step < steps; ++step) store_whole(packed + step * kTileColumns, with_bias(V<Word>(0)));
+}
+
 static void pack_b(const Task& task, const Block& block, Word* packed) {
+  const auto place = [&](i64 j, i64 step) ALWAYS_INLINE {
+    return packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns;
+  };
+  const i64 stored_k = clamped(task.b_stored_k - block.k0, block.k_extent);
+  const i64 steps = pieces_in(stored_k, kKPerWord);
   // Where columns are neighbours in memory, a few rows are finished at a time so that each cache line is read once.
-  const i64 steps = block.steps();
   const i64 run = kPackB == Packing::rows ? 16 : steps;
   const i64 first_span = block.first / task.width;
   for (i64 step = 0; step < steps; step += run) {
     const i64 k = step * kKPerWord;
     i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
     for (i64 j = 0; j < block.count; j += kLanes) {
-      const Element* const origin = static_cast<const Element*>(task.b[part]) + group * task.b_group_stride +
-                                    column * task.b_column_stride + (block.k0 + k) * task.b_k_stride;
-      pack_columns<kPackB>(
-          packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns, kTileColumns,
-          least(run, steps - step),
-          {origin, task.b_column_stride, task.b_k_stride, least(kLanes, task.columns - column), block.k_extent - k});
+      const ElementOfB* const origin = static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride +
+                                       column * task.b_column_stride + (block.k0 + k) * task.b_k_stride;
+      if (column < task.b_stored_columns) {
+        pack_columns<kPackB>(place(j, step), kTileColumns, least(run, steps - step),
+                             Box<SourceB>{origin, task.b_column_stride, task.b_k_stride,
+                                          least(kLanes, task.b_stored_columns - column), stored_k - k});
+      } else {
+        pack_zero_columns(place(j, step), least(run, steps - step));
+      }
       if ((column += kLanes) == task.width) column = 0, ++group;
       if (group == task.groups) group = 0, ++part;
     }
   }
+  // The remaining steps are B's padding along K, and what rounds the block up to whole AMX tiles.
+  if (steps == block.steps()) return;
+  for (i64 j = 0; j < block.count; j += kLanes) pack_zero_columns(place(j, steps), block.steps() - steps);
 }
 
-FN const Element* corner_of_a(const Task& task, i64 row, i64 k) {
-  return static_cast<const Element*>(task.a) + row * task.a_row_stride + k * task.a_k_stride;
+FN const ElementOfA* corner_of_a(const Task& task, i64 row, i64 k) {
+  return static_cast<const ElementOfA*>(task.a) + row * task.a_row_stride + k * task.a_k_stride;
 }
 
 /// Packs kPackedRows rows at a time, when the first of their strips is asked for.
 FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
-  const Element* const a = corner_of_a(task, row, block.k0);
+  const ElementOfA* const a = corner_of_a(task, row, block.k0);
   const i64 rows = task.rows - row;
   if constexpr (kPackA == Packing::in_place)
     return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.k_extent};
   Word* const packed = static_cast<Word*>(task.packed_a);
-  const i64 pitch = (pieces_in(block.k_extent, kKPerVector) | 1) * kLanes;  // odd, to spread rows over the cache's sets
+  const i64 vectors = pieces_in(block.k_extent, kKPerVector);
+  const i64 pitch = (vectors | 1) * kLanes;  // odd, to spread rows over the cache's sets
   if (row % kPackedRows == 0) {
-    pack_rows<kPackA>([=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); },
-                      {a, task.a_row_stride, task.a_k_stride, least(kPackedRows, rows), block.k_extent});
+    const auto place = [=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); };
+    const Box<SourceA> stored{a, task.a_row_stride, task.a_k_stride, clamped(task.a_stored_rows - row, kPackedRows),
+                              clamped(task.a_stored_k - block.k0, block.k_extent)};
+    pack_rows<kPackA>(place, stored);
+    // Padding is packed as zeros and multiplied like the rest, so that an infinity in B gives NaN, as in plain code.
+    const i64 stored_vectors = pieces_in(stored.k_extent, kKPerVector);
+    ROLLED for (i64 r = stored_vectors < vectors ? 0 : stored.lines; r < least(kPackedRows, rows); ++r) {
+      ROLLED for (i64 vector = r < stored.lines ? stored_vectors : 0; vector < vectors; ++vector)
+          store_whole(place(r, vector), V<Word>(0));
+    }
   }
   return {packed + row % kPackedRows * pitch, pitch, rows, block.steps()};
 }
 
 /// Queues prefetches for the rows of A that will be packed next. The strips that are packed together share that work.
 FN void look_ahead_in_a(Lookahead& ahead, const Task& task, const Block& block, i64 row, bool more_blocks) {
-  constexpr i64 kBytes = sizeof(Element);
+  constexpr i64 kBytes = sizeof(ElementOfA);
   i64 next = row - row % kPackedRows + kPackedRows, k0 = block.k0;
   // After the last block come the next task's rows.
   if (next >= task.rows)
@@ -114,10 +138,9 @@ static void multiply_block(const Task& task, const Block& block, const Word* pac
 extern "C" void mainloop(const Task& task) {
   [[maybe_unused]] const TileUnit unit;
   const i64 columns = task.parts * task.groups * task.width;
-  PackedBlock& previous = *task.last_packed;
-  const bool already_packed = task.keeps_b && previous.origin == task.b[0] && previous.groups == task.groups &&
-                              previous.columns == task.columns;
-  previous = {task.b[0], task.groups, task.columns};
+  const PackedBlock wanted{task.b[0], task.groups, task.columns, task.k_extent, task.b_stored_columns, task.b_stored_k};
+  const bool already_packed = task.keeps_b && __builtin_memcmp(task.last_packed, &wanted, sizeof wanted) == 0;
+  *task.last_packed = wanted;
   Word* packed = static_cast<Word*>(task.packed_b);
   for (i64 first = 0; first < columns; first += task.block_columns) {
     for (i64 k0 = 0; k0 < task.k_extent; k0 += task.block_k) {

@@ -2,25 +2,71 @@
 
 // Reads A and B as *words*: what one lane of a multiply takes, which is kKPerWord elements along K. A *step* is one
 // word further along K. The header of the instruction in use (fma.hpp, vnni.hpp or amx.hpp) comes first.
+//
+// The generator defines Operand, the dtype that is multiplied, and SourceA and SourceB, the dtypes that A and B have in
+// memory. Every read casts from the source dtype to Operand.
 
 #include "targets/cpu/kernel/access.hpp"
 
 using Element = Stored<Operand>;
+using ElementOfA = Stored<SourceA>;
+using ElementOfB = Stored<SourceB>;
 
-/// Some *lines*, which are rows of A or columns of B. Whatever lies outside reads as zero.
+/// Some *lines*, which are rows of A or columns of B, with the dtype S. Whatever lies outside reads as zero.
+template <class S>
 struct Box {
-  const Element* origin;
+  const Stored<S>* origin;
   i64 line_stride, k_stride;
   i64 lines, k_extent;
 };
 
 constexpr int kKPerVector = kLanes * kKPerWord;
 
+/// Loads elements of dtype S, and returns the values that they have once cast to Operand.
+template <class S>
+FN V<Held<Operand>> load_values(const Stored<S>* address, i64 stride, int count) {
+  const V<Held<S>> values = load<S>(address, stride, count);
+  if constexpr (kSame<S, Operand>) {
+    return values;
+  } else if constexpr (sizeof *address == 1 && sizeof(Element) > 1) {
+    return convert<Held<Operand>>(values);  // every 8-bit value is exact in float16 and bfloat16, so skip the rounding
+  } else {
+    return convert<Operand>(values);
+  }
+}
+
+using ElementBits = Either<sizeof(Element) == 1, u8, u16>;
+
+/// The same, but returns the bits that Operand has in memory, which is what VNNI and AMX multiply.
+template <class S>
+FN auto load_bits(const Stored<S>* address, i64 stride, int count) {
+  if constexpr (kSame<S, Operand>) {
+    return load<ElementBits>(reinterpret_cast<const ElementBits*>(address), stride, count);
+  } else {
+    return cast<i32>(cast<ElementBits>(narrow<Operand>(load<S>(address, stride, count))));
+  }
+}
+
+/// Casts up to kVectors * kLanes elements to Operand, and returns their bits in one native vector, padded with zeros.
+template <class S, int kVectors>
+FN auto load_and_join(const Stored<S>* address, i64 stride, int count) {
+  if constexpr (kVectors == 1) {
+    return (count > 0 ? narrow<Operand>(load<S>(address, stride, least(count, kLanes))) : V<Element>(0)).lanes;
+  } else {
+    constexpr int kHalf = kVectors / 2 * kLanes;
+    return shuffle<0, 1>(load_and_join<S, kVectors / 2>(address, stride, count),
+                         load_and_join<S, kVectors / 2>(address + kHalf * stride, stride, count - kHalf),
+                         AllLanes<2 * kHalf>{});
+  }
+}
+
 /// A vector of words from `count` elements along K.
-template <class W = Word>
-FN V<W> read_along_k(const Element* address, i64 stride = 1, int count = kKPerVector) {
+template <class S, class W = Word>
+FN V<W> read_along_k(const Stored<S>* address, i64 stride = 1, int count = kKPerVector) {
   if constexpr (kKPerWord == 1) {
-    return cast<W>(load<Operand>(address, stride, count));
+    return cast<W>(load_values<S>(address, stride, count));
+  } else if constexpr (!kSame<S, Operand>) {
+    return (typename V<W>::Native)load_and_join<S, kKPerWord>(address, stride, count);
   } else {
     if (stride == 1 && count == kKPerVector) return load_whole<W>(address);
     if (V<W> words; stride == 1 && load_bytes(words, address, count * sizeof(Element))) return words;
@@ -31,16 +77,15 @@ FN V<W> read_along_k(const Element* address, i64 stride = 1, int count = kKPerVe
 }
 
 /// One word, of `k_extent` elements, from each of `count` lines.
-template <class W = Word>
-FN V<W> read_across_lines(const Element* address, i64 line_stride, i64 k_stride, int count, i64 k_extent) {
+template <class S, class W = Word>
+FN V<W> read_across_lines(const Stored<S>* address, i64 line_stride, i64 k_stride, int count, i64 k_extent) {
   if constexpr (kKPerWord == 1) {
-    return cast<W>(load<Operand>(address, line_stride, count));
+    return cast<W>(load_values<S>(address, line_stride, count));
   } else {
-    using Bits = Either<sizeof(Element) == 1, u8, u16>;
     V<W> words(0);
     UNROLL for (int i = 0; i < kKPerWord; ++i) {
       if (i >= k_extent) break;
-      const V<W> bits = cast<W>(load<Bits>(reinterpret_cast<const Bits*>(address + i * k_stride), line_stride, count));
+      const V<W> bits = cast<W>(load_bits<S>(address + i * k_stride, line_stride, count));
       words = words | bits << V<W>(8 * sizeof(Element) * i);
     }
     return words;
@@ -54,12 +99,12 @@ FN V<W> with_bias(V<W> b) {
 }
 
 /// What a row of A's totals must start from, to cancel the bias of B.
-template <class T>
-FN T cancelling_total(const Element* row, i64 k_extent) {
+template <class T, class S>
+FN T cancelling_total(const Stored<S>* row, i64 k_extent) {
   V<T> total(0);
   if constexpr (kBiasOfB != 0) {
     for (i64 k = 0; k < k_extent; k += kKPerVector)
-      total = multiply_add(total, read_along_k(row + k, 1, least(kKPerVector, k_extent - k)), V<Word>(kBiasOfB));
+      total = multiply_add(total, read_along_k<S>(row + k, 1, least(kKPerVector, k_extent - k)), V<Word>(kBiasOfB));
     total = V<T>(-sum_of_lanes(total));
   }
   return total[0];

@@ -1,6 +1,7 @@
 #pragma once
 
-// The CPU's copy intrinsics. Each turns a box of operand elements into words as it moves them, and pads with zeros.
+// The CPU's copy intrinsics. Each casts a box of elements to Operand and forms words as it moves them, and fills its
+// last vector with zeros.
 
 #include "targets/cpu/kernel/operand.hpp"
 
@@ -57,16 +58,16 @@ FN void move_square(bool inside, Read read, Write write) {
 
 /// Packs up to kLanes columns of B as a vector for each of `steps`, `pitch` words apart. A transposition fills whole
 /// squares of steps.
-template <Packing kMethod>
-__attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, const Box box) {
+template <Packing kMethod, class S>
+__attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, const Box<S> box) {
   if constexpr (kMethod == Packing::transpose) {
     for (i64 k = 0; k < box.k_extent; k += kKPerVector, packed += kLanes * pitch) {
       const int count = least(kKPerVector, box.k_extent - k);
       const auto read = [&](int line, bool inside) ALWAYS_INLINE {
-        const Element* const address = box.origin + line * box.line_stride + k;
-        if (!inside) return line < box.lines ? read_along_k(address, 1, count) : V<Word>(0);
+        const Stored<S>* const address = box.origin + line * box.line_stride + k;
+        if (!inside) return line < box.lines ? read_along_k<S>(address, 1, count) : V<Word>(0);
         __builtin_prefetch(address + kLanes * box.line_stride, 0, 2);
-        return read_along_k(address);
+        return read_along_k<S>(address);
       };
       move_square(box.lines == kLanes && count == kKPerVector, read,
                   [&](int step, V<Word> words) ALWAYS_INLINE { store_whole(packed + step * pitch, with_bias(words)); });
@@ -74,34 +75,34 @@ __attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, 
   } else {
     const i64 line_stride = kMethod == Packing::rows ? 1 : box.line_stride;
     for (i64 step = 0, k = 0; step < steps; ++step, k += kKPerWord) {
-      const Element* const address = box.origin + k * box.k_stride;
+      const Stored<S>* const address = box.origin + k * box.k_stride;
       UNROLL for (int i = 0; i < kKPerWord; ++i)
           __builtin_prefetch(address + (steps * kKPerWord + i) * box.k_stride, 0, 2);
       store_whole(packed + step * pitch,
-                  with_bias(read_across_lines(address, line_stride, box.k_stride, box.lines, box.k_extent - k)));
+                  with_bias(read_across_lines<S>(address, line_stride, box.k_stride, box.lines, box.k_extent - k)));
     }
   }
 }
 
 /// Packs rows of A as whole vectors of steps. A transposition fills whole squares of rows.
-template <Packing kMethod, class Place>
-__attribute__((noinline)) void pack_rows(Place place, const Box box) {
+template <Packing kMethod, class Place, class S>
+__attribute__((noinline)) void pack_rows(Place place, const Box<S> box) {
   for (i64 row = 0; row < box.lines; row += kMethod == Packing::transpose ? kLanes : 1) {
     for (i64 vector = 0, k = 0; k < box.k_extent; ++vector, k += kKPerVector) {
-      const Element* const corner = box.origin + row * box.line_stride + k * box.k_stride;
+      const Stored<S>* const corner = box.origin + row * box.line_stride + k * box.k_stride;
       const int k_extent = least(kKPerVector, box.k_extent - k);
       if constexpr (kMethod == Packing::transpose) {
         const int count = least(kLanes, box.lines - row);
         const auto read = [&](int step, bool inside) ALWAYS_INLINE {
-          const Element* const address = corner + step * kKPerWord * box.k_stride;
-          if (inside) return read_across_lines(address, 1, box.k_stride, kLanes, kKPerWord);
+          const Stored<S>* const address = corner + step * kKPerWord * box.k_stride;
+          if (inside) return read_across_lines<S>(address, 1, box.k_stride, kLanes, kKPerWord);
           const int left = k_extent - step * kKPerWord;
-          return left > 0 ? read_across_lines(address, 1, box.k_stride, count, left) : V<Word>(0);
+          return left > 0 ? read_across_lines<S>(address, 1, box.k_stride, count, left) : V<Word>(0);
         };
         move_square(count == kLanes && k_extent == kKPerVector, read,
                     [&](int i, V<Word> words) ALWAYS_INLINE { store_whole(place(row + i, vector), words); });
       } else {
-        store_whole(place(row, vector), read_along_k(corner, kMethod == Packing::rows ? 1 : box.k_stride, k_extent));
+        store_whole(place(row, vector), read_along_k<S>(corner, kMethod == Packing::rows ? 1 : box.k_stride, k_extent));
       }
     }
   }

@@ -8,9 +8,9 @@
 #include <sys/mman.h>
 #endif
 
-/// The first line of scratch memory says which block of B is packed in the rest, and holds a `FaultRecord`.
+/// Scratch memory starts with a header: a `PackedBlock` (see task.hpp), and then a `FaultRecord`.
 constexpr int kScratchHeaderBytes = 64;
-constexpr int kFaultRecordOffset = 32;
+constexpr int kFaultRecordOffset = 48;
 
 /// The first check that failed in one thread. `fault` is zero if none has.
 struct FaultRecord {

@@ -4,9 +4,11 @@
 
 #include "targets/cpu/kernel/vector.hpp"
 
+/// Identifies the tile of B that a thread has packed. The address alone does not: a tile in the padding of one matrix
+/// can have the address of a tile in the next.
 struct PackedBlock {
   const void* origin;
-  i64 groups, columns;
+  i64 groups, columns, k_extent, stored_columns, stored_k;
 };
 
 /// A tile that the epilogue reads or writes, dense along its columns. Strides are in bytes.
@@ -22,6 +24,9 @@ struct Task {
   const void* b[4];
   i64 b_group_stride, b_column_stride, b_k_stride;
   i64 rows, parts, groups, columns, k_extent;
+  /// How many of those rows, columns and elements of K are in memory, which may be none. The rest are padding, and read
+  /// as zero. Only mainloop.hpp takes padded operands.
+  i64 a_stored_rows, a_stored_k, b_stored_columns, b_stored_k;
   i64 width, pitch;
   i64 block_columns, block_k;  // the size of a block, which is the piece of B that is packed at a time
   bool keeps_b;                // whether `packed_b` has room for all of the tile's blocks

@@ -14,6 +14,7 @@
 FN double infinity() { return __builtin_inf(); }
 FN double not_a_number() { return __builtin_nan(""); }
 FN i64 least(i64 x, i64 y) { return x < y ? x : y; }
+FN i64 clamped(i64 x, i64 most) { return x < 0 ? 0 : least(x, most); }
 FN i64 pieces_in(i64 x, i64 unit) { return (x + unit - 1) / unit; }
 FN i64 rounded_up(i64 x, i64 unit) { return pieces_in(x, unit) * unit; }
 

@@ -20,7 +20,7 @@ struct Strip {
   FN Strip(const Word* a, i64 pitch, i64 rows, i64 steps) : steps(steps) {
     UNROLL for (int r = 0; r < kTileRows; ++r) {
       row[r] = a + least(r, rows - 1) * pitch;  // a ragged edge repeats its last row
-      start[r] = cancelling_total<Total>(reinterpret_cast<const Element*>(row[r]), steps * kKPerWord);
+      start[r] = cancelling_total<Total, Operand>(reinterpret_cast<const Element*>(row[r]), steps * kKPerWord);
     }
   }
 

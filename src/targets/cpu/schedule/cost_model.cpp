@@ -110,10 +110,9 @@ double CostModel::row_cycles(const Blocking& blocking) const {
   cycles *= crowding(blocking, stage_.operand_dtype, processor_.l2_bytes);
   cycles += cycles_per_row_ + cycles_per_vector_ * columns / method.lanes;
   cycles += k_blocks * paid_columns / method.tile_columns * kRegisterTile / method.tile_rows;
-  cycles +=
-      column_blocks *
-      (k_blocks * run_cycles(method.a == Packing::Transpose ? 0 : stage_.a.address[kRow], stage_.operand_dtype) / 4 +
-       real(blocking.slice_k * ir::bytes_of(stage_.operand_dtype)) * cycles_per_byte_of_a(method.a));
+  cycles += column_blocks *
+            (k_blocks * run_cycles(method.a == Packing::Transpose ? 0 : stage_.a.address[kRow], method.a_dtype) / 4 +
+             real(blocking.slice_k * ir::bytes_of(method.a_dtype)) * cycles_per_byte_of_a(method.a));
   if (blocking.slices > 1) cycles += columns * method.word_bytes() * kPacked;
   if (blocking.whole_panel || k_blocks * column_blocks > 1) {
     const bool spills = blocking.rows * blocking.columns * method.word_bytes() > processor_.l2_bytes / 4;

@@ -23,7 +23,8 @@ bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
   constexpr int64_t kKPerLine = 16;
   const int64_t rows = stage.extent(kRow);
   const int64_t columns = stage.column_count();
-  const bool converts = method.instruction == Instruction::Fma && stage.operand_dtype != method.real;
+  const bool converts = method.a_dtype != stage.operand_dtype || method.b_dtype != stage.operand_dtype ||
+                        (method.instruction == Instruction::Fma && stage.operand_dtype != method.real);
   const int64_t most = has_amx ? 0
                                : std::min(converts ? 2 * kFewLines : kMostLines,
                                           stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
@@ -82,6 +83,8 @@ Method choose_method(const Lowering& lowering, const ProductStage& stage, const 
                        switches.offers("amx") && processor.enable_amx();
   Method method;
   method.real = dtype == DType::Float64 ? DType::Float64 : DType::Float32;
+  method.a_dtype = lowering.buffers[stage.a.buffer].dtype;
+  method.b_dtype = lowering.buffers[stage.b[0].buffer].dtype;
   method.lanes = processor.vector_bytes / method.word_bytes();
   if (dtype == DType::Int8 && processor.vnni && switches.offers("vnni")) method.instruction = Instruction::Vnni;
   // Three quarters of the registers hold totals.
@@ -91,7 +94,9 @@ Method choose_method(const Lowering& lowering, const ProductStage& stage, const 
 
   const CopyDescriptor a = descriptor_of_a(lowering, stage, method, stage.k_extent);
   const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
-  const bool may_stay = switches.offers("pack.in_place");
+  // Only packing supplies the zeros of a padded operand.
+  const bool is_padded = !stage.a.stored_extents.empty() || !stage.b[0].stored_extents.empty();
+  const bool may_stay = !is_padded && switches.offers("pack.in_place");
   if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, method, has_amx)) {
     method.loop = Loop::Dots;
     method.tile_columns = 4;
@@ -106,8 +111,10 @@ Method choose_method(const Lowering& lowering, const ProductStage& stage, const 
       method.instruction = Instruction::Amx;
       method.tile_rows = method.tile_columns = 2 * method.lanes;
     }
-    method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent),
-                              method.instruction == Instruction::Fma, switches);
+    // A float32 A of a bfloat16 product already has the registers' dtype, but must still be rounded.
+    const bool a_may_stay =
+        method.instruction == Instruction::Fma && method.a_dtype == dtype && stage.a.stored_extents.empty();
+    method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), a_may_stay, switches);
     method.b = choose_packing(b, false, switches);
   }
   return method;

@@ -14,7 +14,9 @@ struct Method {
 
   Loop loop = Loop::Packed;
   Instruction instruction = Instruction::Fma;
-  DType real{};  // float32 or float64: a vector register holds `lanes` of these
+  DType real{};     // float32 or float64: a vector register holds `lanes` of these
+  DType a_dtype{};  // in memory; the mainloop casts each operand to the stage's `operand_dtype` as it reads it
+  DType b_dtype{};
   int lanes = 0;
   int tile_rows = 0;
   int tile_columns = 0;

@@ -79,8 +79,7 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
 fs::path DiskCache::working_folder() const {
   if (folder_ && can_build_in(location_)) return location_;
   const fs::path chosen = environment("TMPDIR");
-  // If neither will do, the error that follows should be about the one that the user chose.
-  return chosen.empty() || (!can_build_in(chosen) && can_build_in("/tmp")) ? "/tmp" : chosen;
+  return chosen.empty() ? "/tmp" : chosen;
 }
 
 // Only our own entries are ever removed. Other processes may be removing them too, so errors are ignored.

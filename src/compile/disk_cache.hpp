@@ -24,7 +24,7 @@ class DiskCache {
   std::optional<std::string> find(const std::string& key) const;
   void store(const std::string& key, const std::string& bytes) const;
 
-  /// Where to build kernels: the first of the cache, TMPDIR and /tmp that has room.
+  /// Where to build kernels: the cache if it has room, and otherwise TMPDIR, which defaults to /tmp.
   std::filesystem::path working_folder() const;
 
  private:

@@ -1,21 +1,22 @@
 #include "cli/json.hpp"
 
 #include <cmath>
+#include <iomanip>
 
 #include "support/text.hpp"
-#include "support/unicode.hpp"
 
 namespace postlude::cli {
 
 Json::Json(std::string_view text) : text_("\"") {
-  while (!text.empty()) {
-    const std::string_view character = text.substr(0, first_character(text).bytes);
-    if (character == "\n" || character == "\t") {
-      text_ += character == "\n" ? "\\n" : "\\t";
+  for (const char byte : text) {
+    if (byte == '\n') {
+      text_ += "\\n";
+    } else if (static_cast<unsigned char>(byte) < ' ') {
+      text_ += text_of("\\u", std::hex, std::setfill('0'), std::setw(4), static_cast<int>(byte));
     } else {
-      text_ += (character == "\"" || character == "\\" ? "\\" : "") + printable(character);
+      if (byte == '"' || byte == '\\') text_ += '\\';
+      text_ += byte;
     }
-    text.remove_prefix(character.size());
   }
   text_ += '"';
 }

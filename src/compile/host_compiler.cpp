@@ -12,6 +12,7 @@
 #include "compile/disk_cache.hpp"
 #include "postlude/error.hpp"
 #include "support/fork_safety.hpp"
+#include "support/printable.hpp"
 #include "support/system.hpp"
 #include "support/text.hpp"
 
@@ -151,9 +152,10 @@ std::string HostCompiler::run(const std::string& source, const std::vector<std::
       run_program(command, folder / "log", folder.descriptor()) ? read_file(folder / "kernel.so") : std::nullopt;
   if (!binary) {
     constexpr std::size_t kShownBytes = 4000;
+    const std::string log = read_file(folder / "log").value_or("");
     throw TargetError(text_of(command[0],
                               " failed to compile a kernel (g++ 12 or clang 14 is the least that will do):\n",
-                              read_file(folder / "log").value_or("").substr(0, kShownBytes)));
+                              log.substr(0, character_boundary(log, kShownBytes))));
   }
   return *binary;
 }

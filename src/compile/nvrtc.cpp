@@ -11,6 +11,7 @@
 #include "postlude/error.hpp"
 #include "support/fork_safety.hpp"
 #include "support/numeric.hpp"
+#include "support/printable.hpp"
 #include "support/system.hpp"
 #include "support/text.hpp"
 
@@ -164,9 +165,10 @@ Cubin compile_cuda(const std::string& source, const CudaPlatform& platform) {
   const auto check = [&](int status, std::string_view log = "") {
     if (status == 0) return;
     constexpr std::size_t kShownBytes = 4000;
-    throw TargetError(text_of(
-        "NVRTC ", version_to_string(nvrtc.version), " failed to compile a kernel for sm_", platform.architecture, ": ",
-        library.function<const char*(int)>("nvrtcGetErrorString")(status), "\n", log.substr(0, kShownBytes)));
+    throw TargetError(text_of("NVRTC ", version_to_string(nvrtc.version), " failed to compile a kernel for sm_",
+                              platform.architecture, ": ",
+                              library.function<const char*(int)>("nvrtcGetErrorString")(status), "\n",
+                              log.substr(0, character_boundary(log, kShownBytes))));
   };
   void* program = nullptr;
   check(library.function<int(void**, const char*, const char*, int, const char**, const char**)>("nvrtcCreateProgram")(

@@ -1,7 +1,7 @@
 #include "ir/print.hpp"
 
+#include "support/printable.hpp"
 #include "support/text.hpp"
-#include "support/unicode.hpp"
 
 namespace postlude::ir {
 namespace {
@@ -12,7 +12,7 @@ std::string type_of(const Node& node) { return text_of(info(node.dtype).short_na
 std::string escape_label(std::string_view text) {
   constexpr std::size_t kShownBytes = 200;
   std::string escaped;
-  for (const char c : printable(text.substr(0, kShownBytes))) {
+  for (const char c : printable(text, kShownBytes)) {
     if (c == '"' || c == '\\') escaped += '\\';
     escaped += c;
     if (c == '&') escaped += "amp;";

@@ -1,12 +1,10 @@
 #include "support/lexer.hpp"
 
 #include <array>
-#include <iomanip>
 
 #include "postlude/error.hpp"
 #include "support/numeric.hpp"
 #include "support/text.hpp"
-#include "support/unicode.hpp"
 
 namespace postlude {
 namespace {
@@ -27,14 +25,14 @@ std::size_t line_break_bytes(std::string_view text) {
   return text.starts_with("\r\n") ? 2 : text.starts_with('\r') || text.starts_with('\n') ? 1 : 0;
 }
 
-std::size_t word_bytes(std::string_view text) {
-  std::size_t size = 0;
-  while (size < text.size() && first_character(text.substr(size)).is_word())
-    size += first_character(text.substr(size)).bytes;
-  return size;
+// Every byte beyond ASCII counts as a letter.
+bool is_in_word(char c) {
+  return (c & 0x80) != 0 || is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
 }
 
-// It takes in any letters that touch the number, for the parser to refuse.
+std::size_t word_bytes(std::string_view text) { return std::ranges::find_if_not(text, is_in_word) - text.begin(); }
+
+// Letters that touch a number are part of its token, so that the parser refuses `2j` as a whole.
 std::size_t number_bytes(std::string_view text) {
   const bool decimal = !text.starts_with("0x") && !text.starts_with("0X");
   std::size_t size = word_bytes(text);
@@ -46,7 +44,7 @@ std::size_t number_bytes(std::string_view text) {
   return size;
 }
 
-// Longest first.
+// Longest first, so that `**=` is not read as `**`.
 constexpr auto kLongSymbols =
     std::to_array<std::string_view>({"**=", "//=", "<<=", ">>=", "...", "**", "//", "<<", ">>", "<=", ">=", "==",
                                      "!=",  "->",  ":=",  "+=",  "-=",  "*=", "/=", "%=", "&=", "|=", "^=", "@="});
@@ -60,8 +58,7 @@ int Token::opened_brackets() const {
 
 Lexer::Lexer(const Source& source) : source_(source) {
   if (source.text.size() > kMaxTextBytes) throw UnsupportedError("the text is past the limit of 1 MiB");
-  std::string_view rest = without_byte_order_mark(source.text);
-  if (rest.starts_with("\xFF\xFE") || rest.starts_with("\xFE\xFF")) fail("this is UTF-16; save it as UTF-8", rest);
+  std::string_view rest = source.body();
   std::vector<std::string_view> indents;
   std::string_view end = rest.substr(0, 0);  // of the last token, so that an error there shows a line with text on it
   int open_brackets = 0;
@@ -112,11 +109,8 @@ Token Lexer::scan(std::string_view rest) const {
   for (const std::string_view symbol : kLongSymbols) {
     if (rest.starts_with(symbol)) return {Kind::Symbol, rest.substr(0, symbol.size())};
   }
-  if (const char32_t code = first_character(rest).code; code < ' ' || code > '~') {
-    std::ostringstream digits;
-    digits << std::hex << std::uppercase << std::setfill('0') << std::setw(4) << static_cast<unsigned>(code);
-    fail(text_of("the character U+", digits.str(), " can stand only in a comment or a string"), rest);
-  }
+  if (rest[0] < ' ' || rest[0] > '~')
+    fail(text_of("the character ", rest[0], " can stand only in a comment or a string"), rest);
   return {Kind::Symbol, rest.substr(0, 1)};
 }
 

@@ -13,7 +13,8 @@ constexpr std::size_t kMaxTextBytes = 1 << 20;
 constexpr int kMaxNesting = 200;
 
 struct Token {
-  /// A `String` means what it shows. Any other, with a prefix, an escape or three quotes, is `Prose`.
+  /// A `String` is a literal whose value is exactly the text between its quotes. A literal with a prefix, an escape or
+  /// triple quotes is `Prose`.
   enum class Kind : std::uint8_t { Name, Number, String, Prose, Symbol, Newline, Indent, Dedent, End };
 
   Kind kind;

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kSearchSteps = 1 << 20;
 
-// Tries each count of the largest stride that leaves the smaller ones something they can reach.
+// A depth-first search from the largest stride down. It tries only those multiples of a stride that leave a remainder
+// which the smaller strides can reach.
 class Search {
  public:
   // `counts` gives, for each positive stride, how many times it may be taken.
@@ -61,7 +62,8 @@ std::optional<bool> can_sum_to(std::vector<Multiples> terms, int64_t target) {
   return Search(counts).reaches(rest, length(counts));
 }
 
-// The difference of two indices is not zero, so it has a first entry that is not, which may be taken as positive.
+// Two indices reach the same element if their difference, times the strides, sums to zero. This tries each dimension as
+// the first in which they differ; by symmetry, the difference there may be taken as positive.
 std::optional<bool> overlaps_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
   for (int first = 0; first < length(shape) && !contains(shape, 0); ++first) {
     std::vector<Multiples> terms = {{strides[first], 1, shape[first] - 1}};

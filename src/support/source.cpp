@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "support/printable.hpp"
 #include "support/text.hpp"
-#include "support/unicode.hpp"
 
 namespace postlude {
 namespace {
@@ -21,19 +21,23 @@ int line_breaks_in(std::string_view text) {
 
 }  // namespace
 
+std::string_view Source::body() const {
+  return std::string_view(text).substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
 std::string Source::located(std::string_view message, std::string_view where) const {
-  const std::string_view whole = without_byte_order_mark(text);
-  const std::string_view before = whole.substr(0, where.data() - whole.data());
-  const std::string_view after = whole.substr(before.size());
+  const std::string_view before = body().substr(0, where.data() - body().data());
+  const std::string_view after = body().substr(before.size());
   const std::string_view left = before.substr(before.find_last_of("\r\n") + 1);
-  const std::string shown = printable(left.substr(left.size() - std::min(left.size(), kShownBytes)));
+  const std::string shown =
+      printable(left.substr(character_boundary(left, left.size() - std::min(left.size(), kShownBytes))));
   std::string margin;
-  for (std::string_view rest = shown; !rest.empty(); rest.remove_prefix(first_character(rest).bytes)) {
-    margin += rest[0] == '\t' ? "\t" : first_character(rest).is_wide() ? "  " : " ";
+  for (const char byte : shown) {
+    if (!is_continuation(byte)) margin += byte == '\t' ? '\t' : ' ';
   }
   return text_of(file.empty() ? "line " : printable(file) + ":", first_line + line_breaks_in(before), ": ",
-                 printable(message.substr(0, kMessageBytes)), "\n", shown,
-                 printable(after.substr(0, std::min(after.find_first_of("\r\n"), kShownBytes))), "\n", margin, "^");
+                 printable(message, kMessageBytes), "\n", shown,
+                 printable(after.substr(0, after.find_first_of("\r\n")), kShownBytes), "\n", margin, "^");
 }
 
 }  // namespace postlude

@@ -5,8 +5,8 @@
 
 namespace postlude {
 
-/// Runs `work` where it has this much stack: here if that is little, and else on a thread of its own.
-/// It waits for it, and passes on what it throws.
+/// Runs `work` with at least `bytes` of stack: on the calling thread if that is little, and otherwise on a new thread.
+/// Returns when `work` does, and rethrows what it throws.
 void run_with_stack(std::size_t bytes, const std::function<void()>& work);
 
 }  // namespace postlude

@@ -128,8 +128,8 @@ bool run_program(const std::vector<std::string>& command, const std::filesystem:
 }
 
 std::optional<Library> Library::open(const std::vector<std::string>& names) {
-  const std::lock_guard lock(
-      setup_mutex());  // a child forked in the middle would find the loader's tables half written
+  // A child that was forked during dlopen would find the loader's tables half written.
+  const std::lock_guard lock(setup_mutex());
   for (const std::string& name : names) {
     if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return Library(handle, name);
     loader_error = dlerror();

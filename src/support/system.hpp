@@ -35,7 +35,7 @@ std::optional<std::string> read_file(const std::filesystem::path& path);
 /// Creates a file that only its owner can use. Returns whether all of it was written.
 bool write_new_file(const std::filesystem::path& path, std::string_view bytes);
 
-/// A private folder that goes when this does.
+/// A private folder, which the destructor removes.
 class TemporaryFolder {
  public:
   explicit TemporaryFolder(const std::filesystem::path& parent);
@@ -53,7 +53,7 @@ class TemporaryFolder {
   std::filesystem::path path_;
 };
 
-/// A file that is in no folder, and lasts until this goes and nothing maps it.
+/// A file that is in no folder, and lasts until this is destroyed and nothing maps it.
 class MemoryFile {
  public:
   explicit MemoryFile(std::string_view bytes);
@@ -61,7 +61,7 @@ class MemoryFile {
   MemoryFile(const MemoryFile&) = delete;
   MemoryFile& operator=(const MemoryFile&) = delete;
 
-  /// Good in this process alone.
+  /// A path that is valid in this process alone.
   std::filesystem::path path() const;
 
  private:

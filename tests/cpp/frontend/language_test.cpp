@@ -53,14 +53,11 @@ TEST_F(Language, ErrorsNameTheirCause) {
             "the epilogue takes 1 arguments after the product (bias), and was given 2");
   EXPECT_TRUE(error_of("accum.reshape(n, -1)", {std::int64_t{2}})
                   .starts_with("<epilogue>:1: expected a constant integer, not a number that is known only at run"));
-  EXPECT_TRUE(error_of("\xFF\xFE"
-                       "a")
-                  .starts_with("<epilogue>:1: this is UTF-16"));
 }
 
 TEST_F(Language, ACommentMayBeInAnyEncoding) {
   EXPECT_EQ(error_of("accum  # caf\xE9"), "");
-  EXPECT_EQ(error_of("accum +  # caf\xE9"), "<epilogue>:1: expected an expression\naccum +  # caf\uFFFD\n       ^");
+  EXPECT_EQ(error_of("accum +  # caf\xE9"), "<epilogue>:1: expected an expression\naccum +  # caf\xE9\n       ^");
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ def test_a_report_draws_itself_with_names_as_text(name):
 
 @needs_graphviz
 def test_a_name_that_cannot_be_shown_still_draws():
-    assert "a\ufffdb\ufffd" + "c" * 196 in labels_in(explain("a\nb\0" + "c" * 20000)._repr_svg_())
+    assert r"a\x0ab\x00" + "c" * 196 in labels_in(explain("a\nb\0" + "c" * 20000)._repr_svg_())
 
 
 def test_with_no_graphviz_a_report_says_so(monkeypatch):

@@ -147,7 +147,7 @@ def test_a_file_works_as_it_was_saved(line_end, mark):
         (
             "def f(accum, bias):\n\tλ = 偏 = 1; return accum + bais",
             "<epilogue>:2: bais is not defined; did you mean bias?\n\tλ = 偏 = 1; return accum + bais\n\t"
-            + " " * 27
+            + " " * 26
             + "^",
         ),
         (
@@ -192,9 +192,10 @@ def test_an_error_shows_the_place_and_the_nearest_name(text, shown):
         ("x = accum is None", "'is' is not supported"),
         ("x = 2j", "2j is not an integer or a float"),
         ("x = 017", "017 is not an integer or a float"),
-        ("x = accum \u00d7 2", r"U\+00D7"),
-        ("x = accum\u00a0+ 2", r"U\+00A0"),
-        ("x = accum \0", r"U\+0000"),
+        ("x = accum\u00a0+ 2", "is not defined; did you mean accum"),
+        ("x = accum \0", r"the character \\x00 can stand only"),
+        ("x = accum + # \x1b\x9b", r"\n.*# \\x1b\\x9b"),
+        pytest.param(f"x = '{'偏' * 99}' + {'置' * 999}", "置", id="long lines are cut between characters"),
         ("x = 'open", "never closed"),
         ("x = relu", "needs a call"),
         ("x = relu()", r"relu\(x\) needs x"),

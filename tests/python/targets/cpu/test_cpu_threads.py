@@ -140,7 +140,7 @@ def sliced(accum, residual):
         (torch.float64, (), 3, True),
     ],
 )
-def test_threads_share_a_deep_product_with_few_tiles(threads, dtype, batch, m, transposed):
+def test_threads_share_a_long_k_with_few_tiles(threads, dtype, batch, m, transposed):
     threads(7)
     k = 200_003
     a, b = integers(*batch, m, k, dtype=dtype, bound=1), integers(*batch, 10, k, dtype=dtype, bound=1).mT

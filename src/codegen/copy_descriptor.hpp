@@ -18,15 +18,17 @@ struct BoxCopy {
   std::vector<Side> box;  // outermost first; the box has size 1 along the address's other axes
   DType local_dtype;
   bool stores;
+  std::map<ir::Axis, int64_t> stored_extents{};  // along the axes where the buffer is shorter than the stage
 };
 
 BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side> box, DType local_dtype);
 
-/// What the copy pass's descriptor says of a copy, in numbers. It is all that a back end knows of a copy.
+/// A copy as the copy pass describes it, with every size and stride a number. Targets choose their copy instructions
+/// from this alone.
 struct CopyDescriptor {
   struct Dimension {
     ir::Axis axis;
-    int64_t extent;  // of the whole buffer; a load past it gives zero, and a store past it is dropped
+    int64_t extent;  // as stored, without padding; a load past it gives zero, and a store past it is dropped
     int64_t stride;
     int64_t box;
   };

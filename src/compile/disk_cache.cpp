@@ -25,7 +25,7 @@ bool can_build_in(const fs::path& folder) {
          volume.f_bavail * volume.f_frsize > kRoom;
 }
 
-// An entry is this, the bytes, and then their digest.
+// An entry's file holds this header, the cached bytes, and then their digest.
 std::string header_of(const std::string& key) { return text_of(key.size(), "\n", key); }
 
 }  // namespace
@@ -79,11 +79,10 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
 fs::path DiskCache::working_folder() const {
   if (folder_ && can_build_in(location_)) return location_;
   const fs::path chosen = environment("TMPDIR");
-  // If neither will do, the error that follows should be about the one that the user chose.
-  return chosen.empty() || (!can_build_in(chosen) && can_build_in("/tmp")) ? "/tmp" : chosen;
+  return chosen.empty() ? "/tmp" : chosen;
 }
 
-// Only our own entries are ever removed. Other processes may be removing them too, so errors mean nothing.
+// Only our own entries are ever removed. Other processes may be removing them too, so errors are ignored.
 void DiskCache::evict() const {
   std::error_code error;
   std::multimap<fs::file_time_type, std::pair<fs::path, std::uintmax_t>> entries;

@@ -15,7 +15,7 @@ class CpuTarget final : public Target {
 
   std::string name() const override { return "cpu"; }
 
-  lowering::OperandSupport operand_support() const override { return {}; }
+  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = true}; }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     // A task can hold a panel of whole rows, however long they are.

@@ -8,9 +8,9 @@
 #include <sys/mman.h>
 #endif
 
-/// The first line of scratch memory says which block of B is packed in the rest, and holds a `FaultRecord`.
+/// Scratch memory starts with a header: a `PackedBlock` (see task.hpp), and then a `FaultRecord`.
 constexpr int kScratchHeaderBytes = 64;
-constexpr int kFaultRecordOffset = 32;
+constexpr int kFaultRecordOffset = 48;
 
 /// The first check that failed in one thread. `fault` is zero if none has.
 struct FaultRecord {
@@ -23,8 +23,9 @@ static inline FaultRecord fault_in(const void* scratch) {
   return record;
 }
 
-/// The calling thread's, holding no block, or null if memory is short. It is kept between calls, and on huge pages
-/// where there are any, so that a packed block takes one entry of the TLB and fills L2 evenly.
+/// Returns the calling thread's scratch memory with its header cleared, or null if memory is short. The memory is kept
+/// between calls. It is on huge pages where there are any, so that a packed block takes one entry of the TLB and fills
+/// L2 evenly.
 static inline void* fresh_scratch(std::size_t bytes) {
   constexpr std::size_t kHugePage = 2 << 20;
   thread_local struct Memory {

@@ -43,8 +43,8 @@ codegen::cuda::Settings cuda_settings(const Request& request) {
     throw TargetError(
         text_of("target sm90 needs a Hopper GPU, and this one is sm_", gpu.architecture, "; use auto or sm80"));
   }
-  return {gpu, gpu.architecture == 90 && options.target != Target::Sm80, options.precise, options.tf32,
-          request.switches};
+  const bool hopper = gpu.architecture == 90 && options.target != Target::Sm80;
+  return {gpu, hopper ? codegen::cuda::kSm90 : codegen::cuda::kSm80, options.precise, options.tf32, request.switches};
 }
 
 void require_schedule(const codegen::Plan& plan, const std::string& name) {

@@ -5,29 +5,33 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-constexpr int kExchangingColumns = 128;
-constexpr int kMostPeers = 66;
+// A reduction across blocks may span this many tiles, of this many columns each.
+constexpr int kMostCrossBlockTiles = 66;
+constexpr int kCrossBlockColumns = 128;
 
 class CudaTarget final : public Target {
  public:
   explicit CudaTarget(Settings settings) : settings_(std::move(settings)) {}
 
-  std::string name() const override { return settings_.hopper ? "sm90" : "sm80"; }
+  std::string name() const override { return std::string(settings_.architecture.name); }
 
   lowering::TileLimits limits(DType operand_dtype) const override {
-    const int64_t widest = widest_tile(operand_dtype, settings_.hopper);
-    const int64_t exchanged = may_use_wgmma(operand_dtype, settings_)
-                                  ? kExchangingColumns * std::min(settings_.gpu.multiprocessors, kMostPeers)
-                                  : 0;
-    return {kColumnUnit, widest, widest, exchanged, kMostOuterAxes};
+    const int64_t widest = widest_tile(operand_dtype, settings_.architecture);
+    // Blocks that wait for each other must all be resident, which only a persistent kernel can ensure.
+    const int64_t across_blocks =
+        architecture_for(operand_dtype, settings_).is_persistent
+            ? kCrossBlockColumns * std::min(settings_.gpu.multiprocessors, kMostCrossBlockTiles)
+            : 0;
+    return {kColumnUnit, widest, widest, across_blocks, kMostOuterAxes};
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
-    return emit_product(lowering, stage, settings_);
+    const ProductSchedule chosen = schedule_product(lowering, stage, settings_);
+    return emit_product(lowering, stage, chosen, settings_);
   }
 
   Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
-    return emit_loop(lowering, stage, settings_);
+    return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);
   }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "codegen/target.hpp"
+#include "targets/cuda/architecture.hpp"
 
 namespace postlude::codegen::cuda {
 
@@ -15,7 +16,7 @@ struct Gpu {
 
 struct Settings {
   Gpu gpu;
-  bool hopper;  // whether the wgmma kernel may be used
+  Architecture architecture;  // the best that may be used; a product that it cannot run gets kSm80
   bool precise;
   bool tf32;
   Switches switches;

@@ -145,7 +145,7 @@ def test_any_epilogue_can_follow_a_grouped_product(target, function):
 
 @pytest.mark.parametrize(
     "schedule",
-    ["128x256c-abreast/64", "128x256c/32", "256x128c/64", "192x128c/64", "128x128p-abreast/64", "128x192p/32"],
+    ["128x256c-1x2/64", "128x256c/32", "256x128c/64", "192x128c/64", "128x128p-1x2/64", "128x192p/32"],
 )
 def test_a_group_may_end_in_any_slab_of_a_tile(hopper, schedule):
     ends = torch.tensor([1, 64, 65, 128, 129, 191, 192, 193, 255, 257, 0, 320]).repeat(8).cumsum(0).int()
@@ -157,7 +157,7 @@ def test_a_group_may_end_in_any_slab_of_a_tile(hopper, schedule):
     compare((fused(a, grouped(b, ends), x),), (gated(grouped_product(a, b, ends)) + x,))
 
 
-@pytest.mark.parametrize("schedule", ["128x256c-abreast/64", "128x128p-abreast/64", "64x128p/64", "64x64s/32"])
+@pytest.mark.parametrize("schedule", ["128x256c-1x2/64", "128x128p-1x2/64", "64x128p/64", "64x64s/32"])
 @pytest.mark.parametrize("routed", [0, 300, 30000])
 def test_every_launch_draws_each_tile_once(hopper, schedule, routed):
     """Most tiles may be past the last end. Blocks race to exit, so one launch would show little."""

@@ -2,7 +2,8 @@
 
 #include "codegen/printer.hpp"
 #include "targets/cuda/emit/fast_forms.hpp"
-#include "targets/cuda/schedule/schedule.hpp"
+#include "targets/cuda/schedule/loop.hpp"
+#include "targets/cuda/schedule/product.hpp"
 
 namespace postlude::codegen::cuda {
 
@@ -10,10 +11,11 @@ namespace postlude::codegen::cuda {
 void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const Printer& printer,
                    const Code& body);
 
-/// Spells an iota, or a load of one element.
+/// The expression for an iota, or for a load of one element.
 std::string access_element(Printer& printer, ir::ValueId id);
 
-/// Spells a check, which counts only where all of the conditions `inside` hold. `has_wgmma` is for the whole kernel.
+/// The expression for a check, which can fail only where all of the conditions `inside` hold. `has_wgmma` says whether
+/// the kernel uses wgmma anywhere.
 std::string check_element(Printer& printer, ir::ValueId id, const std::vector<std::string>& inside, bool has_wgmma);
 
 /// The address of a load's element.
@@ -22,15 +24,19 @@ std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& excep
 /// A descriptor's corner as TMA takes it, from the variables that hold each axis.
 std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further = 0);
 
-/// Prints how A and B reach shared memory, and on Hopper the instruction that multiplies them.
-std::vector<Transfer> emit_operands(Code& code, Printer& printer, const lowering::Lowering& lowering,
-                                    const lowering::ProductStage& stage, const Tiling& tiling, const OperandForm& form,
-                                    const Settings& settings);
+/// Prints `struct Config`, the compile-time constants that every part of a product kernel reads.
+void emit_config(Code& code, const lowering::ProductStage& stage, const ProductSchedule& chosen,
+                 const Settings& settings);
 
-/// Prints `struct Epilogue`, which both mainloops call.
-void emit_epilogue(Code& code, Printer& printer, const Schedule& schedule, bool fast_math);
+/// Prints how A and B reach shared memory and, if the kernel uses it, the wgmma instruction.
+void emit_operands(Code& code, Printer& printer, const lowering::ProductStage& stage, const ProductSchedule& chosen);
 
-Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
-Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Settings& settings);
+/// Prints `struct Epilogue`, which every product kernel calls.
+void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
+
+Launch emit_product(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                    const ProductSchedule& chosen, const Settings& settings);
+Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const LoopSchedule& schedule,
+                 const Settings& settings);
 
 }  // namespace postlude::codegen::cuda

@@ -34,8 +34,8 @@ class Finder {
       leaves_.clear();
       if (!needed_.contains(root_)) {
         forms.unneeded.insert(root_);
-      } else if (const std::optional<std::string> spelling = spell_root()) {
-        forms.spellings[root_] = *spelling;
+      } else if (const std::optional<std::string> expression = root_expression()) {
+        forms.expressions[root_] = *expression;
         needed_.insert(leaves_.begin(), leaves_.end());
       } else {
         needed_.insert(program_[root_].operands.begin(), program_[root_].operands.end());
@@ -103,15 +103,15 @@ class Finder {
     return std::nullopt;
   }
 
-  std::optional<std::string> spell_root() {
+  std::optional<std::string> root_expression() {
     if (program_[root_].type != DType::Float32) return std::nullopt;
     const Term term = term_of(root_);
     if (!is_moderate(std::abs(term.factor))) return std::nullopt;
     bool folded = false;
     const std::string product = join(term.values, " * ", [&](ValueId id) {
-      const std::optional<std::string> spelling = folded ? std::nullopt : call(id, std::abs(term.factor));
-      folded = folded || spelling;
-      return spelling ? *spelling : leaf(id);
+      const std::optional<std::string> expression = folded ? std::nullopt : call(id, std::abs(term.factor));
+      folded = folded || expression;
+      return expression ? *expression : leaf(id);
     });
     return folded ? std::optional(term.factor < 0 ? "-" + product : product) : std::nullopt;
   }
@@ -121,7 +121,7 @@ class Finder {
   std::set<ValueId> needed_;
   std::multiset<ValueId> readers_;
   ValueId root_ = 0;
-  std::vector<ValueId> leaves_;  // that the root's spelling reads
+  std::vector<ValueId> leaves_;  // that the root's expression reads
 };
 
 }  // namespace

@@ -10,12 +10,12 @@ inline bool allows_fast_math(const lowering::Lowering& lowering, const Settings&
   return !settings.precise && ir::bytes_of(lowering.product.operand_dtype) <= 2;
 }
 
-/// Cheaper spellings of a pass's values, for fast math. NVRTC never reassociates, so constant factors are folded here
+/// Cheaper expressions of a pass's values, for fast math. NVRTC never reassociates, so constant factors are folded here
 /// into the coefficients of exp, sigmoid and 1 + erf. The last needs erf only to an absolute error, which is cheaper
 /// too.
 struct FastForms {
-  std::map<ir::ValueId, std::string> spellings;
-  std::set<ir::ValueId> unneeded;  // what only the plain spellings read
+  std::map<ir::ValueId, std::string> expressions;
+  std::set<ir::ValueId> unneeded;  // what only the plain expressions read
 };
 
 FastForms find_fast_forms(const ir::Program& program, const EpiloguePass& pass);

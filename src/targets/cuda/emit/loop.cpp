@@ -1,5 +1,3 @@
-#include <bit>
-
 #include "targets/cuda/emit/emit.hpp"
 
 namespace postlude::codegen::cuda {
@@ -8,31 +6,13 @@ namespace {
 using namespace ir;
 using lowering::LoopStage;
 
-constexpr int kThreads = 512;
-constexpr int kLeastPoints = 4;  // for each thread: loads in flight, and points to share one division
-constexpr int kTermsPerThread = 4;
-constexpr int kLongBatch = 16;  // of terms, where there are many and a program is short enough to be repeated so often
-constexpr int kShortProgram = 12;
-
-int64_t power_of_two_from(int64_t x) { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(x))); }
-
-// Whether some load finds its next term nearer than its next point.
-bool terms_are_adjacent(const LoopStage& stage) {
-  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
-    for (const auto& [axis, stride] : stage.program[id].index.terms) {
-      if (stage.program[id].opcode == Opcode::Load && axis >= stage.rank && std::abs(stride) == 1) return true;
-    }
-  }
-  return false;
-}
-
 class LoopEmitter {
  public:
-  LoopEmitter(const lowering::Lowering& lowering, const LoopStage& stage, const Gpu& gpu, Launch& launch)
+  LoopEmitter(const lowering::Lowering& lowering, const LoopStage& stage, const LoopSchedule& schedule, Launch& launch)
       : stage_(stage),
         program_(stage.program),
         lowering_(lowering),
-        gpu_(gpu),
+        schedule_(schedule),
         launch_(launch),
         printer_(program_, lowering, launch.parameters, Printer::coordinates_of(stage)) {}
 
@@ -40,10 +20,10 @@ class LoopEmitter {
     const int64_t terms = stage_.most_terms();
     body_.line("using Index = $;", std::max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
     body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-               kThreads);
+               kLoopThreads);
     body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
-    if (terms > 1 || stage_.rank == 0) {
-      emit_with_teams(terms);
+    if (schedule_.uses_teams) {
+      emit_with_teams();
     } else {
       emit_elementwise();
     }
@@ -68,11 +48,11 @@ class LoopEmitter {
         },
         [&](ValueId id, const std::function<void()>& print_term) {
           const std::string total = Printer::name(id);
-
           const std::string terms = index_parameter(text_of("terms", id), stage_.term_count(id));
           // No load is behind a branch, so all of a batch are in flight together.
-          body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms, batch_);
-          body_.open("UNROLL for (int j = 0; j < $; ++j)", batch_);
+          body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms,
+                     schedule_.term_batch);
+          body_.open("UNROLL for (int j = 0; j < $; ++j)", schedule_.term_batch);
           body_.line("const Index term = first + j * team.size;\nconst auto before = $;", total);
           printer_.decompose(body_, "Index", fill_in("min(term, $ - 1)", terms),
                              {program_[id].over.begin(), program_[id].over.end()});
@@ -94,15 +74,10 @@ class LoopEmitter {
   // before any is stored.
   void emit_elementwise() {
     const Axis inner = stage_.rank - 1;
-    // It takes more narrow elements to keep memory busy.
-    const bool narrow =
-        bytes_of(lowering_.buffers[program_.stores[0].buffer].dtype) < 4 && program_.value_count() <= kShortProgram;
-    const int points = narrow ? 2 * kLeastPoints : kLeastPoints;
-    const int64_t spacing = ceil_div(program_.extents[inner], points);
-    const int64_t items = stage_.point_count() / program_.extents[inner] * spacing;
-    body_.line("const Index item = Index(blockIdx.x) * $ + threadIdx.x, spacing = $, line = $;", kThreads,
-               index_parameter("spacing", spacing), printer_.extent(inner));
-    body_.line("if (item >= $) return;", index_parameter("items", items));
+    const int points = schedule_.thread_points;
+    body_.line("const Index item = Index(blockIdx.x) * $ + threadIdx.x, spacing = $, line = $;", kLoopThreads,
+               index_parameter("spacing", schedule_.point_spacing), printer_.extent(inner));
+    body_.line("if (item >= $) return;", index_parameter("items", schedule_.busy_threads));
     printer_.decompose(body_, "Index", "item / spacing", first_axes(inner));
     body_.line("$ values[$];", printer_.type(program_.stores[0].value), points);
     const auto open_points = [&] {
@@ -117,46 +92,38 @@ class LoopEmitter {
     open_points();
     body_.line("if (place < line) $", store("values[j]"));
     body_.close();
-    launch_.blocks = ceil_div(items, kThreads);
   }
 
-  void emit_with_teams(int64_t terms) {
+  void emit_with_teams() {
     const int64_t points = stage_.point_count();
-    const bool adjacent = terms_are_adjacent(stage_);
-    // Otherwise neighbouring threads take neighbouring points, and teams grow only as far as it takes to fill the GPU.
-    const int64_t to_fill = power_of_two_from(ceil_div(int64_t{2} * kThreads * gpu_.multiprocessors, points));
-    const int64_t most =
-        adjacent ? kThreads : std::min(to_fill, kThreads / std::min<int64_t>(power_of_two_from(points), 16));
-    const int64_t size = std::min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
-    if (terms >= size * kLongBatch * 3 / 4 && program_.value_count() <= kShortProgram) batch_ = kLongBatch;
     ParameterBlock& parameters = launch_.parameters;
-    body_.line("const Team team{$, $};", parameters.add_count("team_size", size),
-               parameters.add_count("team_spacing", adjacent ? 1 : kThreads / size));
+    body_.line("const Team team{$, $};", parameters.add_count("team_size", schedule_.team_size),
+               parameters.add_count("team_spacing", schedule_.team_spacing));
     body_.line("const Index points = $, place = Index(blockIdx.x) * ($ / team.size) + team.number();",
-               index_parameter("points", points), kThreads);
+               index_parameter("points", points), kLoopThreads);
     printer_.decompose(body_, "Index", "min(place, points - 1)", first_axes(stage_.rank));
     emit_point();
     body_.line("if (place < points && team.member() == 0) $", store(Printer::name(program_.stores[0].value)));
-    launch_.blocks = ceil_div(points, kThreads / size);
-    launch_.local_bytes = kThreads * sizeof(double);
   }
 
   const LoopStage& stage_;
   const Program& program_;
   const lowering::Lowering& lowering_;
-  const Gpu& gpu_;
+  const LoopSchedule& schedule_;
   Launch& launch_;
   Printer printer_;
   Code body_;
-  int batch_ = kTermsPerThread;
 };
 
 }  // namespace
 
-Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Settings& settings) {
+Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& stage, const LoopSchedule& schedule,
+                 const Settings& settings) {
   Launch launch;
-  launch.source = LoopEmitter(lowering, stage, settings.gpu, launch).emit(settings).text();
-  launch.threads = kThreads;
+  launch.source = LoopEmitter(lowering, stage, schedule, launch).emit(settings).text();
+  launch.blocks = schedule.blocks;
+  launch.threads = kLoopThreads;
+  launch.local_bytes = schedule.shared_bytes();
   return launch;
 }
 

@@ -8,8 +8,6 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int kFewRows = 64;  // that one tile holds, so that each element of B is read once
-
 // wgmma names each register of its result, so its text depends on the tile's width.
 void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, const OperandForm& form) {
   const int count = (tiling.swapped ? tiling.loaded_rows : tiling.columns()) / 2;
@@ -22,7 +20,7 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   }
   const std::string_view type = integer ? "s8" : type_name(stage.operand_dtype);
   std::string flags = integer ? "" : ", 1, 1";
-  std::array transposed = {!form.depth_major_a, !form.depth_major_b};
+  std::array transposed = {!form.k_major_a, !form.k_major_b};
   if (tiling.swapped) std::ranges::reverse(transposed);
   if (bytes_of(stage.operand_dtype) == 2) flags += fill_in(", $, $", transposed[0], transposed[1]);
   code.open("FN void wgmma(Sum (&d)[$], u64 a, u64 b, int add)", count);
@@ -33,123 +31,118 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   code.close();
 }
 
-// Prints `load_operands`, which fills one block of a stage: A, then B as [tile][part][group][column].
+// Prints `load_operands`, which fills one K block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
-  OperandEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
-                 const Tiling& tiling, const Settings& settings)
-      : code_(code), printer_(printer), lowering_(lowering), stage_(stage), tiling_(tiling), settings_(settings) {}
+  OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const Tiling& tiling)
+      : code_(code), printer_(printer), stage_(stage), tiling_(tiling) {}
 
-  std::vector<Transfer> emit(const OperandForm& form) {
-    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int block, u32 stage$)",
-               tiling_.hopper() ? ", Barrier done, int rank" : "");
-    code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
-    emit_boxes(stage_.a, kRow, form.depth_major_a);
-    for (int tile = 0; tile < tiling_.across; ++tile) {
-      for (const Operand& part : stage_.b) emit_boxes(part, kColumn, form.depth_major_b, tile * tiling_.width);
-    }
+  void emit_tma_loads(const std::vector<OperandLoad>& loads) {
+    open_function(", Barrier done, int rank");
+    for (const OperandLoad& load : loads) emit_tma_load(load);
     code_.close();
-    if (tiling_.hopper()) {
-      code_.line("FN int lines_loaded(const Parameters& p, const Tile& tile) { return $ + kParts * kGroups * $; }",
-                 lines_loaded(kRow, form.depth_major_a), lines_loaded(kColumn, form.depth_major_b));
-      code_.open("FN void prefetch_maps(const Parameters& p)");
-      for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
-      code_.close();
-    }
-    return transfers_;
+    code_.line(
+        "FN int lines_loaded(const Parameters& p, const Tile& tile) { return $ + Config::kParts * Config::kGroups * $; "
+        "}",
+        lines_loaded(loads.front()), lines_loaded(loads.back()));
+    code_.open("FN void prefetch_maps(const Parameters& p)");
+    for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
+    code_.close();
+  }
+
+  void emit_block_copies(const std::vector<OperandLoad>& loads) {
+    open_function("");
+    for (const OperandLoad& load : loads) for_each_box(load, [&] { emit_block_copy(load); });
+    code_.close();
   }
 
  private:
-  bool is_shared(Axis axis) const { return tiling_.pairing == (axis == kRow ? Pairing::Abreast : Pairing::Stacked); }
-  int span(Axis axis) const { return axis == kRow ? tiling_.loaded_rows : tiling_.width; }
-
-  // TMA is several times slower at filling lines with zeros than at loading them, so an operand's last lines come in a
-  // box of their own size. What the rest of the tile then holds reaches only sums that are never used.
-  bool has_last_box(Axis axis, bool depth_major) const {
-    return depth_major &&
-           (axis == kRow ? !stage_.ends : stage_.extent(kColumn) % (tiling_.width * tiling_.abreast()) != 0);
+  void open_function(std::string_view more_parameters) {
+    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int block, u32 stage$)", more_parameters);
+    code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
   }
 
-  std::string lines_loaded(Axis axis, bool depth_major) {
-    if (!has_last_box(axis, depth_major)) return text_of(span(axis));
-    return fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(axis), printer_.coordinate(axis), span(axis));
+  // Calls `emit_copy` in a scope that has each box's coordinates, with `offset_` at the box's place in the K block.
+  void for_each_box(const OperandLoad& load, const std::function<void()>& emit_copy) {
+    const std::string& coordinate = printer_.coordinate(load.axis);
+    for (int group = 0; group < (load.axis == kRow ? 1 : tiling_.groups); ++group) {
+      for (int first = 0; first < load.lines; first += load.box_lines, offset_ += load.box_lines * kLineBytes) {
+        code_.open("");
+        code_.line("const int $ = tile.$ + $, group = tile.group + $;", coordinate, coordinate, load.first_line + first,
+                   group);
+        emit_copy();
+        code_.close();
+      }
+    }
+  }
+
+  // How many of the stage's rows or columns there are from a box's corner on.
+  std::string lines_left(Axis axis) { return fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis)); }
+
+  std::string lines_loaded(const OperandLoad& load) {
+    if (!load.last_box) return text_of(load.lines);
+    return fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(load.axis), printer_.coordinate(load.axis),
+                   load.lines);
   }
 
   std::string add_map(const CopyDescriptor& descriptor) {
     return maps_.emplace_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), descriptor));
   }
 
-  void emit_boxes(const Operand& operand, Axis axis, bool depth_major, int start = 0) {
-    // Each block of a pair fetches half of what they share, which then arrives sooner.
-    const bool halved = is_shared(axis) && (axis == kRow || tiling_.parts * tiling_.groups % 2 == 1);
-    const int lines = depth_major ? span(axis) / (halved ? 2 : 1) : 64;
-    const CopyDescriptor descriptor = operand_descriptor(lowering_, stage_, operand, axis, lines, depth_major);
-    const Intrinsic intrinsic =
-        choose_intrinsic(descriptor, {tiling_.hopper() ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy}, settings_);
-    if (start == 0) transfers_.push_back({descriptor, name_of(intrinsic)});
-    std::string map = tiling_.hopper() ? add_map(descriptor) : "";
+  void emit_tma_load(const OperandLoad& load) {
+    std::string map = add_map(load.descriptor);
     std::string guard;
-    if (tiling_.hopper() && has_last_box(axis, depth_major)) {
-      const int last_lines = static_cast<int>((stage_.extent(axis) - 1) % lines) + 1;
-      const std::string left = fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis));
-      map = fill_in("$ < $ ? $ : $", left, lines,
-                    add_map(operand_descriptor(lowering_, stage_, operand, axis, last_lines, true)), map);
+    if (load.last_box) {
+      const std::string left = lines_left(load.axis);
+      map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
       guard = fill_in("if ($ > 0) ", left);
     }
-    for (int group = 0; group < (axis == kRow ? 1 : tiling_.groups); ++group) {
-      for (int first = 0; first < span(axis); first += lines, offset_ += lines * kLineBytes) {
-        code_.open("");
-        code_.line("const int $ = tile.$ + $, group = tile.group + $;", printer_.coordinate(axis),
-                   printer_.coordinate(axis), start + first, group);
-        if (tiling_.hopper()) {
-          code_.line("$$(stage + $, $, $, done);", guard, bulk_copy(axis), offset_, map,
-                     corner_of(printer_, descriptor));
-        } else {
-          emit_block_copy(operand, descriptor, intrinsic);
-        }
-        code_.close();
-      }
-    }
+    for_each_box(load, [&] {
+      code_.line("$$(stage + $, $, $, done);", guard, tma_function(load), offset_, map,
+                 corner_of(printer_, load.descriptor));
+    });
   }
 
-  std::string bulk_copy(Axis axis) {
-    if (is_shared(axis)) return fill_in("if ((block + $) % 2 == rank) tma_multicast", shared_boxes_++);
-    const bool once = axis == kColumn && stage_.extent(kRow) * stage_.batch_count() <= kFewRows;
-    return once ? "tma_load_once" : "tma_load";
+  std::string tma_function(const OperandLoad& load) {
+    if (load.multicast) return fill_in("if ((block + $) % 2 == rank) tma_multicast", multicast_boxes_++);
+    return load.evict_first ? "tma_load_evict_first" : "tma_load";
   }
 
-  void emit_block_copy(const Operand& operand, const CopyDescriptor& descriptor, Intrinsic intrinsic) {
-    const Affine address = operand_copy(operand, {}, stage_.operand_dtype).address;
-    const auto remaining = [&](Axis axis) {
-      return axis == kAxisK ? "p.depth - k" : fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis));
-    };
-    const CopyDescriptor::Dimension& lines = descriptor.dimensions[1];
-    const std::string corner = fill_in("$ + k * i64($)", printer_.address(operand.buffer, address, {kAxisK}),
-                                       printer_.stride(operand.buffer, address, kAxisK));
+  // How many elements a block's own copy may read along an axis, from a box's corner on. It writes zeros after them.
+  std::string readable(Axis axis) { return axis == kAxisK ? "p.k - k" : lines_left(axis); }
+
+  void emit_block_copy(const OperandLoad& load) {
+    const BufferId buffer = load.operand.buffer;
+    const Affine address = operand_copy(load.operand, {}, stage_.operand_dtype).address;
+    const CopyDescriptor::Dimension& lines = load.descriptor.dimensions[1];
+    const std::string corner = fill_in("$ + k * i64($)", printer_.address(buffer, address, {kAxisK}),
+                                       printer_.stride(buffer, address, kAxisK));
     code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
-               intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
-               printer_.stride(operand.buffer, address, lines.axis), printer_.extent(kGroup), remaining(lines.axis),
-               remaining(descriptor.dimensions[0].axis));
+               load.intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
+               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup), readable(lines.axis),
+               readable(load.descriptor.dimensions[0].axis));
   }
 
   Code& code_;
   Printer& printer_;
-  const Lowering& lowering_;
   const ProductStage& stage_;
   const Tiling& tiling_;
-  const Settings& settings_;
-  std::vector<Transfer> transfers_;
   std::vector<std::string> maps_;
   int offset_ = 0;
-  int shared_boxes_ = 0;
+  int multicast_boxes_ = 0;
 };
 
 }  // namespace
 
-std::vector<Transfer> emit_operands(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
-                                    const Tiling& tiling, const OperandForm& form, const Settings& settings) {
-  if (tiling.hopper()) emit_wgmma(code, stage, tiling, form);
-  return OperandEmitter(code, printer, lowering, stage, tiling, settings).emit(form);
+void emit_operands(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
+  const Tiling& tiling = chosen.schedule.tiling;
+  if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, stage, tiling, chosen.form);
+  OperandEmitter emitter(code, printer, stage, tiling);
+  if (tiling.architecture->has_tma) {
+    emitter.emit_tma_loads(chosen.operand_loads);
+  } else {
+    emitter.emit_block_copies(chosen.operand_loads);
+  }
 }
 
 }  // namespace postlude::codegen::cuda

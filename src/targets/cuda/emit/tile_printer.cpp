@@ -9,7 +9,7 @@ using namespace ir;
 using namespace lowering;
 
 constexpr std::string_view kIndices = "rgc";
-constexpr std::array<std::string_view, 3> kCounts = {"kRows", "kGroups", "kColumns"};
+constexpr std::array<std::string_view, 3> kCounts = {"kRows", "Config::kGroups", "kColumns"};
 
 }  // namespace
 
@@ -24,7 +24,7 @@ std::string TilePrinter::limit(Axis axis) {
 // M is left to run time, so rows are always checked.
 bool TilePrinter::is_ragged(Axis axis) const {
   return axis == kRow ||
-         program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width * tiling_.abreast()) != 0;
+         program_.extents[axis] % (axis == kGroup ? tiling_.groups : tiling_.width * tiling_.tiles_along_n()) != 0;
 }
 
 std::string TilePrinter::subscripts(const Axes& axes) {
@@ -71,20 +71,20 @@ std::vector<std::string> TilePrinter::inside(const Axes& axes) const {
   return conditions;
 }
 
-void TilePrinter::declare_patch() {
-  code_.line("const Patch patch(index);");
-  code_.line("const int g = patch.g;");
+void TilePrinter::declare_subtile() {
+  code_.line("const Subtile subtile(index);");
+  code_.line("const int g = subtile.g;");
 }
 
-void TilePrinter::declare_patch_corner() {
+void TilePrinter::declare_subtile_corner() {
   code_.line(
-      "const int row = tile.row + patch.slab * kSlabStride, group = tile.group + g, column = tile.column + "
-      "patch.first_column;");
+      "const int row = tile.row + subtile.mma_tile * Config::kMmaRows, group = tile.group + g, column = tile.column + "
+      "subtile.first_column;");
 }
 
 void TilePrinter::open_fragment_loop(int step) {
   code_.open("$ for (int e = 0; e < kFragment; e += $)", schedule_.unrolled ? "UNROLL" : "ROLLED", step);
-  code_.line("const int r = patch.r(e), c = patch.c(e);");
+  code_.line("const int r = subtile.r(e), c = subtile.c(e);");
   declare_coordinates(kTileAxes);
 }
 
@@ -103,8 +103,8 @@ void TilePrinter::emit_store(const Store& store, const std::string& guard, const
              printer_.stored_type(store.buffer), value);
 }
 
-std::string TilePrinter::staged_patch(const Stream& stream) const {
-  return fill_in("StagedPatch<$>{staging.slot(step) + $}", type_name(stream.descriptor.dtype), stream.offset);
+std::string TilePrinter::staged_subtile(const Stream& stream) const {
+  return fill_in("StagedSubtile<$>{staging.slot(step) + $}", type_name(stream.descriptor.dtype), stream.offset);
 }
 
 }  // namespace postlude::codegen::cuda

@@ -4,7 +4,7 @@
 
 namespace postlude::codegen::cuda {
 
-/// What the emitters of an epilogue share: how a thread names its elements. Resident values are register arrays,
+/// The base of the epilogue's emitters, which names a thread's elements. Resident values are register arrays,
 /// indexed by its own r, g and c. Loads read at coordinates clamped into the matrix and need no guard; padding is kept
 /// out of reductions and stores by `*_inside`.
 class TilePrinter {
@@ -30,12 +30,12 @@ class TilePrinter {
   std::string clamped(ir::Axis axis, const std::string& coordinate, int margin = 1);
   void declare_coordinates(const ir::Axes& axes);
   std::vector<std::string> inside(const ir::Axes& axes) const;
-  void declare_patch();
-  void declare_patch_corner();
+  void declare_subtile();
+  void declare_subtile_corner();
   void open_fragment_loop(int step = 1);
   std::string store_guard(const ir::Axes& domain, const std::string& when);
   void emit_store(const ir::Store& store, const std::string& guard, const std::string& value);
-  std::string staged_patch(const Stream& stream) const;
+  std::string staged_subtile(const Stream& stream) const;
 
   Code& code_;
   Printer& printer_;

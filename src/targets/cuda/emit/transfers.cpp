@@ -38,8 +38,8 @@ void TransferEmitter::emit_fetch_vectors() {
 void TransferEmitter::for_each_box(const Stream& stream, const EmitBox& emit) {
   const std::string map = printer_.parameters().add_tensor_map(text_of("map", map_count_++), stream.descriptor);
   const int columns = static_cast<int>(stream.descriptor.dimensions[0].box);
-  for (int first = 0; first < tiling_.strip; first += columns) {
-    emit(stream.offset + stream.patch_bytes(tiling_) / tiling_.strip * first, map,
+  for (int first = 0; first < tiling_.subtile_columns; first += columns) {
+    emit(stream.offset + stream.subtile_bytes(tiling_) / tiling_.subtile_columns * first, map,
          corner_of(printer_, stream.descriptor, first));
   }
 }
@@ -50,11 +50,11 @@ void TransferEmitter::emit_staged_loads() {
   IdSet fetched;  // by an earlier pass, so L2 has them
   for (const PassStreams& streams : accesses_.streams) {
     if (!streams.stages_loads()) continue;
-    code_.open("if (const int index = step % kPatches; step / kPatches == $)", streams.turn);
-    declare_patch();
-    declare_patch_corner();
+    code_.open("if (const int index = step % kSubtiles; step / kSubtiles == $)", streams.staged_index);
+    declare_subtile();
+    declare_subtile_corner();
     int bytes = 0;
-    for (const auto& [id, stream] : streams.loads) bytes += stream.is_staged() ? stream.patch_bytes(tiling_) : 0;
+    for (const auto& [id, stream] : streams.loads) bytes += stream.is_staged() ? stream.subtile_bytes(tiling_) : 0;
     code_.line("if (to_slot) staging.filled(step).arrive_expecting($);", bytes);
     for (const auto& [id, stream] : streams.loads) {
       if (!stream.is_staged()) continue;
@@ -74,8 +74,9 @@ void TransferEmitter::emit_staged_loads() {
   code_.close();
 }
 
-// Where each row stores the column that it picks, one lane looks it up, rather than every element being tested.
-bool TransferEmitter::emit_pick(const Store& store, int number) {
+// Prints a store of one gathered column of each row, if that is what `store` is. The lane that holds the column looks
+// it up, which is cheaper than comparing every element's column with the index.
+bool TransferEmitter::emit_gather(const Store& store, int number) {
   const Instruction& test = program_[*store.when];
   if (test.opcode != Opcode::Apply || test.op != Op::Eq) return false;
   const Instruction& position = program_[test.operands[0]];
@@ -84,11 +85,11 @@ bool TransferEmitter::emit_pick(const Store& store, int number) {
       axes_of(wanted).contains(kColumn) || program_[wanted].opcode == Opcode::Constant) {
     return false;
   }
-  code_.open("UNROLL for (int r = 2 * patch.slab; r < 2 * patch.slab + 2; ++r)");
-  declare_patch_corner();
+  code_.open("UNROLL for (int r = 2 * subtile.mma_tile; r < 2 * subtile.mma_tile + 2; ++r)");
+  declare_subtile_corner();
   code_.line("const u64 place = $ - ($);", element(wanted), printer_.position(position.index));
-  code_.open("if (place < kStrip && holds_column(place))");
-  code_.line("const int e = element_at(r, place), c = patch.c(e);");
+  code_.open("if (place < Config::kSubtileColumns && holds_column(place))");
+  code_.line("const int e = element_at(r, place), c = subtile.c(e);");
   declare_coordinates(kTileAxes);
   emit_store(store, store_guard(kTileAxes, ""), fill_in("out$.select(e)", number));
   code_.close();
@@ -97,7 +98,7 @@ bool TransferEmitter::emit_pick(const Store& store, int number) {
 }
 
 void TransferEmitter::emit_direct_store(const Store& store, const Stream& stream, int number) {
-  if (store.when && emit_pick(store, number)) return;
+  if (store.when && emit_gather(store, number)) return;
   const bool pairs = stream.intrinsic == Intrinsic::Pairs;
 
   open_fragment_loop(pairs ? 2 : 1);
@@ -118,12 +119,12 @@ void TransferEmitter::emit_copy_out(const Store& store, const Stream& stream) {
   const std::string unit =
       stream.intrinsic == Intrinsic::StagedVectors ? "uint4" : fill_in("Stored<$>", printer_.stored_type(store.buffer));
   const std::string corner = printer_.address(store.buffer, store.address);
-  code_.line("if (group < $) $.copy_out<$, $>($, $, $, $ - row, $ - column);", limit(kGroup), staged_patch(stream),
+  code_.line("if (group < $) $.copy_out<$, $>($, $, $, $ - row, $ - column);", limit(kGroup), staged_subtile(stream),
              unit, down_columns ? "true" : "false", corner, printer_.stride(store.buffer, store.address, kRow),
              printer_.stride(store.buffer, store.address, kColumn), limit(kRow), limit(kColumn));
 }
 
-void TransferEmitter::emit_patch_stores(const EpiloguePass& pass, const PassStreams& streams) {
+void TransferEmitter::emit_subtile_stores(const EpiloguePass& pass, const PassStreams& streams) {
   bool stores_staged = false;
   for (int i = 0; i < length(pass.stores); ++i) {
     if (!streams.stores[i].is_staged()) {
@@ -131,16 +132,16 @@ void TransferEmitter::emit_patch_stores(const EpiloguePass& pass, const PassStre
       continue;
     }
     if (!std::exchange(stores_staged, true) && streams.stages_loads()) code_.line("__syncwarp();");
-    code_.line("$.write(out$);", staged_patch(streams.stores[i]), i);
+    code_.line("$.write(out$);", staged_subtile(streams.stores[i]), i);
   }
   if (!streams.stages()) return;
-  declare_patch_corner();
+  declare_subtile_corner();
   for (int i = 0; i < length(pass.stores); ++i) {
     if (!streams.stores[i].is_staged() || streams.stores[i].intrinsic == Intrinsic::TmaStore) continue;
     code_.line("__syncwarp();");
     emit_copy_out(pass.stores[i], streams.stores[i]);
   }
-  if (!tiling_.hopper()) return;
+  if (!tiling_.architecture->has_tma) return;
   code_.open("const auto store = [&]");
   for (const Stream& stream : streams.stores) {
     if (stream.intrinsic != Intrinsic::TmaStore) continue;

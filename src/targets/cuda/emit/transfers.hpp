@@ -11,13 +11,13 @@ class TransferEmitter : public TilePrinter {
 
   void emit_fetch_vectors();
   void emit_staged_loads();
-  void emit_patch_stores(const EpiloguePass& pass, const PassStreams& streams);
+  void emit_subtile_stores(const EpiloguePass& pass, const PassStreams& streams);
 
  private:
   using EmitBox = std::function<void(int offset, const std::string& map, const std::string& corner)>;
 
   void for_each_box(const Stream& stream, const EmitBox& emit);
-  bool emit_pick(const ir::Store& store, int number);
+  bool emit_gather(const ir::Store& store, int number);
   void emit_direct_store(const ir::Store& store, const Stream& stream, int number);
   void emit_copy_out(const ir::Store& store, const Stream& stream);
 

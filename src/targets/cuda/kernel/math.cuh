@@ -1,6 +1,6 @@
 #pragma once
 
-// The operations that the table leaves to the back end, from CUDA's math library.
+// The pointwise operations that have no code in operations.def, mostly from CUDA's math library.
 
 #include "targets/cuda/kernel/scalar.cuh"
 

@@ -92,7 +92,8 @@ FN Held<S> load(const Stored<S>* address) {
   return widen<S>(*address);
 }
 
-/// Returns `holds`. If that is false at a point that `counts`, and so is no padding, a device-side assertion fails.
+/// Returns `holds`, and fails a device-side assertion if it is false. `counts` is false in a tile's padding, where a
+/// failure is ignored.
 FN bool check(bool holds, bool counts, const char* message) {
 #ifdef __CUDACC_RTC__
   if (counts && !holds) __assertfail(message, "postlude", 0, "kernel", 1);
@@ -102,8 +103,8 @@ FN bool check(bool holds, bool counts, const char* message) {
   return holds;
 }
 
-/// The same for a kernel with wgmma, all of which ptxas would serialise if the kernel called the assertion's handler.
-/// It traps instead, once it has left the cause in host memory at `record` for the library to print.
+/// The same for a kernel with wgmma. A call to the assertion's handler would make ptxas serialise every wgmma, so this
+/// writes the cause to host memory at `record`, for the library to print, and then traps.
 FN bool check(bool holds, bool counts, i64 record, i64 fault, i64 index) {
   if (counts && !holds) {
     if (record != 0) {

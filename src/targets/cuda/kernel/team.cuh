@@ -2,7 +2,7 @@
 
 // For kernels with no product: the threads of a block that share one point's reductions.
 
-#include "targets/cuda/kernel/ptx.cuh"
+#include "targets/cuda/kernel/ptx/common.cuh"
 
 struct Team {
   int size;     // a power of two

@@ -6,9 +6,10 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int kSwizzleLines = 8;         // after which its pattern repeats, and to which a box is aligned
-constexpr int kMostEarlyRegisters = 24;  // they are held through the mainloop
+constexpr int kSwizzleLines = 8;         // the swizzle repeats after this many lines, so boxes are aligned to them
+constexpr int kMostEarlyRegisters = 24;  // for loads issued before the mainloop, which stay live throughout it
 
+// Whether an offset is known to be even, so that it keeps pairs of elements aligned.
 bool is_even(const Program& program, ValueId id) {
   const Instruction& instruction = program[id];
   const auto even = [&](ValueId operand) { return is_even(program, operand); };
@@ -34,34 +35,34 @@ class AccessPlanner::Attempt {
         slot_budget_(slot_budget) {}
 
   Accesses run() {
-    for (const EpiloguePass& pass : planner_.passes_) {
+    for (const EpiloguePass& pass : *planner_.passes_) {
       PassStreams& streams = accesses_.streams.emplace_back();
-      const bool may_stage_loads = tiling_.hopper() && accesses_.staged_passes < 32;
+      const bool may_stage_loads = tiling_.architecture->has_tma && accesses_.staged_passes < 32;
       used_ = 0;
       for (const ValueId id : pass.values) {
         if (program_[id].opcode != Opcode::Load || lowering_.buffers[program_[id].buffer].by_value) continue;
         if (!program_.variance(id).contains(kColumn)) {
           fetch_early(id);
-        } else if (is_patch_pass(pass) && !fetch_as_vector(id)) {
+        } else if (is_subtile_pass(pass) && !fetch_as_vector(id)) {
           streams.loads.emplace(id, load_stream(id, may_stage_loads));
         }
       }
       used_ = 0;
       for (const Store& store : pass.stores) {
-        if (is_patch_pass(pass)) streams.stores.push_back(store_stream(store));
+        if (is_subtile_pass(pass)) streams.stores.push_back(store_stream(store));
       }
-      streams.turn = accesses_.staged_passes;
-      if (streams.stages_loads()) accesses_.loading_passes |= 1U << streams.turn;
+      streams.staged_index = accesses_.staged_passes;
+      if (streams.stages_loads()) accesses_.loading_passes |= 1U << streams.staged_index;
       if (streams.stages()) ++accesses_.staged_passes;
     }
     return std::move(accesses_);
   }
 
  private:
-  Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kPatchRows) const {
+  Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kSubtileRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
-    const int box_columns = std::min(tiling_.strip, kLineBytes / bytes_of(dtype));
-    const auto [entry, fresh] = planner_.windows_.try_emplace({buffer, address, stores, rows, box_columns});
+    const int box_columns = std::min(tiling_.subtile_columns, kLineBytes / bytes_of(dtype));
+    const auto [entry, fresh] = planner_.descriptors_.try_emplace({buffer, address, stores, rows, box_columns});
     if (fresh) {
       entry->second = describe_copy({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores},
                                     planner_.stage_, lowering_.buffers);
@@ -80,7 +81,7 @@ class AccessPlanner::Attempt {
   void fetch_early(ValueId id) {
     const Axes& variance = program_.variance(id);
     const int count =
-        (variance.contains(kRow) ? 2 * tiling_.slabs : 1) * (variance.contains(kGroup) ? tiling_.groups : 1);
+        (variance.contains(kRow) ? 2 * tiling_.mma_tiles : 1) * (variance.contains(kGroup) ? tiling_.groups : 1);
     if (program_[id].operands.empty() && !accesses_.early_loads.contains(id) &&
         reserve_early(count * ((bytes_loaded(id) + 3) / 4))) {
       accesses_.early_loads.insert(id);
@@ -93,22 +94,22 @@ class AccessPlanner::Attempt {
     if (program_.variance(id).contains(kRow) || !program_[id].operands.empty() || !reserve_early(registers))
       return false;
     Stream vector = stream(program_[id].buffer, program_[id].index, false, 1);
-    vector.intrinsic = choose_intrinsic(vector.descriptor, {Intrinsic::Pairs}, settings_);
+    vector.intrinsic = choose_intrinsic(vector.descriptor, {Intrinsic::Pairs}, settings_.switches);
     accesses_.row_vectors.emplace(id, vector);
     return true;
   }
 
-  // Picks from `staged` if the slot has room, and takes that room.
+  // Chooses a stream's intrinsic. One of `staged` is preferred if the slot has room, and that room is then reserved.
   Stream placed(Stream stream, std::vector<Intrinsic> staged, bool may_pair) {
     const int64_t alignment = kSwizzleLines * stream.descriptor.dimensions[0].box * stream.descriptor.element_bytes();
     const int start = static_cast<int>(round_up(used_, alignment));
-    const int end = static_cast<int>(round_up(start + stream.patch_bytes(tiling_), kSwizzleLines * kLineBytes));
+    const int end = static_cast<int>(round_up(start + stream.subtile_bytes(tiling_), kSwizzleLines * kLineBytes));
     if (end > slot_budget_) staged.clear();
     if (may_pair) staged.push_back(Intrinsic::Pairs);
-    stream.intrinsic = choose_intrinsic(stream.descriptor, staged, settings_);
+    stream.intrinsic = choose_intrinsic(stream.descriptor, staged, settings_.switches);
     if (stream.is_staged()) {
       stream.offset = start;
-      used_ = start + stream.patch_bytes(tiling_);
+      used_ = start + stream.subtile_bytes(tiling_);
       accesses_.slot_bytes = std::max(accesses_.slot_bytes, end);
     }
     return stream;
@@ -129,7 +130,7 @@ class AccessPlanner::Attempt {
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
     // TMA would write on past the end of a group of rows.
-    if (tiling_.hopper() && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
+    if (tiling_.architecture->has_tma && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
     return placed(std::move(result), staged, true);
   }
 
@@ -140,12 +141,15 @@ class AccessPlanner::Attempt {
   const Tiling& tiling_;
   int slot_budget_;
   Accesses accesses_;
-  int used_ = 0;  // of a slot, by the loads or the stores of the pass in hand
+  int used_ = 0;  // bytes of a slot that the current pass's loads, or its stores, have taken
   int early_registers_ = 0;
 };
 
 AccessPlanner::AccessPlanner(const Lowering& lowering, const ProductStage& stage, const Settings& settings)
-    : lowering_(lowering), stage_(stage), settings_(settings), passes_(schedule_passes(stage.program, stage.parts())) {}
+    : lowering_(lowering),
+      stage_(stage),
+      settings_(settings),
+      passes_(std::make_shared<const std::vector<EpiloguePass>>(schedule_passes(stage.program, stage.parts()))) {}
 
 Accesses AccessPlanner::plan(const Tiling& tiling, int slot_budget) {
   return Attempt(*this, tiling, slot_budget).run();

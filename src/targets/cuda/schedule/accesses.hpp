@@ -6,15 +6,15 @@
 
 namespace postlude::codegen::cuda {
 
-/// How patches of one argument or result move.
+/// How subtiles of one argument or result move.
 struct Stream {
   CopyDescriptor descriptor;
   Intrinsic intrinsic;
   int offset = 0;  // within a staging slot
 
   bool is_staged() const { return intrinsic != Intrinsic::Pairs && intrinsic != Intrinsic::Elements; }
-  int patch_bytes(const Tiling& tiling) const {
-    return kPatchRows * tiling.strip * static_cast<int>(descriptor.element_bytes());
+  int subtile_bytes(const Tiling& tiling) const {
+    return kSubtileRows * tiling.subtile_columns * static_cast<int>(descriptor.element_bytes());
   }
 };
 
@@ -22,7 +22,7 @@ struct Stream {
 struct PassStreams {
   std::map<ir::ValueId, Stream> loads;
   std::vector<Stream> stores;  // one for each of the pass's
-  int turn = 0;                // how many earlier passes stage anything
+  int staged_index = 0;        // how many earlier passes stage anything
 
   bool stages_loads() const {
     return std::ranges::any_of(loads, [](const auto& load) { return load.second.is_staged(); });
@@ -34,22 +34,25 @@ struct PassStreams {
 struct Accesses {
   std::vector<PassStreams> streams;           // one for each pass
   std::map<ir::ValueId, Stream> row_vectors;  // loads that vary along columns only, fetched before the mainloop
-  std::set<ir::ValueId> early_loads;          // loads that do not vary along columns, fetched before it too
+  std::set<ir::ValueId> early_loads;          // loads that do not vary along columns, also fetched before the mainloop
   int slot_bytes = 0;
   int staged_passes = 0;
-  std::uint32_t loading_passes = 0;  // a bit for each turn that stages loads
+  std::uint32_t loading_passes = 0;  // bit i is set if the i-th staged pass stages arguments
 };
 
-inline bool is_patch_pass(const EpiloguePass& pass) {
+inline bool is_subtile_pass(const EpiloguePass& pass) {
   return pass.domain.contains(lowering::kRow) && pass.domain.contains(lowering::kColumn);
 }
 
-/// Plans one stage's accesses, for tiling after tiling.
+/// A stage's epilogue passes, which are the same in each of its hundreds of candidate schedules.
+using SharedPasses = std::shared_ptr<const std::vector<EpiloguePass>>;
+
+/// Plans one stage's accesses under each tiling that it is asked about.
 class AccessPlanner {
  public:
   AccessPlanner(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Settings& settings);
 
-  const std::vector<EpiloguePass>& passes() const { return passes_; }
+  const SharedPasses& passes() const { return passes_; }
   /// Stages what fits in `slot_budget` bytes, and leaves the rest to go straight between registers and global memory.
   Accesses plan(const Tiling& tiling, int slot_budget);
 
@@ -60,8 +63,8 @@ class AccessPlanner {
   const lowering::Lowering& lowering_;
   const lowering::ProductStage& stage_;
   const Settings& settings_;
-  std::vector<EpiloguePass> passes_;
-  std::map<Box, CopyDescriptor> windows_;  // the copy pass is slow, and every tiling asks about the same few boxes
+  SharedPasses passes_;
+  std::map<Box, CopyDescriptor> descriptors_;  // a cache: the copy pass is slow, and tilings share most boxes
 };
 
 }  // namespace postlude::codegen::cuda

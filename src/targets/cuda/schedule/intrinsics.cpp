@@ -44,9 +44,9 @@ std::string name_of(Intrinsic intrinsic) {
 }
 
 Intrinsic choose_intrinsic(const CopyDescriptor& descriptor, const std::vector<Intrinsic>& wanted,
-                           const Settings& settings) {
+                           const Switches& switches) {
   for (const Intrinsic intrinsic : wanted) {
-    if (settings.switches.offers(name_of(intrinsic)) && accepts(intrinsic, descriptor)) return intrinsic;
+    if (switches.offers(name_of(intrinsic)) && accepts(intrinsic, descriptor)) return intrinsic;
   }
   return Intrinsic::Elements;
 }

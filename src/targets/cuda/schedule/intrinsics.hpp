@@ -17,8 +17,13 @@ enum class Intrinsic : std::uint8_t {
 
 std::string name_of(Intrinsic intrinsic);
 
+/// The way in which an architecture's mainloop prefers to load its operands.
+inline Intrinsic operand_intrinsic(const Architecture& architecture) {
+  return architecture.has_tma ? Intrinsic::TmaLoad : Intrinsic::AsyncCopy;
+}
+
 /// The first of `wanted` that is switched on and whose own rules the descriptor meets, or else `Elements`.
 Intrinsic choose_intrinsic(const CopyDescriptor& descriptor, const std::vector<Intrinsic>& wanted,
-                           const Settings& settings);
+                           const Switches& switches);
 
 }  // namespace postlude::codegen::cuda

@@ -8,13 +8,14 @@ namespace postlude::codegen::cuda {
 /// A tensor map has five dimensions, and an operand's lines and K take two.
 constexpr int kMostOuterAxes = 3;
 
-bool may_use_wgmma(DType operand_dtype, const Settings& settings);
+/// The best architecture that is allowed, and whose kernel can multiply a dtype.
+const Architecture& architecture_for(DType operand_dtype, const Settings& settings);
 
-/// Chooses the kernel, and repacks each operand that it could not load as it lies.
+/// Chooses the kernel, and repacks each operand whose layout or dtype that kernel cannot load.
 OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
 
-/// The box in which an operand arrives: `lines` rows or columns by one stage's worth of K.
+/// The box in which an operand arrives: `lines` rows or columns by one K block.
 CopyDescriptor operand_descriptor(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                  const lowering::Operand& operand, ir::Axis axis, int lines, bool depth_major);
+                                  const lowering::Operand& operand, ir::Axis axis, int lines, bool k_major);
 
 }  // namespace postlude::codegen::cuda

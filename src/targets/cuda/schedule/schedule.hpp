@@ -1,47 +1,43 @@
 #pragma once
 
-#include <span>
-
 #include "targets/cuda/schedule/accesses.hpp"
 #include "targets/cuda/schedule/operands.hpp"
 
 namespace postlude::codegen::cuda {
 
-/// Where tiles exchange each reduction along their rows.
-struct Mailbox {
-  ir::BufferId buffer;
-  std::map<ir::ValueId, ir::Affine> boxes;  // a warp's own, for each reduction
-};
+/// The queue through which the dynamic tile scheduler announces tiles (kernel/scheduler/dynamic.cuh).
+constexpr int kTileQueueLength = 4;
+constexpr int kTileQueueEntryBytes = 24;
 
-/// The ring through which a cluster's tiles are announced, as kernel/tickets.cuh has it.
-constexpr int kTickets = 4;
-constexpr int kTicketBytes = 24;
-
-/// Every choice that a product kernel is generated from. It is also the one definition of shared memory's layout.
+/// A tiling, fitted into shared memory. This is the one definition of shared memory's layout, which is in order: the
+/// ring of stages, the epilogue's staging slots, their barriers, and the tile queue.
 struct Schedule {
   Tiling tiling;
-  std::span<const EpiloguePass> passes;  // the planner's
+  SharedPasses shared_passes;
   Accesses accesses;
   bool grouped_rows = false;
-  bool draws_tiles = false;
+  bool dynamic_scheduler = false;
   int stages = 0;
-  int slots = 1;
-  std::optional<Mailbox> mailbox{};
+  int slots = 1;         // for each warp
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
 
-  /// wgmma reads all of a tile's rows of A, loaded or not.
+  const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
+
+  /// wgmma reads all of a tile's rows of A, loaded or not, so the last stage may need padding after it.
   int ring_bytes() const {
-    return stages * tiling.stage_bytes() + std::max(0, tiling.rows() * kLineBytes - tiling.block_bytes());
+    return stages * tiling.stage_bytes() + std::max(0, tiling.rows() * kLineBytes - tiling.k_block_bytes());
   }
-  /// Without persistence there is no next tile to load, so the slots can lie over the ring.
-  int staging_at() const { return tiling.hopper() ? ring_bytes() : 0; }
+  /// Without persistence there is no next tile to load, so the slots can reuse the ring's memory.
+  int staging_at() const { return tiling.architecture->is_persistent ? ring_bytes() : 0; }
   int barriers_at() const {
     return std::max(ring_bytes(), staging_at() + tiling.consumer_warps() * slots * accesses.slot_bytes);
   }
-  int tickets_at() const {
-    return barriers_at() + (tiling.hopper() ? 8 * (2 * stages + tiling.consumer_warps() * slots) : 0);
+  /// Only TMA needs mbarriers: two for each stage, and one for each slot.
+  int barrier_count() const { return tiling.architecture->has_tma ? 2 * stages + tiling.consumer_warps() * slots : 0; }
+  int tile_queue_at() const { return barriers_at() + 8 * barrier_count(); }
+  int shared_bytes() const {
+    return tile_queue_at() + (dynamic_scheduler ? kTileQueueLength * kTileQueueEntryBytes : 0);
   }
-  int shared_bytes() const { return tickets_at() + (draws_tiles ? kTickets * kTicketBytes : 0); }
 };
 
 /// Empty if the tiling leaves no room for a ring.

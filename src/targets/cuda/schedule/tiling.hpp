@@ -5,91 +5,100 @@
 namespace postlude::codegen::cuda {
 
 constexpr int kColumnUnit = 16;
-constexpr int kLineBytes = 128;  // of K in one block of an operand, and of one swizzled line
-constexpr int kPatchRows = 16;
+constexpr int kLineBytes = 128;  // one row of A or column of B in one K block, which is also what the swizzle spans
+constexpr int kSubtileRows = 16;
 
-/// Who multiplies a block's tiles.
-enum class Crew : std::uint8_t {
-  Cooperative,  // two or three warpgroups share each tile
-  PingPong,     // two warpgroups take turns, so that one's epilogue runs behind the other's product
-  Solo,         // one warpgroup, in a block small enough that the next kernel's can set itself up beside it
-  Warps,        // mma.sync
+/// How a block's warps share the work.
+enum class WarpSchedule : std::uint8_t {
+  Cooperative,  // a producer, and two or three warpgroups that share each tile
+  PingPong,  // a producer, and two warpgroups on alternate tiles, so that one's epilogue overlaps the other's mainloop
+  Solo,      // a producer and one warpgroup, in a block small enough that the next kernel's can start beside it
+  Multistage,  // no producer: every warp loads with cp.async and multiplies with mma.sync
 };
 
-/// What the two blocks of a cluster share. Larger clusters strand multiprocessors, and gain nothing.
-enum class Pairing : std::uint8_t {
-  None,
-  Stacked,  // one tile is above the other, and B is fetched once for both
-  Abreast,  // the tiles are side by side, and A is fetched once
-  Split,    // each sums half of K, for one tile
+/// How the blocks of a cluster are arranged, as M x N. Clusters of more than two leave multiprocessors idle.
+enum class Cluster : std::uint8_t {
+  Single,
+  TwoByOne,  // one tile is above the other, and B is multicast to both
+  OneByTwo,  // the tiles are side by side, and A is multicast to both
+  SplitK,    // each block sums half of K, for the same tile
 };
 
-/// The shape of a block's tile and who computes it. kernel/tile.cuh has the picture.
+/// The shape of a block's tile, and who computes it. kernel/tile.cuh says where each thread's elements lie.
 struct Tiling {
-  Crew crew;
-  int warps;  // that share a tile
-  int slabs;
-  int across = 1;  // tiles side by side in one block, each with warps of its own, which share A
-  Pairing pairing = Pairing::None;
+  WarpSchedule warp_schedule;
+  int warps;            // that share a tile
+  int mma_tiles;        // along M, that each warp works on
+  int block_tiles = 1;  // tiles side by side in one block, which share A but have their own warps
+  Cluster cluster = Cluster::Single;
+  const Architecture* architecture = nullptr;
 
   bool swapped = false;  // B is wgmma's left operand, so that A need not be padded to a multiple of 64 rows
   int parts = 1;
   int groups = 1;
   int width = kColumnUnit;
-  int strip = kColumnUnit;  // the columns of a patch
-  int loaded_rows = 0;      // that a stage has room for: fewer than the tile's where A has fewer
-  int depth_blocks = 1;     // in one stage, so that a small tile still moves a good amount at a time
+  int subtile_columns = kColumnUnit;
+  int loaded_rows = 0;  // of A, that a stage has room for: fewer than the tile's where A has fewer
+  int k_blocks = 1;     // in one stage; a small tile has several, so that each stage still moves many bytes
 
-  bool hopper() const { return crew != Crew::Warps; }
-  /// Whether sums reach the epilogue through shared memory, as kernel/gather.cuh has it. A block then has one tile.
-  bool gathers() const { return pairing == Pairing::Split || swapped; }
-  int rows() const { return warps * slabs * kPatchRows; }
+  /// Whether sums reach the epilogue through shared memory (kernel/accumulate/split_k.cuh). That overwrites the ring,
+  /// so such a block computes only one tile.
+  bool sums_through_shared() const { return cluster == Cluster::SplitK || swapped; }
+  int rows() const { return warps * mma_tiles * kSubtileRows; }
   int columns() const { return parts * groups * width; }
-  int patches() const { return groups * width / strip * slabs; }
-  /// How many tiles a cluster has, one above the other and side by side.
-  int stacked() const { return pairing == Pairing::Stacked ? 2 : 1; }
-  int abreast() const { return pairing == Pairing::Abreast ? 2 : across; }
-  int splits() const { return pairing == Pairing::Split ? 2 : 1; }
-  int cluster() const { return pairing == Pairing::None ? 1 : 2; }
-  int block_bytes() const { return (loaded_rows + across * columns()) * kLineBytes; }
-  int stage_bytes() const { return depth_blocks * block_bytes(); }
-  int consumer_warps() const { return crew == Crew::PingPong ? 2 * warps : across * warps; }
-  /// Registers are handed over by whole warpgroups, so a producer that gives them up needs one of its own.
-  int threads() const { return 32 * (consumer_warps() + (crew == Crew::Warps ? 0 : crew == Crew::Solo ? 1 : 4)); }
+  /// In one warp's share of the tile.
+  int subtiles() const { return groups * width / subtile_columns * mma_tiles; }
+  /// How many tiles a cluster computes at once, along M and along N.
+  int tiles_along_m() const { return cluster == Cluster::TwoByOne ? 2 : 1; }
+  int tiles_along_n() const { return cluster == Cluster::OneByTwo ? 2 : block_tiles; }
+  int k_splits() const { return cluster == Cluster::SplitK ? 2 : 1; }
+  int cluster_size() const { return cluster == Cluster::Single ? 1 : 2; }
+  int k_block_bytes() const { return (loaded_rows + block_tiles * columns()) * kLineBytes; }
+  int stage_bytes() const { return k_blocks * k_block_bytes(); }
+  int consumer_warps() const { return warp_schedule == WarpSchedule::PingPong ? 2 * warps : block_tiles * warps; }
+  /// setmaxnreg moves registers between whole warpgroups, so a producer that gives up its own must be a warpgroup.
+  int producer_warps() const {
+    return warp_schedule == WarpSchedule::Multistage ? 0 : warp_schedule == WarpSchedule::Solo ? 1 : 4;
+  }
+  int threads() const { return 32 * (consumer_warps() + producer_warps()); }
 
-  /// Such as "128x192p/64" or "64x128s-split-swapped/32": the tile, the crew's initial, and the strip.
+  /// Such as "128x192p-2x1/64" or "64x128s-split-swapped/32": the tile, a letter for the warp schedule, the cluster,
+  /// and the columns of an epilogue subtile.
   std::string name() const;
   bool operator==(const Tiling&) const = default;
 };
 
-/// Which kernel multiplies a stage's operands, and whether each one's lines run along K.
+/// Which kernel multiplies a stage's operands, and whether each operand is K-major in shared memory.
 struct OperandForm {
-  bool hopper;
-  bool depth_major_a;
-  bool depth_major_b;
+  const Architecture* architecture;
+  bool k_major_a;
+  bool k_major_b;
 };
 
 /// The most columns whose sums fit a thread's registers.
-int widest_tile(DType operand_dtype, bool hopper);
+int widest_tile(DType operand_dtype, const Architecture& architecture);
 
 /// The registers that a thread's sums take.
 int accumulator_registers(const Tiling& tiling, DType operand_dtype);
 
-/// The registers that each thread of the crew may use.
-int register_budget(const Tiling& tiling);
+/// The registers that each consumer thread may use.
+int consumer_registers(const Tiling& tiling);
 
-/// Every tiling that holds what the stage needs held, alone or with the others of its row.
+/// The registers that each thread of a producer warpgroup keeps.
+int producer_registers(const Tiling& tiling);
+
+/// Every tiling that can finish the reductions over `stage.whole`, within one tile or across the blocks of a row.
 std::vector<Tiling> candidate_tilings(const lowering::ProductStage& stage, const OperandForm& form, const Gpu& gpu);
 
 /// How many tiles there are along each axis. Those of one block or cluster count as one.
 lowering::SlotCounts tile_counts(const lowering::ProductStage& stage, const Tiling& tiling);
 
-/// Whether the tiles of a row must exchange their reductions.
-inline bool exchanges(const lowering::ProductStage& stage, const Tiling& tiling) {
+/// Whether the epilogue uses a reduction along rows that are wider than a tile.
+inline bool reduces_across_blocks(const lowering::ProductStage& stage, const Tiling& tiling) {
   return stage.whole.contains(lowering::kColumn) && tiling.width < stage.extent(lowering::kColumn);
 }
 
-/// How many clusters a launch has. Hopper's stay, and go from tile to tile, unless they gather.
+/// How many clusters a launch has. A persistent kernel has no more than fit the GPU at once.
 int64_t launched_clusters(const lowering::ProductStage& stage, const Tiling& tiling, const Gpu& gpu);
 
 /// How many stages' worth of K a block sums.

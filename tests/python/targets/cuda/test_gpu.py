@@ -17,7 +17,7 @@ def everything(accum, bias, residual, scale):
 
 
 def each_kind_of_schedule(fused, inputs, share, shares):
-    """A crew in a kind of cluster is a kind. The tile and strip vary from one to the next."""
+    """A kind is a warp schedule with a cluster shape. The tile and subtile vary from one kind to the next."""
     kinds = collections.defaultdict(list)
     for name in max((launch.schedules for launch in fused._request(*inputs).launches()), key=len):
         kinds[re.sub(r"x\d+(?=[a-z][-/])|/\d+", "", name)].append(name)

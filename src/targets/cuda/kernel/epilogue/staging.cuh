@@ -1,16 +1,18 @@
 #pragma once
 
-// Patches of arguments and results pass through shared memory, so that global memory sees whole rows. Each warp has
-// kSlots slots of its own and needs no barrier wider than itself. A slot holds a patch of each staged argument, and
-// then, in the same place, a patch of each staged result.
+// Subtiles of arguments and results pass through shared memory, so that global memory sees whole rows. Each warp has
+// kSlots slots of its own and needs no barrier wider than itself. A slot holds a subtile of each staged argument, and
+// then, in the same place, a subtile of each staged result.
 
-#include "targets/cuda/kernel/tile.cuh"
+#include "targets/cuda/kernel/epilogue/pair.cuh"
+#include "targets/cuda/kernel/epilogue/subtile.cuh"
+#include "targets/cuda/kernel/ptx/sm90.cuh"
 
-/// A patch as TMA lays it out: boxes of 16 rows by up to 128 bytes, swizzled so that no two rows share banks.
+/// A subtile as TMA lays it out: boxes of 16 rows by up to 128 bytes, swizzled so that no two rows share banks.
 template <class S>
-struct StagedPatch {
+struct StagedSubtile {
   static constexpr int kBytes = sizeof(Stored<S>);
-  static constexpr int kBoxColumns = kStrip * kBytes < 128 ? kStrip : 128 / kBytes;
+  static constexpr int kBoxColumns = Config::kSubtileColumns * kBytes < 128 ? Config::kSubtileColumns : 128 / kBytes;
   static constexpr int kRowBytes = kBoxColumns * kBytes;
   static constexpr bool kByMatrix = kBytes == 2;
 
@@ -44,23 +46,25 @@ struct StagedPatch {
       UNROLL for (int i = 0; i < 4; ++i) {
         const Pair<S> pair = Pair<S>::of(fragment[2 * (first + i)], fragment[2 * (first + i) + 1]);
         words[i] = pair.words.at[0];
-        if constexpr (!(kByMatrix && kHopper)) pair.put(shared + pair_offset(first + i));
+        if constexpr (!(kByMatrix && Config::kHasStmatrix)) pair.put(shared + pair_offset(first + i));
       }
-      if constexpr (kByMatrix && kHopper) store_matrices(matrix_offset(first), words);
+      if constexpr (kByMatrix && Config::kHasStmatrix) store_matrices(matrix_offset(first), words);
     }
   }
 
-  /// The warp copies the patch to `corner`, as far as `rows` and `columns` reach, a `Unit` at a time. Lanes run along
+  /// The warp copies the subtile to `corner`, as far as `rows` and `columns` reach, a `Unit` at a time. Lanes run along
   /// the rows or down the columns, whichever is nearer in memory.
   template <class Unit, bool kDownColumns>
   FN void copy_out(Stored<S>* corner, i64 row_stride, i64 column_stride, int rows, int columns) const {
     constexpr int kUnit = sizeof(Unit) / kBytes;
-    constexpr int kLanesPerRow = kDownColumns ? 2 : kStrip / kUnit < 32 ? kStrip / kUnit : 32;
+    constexpr int kLanesPerRow = kDownColumns                           ? 2
+                                 : Config::kSubtileColumns / kUnit < 32 ? Config::kSubtileColumns / kUnit
+                                                                        : 32;
     const int first_row = kDownColumns ? lane() % 16 : lane() / kLanesPerRow;
     const int first_column = (kDownColumns ? lane() / 16 : lane() % kLanesPerRow) * kUnit;
     corner += first_row * row_stride + first_column * column_stride;
     UNROLL for (int r = 0; r < 16; r += 32 / kLanesPerRow) {
-      UNROLL for (int c = 0; c < kStrip; c += kLanesPerRow * kUnit) {
+      UNROLL for (int c = 0; c < Config::kSubtileColumns; c += kLanesPerRow * kUnit) {
         if (first_row + r >= min(rows, 16) || first_column + c >= columns) continue;
         *reinterpret_cast<Unit*>(corner + c * column_stride) =
             *reinterpret_cast<const Unit*>(shared + offset(first_row + r, first_column + c));
@@ -70,35 +74,39 @@ struct StagedPatch {
   }
 };
 
-/// A tile's patches take the slots in turn, pass after pass; each turn is a step. `kLoadingPasses` has a bit for each
-/// pass that stages anything, which is set if it stages arguments.
+/// A warp's staging slots, which subtiles use in rotation. A `step` numbers the subtiles of a tile, and counts on from
+/// one staged epilogue pass into the next.
 struct Staging {
   u32 base;
   u32 barriers;
   u32 parities = 0;
 
-  FN static constexpr bool loads(int step) { return step / kPatches < 32 && (kLoadingPasses >> step / kPatches & 1); }
-  FN u32 slot(int step) const { return base + step % kSlots * kSlotBytes; }
-  FN Barrier filled(int step) const { return {barriers + step % kSlots * 8}; }
+  FN static constexpr bool loads(int step) {
+    return step / kSubtiles < 32 && (Config::kLoadingPasses >> step / kSubtiles & 1);
+  }
+  FN u32 slot(int step) const { return base + step % Config::kSlots * Config::kSlotBytes; }
+  FN Barrier filled(int step) const { return {barriers + step % Config::kSlots * 8}; }
 
-  /// Starts a tile's first loads, and has L2 fetch the rest. `fetch(step, to_slot)` issues one step's.
+  /// Loads a tile's first subtiles into the slots, and prefetches the rest into L2. `fetch(step, to_slot)` issues one
+  /// step's loads or prefetches.
   template <class Fetch>
   FN void start_loads(Fetch fetch) const {
     if (!elected()) return;
     wait_for_tma_stores<0>();
-    UNROLL for (int step = 0; step < kStagedPasses * kPatches; ++step) fetch(step, step < kSlots);
+    UNROLL for (int step = 0; step < Config::kStagedPasses * kSubtiles; ++step) fetch(step, step < Config::kSlots);
   }
 
-  /// Waits until a step's slot has its arguments, or else until the last store from it has left.
+  /// Waits until a step may use its slot: until its arguments have arrived or, if it loads none, until the previous TMA
+  /// store has finished reading the slot.
   FN void open(int step) {
     if (loads(step)) {
-      filled(step).wait(parities >> step % kSlots & 1);
-      parities ^= 1 << step % kSlots;
-    } else if constexpr (kHopper) {
-      // Every lane waits, though only one has stores. Behind a branch, ptxas does all of a patch's arithmetic first and
-      // bunches its stores, which costs 6% at K = 768.
-      if (step % kPatches == 0) wait_for_tma_stores<0>();
-      if (step % kPatches >= kSlots) wait_for_tma_stores<kSlots - 1>();
+      filled(step).wait(parities >> step % Config::kSlots & 1);
+      parities ^= 1 << step % Config::kSlots;
+    } else if constexpr (Config::kHasTma) {
+      // Only the elected lane has stores to wait for, but every lane waits. If the wait is behind a branch, ptxas does
+      // all of a subtile's arithmetic first and bunches its stores, which costs 6% at K = 768.
+      if (step % kSubtiles == 0) wait_for_tma_stores<0>();
+      if (step % kSubtiles >= Config::kSlots) wait_for_tma_stores<Config::kSlots - 1>();
     }
     __syncwarp();
   }
@@ -111,8 +119,8 @@ struct Staging {
     if (!elected()) return;
     store();
     commit_tma_stores();
-    if (!loads(step + kSlots)) return;
+    if (!loads(step + Config::kSlots)) return;
     wait_for_tma_stores<0>();
-    fetch(step + kSlots, true);
+    fetch(step + Config::kSlots, true);
   }
 };

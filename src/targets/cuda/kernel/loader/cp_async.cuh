@@ -1,24 +1,23 @@
 #pragma once
 
-// How a block without TMA brings a box of an operand into shared memory: lines of 128 bytes, under the same swizzle
-// as TMA's, with zeros beyond the first `lines` lines and `elements` elements of each.
+// The loader for a GPU without TMA. All of a block's threads copy a box of `kLines` lines of 128 bytes into shared
+// memory. Only the first `lines` lines, and the first `elements` elements of each, are read; the rest are set to zero.
+// Either count may be negative, or larger than the box.
 
-#include "targets/cuda/kernel/tile.cuh"
+#include "targets/cuda/kernel/loader/swizzle.cuh"
+#include "targets/cuda/kernel/ptx/sm80.cuh"
 
-FN u32 swizzled(u32 line, u32 chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
-
+/// For lines that start on 16 bytes.
 template <int kLines, class T>
 FN void copy_async(u32 offset, const T* corner, i64 line_stride, int lines, int elements) {
   constexpr int kPerChunk = 16 / sizeof(T);
-  constexpr int kLinesAtOnce = kThreads / 8;
+  constexpr int kLinesAtOnce = Config::kThreads / 8;
   const int first = threadIdx.x / 8;
   const int chunk = threadIdx.x % 8;
   const T* const source = corner + first * line_stride + chunk * kPerChunk;
   const u32 destination = offset + swizzled(first, chunk);
   const auto copy_chunk = [&](int line) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(destination + line * 128)),
-                 "l"(source + line * line_stride)
-                 : "memory");
+    cp_async_16_bytes(shared_address(destination + line * 128), source + line * line_stride);
   };
   if (lines >= kLines && elements >= 8 * kPerChunk) {
     UNROLL for (int line = 0; line < kLines; line += kLinesAtOnce) {
@@ -39,10 +38,11 @@ FN void copy_async(u32 offset, const T* corner, i64 line_stride, int lines, int 
   }
 }
 
+/// The same with plain loads, for when cp.async is switched off.
 template <int kLines, class T>
 FN void copy_elements(u32 offset, const T* corner, i64 line_stride, int lines, int elements) {
   constexpr int kPerChunk = 16 / sizeof(T);
-  ROLLED for (int i = threadIdx.x; i < kLines * 8 * kPerChunk; i += kThreads) {
+  ROLLED for (int i = threadIdx.x; i < kLines * 8 * kPerChunk; i += Config::kThreads) {
     const int line = i / (8 * kPerChunk);
     const int element = i % (8 * kPerChunk);
     reinterpret_cast<T*>(shared + offset + swizzled(line, element / kPerChunk))[element % kPerChunk] =

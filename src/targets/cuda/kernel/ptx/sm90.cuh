@@ -1,31 +1,8 @@
 #pragma once
 
-// Single instructions. Shared memory is addressed by byte offset, and its one allocation starts 1,024-aligned.
+// Wrappers for the instructions that Hopper added: clusters, mbarriers, TMA, and the control of wgmma.
 
-#include "targets/cuda/kernel/scalar.cuh"
-
-extern __shared__ __align__(1024) char shared[];
-
-FN u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
-FN int lane() { return threadIdx.x % 32; }
-/// Through a shuffle, so that the compiler knows it to be the same across the warp.
-FN int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
-
-template <bool kTransposed>
-FN void load_matrices(u32* r, u32 offset) {
-#define POSTLUDE_LDMATRIX(modifier)                                                        \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
-               : "r"(shared_address(offset))                                               \
-               : "memory")
-  if constexpr (kTransposed) {
-    POSTLUDE_LDMATRIX(".trans");
-  } else {
-    POSTLUDE_LDMATRIX("");
-  }
-}
-
-// The rest is Hopper's.
+#include "targets/cuda/kernel/ptx/common.cuh"
 
 struct alignas(64) TensorMap {
   u64 words[16];
@@ -37,19 +14,22 @@ FN void store_matrices(u32 offset, const u32* r) {
                : "memory");
 }
 
+/// The shared memory of the block that has `rank` in this cluster.
 FN const char* shared_of_block(u32 rank) {
   const char* mapped;
   asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
   return mapped;
 }
 
-/// True in one lane, always the same one. Under `lane() == 0` instead, ptxas wraps bulk copies in a loop over lanes.
+/// True in one lane of the warp, always the same one. Guard TMA copies with this: if the guard is `lane() == 0`, ptxas
+/// wraps each copy in a loop over the lanes.
 FN bool elected() {
   u32 chosen;
   asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
   return chosen;
 }
 
+/// An mbarrier in shared memory.
 struct Barrier {
   u32 address;
 
@@ -84,14 +64,15 @@ struct Barrier {
 
 FN void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 FN void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-/// Also makes what each block wrote before it visible to the others.
-FN void cluster_share() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+/// A `cluster_sync` that also makes each block's earlier writes visible to the others.
+FN void cluster_sync_and_fence() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 FN void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 FN void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// The bulk tensor copies, for a box whose corner has `rank` coordinates. Each statement is given all five.
+// TMA copies of a box whose corner has `kRank` coordinates. Every asm statement is passed five coordinates, and ignores
+// the extra ones, so that the operands after them have the same numbers at every rank.
 #define POSTLUDE_CORNER "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2 % kRank]), "r"(c[3 % kRank]), "r"(c[4 % kRank])
 #define POSTLUDE_BY_RANK(head, tail, before, after, ...)                                                        \
   if constexpr (kRank == 2)                                                                                     \
@@ -109,16 +90,16 @@ FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrie
                    "r"(shared_address(offset)), "r"(done.address));
 }
 
-/// For what nothing else will read, so that it is the first to leave L2.
+/// A load with the evict-first policy, for data that no other block will read from L2.
 template <int kRank>
-FN void tma_load_once(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
+FN void tma_load_evict_first(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
                    " [%6], ", ", [%7], %8;", "r"(shared_address(offset)), "r"(done.address), "l"(policy));
 }
 
-/// To the same place in both blocks of a cluster.
+/// Loads a box to the same offset in both blocks of a cluster, and signals `done` in each.
 template <int kRank>
 FN void tma_multicast(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
   POSTLUDE_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
@@ -146,3 +127,27 @@ FN void wait_for_tma_stores() {
 
 /// Orders this thread's accesses to shared memory before the copy engine's.
 FN void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// wgmma itself names each of its accumulator registers, so it is generated for the tile's width.
+FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits until at most `kPending` committed groups of wgmma are still running.
+template <int kPending>
+FN void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Stops the compiler from moving a read of `x` above this point.
+FN void fence_register(f32& x) { asm volatile("" : "+f"(x)::"memory"); }
+FN void fence_register(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// A warpgroup lowers its registers for each thread to `kCount`, so that another can raise its own.
+template <int kCount>
+FN void lower_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+FN void raise_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}

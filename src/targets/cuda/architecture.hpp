@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace postlude::codegen::cuda {
+
+/// The tensor-core instruction that a kernel is built around. It decides the warp schedules and the cost model.
+enum class Mma : std::uint8_t { MmaSync, Wgmma };
+
+/// A family of product kernels, and what the schedule needs to know of the hardware that they use.
+struct Architecture {
+  std::string_view name;    // of the target, in reports
+  std::string_view kernel;  // the header with its warp roles
+  Mma mma;
+  std::string_view mma_name;  // in reports
+  int mma_rows;               // the M of one instruction
+  int widest_operand_bytes;   // products of wider elements use kSm80's kernel
+  bool promotes_fp8;          // it multiplies fp8 as it is, and promotes each stage's sums; else fp8 becomes float16
+  bool has_tma;
+  bool has_stmatrix;
+  bool is_persistent;  // a block goes from tile to tile, and loads the next one's operands during an epilogue
+};
+
+/// Runs on every GPU since Ampere.
+inline constexpr Architecture kSm80 = {.name = "sm80",
+                                       .kernel = "targets/cuda/kernel/sm80.cuh",
+                                       .mma = Mma::MmaSync,
+                                       .mma_name = "mma.sync",
+                                       .mma_rows = 16,
+                                       .widest_operand_bytes = 8,
+                                       .promotes_fp8 = false,
+                                       .has_tma = false,
+                                       .has_stmatrix = false,
+                                       .is_persistent = false};
+
+/// Runs only on Hopper.
+inline constexpr Architecture kSm90 = {.name = "sm90",
+                                       .kernel = "targets/cuda/kernel/sm90.cuh",
+                                       .mma = Mma::Wgmma,
+                                       .mma_name = "wgmma",
+                                       .mma_rows = 64,
+                                       .widest_operand_bytes = 2,
+                                       .promotes_fp8 = true,
+                                       .has_tma = true,
+                                       .has_stmatrix = true,
+                                       .is_persistent = true};
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,82 @@
+#include "targets/cuda/emit/emit.hpp"
+
+namespace postlude::codegen::cuda {
+
+void emit_config(Code& code, const lowering::ProductStage& stage, const ProductSchedule& chosen,
+                 const Settings& settings) {
+  const Schedule& schedule = chosen.schedule;
+  const Tiling& tiling = schedule.tiling;
+  const Architecture& architecture = *tiling.architecture;
+  const auto flag = [&](std::string_view name, bool value, std::string_view meaning) {
+    code.line("static constexpr bool $ = $;  // $", name, value ? "true" : "false", meaning);
+  };
+  const auto number = [&](std::string_view name, int value, std::string_view meaning) {
+    code.line("static constexpr int $ = $;  // $", name, value, meaning);
+  };
+  const auto unsigned_number = [&](std::string_view name, std::uint32_t value, std::string_view meaning) {
+    code.line("static constexpr u32 $ = $;  // $", name, value, meaning);
+  };
+  code.include("codegen/kernel/types.hpp");
+  code.open("struct Config");
+
+  code.line("// The architecture");
+  number("kMmaRows", architecture.mma_rows, "of one MMA tile");
+  flag("kHasTma", architecture.has_tma, "the epilogue may load and store by TMA");
+  flag("kHasStmatrix", architecture.has_stmatrix, "the epilogue may stage results by stmatrix");
+
+  code.line("// The product");
+  code.line("using Operand = $;", type_name(stage.operand_dtype));
+  flag("kKMajorA", chosen.form.k_major_a, "A's lines in shared memory run along K");
+  flag("kKMajorB", chosen.form.k_major_b, "the same for B");
+  flag("kTf32", settings.tf32 && stage.operand_dtype == DType::Float32, "float32 is multiplied as tf32");
+  flag("kPromotes", ir::is_float8(stage.operand_dtype), "each stage's sums are added in float32");
+  flag("kSwapped", tiling.swapped, "B is the MMA's left operand");
+  flag("kGroupedRows", schedule.grouped_rows, "each group of rows has its own B");
+  flag("kGroupedColumns", stage.extent(lowering::kGroup) > 1, "there are several groups of columns");
+  number("kBatchRank", stage.batch_rank(), "batch axes");
+
+  code.line("// The tile");
+  number("kTileWarps", tiling.warps, "warps that share a tile");
+  number("kMmaTiles", tiling.mma_tiles, "along M, for each warp");
+  number("kParts", tiling.parts, "accumulators that the epilogue sees at each point");
+  number("kGroups", tiling.groups, "groups of columns in each part");
+  number("kWidth", tiling.width, "columns in each group");
+
+  code.line("// The block and its cluster");
+  flag("kPingPong", tiling.warp_schedule == WarpSchedule::PingPong, "two warpgroups take alternate tiles");
+  flag("kSolo", tiling.warp_schedule == WarpSchedule::Solo, "one warpgroup, and no setmaxnreg");
+  number("kThreads", tiling.threads(), "in a block");
+  number("kConsumerWarps", tiling.consumer_warps(), "warps that multiply");
+  number("kConsumerRegisters", consumer_registers(tiling), "for each thread, after setmaxnreg");
+  number("kProducerRegisters", producer_registers(tiling), "the same for the producer warpgroup");
+  number("kBlockTiles", tiling.block_tiles, "tiles side by side in one block");
+  number("kClusterSize", tiling.cluster_size(), "blocks in a cluster");
+  number("kTilesAlongM", tiling.tiles_along_m(), "that a cluster computes at once");
+  number("kTilesAlongN", tiling.tiles_along_n(), "the same along N");
+  number("kKSplits", tiling.k_splits(), "blocks that share one tile's K");
+
+  code.line("// The ring of stages, at the start of shared memory");
+  number("kStages", schedule.stages, "in the ring");
+  number("kStageBytes", tiling.stage_bytes(), "kKBlocks * kKBlockBytes");
+  number("kKBlocks", tiling.k_blocks, "in a stage; each has 128 bytes of K");
+  number("kKBlockBytes", tiling.k_block_bytes(), "A's rows, then B's columns");
+  number("kLoadedRows", tiling.loaded_rows, "of A, in a K block");
+  number("kBarriersAt", schedule.barriers_at(), "two for each stage, then one for each staging slot");
+
+  code.line("// The epilogue's staging slots");
+  number("kSubtileColumns", tiling.subtile_columns, "that the epilogue handles at a time");
+  number("kSlots", schedule.slots, "for each warp");
+  number("kSlotBytes", schedule.accesses.slot_bytes, "one subtile of each staged argument or result");
+  number("kStagingAt", schedule.staging_at(), "the slots, as [warp][slot]");
+  unsigned_number("kStagedPasses", schedule.accesses.staged_passes, "epilogue passes that use the slots");
+  unsigned_number("kLoadingPasses", schedule.accesses.loading_passes, "bit i: the i-th of those stages arguments");
+
+  code.line("// The tile scheduler");
+  flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");
+  number("kTileQueueAt", schedule.tile_queue_at(), "the queue that announces them");
+  number("kTileQueueLength", kTileQueueLength, "entries");
+  number("kTileQueueEntryBytes", kTileQueueEntryBytes, "two barriers and an index");
+  code.close(";\n");
+}
+
+}  // namespace postlude::codegen::cuda

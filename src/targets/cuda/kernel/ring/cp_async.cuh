@@ -1,0 +1,28 @@
+#pragma once
+
+// The ring of stages in a block whose warps all both load and multiply. Each step along K is one group of cp.async
+// copies, and kStages - 1 steps are loaded ahead.
+
+#include "targets/cuda/kernel/ptx/sm80.cuh"
+#include "targets/cuda/kernel/tile.cuh"
+
+namespace kernel {
+
+struct Ring {
+  FN static u32 offset_of(int step) { return step % Config::kStages * Config::kStageBytes; }
+
+  /// Starts loading a step, if it `exists`. Past the end of K it commits an empty group, so that the number of groups
+  /// to wait for never changes.
+  FN static void fill(const Parameters& p, const Tile& tile, int step, bool exists) {
+    if (exists) load_operands(p, tile, step, offset_of(step));
+    cp_async_commit();
+  }
+
+  /// Waits until the oldest step in flight has arrived, and every warp has finished reading the one before it.
+  FN static void wait_for_next() {
+    cp_async_wait<Config::kStages - 2>();
+    __syncthreads();
+  }
+};
+
+}  // namespace kernel

@@ -1,0 +1,57 @@
+#pragma once
+
+// The ring of stages between a producer warp and the consumer warps. Each stage has two mbarriers: `full` completes
+// when its operands have arrived, and `empty` when every consumer has finished reading them.
+
+#include "targets/cuda/kernel/ptx/sm90.cuh"
+
+namespace kernel {
+
+/// The kernel's mbarriers are one array: every stage's `full`, every stage's `empty`, and then the staging slots'.
+FN Barrier barrier(int index) { return {shared_address(Config::kBarriersAt + 8 * index)}; }
+
+/// One role's position in the ring.
+struct Ring {
+  /// The blocks whose loads arrive in each stage. Blocks that split K load only for themselves; others multicast.
+  static constexpr int kProducers = Config::kClusterSize / Config::kKSplits;
+
+  u32 stage, parity;
+
+  FN static Barrier full(int stage) { return barrier(stage); }
+  FN static Barrier empty(int stage) { return barrier(Config::kStages + stage); }
+
+  FN static void initialise(int stage) {
+    full(stage).initialise(1);
+    empty(stage).initialise(Config::kTileWarps * kProducers);
+  }
+
+  /// Waiting for parity 1 of a new barrier returns at once, so the producer finds every stage empty on its first lap.
+  FN static Ring for_producer() { return {0, 1}; }
+
+  /// Where the block's tile number `iteration` starts, if each tile takes `steps` stages.
+  FN static Ring for_consumer(int iteration, int steps) {
+    const u32 steps_before = iteration % (2 * Config::kStages) * steps;
+    return {steps_before % Config::kStages, steps_before / Config::kStages % 2};
+  }
+
+  FN void advance() {
+    if (++stage < Config::kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+
+  /// The producer waits until the stage is empty, and announces how many bytes will fill it.
+  FN void acquire(int bytes) const {
+    empty(stage).wait(parity);
+    full(stage).arrive_expecting(bytes);
+  }
+
+  FN void wait_until_full() const { full(stage).wait(parity); }
+
+  /// A consumer warp tells each of a stage's producers that it has finished reading the stage.
+  FN static void release(int stage) {
+    if (lane() < kProducers) empty(stage).arrive_in_block(Config::kKSplits > 1 ? blockIdx.x % 2 : lane());
+  }
+};
+
+}  // namespace kernel

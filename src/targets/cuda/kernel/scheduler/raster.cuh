@@ -1,0 +1,43 @@
+#pragma once
+
+// Turns a tile's index into its coordinates. Within a batch or a group of rows, tiles are numbered in bands of `p.band`
+// rows of tiles: down the band's first column, then down its second, and so on. Tiles that run at the same time thus
+// share their operands in L2.
+
+#include "targets/cuda/kernel/scheduler/grouped.cuh"
+
+namespace kernel {
+
+/// `index` counts the tiles of one cluster as one, `rank` is the block's place in its cluster, and `warp` counts the
+/// warps of all the block's tiles. Successive calls with one `cursor` must not decrease `index`.
+FN Tile locate(const Parameters& p, RowGroupCursor& cursor, int index, int rank, int warp) {
+  Tile tile;
+  const int across = p.group_tiles * p.column_tiles;
+  int row_tiles = p.row_tiles;
+  if constexpr (Config::kGroupedRows) {
+    const RowGroups groups = row_groups(p);
+    tile.exists = cursor.seek(groups, index);
+    if (!tile.exists) return tile;
+    enter_row_group(tile, groups, cursor);
+    index -= cursor.first_tile;
+    row_tiles = (cursor.end_row - cursor.first_row + kTileRows - 1) / kTileRows;
+  } else if constexpr (Config::kBatchRank > 0) {
+    locate_batch(p, tile, index / (p.row_tiles * across));
+    index %= p.row_tiles * across;
+  }
+  const int first = index / (p.band * across) * p.band;
+  const int height = min(p.band, row_tiles - first);
+  const int within = index - first * across;
+  const int row_tile = (first + within % height) * Config::kTilesAlongM + (Config::kTilesAlongM > 1 ? rank : 0);
+  const int beside = Config::kBlockTiles > 1 ? warp / Config::kTileWarps : Config::kTilesAlongN > 1 ? rank : 0;
+  if constexpr (Config::kBlockTiles > 1) warp %= Config::kTileWarps;
+  tile.row = cursor.first_row + row_tile * kTileRows + first_row_of(warp);
+  tile.row_slot = row_tile * Config::kTileWarps + warp;
+  tile.group_slot = Config::kGroupedColumns ? within / height / p.column_tiles : 0;
+  tile.column_slot = (within / height - tile.group_slot * p.column_tiles) * Config::kTilesAlongN + beside;
+  tile.group = tile.group_slot * Config::kGroups;
+  tile.column = tile.column_slot * Config::kWidth;
+  return tile;
+}
+
+}  // namespace kernel

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "targets/cuda/kernel/scalar.cuh"
+
+namespace kernel {
+
+/// A tile scheduler gives the index of a cluster's tile in each `iteration` of a persistent kernel. An index of
+/// `p.tiles` or more means that none is left. This one assigns tiles round robin, which needs no communication.
+struct StaticScheduler {
+  FN static void initialise() {}
+
+  /// Called by each block's producer thread.
+  FN static int producer_tile(const Parameters&, int iteration, int /*rank*/) { return consumer_tile(iteration); }
+
+  /// Called by all lanes of each warp that computes the tile.
+  FN static int consumer_tile(int iteration) {
+    return blockIdx.x / Config::kClusterSize + iteration * (gridDim.x / Config::kClusterSize);
+  }
+
+  /// Whether the cluster is known to have no tile after this one.
+  FN static bool is_last(const Parameters& p, int iteration) { return consumer_tile(iteration + 1) >= p.tiles; }
+};
+
+}  // namespace kernel

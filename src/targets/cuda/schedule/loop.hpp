@@ -1,0 +1,31 @@
+#pragma once
+
+#include "targets/cuda/target.hpp"
+
+namespace postlude::codegen::cuda {
+
+constexpr int kLoopThreads = 512;
+
+/// How the threads of a kernel with no product share its points.
+struct LoopSchedule {
+  bool uses_teams = false;  // a team of threads computes each point, as reductions need; else a thread has several
+  int64_t blocks = 0;
+
+  // Without teams:
+  int thread_points = 0;      // that each thread computes
+  int64_t point_spacing = 0;  // between them, along the innermost axis
+  int64_t busy_threads = 0;   // in the whole grid
+
+  // With teams (kernel/team.cuh):
+  int64_t team_size = 0;
+  int64_t team_spacing = 0;
+
+  int term_batch = 0;  // terms of a reduction that a thread loads at once
+
+  /// A team reduces through one value from each thread.
+  int shared_bytes() const { return uses_teams ? kLoopThreads * static_cast<int>(sizeof(double)) : 0; }
+};
+
+LoopSchedule schedule_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Gpu& gpu);
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,43 @@
+#include "targets/cuda/schedule/operand_loads.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace lowering;
+
+constexpr int kFewRows = 64;             // one tile holds this many, so each element of B is then read only once
+constexpr int kTransposedBoxLines = 64;  // in a box that is not K-major: 128 bytes of 16-bit elements
+
+// M varies between calls of one kernel, so A always has a last box, unless its rows are grouped.
+bool needs_last_box(const ProductStage& stage, const Tiling& tiling, ir::Axis axis) {
+  return axis == kRow ? !stage.ends : stage.extent(kColumn) % (tiling.width * tiling.tiles_along_n()) != 0;
+}
+
+}  // namespace
+
+std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
+                                            const OperandForm& form, const Switches& switches) {
+  const auto plan = [&](const Operand& operand, ir::Axis axis, bool k_major, int first_line) {
+    const int lines = axis == kRow ? tiling.loaded_rows : tiling.width;
+    const bool multicast = tiling.cluster == (axis == kRow ? Cluster::OneByTwo : Cluster::TwoByOne);
+    // An odd number of boxes is halved, so that each block of the cluster loads the same amount.
+    const bool halved = multicast && (axis == kRow || tiling.parts * tiling.groups % 2 == 1);
+    const int box_lines = k_major ? lines / (halved ? 2 : 1) : kTransposedBoxLines;
+    const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, box_lines, k_major);
+    const Intrinsic intrinsic = choose_intrinsic(descriptor, {operand_intrinsic(*tiling.architecture)}, switches);
+    const bool evict_first = axis == kColumn && stage.extent(kRow) * stage.batch_count() <= kFewRows;
+    OperandLoad load{operand, axis, first_line, lines, box_lines, descriptor, intrinsic, multicast, evict_first};
+    if (tiling.architecture->has_tma && k_major && needs_last_box(stage, tiling, axis)) {
+      const int last_lines = static_cast<int>((stage.extent(axis) - 1) % box_lines) + 1;
+      load.last_box = operand_descriptor(lowering, stage, operand, axis, last_lines, true);
+    }
+    return load;
+  };
+  std::vector<OperandLoad> loads = {plan(stage.a, kRow, form.k_major_a, 0)};
+  for (int tile = 0; tile < tiling.block_tiles; ++tile) {
+    for (const Operand& part : stage.b) loads.push_back(plan(part, kColumn, form.k_major_b, tile * tiling.width));
+  }
+  return loads;
+}
+
+}  // namespace postlude::codegen::cuda

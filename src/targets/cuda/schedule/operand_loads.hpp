@@ -1,0 +1,28 @@
+#pragma once
+
+#include "targets/cuda/schedule/operands.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// How one tile's share of A, or of one part of B, reaches shared memory in each K block.
+struct OperandLoad {
+  lowering::Operand operand;
+  ir::Axis axis;   // `kRow` for A and `kColumn` for B; a *line* is one row or column
+  int first_line;  // within the block's tiles, which is not zero for the second of two side by side
+  int lines;       // in each group of columns
+  int box_lines;   // that one copy moves
+  CopyDescriptor descriptor;
+  Intrinsic intrinsic;
+  bool multicast;    // both blocks of the cluster need it, and they take turns to load a box for both
+  bool evict_first;  // no other tile reads it
+  /// TMA fills lines with zeros several times more slowly than it loads them. So the box at the matrix's edge has this
+  /// descriptor, with just the lines that are left, and later boxes are skipped. The shared memory past the edge is
+  /// then stale, but it reaches only sums that are never used.
+  std::optional<CopyDescriptor> last_box{};
+};
+
+/// The loads of one K block, in the order of shared memory: A, and then B as [tile][part].
+std::vector<OperandLoad> plan_operand_loads(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                                            const Tiling& tiling, const OperandForm& form, const Switches& switches);
+
+}  // namespace postlude::codegen::cuda

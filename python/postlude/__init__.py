@@ -1,10 +1,10 @@
-"""Postlude compiles the code that follows a matrix product into the product's own kernel."""
+"""Postlude compiles the code around a matrix product into the product's own kernel."""
 
 from postlude import loops, ops
 from postlude._arguments import missing
 from postlude._errors import ArgumentError, Error, TargetError, UnsupportedError
 from postlude._evt import trace
-from postlude._fused import Fused, fuse, stats
+from postlude._fused import Fused, fuse, jit, stats
 from postlude._operands import grouped, per_group
 from postlude._report import Report
 
@@ -17,6 +17,7 @@ __all__ = [
     "UnsupportedError",
     "fuse",
     "grouped",
+    "jit",
     "loops",
     "missing",
     "ops",

@@ -1,13 +1,13 @@
 """A call's arguments: which are arrays, which are run-time numbers, and which are constants of the trace."""
 
 import dataclasses
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from postlude._arrays.framework import dtype_name
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError
+from postlude._operands import Grouped
 
 # Where an argument stands in a call: its position or keyword, then its place within any tuples, lists or dicts.
 Slot = Hashable
@@ -75,6 +75,8 @@ def items_of(value: Any) -> Iterable[tuple[Hashable, Any]] | None:
     kind = type(value)
     if kind is dict:
         return value.items()  # type: ignore[no-any-return]
+    if kind is Grouped:
+        return zip(value._fields, value, strict=True)
     is_named_tuple = isinstance(value, tuple) and (hasattr(kind, "_make") or hasattr(kind, "n_fields"))
     return enumerate(value) if kind is tuple or kind is list or is_named_tuple else None
 
@@ -86,35 +88,3 @@ def substituted(slot: Slot, value: Any, replace: Callable[[Slot, Any], Any], who
     replaced = {place: substituted((slot, place), item, replace, whole) for place, item in items}
     kind = type(value)
     return replaced if kind is dict else getattr(kind, "_make", kind)(list(replaced.values()))
-
-
-class Parameters:
-    """The function's parameter names, for reports and errors."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            self._signature: inspect.Signature | None = inspect.signature(function)
-        except (TypeError, ValueError):
-            self._signature = None
-        parameters = self._signature.parameters.values() if self._signature else ()
-        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        self.accumulator = self._positional[0] if self._positional else "accum"
-
-    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        try:
-            if self._signature:
-                self._signature.bind(None, *args, **kwargs)
-        except TypeError as error:
-            advice = (
-                "; a call's out= is Postlude's own, so pass the epilogue's by position" if "'out'" in str(error) else ""
-            )
-            raise ArgumentError(
-                f"the epilogue's parameters are {self._signature}, the first being a @ b: {error}{advice}"
-            ) from None
-
-    def name(self, slot: Slot) -> str:
-        if isinstance(slot, tuple):
-            return f"{self.name(slot[0])}[{slot[1]!r}]"
-        if isinstance(slot, int):
-            return self._positional[slot + 1] if slot + 1 < len(self._positional) else f"argument {slot}"
-        return str(slot)

@@ -10,10 +10,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # each `Fused`, by the id in a graph
 
 
-def call_in_graph(self: Any, a: Any, b: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+def call_in_graph(self: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     from postlude._torch.dynamo import compiled_call
 
-    return compiled_call.call_in_graph(self, a, b, args, kwargs, out)
+    return compiled_call.call_in_graph(self, args, kwargs, out)
 
 
 def traced_by_dynamo_as(substitute: Callable[..., Any]) -> Callable[[_Function], _Function]:

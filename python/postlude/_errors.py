@@ -10,3 +10,7 @@ ArgumentError.__doc__ = "A call's arguments are wrong."
 TargetError.__doc__ = "A compiler, driver or device is missing or has failed."
 for _error in (Error, UnsupportedError, ArgumentError, TargetError):
     _error.__module__ = "postlude"
+
+
+class ObservedError(UnsupportedError):
+    """A tracer, transform or mode would miss a fused kernel. A call then runs the function's plain operations."""

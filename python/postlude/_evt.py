@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from postlude import _core
-from postlude._arrays.framework import dtype_name
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._fused import Fused, fuse
 from postlude._text import Examples, Text

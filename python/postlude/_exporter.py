@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._arguments import Parameters, Slot, substituted
-from postlude._arrays import find_framework, framework_of, is_instance
+from postlude._arguments import Slot, substituted
+from postlude._arrays import find_framework, framework_of
+from postlude._dtypes import dtype_name
 from postlude._call import Call
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._text import Text
 from postlude._trace.number import NeedsConstants
 from postlude._trace.sizes import SizeTracker
-from postlude._trace.trace import Traced, trace
+from postlude._trace.trace import trace
+from postlude._trace.traced import Traced
 
 
 class Exporter:
@@ -56,14 +58,14 @@ class Exporter:
 
     def _retrace(self, buffers: Sequence[_core.Buffer]) -> _core.Graph | str:
         function, leaves = self._function, self._call.leaves or []
-        if isinstance(function, Text):
+        if isinstance(function, Text) and function.has_examples:
             a, b, *arguments = buffers[: len(leaves)]
             shapes = {buffer.name: buffer.shape for buffer in arguments} | {"accum": [*a.shape[-2:-1], *b.shape[-1:]]}
             for index, result in enumerate(buffers[len(leaves) + len(self._constants) :]):
                 shapes[function.script.result_name(index)] = result.shape
             function = function.resized(shapes)
         try:
-            traced = trace(function, Parameters(function), self._call, leaves, lambda: False, buffers)
+            traced = trace(function, self._call, leaves, lambda: False, buffers)
         except NeedsConstants as needed:
             return str(needed.__context__ or "it needs the value of a run-time number")
         except Exception as error:  # the function's own, or its framework's
@@ -85,14 +87,14 @@ class Exporter:
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                if is_instance(args[0], "torch", "Tensor"):
+                if self._call.framework.name == "PyTorch":
                     from postlude._trace.torch.sizes import TrackedSizes
 
                     stack.enter_context(TrackedSizes(tracker))
                 stack.enter_context(tracker.tracking())
                 return self._function(*args, **kwargs)
 
-        trace(tracked, Parameters(self._function), self._call, self._call.leaves or [], lambda: False, buffers)
+        trace(tracked, self._call, self._call.leaves or [], lambda: False, buffers)
         return tracker
 
 
@@ -103,11 +105,11 @@ def _contents(arrays: Sequence[Any]) -> str:
 
 def _hollow(call: Call) -> Call:
     """The call with an empty array in the place of each of its own, so that a report keeps no memory alive."""
-    empty = call.framework.allocator((0,), call.framework.dtype_name(call.a.dtype), call.a)()
+    empty = call.framework.allocator((0,), dtype_name(call.first.dtype), call.first)()
 
     def emptied(_: Slot, value: Any) -> Any:
         is_array = find_framework(value) is not None and not call.is_host_scalar(value)
         return empty if is_array else value
 
     args, kwargs = substituted(0, (tuple(call.args), dict(call.kwargs)), emptied)
-    return Call(empty, empty, args, kwargs, None, call.constant_slots, [])
+    return Call(call.parameters, args, kwargs, None, call.constant_slots, [])

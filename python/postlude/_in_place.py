@@ -1,18 +1,17 @@
 """Calls whose function changes its arguments in place. The graph only has their new values, as further results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from postlude._arrays.framework import Framework, Layered
+from postlude._arrays.framework import Framework
+from postlude._derived import Derived
 from postlude._errors import ArgumentError
-from postlude._graphs.node import results_of
-from postlude._graphs.replay import Replay
-from postlude._operands import from_parts
-from postlude._trace.trace import Traced
+from postlude._layers import Compiler, Layered
+from postlude._trace.traced import Traced
 
 
 class InPlace:
-    """Runs the calls of one signature. `inputs` are `a`, the arrays of `b`, then the run-time arguments.
+    """Runs the calls of one signature. `inputs` are a call's arrays and run-time numbers.
 
     Kernels store straight into the arguments, unless the call has to go through autograd or DTensor, as `layered` does.
     """
@@ -22,16 +21,15 @@ class InPlace:
         traced: Traced,
         framework: Framework,
         inputs: Sequence[Any],
-        fuse: Callable[[Replay], Callable[..., Any]],
+        compiler: Compiler,
         layered: Layered | None,
     ) -> None:
         for write in traced.writes:
             framework.check(inputs[write.position], write.name, True)
         self._traced, self._framework, self._layered = traced, framework, layered
-        replay = Replay(results_of(traced.graph), ())
-        self._arguments = [traced.operand_count + x.index for x in replay.inputs if isinstance(x.index, int)]
-        self._functional = fuse(replay)
-        self._allocators = [framework.allocator(shape, dtype, inputs[0]) for dtype, shape in traced.graph.results]
+        self._functional = compiler._with_function(Derived(traced.graph))
+        like = inputs[traced.writes[0].position]
+        self._allocators = [framework.allocator(shape, dtype, like) for dtype, shape in traced.graph.results]
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], overwrites_operand: bool) -> Sequence[Any]:
         """`overwrites_operand` says that `a` or `b` shares memory with an argument that is written."""
@@ -58,10 +56,7 @@ class InPlace:
 
     def compute(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         """Stores the graph's results, which include the arguments' new values, and changes nothing else."""
-        a, *b = inputs[: self._traced.operand_count]
-        ends = b.pop() if self._traced.is_grouped else None
-        values = [*inputs, *self._traced.constants]
-        self._functional(a, from_parts(b, ends), *(values[at] for at in self._arguments), out=results)
+        self._functional(*inputs, *self._traced.constants, out=results)
 
     def _check(self, outputs: Sequence[Any]) -> None:
         shapes = [tuple(shape) for _, shape in self._traced.graph.results[: self._traced.returned_count]]

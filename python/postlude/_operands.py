@@ -4,11 +4,24 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from postlude._errors import ArgumentError
+from postlude._imported import is_instance
 
 
 class Grouped(NamedTuple):
     b: Any
     ends: Any
+
+    __array_ufunc__ = None  # so that NumPy leaves `a @ self` to the method below
+
+    def __rmatmul__(self, a: Any) -> Any:
+        matrices, ends = parts_of(self)
+        if is_instance(a, "torch", "Tensor"):
+            from postlude._torch.products import product
+
+            return product(a, matrices, ends)
+        import numpy as np
+
+        return np.concatenate([grouped_matmul(a, b, ends) for b in matrices], -1)
 
 
 class PerGroup(NamedTuple):
@@ -19,7 +32,8 @@ def grouped(b: Any, ends: Any) -> Grouped:
     """A `b` for a mixture of experts: rows `ends[g - 1]:ends[g]` of `a` meet `b[g]`.
 
     `b` is (G, K, N), or a tuple of such. `ends` is int32 and stays on the device. It is clamped to rise and to stay
-    within M, and rows past the last end see a zero product.
+    within M, and rows past the last end see a zero product. Pass it to `fuse`'s function as `b`, or write
+    `a @ grouped(b, ends)`.
     """
     if ends is None:
         raise ArgumentError("ends is None; it needs an int32 array with an element for each group")
@@ -41,6 +55,14 @@ def parts_of(b: Any) -> tuple[Sequence[Any], Any]:
     return b, ends
 
 
-def from_parts(matrices: Sequence[Any], ends: Any) -> Any:
-    b = matrices[0] if len(matrices) == 1 else tuple(matrices)
-    return b if ends is None else Grouped(b, ends)
+def grouped_matmul(a: Any, b: Any, ends: Any) -> Any:
+    """For NumPy's and CuPy's arrays, and for their stand-ins, whose tracer knows this function by its name."""
+    import numpy as np
+
+    if hasattr(a, "traced"):
+        return a.__array_function__(grouped_matmul, (), (a, b, ends), {})
+    pieces, start = [], 0
+    for matrix, end in zip(b, ends.tolist(), strict=True):
+        pieces.append(a[start : max(end, start)] @ matrix)
+        start = max(end, start)
+    return np.concatenate([*pieces, np.zeros_like(pieces[0], shape=(len(a[start:]), b.shape[-1]))])

@@ -1,4 +1,4 @@
-"""`fuse`'s options."""
+"""The options of `jit` and `fuse`."""
 
 import dataclasses
 from typing import Any

@@ -1,18 +1,18 @@
-"""An epilogue traced for one signature, and the kernels that run it."""
+"""A function traced for one signature, and the kernels that run it."""
 
 import functools
 import importlib.util
 import pathlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._arrays.framework import Layer, Layered
+from postlude._layers import Compiler, Layer, Layered
 from postlude._call import Call
 from postlude._errors import ArgumentError
 from postlude._in_place import InPlace
-from postlude._trace.trace import Traced
+from postlude._trace.traced import Traced
 
 Aliases = tuple[tuple[int, int], ...]  # each argument and result that are the very same view
 Kernels = tuple[_core.Compiled, Callable[[], Any] | None]  # with the allocator of their workspace
@@ -28,63 +28,59 @@ def find_nvrtc() -> None:
 
 class Specialisation:
     def __init__(self, call: Call, traced: Traced, request: _core.Request, layer: Layer | None) -> None:
-        framework, like, has_out = call.framework, call.a, bool(call.outputs)
+        framework, like, has_out = call.framework, call.first, bool(call.outputs)
         self.traced = traced
         self.request = request
         self.is_direct = layer is None and not traced.writes  # whether `run` can take a call, and not only `run_layer`
         self._layer = layer
         self._layered: Layered | None = None
         self._in_place: InPlace | None = None
-        self._may_fail = framework.gpu(like) is None and traced.graph.has_checks
+        self._may_fail = framework.gpu(like) is None and traced.graph.has(_core.NodeKind.CHECK)
         self._constant_slots = call.constant_slots
         self._pack = traced.pack
         self._framework = framework
         self._gpu = framework.gpu(like)
-        self.constant_words = [framework.address(constant) for constant in traced.constants]
-        self._reorders = bool(traced.constants) or traced.operand_count > 2
+        self.constant_addresses = [framework.address(constant) for constant in traced.constants]
         self._allocators = [] if has_out else [framework.allocator(s, d, like) for d, s in traced.graph.results]
         self._like = framework.allocator((0,), "uint8", like)
         # A green context's streams have only some of the multiprocessors, and need kernels that are planned for those.
         self._by_multiprocessors: dict[tuple[Aliases, int], Kernels] = {}
         self._latest: dict[Aliases, Kernels] = {}
 
-    def in_kernel_order(self, words: Sequence[Any], constants: Iterable[Any], outputs: int) -> list[Any]:
-        """From a call's order to `Signature`'s, which has the trace's own arrays after the arguments."""
-        operands, end = self.traced.operand_count, len(words) - outputs
-        return [*words[:2], *words[operands:end], *constants, *words[2:operands], *words[end:]]
+    def with_constants(self, kernel_args: Sequence[Any], outputs: int) -> list[Any]:
+        """From a call's order to the kernels', which has the trace's own arrays before the results."""
+        end = len(kernel_args) - outputs
+        return [*kernel_args[:end], *self.constant_addresses, *kernel_args[end:]]
 
     def inputs(self, call: Call) -> list[Any]:
         """The arrays and run-time numbers, in the order that the graph knows them by."""
         return [leaf.value for leaf in call.with_leaves(self._constant_slots).leaves or ()]
 
-    def run_layer(self, fused: Any, call: Call) -> Any:
+    def run_layer(self, compiler: Compiler, call: Call) -> Any:
         inputs = self.inputs(call)
         if self._layered is None and self._layer:
-            self._layered = self._layer(fused, self.traced, inputs)
+            self._layered = self._layer(compiler, self.traced, inputs)
         if not self.traced.writes:
             assert self._layered
             return self._pack(self._layered(inputs))
         inputs = inputs[: len(inputs) - len(call.outputs)]
-        overwrites_operand = self.overwrites_operand(call.words[: len(inputs)], inputs)
-        return self._pack(self.in_place(fused, inputs)(inputs, call.outputs, overwrites_operand))
+        overwrites_operand = self.overwrites_operand(call.kernel_args[: len(inputs)], inputs)
+        return self._pack(self.in_place(compiler, inputs)(inputs, call.outputs, overwrites_operand))
 
-    def in_place(self, fused: Any, inputs: Sequence[Any]) -> InPlace:
+    def in_place(self, compiler: Compiler, inputs: Sequence[Any]) -> InPlace:
         if self._in_place is None:
-            self._in_place = InPlace(self.traced, self._framework, inputs, fused._with_function, self._layered)
+            self._in_place = InPlace(self.traced, self._framework, inputs, compiler, self._layered)
         return self._in_place
 
-    def overwrites_operand(self, words: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    def overwrites_operand(self, kernel_args: Sequence[Any], inputs: Sequence[Any]) -> bool:
         """Whether an argument that the function writes overlaps `a` or `b`. Overlapping another argument is refused."""
-        words = self.in_kernel_order(words, self.constant_words, 0)
-        arrays = self.in_kernel_order(inputs, self.traced.constants, 0)
-        arguments = range(2, 2 + len(inputs) - self.traced.operand_count)
+        kernel_args, arrays = self.with_constants(kernel_args, 0), [*inputs, *self.traced.constants]
         found = False
         for write in self.traced.writes:
-            written = arguments[write.position - self.traced.operand_count]
-            for other in self.request.find_overlaps(words, written):
-                if not words[written] and arrays[other] is not arrays[written]:  # a DTensor has no address
+            for other in self.request.find_overlaps(kernel_args, write.position):
+                if not kernel_args[write.position] and arrays[other] is not arrays[write.position]:  # a DTensor has no address
                     continue
-                if other in arguments:
+                if other >= self.traced.operand_count:
                     raise ArgumentError(
                         f"the function writes to {write.name}, which shares memory with "
                         f"{self.traced.buffers[other].name}; pass a copy of one"
@@ -92,58 +88,58 @@ class Specialisation:
                 found = True
         return found
 
-    def run(self, words: list[Any], outputs: Sequence[Any]) -> Any:
+    def run(self, kernel_args: list[Any], outputs: Sequence[Any]) -> Any:
         framework = self._framework
-        if self._reorders:
-            words = self.in_kernel_order(words, self.constant_words, len(outputs))
+        if self.constant_addresses:
+            kernel_args = self.with_constants(kernel_args, len(outputs))
         if outputs:
-            aliases = tuple(self.request.find_aliases(words))
+            aliases = tuple(self.request.find_aliases(kernel_args))
             for output in outputs:
                 framework.mark_written(output)
             if aliases and self._may_fail:
-                return self._run_or_restore(words, aliases, outputs)
+                return self._run_or_restore(kernel_args, aliases, outputs)
         else:
             aliases, outputs = (), []
             for allocate in self._allocators:
                 outputs.append(result := allocate())
-                words.append(framework.address(result))
-        self.launch(words, aliases)
+                kernel_args.append(framework.address(result))
+        self.launch(kernel_args, aliases)
         return self._pack(outputs)
 
-    def _run_or_restore(self, words: list[Any], aliases: Aliases, outputs: Sequence[Any]) -> Any:
+    def _run_or_restore(self, kernel_args: list[Any], aliases: Aliases, outputs: Sequence[Any]) -> Any:
         """A kernel finds a bad index only as it goes, and by then it has overwritten some of an argument."""
-        overwritten = [outputs[result - len(words)] for _, result in aliases]
+        overwritten = [outputs[result - len(kernel_args)] for _, result in aliases]
         copies = [self._framework.moved(array, None) for array in overwritten]
         try:
-            self.launch(words, aliases)
+            self.launch(kernel_args, aliases)
         except _core.DataError:
             for array, copy in zip(overwritten, copies, strict=True):
                 self._framework.assign(array, copy)
             raise
         return self._pack(outputs)
 
-    def launch(self, words: list[Any], aliases: Aliases = ()) -> None:
+    def launch(self, kernel_args: list[Any], aliases: Aliases = ()) -> None:
         framework, gpu = self._framework, self._gpu
         stream = 0 if gpu is None else framework.stream(gpu)
-        if self.constant_words and gpu is not None:
+        if self.constant_addresses and gpu is not None:
             for constant in self.traced.constants:
                 framework.mark_read(constant)
-        compiled, allocate_workspace = self._latest.get(aliases) or self._kernels_for(aliases, words, stream)
+        compiled, allocate_workspace = self._latest.get(aliases) or self._kernels_for(aliases, kernel_args, stream)
         while True:
             workspace = allocate_workspace() if allocate_workspace else None
-            if compiled.run(words, 0 if workspace is None else framework.address(workspace), stream):
+            if compiled.run(kernel_args, 0 if workspace is None else framework.address(workspace), stream):
                 return
             del workspace  # those kernels were for another number of multiprocessors
-            compiled, allocate_workspace = self._kernels_for(aliases, words, stream)
+            compiled, allocate_workspace = self._kernels_for(aliases, kernel_args, stream)
 
-    def _kernels_for(self, aliases: Aliases, words: list[Any], stream: int) -> Kernels:
+    def _kernels_for(self, aliases: Aliases, kernel_args: list[Any], stream: int) -> Kernels:
         key = aliases, 0 if self._gpu is None else _core.multiprocessors(self._gpu, stream)
-        kernels = self._by_multiprocessors.get(key) or self._compile(aliases, words, stream)
+        kernels = self._by_multiprocessors.get(key) or self._compile(aliases, kernel_args, stream)
         if not kernels[0].provisional:
             self._by_multiprocessors[key] = self._latest[aliases] = kernels
         return kernels
 
-    def _compile(self, aliases: Aliases, words: list[Any], stream: int) -> Kernels:
+    def _compile(self, aliases: Aliases, kernel_args: list[Any], stream: int) -> Kernels:
         framework, scratch = self._framework, []
 
         def allocate_for_tuning(size: int) -> int:
@@ -152,7 +148,7 @@ class Specialisation:
 
         if self._gpu is not None:
             find_nvrtc()
-        compiled = self.request.with_aliases(aliases).compile(words, stream, allocate_for_tuning)
+        compiled = self.request.with_aliases(aliases).compile(kernel_args, stream, allocate_for_tuning)
         for message in _core.take_warnings():
             warnings.warn(message, RuntimeWarning, stacklevel=6)
         # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.

@@ -14,7 +14,7 @@ class NeedsCopiesError(Exception):
 
 def staged(call: Call, on_host: bool, constant_slots: Set[Slot]) -> Call:
     framework = call.framework
-    gpu = None if on_host else framework.gpu(call.a)
+    gpu = None if on_host else framework.gpu(call.first)
 
     def copy(_: Slot, value: Any) -> Any:
         if find_framework(value) is not framework or (gpu is not None and call.is_host_scalar(value)):
@@ -22,13 +22,13 @@ def staged(call: Call, on_host: bool, constant_slots: Set[Slot]) -> Call:
         usable = framework.gpu(value) == gpu and framework.is_addressable(value)
         return value if usable else framework.moved(value, gpu)
 
-    a, b, args, kwargs, outputs = substituted(0, (call.a, call.b, call.args, call.kwargs, tuple(call.outputs)), copy)
-    return Call(a, b, args, kwargs, outputs or None, constant_slots)
+    args, kwargs, outputs = substituted(0, (call.args, call.kwargs, tuple(call.outputs)), copy)
+    return Call(call.parameters, args, kwargs, outputs or None, constant_slots)
 
 
 def restored(call: Call, results: Any, written: Sequence[tuple[Any, Any]]) -> Any:
     """The staged call's results, where `call` asked for them. `written` pairs arguments with their changed copies."""
-    framework, gpu = call.framework, call.framework.gpu(call.a)
+    framework, gpu = call.framework, call.framework.gpu(call.first)
     destinations = iter(call.outputs)
     originals = {id(copy): original for original, copy in written}
     for original, copy in written:

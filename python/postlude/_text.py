@@ -1,4 +1,4 @@
-"""An epilogue in the epilogue language, as a function that the rest of the package can trace."""
+"""Text in Postlude's language, as a function that the rest of the package can trace."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from postlude import _core
-from postlude._arrays.framework import dtype_name
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace.number import NeedsConstants, is_number, numbers_in
 from postlude._trace.tracer import Tracer
@@ -31,23 +31,26 @@ class Text:
     """With `examples`, it is read by the rules of CUTLASS's Python EVT."""
 
     def __init__(
-        self, text: str, file: str = "<epilogue>", first_line: int = 1, examples: Examples | None = None
+        self, text: str, file: str = "<text>", first_line: int = 1, is_epilogue: bool = True, examples: Examples | None = None
     ) -> None:
-        self._origin = text, file, first_line, examples
+        self._origin = text, file, first_line, is_epilogue, examples
+        self._is_epilogue = is_epilogue
         self._examples = examples
-        self.script = _core.Script(text.encode(errors="replace"), file.encode(errors="replace").decode(), first_line)
+        self.has_examples = examples is not None
+        self.script = _core.Script(text.encode(errors="replace"), file.encode(errors="replace").decode(), first_line, is_epilogue)
         self.__name__ = self.__qualname__ = self.script.name or "<expression>"
         self.__doc__ = text
-        self.__signature__ = _signature_of(self.script)
+        self.__signature__ = _signature_of(self.script, is_epilogue)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self.__signature__.bind(*args, **kwargs).arguments
-        accumulator, *names = self.__signature__.parameters
+        names = list(self.__signature__.parameters)
+        accumulator = given[names.pop(0)] if self._is_epilogue else None
         arguments = {index: _datum(name, given[name]) for index, name in enumerate(names) if name in given}
         integers = [number for number in numbers_in(list(given.values())) if isinstance(number, int)]
         try:
             return self.script.evaluate(
-                given[accumulator], arguments, self._examples, functools.partial(_limit, integers)
+                accumulator, arguments, self._examples, functools.partial(_limit, integers)
             )
         except UnsupportedError:
             # An integer may be a size or a dimension. Floats seldom are, and should stay run-time values.
@@ -56,14 +59,12 @@ class Text:
 
     def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Text":
         """With other shapes for some examples, each of which keeps its rank by its leading dimensions."""
-        if self._examples is None:
-            return self
-        examples = dict(self._examples)
+        examples = dict(self._examples or {})
         for name in examples.keys() & shapes.keys():
             dtype, old = examples[name]
             rank = min(len(old), len(shapes[name]))
             examples[name] = dtype, (*old[: len(old) - rank], *shapes[name][len(shapes[name]) - rank :])
-        return Text(*self._origin[:3], examples)
+        return Text(*self._origin[:4], examples)
 
     def __reduce__(self) -> Any:
         return Text, self._origin
@@ -94,19 +95,19 @@ def _limit(integers: Sequence[Any], magnitude: int) -> None:
             operator.add(number, headroom)
 
 
-def _signature_of(script: _core.Script) -> inspect.Signature:
-    parameters = [inspect.Parameter("accum", inspect.Parameter.POSITIONAL_ONLY)]
+def _signature_of(script: _core.Script, is_epilogue: bool) -> inspect.Signature:
+    parameters = [inspect.Parameter("accum", inspect.Parameter.POSITIONAL_ONLY)] if is_epilogue else []
     kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
     try:
         for index, name in enumerate(script.argument_names):
             default = _AsWritten() if script.has_default(index) else inspect.Parameter.empty
-            if default is inspect.Parameter.empty and parameters[-1].default is not default:
+            if default is inspect.Parameter.empty and parameters and parameters[-1].default is not default:
                 kind = inspect.Parameter.KEYWORD_ONLY
             # Python normalises a call's keywords, so that the two ways to write a letter such as mu are one.
             parameters.append(inspect.Parameter(unicodedata.normalize("NFKC", name), kind, default=default))
         return inspect.Signature(parameters)
     except ValueError as error:
-        raise UnsupportedError(f"Python cannot take the epilogue's arguments: {error}") from None
+        raise UnsupportedError(f"Python cannot take the text's arguments: {error}") from None
 
 
 def _datum(name: str, value: Any) -> Any:

@@ -10,8 +10,7 @@ from collections.abc import Callable as _Callable
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
-from postlude import _core, _errors, _ops
-from postlude._arrays import framework as _framework
+from postlude import _core, _dtypes, _errors, _ops
 
 _Integers = int | _Sequence[int]
 
@@ -65,7 +64,7 @@ def bitwise_not(x: _Any) -> _Any:
 
 def to(x: _Any, dtype: _Any) -> _Any:
     """A cast. `dtype` is a name such as "float16", or any framework's dtype."""
-    return _ops.call("to", x, _framework.dtype_name(dtype))
+    return _ops.call("to", x, _dtypes.dtype_name(dtype))
 
 
 def var(x: _Any, dim: _Integers | None = None, correction: float = 1, keepdim: bool = False) -> _Any:

@@ -1,18 +1,14 @@
 """Each framework's arrays, behind one interface. A framework is imported only once one of its arrays turns up."""
 
-import sys
 from typing import Any
 
 from postlude._arrays.framework import Framework
-from postlude._errors import ArgumentError, UnsupportedError
+from postlude._errors import ArgumentError, ObservedError
+from postlude._imported import is_instance
 
-__all__ = ["FRAMEWORK_BY_TYPE", "Framework", "ObservedError", "find_framework", "framework_of", "is_instance"]
+__all__ = ["FRAMEWORK_BY_TYPE", "Framework", "find_framework", "framework_of"]
 
 FRAMEWORK_BY_TYPE: dict[type, Framework] = {}
-
-
-class ObservedError(UnsupportedError):
-    """A tracer, transform or mode would miss a fused kernel. A call then runs the function's plain operations."""
 
 
 def find_framework(array: Any) -> Framework | None:
@@ -49,7 +45,3 @@ def framework_of(array: Any) -> Framework:
     if (found := find_framework(array)) is None:
         raise ArgumentError(f"expected a PyTorch, NumPy or CuPy array, not {type(array).__name__}")
     return found
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

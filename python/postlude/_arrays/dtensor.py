@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._guards import active_fake_mode
 
-from postlude._arrays.framework import Layer
+from postlude._layers import Layer
 from postlude._arrays.torch import Torch
 from postlude._torch.observers import is_observed
 from postlude._trace.views import contiguous_strides

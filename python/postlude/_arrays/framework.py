@@ -4,21 +4,16 @@ import abc
 import re
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from postlude import _core
-from postlude._errors import ArgumentError
+from postlude._dtypes import dtype_name
 from postlude._forks import wait_for_imports_at_forks
-
-if TYPE_CHECKING:
-    from postlude._trace.tracer import Tracer
+from postlude._layers import Layer
+from postlude._trace.tracer import Tracer
 
 wait_for_imports_at_forks()  # each framework is imported by the first call on its arrays
 
-DTYPES = frozenset(
-    {"bool", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"}
-    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-)
 ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
 
 _MAKES_OR_SHOWS = re.compile(
@@ -26,29 +21,6 @@ _MAKES_OR_SHOWS = re.compile(
     r"|setstate|module|doc|dict|slots|annotations|annotate|array_priority|firstlineno|static_attributes)__"
 )
 _NATIVE = (types.BuiltinFunctionType, types.GetSetDescriptorType)  # such as a `__torch_function__` that is switched off
-
-
-class Layered(Protocol):
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The results."""
-
-    def saves(self, position: int) -> bool:
-        """Whether it may hold an input for a backward pass."""
-
-
-# Made from a `Fused`, its trace and a call's inputs, and then called with those of each call like it.
-Layer = Callable[[Any, Any, Sequence[Any]], Layered]
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name that PyTorch and NumPy share, from either's dtype, a scalar type or that name."""
-    if hasattr(dtype, "dtype") and not isinstance(dtype, type):
-        raise ArgumentError("an array was given where a dtype is needed; pass its .dtype")
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    name = {"float": "float64", "int": "int64", "bool_": "bool"}.get(name, name)
-    if name not in DTYPES:
-        raise ArgumentError(f"dtype {name} is not supported; cast to one of {', '.join(sorted(DTYPES))}")
-    return name
 
 
 def overrides(kind: type, *bases: type) -> set[str]:
@@ -66,7 +38,6 @@ class Framework(abc.ABC):
     name: str
     keeps_scalar_dtypes = True  # whether a NumPy scalar promotes by its dtype, or as a Python number
     shows_captures = False  # whether a trace sees what an array was made from
-    dtype_name = staticmethod(dtype_name)
 
     @abc.abstractmethod
     def describe(self, array: Any) -> tuple[Hashable, int]:
@@ -85,7 +56,7 @@ class Framework(abc.ABC):
         """A function that makes uninitialised arrays on the device of `like`."""
 
     @abc.abstractmethod
-    def tracer(self) -> type["Tracer"]: ...
+    def tracer(self) -> type[Tracer]: ...
 
     @abc.abstractmethod
     def moved(self, array: Any, gpu: int | None) -> Any:
@@ -124,9 +95,9 @@ class Framework(abc.ABC):
         """Global state that changes what a function computes."""
         return None
 
-    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        """`a` and `b` as matmul would take them."""
-        return a, b
+    def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
+        """An epilogue's arguments, with `a` and `b` as matmul would take them."""
+        return args
 
     def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         """`is_recorded` is for autograd."""

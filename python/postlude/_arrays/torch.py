@@ -9,10 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from postlude._arguments import Slot, substituted
-from postlude._arrays import ObservedError
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer, overrides
-from postlude._errors import ArgumentError
+from postlude._arguments import substituted
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
+from postlude._errors import ArgumentError, ObservedError
+from postlude._layers import Layer
+from postlude._torch.autocast import as_operand, autocast_dtype
 from postlude._torch.observers import is_observed
 from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
 from postlude._trace.tracer import Tracer, escaped_stand_in
@@ -121,15 +122,8 @@ class Torch(Framework):
         tangents = forward_ad._current_level >= 0 and object()
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, tangents
 
-    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        if not _autocasting() or (dtype := autocast_dtype(a.device.type)) is None:
-            return a, b
-
-        def cast(_: Slot, x: Any) -> Any:
-            eligible = isinstance(x, torch.Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-            return x.to(dtype) if eligible else x
-
-        return cast("a", a), substituted("b", b, cast)
+    def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
+        return (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:]) if _autocasting() else args
 
     def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
@@ -145,10 +139,6 @@ class Torch(Framework):
                 _IN_GRAPHS[id(array)] = array
             else:
                 array.record_stream(torch.cuda.current_stream())
-
-
-def autocast_dtype(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 TORCH = Torch()

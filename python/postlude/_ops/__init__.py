@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 
 
 def call(name: str, *arguments: Any) -> Any:

@@ -13,12 +13,11 @@ from torch.utils._pytree import tree_leaves
 from postlude._arguments import Missing, substituted
 from postlude._call import Call
 from postlude._errors import Error
-from postlude._fused import Fused
-from postlude._graphs.replay import Replay
+from postlude._derived import Derived
+from postlude._dispatcher import Dispatcher
 from postlude._operands import PerGroup, parts_of
 from postlude._specialisation import Specialisation
 from postlude._text import Text
-from postlude._torch.autograd.products import operand_dims, shape_of_b
 from postlude._torch.meta_tensors import hint, sketch, sketching
 
 _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bounds of any likely slice
@@ -28,43 +27,41 @@ _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bou
 Description = tuple[Hashable, list[int]]
 
 
-def sketched(fused: Fused, arguments: Any, size: Callable[[Any], int] = hint) -> Any:
-    """`arguments` are (a, b, args, kwargs), and `size` gives each symbolic size a value."""
+def sketched(fused: Dispatcher, arguments: Any, size: Callable[[Any], int] = hint) -> Any:
+    """`arguments` are (args, kwargs), and `size` gives each symbolic size a value."""
     # The reference target runs on the host, and a graph means the same on any device.
-    on_host = fused._options.target == "reference" or isinstance(fused._function, Text | Replay)
+    on_host = fused._options.target == "reference" or isinstance(fused._function, Text | Derived)
     return substituted(0, arguments, lambda _, x: sketch(x, size, torch.device("cpu") if on_host else None))
 
 
-def find_trace(fused: Fused, sketches: Any) -> tuple[Specialisation, Call]:
-    a, b, args, kwargs = sketches
+def find_trace(fused: Dispatcher, sketches: Any) -> tuple[Specialisation, Call]:
     with sketching():
-        call = Call(a, b, args, kwargs, None, fused._specialiser.constant_slots)
+        call = fused._specialiser.call(*sketches)
         return fused._specialiser.find(call)[0], call
 
 
-def traced(fused: Fused, arguments: Any) -> tuple[Specialisation, list[Any]]:
+def traced(fused: Dispatcher, arguments: Any) -> tuple[Specialisation, list[Any]]:
     """Also returns the tensors and run-time numbers among `arguments`, in the order that the graph knows them by."""
     found, call = find_trace(fused, sketched(fused, arguments))
     with sketching():
         leaves = call.with_leaves(fused._specialiser.constant_slots).leaves or []
-    a, b, args, kwargs = arguments
+    args, kwargs = arguments
     by_slot: dict[Hashable, Any] = {}
     for slot, value in [*enumerate(args), *kwargs.items()]:
         substituted(slot, value, by_slot.setdefault, PerGroup)
+    return found, [x.values if isinstance(x := by_slot[leaf.slot], PerGroup) else x for leaf in leaves]
+
+
+def _product_shape(a: Tensor, b: Any) -> list[Any]:
     matrices, ends = parts_of(b)
-    others = [by_slot[leaf.slot] for leaf in leaves[found.traced.operand_count :]]
-    operands = [a, *matrices] if ends is None else [a, *matrices, ends]
-    return found, operands + [x.values if isinstance(x, PerGroup) else x for x in others]
+    first = matrices[0].shape[ends is not None :]
+    columns = [sum(x.shape[-1] for x in matrices)] if len(first) > 1 else []
+    return [*torch.broadcast_shapes(a.shape[:-2], first[:-2]), *a.shape[-2:-1], *columns]
 
 
-def product_shape(a: Tensor, b: Any) -> list[Any]:
-    columns = shape_of_b(b)
-    return [columns[of_b or 0] if of_a is None else a.shape[of_a] for of_a, of_b in operand_dims(a.shape, columns)]
-
-
-def symbolic_shapes(fused: Fused, arguments: Any, shapes: Sequence[tuple[int, ...]]) -> list[tuple[Any, ...]]:
+def symbolic_shapes(fused: Dispatcher, arguments: Any, shapes: Sequence[tuple[int, ...]]) -> list[tuple[Any, ...]]:
     """`shapes` are the results' at the sizes in hand."""
-    if isinstance(fused._function, Text):
+    if isinstance(fused._function, Text) or not fused._parameters.is_epilogue:
         extents = iter(symbolic_extents(fused, arguments, _describe_results))
         return [tuple(next(extents) for _ in shape) for shape in shapes]
 
@@ -76,15 +73,15 @@ def symbolic_shapes(fused: Fused, arguments: Any, shapes: Sequence[tuple[int, ..
         return x.new_empty(x.shape) if isinstance(x, Tensor) else x
 
     # Nothing uses these operations, so they leave the graph again.
-    a, b, *others = arguments
-    args, kwargs = substituted(0, others, stand_in, PerGroup)
+    (a, b, *args), kwargs = arguments
+    args, kwargs = substituted(0, (args, kwargs), stand_in, PerGroup)
     dtype = torch.int32 if a.dtype == torch.int8 else torch.float32 if a.dtype.itemsize == 1 else a.dtype
-    results = fused._function(a.new_empty(product_shape(a, b), dtype=dtype), *args, **kwargs)
+    results = fused._function(a.new_empty(_product_shape(a, b), dtype=dtype), *args, **kwargs)
     return [tuple(x.shape) for x in tree_leaves(results)]
 
 
-def symbolic_extents(fused: Fused, arguments: Any, describe: Callable[[Specialisation], Description]) -> list[Any]:
-    """Text cannot run on fake tensors, so this changes each size in turn, and sees which extents grow with it."""
+def symbolic_extents(fused: Dispatcher, arguments: Any, describe: Callable[[Specialisation], Description]) -> list[Any]:
+    """Text and modules cannot run on fake tensors, so this changes each size in turn, and sees which extents grow with it."""
     structure, extents = describe(find_trace(fused, sketched(fused, arguments))[0])
 
     def extents_at(changed: Sequence[torch.SymInt], value: int) -> list[int] | None:

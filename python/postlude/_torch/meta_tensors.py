@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
+from postlude._arguments import substituted
+from postlude._trace.views import contiguous_strides
 from postlude._arrays import FRAMEWORK_BY_TYPE
 from postlude._arrays.torch import Torch
+from postlude._call import arrays_in
 from postlude._errors import UnsupportedError
 from postlude._torch.observers import unobserved
 
@@ -24,6 +27,7 @@ class Sketch:
     device: torch.device
     requires_grad: bool = False
     address: int = dataclasses.field(default_factory=_addresses.__next__, compare=False)
+    contents: Any = dataclasses.field(default=None, compare=False)  # of a constant that a function made
 
     @property
     def ndim(self) -> int:
@@ -44,10 +48,13 @@ class _Sketches(Torch):
         return array.device.index if array.device.type == "cuda" else None
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Sketch) -> Callable[[], Any]:
-        return lambda: None
+        return lambda: Sketch(tuple(shape), tuple(contiguous_strides(shape)), getattr(torch, dtype), like.device)
 
     def moved(self, array: Any, gpu: int | None) -> Any:
-        return sketch(array)
+        if isinstance(array, Sketch):
+            return array.contents.cpu()
+        dense = array.contiguous()
+        return dataclasses.replace(sketch(dense), contents=dense)
 
     def check(self, array: Sketch, name: str, written: bool) -> None:
         self.check_device(array, name)
@@ -58,8 +65,8 @@ class _Sketches(Torch):
     def is_addressable(self, array: Sketch) -> bool:
         return True
 
-    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        return a, b
+    def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
+        return args
 
 
 FRAMEWORK_BY_TYPE[Sketch] = _Sketches()
@@ -79,6 +86,15 @@ def sketch(value: Any, size: Callable[[Any], int] = hint, device: torch.device |
         shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.stride()))
         return Sketch(shape, strides, value.dtype, device or value.device, value.requires_grad)
     return size(value) if isinstance(value, torch.SymInt) else value
+
+
+def without_meta_device(arguments: Any, target: str) -> Any:
+    """If some tensors are on PyTorch's meta device, stands for each tensor as if it were where `target` runs."""
+    if not any(isinstance(x, torch.Tensor) and x.is_meta for x in arrays_in(arguments)):
+        return arguments
+    on_gpu = target == "auto" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return substituted(0, arguments, lambda _, x: sketch(x, device=device))
 
 
 @contextlib.contextmanager

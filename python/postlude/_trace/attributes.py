@@ -5,7 +5,7 @@ from collections.abc import Set
 from typing import Any
 
 from postlude._arguments import Attribute, Leaf, Slot
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 from postlude._constants import is_value
 from postlude._errors import UnsupportedError
 from postlude._trace.location import is_library_file

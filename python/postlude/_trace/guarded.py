@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from postlude._arguments import Leaf, Parameters
+from postlude._arguments import Leaf
 from postlude._arrays import find_framework
 from postlude._call import Call
-from postlude._graphs.replay import Replay
+from postlude._derived import Derived
 from postlude._text import Text
 from postlude._trace import arithmetic
 from postlude._trace.number import NeedsConstants
-from postlude._trace.trace import Traced, trace
+from postlude._trace.trace import trace
+from postlude._trace.traced import Traced
 from postlude._watching.guard import Guard
 from postlude._watching.watcher import Watcher
 
@@ -25,10 +26,10 @@ class GuardedTrace:
 
 
 def guarded_trace(
-    function: Callable[..., Any], parameters: Parameters, call: Call, leaves: Sequence[Leaf]
+    function: Callable[..., Any], call: Call, leaves: Sequence[Leaf]
 ) -> GuardedTrace:
     watcher = Watcher(call.objects, not call.framework.shows_captures)
-    if isinstance(function, Text | Replay):
+    if isinstance(function, Text | Derived):
         watcher.read_objects_whole()
     else:
         function = watcher.watching(function)
@@ -36,7 +37,7 @@ def guarded_trace(
     traced: Traced | NeedsConstants
     try:
         with arithmetic.recording() as operations:
-            traced = trace(function, parameters, call, leaves, watcher.holds_arrays)
+            traced = trace(function, call, leaves, watcher.holds_arrays)
         # `type` gave a stand-in's own class, so the function may have taken the wrong branch.
         numbers = {leaf.slot for leaf in leaves if find_framework(leaf.value) is None}
         if typed := numbers if watcher.typed_unknown else watcher.typed_slots:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 from postlude import _core
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 from postlude._core import Value
 from postlude._trace import arithmetic
 from postlude._trace.refusals import note

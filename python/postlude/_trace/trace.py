@@ -1,6 +1,6 @@
 """Traces a function for one call's arguments."""
 
-import dataclasses
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -8,129 +8,87 @@ from numbers import Integral
 from typing import Any
 
 from postlude import _core
-from postlude._arguments import Leaf, Missing, Parameters, SameArray, Slot, substituted
+from postlude._arguments import Leaf, Missing, SameArray, Slot, substituted
 from postlude._arrays import find_framework
-from postlude._call import Call
+from postlude._call import Call, too_many_arguments
+from postlude._derived import Derived
+from postlude._parameters import MEMBERS
+from postlude._trace.traced import Traced
 from postlude._errors import Error, UnsupportedError
-from postlude._graphs.replay import Replay
-from postlude._limits import MOST_NESTING, MOST_RESULTS
+from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
 from postlude._operands import PerGroup, parts_of
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
 from postlude._trace.location import located
 from postlude._trace.number import NeedsConstants, Number
 from postlude._trace.refusals import uncatchable
-from postlude._trace.tracer import captured_array
+from postlude._trace.tracer import Tracer, captured_array
 from postlude._trace.views import View
-from postlude._trace.writes import Argument, Write, find_writes
-
-
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    graph: _core.Graph
-    buffers: list[_core.Buffer]  # a, b, the arguments, the constants, then the rest of b
-    constants: list[Any]  # arrays that the function made from numbers alone
-    pack: Callable[[Sequence[Any]], Any]  # gives results the structure that the function gave them
-    operand_count: int  # a, the matrices of b, and the ends of its groups
-    is_grouped: bool
-    has_empty_input: bool
-    obstacles: dict[str, _core.Graph | None]  # reasons to refuse a gradient of a graph's results, or any at all
-    returned_count: int  # of the graph's results. The rest are only written to arguments
-    writes: tuple[Write, ...]
+from postlude._trace.writes import Argument, find_writes
 
 
 def trace(
     function: Callable[..., Any],
-    parameters: Parameters,
     call: Call,
     leaves: Sequence[Leaf],
     captures_arrays: Callable[[], bool],
     resized: Sequence[_core.Buffer] = (),
 ) -> Traced:
-    """`leaves` are a, b and the run-time arguments. Raises NeedsConstants if some of those cannot be.
+    """`leaves` are the call's arrays and run-time numbers. Raises NeedsConstants if some of those cannot be.
 
     `resized` has a buffer for each leaf, to be traced in place of what its array says.
     """
-    framework = call.framework
-    matrices, ends = parts_of(call.b)
-    is_grouped = ends is not None
-    operand_count = 1 + len(matrices) + is_grouped
-    a, arguments = leaves[0], leaves[operand_count:]
-    operands = list(resized[:2]) or [framework.buffer(str(leaf.slot), leaf.value) for leaf in leaves[:operand_count]]
-    signature = _core.Signature(operands, len(matrices), is_grouped)
-    buffers = operands[:2]
-    constants: list[Any] = []
+    tracing = _Tracing(function, call, leaves, captures_arrays, resized)
+    with contextlib.closing(tracing.recording):
+        return tracing.run()
 
-    def add_argument(buffer: _core.Buffer) -> _core.Value:
-        buffers.append(buffer)
-        return recording.argument(len(buffers) - 3, buffer)
 
-    def embed(array: Any) -> _core.Value:
-        if captures_arrays():
-            raise captured_array()
-        constants.append(framework.moved(array, framework.gpu(a.value)))
-        return add_argument(framework.buffer(f"constant {len(constants)}", constants[-1]))
+class _Tracing:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        leaves: Sequence[Leaf],
+        captures_arrays: Callable[[], bool],
+        resized: Sequence[_core.Buffer],
+    ) -> None:
+        self._function, self._call, self._leaves = function, call, leaves
+        self._captures_arrays, self._resized = captures_arrays, resized
+        self._has_views = not isinstance(function, Text | Derived)
+        self._has_limits = not isinstance(function, Derived)
+        self._matrices, self._ends = parts_of(call.args[1]) if call.parameters.is_epilogue else ((), None)
+        self._operand_count = len(self._matrices) and 1 + len(self._matrices) + (self._ends is not None)
+        if self._has_limits and len(leaves) - self._operand_count > MOST_ARGUMENTS:
+            raise too_many_arguments()
+        self._buffers: list[_core.Buffer] = []
+        self._constants: list[Any] = []
+        self._tracer = (call.framework.tracer() if self._has_views else TextTracer)(call.first, self._embed)
+        self.recording = _core.Trace(self._tracer.default_float)
 
-    def stand_in(leaf: Leaf) -> Any:
-        name = parameters.name(leaf.slot)
-        if leaf.is_array:
-            buffer = resized[len(buffers)] if resized else framework.buffer(name, leaf.value)
-            value = add_argument(buffer)
-            if not has_views:
-                return tracer.wrap(value)
-            if getattr(leaf.value, "requires_grad", False):
-                tracer.needs_gradient(value)
-            # Strides decide whether `contiguous` or `reshape` copies, and so whether a write reaches the argument.
-            array = tracer.wrap(View(value, buffer.strides))
-            vars(array).update(
-                slot=leaf.slot, own_attribute=functools.partial(own_attribute, leaf, name, call.constant_slots)
-            )
-            return array
-        is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
-        value = add_argument(_core.Buffer.number(name, "float64" if is_real else "int64"))
-        if leaf.dtype:
-            return tracer.wrap(value.relabel(leaf.dtype))
-        return Number(value, float(leaf.value) if is_real else int(leaf.value), frozenset([leaf.slot]), tracer.wrap)
-
-    def replace(slot: Slot, value: Any) -> Any:
-        if isinstance(value, Missing):
-            return tracer.wrap(recording.missing(value.dtype, value.default))
-        if type(value) is PerGroup:
-            values = tracer.unwrap(stand_ins[slot])
-            assert values is not None
-            return tracer.wrap(recording.per_group(values, signature))
-        return stand_ins.get(slot, value)
-
-    def run() -> tuple[list[tuple[Any, _core.Value]], Callable[[Iterator[Any]], Any]]:
-        traced_args = [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args)]
-        traced_kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
-        with uncatchable(), tracer.running():
-            returned = function(accumulator, *traced_args, **traced_kwargs)
-        if returned is None and any(array.is_written for array in arrays):
-            return [], lambda _: None
-        flattened: list[tuple[Any, _core.Value]] = []
-        return flattened, _flatten(returned, tracer.unwrap, flattened)
-
-    has_views = not isinstance(function, Text | Replay)
-    tracer = (framework.tracer() if has_views else TextTracer)(a.value, embed)
-    recording = _core.Trace(tracer.default_float)
-    try:
-        product = recording.accumulator(operands[0], signature.b_as_one())
-        if any(framework.needs_gradient(leaf.value) for leaf in leaves[:operand_count]):
-            tracer.needs_gradient(product)
-        accumulator = tracer.wrap(product)
-        stand_ins = {leaf.slot: stand_in(leaf) for leaf in arguments}
-        for pair in call.constant_slots:
-            if type(pair) is SameArray and pair.first in stand_ins and pair.holds(call.args, call.kwargs):
-                old, new = stand_ins[pair.second], stand_ins[pair.first]
-                stand_ins.update({slot: new for slot, x in stand_ins.items() if x is old})
+    def run(self) -> Traced:
+        call, tracer, count = self._call, self._tracer, self._operand_count
+        operands = [self._add_array(leaf) for leaf in self._leaves[:count]]
+        ends = None if self._ends is None else operands.pop()
+        product = _core.accumulator(operands[0], operands[1:], ends) if operands else None
+        arguments = self._leaves[count:]
+        stand_ins = self._stand_ins(arguments)
         arrays = [
-            Argument(parameters.name(leaf.slot), position, stand_ins[leaf.slot], leaf.is_array)
-            for position, leaf in enumerate(arguments, operand_count)
-            if has_views and find_framework(leaf.value)
+            Argument(call.parameters.name(leaf.slot), position, stand_ins[leaf.slot], leaf.is_array)
+            for position, leaf in enumerate(arguments, count)
+            if self._has_views and find_framework(leaf.value)
         ]
+
+        def replace(slot: Slot, value: Any) -> Any:
+            if isinstance(value, Missing):
+                return tracer.wrap(self.recording.missing(value.dtype, value.default, bool(product and not product.shape)))
+            if type(value) is PerGroup:
+                values = tracer.unwrap(stand_ins[slot])
+                assert values is not None
+                return tracer.wrap(_core.per_group(values, operands[0] if operands else values, ends))
+            return stand_ins.get(slot, value)
+
         try:
-            returned, rebuild = run()
+            returned, rebuild = self._call_function(product, replace, arrays)
         except Exception as error:
             # Something that takes only a true number has met a stand-in. If not, the same error comes again.
             if numbers := [leaf.slot for leaf in arguments if find_framework(leaf.value) is None]:
@@ -138,20 +96,86 @@ def trace(
             if isinstance(error, Error):
                 raise located(error) from None
             raise
-        as_returned, results = [array for array, _ in returned], [value for _, value in returned]
-        writes = find_writes(arrays, as_returned, results)
-        returned_count = len(returned)
-        del returned, as_returned  # or the arrays that the function made would seem to have outlived it
+        results = [value for _, value in returned]
+        returned_count = len(results)
+        writes = find_writes(arrays, [array for array, _ in returned], results)
+        del returned  # or the arrays that the function made would seem to have outlived it
         tracer.check_temporaries()
-        pack = operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs))
-        is_empty = any(leaf.is_array and 0 in leaf.value.shape for leaf in leaves)
-        graph, buffers = recording.finish(results), buffers + operands[2:]
-        obstacles = {reason: _graph_of(values, recording) for reason, values in tracer.obstacles.items()}
         return Traced(
-            graph, buffers, constants, pack, operand_count, is_grouped, is_empty, obstacles, returned_count, writes
+            self.recording.finish(results),
+            self._buffers,
+            self._constants,
+            operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs)),
+            count,
+            any(leaf.is_array and 0 in leaf.value.shape for leaf in self._leaves),
+            {reason: _graph_of(values, self.recording) for reason, values in tracer.obstacles.items()},
+            returned_count,
+            writes,
         )
-    finally:
-        recording.close()
+
+    def _call_function(
+        self, product: _core.Value | None, replace: Callable[[Slot, Any], Any], arrays: Sequence[Argument]
+    ) -> tuple[list[tuple[Any, _core.Value]], Callable[[Iterator[Any]], Any]]:
+        call, tracer = self._call, self._tracer
+        args = [] if product is None else [tracer.wrap(product)]
+        first = 0 if product is None else 2
+        args += [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args[first:], first)]
+        kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
+        if members := kwargs.pop(MEMBERS, None):
+            tracer.members = [(tensor, members[name]) for name, tensor in call.parameters.members(call.args).items()]
+        with uncatchable(), tracer.running():
+            returned = self._function(*args, **kwargs)
+        if returned is None and any(array.is_written for array in arrays):
+            return [], lambda _: None
+        flattened: list[tuple[Any, _core.Value]] = []
+        return flattened, _flatten(returned, tracer, flattened, MOST_RESULTS if self._has_limits else None)
+
+    def _add(self, buffer: _core.Buffer) -> _core.Value:
+        self._buffers.append(buffer)
+        return self.recording.argument(len(self._buffers) - 1, buffer)
+
+    def _add_array(self, leaf: Leaf) -> _core.Value:
+        call, position = self._call, len(self._buffers)
+        value = self._add(
+            self._resized[position] if self._resized else call.framework.buffer(call.parameters.name(leaf.slot), leaf.value)
+        )
+        if getattr(leaf.value, "requires_grad", False) and (position >= self._operand_count or call.framework.needs_gradient(leaf.value)):
+            self._tracer.needs_gradient(value)
+        return value
+
+    def _embed(self, array: Any) -> _core.Value:
+        if self._captures_arrays():
+            raise captured_array()
+        framework = self._call.framework
+        self._constants.append(framework.moved(array, framework.gpu(self._call.first)))
+        return self._add(framework.buffer(f"constant {len(self._constants)}", self._constants[-1]))
+
+    def _stand_ins(self, leaves: Sequence[Leaf]) -> dict[Slot, Any]:
+        call = self._call
+        stand_ins = {leaf.slot: self._stand_in(leaf) for leaf in leaves}
+        for pair in call.constant_slots:
+            if type(pair) is SameArray and pair.first in stand_ins and pair.holds(call.args, call.kwargs):
+                old, new = stand_ins[pair.second], stand_ins[pair.first]
+                stand_ins.update({slot: new for slot, x in stand_ins.items() if x is old})
+        return stand_ins
+
+    def _stand_in(self, leaf: Leaf) -> Any:
+        name, wrap = self._call.parameters.name(leaf.slot), self._tracer.wrap
+        if leaf.is_array:
+            value = self._add_array(leaf)
+            if not self._has_views:
+                return wrap(value)
+            # Strides decide whether `contiguous` or `reshape` copies, and so whether a write reaches the argument.
+            array = wrap(View(value, self._buffers[-1].strides))
+            vars(array).update(
+                slot=leaf.slot, own_attribute=functools.partial(own_attribute, leaf, name, self._call.constant_slots)
+            )
+            return array
+        is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
+        value = self._add(_core.Buffer.number(name, "float64" if is_real else "int64"))
+        if leaf.dtype:
+            return wrap(value.relabel(leaf.dtype))
+        return Number(value, float(leaf.value) if is_real else int(leaf.value), frozenset([leaf.slot]), wrap)
 
 
 def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _core.Graph | None:
@@ -160,7 +184,7 @@ def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _
 
 
 def _flatten(
-    returned: Any, unwrap: Callable[[Any], _core.Value | None], results: list[tuple[Any, _core.Value]], depth: int = 0
+    returned: Any, tracer: Tracer, results: list[tuple[Any, _core.Value]], limit: int | None, depth: int = 0
 ) -> Callable[[Iterator[Any]], Any]:
     """Appends the arrays in `returned` to `results`, each with its value.
 
@@ -169,14 +193,15 @@ def _flatten(
     if isinstance(returned, tuple | list):
         if depth == MOST_NESTING:
             raise UnsupportedError(f"the results are past the limit of nesting {MOST_NESTING}")
-        parts = [_flatten(item, unwrap, results, depth + 1) for item in returned]
+        parts = [_flatten(item, tracer, results, limit, depth + 1) for item in returned]
         kind = type(returned)
         build = getattr(kind, "_make", kind)
         return lambda outputs: build([part(outputs) for part in parts])
-    if len(results) == MOST_RESULTS:
-        raise UnsupportedError(f"the epilogue is past the limit of {MOST_RESULTS} results")
-    value = unwrap(returned)
+    if len(results) == limit:
+        raise UnsupportedError(f"the function is past the limit of {limit} results")
+    returned = tracer.stand_in_for(returned)
+    value = tracer.unwrap(returned)
     if value is None:
-        raise UnsupportedError(f"an epilogue returns a tensor or a tuple of them, not {returned.__class__.__name__}")
+        raise UnsupportedError(f"a function returns a tensor or a tuple of them, not {returned.__class__.__name__}")
     results.append((returned, value))
     return next

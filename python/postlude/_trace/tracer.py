@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from postlude._arrays.framework import dtype_name
+from postlude._dtypes import dtype_name
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace.views import View
@@ -17,7 +17,7 @@ def captured_array() -> UnsupportedError:
 
 def escaped_stand_in() -> UnsupportedError:
     return UnsupportedError(
-        "a traced tensor cannot enter a fused call: an epilogue can neither make one nor keep its tensors"
+        "a traced tensor cannot enter a fused call: a compiled function can neither make one nor keep its tensors"
     )
 
 
@@ -50,13 +50,21 @@ class Tracer(abc.ABC):
         self.embed = embed
         # Why the graph cannot show what the gradients should be, and of which values. None stands for all.
         self.obstacles: dict[str, list[Value | None]] = {}
+        # The function finds a module's own tensors in the module, so each is swapped for its stand-in as it is used.
+        self.members: list[tuple[Any, Any]] = []
+
+    def stand_in_for(self, array: Any) -> Any:
+        return next((stand_in for member, stand_in in self.members if member is array), array)
+
+    def member_for(self, array: Any) -> Any:
+        return next((member for member, stand_in in self.members if stand_in is array), array)
 
     @abc.abstractmethod
     def wrap(self, value: Value | View) -> Any:
         """A stand-in for an array."""
 
     def needs_gradient(self, value: Value) -> None:  # noqa: B027
-        """Marks the accumulator or an argument, before the function runs."""
+        """Marks an input, before the function runs."""
 
     @abc.abstractmethod
     def unwrap(self, result: Any) -> Value | None:

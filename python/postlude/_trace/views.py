@@ -175,6 +175,15 @@ class View:
         step = _Step(lambda x: _core.reshape(x, shape), lambda parent, new: _core.reshape(new, parent.shape))
         return self._then(step, strides, value)
 
+    def bitcast(self, dtype: str) -> "View":
+        value = self.read().view(dtype)
+        strides = list(self.strides)
+        if self.shape[-1:] != tuple(value.shape[-1:]):
+            if strides[-1] != 1 and self.shape[-1] > 1:
+                raise ArgumentError(f"to view {self.dtype} as {dtype}, the last dimension must be contiguous")
+            strides = [stride * value.shape[-1] // self.shape[-1] for stride in strides[:-1]] + [1]
+        return self._then(_Step(lambda x: x.view(dtype), lambda parent, new: new.view(parent.dtype)), strides, value)
+
     def detach(self, on_lost_history: Callable[[Value], None] | None = None) -> "View":
         """When one view is read after a write through the other, the callback gets the value whose gradient is lost."""
         view = copy.copy(self)

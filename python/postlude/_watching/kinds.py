@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 
 # Their functions depend on their arguments alone, apart from those that `is_volatile` and `is_setting` name.
 _LIBRARIES = frozenset({"torch", "numpy", "cupy", "cupyx", "scipy", "ml_dtypes"})

@@ -24,7 +24,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 from postlude._constants import constant_key, is_value
 from postlude._watching import kinds
 from postlude._watching.guard import ABSENT, Guard, GuardWriter

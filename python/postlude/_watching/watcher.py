@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from postlude._arguments import SameArray
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 from postlude._errors import UnsupportedError
 from postlude._trace.number import is_number
 from postlude._watching import kinds

@@ -14,38 +14,47 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from postlude._arguments import substituted
 from postlude._arrays.torch import TORCH
 from postlude._errors import ArgumentError
-from postlude._fused import Fused
+from postlude._dispatcher import Dispatcher
 from postlude._text import Text
 from postlude._torch.dynamo import guards
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.graph_constants import can_encode, encoded
 from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, Hole, Site, memo_bytes
-from postlude._torch.fake_calls import product_shape, sketched, symbolic_shapes, traced
+from postlude._torch.fake_calls import sketched, symbolic_shapes, traced
 from postlude._torch.meta_tensors import sketching
 from postlude._torch.observers import has_function_mode
 from postlude._torch.plain.call import call_function, call_plainly, deliver, outputs_of
 
 
-def call_in_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
+def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     """Dynamo traces this."""
     has_mode = has_function_mode()  # which Dynamo applies only to operations that it sees
-    is_tensor = type(a) is Tensor or type(a) is torch.nn.Parameter
+    first = _first_tensor(args, kwargs)
+    is_tensor = type(first) is Tensor or type(first) is torch.nn.Parameter
     fits = is_tensor and not has_mode and can_encode((args, kwargs))
     # An export cannot break its graph, so there Dynamo traces the function itself.
-    needs_inlining = has_mode or (guards.is_exporting() and (not fits or guards.has_written()))
-    if needs_inlining and isinstance(a, Tensor) and not isinstance(fused._function, Text):
-        return deliver(call_function(fused._function, a, b, args, kwargs), out)
+    needs_inlining = has_mode or (guards.is_exporting() and (not fits or guards.has_written() or fused._parameters.may_have_members))
+    if needs_inlining and first is not None and not isinstance(fused._function, Text):
+        return deliver(call_function(fused, args, kwargs), out)
     if not fits:
-        return _outside_graph(fused, a, b, args, kwargs, out)
+        return _outside_graph(fused, args, kwargs, out)
     number = guards.add_call(id(fused))
-    results = _as_operator(number, encoded((a, b, args, kwargs), functools.partial(guards.keep, number)), out)
+    call = encoded((args, fused._with_members(args, kwargs)), functools.partial(guards.keep, number))
+    results = _as_operator(number, call, out)
     comptime(guards.break_for_pending_writes)
     return results
 
 
+def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:
+    """Dynamo may trace this. A 0-d tensor may be on the host, so it comes last."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    tensors = [x for x in tensors if x.dim()] + tensors
+    return tensors[0] if tensors else None
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_graph(fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
-    return fused(a, b, *args, out=out, **kwargs)
+def _outside_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
+    return fused(*args, out=out, **kwargs)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -54,35 +63,35 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     origin = GraphCall.by_number[number]
     fused = origin.fused
     call = _as_built_in(call)
-    a, b, args, kwargs = origin.decoded(call)
-    if not is_fake(a):  # the back end runs Dynamo's graph as it is
-        return fused(a, b, *args, out=out, **kwargs)
+    args, kwargs = origin.decoded(call)
+    first = _first_tensor(args, kwargs)
+    assert first is not None
+    if not is_fake(first):  # the back end runs Dynamo's graph as it is
+        return fused(*args, out=out, **kwargs)
     if torch.compiler.is_exporting():
-        return call_plainly(fused, a, b, args, kwargs, out)
-    a, b = TORCH.operands(a, b)
+        return call_plainly(fused, args, kwargs, out)
     tensors: list[Tensor] = []
     sizes: list[torch.SymInt] = []
 
     def extract(_: Hashable, x: Any) -> Any:
         if isinstance(x, Tensor):
-            tensors.append(x if x.dim() else x.to(a.device))
+            tensors.append(x if x.dim() else x.to(first.device))
             return Hole(True, len(tensors) - 1)
         if isinstance(x, torch.SymInt):
             sizes.append(x)
             return Hole(False, len(sizes) - 1)
         return guard_scalar(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
-    arguments = substituted(0, (a, b, *call[2:]), extract)
+    arguments = substituted(0, (TORCH.with_operands(call[0]) if fused._parameters.is_epilogue else call[0], call[1]), extract)
     with_tensors = Site(fused, arguments, ()).filled(tensors, sizes)
-    filled, modes = origin.decoded(with_tensors), Modes.now(a.device.type)
+    filled, modes = origin.decoded(with_tensors), Modes.now(first.device.type)
     # The operator has no rule for torch.func or for forward mode.
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     wanted = tuple(not is_transformed and TORCH.needs_gradient(x) for x in tensors)
     origin.set_example(sketched(fused, with_tensors), modes, wanted)
     if is_transformed:
         origin.is_frozen = True
-        a, b, args, kwargs = filled
-        return call_plainly(fused, a, b, args, kwargs, out)
+        return call_plainly(fused, filled[0], filled[1], out)
 
     found, inputs = traced(fused, filled)
     writes, count = found.traced.writes, found.traced.returned_count
@@ -105,7 +114,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     if any(wanted):
         with sketching():
             gradients = origin.gradients(found, inputs, wanted)
-        room = memo_bytes(gradients, product_shape(a, b))
+        room = memo_bytes(gradients, inputs)
         written = {write.position for write in writes}
         roles = [(gradients.needs(at), at in written) for at, x in enumerate(inputs) if isinstance(x, Tensor)]
         differentiable = gradients.differentiable[: len(shapes)]

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import torch
 
 from postlude._arguments import Missing
-from postlude._arrays.torch import autocast_dtype
+from postlude._torch.autocast import autocast_dtype
 from postlude._call import Call
 from postlude._errors import UnsupportedError
-from postlude._fused import Fused
+from postlude._dispatcher import Dispatcher
 from postlude._specialisation import Specialisation
 from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.dynamo.graph_constants import decoded
@@ -50,7 +50,7 @@ class Modes:
 class _Example:
     """The call as it was compiled."""
 
-    sketches: Any  # (a, b, args, kwargs), encoded
+    sketches: Any  # (args, kwargs), encoded
     modes: Modes
     wanted: tuple[bool, ...]  # whether each tensor needs a gradient
     found: Specialisation
@@ -67,7 +67,7 @@ class GraphCall:
 
     by_number: ClassVar["weakref.WeakValueDictionary[int, GraphCall]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, fused: Fused) -> None:
+    def __init__(self, fused: Dispatcher) -> None:
         self.fused = fused
         self.number = next(_numbers)
         self.sites: list[Any] = []  # only so that they live

@@ -16,8 +16,8 @@ from torch import Tensor
 from postlude._arguments import substituted
 from postlude._arrays.framework import ALIGNMENT_MASK
 from postlude._arrays.torch import TORCH
-from postlude._call import Call
-from postlude._fused import Fused
+from postlude._dispatcher import Dispatcher
+from postlude._torch.meta_tensors import hint
 from postlude._specialisation import Specialisation
 from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
@@ -28,7 +28,6 @@ from postlude._torch.observers import is_observed, unobserved
 _CODE = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
 _ALIGNMENT = 16
 _MOST_SIGNATURES = 256  # for one site, whose shapes may be dynamic
-_STATISTICS_ROOM = 64  # bytes for each row and each column of the product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,8 @@ class Hole:
 class Site:
     """All that is constant about one call in a graph."""
 
-    fused: Fused
-    arguments: Any  # (a, b, args, kwargs), with holes
+    fused: Dispatcher
+    arguments: Any  # (args, kwargs), with holes
     results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
     origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
     modes: Modes | None = None
@@ -97,25 +96,28 @@ _FORWARD_PASSES: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Specialis
 )
 
 
-def memo_bytes(gradients: Gradients, product_shape: Sequence[Any]) -> Any:
-    """What a forward pass keeps goes in one buffer, whose size has to be known for any shape before it is traced."""
-    if not gradients.kept:
-        return 0
-    if gradients.keeps_product:
-        return math.prod(product_shape) * getattr(torch, gradients.kept[0].dtype).itemsize
-    rows = math.prod(product_shape[:-1])
-    room = _STATISTICS_ROOM * (rows + sum(product_shape[-1:]) + len(gradients.kept))
-    if leading := gradients.leading:
-        room += rows * leading.shape[-1] * getattr(torch, leading.dtype).itemsize
-    return room
+def memo_bytes(gradients: Gradients, inputs: Sequence[Any]) -> Any:
+    """What a forward pass keeps goes in one buffer, whose size has to be known for any shape before it is traced.
+
+    Each extent is taken to grow as the dimensions of the first input that it comes from do.
+    """
+    graph, total = gradients.graph, 0
+    for number in gradients.kept:
+        size = getattr(torch, graph[number].dtype).itemsize
+        for dim, extent in enumerate(graph[number].shape):
+            origins = [x for x in graph.origins(number, dim) if x.input < len(inputs)]
+            sizes = [inputs[x.input].shape[x.dim] for x in origins if x.input == origins[0].input]
+            size *= extent * math.prod(sizes) // max(math.prod(map(hint, sizes)), 1)
+        total += size + _ALIGNMENT
+    return total
 
 
 def _kept_in(memo: Tensor, gradients: Gradients) -> list[Tensor] | None:
     """None if they do not fit, and then the backward pass computes them again."""
     views, start = [], 0
-    for node in gradients.kept:
+    for node in map(gradients.graph.__getitem__, gradients.kept):
         dtype = getattr(torch, node.dtype)
-        end = start + node.count * dtype.itemsize
+        end = start + math.prod(node.shape) * dtype.itemsize
         if end > len(memo):
             return None
         views.append(memo[start:end].view(dtype).view(node.shape))
@@ -133,14 +135,14 @@ def _differentiated(
     site: Site, tensors: Sequence[Tensor], sizes: Sequence[int], memo: Tensor, is_forward: bool
 ) -> tuple[Gradients, list[Any]]:
     assert site.origin
-    a, b, args, kwargs = site.filled(site.as_given(tensors), sizes)
+    args, kwargs = site.filled(site.as_given(tensors), sizes)
     signature = *(x.shape for x in tensors), *sizes
     with site.as_traced():
-        filled = Call(a, b, args, kwargs, None, site.fused._specialiser.constant_slots)
+        filled = site.fused._specialiser.call(args, kwargs)
         if is_forward:
             found = site.fused._specialiser.find(filled)[0]
             if site.has_writes:
-                found.overwrites_operand(filled.words, found.inputs(filled))
+                found.overwrites_operand(filled.kernel_args, found.inputs(filled))
             _FORWARD_PASSES[memo.untyped_storage()] = found, site, site.origin.objects()
             _remember(site.traces, signature, found)
             # In both cases the backward pass gets another memo, so the site must stay with one state.
@@ -189,21 +191,21 @@ def _run(
     if shortcut := site.shortcuts.get((given, specialiser.captured())):
         return shortcut(addresses)
     distinct = site.as_given(tensors)
-    a, b, args, kwargs = site.filled(distinct, sizes)
-    results = site.allocate(a, layouts)
+    args, kwargs = site.filled(distinct, sizes)
+    results = site.allocate(tensors[0], layouts)
     # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
     with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
         if site.has_writes:
-            given_call = Call(a, b, args, kwargs, None, specialiser.constant_slots)
+            given_call = specialiser.call(args, kwargs)
             found = specialiser.find(given_call)[0]
             inputs = found.inputs(given_call)
-            found.overwrites_operand(given_call.words, inputs)  # for its refusal of arguments that overlap
+            found.overwrites_operand(given_call.kernel_args, inputs)  # for its refusal of arguments that overlap
             found.in_place(site.fused, inputs).compute(inputs, results)
             return results
-        site.fused(a, b, *args, out=results, **kwargs)
+        site.fused(*args, out=results, **kwargs)
         signature = given, specialiser.captured()  # only now, as a new trace finds anew what the function captures
         if signature not in site.shortcuts and not (site.origin and site.origin.takes_objects):
-            resolved, found, _ = site.fused._resolve(Call(a, b, args, kwargs, results, specialiser.constant_slots))
+            resolved, found, _ = site.fused._resolve(specialiser.call(args, kwargs, results))
             _remember(site.shortcuts, signature, Shortcut.of(found, resolved, distinct))
     return results
 
@@ -212,7 +214,7 @@ def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[in
     *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
     gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo, is_forward=True)
     if (kept := _kept_in(memo, gradients)) is None:
-        for result, value in zip(results, gradients.forward(inputs)[0], strict=False):
+        for result, value in zip(results, gradients.forward(inputs, memo.device)[0], strict=False):
             result.copy_(value)
     else:
         gradients.forward_into(inputs, results, kept)
@@ -227,7 +229,8 @@ def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, s
     site = _SITES[key]
     gradients, inputs = _differentiated(site, tensors, sizes, memo, is_forward=False)
     kept = _kept_in(memo, gradients)
-    found = gradients.backward(inputs, gradients.forward(inputs)[1] if kept is None else kept, seeds)
+    kept = list(gradients.forward(inputs, memo.device)[1]) if kept is None else kept
+    found = gradients.backward(inputs, kept, seeds, is_differentiated=False)
     of_tensors = [gradient for gradient, x in zip(found, inputs, strict=True) if isinstance(x, Tensor)]
     # An operator's results must be laid out as it has promised, and share memory with nothing.
     taken = {x.untyped_storage().data_ptr() for x in (*tensors, memo, *seeds) if x is not None}

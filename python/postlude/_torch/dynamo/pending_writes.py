@@ -15,7 +15,7 @@ from torch._dynamo.variables import NewGlobalVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._subclasses.fake_tensor import FakeTensor
 
-from postlude._arrays import is_instance
+from postlude._imported import is_instance
 from postlude._torch.dynamo.graph_call import GraphCall
 from postlude._torch.fake_calls import find_trace
 
@@ -84,7 +84,7 @@ def _code_run_by(call: GraphCall, arguments: Any) -> set[types.CodeType]:
         if event == "call" and (not is_library or module.startswith("torch.nn.modules.")):
             codes.add(frame.f_code)
 
-    fresh, profiler = call.fused.with_options(), sys.getprofile()  # a new `Fused` has to run the function
+    fresh, profiler = call.fused._with_switches(), sys.getprofile()  # a new `Fused` has to run the function
     sys.setprofile(note)
     try:
         find_trace(fresh, arguments)

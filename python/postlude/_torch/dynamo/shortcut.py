@@ -19,11 +19,13 @@ class Shortcut:
             functools.partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=x.device)
             for x in call.outputs
         ]
-        # Words are picked from the tensors' addresses, the results', and then those of the first call.
-        self._first_words = [*call.words, *found.constant_words]
-        unchanged = range(len(places), len(places) + len(self._first_words))
-        order = [places[id(x.value)] if x.is_array else unchanged[at] for at, x in enumerate(call.leaves or ())]
-        self._order = found.in_kernel_order(order, unchanged[len(order) :], len(call.outputs))
+        # A kernel's arguments are picked from the tensors' addresses, the results', and then the first call's.
+        self._first_args = found.with_constants(call.kernel_args, len(call.outputs))
+        self._order = list(range(len(places), len(places) + len(self._first_args)))
+        inputs = len(call.kernel_args) - len(call.outputs)
+        for at, leaf in enumerate(call.leaves or ()):
+            if leaf.is_array:
+                self._order[at + len(found.constant_addresses) * (at >= inputs)] = places[id(leaf.value)]
 
     @classmethod
     def of(cls, found: Specialisation, call: Call, tensors: Sequence[Tensor]) -> "Shortcut | None":
@@ -34,6 +36,6 @@ class Shortcut:
 
     def __call__(self, addresses: Sequence[int]) -> list[Tensor]:
         results = [allocate() for allocate in self._allocators]
-        words = [*addresses, *map(Tensor.data_ptr, results), *self._first_words]
-        self._found.launch([words[place] for place in self._order])
+        choices = [*addresses, *map(Tensor.data_ptr, results), *self._first_args]
+        self._found.launch([choices[place] for place in self._order])
         return results

@@ -38,24 +38,24 @@ class Epilogue:
             x: Hole(False, i) for i, x in enumerate(self._sizes)
         }
         b = tuple(Hole(True, i + 1) for i in range(len(products)))
-        call: Any = Hole(True, 0), b if len(b) > 1 else b[0], tuple(holes[x] for x in arguments), {}
+        call: Any = (Hole(True, 0), b if len(b) > 1 else b[0], *(holes[x] for x in arguments)), {}
         results = [x.meta["val"] for x in region.outputs]
         on_gpu = vendor.is_for_gpu(region.products[0], options)
         self._layouts = [(x.meta["val"].shape, _strides(x, on_gpu)) for x in region.outputs]
-        self._site = Site(Fused(module.forward, options, {}), call, tuple((x.dtype, x.dim()) for x in results))
+        self._site = Site(Fused(module.forward, True, options, {}), call, tuple((x.dtype, x.dim()) for x in results))
         self._identity = repr((module.code, call, options))  # the same for each of a model's layers
 
     def plan(self) -> int:
         """The number of kernels. Raises an `Error` if they would store the product, or compute it more than once."""
-        a, b, arguments, _ = self._site.filled(
+        arguments, _ = self._site.filled(
             *([sketch(x.meta["val"]) for x in xs] for xs in (self._tensors, self._sizes))
         )
         out = [
-            Sketch(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, a.device)
+            Sketch(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, arguments[0].device)
             for (shape, strides), (dtype, _) in zip(self._layouts, self._site.results, strict=True)
         ]
         with sketching(), torch._C._DisableAutocast():
-            plan = self._site.fused._request(a, b, *arguments, out=out).plan()
+            plan = self._site.fused._request(*arguments, out=out).plan()
         if plan.splits:
             raise UnsupportedError(f"it would store the product: {plan.splits[0]}")
         if plan.product_elements > sum(map(elements, self._region.products)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,47 +12,64 @@ from torch.utils._pytree import tree_leaves
 
 from postlude._arguments import Missing, substituted
 from postlude._arrays.torch import TORCH
+from postlude._derived import Derived
+from postlude._dispatcher import Dispatcher
 from postlude._errors import ArgumentError
-from postlude._fused import Fused
-from postlude._graphs.replay import Replay
-from postlude._operands import PerGroup
-from postlude._options import Options
+from postlude._operands import PerGroup, parts_of
+from postlude._parameters import without_members
 from postlude._text import Text
-from postlude._torch.autograd.products import compute_dtype
 from postlude._torch.plain import proxies
 from postlude._torch.plain.graph import evaluate
-from postlude._torch.plain.product import product, row_groups
+from postlude._torch.products import product, row_groups
 
 
-def call_plainly(fused: Fused, a: Any, b: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
-    inputs = tree_leaves((a, b, args, kwargs))
+def call_observed(
+    fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any, call_text: Callable[..., Any]
+) -> Any:
+    """`call_text` takes text and its options as plain values, and then a call's arguments."""
+    symbolic = [x for x in tree_leaves((args, kwargs, out)) if isinstance(x, Proxy)]
+    if not symbolic:
+        return call_plainly(fused, args, kwargs, out)
+    record = functools.partial(proxies.record, symbolic[0].tracer)
+    if isinstance(fused._function, Text):
+        *origin, examples = fused._function.__reduce__()[1]
+        recipe = tuple(origin), examples and tuple(examples.items()), dataclasses.astuple(fused._options)
+        return record(call_text, recipe, tuple(args), dict(kwargs), out)
+    results = call_function(fused, args, kwargs, record)
+    return deliver(results, None) if out is None else record(deliver, results, out)
+
+
+def call_plainly(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+    inputs = tree_leaves((args, kwargs))
     outputs = outputs_of(out)
-    if symbolic := [x for x in inputs + outputs if isinstance(x, Proxy)]:
-        return _call_on_proxies(symbolic[0].tracer, fused, a, b, args, kwargs, out)
     if outputs and any(isinstance(x, Tensor) and TORCH.needs_gradient(x) for x in inputs + outputs):
         raise ArgumentError("out= cannot be used with a tensor that needs a gradient")
-    if isinstance(fused._function, Text | Replay):
-        a, b = TORCH.operands(a, b)
-        # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
-        accumulator = product(*_widened((a, b))) if isinstance(fused._function, Replay) else product(a, b)
-        results = evaluate(fused, accumulator, (a, b, tuple(args), dict(kwargs)), rounds=out is None)
-        return deliver(results, out)
+    if isinstance(fused._function, Text | Derived):
+        args = TORCH.with_operands(args) if fused._parameters.is_epilogue else args
+        return deliver(evaluate(fused, (tuple(args), dict(kwargs)), rounds=out is None), out)
     versions = [(x, x._version) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
-    results = call_function(fused._function, a, b, args, kwargs)
+    results = call_function(fused, args, kwargs)
     return deliver(results, out, [x for x, version in versions if x._version != version])
 
 
-def call_function(function: Any, a: Any, b: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Dynamo may trace this."""
-    accumulator = product(a, b)
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def call_function(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], run: Callable[..., Any] = _run) -> Any:
+    """Dynamo may trace this. `run` takes each step that needs a dtype or a shape."""
+    operands = tuple(args[:2]) if fused._parameters.is_epilogue else ()
+    if operands:
+        args = (run(_accumulator, *operands), *args[2:])
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, (Tensor, Proxy))]
 
     def as_seen(_: Hashable, x: Any) -> Any:
         if isinstance(x, Missing):
-            return _filled(accumulator, x.dtype, x.default)
-        return _by_row(x.values, a, b) if isinstance(x, PerGroup) else x
+            return run(_filled, tensors[0], bool(operands), x.dtype, x.default)
+        return run(_by_row, x.values, *operands) if isinstance(x, PerGroup) else x
 
-    args, kwargs = substituted(0, (tuple(args), dict(kwargs)), as_seen, PerGroup)
-    return function(accumulator, *args, **kwargs)
+    args, kwargs = substituted(0, (tuple(args), without_members(kwargs)), as_seen, PerGroup)
+    return fused._function(*args, **kwargs)
 
 
 def deliver(results: Any, out: Any, written: Sequence[Tensor] = ()) -> Any:
@@ -80,43 +97,17 @@ def outputs_of(out: Any) -> list[Any]:
     return [] if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
 
 
-def _filled(accumulator: Tensor, dtype: str, default: float) -> Tensor:
-    shape = (1,) if accumulator.dim() else ()
-    return torch.full(shape, default, dtype=getattr(torch, dtype), device=accumulator.device)
+def _accumulator(a: Tensor, b: Any) -> Tensor:
+    return product(a, *parts_of(b))
 
 
-def _by_row(values: Tensor, a: Tensor, b: Any) -> Tensor:
-    return values[row_groups(a, b)]
+def _filled(like: Tensor, is_accumulator: bool, dtype: str, default: float) -> Tensor:
+    shape = () if is_accumulator and not like.dim() else (1,)
+    return torch.full(shape, default, dtype=getattr(torch, dtype), device=like.device)
 
 
-def _widened(operands: Any) -> Any:
-    return substituted(0, operands, lambda _, x: x.to(compute_dtype(x.dtype)) if x.is_floating_point() else x)
-
-
-def _call_on_proxies(tracer: Any, fused: Fused, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
-    record = functools.partial(proxies.record, tracer)
-    if isinstance(fused._function, Text):
-        *origin, examples = fused._function.__reduce__()[1]
-        recipe = tuple(origin), examples and tuple(examples.items()), dataclasses.astuple(fused._options)
-        return record(_call_text, recipe, a, b, tuple(args), dict(kwargs), out)
-    accumulator = record(product, a, b)
-
-    def as_seen(_: Hashable, x: Any) -> Any:
-        if isinstance(x, Missing):
-            return record(_filled, accumulator, x.dtype, x.default)
-        return record(_by_row, x.values, a, b) if isinstance(x, PerGroup) else x
-
-    args, kwargs = substituted(0, (tuple(args), dict(kwargs)), as_seen, PerGroup)
-    results = fused._function(accumulator, *args, **kwargs)
-    return deliver(results, None) if out is None else record(deliver, results, out)
-
-
-def _call_text(recipe: Hashable, a: Any, b: Any, args: Any, kwargs: Any, out: Any) -> Any:
-    return _fused_from(recipe)(a, b, *args, out=out, **kwargs)
-
-
-@functools.lru_cache(maxsize=256)
-def _fused_from(recipe: Any) -> Fused:
-    origin, examples, options = recipe
-    text, file, first_line = origin
-    return Fused(Text(text, file, first_line, examples and dict(examples)), Options(*options), {})
+def _by_row(values: Tensor, a: Any = None, b: Any = None) -> Tensor:
+    _, ends = parts_of(b)
+    if ends is None:
+        raise ArgumentError("per_group needs b to be grouped(b, ends)")
+    return values[row_groups(ends, a.shape[0])]

@@ -1,27 +1,28 @@
-"""An epilogue that is a graph and no Python function, as text is, in PyTorch's own operations."""
+"""A graph that has no Python function behind it, as text has none, in PyTorch's own operations."""
 
-import struct
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from postlude import _core
 from postlude._arguments import substituted
-from postlude._core import Fault, NodeKind, Reduction
+from postlude._core import Fault, Graph, Node, NodeKind, Reduction
+from postlude._derived import Derived
+from postlude._dispatcher import Dispatcher
 from postlude._errors import UnsupportedError
-from postlude._fused import Fused
-from postlude._graphs.node import Node, ordered, placeholder, results_of
-from postlude._graphs.rules import rule_of
 from postlude._ops import torch as operations
 from postlude._specialisation import Specialisation
-from postlude._torch.autograd.products import compute_dtype
 from postlude._torch.fake_calls import Description, symbolic_extents, traced
 from postlude._torch.meta_tensors import sketching
 from postlude._torch.observers import is_jit_tracing
-from postlude._torch.plain.product import row_groups
+from postlude._torch.products import compute_dtype, product, row_groups
+from postlude._trace.torch.derivatives import derivative_of
 
+_PRODUCTS = (NodeKind.MATMUL, NodeKind.GROUPED_MATMUL)
+_LAYOUTS = (NodeKind.RESHAPE, NodeKind.PERMUTE, NodeKind.SLICE, NodeKind.BROADCAST, NodeKind.CONCATENATE)
 _IN_THE_LANGUAGE = {
     Reduction.SUM: "sum",
     Reduction.PRODUCT: "prod",
@@ -33,11 +34,11 @@ _IN_THE_LANGUAGE = {
 }
 
 
-def evaluate(fused: Fused, accumulator: Tensor, arguments: Any, rounds: bool) -> Any:
-    """`arguments` are (a, b, args, kwargs). Values are held as in a kernel. If `rounds`, results are then rounded."""
+def evaluate(fused: Dispatcher, arguments: Any, rounds: bool) -> Any:
+    """`arguments` are (args, kwargs). Values have their compute dtypes. If `rounds`, results are then rounded."""
     if is_jit_tracing():
         raise UnsupportedError(
-            "torch.jit.trace would fix the sizes of text; write the epilogue as a function, or use torch.export"
+            "torch.jit.trace would fix the sizes of text; write it as a function, or use torch.export"
         )
 
     def fixed(_: Hashable, x: Any) -> Any:
@@ -46,48 +47,80 @@ def evaluate(fused: Fused, accumulator: Tensor, arguments: Any, rounds: bool) ->
     arguments = substituted(0, arguments, fixed)
     found, inputs = traced(fused, arguments)
     extents = iter(symbolic_extents(fused, arguments, _describe))
-    results = results_of(found.traced.graph)
-    values: dict[Node, Tensor] = {}
-    for node in ordered(results):
-        if node.kind is NodeKind.ACCUMULATOR:
-            value = accumulator
-        elif node.kind is NodeKind.ARGUMENT:
-            assert isinstance(node.index, int)
-            value = _as_tensor(inputs[found.traced.operand_count + node.index], _held(node), accumulator.device)
-        elif node.kind is NodeKind.ROW_GROUP:
-            value = row_groups(*arguments[:2])
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    device = next((x for x in tensors if x.dim() or x.is_cuda), tensors[0]).device
+    graph = found.traced.graph.simplified()
+    # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
+    values = _run(graph, inputs, extents, device, widens_products=isinstance(fused._function, Derived))
+    nodes = map(graph.__getitem__, graph.result_nodes)
+    return found.traced.pack([_converted(x, _declared(node) if rounds else _computed(node)) for x, node in zip(values, nodes, strict=True)])
+
+
+def _run(graph: Graph, inputs: Sequence[Any], extents: Iterator[Any], device: torch.device, widens_products: bool = False) -> list[Tensor]:
+    """A value is converted only once arithmetic needs that, so that other tracers see a product's own operands."""
+    values: dict[int, Tensor] = {}
+    widened: dict[int, Tensor] = {}
+
+    def operand(number: int, user: Node) -> Tensor:
+        if user.kind in _LAYOUTS:
+            return values[number]
+        if user.kind in _PRODUCTS or user.kind is NodeKind.BITCAST:
+            x = _converted(values[number], _declared(graph[number]))
+            return _converted(x, _computed(graph[number])) if widens_products and user.kind in _PRODUCTS else x
+        if number not in widened:
+            widened[number] = _converted(values[number], _computed(graph[number]))
+        return widened[number]
+
+    for number in graph.order():
+        node = graph[number]
+        if node.kind is NodeKind.ARGUMENT:
+            values[number] = _as_tensor(inputs[node.index], _computed(node), device)
+        elif node.kind is NodeKind.RELABEL and node.dtype == graph[node.operands[0]].dtype:
+            values[number] = values[node.operands[0]].detach()
+        elif node.kind is NodeKind.COMPOSITE:
+            values[number] = _composite(graph, node, [operand(x, node) for x in node.operands])
         else:
-            value = _compute(node, [values[x] for x in node.operands], extents, accumulator.device)
-        values[node] = _converted(value, _held(node))
-    return found.traced.pack([_converted(values[x], getattr(torch, x.dtype)) if rounds else values[x] for x in results])
+            values[number] = _compute(node, [operand(x, node) for x in node.operands], extents, device)
+    return [values[number] for number in graph.result_nodes]
 
 
 def _extents_of(node: Node) -> Sequence[int]:
     """The numbers that `_compute` needs, and that may change with the call's sizes."""
-    if node.kind in (NodeKind.CONSTANT, NodeKind.IOTA, NodeKind.RESHAPE, NodeKind.BROADCAST):
+    if node.kind in (NodeKind.CONSTANT, NodeKind.IOTA, NodeKind.RESHAPE, NodeKind.BROADCAST, NodeKind.ROW_GROUP):
         return node.shape
     if node.kind is NodeKind.SLICE:
         return node.start, node.shape[node.dims[0]]
-    return (node.bits,) if node.kind is NodeKind.SIZE else ()
+    return (int(node.value),) if node.kind is NodeKind.SIZE else ()
+
+
+def _extents_in(graph: Graph) -> list[int]:
+    return [extent for number in graph.order() for extent in _extents_of(graph[number])]
 
 
 def _describe(found: Specialisation) -> Description:
-    nodes = ordered(results_of(found.traced.graph))
-    places = {node: place for place, node in enumerate(nodes)}
+    graph = found.traced.graph.simplified()
+    places = {number: place for place, number in enumerate(graph.order())}
     structure: list[Hashable] = []
-    for x in nodes:
-        value = x.bits if x.kind is NodeKind.CONSTANT else None  # a size's bits are among the extents
-        fields = x.kind, x.dtype, x.op, x.reduction, x.dims, x.step, x.index, value
+    for x in map(graph.__getitem__, places):
+        value = repr(x.value) if x.kind is NodeKind.CONSTANT else None  # a size's value is among the extents
+        fields = x.kind, x.dtype, x.op, x.reduction, tuple(x.dims), x.step, x.index, value
         structure.append((*fields, *(places[operand] for operand in x.operands)))
-    return tuple(structure), [extent for node in nodes for extent in _extents_of(node)]
+    return tuple(structure), _extents_in(graph)
 
 
 def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any], device: torch.device) -> Tensor:
     extents = [next(all_extents) for _ in _extents_of(node)]
     match node.kind:
         case NodeKind.CONSTANT:
-            (number,) = struct.unpack("d" if node.is_floating else "q", struct.pack("Q", node.bits))
-            return _as_tensor(number, torch.float64 if node.is_floating else torch.int64, device).expand(extents)
+            number = _as_tensor(node.value, torch.float64 if "float" in node.dtype else torch.int64, device)
+            return _converted(number, _computed(node)).expand(extents)
+        case NodeKind.MATMUL | NodeKind.GROUPED_MATMUL:
+            with torch._C._DisableAutocast():
+                return product(operands[0], operands[1:2], *operands[2:])
+        case NodeKind.ROW_GROUP:
+            return row_groups(operands[0], extents[0])
+        case NodeKind.BITCAST:
+            return operands[0].view(_declared(node))
         case NodeKind.SIZE:
             return _as_tensor(extents[0], torch.int64, device)
         case NodeKind.IOTA:
@@ -95,9 +128,9 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
         case NodeKind.POINTWISE:
             return operations.call(node.op, *operands)  # type: ignore[no-any-return]
         case NodeKind.CAST:
-            return operands[0].to(getattr(torch, node.dtype))
+            return operands[0].to(_declared(node))
         case NodeKind.RELABEL:
-            return operands[0].detach() if node.is_detach else operands[0]
+            return _converted(operands[0], _computed(node))
         case NodeKind.RESHAPE:
             return operands[0].reshape(extents)
         case NodeKind.PERMUTE:
@@ -105,60 +138,62 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
         case NodeKind.SLICE:
             return _sliced(operands[0], node.dims[0], extents[0], extents[1], node.step)
         case NodeKind.CONCATENATE:
-            return torch.cat(list(operands), node.dims[0])
+            is_mixed = len({x.dtype for x in operands}) > 1
+            return torch.cat([_converted(x, _computed(node)) if is_mixed else x for x in operands], node.dims[0])
         case NodeKind.BROADCAST:
             return operands[0].expand(extents)
         case NodeKind.GATHER:
             return operands[0].gather(node.dims[0], operands[1].long())
         case NodeKind.CHECK:
             return _checked(operands[1], node.fault)
-        case NodeKind.COMPOSITE:
-            return _composite(node, operands)
         case NodeKind.REDUCE:
             if not node.dims:  # which to PyTorch would mean all of them
                 return _reduced(node, [x.unsqueeze(0) for x in operands], (0,)).squeeze(0)
             return _reduced(node, operands, node.dims)
-    raise UnsupportedError(f"another tracer cannot be shown the epilogue's {node.kind.name.lower()}")
+    raise UnsupportedError(f"another tracer cannot be shown the function's {node.kind.name.lower()}")
 
 
 def _checked(condition: Tensor, fault: Fault) -> Tensor:
     if torch._C._are_functorch_transforms_active():  # vmap has no rule for an assertion, but it does check an index
         return torch.ones(1, dtype=torch.bool, device=condition.device)[(~condition).long()]
-    torch._assert_async(condition.all(), f"the epilogue has met an invalid {fault.name.lower()}")
+    torch._assert_async(condition.all(), f"the function has met an invalid {fault.name.lower()}")
     return condition
 
 
-def _composite(node: Node, operands: Sequence[Tensor]) -> Tensor:
+def _composite(graph: Graph, node: Node, operands: Sequence[Tensor]) -> Tensor:
     value, *others = operands
     wanted = [at for at, x in enumerate(others) if x.requires_grad and torch.is_grad_enabled()]
-    seed, inputs = placeholder("seed", node.dtype, node.shape), node.operands[1:]
-    with sketching():
-        gradients = rule_of(node)(inputs, seed, wanted) if wanted else None
-    return value if gradients is None else _ByRule.apply(value.detach(), [seed, *inputs], gradients, *others)
+    if not wanted:
+        return value
+    derivative = None
+    if node.value != _core.SURROGATE_RULE:
+        with sketching():
+            derivative = derivative_of(int(node.value), [*map(graph.__getitem__, node.operands[1:]), node], wanted)
+        if derivative is None:
+            return value
+    return _ByRule.apply(value.detach(), derivative, wanted, *others)  # type: ignore[no-any-return]
 
 
 class _ByRule(torch.autograd.Function):
-    """A value whose operands' `gradients` are graphs over `inputs`, which are its own gradient and the operands."""
+    """A value whose `wanted` operands get their gradients from `derivative`, or get its own if there is none."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(value: Tensor, inputs: Sequence[Node], gradients: Mapping[int, Node], *operands: Tensor) -> Tensor:
+    def forward(value: Tensor, derivative: Graph | None, wanted: Sequence[int], *operands: Tensor) -> Tensor:
         return value.clone()
 
     @staticmethod
     def setup_context(ctx: Any, arguments: Any, output: Any) -> None:
-        _, ctx.inputs, ctx.gradients, *operands = arguments
+        _, ctx.derivative, ctx.wanted, *operands = arguments
         ctx.save_for_backward(*operands)
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> Any:
-        values = dict(zip(ctx.inputs, (seed, *ctx.saved_tensors), strict=True))
-        for node in ordered(ctx.gradients.values(), ctx.inputs):
-            if node not in values:
-                value = _compute(node, [values[x] for x in node.operands], iter(_extents_of(node)), seed.device)
-                values[node] = _converted(value, _held(node))
-        return None, None, None, *(values.get(ctx.gradients.get(at)) for at in range(len(ctx.inputs) - 1))
+        graph, operands = ctx.derivative, ctx.saved_tensors
+        found = [seed] if graph is None else _run(graph, [*operands, seed], iter(_extents_in(graph)), seed.device)
+        gradients = dict(zip(ctx.wanted, found, strict=True))
+        return None, None, None, *map(gradients.get, range(len(operands)))
 
 
 def _sliced(x: Tensor, dim: int, start: int, count: int, step: int) -> Tensor:
@@ -177,12 +212,15 @@ def _reduced(node: Node, operands: Sequence[Tensor], dims: tuple[int, ...]) -> T
         peak = x.detach().amax(dims, keepdim=True)
         shifted = x - torch.where(peak.isinf(), 0, peak)
         terms = {Reduction.SHIFTED_EXP_SUM: torch.exp, Reduction.SHIFTED_DOT: operands[-1].mul}[node.reduction](shifted)
-    return terms.sum(dims, keepdim=True, dtype=_held(node))
+    return terms.sum(dims, keepdim=True, dtype=_computed(node))
 
 
-def _held(node: Node) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, node.dtype)
-    return compute_dtype(dtype) if node.is_floating else dtype
+def _declared(node: Node) -> torch.dtype:
+    return getattr(torch, node.dtype)  # type: ignore[no-any-return]
+
+
+def _computed(node: Node) -> torch.dtype:
+    return compute_dtype(_declared(node)) if "float" in node.dtype else _declared(node)
 
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:

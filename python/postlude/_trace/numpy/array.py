@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,11 +17,8 @@ from postlude._trace.sizes import plain, tracked
 from postlude._trace.tracer import dtype_in_function, mixed_frameworks, needs_data
 from postlude._trace.views import View, contiguous_strides
 
-if TYPE_CHECKING:
-    from postlude._trace.numpy.dispatch import NumPyTracer
-
 _CUPY_NAMES = {"true_divide": "divide", "bitwise_not": "invert", "mod": "remainder"}
-_METHODS = (*REDUCTIONS, "clip", "round", "squeeze", "swapaxes", "ravel", "take", "repeat")
+_METHODS = (*REDUCTIONS, "clip", "round", "squeeze", "swapaxes", "ravel", "take", "repeat", "dot")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -33,15 +30,33 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+class Recorder(Protocol):
+    """What a stand-in needs of the NumPy tracer."""
+
+    like: Any
+    has_scalars: bool
+    wraps_indices: bool
+
+    def wrap(self, value: Value | View) -> "TracedArray": ...
+
+    def computed(self, value: Value) -> "TracedArray": ...
+
+    def value_of(self, x: Any) -> Value: ...
+
+    def call(self, name: str, *args: Any, **options: Any) -> Any: ...
+
+    def ufunc(self, name: str, inputs: Sequence[Any], ufunc: np.ufunc | None, **options: Any) -> Any: ...
+
+
 class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     __array_priority__ = 2000  # above CuPy's own
 
-    _tracer: "NumPyTracer"
+    _tracer: Recorder
     traced: View
     is_scalar: bool
     dtype: np.dtype[Any]
 
-    def __init__(self, tracer: "NumPyTracer", view: View, is_scalar: bool = False) -> None:
+    def __init__(self, tracer: Recorder, view: View, is_scalar: bool = False) -> None:
         """A scalar, such as `np.float32`, cannot be changed in place."""
         vars(self).update(_tracer=tracer, traced=view, is_scalar=is_scalar, dtype=numpy_dtype(view.dtype))
 
@@ -167,6 +182,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             raise ArgumentError(f"{self.dtype} cannot be cast to {np.dtype(dtype)} under the rule {casting!r}")
         name = dtype_in_function(np.dtype(dtype))
         return self if not copy and name == self.traced.dtype else self._copy_of(self.traced.read().to(name), order)
+
+    def view(self, dtype: Any = None) -> "TracedArray":
+        return self._tracer.wrap(self.traced.bitcast(dtype_in_function(self.dtype if dtype is None else np.dtype(dtype))))
 
     def _copy_of(self, value: Value, order: str) -> "TracedArray":
         strides = contiguous_strides(self.shape[::-1])[::-1] if order == "F" else None

@@ -119,7 +119,7 @@ class NumPyTracer(Tracer):
                 raise UnsupportedError(f"{name} with where= needs out=, or some of its result would be undefined")
             value = _core.where(self.value_of(where), value, self.value_of(destination))
         if destination is None:
-            return self.computed(value, inputs)
+            return self.computed(value, () if name in REARRANGING else inputs)
         return self._write(name, value, destination, options.get("casting", "same_kind"))
 
     def call(self, name: str, *args: Any, **options: Any) -> Any:

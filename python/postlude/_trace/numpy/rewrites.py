@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from postlude._errors import UnsupportedError
+from postlude._trace.numpy.products import PRODUCTS
 
 
 def _at_least(rank: int, x: Any) -> Any:
@@ -81,6 +82,7 @@ def _copy_to(dst: Any, src: Any, *, where: Any = True) -> None:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    **PRODUCTS,
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
     "size": lambda x, axis=None: x.size if axis is None else x.shape[axis],

@@ -56,6 +56,7 @@ UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(op, ours) for name, ours in RENAMED.items()},
     **{name: functools.partial(_divided, name) for name in ("floor_divide", "remainder", "fmod")},
     "power": lambda x, y: op("pow", x, y if composites.is_floating(y) else composites.checked_exponent(y)),
+    "matmul": _core.matmul,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "square": lambda x: x * x,
@@ -271,6 +272,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": _where,
     "clip": _clip,
     "sinc": _sinc,
+    "grouped_matmul": lambda tracer, a, b, ends: _core.grouped_matmul(*tracer.common(a, b), tracer.value_of(ends)),
     **dict.fromkeys(
         ("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))
     ),
@@ -292,6 +294,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 # Those whose results are in C order, whatever their arguments' order.
-REARRANGING = frozenset({"take", "take_along_axis", "repeat", "tile", "tril", "triu"})
+REARRANGING = frozenset({"matmul", "grouped_matmul", "take", "take_along_axis", "repeat", "tile", "tril", "triu"})
 # Those that give a 0-d array where the others give a scalar.
 NEVER_SCALAR = frozenset({"where", "roll", "tile", "full_like", "zeros_like", "empty_like", "ones_like"})

@@ -1,7 +1,7 @@
 """The user's own PyTorch calls, where they must be seen before they become ATen operations."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -12,9 +12,6 @@ from postlude._trace import composites
 from postlude._trace.number import NeedsConstants, is_number, numbers_in
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._trace.tracer import mixed_frameworks, needs_data
-
-if TYPE_CHECKING:
-    from postlude._trace.torch.dispatch import TorchTracer
 
 WRITE_WITH_DETACH = "write the gradient that you want with detach, as in x + (x.round() - x).detach()"
 
@@ -27,15 +24,41 @@ _AUTOGRAD = frozenset(
     | _HISTORY
 )
 _CLAMPS = frozenset({"clamp", "clamp_", "clip", "clip_"})
+_PRODUCTS = {"matmul": "matmul", "__matmul__": "matmul", "linear": "linear"}
 _OVERLOADED = frozenset({"max", "min"})  # where a number is a dimension, and a tensor is an operand
 # PyTorch 2.9 reads a 0-d tensor in the place of a list of integers, such as `dim`, as an empty list.
 _DROPS_INTEGERS = torch.__version__.startswith("2.9.")
+
+
+class Recorder(Protocol):
+    """What this mode needs of the PyTorch tracer."""
+
+    call: str
+    members: list[tuple[Any, Any]]
+
+    def stand_in_for(self, array: Any) -> Any: ...
+
+    def member_for(self, array: Any) -> Any: ...
+
+    def wrap(self, value: Value, dtype: torch.dtype | None = None) -> TracedTensor: ...
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool: ...
+
+    def refuse_gradients(self, cause: str, advice: str = "", through: Value | None = None) -> None: ...
+
+    def multiply(self, name: str, *tensors: torch.Tensor | None) -> Any: ...
+
+    def multiply_groups(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> TracedTensor: ...
 
 
 def _is_pointwise(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name.rstrip("_"), None) if not name.startswith("_") else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return name.startswith("__") or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _is_plain_product(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return len(args) >= 2 and isinstance(args[0], torch.Tensor) and isinstance(args[1], torch.Tensor) and kwargs.keys() <= {"bias"}
 
 
 def _is_position(key: Any) -> bool:
@@ -48,7 +71,7 @@ def _autograd_feature(name: str, function: Any) -> str | None:
     return name if name in _AUTOGRAD else None
 
 
-def _one_hot(tracer: "TorchTracer", tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+def _one_hot(tracer: Recorder, tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """PyTorch checks the labels only of a tensor that is not being traced."""
     if num_classes == -1:
         raise needs_data("one_hot with no num_classes")
@@ -62,14 +85,18 @@ def _one_hot(tracer: "TorchTracer", tensor: torch.Tensor, num_classes: int = -1)
 class Calls(TorchFunctionMode):
     """Sees each call that the user makes, and not those that it makes in turn."""
 
-    def __init__(self, tracer: "TorchTracer") -> None:
+    def __init__(self, tracer: Recorder) -> None:
         super().__init__()
         self._tracer = tracer
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = self._tracer.call = getattr(function, "__name__", str(function))
         try:
-            return self._call(name, function, args, kwargs or {})
+            if not self._tracer.members:
+                return self._call(name, function, args, kwargs or {})
+            arguments = mapped((args, kwargs or {}), torch.Tensor, self._tracer.stand_in_for)
+            # `self.count += 1` assigns the result to the module, which must keep its own tensor.
+            return self._tracer.member_for(self._call(name, function, *arguments))
         except UnsupportedError as error:
             if name not in str(error) and not name.startswith("__"):
                 error.args = (f"{name}: {error}",)
@@ -84,7 +111,11 @@ class Calls(TorchFunctionMode):
             return self._tracer.requires_grad(args[0])
         used = _autograd_feature(name, function)
         if used is not None and (used not in _HISTORY or self._tracer.requires_grad(args[0])):
-            raise UnsupportedError(f"{used} is not supported in an epilogue; use it on the call's inputs or results")
+            raise UnsupportedError(f"{used} is not supported in a compiled function; use it on the call's inputs or results")
+        if name in _PRODUCTS and _is_plain_product(args, kwargs):
+            return self._tracer.multiply(_PRODUCTS[name], *args, *kwargs.values())
+        if name == "grouped_matmul":
+            return self._tracer.multiply_groups(*args)
         if name == "one_hot":
             return _one_hot(self._tracer, *args, **kwargs)
         if numbers := numbers_in([*args, *kwargs.values()]):

@@ -1,21 +1,20 @@
 """PyTorch's own derivative of an elementwise operation, as a rule for a composite node.
 
+Differentiating an operation's decomposition is wrong at its kinks, and gives `0 * inf` where it selects between
+formulas. So a composite node holds the decomposition only as its value, and names the rule that gives its gradient.
 The rule asks autograd, and only when a gradient is first needed, so it follows the installed version's conventions.
 """
 
 import contextlib
 import dataclasses
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from postlude import _core
-from postlude._core import NodeKind, Value
+from postlude._core import Value
 from postlude._errors import UnsupportedError
-from postlude._graphs.node import Node, results_of, with_arguments
-from postlude._graphs.rules import number_of
 from postlude._trace.torch.tensor import TracedTensor, mapped
 from postlude._trace.views import contiguous_strides
 
@@ -29,6 +28,10 @@ LOSSES = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_with_logits", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
 )
 _UNTAGGED = frozenset({"hardtanh", "hardsigmoid", "hardswish", "elu", "celu"}) | LOSSES
+
+# A node holds a number in the place of its rule.
+_RULES: dict[int, "_Autograd"] = {}
+_NUMBERS: dict["_Autograd", int] = {}
 
 
 class Differentiator(Protocol):
@@ -73,7 +76,14 @@ def with_derivative(
 
     places = [extract(x) if isinstance(x, Value | int | float) else x for x in (*args, *kwargs.values())]
     rule = _Autograd(name, tuple(places[: len(args)]), tuple(zip(kwargs, places[len(args) :], strict=True)), tracer)
-    return _core.composite(value, operands, number_of(rule))
+    if rule not in _NUMBERS:
+        _RULES[id(rule)] = rule
+    return _core.composite(value, operands, _NUMBERS.setdefault(rule, id(rule)))
+
+
+def derivative_of(rule: int, arguments: Sequence[_core.Node], wanted: Sequence[int]) -> _core.Graph | None:
+    """See `Conventions` in src/transforms/autodiff/differentiate.hpp."""
+    return _RULES[rule](arguments, wanted)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +93,7 @@ class _Autograd:
     kwargs: tuple[tuple[str, Any], ...]
     make_tracer: Callable[[], Differentiator]
 
-    def __call__(self, operands: Sequence[Node], g: Node, wanted: Sequence[int]) -> dict[int, Node] | None:
-        nodes = [*operands, g]
+    def __call__(self, nodes: Sequence[_core.Node], wanted: Sequence[int]) -> _core.Graph | None:
         with contextlib.closing(_core.Trace("float32")) as recording, plain_autograd():
             tracer = self.make_tracer()
             buffers = [_core.Buffer("", 0, x.dtype, x.shape, contiguous_strides(x.shape)) for x in nodes]
@@ -96,7 +105,7 @@ class _Autograd:
             args, kwargs = mapped(
                 (self.args, dict(self.kwargs)),
                 _Operand,
-                lambda x: _number_in(operands[x.position]) if x.is_number else tensors[x.position],
+                lambda x: _number_in(nodes[x.position]) if x.is_number else tensors[x.position],
             )
             try:
                 with tracer.operations():
@@ -109,10 +118,7 @@ class _Autograd:
                 if "not implemented" in str(error) or "not differentiable" in str(error) or "grad_fn" in str(error):
                     return None
                 raise
-            graph = recording.finish([x.traced.read() for x in gradients])  # type: ignore[attr-defined]
-        # Autograd detaches what it saves, and restores the history by means that a trace does not see.
-        found = with_arguments(results_of(graph), nodes)
-        return {position: x.relabel(operands[position].dtype) for position, x in zip(wanted, found, strict=True)}
+            return _core.as_derivative(recording.finish([x.traced.read() for x in gradients]))  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -128,7 +134,6 @@ def plain_autograd() -> Iterator[None]:
         yield
 
 
-def _number_in(constant: Node) -> float:
-    assert constant.kind is NodeKind.CONSTANT
-    (number,) = struct.unpack("d" if constant.is_floating else "q", struct.pack("Q", constant.bits))
-    return bool(number) if constant.dtype == "bool" else number  # type: ignore[no-any-return]
+def _number_in(constant: _core.Node) -> float:
+    assert constant.kind is _core.NodeKind.CONSTANT
+    return bool(constant.value) if constant.dtype == "bool" else constant.value

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._graphs.rules import SURROGATE
+from postlude._torch.autocast import as_operand
 from postlude._trace.torch.calls import WRITE_WITH_DETACH, Calls
 from postlude._trace.torch.derivatives import LOSSES, needs_rule, with_derivative
 from postlude._trace.torch.layouts import VIEWS
@@ -54,15 +54,6 @@ def _keeps_layout(operation: Any, kwargs: Mapping[str, Any]) -> bool:
     return is_elementwise and kwargs.get("memory_format") in (None, torch.preserve_format)
 
 
-def _product_with_vector(x: torch.Tensor, y: torch.Tensor) -> Any:
-    """Whether matmul makes it an mv, which decomposes, or an mm or a bmm, depends on strides alone."""
-    if y.shape[-1] != 1:
-        return NotImplemented
-    if x.shape[:-2] != y.shape[:-2] or x.shape[-1] != y.shape[-2] or x.dtype != y.dtype:
-        raise ArgumentError(f"cannot multiply {x.dtype} {tuple(x.shape)} by {y.dtype} {tuple(y.shape)}")
-    return (x * y.mT).sum(-1, keepdim=True, dtype=x.dtype)
-
-
 def _restrided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Any:
     """Pooling marks its result as channels-last by the strides of extents of 1, which move nothing."""
     if tuple(shape) != x.shape or offset is not None:
@@ -76,14 +67,6 @@ def _restrided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], of
 
 def _open_clamp(x: torch.Tensor, min: float | None = None, max: float | None = None) -> Any:
     return torch.ops.aten.hardtanh(x, -math.inf if min is None else min, math.inf if max is None else max)
-
-
-# Operations that are supported only in some forms, and give NotImplemented in the others.
-_SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.mm.default: _product_with_vector,
-    torch.ops.aten.bmm.default: _product_with_vector,
-    torch.ops.aten.as_strided_.default: _restrided,
-}
 
 
 def _typed_view_of(tensor: torch.Tensor) -> View:
@@ -143,7 +126,7 @@ class _Operations(TorchDispatchMode):
         unsupported = f"{call} is not supported" + ("" if is_plumbing else f" (it needs {operation})")
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
-        decomposition = _SPECIAL_CASES.get(operation) or decomposition_table.get(operation)
+        decomposition = _restrided if operation is torch.ops.aten.as_strided_.default else decomposition_table.get(operation)
         if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or decomposition is None:
             raise UnsupportedError(unsupported)
         self._decomposing.append(name)
@@ -163,7 +146,7 @@ class _Operations(TorchDispatchMode):
     def _with_one_winner(self, x: torch.Tensor, rank: int, maxima: torch.Tensor, positions: torch.Tensor) -> Any:
         """Of tied elements in a pool, the one whose position is returned gets all of the gradient."""
         chosen = x.flatten(-rank).gather(-1, positions.flatten(-rank)).reshape(maxima.shape)
-        value = _core.composite(view_of(maxima).read().detach(), [view_of(chosen).read()], SURROGATE)
+        value = _core.composite(view_of(maxima).read().detach(), [view_of(chosen).read()], _core.SURROGATE_RULE)
         return self._tracer.wrap(value), positions
 
 
@@ -217,7 +200,7 @@ class TorchTracer(Tracer):
 
     def refuse_gradients(self, cause: str, advice: str = "", through: Value | None = None) -> None:
         """With `through`, only if that value needs a gradient."""
-        message = f"the epilogue cannot be differentiated, as {cause}{advice and '; '}{advice}"
+        message = f"the function cannot be differentiated, as {cause}{advice and '; '}{advice}"
         if through not in (values := self.obstacles.setdefault(message, [])):
             values.append(through)
 
@@ -270,12 +253,21 @@ class TorchTracer(Tracer):
             self._write(view, value)
         return tuple(destinations) if isinstance(result, tuple) else destinations[0]
 
+    def multiply(self, name: str, *tensors: torch.Tensor | None) -> Any:
+        """Records matmul or linear whole. PyTorch would first fold, expand or copy the operands to suit its own kernels."""
+        operation = getattr(torch.ops.aten, name).default
+        return self.record(operation, *self.in_grad_mode(operation, tuple(map(as_operand, tensors)), {}))
+
+    def multiply_groups(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> TracedTensor:
+        tensors, _ = self.in_grad_mode(torch.ops.aten.matmul.default, (as_operand(a), as_operand(b), ends), {})
+        return self.wrap(_core.grouped_matmul(*(view_of(x).read() for x in tensors)))
+
     def _write(self, view: View, value: Value) -> None:
         if torch.is_grad_enabled() or not self._sources or "float" not in view.dtype:
             return view.write(value, torch.is_grad_enabled())
         # Autograd does not see the write, so the new elements get the gradient that the old ones would have had.
         value = _core.expand(value.relabel(view.dtype), view.shape).detach()
-        return view.write(_core.composite(value, [view.read()], SURROGATE), False)
+        return view.write(_core.composite(value, [view.read()], _core.SURROGATE_RULE), False)
 
     def _lose_history(self, lost: Value) -> None:
         cause = "it writes in place through .data or detach() to a tensor in use"
@@ -298,7 +290,7 @@ class TorchTracer(Tracer):
 
     def _converted(self, x: Value, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Value:
         if device is not None and device.type != self._device.type:
-            raise UnsupportedError(f"an epilogue cannot move a tensor from {self._device} to {device}")
+            raise UnsupportedError(f"a compiled function cannot move a tensor from {self._device} to {device}")
         return x if dtype is None else self._cast(x, dtype_in_function(dtype))
 
     def _copied(self, destination: Value, source: Value, *_: Any) -> Value:

@@ -101,14 +101,6 @@ def _roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     return functools.reduce(lambda y, move: composites.roll(y, *move), zip(shifts, dims, strict=True), x)
 
 
-def _pad(x: Value, pads: Sequence[int], value: float = 0) -> Value:
-    for i, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
-        dim = len(x.shape) - 1 - i
-        ends = [full_like(x, value, [*x.shape[:dim], max(n, 0), *x.shape[dim + 1 :]]) for n in (before, after)]
-        x = _core.cat([ends[0], take(x, dim, range(max(-before, 0), x.shape[dim] + min(after, 0))), ends[1]], dim)
-    return x
-
-
 def _index_put(x: Value, indices: Sequence[Value], value: Value, accumulate: bool = False) -> Value:
     if accumulate:
         raise UnsupportedError("scattering is not supported")
@@ -130,7 +122,7 @@ LAYOUTS: dict[str, Callable[..., Any]] = {
     "flip": lambda x, dims: functools.reduce(flip, dims, x) if x.shape else x,
     "roll": _roll,
     "repeat": composites.repeat,
-    "constant_pad_nd": _pad,
+    "constant_pad_nd": lambda x, amounts, value=0: _core.pad(x, amounts, value),
     "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, True),
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, False),
     "gather": _gather,
@@ -162,9 +154,7 @@ def _split(x: View, size: int, dim: int = 0) -> list[View]:
 
 
 def _view(x: View, shape: Any, *_: Any) -> View:
-    if isinstance(shape, torch.dtype):
-        raise UnsupportedError("viewing a tensor as another dtype is not supported; cast it")
-    return x.reshape(shape)
+    return x.bitcast(dtype_in_function(shape)) if isinstance(shape, torch.dtype) else x.reshape(shape)
 
 
 def _broadcast_in_dim(x: View, shape: Sequence[int], dims: Sequence[int]) -> View:

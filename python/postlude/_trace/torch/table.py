@@ -17,6 +17,7 @@ from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
 from postlude._trace.composites import clamp, op
 from postlude._trace.torch.layouts import LAYOUTS, full_like
+from postlude._trace.torch.products import PRODUCTS
 from postlude._trace.torch.reductions import REDUCTIONS, relabelled
 from postlude._trace.views import resolve_dim, take
 
@@ -144,6 +145,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "glu": _glu,
     # What decompositions end in.
     "convert_element_type": relabelled,
+    **PRODUCTS,
     **REDUCTIONS,
     **LAYOUTS,
 }

@@ -35,7 +35,7 @@ class TracedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise UnsupportedError("a traced tensor can be used only while its epilogue is being traced")
+        raise UnsupportedError("a traced tensor can be used only while its function is being traced")
 
 
 def mapped(x: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:

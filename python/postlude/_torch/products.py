@@ -1,29 +1,29 @@
-"""A call's product in PyTorch's own operations. No shape depends on data, so that any tracer can record it."""
+"""Products in PyTorch's own operations. No shape depends on data, so that any tracer can record them."""
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from postlude._errors import ArgumentError
-from postlude._operands import parts_of
 
 
-def product(a: Tensor, b: Any) -> Tensor:
-    """`b` is a matrix, a tuple of them, or grouped."""
-    matrices, ends = parts_of(b)
-    pieces = [_matmul(a, x) if ends is None else _grouped_matmul(a, x, ends) for x in matrices]
+def compute_dtype(operand: torch.dtype) -> torch.dtype:
+    return torch.float64 if operand == torch.float64 else torch.float32
+
+
+def product(a: Tensor, matrices: Sequence[Tensor], ends: Tensor | None = None) -> Tensor:
+    """With matrices that lie side by side, in groups if there are `ends`."""
+    pieces = [_matmul(a, x) if ends is None else grouped_matmul(a, x, ends) for x in matrices]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
 
-def row_groups(a: Tensor, b: Any) -> Tensor:
-    """The group of each row of `a`. Rows past every end have the last."""
-    _, ends = parts_of(b)
-    if ends is None:
-        raise ArgumentError("per_group needs b to be grouped(b, ends)")
-    return _run_of(torch.arange(a.shape[0], device=a.device), _clamped(ends, a.shape[0]))
+def row_groups(ends: Tensor, row_count: int) -> Tensor:
+    """The group of each row. Rows past every end have the last."""
+    return _run_of(torch.arange(row_count, device=ends.device), _clamped(ends, row_count))
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -38,8 +38,10 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return a.float() @ b.float()
 
 
-def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """Copies each group's rows into blocks of one height, which makes it a batched product of twice the work."""
+    if hasattr(a, "traced") and has_torch_function((a, b, ends)):  # Postlude's own tracer records it whole
+        return handle_torch_function(grouped_matmul, (a, b, ends), a, b, ends)  # type: ignore[no-any-return]
     if a.dim() != 2 or b.dim() != 3 or ends.shape != b.shape[:1]:
         shapes = f"{tuple(a.shape)}, {tuple(b.shape)} and {tuple(ends.shape)}"
         raise ArgumentError(f"a grouped product takes a as (M, K), b as (G, K, N) and ends as (G,), not {shapes}")

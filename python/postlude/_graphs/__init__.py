@@ -1,1 +1,0 @@
-"""Traced graphs as Python objects, from which further graphs are derived: gradients, chunks and shards."""

@@ -1,0 +1,27 @@
+"""A layer takes a call in the place of the kernels, as autograd and DTensor must, and runs graphs of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from postlude._options import Options
+from postlude._trace.traced import Traced
+
+
+class Compiler(Protocol):
+    """What a layer needs of the `Fused` that was called."""
+
+    _options: Options
+
+    def _with_function(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]: ...
+
+
+class Layered(Protocol):
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The results."""
+
+    def saves(self, position: int) -> bool:
+        """Whether it may hold an input for a backward pass."""
+
+
+# Made from a call's trace and its inputs, and then called with those of each call like it.
+Layer = Callable[[Compiler, Traced, Sequence[Any]], Layered]

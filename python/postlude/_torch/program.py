@@ -1,0 +1,35 @@
+"""Runs a derived graph as generated kernels. It does so through a `Fused`, and is therefore differentiable in turn."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from postlude import _core
+from postlude._derived import Derived
+from postlude._layers import Compiler
+
+
+class Program:
+    """Its `values` are a table of tensors and numbers, by node."""
+
+    def __init__(self, part: _core.Subgraph, compiler: Compiler, **options: Any) -> None:
+        self._inputs, self._outputs = part.inputs, part.outputs
+        self._fused = compiler._with_function(Derived(part.graph), **options)
+
+    def __call__(self, values: Mapping[int, Any], device: torch.device, out: Any = None) -> Sequence[torch.Tensor]:
+        arguments = [values[node] for node in self._inputs]
+        if not any(isinstance(x, torch.Tensor) and x.device == device for x in arguments):
+            arguments.append(torch.empty(1, device=device))  # a call runs where its tensors are
+        with torch._C._DisableAutocast():  # the graph was traced under whatever applied
+            return self._fused(*arguments, out=out)  # type: ignore[no-any-return]
+
+    def update(self, values: MutableMapping[int, Any], device: torch.device) -> None:
+        if self._outputs:
+            values.update(zip(self._outputs, self(values, device), strict=True))
+
+
+def arguments_of(graph: _core.Graph) -> dict[int, int]:
+    """For each argument that the results need, its position among the call's inputs."""
+    nodes = ((number, graph[number]) for number in graph.order())
+    return {number: node.index for number, node in nodes if node.kind is _core.NodeKind.ARGUMENT}

@@ -2,7 +2,7 @@
 
 from postlude._core import ArgumentError, Error, TargetError, UnsupportedError
 
-__all__ = ["ArgumentError", "Error", "TargetError", "UnsupportedError"]
+__all__ = ["ArgumentError", "Error", "ObservedError", "TargetError", "UnsupportedError"]
 
 Error.__doc__ = "The base of every error that a caller can cause."
 UnsupportedError.__doc__ = "The function does something that Postlude cannot compile."

@@ -23,7 +23,7 @@ void require_multiplier(const Value& a, const Value& b) {
   throw ArgumentError(text_of("a and b are ", name_of(a.dtype()), "; cast them to a floating-point dtype or to int8"));
 }
 
-ArgumentError mismatch(const Shape& a, const Shape& b, std::string_view why) {
+ArgumentError misfit(const Shape& a, const Shape& b, std::string_view why) {
   return ArgumentError(text_of("cannot multiply a ", to_string(a), " by b ", to_string(b), ": ", why));
 }
 
@@ -37,17 +37,17 @@ struct Matrices {
 Matrices as_matrices(const Value& left, const Value& right) {
   const Shape given_a = shape_of(left);
   const Shape given_b = shape_of(right);
-  if (given_a.empty() || given_b.empty()) throw mismatch(given_a, given_b, "each needs at least one dimension");
+  if (given_a.empty() || given_b.empty()) throw misfit(given_a, given_b, "each needs at least one dimension");
   Shape a = given_a;
   Shape b = given_b;
   if (b.size() == 1) b.push_back(1);
   const std::size_t rank = std::max(a.size(), b.size());
   for (Shape* shape : {&a, &b}) shape->insert(shape->begin(), rank - shape->size(), 1);
-  if (a.back() != b.end()[-2]) throw mismatch(given_a, given_b, "the inner dimensions differ");
+  if (a.back() != b.end()[-2]) throw misfit(given_a, given_b, "the inner dimensions differ");
   Shape product;
   for (std::size_t dim = 0; dim < rank - 2; ++dim) {
     if (a[dim] != b[dim] && a[dim] != 1 && b[dim] != 1)
-      throw mismatch(given_a, given_b, "the batch dimensions do not broadcast");
+      throw misfit(given_a, given_b, "the batch dimensions do not broadcast");
     product.push_back(a[dim] == 1 ? b[dim] : a[dim]);
   }
   if (given_a.size() > 1) product.push_back(a.end()[-2]);
@@ -83,7 +83,7 @@ NodeId multiply_groups(const Value& a, const Value& b, const Value& ends) {
     throw ArgumentError(text_of("ends must be int32, with an element for each of b's ", matrices[0], " groups; it is ",
                                 name_of(ends.dtype()), " of shape ", to_string(shape_of(ends))));
   }
-  if (rows[1] != matrices[1]) throw mismatch(rows, matrices, "the inner dimensions differ");
+  if (rows[1] != matrices[1]) throw misfit(rows, matrices, "the inner dimensions differ");
   require_multiplier(a, b);
   Trace& trace = Trace::current();
   return trace.graph().grouped_matmul(trace.node_of(a), trace.node_of(b), trace.node_of(ends));

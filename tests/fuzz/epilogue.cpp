@@ -16,10 +16,10 @@ const language::Declarations kExamples = {
 
 void trace_and_optimise(const language::Script& script, const language::Declarations* declarations) {
   frontend::Trace trace;
-  const Value product = trace.accumulator({"a", DType::Float32, {4, 2}, {2, 1}}, {"b", DType::Float32, {2, 6}, {6, 1}});
+  const Value product = matmul(trace.argument(0, {"a", DType::Float32, {4, 2}, {2, 1}}), trace.argument(1, {"b", DType::Float32, {2, 6}, {6, 1}}));
   std::vector<std::optional<language::Datum>> arguments;
   for (int i = 0; i < length(script.arguments); ++i)
-    arguments.emplace_back(trace.argument(i, kArguments[i % kArguments.size()]));
+    arguments.emplace_back(trace.argument(2 + i, kArguments[i % kArguments.size()]));
   transforms::optimise(trace.finish(language::evaluate(script, product, arguments, declarations).values), {});
 }
 
@@ -27,7 +27,7 @@ void trace_and_optimise(const language::Script& script, const language::Declarat
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   return allowing_refusal([&] {
-    const language::Script script = language::parse({{data, size}, "fuzzed"});
+    const language::Script script = language::parse({{data, size}, "fuzzed"}, language::Form::Epilogue);
     allowing_refusal([&] { trace_and_optimise(script, nullptr); });
     trace_and_optimise(script, &kExamples);
   });

@@ -54,6 +54,9 @@ class Target:
     def fuse(self, function, **options):
         return postlude.fuse(function, target=self.name, **options)
 
+    def jit(self, function, **options):
+        return postlude.jit(function, target=self.name, **options)
+
     def put(self, *values):
         return [to(self.device, x) for x in values]
 

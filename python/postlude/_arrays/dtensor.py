@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import active_fake_mode
+from postlude._torch import private
+from postlude._torch.private import active_fake_mode
 
 from postlude._layers import Layer
 from postlude._arrays.torch import Torch
@@ -33,7 +34,7 @@ class DTensors(Torch):
     @staticmethod
     def is_observed() -> bool:
         """Under most modes only each rank's own calls run plainly, so that the collectives stay as they are."""
-        return is_observed() and (active_fake_mode() is not None or torch._C._are_functorch_transforms_active())
+        return is_observed() and (active_fake_mode() is not None or private.is_transforming())
 
     def layer(self, arrays: Sequence[Any]) -> Layer:
         from postlude._torch.dtensor.distributed import Distributed

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from postlude._torch import private
+from postlude._torch.private import FakeTensor
+from postlude._torch.private import FunctionalTensor
 from torch.autograd import forward_ad
 
 from postlude._arguments import substituted
@@ -19,7 +20,6 @@ from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
 from postlude._trace.tracer import Tracer, escaped_stand_in
 from postlude._trace.views import contiguous_strides
 
-_autocasting = torch._C._is_any_autocast_enabled
 # A subclass may define these, as parameters that carry a loader or a shard do. They compute nothing.
 _HOUSEKEEPING = frozenset({"cpu", "cuda", "detach", "to"})
 _IN_GRAPHS: dict[int, torch.Tensor] = {}  # kept for good, as nothing says when a CUDA graph is last replayed
@@ -44,7 +44,7 @@ class Torch(Framework):
                 alignment,
             )
         except RuntimeError as error:
-            if torch._C._functorch.is_legacy_batchedtensor(array):  # as in autograd.grad(is_grads_batched=True)
+            if private.is_legacy_batched(array):  # as in autograd.grad(is_grads_batched=True)
                 raise ObservedError("a batched tensor has no plain strides and data") from error
             raise ArgumentError(
                 "a sparse, nested or torch.func tensor has no plain strides and data; pass a dense one"
@@ -110,20 +110,20 @@ class Torch(Framework):
         return not array.is_neg() and array.data_ptr() % array.element_size() == 0
 
     def stream(self, gpu: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(gpu)
+        return private.raw_stream(gpu)
 
     is_observed = staticmethod(is_observed)
 
     def context(self) -> Hashable:
         if self.is_observed():
             raise ObservedError("a tracer, transform or mode of PyTorch's is active, and would miss a fused kernel")
-        autocast = _autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
+        autocast = private.is_autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
-        tangents = forward_ad._current_level >= 0 and object()
+        tangents = private.has_tangents() and object()
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
-        return (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:]) if _autocasting() else args
+        return (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:]) if private.is_autocasting() else args
 
     def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._pytree import tree_leaves
+from postlude._torch.private import tree_leaves
 
 from postlude._arguments import Missing, substituted
 from postlude._call import Call

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from postlude._torch import private
 from postlude._arguments import substituted
 from postlude._trace.views import contiguous_strides
 from postlude._arrays import FRAMEWORK_BY_TYPE
@@ -100,5 +101,5 @@ def without_meta_device(arguments: Any, target: str) -> Any:
 @contextlib.contextmanager
 def sketching() -> Iterator[None]:
     """Keeps the tracer's own operations from those who are tracing the model."""
-    with unobserved(), torch._C.DisableTorchFunctionSubclass():
+    with unobserved(), private.DisableTorchFunctionSubclass():
         yield

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from postlude._torch import private
 from postlude import _core
 from postlude._derived import Derived
 from postlude._layers import Compiler
@@ -21,7 +22,7 @@ class Program:
         arguments = [values[node] for node in self._inputs]
         if not any(isinstance(x, torch.Tensor) and x.device == device for x in arguments):
             arguments.append(torch.empty(1, device=device))  # a call runs where its tensors are
-        with torch._C._DisableAutocast():  # the graph was traced under whatever applied
+        with private.DisableAutocast():  # the graph was traced under whatever applied
             return self._fused(*arguments, out=out)  # type: ignore[no-any-return]
 
     def update(self, values: MutableMapping[int, Any], device: torch.device) -> None:

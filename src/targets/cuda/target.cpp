@@ -15,7 +15,7 @@ class CudaTarget final : public Target {
 
   std::string name() const override { return std::string(settings_.architecture.name); }
 
-  lowering::OperandSupport operand_support() const override { return {}; }
+  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = false}; }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     const DType operand_dtype = product.operand_dtype;

@@ -11,7 +11,7 @@ namespace {
 
 struct Example {
   Graph graph;
-  NodeId accum = graph.add({NodeKind::Accumulator, DType::Float32, {2, 3}});
+  NodeId accum = graph.argument(0, DType::Float32, {2, 3});
 
   std::string canonical_text(NodeId result) {
     graph.set_results({result});
@@ -59,11 +59,12 @@ TEST(Graph, TheCanonicalOrderHasEachNeededNodeOnceAfterItsOperands) {
   EXPECT_EQ(graph.canonical_order({chain.back(), chain[50]}), chain);
 }
 
-TEST(Graph, KnowsWhatDependsOnTheAccumulator) {
+TEST(Graph, KnowsWhatIsComputedFromAProduct) {
   auto [graph, x] = Example();
-  const NodeId argument = graph.add({NodeKind::Argument, DType::Float32, {2, 3}});
-  graph.pointwise(Op::Add, {graph.pointwise(Op::Exp, {argument}), x});
-  EXPECT_EQ(graph.depends_on_accumulator(), (std::vector{true, false, false, true}));
+  const NodeId power = graph.pointwise(Op::Exp, {x});
+  const NodeId product = graph.matmul(power, graph.transpose(x));
+  EXPECT_FALSE(graph.is_from_product(power));
+  EXPECT_TRUE(graph.is_from_product(graph.pointwise(Op::Neg, {product})));
 }
 
 TEST(Graph, PassesMergeRepeatsAndDropNoOpsButKeepACast) {

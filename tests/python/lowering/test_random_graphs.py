@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import postlude
 import processors
 from peers import relative_error
-from postlude._torch.autograd import chunks
+from postlude._torch.autograd.gradients import CHUNK_SIZES
 from random_calls import compare, results_of_pytorch, run, seeds
 from random_graphs import RandomGraph
 from random_inputs import plain_argument, plain_product
@@ -50,7 +50,7 @@ def test_each_target_agrees_with_the_reference(target, graph, threads, monkeypat
 
 @pytest.mark.parametrize("reduced", [False, True], ids=["kept", "in chunks"])
 def test_gradients_agree_with_pytorch(graph, reduced, monkeypatch):
-    monkeypatch.setattr(chunks, "_SMALLEST", 1)
+    monkeypatch.setattr(CHUNK_SIZES, "smallest", 1)
 
     def differentiable(x):
         return x.double().requires_grad_() if x.is_floating_point() or x.dtype == torch.int8 else x

@@ -11,7 +11,7 @@ import workloads
 from helpers import integers
 from peers import as_tuple, check_accuracy, relative_error
 from postlude import _core
-from postlude._torch.autograd import chunks
+from postlude._torch.autograd import gradients as autograd
 
 M, N, K = 4, 6, 3
 LABELS = torch.tensor([1, -100, 5, 1])
@@ -40,20 +40,17 @@ def assert_as_in_pytorch(function, *inputs, target="reference"):
     torch.testing.assert_close(gradients(fused, inputs), gradients(plainly(function), inputs))
 
 
-@pytest.mark.parametrize("name", [name for name, formulas in _core.gradient_formulas().items() if formulas])
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "signbit"}
+
+
+@pytest.mark.parametrize("name", [x for x in _core.operation_names() if x not in COMPARISONS and "bitwise" not in x])
 def test_each_formula_in_the_table(name):
-    arity = _core.gradient_formulas()[name].count(";") + 1
+    arity = len(_core.language_functions()[name]) if name != "gelu" else 1
     text = "where(accum > 0.5, accum, y)" if name == "where" else f"{name}({', '.join(['accum', 'y'][:arity])})"
     a = (torch.rand(M, 2, dtype=torch.float64) * 0.8 + 0.1 + (name == "acosh")).requires_grad_()
     y = (torch.rand(M, 2, dtype=torch.float64) + 0.1).requires_grad_()
     fused = postlude.fuse(text, target="reference")
     assert gradcheck(lambda a, y: fused(a, torch.eye(2).double(), *[y][: arity - 1]), (a, y), fast_mode=True)
-
-
-def test_only_flat_operations_lack_a_formula():
-    flat = {name for name, formulas in _core.gradient_formulas().items() if not formulas and "bitwise" not in name}
-    comparisons = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "signbit"}
-    assert flat == {*comparisons, "sign", "floor", "ceil", "trunc", "round", "trunc_divide", "floor_divide"}
 
 
 def rotate(x, cos):
@@ -191,11 +188,16 @@ def test_gradients_are_as_accurate_as_pytorchs(target, name):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """The number of chunks in each backward pass that has them."""
-    counts, run = [], chunks.Chunks.__call__
-    monkeypatch.setattr(chunks, "_SMALLEST", 1)
-    monkeypatch.setattr(
-        chunks.Chunks, "__call__", lambda self, *args: counts.append(len(self._shards)) or run(self, *args)
-    )
+    counts, plan = [], autograd._Backward.__init__
+
+    def counting(self, backward, *args):
+        for graph in (x.kernels.graph for x in backward.rounds):
+            phases = {graph[node].index for node in graph.order() if graph[node].kind is _core.NodeKind.MATMUL}
+            counts.extend([max(phases)] if any(phases) else [])
+        plan(self, backward, *args)
+
+    monkeypatch.setattr(autograd.CHUNK_SIZES, "smallest", 1)
+    monkeypatch.setattr(autograd._Backward, "__init__", counting)
     return counts
 
 

@@ -21,9 +21,7 @@ import peers
 import postlude
 from helpers import integers
 from postlude import _core, ops
-from postlude._call import Call
-from postlude._graphs.node import results_of
-from postlude._torch.autograd.program import Program
+from postlude._derived import Derived
 
 pytestmark = [pytest.mark.usefixtures("fresh_dynamo"), pytest.mark.filterwarnings("ignore:.*(trace|torch.jit)")]
 
@@ -294,9 +292,9 @@ def test_a_derived_graph_keeps_pytorchs_slopes_at_kinks():
     a, b = torch.tensor([[-3.0, 0, 3, 6]], requires_grad=True), torch.eye(4)
     for function in (F.hardswish, F.relu6, torch.sinc):
         fused = fuse(function)
-        derived = Program(results_of(fused._resolve(Call(a, b, (), {}, None, set()))[1].traced.graph), fused)
+        derived = postlude.jit(Derived(fused._specialiser.find(fused._specialiser.call((a, b), {}))[0].traced.graph))
         with FlopCounterMode(display=False):
-            found = torch.autograd.grad(derived(a, b, {})[0].sum(), a)
+            found = torch.autograd.grad(derived(a, b)[0].sum(), a)
         torch.testing.assert_close(found, torch.autograd.grad(function(a @ b).sum(), a))
 
 

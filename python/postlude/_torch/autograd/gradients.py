@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from postlude._torch import private
 from postlude import _core
 from postlude._errors import UnsupportedError
 from postlude._layers import Compiler
@@ -115,5 +116,5 @@ class _Backward:
             indices, terms = operands
             return external_sums.scatter(indices, terms, external.dim, result.shape)
         left, right, ends = operands
-        with torch._C._DisableAutocast():
+        with private.DisableAutocast():
             return external_sums.grouped_sums(left, right, ends, self._multiply).to(getattr(torch, result.dtype))

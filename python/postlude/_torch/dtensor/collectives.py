@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as functional
+from postlude._torch.private import collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._prims_common import make_contiguous_strides_for
-from torch._subclasses.fake_tensor import is_fake
+from postlude._torch import private
+from postlude._torch.private import comptime
+from postlude._torch.private import make_contiguous_strides_for
+from postlude._torch.private import is_fake
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
 from postlude._arguments import substituted
@@ -86,7 +87,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     with_tensors = Site(fused, arguments, ()).filled(tensors, sizes)
     filled, modes = origin.decoded(with_tensors), Modes.now(first.device.type)
     # The operator has no rule for torch.func or for forward mode.
-    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    is_transformed = private.is_transforming() or private.has_tangents()
     wanted = tuple(not is_transformed and TORCH.needs_gradient(x) for x in tensors)
     origin.set_example(sketched(fused, with_tensors), modes, wanted)
     if is_transformed:

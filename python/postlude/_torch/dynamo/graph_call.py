@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from postlude._torch import private
 from postlude._arguments import Missing
 from postlude._torch.autocast import autocast_dtype
 from postlude._call import Call
@@ -121,7 +122,7 @@ class GraphCall:
             return True
         try:
             # Dynamo turns torch functions off while it checks guards, and the tracer needs them.
-            with torch._C._EnableTorchFunction(), example.modes.restored():
+            with private.EnableTorchFunction(), example.modes.restored():
                 found, call = find_trace(self.fused, self.example_arguments())
                 if found is not example.found and (
                     self.is_frozen or self._outline(found, call, example.wanted) != example.outline

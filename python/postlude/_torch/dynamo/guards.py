@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from postlude._torch import private
+from postlude._torch.private import comptime
+from postlude._torch.private import GuardBuilder, install_guard
+from postlude._torch.private import GlobalStateSource
+from postlude._torch.private import InstructionTranslator
 
 from postlude._dynamo import LIVE
 from postlude._torch.dynamo.graph_call import GraphCall
@@ -37,7 +38,7 @@ def keep(number: int, value: Any) -> int:
 
 
 def _keep(frame: Any) -> None:
-    variable = frame.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    variable = private.variable_of(frame.get_local("value"))
     if not variable.is_python_constant():
         frame.graph_break("a function that is passed to a fused call has captured a value of the graph")
     value = variable.as_python_constant()
@@ -55,7 +56,7 @@ def _last_place(number: int) -> int:
 
 def break_for_pending_writes(frame: Any) -> None:
     """Dynamo puts off a write to a Python object until the graph has run, so the operator would read the old value."""
-    output = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    output = private.output_of(frame)
     if name := first_pending_read(_call_in(frame), output):
         frame.graph_break(f"the compiled code changes {name}, and then calls a fused function that reads it")
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from postlude._torch import private
 from postlude._arguments import substituted
 from postlude._arrays.framework import ALIGNMENT_MASK
 from postlude._arrays.torch import TORCH
@@ -84,7 +85,7 @@ class Site:
         return distinct
 
     def as_traced(self) -> contextlib.AbstractContextManager[Any]:
-        return self.modes.restored() if self.modes else torch._C._DisableAutocast()
+        return self.modes.restored() if self.modes else private.DisableAutocast()
 
 
 _SITES: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
@@ -160,7 +161,7 @@ def _is_capturing(tensor: Tensor) -> bool:
 
 
 def _has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return private.saved_tensor_hooks(True) is not None
 
 
 def call(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]) -> list[Tensor]:

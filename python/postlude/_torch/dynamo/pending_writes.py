@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.variables import NewGlobalVariable
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch._subclasses.fake_tensor import FakeTensor
+from postlude._torch import private
+from postlude._torch.private import NewGlobalVariable
+from postlude._torch.private import AttributeMutationExisting, ValueMutationExisting
+from postlude._torch.private import FakeTensor
 
 from postlude._imported import is_instance
 from postlude._torch.dynamo.graph_call import GraphCall
@@ -63,7 +64,7 @@ def _written_arrays(output: Any) -> set[int]:
     return {
         address
         for node in output.root_tracer.graph.find_nodes(op="placeholder")
-        if isinstance(fake := node.meta.get("example_value"), FakeTensor) and not fake.is_inference() and fake._version
+        if isinstance(fake := node.meta.get("example_value"), FakeTensor) and not fake.is_inference() and private.version_of(fake)
         if (address := _address(node.meta["grapharg"].example))
     }
 
@@ -120,7 +121,7 @@ def _parts(value: Any, names: set[str], codes: set[types.CodeType]) -> Iterator[
     elif isinstance(value, _CONTAINERS):
         yield from value.values() if isinstance(value, dict) else value
     if isinstance(value, torch.nn.Module):
-        yield from (child for name, child in value._modules.items() if name in names)
+        yield from (child for name, child in private.children_of(value).items() if name in names)
     if not isinstance(value, torch.Tensor) and type(value) not in (*_CONTAINERS, str, int, float):
         yield type(value)
         yield from (inspect.getattr_static(value, name, None) for name in (*names, "__call__", "__func__"))

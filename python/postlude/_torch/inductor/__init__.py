@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from postlude._torch import private
+from postlude._torch.private import inductor_config
+from postlude._torch.private import compile_fx, compile_fx_inner
 
 from postlude._options import Options
 from postlude._torch.inductor import direct_calls, vendor
@@ -23,8 +24,8 @@ def compile_model(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's. Where they ask for autotuning, the fused products are tuned too."""
-    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
-    if config.joint_custom_post_pass is None:
+    settings = private.InductorWrapper(mode, options, None).config
+    if inductor_config.joint_custom_post_pass is None:
         settings.setdefault("joint_custom_post_pass", SaveResidualSums())
     # Inductor pads a ragged product's operands by copying them. Those that the vendor's kernel keeps still need it.
     matrices = [x for x in example_inputs if isinstance(x, torch.Tensor) and x.dim() > 1]
@@ -38,5 +39,5 @@ def compile_model(
         return compile_fx_inner(graph, inputs, **kwargs)
 
     # AOTAutograd's cache cannot tell this back end from plain Inductor, and a hit would pass over it.
-    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with private.functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         return compile_fx(module, example_inputs, compile_graph, settings)  # type: ignore[return-value]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
-from torch._inductor.fx_passes.post_grad import noop_registry
-from torch._inductor.ir import ExternKernel
-from torch._inductor.lowering import register_lowering
+from postlude._torch.private import detect_fake_mode
+from postlude._torch.private import noop_registry
+from postlude._torch.private import ExternKernel
+from postlude._torch.private import register_lowering
 from torch.fx import Graph, Node
 
 from postlude._fused import Fused

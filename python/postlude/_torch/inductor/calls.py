@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch._guards import detect_fake_mode
+from postlude._torch.private import detect_fake_mode
 from torch.fx import Graph, Node
 
 from postlude._torch.dynamo.operators import CALL, Site

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from torch._inductor.virtualized import V
+from postlude._torch.private import V
 
+from postlude._torch import private
 from postlude._torch.dynamo import operators
 
 
@@ -23,8 +24,5 @@ def _write_call(node: Any, writeline: Callable[[str], None]) -> None:
 
 
 def register() -> None:
-    try:
-        from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-    except ImportError:
-        return  # an older PyTorch reaches the same function through the operator
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operators.CALL}"] = CustomCodegen(python=_write_call)
+    if (codegen := private.extern_codegen) is not None:  # an older PyTorch reaches the same function through the operator
+        codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operators.CALL}"] = codegen.CustomCodegen(python=_write_call)

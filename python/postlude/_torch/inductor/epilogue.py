@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import _prims_common as prims
-from torch._inductor import config
-from torch._inductor.pattern_matcher import stable_topological_sort
+from postlude._torch import private
+from postlude._torch.private import inductor_config
+from postlude._torch.private import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -23,8 +23,6 @@ from postlude._torch.inductor.region import Region
 from postlude._torch.meta_tensors import Sketch, hint, sketch, sketching
 
 _HALVES = (torch.float16, torch.bfloat16)
-# PyTorch 2.11 renamed it.
-_is_dense = vars(prims).get("is_non_overlapping_and_dense_or_false") or vars(prims)["is_non_overlapping_and_dense"]
 
 
 class Epilogue:
@@ -54,7 +52,7 @@ class Epilogue:
             Sketch(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, arguments[0].device)
             for (shape, strides), (dtype, _) in zip(self._layouts, self._site.results, strict=True)
         ]
-        with sketching(), torch._C._DisableAutocast():
+        with sketching(), private.DisableAutocast():
             plan = self._site.fused._request(*arguments, out=out).plan()
         if plan.splits:
             raise UnsupportedError(f"it would store the product: {plan.splits[0]}")
@@ -77,7 +75,7 @@ def _strides(result: Node, on_gpu: bool) -> Sequence[Any]:
     if on_gpu and product_of(result) and (strides := aligned_strides(result)) and not has_fixed_strides(result):
         return strides
     tensor = result.meta["val"]
-    return tensor.stride() if _is_dense(tensor) else prims.make_contiguous_strides_for(tensor.shape)
+    return tensor.stride() if private.is_dense(tensor) else private.make_contiguous_strides_for(tensor.shape)
 
 
 def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, list[Node]]:
@@ -100,7 +98,7 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, 
     def rounded(x: Node, node: Node) -> Node:
         """To 16 bits, where Inductor is told to round as eager does. A cast rounds only if it changes the dtype."""
         value = node.meta.get("val")
-        if not config.emulate_precision_casts or getattr(value, "dtype", None) not in _HALVES or is_view(node):
+        if not inductor_config.emulate_precision_casts or getattr(value, "dtype", None) not in _HALVES or is_view(node):
             return x
         return graph.call_method("to", (graph.call_method("float", (x,)), node.meta["val"].dtype))
 
@@ -117,7 +115,7 @@ def _extract(region: Region, products: Sequence[Product]) -> tuple[GraphModule, 
     for node in region.nodes:
         args: Any = map_arg(node.args, copy)
         # Inductor too leaves a value unrounded at a cast to 16 bits, unless it is told otherwise.
-        if node.target is CAST and (args[1].itemsize == 1 or config.emulate_precision_casts):
+        if node.target is CAST and (args[1].itemsize == 1 or inductor_config.emulate_precision_casts):
             copies[node] = graph.call_method("to", args)
         else:
             value = graph.call_function(node.target, args, map_arg(node.kwargs, copy))  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import GraphModule, Node
 
+from postlude._torch import private
 from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._options import Options
 from postlude._torch.inductor import vendor
@@ -60,7 +61,7 @@ def _log(line: str) -> None:
 
 
 def _is_mutation(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, private.OpOverload) and private.schema_of(node.target).is_mutable
 
 
 def _describe(products: Sequence[Node]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from postlude._torch import private
 from postlude._arrays.framework import DTYPES
 from postlude._torch.meta_tensors import hint
 from postlude._trace.torch.layouts import VIEWS
@@ -73,7 +74,7 @@ def source(node: Node) -> Node:
 
 def _aten_name(node: Node) -> str | None:
     target = node.target
-    is_aten = isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+    is_aten = isinstance(target, private.OpOverload) and target.namespace == "aten"
     return target.overloadpacket.__name__ if is_aten else None  # type: ignore[union-attr]
 
 

@@ -1,6 +1,6 @@
 """Steers what a forward graph saves for its backward graph."""
 
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from postlude._torch.private import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from postlude._torch.private import sympy_interp
+from postlude._torch.private import PythonReferenceAnalysis
 
 
 def node_for(graph: Graph, number: int | torch.SymInt) -> Node | int:

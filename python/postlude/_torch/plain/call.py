@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.utils._pytree import tree_leaves
+from postlude._torch import private
+from postlude._torch.private import tree_leaves
 
 from postlude._arguments import Missing, substituted
 from postlude._arrays.torch import TORCH
@@ -47,9 +48,9 @@ def call_plainly(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, An
     if isinstance(fused._function, Text | Derived):
         args = TORCH.with_operands(args) if fused._parameters.is_epilogue else args
         return deliver(evaluate(fused, (tuple(args), dict(kwargs)), rounds=out is None), out)
-    versions = [(x, x._version) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
+    versions = [(x, private.version_of(x)) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
     results = call_function(fused, args, kwargs)
-    return deliver(results, out, [x for x, version in versions if x._version != version])
+    return deliver(results, out, [x for x, version in versions if private.version_of(x) != version])
 
 
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:

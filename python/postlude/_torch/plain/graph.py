@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from postlude._torch import private
 from postlude import _core
 from postlude._arguments import substituted
 from postlude._core import Fault, Graph, Node, NodeKind, Reduction
@@ -17,7 +18,6 @@ from postlude._ops import torch as operations
 from postlude._specialisation import Specialisation
 from postlude._torch.fake_calls import Description, symbolic_extents, traced
 from postlude._torch.meta_tensors import sketching
-from postlude._torch.observers import is_jit_tracing
 from postlude._torch.products import compute_dtype, product, row_groups
 from postlude._trace.torch.derivatives import derivative_of
 
@@ -36,7 +36,7 @@ _IN_THE_LANGUAGE = {
 
 def evaluate(fused: Dispatcher, arguments: Any, rounds: bool) -> Any:
     """`arguments` are (args, kwargs). Values have their compute dtypes. If `rounds`, results are then rounded."""
-    if is_jit_tracing():
+    if private.is_jit_tracing():
         raise UnsupportedError(
             "torch.jit.trace would fix the sizes of text; write it as a function, or use torch.export"
         )
@@ -115,7 +115,7 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
             number = _as_tensor(node.value, torch.float64 if "float" in node.dtype else torch.int64, device)
             return _converted(number, _computed(node)).expand(extents)
         case NodeKind.MATMUL | NodeKind.GROUPED_MATMUL:
-            with torch._C._DisableAutocast():
+            with private.DisableAutocast():
                 return product(operands[0], operands[1:2], *operands[2:])
         case NodeKind.ROW_GROUP:
             return row_groups(operands[0], extents[0])
@@ -154,9 +154,9 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
 
 
 def _checked(condition: Tensor, fault: Fault) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # vmap has no rule for an assertion, but it does check an index
+    if private.is_transforming():  # vmap has no rule for an assertion, but it does check an index
         return torch.ones(1, dtype=torch.bool, device=condition.device)[(~condition).long()]
-    torch._assert_async(condition.all(), f"the function has met an invalid {fault.name.lower()}")
+    private.assert_async(condition.all(), f"the function has met an invalid {fault.name.lower()}")
     return condition
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from postlude._torch import private
+from postlude._torch.private import TorchDispatchMode
 
 from postlude import _core
 from postlude._core import Value
@@ -36,16 +37,9 @@ _OPEN_CLAMPS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward",
 _CLAMPS = (torch.ops.aten.clamp.default, torch.ops.aten.clamp_min.default)
 _MAX_POOL = re.compile(r"(?:adaptive_)?max_pool(\d)d(?:_with_indices)?")
 _MEAN = 1  # a loss's `reduction`, as ATen numbers them
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-def _is_composite(operation: Any) -> bool:
-    """The operation's own method also counts kernels written in Python, and redispatching to one of those crashes."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
-
 
 def _by_name(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip((x.name for x in operation._schema.arguments), args, strict=False)), **kwargs}
+    return {**dict(zip((x.name for x in private.schema_of(operation).arguments), args, strict=False)), **kwargs}
 
 
 def _keeps_layout(operation: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -90,10 +84,10 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In a decomposition, composite operations arrive whole.
-        if operation.overloadpacket.__name__ not in _WHOLE and _is_composite(operation):
+        if operation.overloadpacket.__name__ not in _WHOLE and private.is_composite(operation):
             with self:
-                return operation._op_dk(_COMPOSITE, *args, **kwargs)
-        if operation.overloadpacket.__name__ in LOSSES and not operation._schema.is_mutable:
+                return private.call_composite(operation, *args, **kwargs)
+        if operation.overloadpacket.__name__ in LOSSES and not private.schema_of(operation).is_mutable:
             given = _by_name(operation, args, kwargs)
             if reduction := given.get("reduction", _MEAN):
                 with self:
@@ -111,22 +105,20 @@ class _Operations(TorchDispatchMode):
             with self:  # its own decomposition would go round the functional form, which is the one with a derivative
                 return args[0].copy_(getattr(torch.ops.aten, name[:-1])(**_by_name(operation, args, kwargs)))
         result = self._decompose(operation, args, kwargs)
-        if not isinstance(result, TracedTensor) or operation._schema.is_mutable:
+        if not isinstance(result, TracedTensor) or private.schema_of(operation).is_mutable:
             return result
         value = result.traced.read()
         composite = self._tracer.as_composite(operation, name, value, args, kwargs)
         return result if composite is value else self._tracer.wrap(View(composite, result.traced.strides))
 
     def _decompose(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        from torch._decomp import decomposition_table
-
         call = self._tracer.call
         name = operation.overloadpacket.__name__
         is_plumbing = call in str(operation) or operation.namespace != "aten" or "as_strided" in name
         unsupported = f"{call} is not supported" + ("" if is_plumbing else f" (it needs {operation})")
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
-        decomposition = _restrided if operation is torch.ops.aten.as_strided_.default else decomposition_table.get(operation)
+        decomposition = _restrided if operation is torch.ops.aten.as_strided_.default else private.decomposition_table.get(operation)
         if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or decomposition is None:
             raise UnsupportedError(unsupported)
         self._decomposing.append(name)
@@ -210,9 +202,9 @@ class TorchTracer(Tracer):
             if not self._records and any(map(self.requires_grad, tensors_in(args, kwargs))):
                 raise UnsupportedError("the function switches gradients on; do that around the call instead")
             return args, kwargs
-        if not torch._C._is_fwd_grad_enabled():  # which only these two switch off
+        if not private.is_forward_grad_enabled():  # which only these two switch off
             self.refuse_gradients("it uses a torch.autograd.Function or inference mode", WRITE_WITH_DETACH)
-        if not self._sources or operation._schema.is_mutable:
+        if not self._sources or private.schema_of(operation).is_mutable:
             return args, kwargs
         return mapped((args, kwargs), TracedTensor, lambda tensor: self.wrap(tensor.traced.detach(), tensor.dtype))
 
@@ -227,7 +219,7 @@ class TorchTracer(Tracer):
             self.refuse_gradients("it uses embedding with scale_grad_by_freq", through=view_of(args[0]).read())
         if name in VIEWS:
             return mapped(VIEWS[name](*mapped(args, torch.Tensor, _typed_view_of), **kwargs), View, self.wrap)
-        outs = [parameter.name for parameter in operation._schema.arguments if parameter.is_out] if kwargs else []
+        outs = [parameter.name for parameter in private.schema_of(operation).arguments if parameter.is_out] if kwargs else []
         destinations = [kwargs[out] for out in outs]
         if name in _IN_PLACE_SHIFTS or (name.endswith("_") and not name.endswith("__")):
             name, destinations = _IN_PLACE_SHIFTS.get(name, name[:-1]), [args[0]]
@@ -282,7 +274,7 @@ class TorchTracer(Tracer):
     def _literal(self, tensor: torch.Tensor) -> Value:
         """A tensor that the function has just made from Python numbers."""
         dtype = dtype_in_function(tensor.dtype)
-        with torch._C.DisableTorchFunction():
+        with private.DisableTorchFunction():
             return self.embed(tensor) if tensor.dim() else Value(tensor.item()).to(dtype)
 
     def _cast(self, x: Value, dtype: str) -> Value:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from postlude._torch import private
 from postlude._errors import UnsupportedError
 from postlude._trace.tracer import captured_array
 from postlude._trace.views import View
@@ -14,11 +15,11 @@ from postlude._trace.views import View
 class TracedTensor(torch.Tensor):
     traced: View
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.disabled_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, view: View, device: torch.device, dtype: torch.dtype) -> "TracedTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, view.shape, strides=view.strides, dtype=dtype, device=device)
+        tensor = private.make_wrapper_subclass(cls, view.shape, strides=view.strides, dtype=dtype, device=device)
         tensor.traced = view
         return tensor
 

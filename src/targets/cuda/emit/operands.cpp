@@ -109,7 +109,12 @@ class OperandEmitter {
   }
 
   // How many elements a block's own copy may read along an axis, from a box's corner on. It writes zeros after them.
-  std::string readable(Axis axis) { return axis == kAxisK ? "p.k - k" : lines_left(axis); }
+  std::string readable(const Operand& operand, Axis axis) {
+    const auto stored = operand.stored_extents.find(axis);
+    if (stored == operand.stored_extents.end()) return axis == kAxisK ? "p.k - k" : lines_left(axis);
+    return fill_in("$ - $", printer_.parameters().add_count(text_of("stored", stored_count_++), stored->second),
+                   axis == kAxisK ? "k" : printer_.coordinate(axis));
+  }
 
   void emit_block_copy(const OperandLoad& load) {
     const BufferId buffer = load.operand.buffer;
@@ -119,8 +124,8 @@ class OperandEmitter {
                                        printer_.stride(buffer, address, kAxisK));
     code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
                load.intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
-               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup), readable(lines.axis),
-               readable(load.descriptor.dimensions[0].axis));
+               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup), readable(load.operand, lines.axis),
+               readable(load.operand, load.descriptor.dimensions[0].axis));
   }
 
   Code& code_;
@@ -129,6 +134,7 @@ class OperandEmitter {
   const Tiling& tiling_;
   std::vector<std::string> maps_;
   int offset_ = 0;
+  int stored_count_ = 0;
   int multicast_boxes_ = 0;
 };
 

@@ -22,6 +22,7 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
   Shape extents = stage.program.extents;
   const Axis k = length(extents);
   extents.push_back(stage.k_extent);
+  for (const auto& [padded, stored] : operand.stored_extents) extents[padded == kAxisK ? k : padded] = stored;
   std::vector<Axis> order = {k_major ? k : axis, k_major ? axis : k};
   for (const Axis outer : operand.address.axes() - Axes{axis}) order.push_back(outer);
   Affine packed;
@@ -34,7 +35,7 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
   const BufferId buffer = lowering.add_workspace("packed " + source.name, stage.operand_dtype, {size});
   lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer,
                                        operand.address + Affine::of(k, operand.k_stride), buffer, packed));
-  operand = {buffer, packed + Affine::of(k, -packed[k]), packed[k]};
+  operand = {buffer, packed + Affine::of(k, -packed[k]), packed[k], operand.stored_extents};
 }
 
 // Repacks an operand if it must, and returns whether it is K-major. The tensor cores can read only 16-bit operands

@@ -5,12 +5,12 @@ from typing import Any
 
 from postlude._arguments import Attribute, Leaf, Missing, SameArray, Slot, argument_at, items_of
 from postlude._arrays import FRAMEWORK_BY_TYPE, find_framework, framework_of
-from postlude._imported import is_instance
-from postlude._dtypes import dtype_name
 from postlude._constants import constant_key, is_value
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._imported import is_instance
 from postlude._limits import MOST_ARGUMENTS, MOST_MATRICES, MOST_NESTING, MOST_RESULTS
-from postlude._operands import Grouped, PerGroup, parts_of
+from postlude._operands import PerGroup, parts_of
 from postlude._parameters import Parameters
 
 _INT64 = range(-(2**63), 2**63)
@@ -101,7 +101,11 @@ class Call:
 
     @property
     def first_name(self) -> str:
-        return self.parameters.name(0) if self.args and self.first.__class__ is self.args[0].__class__ else "the first array"
+        return (
+            self.parameters.name(0)
+            if self.args and self.first.__class__ is self.args[0].__class__
+            else "the first array"
+        )
 
     def _add_operand(self, slot: Slot, operand: Any) -> None:
         matrices, ends = parts_of(operand)
@@ -121,7 +125,9 @@ class Call:
             name = self.parameters.name(slot)
             kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
             advice = "; pass several matrices as a tuple" if name == "b" and isinstance(array, list) else ""
-            raise ArgumentError(f"{self.first_name} is a {framework.name} array, so {name} must be one too, and it is a {kind}{advice}")
+            raise ArgumentError(
+                f"{self.first_name} is a {framework.name} array, so {name} must be one too, and it is a {kind}{advice}"
+            )
         layout, address = framework.describe(array)
         self.key.append(layout)
         self.kernel_args.append(address)

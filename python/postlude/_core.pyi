@@ -300,7 +300,9 @@ class GradientPlan:
     differentiable: list[bool]
     kept: list[int]
     needed_inputs: set[int]
-    def __init__(self, traced: Graph, wanted: Sequence[bool], conventions: Conventions, sizes: ChunkSizes, /) -> None: ...
+    def __init__(
+        self, traced: Graph, wanted: Sequence[bool], conventions: Conventions, sizes: ChunkSizes, /
+    ) -> None: ...
     def backward(self, present: Sequence[bool], uses_reductions: bool, /) -> BackwardPass: ...
 
 # sharding.cpp

@@ -1,6 +1,7 @@
 """A function with its options and its traces: all that a `Fused` is, but for the ways of calling it."""
 
 import abc
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,11 +15,14 @@ from postlude._staging import NeedsCopiesError, staged
 
 _Self = TypeVar("_Self", bound="Dispatcher")
 
+LIVE: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()  # by the id in a compiled graph
+
 
 class Dispatcher(abc.ABC):
     def __init__(
         self, function: Callable[..., Any], is_epilogue: bool, options: Options, switches: Mapping[str, Any]
     ) -> None:
+        LIVE[id(self)] = self
         self._function = function
         self._options = options
         self._switches = switches

@@ -1,13 +1,10 @@
 """What torch.compile does on meeting a fused call. None of it imports Dynamo, or costs an ordinary call anything."""
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # each `Fused`, by the id in a graph
 
 
 def call_in_graph(self: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:

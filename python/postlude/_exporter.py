@@ -10,8 +10,8 @@ from typing import Any
 from postlude import _core
 from postlude._arguments import Slot, substituted
 from postlude._arrays import find_framework, framework_of
-from postlude._dtypes import dtype_name
 from postlude._call import Call
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._text import Text
 from postlude._trace.number import NeedsConstants

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, overload
 
 from postlude import _core
 from postlude._call import Call
 from postlude._dispatcher import Dispatcher
-from postlude._dynamo import LIVE, call_in_graph, hide_from_dynamo, traced_by_dynamo_as
+from postlude._dynamo import call_in_graph, hide_from_dynamo, traced_by_dynamo_as
 from postlude._errors import ArgumentError, ObservedError
 from postlude._exporter import Exporter
 from postlude._options import Options
@@ -28,9 +27,11 @@ class Fused(Dispatcher):
     ) -> None:
         for method in (Fused.__call__, Fused.explain):
             hide_from_dynamo(method)  # here, since PyTorch may be imported after Postlude
-        LIVE[id(self)] = self
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, is_epilogue, options, switches)
+        if self._parameters.is_method:
+            # PyTorch's tracers expect a module's method to be a true function.
+            self._method = functools.wraps(function)(lambda *args, **kwargs: self(*args, **kwargs))
 
     @traced_by_dynamo_as(call_in_graph)
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -81,7 +82,7 @@ class Fused(Dispatcher):
         return Fused(self._function, self._parameters.is_epilogue, self._options.changed(**options), self._switches)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return types.MethodType(self, instance) if self._parameters.is_method and instance is not None else self
+        return self._method.__get__(instance, owner) if self._parameters.is_method and instance is not None else self
 
     def __repr__(self) -> str:
         return f"<postlude.Fused {getattr(self, '__qualname__', self._function)}>"

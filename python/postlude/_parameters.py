@@ -57,7 +57,11 @@ class Parameters:
         if not isinstance(slot, int):
             return str(slot)
         position = slot - self.is_epilogue
-        return self._positional[position] if position < len(self._positional) else f"argument {position - self.is_epilogue}"
+        return (
+            self._positional[position]
+            if position < len(self._positional)
+            else f"argument {position - self.is_epilogue}"
+        )
 
 
 def without_members(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from postlude import _core
-from postlude._layers import Compiler, Layer, Layered
 from postlude._call import Call
 from postlude._errors import ArgumentError
 from postlude._in_place import InPlace
+from postlude._layers import Compiler, Layer, Layered
 from postlude._trace.traced import Traced
 
 Aliases = tuple[tuple[int, int], ...]  # each argument and result that are the very same view
@@ -78,7 +78,9 @@ class Specialisation:
         found = False
         for write in self.traced.writes:
             for other in self.request.find_overlaps(kernel_args, write.position):
-                if not kernel_args[write.position] and arrays[other] is not arrays[write.position]:  # a DTensor has no address
+                if (
+                    not kernel_args[write.position] and arrays[other] is not arrays[write.position]
+                ):  # a DTensor has no address
                     continue
                 if other >= self.traced.operand_count:
                     raise ArgumentError(

@@ -8,11 +8,11 @@ from typing import Any
 
 from postlude import _core
 from postlude._arguments import Slot
-from postlude._layers import Layer
-from postlude._parameters import Parameters
 from postlude._call import Call
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._layers import Layer
 from postlude._options import Options
+from postlude._parameters import Parameters
 from postlude._specialisation import Specialisation
 from postlude._staging import NeedsCopiesError
 from postlude._trace.guarded import guarded_trace
@@ -32,7 +32,9 @@ class _Variant:
 
 
 class Specialiser:
-    def __init__(self, function: Callable[..., Any], parameters: Parameters, options: Options, switches: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, options: Options, switches: Mapping[str, Any]
+    ) -> None:
         self.constant_slots: frozenset[Slot] = frozenset()  # the numbers that the function has needed to see
         self._function = function
         self._options = options
@@ -124,7 +126,8 @@ class Specialiser:
                 framework.check(leaf.value, name, index >= input_count)
                 if framework.gpu(leaf.value) != gpu:
                     raise ArgumentError(
-                        f"{call.first_name} is on {call.first.device} and {name} is on {leaf.value.device}; move them to one device"
+                        f"{call.first_name} is on {call.first.device} and {name} is on {leaf.value.device}; "
+                        "move them to one device"
                     )
         interpreted = self._options.target == "reference" and gpu is not None
         arrays = [leaf.value for leaf in leaves if leaf.is_array]

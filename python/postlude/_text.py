@@ -31,13 +31,20 @@ class Text:
     """With `examples`, it is read by the rules of CUTLASS's Python EVT."""
 
     def __init__(
-        self, text: str, file: str = "<text>", first_line: int = 1, is_epilogue: bool = True, examples: Examples | None = None
+        self,
+        text: str,
+        file: str = "<text>",
+        first_line: int = 1,
+        is_epilogue: bool = True,
+        examples: Examples | None = None,
     ) -> None:
         self._origin = text, file, first_line, is_epilogue, examples
         self._is_epilogue = is_epilogue
         self._examples = examples
         self.has_examples = examples is not None
-        self.script = _core.Script(text.encode(errors="replace"), file.encode(errors="replace").decode(), first_line, is_epilogue)
+        self.script = _core.Script(
+            text.encode(errors="replace"), file.encode(errors="replace").decode(), first_line, is_epilogue
+        )
         self.__name__ = self.__qualname__ = self.script.name or "<expression>"
         self.__doc__ = text
         self.__signature__ = _signature_of(self.script, is_epilogue)
@@ -49,9 +56,7 @@ class Text:
         arguments = {index: _datum(name, given[name]) for index, name in enumerate(names) if name in given}
         integers = [number for number in numbers_in(list(given.values())) if isinstance(number, int)]
         try:
-            return self.script.evaluate(
-                accumulator, arguments, self._examples, functools.partial(_limit, integers)
-            )
+            return self.script.evaluate(accumulator, arguments, self._examples, functools.partial(_limit, integers))
         except UnsupportedError:
             # An integer may be a size or a dimension. Floats seldom are, and should stay run-time values.
             _limit(integers, 0)

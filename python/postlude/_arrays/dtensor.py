@@ -3,13 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
-from postlude._torch import private
-from postlude._torch.private import active_fake_mode
-
-from postlude._layers import Layer
 from postlude._arrays.torch import Torch
+from postlude._layers import Layer
+from postlude._torch import private
 from postlude._torch.observers import is_observed
+from postlude._torch.private import active_fake_mode
 from postlude._trace.views import contiguous_strides
 
 

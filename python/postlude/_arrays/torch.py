@@ -5,17 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import FakeTensor
-from postlude._torch.private import FunctionalTensor
 from torch.autograd import forward_ad
 
 from postlude._arguments import substituted
 from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
 from postlude._errors import ArgumentError, ObservedError
 from postlude._layers import Layer
+from postlude._torch import private
 from postlude._torch.autocast import as_operand, autocast_dtype
 from postlude._torch.observers import is_observed
+from postlude._torch.private import FakeTensor, FunctionalTensor
 from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
 from postlude._trace.tracer import Tracer, escaped_stand_in
 from postlude._trace.views import contiguous_strides
@@ -123,7 +122,11 @@ class Torch(Framework):
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, tangents
 
     def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
-        return (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:]) if private.is_autocasting() else args
+        return (
+            (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:])
+            if private.is_autocasting()
+            else args
+        )
 
     def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):

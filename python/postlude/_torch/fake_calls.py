@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from postlude._torch.private import tree_leaves
 
 from postlude._arguments import Missing, substituted
 from postlude._call import Call
-from postlude._errors import Error
 from postlude._derived import Derived
 from postlude._dispatcher import Dispatcher
+from postlude._errors import Error
 from postlude._operands import PerGroup, parts_of
 from postlude._specialisation import Specialisation
 from postlude._text import Text
 from postlude._torch.meta_tensors import hint, sketch, sketching
+from postlude._torch.private import tree_leaves
 
 _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bounds of any likely slice
 
@@ -81,7 +81,7 @@ def symbolic_shapes(fused: Dispatcher, arguments: Any, shapes: Sequence[tuple[in
 
 
 def symbolic_extents(fused: Dispatcher, arguments: Any, describe: Callable[[Specialisation], Description]) -> list[Any]:
-    """Text and modules cannot run on fake tensors, so this changes each size in turn, and sees which extents grow with it."""
+    """Changes each size in turn, and sees which extents grow with it. Text and modules cannot run on fake tensors."""
     structure, extents = describe(find_trace(fused, sketched(fused, arguments))[0])
 
     def extents_at(changed: Sequence[torch.SymInt], value: int) -> list[int] | None:

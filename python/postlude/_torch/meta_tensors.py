@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from postlude._torch import private
 from postlude._arguments import substituted
-from postlude._trace.views import contiguous_strides
 from postlude._arrays import FRAMEWORK_BY_TYPE
 from postlude._arrays.torch import Torch
 from postlude._call import arrays_in
 from postlude._errors import UnsupportedError
+from postlude._torch import private
 from postlude._torch.observers import unobserved
+from postlude._trace.views import contiguous_strides
 
 _addresses = itertools.cycle(range(2**44, 2**62, 2**44))  # far enough apart that no two overlap
 

@@ -3,14 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-from postlude._torch import private
-from postlude._torch.private import disable_transforms
-from postlude._torch.private import function_modes, pop_function_mode
-from postlude._torch.private import DeviceContext
-from postlude._torch.private import disable_dispatch_modes
-
-from postlude._torch.private import count_dispatch_modes, count_function_modes, is_jit_tracing, is_transforming
+from postlude._torch.private import (
+    DeviceContext,
+    count_dispatch_modes,
+    count_function_modes,
+    disable_dispatch_modes,
+    disable_transforms,
+    function_modes,
+    is_jit_tracing,
+    is_transforming,
+    pop_function_mode,
+)
 
 
 def is_observed() -> bool:

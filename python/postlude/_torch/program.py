@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from postlude._torch import private
 from postlude import _core
 from postlude._derived import Derived
 from postlude._layers import Compiler
+from postlude._torch import private
 
 
 class Program:

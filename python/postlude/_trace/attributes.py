@@ -5,9 +5,9 @@ from collections.abc import Set
 from typing import Any
 
 from postlude._arguments import Attribute, Leaf, Slot
-from postlude._imported import is_instance
 from postlude._constants import is_value
 from postlude._errors import UnsupportedError
+from postlude._imported import is_instance
 from postlude._trace.location import is_library_file
 from postlude._trace.number import NeedsConstants
 

@@ -25,9 +25,7 @@ class GuardedTrace:
     agrees: Callable[[Sequence[Any]], bool] | None  # see `arithmetic.checker`
 
 
-def guarded_trace(
-    function: Callable[..., Any], call: Call, leaves: Sequence[Leaf]
-) -> GuardedTrace:
+def guarded_trace(function: Callable[..., Any], call: Call, leaves: Sequence[Leaf]) -> GuardedTrace:
     watcher = Watcher(call.objects, not call.framework.shows_captures)
     if isinstance(function, Text | Derived):
         watcher.read_objects_whole()

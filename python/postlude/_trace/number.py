@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 from postlude import _core
-from postlude._imported import is_instance
 from postlude._core import Value
+from postlude._imported import is_instance
 from postlude._trace import arithmetic
 from postlude._trace.refusals import note
 from postlude._trace.sizes import plain

@@ -12,16 +12,16 @@ from postlude._arguments import Leaf, Missing, SameArray, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call, too_many_arguments
 from postlude._derived import Derived
-from postlude._parameters import MEMBERS
-from postlude._trace.traced import Traced
 from postlude._errors import Error, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
 from postlude._operands import PerGroup, parts_of
+from postlude._parameters import MEMBERS
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
 from postlude._trace.location import located
 from postlude._trace.number import NeedsConstants, Number
 from postlude._trace.refusals import uncatchable
+from postlude._trace.traced import Traced
 from postlude._trace.tracer import Tracer, captured_array
 from postlude._trace.views import View
 from postlude._trace.writes import Argument, find_writes
@@ -80,7 +80,9 @@ class _Tracing:
 
         def replace(slot: Slot, value: Any) -> Any:
             if isinstance(value, Missing):
-                return tracer.wrap(self.recording.missing(value.dtype, value.default, bool(product and not product.shape)))
+                return tracer.wrap(
+                    self.recording.missing(value.dtype, value.default, bool(product and not product.shape))
+                )
             if type(value) is PerGroup:
                 values = tracer.unwrap(stand_ins[slot])
                 assert values is not None
@@ -137,9 +139,13 @@ class _Tracing:
     def _add_array(self, leaf: Leaf) -> _core.Value:
         call, position = self._call, len(self._buffers)
         value = self._add(
-            self._resized[position] if self._resized else call.framework.buffer(call.parameters.name(leaf.slot), leaf.value)
+            self._resized[position]
+            if self._resized
+            else call.framework.buffer(call.parameters.name(leaf.slot), leaf.value)
         )
-        if getattr(leaf.value, "requires_grad", False) and (position >= self._operand_count or call.framework.needs_gradient(leaf.value)):
+        if getattr(leaf.value, "requires_grad", False) and (
+            position >= self._operand_count or call.framework.needs_gradient(leaf.value)
+        ):
             self._tracer.needs_gradient(value)
         return value
 

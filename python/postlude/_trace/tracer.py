@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from postlude._dtypes import dtype_name
 from postlude._core import Value
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace.views import View
 

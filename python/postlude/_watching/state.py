@@ -24,8 +24,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from postlude._imported import is_instance
 from postlude._constants import constant_key, is_value
+from postlude._imported import is_instance
 from postlude._watching import kinds
 from postlude._watching.guard import ABSENT, Guard, GuardWriter
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from postlude._arguments import SameArray
-from postlude._imported import is_instance
 from postlude._errors import UnsupportedError
+from postlude._imported import is_instance
 from postlude._trace.number import is_number
 from postlude._watching import kinds
 from postlude._watching.bytecode import Line, first_argument, reads_the_same_each_time, shows_parameters

@@ -33,7 +33,11 @@ def signs(target, *shapes):
 
 def test_a_chain_stores_only_what_the_next_product_reads(any_target):
     report = check_exactly(
-        any_target, lambda x, w, v: (x @ w).relu() @ v, *signs(any_target, (M, K), (K, N), (N, 48)), kernels=2, strict=True
+        any_target,
+        lambda x, w, v: (x @ w).relu() @ v,
+        *signs(any_target, (M, K), (K, N), (N, 48)),
+        kernels=2,
+        strict=True,
     )
     if any_target.name != "reference":
         assert "a later product reads it" in str(report)

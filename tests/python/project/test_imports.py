@@ -7,7 +7,9 @@ import re
 
 PACKAGE = pathlib.Path(__file__).parents[3] / "python" / "postlude"
 SOURCES = {
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
     for path in PACKAGE.rglob("*.py")
 }
 
@@ -23,7 +25,11 @@ def imports_of(tree):
 
 def test_no_modules_import_one_another_in_a_circle():
     def modules(tree):
-        found = (name if name in SOURCES else name.rpartition(".")[0] for name in imports_of(tree) if name != "postlude._core")
+        found = (
+            name if name in SOURCES else name.rpartition(".")[0]
+            for name in imports_of(tree)
+            if name != "postlude._core"
+        )
         return {name for name in found if name in SOURCES}
 
     order = list(graphlib.TopologicalSorter({name: modules(tree) for name, tree in SOURCES.items()}).static_order())

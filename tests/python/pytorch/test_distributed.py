@@ -147,6 +147,28 @@ def matrices_side_by_side(mesh):
     torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sum(), wholes)))
 
 
+def whole_layers(mesh):
+    def gated(x, gain, gate, up, down):
+        normed = F.rms_norm(x, gain.shape, gain)
+        return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+
+    def check(function, specs, placement, collectives):
+        wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
+        shared = [share(mesh, x, own) for x, (_, own) in zip(wholes, specs, strict=True)]
+        with CommDebugMode() as communication:
+            found = postlude.jit(function, target="reference")(*shared)
+        assert (found.placements, communication.get_total_counts()) == ((placement,), collectives)
+        torch.testing.assert_close(found.full_tensor(), expected := function(*wholes))
+        gradients = [x.full_tensor() for x in torch.autograd.grad(found.full_tensor().sin().sum(), shared)]
+        torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sin().sum(), wholes)))
+
+    shapes = (2, M, K), (K,), (N, K), (N, K), (K, N)
+    check(gated, list(zip(shapes, (R, R, S0, S0, S1), strict=True)), R, 1)
+    check(gated, list(zip(shapes, (S1, R, R, R, R), strict=True)), S1, 0)
+    check(lambda x, w, s: x.flatten(0, 1) @ (w * s), [((4, 3, K), S0), ((K, N), R), ((N,), R)], S0, 0)
+    check(lambda x, y: x * y.sum(), [((M, K), S0), ((K,), R)], S0, 0)
+
+
 def an_empty_shard(mesh):
     with pytest.warns(RuntimeWarning, match="some ranks have none"):
         compare(mesh, lambda x: x.amax(0), [((1, K), S0), ((K, N), R)], [R], None)
@@ -165,7 +187,7 @@ def a_sharded_depth_is_summed_unrounded(mesh):
 
 def bad_calls(mesh):
     fused, (a, b) = postlude.fuse(workloads.bias_gelu), (share(mesh, torch.ones(x), own) for x, own in COLUMNS)
-    with pytest.raises(postlude.ArgumentError, match="a is a DTensor array, so argument 0 must be one too"):
+    with pytest.raises(postlude.ArgumentError, match="a is a DTensor array, so bias must be one too"):
         fused(a, b, torch.ones(N))
     with pytest.raises(postlude.ArgumentError, match="out= cannot be used with a DTensor"):
         fused(a, b, 1.0, out=share(mesh, torch.ones(M, N), S1))
@@ -177,6 +199,7 @@ OTHERS = {
         generated_code,
         halves_on_different_ranks,
         matrices_side_by_side,
+        whole_layers,
         an_empty_shard,
         a_sharded_depth_is_summed_unrounded,
         bad_calls,

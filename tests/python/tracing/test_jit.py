@@ -51,7 +51,9 @@ def test_pytorchs_spellings_and_their_gradients(name):
     assert_same(found, expected)
     if name not in ("out", "addmm without its bias"):
         seed = integers(*found.shape, dtype=torch.float64)
-        torch.testing.assert_close(torch.autograd.grad(found, inputs, seed), torch.autograd.grad(expected, inputs, seed))
+        torch.testing.assert_close(
+            torch.autograd.grad(found, inputs, seed), torch.autograd.grad(expected, inputs, seed)
+        )
 
 
 def test_products_of_integers():
@@ -85,7 +87,9 @@ def test_numpys_spellings(name):
     np.testing.assert_array_equal(jit(function)(*inputs), function(*inputs), strict=True)
 
 
-@pytest.mark.parametrize(("subscripts", "message"), [("ii,ij", "no product"), ("ijk,jk", "do not fit"), ("ij,jk->x", "x")])
+@pytest.mark.parametrize(
+    ("subscripts", "message"), [("ii,ij", "no product"), ("ijk,jk", "do not fit"), ("ij,jk->x", "x")]
+)
 def test_a_bad_einsum(subscripts, message):
     with pytest.raises(postlude.Error, match=rf"(?s)test_jit.py:\d+.*{message}"):
         jit(lambda a: np.einsum(subscripts, a, a))(np.ones((3, 3)))
@@ -106,7 +110,9 @@ def test_grouped_is_an_operand_plainly_and_traced(convert):
 def test_text():
     x, w, v, bias = integers(3, 4), integers(4, 5), integers(2, 5), integers(2)
     assert_same(jit("linear(relu(x @ w), v, bias)")(x, w, v, bias), F.linear((x @ w).relu(), v, bias))
-    assert_same(jit("def f(accum, w, k=2): return pad(accum, (0, 1))[:, 1:] @ w * k")(w=w, accum=x), F.pad(x, (-1, 1)) @ w * 2)
+    assert_same(
+        jit("def f(accum, w, k=2): return pad(accum, (0, 1))[:, 1:] @ w * k")(w=w, accum=x), F.pad(x, (-1, 1)) @ w * 2
+    )
     assert_same(jit("x.repeat_interleave(2, 0).view(int32)")(x), x.repeat_interleave(2, 0).view(torch.int32))
 
 
@@ -227,7 +233,9 @@ def test_other_tracers_see_the_plain_operations(strict):
     program = torch.export.export(module, (x,), strict=strict)
     assert "postlude" not in program.graph_module.code
     torch.testing.assert_close(program.module()(x), module(x))
-    torch.testing.assert_close(torch.vmap(jit("relu(x @ w) @ w"), (0, None))(x, x.T @ x), (x @ (w := x.T @ x)).relu() @ w)
+    torch.testing.assert_close(
+        torch.vmap(jit("relu(x @ w) @ w"), (0, None))(x, x.T @ x), (x @ (w := x.T @ x)).relu() @ w
+    )
 
 
 def test_second_derivatives_through_a_chain():

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from postlude._torch import private
 from postlude import _core
 from postlude._errors import UnsupportedError
 from postlude._layers import Compiler
+from postlude._torch import private
 from postlude._torch.autograd import external_sums
 from postlude._torch.autograd.conventions import share_at_bound
 from postlude._torch.program import Program, arguments_of
@@ -78,7 +78,9 @@ class Gradients:
         present = [seed is not None for seed in seeds]
         key = is_differentiated, *present
         if key not in self._passes:
-            self._passes[key] = _Backward(self._plan.backward(present, not is_differentiated), self.graph, self._compiler)
+            self._passes[key] = _Backward(
+                self._plan.backward(present, not is_differentiated), self.graph, self._compiler
+            )
         values = self._values(inputs)
         values.update(zip(self.kept, kept, strict=True))
         values.update(zip(self._seeds, seeds, strict=False))

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from postlude._torch.private import collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
+
+from postlude._torch.private import collectives as functional
 
 
 def arrived(x: Tensor) -> Tensor:

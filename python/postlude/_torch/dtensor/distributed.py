@@ -22,7 +22,9 @@ class Distributed:
     def __init__(self, compiler: Compiler, traced: Traced, inputs: Sequence[Any]) -> None:
         self._mesh = _mesh_of(traced, inputs)
         if traced.graph.has(_core.NodeKind.GROUPED_MATMUL) or traced.graph.has(_core.NodeKind.ROW_GROUP):
-            raise UnsupportedError("a grouped product cannot take DTensors; call it on each rank's own experts and rows")
+            raise UnsupportedError(
+                "a grouped product cannot take DTensors; call it on each rank's own experts and rows"
+            )
         wanted = [isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled() for x in inputs]
         if any(wanted):
             check_differentiable(traced, wanted)
@@ -40,14 +42,21 @@ class Distributed:
             if index not in self._segments:
                 self._segments[index] = Segment(graph, self._compiler, self._mesh, given)
             values.update(zip(writes, self._segments[index](given), strict=True))
-        return [values[node].clone() if node in self._results[:at] else values[node] for at, node in enumerate(self._results)]
+        return [
+            values[node].clone() if node in self._results[:at] else values[node]
+            for at, node in enumerate(self._results)
+        ]
 
     def saves(self, position: int) -> bool:
         return torch.is_grad_enabled()
 
 
 def _mesh_of(traced: Traced, inputs: Sequence[Any]) -> DeviceMesh:
-    meshes = [(buffer.name, x.device_mesh) for buffer, x in zip(traced.buffers, inputs, strict=False) if isinstance(x, DTensor)]
+    meshes = [
+        (buffer.name, x.device_mesh)
+        for buffer, x in zip(traced.buffers, inputs, strict=False)
+        if isinstance(x, DTensor)
+    ]
     first, mesh = meshes[0]
     for name, other in meshes:
         if other != mesh:

@@ -1,4 +1,4 @@
-"""One product of a function on a mesh, with its epilogue. Each rank fuses its own part, and DTensor moves what must move.
+"""One product and its epilogue on a mesh. Each rank fuses its own part, and DTensor moves what must move.
 
 On a rank, the gradient of anything replicated is a partial sum: the ranks' gradients add up to the true one.
 """
@@ -53,7 +53,9 @@ class Segment:
             else:
                 rows.setdefault(tuple(exchange.axes), {})[exchange.result] = values[exchange.partial]
         for axes, partials in rows.items():
-            values.update(zip(partials, collectives.stacked(list(partials.values()), mesh, mesh_dims(axes)), strict=True))
+            values.update(
+                zip(partials, collectives.stacked(list(partials.values()), mesh, mesh_dims(axes)), strict=True)
+            )
 
     def _local(self, x: DTensor, placements: Sequence[Placement]) -> Tensor:
         working = self._layout.working_dims
@@ -86,10 +88,14 @@ class Segment:
         # Every rank is given the whole gradient of a replicated result, and only one may count it.
         replicated = [dim for dim in self._layout.working_dims if placements[dim].is_replicate()]
         local = collectives.leaving(local, counts=not any(map(mesh.get_local_rank, replicated)))
-        return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(contiguous_strides(shape)))
+        return DTensor.from_local(
+            local, mesh, placements, shape=torch.Size(shape), stride=tuple(contiguous_strides(shape))
+        )
 
 
-def _plan(graph: _core.Graph, mesh: DeviceMesh, inputs: Sequence[Any], strict: bool) -> tuple[MeshLayout, _core.RankProgram]:
+def _plan(
+    graph: _core.Graph, mesh: DeviceMesh, inputs: Sequence[Any], strict: bool
+) -> tuple[MeshLayout, _core.RankProgram]:
     """Gives up, one at a time, the axes along which a rank cannot work alone."""
     sharings = read_placements(mesh, graph, inputs)
     if strict and any(sharing.cut.is_along_k for sharing in sharings):

@@ -6,17 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from postlude._torch import private
-from postlude._torch.private import comptime
-from postlude._torch.private import make_contiguous_strides_for
-from postlude._torch.private import is_fake
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
 from postlude._arguments import substituted
 from postlude._arrays.torch import TORCH
-from postlude._errors import ArgumentError
 from postlude._dispatcher import Dispatcher
+from postlude._errors import ArgumentError
 from postlude._text import Text
+from postlude._torch import private
 from postlude._torch.dynamo import guards
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.graph_constants import can_encode, encoded
@@ -25,6 +22,7 @@ from postlude._torch.fake_calls import sketched, symbolic_shapes, traced
 from postlude._torch.meta_tensors import sketching
 from postlude._torch.observers import has_function_mode
 from postlude._torch.plain.call import call_function, call_plainly, deliver, outputs_of
+from postlude._torch.private import comptime, is_fake, make_contiguous_strides_for
 
 
 def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
@@ -34,7 +32,9 @@ def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     is_tensor = type(first) is Tensor or type(first) is torch.nn.Parameter
     fits = is_tensor and not has_mode and can_encode((args, kwargs))
     # An export cannot break its graph, so there Dynamo traces the function itself.
-    needs_inlining = has_mode or (guards.is_exporting() and (not fits or guards.has_written() or fused._parameters.may_have_members))
+    needs_inlining = has_mode or (
+        guards.is_exporting() and (not fits or guards.has_written() or fused._parameters.may_have_members)
+    )
     if needs_inlining and first is not None and not isinstance(fused._function, Text):
         return deliver(call_function(fused, args, kwargs), out)
     if not fits:
@@ -83,7 +83,9 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
             return Hole(False, len(sizes) - 1)
         return guard_scalar(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
-    arguments = substituted(0, (TORCH.with_operands(call[0]) if fused._parameters.is_epilogue else call[0], call[1]), extract)
+    arguments = substituted(
+        0, (TORCH.with_operands(call[0]) if fused._parameters.is_epilogue else call[0], call[1]), extract
+    )
     with_tensors = Site(fused, arguments, ()).filled(tensors, sizes)
     filled, modes = origin.decoded(with_tensors), Modes.now(first.device.type)
     # The operator has no rule for torch.func or for forward mode.

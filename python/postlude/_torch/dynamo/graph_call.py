@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from postlude._torch import private
 from postlude._arguments import Missing
-from postlude._torch.autocast import autocast_dtype
 from postlude._call import Call
-from postlude._errors import UnsupportedError
 from postlude._dispatcher import Dispatcher
+from postlude._errors import UnsupportedError
 from postlude._specialisation import Specialisation
+from postlude._torch import private
+from postlude._torch.autocast import autocast_dtype
 from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.dynamo.graph_constants import decoded
 from postlude._torch.fake_calls import find_trace

@@ -3,15 +3,12 @@
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import comptime
-from postlude._torch.private import GuardBuilder, install_guard
-from postlude._torch.private import GlobalStateSource
-from postlude._torch.private import InstructionTranslator
 
-from postlude._dynamo import LIVE
+from postlude._dispatcher import LIVE
+from postlude._torch import private
 from postlude._torch.dynamo.graph_call import GraphCall
 from postlude._torch.dynamo.pending_writes import first_pending_read, has_pending_writes
+from postlude._torch.private import GlobalStateSource, GuardBuilder, InstructionTranslator, comptime, install_guard
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

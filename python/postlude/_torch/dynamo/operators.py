@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from postlude._torch import private
 from postlude._arguments import substituted
 from postlude._arrays.framework import ALIGNMENT_MASK
 from postlude._arrays.torch import TORCH
 from postlude._dispatcher import Dispatcher
-from postlude._torch.meta_tensors import hint
 from postlude._specialisation import Specialisation
+from postlude._torch import private
 from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.shortcut import Shortcut
+from postlude._torch.meta_tensors import hint
 from postlude._torch.observers import is_observed, unobserved
 
 # Inductor caches generated code that names this module's functions.

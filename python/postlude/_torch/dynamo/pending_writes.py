@@ -11,14 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import NewGlobalVariable
-from postlude._torch.private import AttributeMutationExisting, ValueMutationExisting
-from postlude._torch.private import FakeTensor
 
 from postlude._imported import is_instance
+from postlude._torch import private
 from postlude._torch.dynamo.graph_call import GraphCall
 from postlude._torch.fake_calls import find_trace
+from postlude._torch.private import AttributeMutationExisting, FakeTensor, NewGlobalVariable, ValueMutationExisting
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
@@ -64,7 +62,9 @@ def _written_arrays(output: Any) -> set[int]:
     return {
         address
         for node in output.root_tracer.graph.find_nodes(op="placeholder")
-        if isinstance(fake := node.meta.get("example_value"), FakeTensor) and not fake.is_inference() and private.version_of(fake)
+        if isinstance(fake := node.meta.get("example_value"), FakeTensor)
+        and not fake.is_inference()
+        and private.version_of(fake)
         if (address := _address(node.meta["grapharg"].example))
     }
 

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import inductor_config
-from postlude._torch.private import compile_fx, compile_fx_inner
 
 from postlude._options import Options
+from postlude._torch import private
 from postlude._torch.inductor import direct_calls, vendor
 from postlude._torch.inductor.fuse_products import fuse_products
 from postlude._torch.inductor.saved_values import SaveResidualSums
+from postlude._torch.private import compile_fx, compile_fx_inner, inductor_config
 
 direct_calls.register()
 

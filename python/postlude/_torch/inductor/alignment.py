@@ -6,10 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from postlude._torch.private import detect_fake_mode
-from postlude._torch.private import noop_registry
-from postlude._torch.private import ExternKernel
-from postlude._torch.private import register_lowering
 from torch.fx import Graph, Node
 
 from postlude._fused import Fused
@@ -17,6 +13,7 @@ from postlude._options import Options
 from postlude._torch.dynamo.operators import Hole, Site
 from postlude._torch.inductor.calls import insert_call
 from postlude._torch.inductor.nodes import aten, has_ragged_lines, is_supported, is_view, product_of, source
+from postlude._torch.private import ExternKernel, detect_fake_mode, noop_registry, register_lowering
 
 _LINE_BYTES = 128
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)

@@ -4,11 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from postlude._torch.private import detect_fake_mode
 from torch.fx import Graph, Node
 
 from postlude._torch.dynamo.operators import CALL, Site
 from postlude._torch.inductor.symbols import node_for
+from postlude._torch.private import detect_fake_mode
 
 Layout = tuple[Sequence[Any], Sequence[Any]]  # a shape and strides
 

@@ -4,10 +4,9 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from postlude._torch.private import V
-
 from postlude._torch import private
 from postlude._torch.dynamo import operators
+from postlude._torch.private import V
 
 
 def _write_call(node: Any, writeline: Callable[[str], None]) -> None:
@@ -24,5 +23,7 @@ def _write_call(node: Any, writeline: Callable[[str], None]) -> None:
 
 
 def register() -> None:
-    if (codegen := private.extern_codegen) is not None:  # an older PyTorch reaches the same function through the operator
+    if (
+        codegen := private.extern_codegen
+    ) is not None:  # an older PyTorch reaches the same function through the operator
         codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operators.CALL}"] = codegen.CustomCodegen(python=_write_call)

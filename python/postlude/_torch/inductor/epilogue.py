@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import inductor_config
-from postlude._torch.private import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from postlude._errors import UnsupportedError
 from postlude._fused import Fused
 from postlude._options import Options
+from postlude._torch import private
 from postlude._torch.dynamo.operators import Hole, Site
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.alignment import aligned_strides, has_fixed_strides
@@ -21,6 +19,7 @@ from postlude._torch.inductor.calls import insert_call
 from postlude._torch.inductor.nodes import CAST, Product, elements, is_view, product_of, tensors_of
 from postlude._torch.inductor.region import Region
 from postlude._torch.meta_tensors import Sketch, hint, sketch, sketching
+from postlude._torch.private import inductor_config, stable_topological_sort
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -45,9 +44,7 @@ class Epilogue:
 
     def plan(self) -> int:
         """The number of kernels. Raises an `Error` if they would store the product, or compute it more than once."""
-        arguments, _ = self._site.filled(
-            *([sketch(x.meta["val"]) for x in xs] for xs in (self._tensors, self._sizes))
-        )
+        arguments, _ = self._site.filled(*([sketch(x.meta["val"]) for x in xs] for xs in (self._tensors, self._sizes)))
         out = [
             Sketch(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, arguments[0].device)
             for (shape, strides), (dtype, _) in zip(self._layouts, self._site.results, strict=True)

@@ -6,12 +6,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-import torch
 from torch.fx import GraphModule, Node
 
-from postlude._torch import private
 from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._options import Options
+from postlude._torch import private
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.alignment import align_operands
 from postlude._torch.inductor.epilogue import Epilogue

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from postlude._torch import private
 from postlude._arrays.framework import DTYPES
+from postlude._torch import private
 from postlude._torch.meta_tensors import hint
 from postlude._trace.torch.layouts import VIEWS
 from postlude._trace.torch.reductions import REDUCTIONS

@@ -1,11 +1,11 @@
 """Steers what a forward graph saves for its backward graph."""
 
-from postlude._torch.private import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.nodes import aten, is_supported, is_view, nbytes, product_of
+from postlude._torch.private import CustomGraphPass, get_hash_for_files
 
 
 class SaveResidualSums(CustomGraphPass):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from postlude._torch.private import sympy_interp
-from postlude._torch.private import PythonReferenceAnalysis
+
+from postlude._torch.private import PythonReferenceAnalysis, sympy_interp
 
 
 def node_for(graph: Graph, number: int | torch.SymInt) -> Node | int:

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from postlude._torch import private
-from postlude._torch.private import tree_leaves
 
 from postlude._arguments import Missing, substituted
 from postlude._arrays.torch import TORCH
@@ -19,8 +17,10 @@ from postlude._errors import ArgumentError
 from postlude._operands import PerGroup, parts_of
 from postlude._parameters import without_members
 from postlude._text import Text
+from postlude._torch import private
 from postlude._torch.plain import proxies
 from postlude._torch.plain.graph import evaluate
+from postlude._torch.private import tree_leaves
 from postlude._torch.products import product, row_groups
 
 
@@ -57,7 +57,9 @@ def _run(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def call_function(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], run: Callable[..., Any] = _run) -> Any:
+def call_function(
+    fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], run: Callable[..., Any] = _run
+) -> Any:
     """Dynamo may trace this. `run` takes each step that needs a dtype or a shape."""
     operands = tuple(args[:2]) if fused._parameters.is_epilogue else ()
     if operands:

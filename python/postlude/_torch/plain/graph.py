@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from postlude._torch import private
 from postlude import _core
 from postlude._arguments import substituted
 from postlude._core import Fault, Graph, Node, NodeKind, Reduction
@@ -16,6 +15,7 @@ from postlude._dispatcher import Dispatcher
 from postlude._errors import UnsupportedError
 from postlude._ops import torch as operations
 from postlude._specialisation import Specialisation
+from postlude._torch import private
 from postlude._torch.fake_calls import Description, symbolic_extents, traced
 from postlude._torch.meta_tensors import sketching
 from postlude._torch.products import compute_dtype, product, row_groups
@@ -53,10 +53,14 @@ def evaluate(fused: Dispatcher, arguments: Any, rounds: bool) -> Any:
     # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
     values = _run(graph, inputs, extents, device, widens_products=isinstance(fused._function, Derived))
     nodes = map(graph.__getitem__, graph.result_nodes)
-    return found.traced.pack([_converted(x, _declared(node) if rounds else _computed(node)) for x, node in zip(values, nodes, strict=True)])
+    return found.traced.pack(
+        [_converted(x, _declared(node) if rounds else _computed(node)) for x, node in zip(values, nodes, strict=True)]
+    )
 
 
-def _run(graph: Graph, inputs: Sequence[Any], extents: Iterator[Any], device: torch.device, widens_products: bool = False) -> list[Tensor]:
+def _run(
+    graph: Graph, inputs: Sequence[Any], extents: Iterator[Any], device: torch.device, widens_products: bool = False
+) -> list[Tensor]:
     """A value is converted only once arithmetic needs that, so that other tracers see a product's own operands."""
     values: dict[int, Tensor] = {}
     widened: dict[int, Tensor] = {}

@@ -184,7 +184,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return self if not copy and name == self.traced.dtype else self._copy_of(self.traced.read().to(name), order)
 
     def view(self, dtype: Any = None) -> "TracedArray":
-        return self._tracer.wrap(self.traced.bitcast(dtype_in_function(self.dtype if dtype is None else np.dtype(dtype))))
+        return self._tracer.wrap(
+            self.traced.bitcast(dtype_in_function(self.dtype if dtype is None else np.dtype(dtype)))
+        )
 
     def _copy_of(self, value: Value, order: str) -> "TracedArray":
         strides = contiguous_strides(self.shape[::-1])[::-1] if order == "F" else None

@@ -56,7 +56,9 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Any:
     if len(given.split(",")) != len(arrays):
         raise ArgumentError(f"einsum's {subscripts!r} does not have a term for each of its {len(arrays)} arrays")
     dtype = np.result_type(*arrays)
-    terms = [(x.astype(dtype, copy=False), _labels(term, x.ndim)) for x, term in zip(arrays, given.split(","), strict=True)]
+    terms = [
+        (x.astype(dtype, copy=False), _labels(term, x.ndim)) for x, term in zip(arrays, given.split(","), strict=True)
+    ]
     counts = collections.Counter(label for _, labels in terms for label in labels)
     if not arrow:
         wanted = "..." + "".join(sorted(label for label in counts if isinstance(label, str) and counts[label] == 1))

@@ -58,7 +58,12 @@ def _is_pointwise(name: str) -> bool:
 
 
 def _is_plain_product(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    return len(args) >= 2 and isinstance(args[0], torch.Tensor) and isinstance(args[1], torch.Tensor) and kwargs.keys() <= {"bias"}
+    return (
+        len(args) >= 2
+        and isinstance(args[0], torch.Tensor)
+        and isinstance(args[1], torch.Tensor)
+        and kwargs.keys() <= {"bias"}
+    )
 
 
 def _is_position(key: Any) -> bool:
@@ -111,7 +116,9 @@ class Calls(TorchFunctionMode):
             return self._tracer.requires_grad(args[0])
         used = _autograd_feature(name, function)
         if used is not None and (used not in _HISTORY or self._tracer.requires_grad(args[0])):
-            raise UnsupportedError(f"{used} is not supported in a compiled function; use it on the call's inputs or results")
+            raise UnsupportedError(
+                f"{used} is not supported in a compiled function; use it on the call's inputs or results"
+            )
         if name in _PRODUCTS and _is_plain_product(args, kwargs):
             return self._tracer.multiply(_PRODUCTS[name], *args, *kwargs.values())
         if name == "grouped_matmul":

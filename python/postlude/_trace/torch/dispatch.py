@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from postlude._torch import private
-from postlude._torch.private import TorchDispatchMode
 
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._torch import private
 from postlude._torch.autocast import as_operand
+from postlude._torch.private import TorchDispatchMode
 from postlude._trace.torch.calls import WRITE_WITH_DETACH, Calls
 from postlude._trace.torch.derivatives import LOSSES, needs_rule, with_derivative
 from postlude._trace.torch.layouts import VIEWS
@@ -37,6 +37,7 @@ _OPEN_CLAMPS = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward",
 _CLAMPS = (torch.ops.aten.clamp.default, torch.ops.aten.clamp_min.default)
 _MAX_POOL = re.compile(r"(?:adaptive_)?max_pool(\d)d(?:_with_indices)?")
 _MEAN = 1  # a loss's `reduction`, as ATen numbers them
+
 
 def _by_name(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip((x.name for x in private.schema_of(operation).arguments), args, strict=False)), **kwargs}
@@ -118,7 +119,11 @@ class _Operations(TorchDispatchMode):
         unsupported = f"{call} is not supported" + ("" if is_plumbing else f" (it needs {operation})")
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
-        decomposition = _restrided if operation is torch.ops.aten.as_strided_.default else private.decomposition_table.get(operation)
+        decomposition = (
+            _restrided
+            if operation is torch.ops.aten.as_strided_.default
+            else private.decomposition_table.get(operation)
+        )
         if torch.Tag.nondeterministic_seeded in operation.tags or name in _SCANS or decomposition is None:
             raise UnsupportedError(unsupported)
         self._decomposing.append(name)
@@ -219,7 +224,11 @@ class TorchTracer(Tracer):
             self.refuse_gradients("it uses embedding with scale_grad_by_freq", through=view_of(args[0]).read())
         if name in VIEWS:
             return mapped(VIEWS[name](*mapped(args, torch.Tensor, _typed_view_of), **kwargs), View, self.wrap)
-        outs = [parameter.name for parameter in private.schema_of(operation).arguments if parameter.is_out] if kwargs else []
+        outs = (
+            [parameter.name for parameter in private.schema_of(operation).arguments if parameter.is_out]
+            if kwargs
+            else []
+        )
         destinations = [kwargs[out] for out in outs]
         if name in _IN_PLACE_SHIFTS or (name.endswith("_") and not name.endswith("__")):
             name, destinations = _IN_PLACE_SHIFTS.get(name, name[:-1]), [args[0]]
@@ -246,7 +255,7 @@ class TorchTracer(Tracer):
         return tuple(destinations) if isinstance(result, tuple) else destinations[0]
 
     def multiply(self, name: str, *tensors: torch.Tensor | None) -> Any:
-        """Records matmul or linear whole. PyTorch would first fold, expand or copy the operands to suit its own kernels."""
+        """Records matmul or linear whole. PyTorch would first fold, expand or copy the operands for its own kernels."""
         operation = getattr(torch.ops.aten, name).default
         return self.record(operation, *self.in_grad_mode(operation, tuple(map(as_operand, tensors)), {}))
 

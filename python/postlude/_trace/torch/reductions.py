@@ -9,7 +9,6 @@ import torch
 from postlude import _core
 from postlude._core import Fault, Value, where
 from postlude._errors import ArgumentError
-from postlude._graphs.rules import SURROGATE
 from postlude._trace import composites
 from postlude._trace.composites import op
 from postlude._trace.tracer import dtype_in_function
@@ -41,7 +40,7 @@ def _extreme(reduce: Callable[..., Value], position: Callable[..., Value]) -> Ca
         if composites.is_floating(x) and x.shape:
             # Of tied elements, the one whose index is returned gets all of the gradient.
             chosen = _core.reshape(_core.gather(x, dim, position(x, [dim], True)), found.shape)
-            found = _core.composite(found.detach(), [chosen], SURROGATE)
+            found = _core.composite(found.detach(), [chosen], _core.SURROGATE_RULE)
         return found, position(x, [dim], keepdim)
 
     return handle

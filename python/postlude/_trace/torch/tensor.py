@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from postlude._torch import private
 from postlude._errors import UnsupportedError
+from postlude._torch import private
 from postlude._trace.tracer import captured_array
 from postlude._trace.views import View
 

@@ -209,7 +209,8 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   Shape starts = {0};
   for (const NodeId piece : node.operands) starts.push_back(starts.back() + graph_[piece].shape[dim]);
   const auto piece_at = [&](int64_t position) {
-    return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin()) - 1;
+    // A copy's indices are not clamped, so one may lie outside where an outer concatenation takes another piece.
+    return static_cast<int>(std::upper_bound(starts.begin() + 1, starts.end() - 1, position) - starts.begin()) - 1;
   };
   const auto [low, high] =
       index.computed ? std::pair<int64_t, int64_t>{0, starts.back() - 1} : indexer_.range(index.affine);

@@ -24,6 +24,7 @@ _CUPY_NAMES = {"true_divide": "divide", "bitwise_not": "invert", "mod": "remaind
 _METHODS = (*REDUCTIONS, "clip", "round", "squeeze", "swapaxes", "ravel", "take", "repeat")
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes

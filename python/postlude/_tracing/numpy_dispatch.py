@@ -1,6 +1,7 @@
 """Traces NumPy and CuPy: records the calls that reach a stand-in array, with NumPy's own promotion."""
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -38,6 +39,19 @@ def _result_dtype(function: Callable[..., Any], *operands: Any, **options: Any) 
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return dtype_in_function(function(*map(_example, operands), **options).dtype)
+
+
+def _ufunc_dtype(ufunc: Callable[..., Any], operands: Sequence[Any], dtype: Any) -> str:
+    """Asking NumPy takes as long as all the rest of tracing an operation, so the usual answers are remembered."""
+    typed = [x.dtype for x in operands if type(x) is TracedArray and not x.traced.read().weak]
+    if dtype is None and len(typed) == len(operands):
+        return _ufunc_dtype_for(ufunc, *typed)
+    return _result_dtype(ufunc, *operands, dtype=dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ufunc_dtype_for(ufunc: Callable[..., Any], *dtypes: np.dtype[Any]) -> str:
+    return _result_dtype(ufunc, *(np.ones(1, dtype) for dtype in dtypes))
 
 
 def _given(option: Any) -> Any:
@@ -109,9 +123,7 @@ class NumPyTracer(Tracer):
         _refuse_options(
             name, {key: value for key, value in options.items() if key not in ("casting", "order", "subok")}
         )
-        result = _result_dtype(
-            ufunc or getattr(np, name, np.hypot if len(inputs) == 2 else np.exp), *inputs, dtype=dtype
-        )
+        result = _ufunc_dtype(ufunc or getattr(np, name, np.hypot if len(inputs) == 2 else np.exp), inputs, dtype)
         value = self._tested(name, inputs) if result == "bool" else self._applied(name, inputs, result).relabel(result)
         destination = (out or (None,))[0] if isinstance(out, tuple) else out
         if where is not True:

@@ -21,7 +21,10 @@ def resolve_dim(dim: int, rank: int) -> int:
 
 
 def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(max(extent, 1) for extent in shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return strides
 
 
 def take(x: Value, dim: int, positions: range) -> Value:
@@ -132,8 +135,10 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
-        expected = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        return all(extent == 1 or stride == dense for extent, stride, dense in expected)
+        dense = tuple(contiguous_strides(self.shape))
+        return self.strides == dense or all(
+            n == 1 or x == y for n, x, y in zip(self.shape, self.strides, dense, strict=True)
+        )
 
     def shares_storage(self, other: "View") -> bool:
         return self._storage is other._storage

@@ -99,7 +99,7 @@ void bind_request(nb::module_& module) {
           "graph"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a, "operand_count"_a,
           "accumulator_name"_a)
       .def("find_aliases", [](const Request& self,
-                              const nb::list& arguments) { return runtime::find_aliases(self.signature, arguments_of(arguments)); })
+                              const nb::list& arguments) { return runtime::find_aliases(self.signature, arguments_of(arguments), self.epilogue.operand_count); })
       .def("find_overlaps",
            [](const Request& self, const nb::list& arguments, ir::BufferId input) {
              return runtime::find_overlaps(self.signature, arguments_of(arguments), input);

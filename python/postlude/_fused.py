@@ -29,9 +29,6 @@ class Fused(Dispatcher):
             hide_from_dynamo(method)  # here, since PyTorch may be imported after Postlude
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, is_epilogue, options, switches)
-        if self._parameters.is_method:
-            # PyTorch's tracers expect a module's method to be a true function.
-            self._method = functools.wraps(function)(lambda *args, **kwargs: self(*args, **kwargs))
 
     @traced_by_dynamo_as(call_in_graph)
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -81,8 +78,17 @@ class Fused(Dispatcher):
         """Another `Fused`, with some of its options changed."""
         return Fused(self._function, self._parameters.is_epilogue, self._options.changed(**options), self._switches)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self._method.__get__(instance, owner) if self._parameters.is_method and instance is not None else self
+    def __set_name__(self, owner: type, name: str) -> None:
+        """Leaves a true function in the place of a decorated method, since PyTorch's tracers expect one."""
+        if not self._parameters.is_method:
+            return
+
+        @functools.wraps(self._function)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        method.explain = self.explain  # type: ignore[attr-defined]
+        setattr(owner, name, method)
 
     def __repr__(self) -> str:
         return f"<postlude.Fused {getattr(self, '__qualname__', self._function)}>"
@@ -113,7 +119,7 @@ def _fused_from(recipe: Any) -> Fused:
 def _compiled(fn: Any, is_epilogue: bool, options: Options) -> Fused | Callable[[Callable[..., Any]], Fused]:
     def decorate(function: Callable[..., Any] | str) -> Fused:
         if isinstance(function, str):
-            return Fused(Text(function, is_epilogue=is_epilogue), is_epilogue, options, {})
+            return Fused(Text(function, "<epilogue>" if is_epilogue else "<function>", 1, is_epilogue), is_epilogue, options, {})
         if not callable(function):
             name = "fuse" if is_epilogue else "jit"
             raise ArgumentError(f"{name} takes a function or a string, not {type(function).__name__}")

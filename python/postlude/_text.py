@@ -33,7 +33,7 @@ class Text:
     def __init__(
         self,
         text: str,
-        file: str = "<text>",
+        file: str = "<epilogue>",
         first_line: int = 1,
         is_epilogue: bool = True,
         examples: Examples | None = None,

@@ -6,7 +6,7 @@ import numbers as _numbers
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from postlude import _arrays, _core, _errors
+from postlude import _arrays, _core, _dtypes, _errors
 from postlude._core import Copy, Expression, Region, Statement
 
 __all__ = [
@@ -52,7 +52,7 @@ class Program:
                 raise _errors.ArgumentError(f"{name} must be a number or a contiguous NumPy array")
             if not value.flags.writeable and self._program.writes(name):
                 raise _errors.ArgumentError(f"{name} is read-only, and the program writes to it")
-            return _core.HostArray(framework.address(value), framework.dtype_name(value.dtype), value.size)
+            return _core.HostArray(framework.address(value), _dtypes.dtype_name(value.dtype), value.size)
 
         self._program.run({name: bind(name, value) for name, value in arguments.items()})
 

@@ -10,7 +10,7 @@ from collections.abc import Callable as _Callable
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
-from postlude import _core, _dtypes, _errors, _ops
+from postlude import _core, _dtypes, _errors, _operands, _ops
 
 _Integers = int | _Sequence[int]
 
@@ -65,6 +65,30 @@ def bitwise_not(x: _Any) -> _Any:
 def to(x: _Any, dtype: _Any) -> _Any:
     """A cast. `dtype` is a name such as "float16", or any framework's dtype."""
     return _ops.call("to", x, _dtypes.dtype_name(dtype))
+
+
+def matmul(a: _Any, b: _Any) -> _Any:
+    return a @ b
+
+
+def linear(x: _Any, weight: _Any, bias: _Any = None) -> _Any:
+    product = x @ (transpose(weight, -1, -2) if weight.ndim > 1 else weight)
+    return product if bias is None else product + bias
+
+
+def grouped_matmul(a: _Any, b: _Any, ends: _Any) -> _Any:
+    return a @ _operands.grouped(b, ends)
+
+
+def repeat_interleave(x: _Any, repeats: int, dim: int) -> _Any:
+    return _ops.call("repeat_interleave", x, repeats, dim)
+
+
+def pad(x: _Any, pad: _Sequence[int], mode: str = "constant", value: _Any = 0) -> _Any:
+    """As in PyTorch, `pad` has a pair for each dimension from the last: before, then after. A negative one crops."""
+    if mode != "constant":
+        raise _errors.ArgumentError(f"pad's only mode is 'constant', not {mode!r}")
+    return _ops.call("pad", x, tuple(pad), mode, value)
 
 
 def var(x: _Any, dim: _Integers | None = None, correction: float = 1, keepdim: bool = False) -> _Any:

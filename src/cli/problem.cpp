@@ -39,7 +39,7 @@ bool looks_like_a_path(std::string_view word) {
 Source source_of(const std::string& word) {
   std::error_code ignored;
   if (!looks_like_a_path(word) && !std::filesystem::is_regular_file(word, ignored))
-    return {word, "<text>"};
+    return {word, word.find("accum") == std::string::npos ? "<function>" : "<epilogue>"};
   return {read_input(word, kMaxTextBytes + 1), word == "-" ? "<stdin>" : word};
 }
 
@@ -134,10 +134,10 @@ void Problem::read_arguments(const Invocation& invocation, DType dtype) {
   for (const std::string& declaration : invocation.declarations) {
     const std::string name = declaration.substr(0, declaration.find('='));
     if (name == declaration)
-      throw ArgumentError(text_of("'", declaration, "' is not NAME=VALUE; put a function with spaces in quotes"));
+      throw ArgumentError(text_of("'", declaration, "' is not NAME=VALUE; put text with spaces in quotes"));
     if (!contains(names, name)) {
       throw ArgumentError(
-          text_of("the function has no argument ", name, suggestion(name, {names.begin(), names.end()})));
+          text_of("the ", noun(), " has no argument ", name, suggestion(name, {names.begin(), names.end()})));
     }
     if (!values.emplace(name, declaration.substr(name.size() + 1)).second)
       throw ArgumentError(text_of(name, " is declared twice"));

@@ -27,6 +27,7 @@ class Problem {
 
   /// An epilogue's a and b, and then the arguments that the call gives.
   const std::vector<Input>& inputs() const { return inputs_; }
+  std::string_view noun() const { return operand_count() > 0 ? "epilogue" : "function"; }
   int operand_count() const { return script_.form == language::Form::Epilogue ? 2 : 0; }
   /// The variables that are returned, where they are variables and are distinct.
   std::vector<std::string> result_names() const;

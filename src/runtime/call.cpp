@@ -91,7 +91,7 @@ Call::Call(Arguments given, const std::vector<TensorView>& outputs, const std::v
     signature.buffers.push_back(number_buffer(name, dtype));
   }
   for (int i = 0; i < length(outputs); ++i) add_view(text_of("result ", i), outputs[i]);
-  signature.aliases = find_aliases(signature, kernel_arguments);
+  signature.aliases = find_aliases(signature, kernel_arguments, arguments.operand_count());
 }
 
 Shape Call::key() const {

@@ -30,7 +30,7 @@ void* allocate(const CallOptions& options, std::size_t bytes) {
 Fused from_text(std::string_view text, language::Form form, const Options& options) {
   const bool is_epilogue = form == language::Form::Epilogue;
   const auto script = std::make_shared<const language::Script>(
-      language::parse({std::string(text), "<text>"}, form));
+      language::parse({std::string(text), is_epilogue ? "<epilogue>" : "<function>"}, form));
   const auto trace = [script, is_epilogue](const std::vector<Value>& values) {
     const std::optional<Value> accumulator = is_epilogue ? std::optional(values[0]) : std::nullopt;
     return language::evaluate(*script, accumulator, {values.begin() + (is_epilogue ? 1 : 0), values.end()}).values;

@@ -55,7 +55,7 @@ std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const 
 }
 
 std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signature,
-                                                        std::span<const KernelArgument> arguments) {
+                                                        std::span<const KernelArgument> arguments, int operand_count) {
   std::vector<std::pair<BufferId, BufferId>> aliases;
   for (BufferId id = signature.result(0); id < length(signature.buffers); ++id) {
     const Buffer& result = signature.buffers[id];
@@ -68,7 +68,7 @@ std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signatu
       const Buffer& other = signature.buffers[other_id];
       const auto gap = static_cast<int64_t>(arguments[id] - arguments[other_id]);
       if (is_absent(other)) continue;
-      if (other_id < signature.input_count && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
+      if (other_id >= operand_count && other_id < signature.input_count && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
           other.strides == result.strides) {
         aliases.emplace_back(other_id, id);
       } else if (overlap(other, result, gap) != false) {

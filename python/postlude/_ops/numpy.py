@@ -84,6 +84,12 @@ def _gather(x: Any, dim: int, index: Any) -> Any:
     return np.take_along_axis(x[used], index, dim)
 
 
+def _pad(x: Any, amounts: Sequence[int], _: str, value: Any) -> Any:
+    pairs = [(0, 0)] * (x.ndim - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    kept = tuple(slice(-min(before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, pairs, strict=True))
+    return np.pad(x[kept], np.maximum(pairs, 0), constant_values=value)
+
+
 def _reduction(name: str) -> Callable[..., Any]:
     return lambda x, dims, keepdim: getattr(np, name)(x, dims, keepdims=keepdim)
 
@@ -113,6 +119,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "split": _split,
     "chunk": lambda x, chunks, dim: _split(x, max(-(-x.shape[dim] // chunks), 1), dim),
     "cat": np.concatenate,
+    "repeat_interleave": np.repeat,
+    "pad": _pad,
     "gather": _gather,
     "index_select": lambda x, dim, index: np.take(x, index, dim),
 }

@@ -67,7 +67,7 @@ def test_help_and_bad_flags(either):
     assert "rum" in either("rum", "accum", status=2)
     assert "--shap" in either("run", "accum", "--shap", "1x1x1", status=2)
     assert "--seed" in either("explain", "accum", "--seed", "1", status=2)
-    assert "epilogue" in either("run", status=2).lower()
+    assert "function is required" in either("run", status=2).lower()
 
 
 def test_declarations_and_flags_mix(either):
@@ -173,7 +173,7 @@ def test_nothing_is_overwritten_unasked(command, tmp_path):
         (["accum + accum.T", "--shape", "8x8x8", "--strict"], 3, "strict"),
         (["absent.py"], 2, "cannot read absent.py: No such file"),
         (["layers/absent"], 2, "cannot read layers/absent"),
-        (["accum", "+", "1"], 2, "put an epilogue with spaces in quotes"),
+        (["accum", "+", "1"], 2, "put text with spaces in quotes"),
         (["accum + bias", "bais=N"], 2, "no argument bais; did you mean bias?"),
         (["accum + c", "c=N", "c=M"], 2, "c is declared twice"),
         (["accum + c", "c=NxM"], 2, "shapes (512, 768) and (768, 512) do not broadcast"),

@@ -41,7 +41,7 @@ def test_a_report_draws_itself_with_names_as_text(name):
     assert labels_in(report._repr_svg_()) == [
         label.replace("bias", name) for label in labels_in(explain("bias")._repr_svg_())
     ]
-    assert {name, "accum", "add"} <= set(labels_in(report._repr_svg_()))
+    assert {name, "a", "b", "matmul", "add"} <= set(labels_in(report._repr_svg_()))
 
 
 @needs_graphviz

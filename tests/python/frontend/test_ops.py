@@ -42,6 +42,9 @@ CALLS = [
     "reshape(accum, new_shape=(6, -1)), permute(accum, indices=(2, 0, 1)), transpose(accum, 0, -1)",
     "expand(unsqueeze(accum, 1), (3, -1, 2, -1, 4)), cat([accum, -accum], 1), stack((accum, -accum), dim=-1)",
     "split(accum, 3, -1) + split(accum, [1, 2], dim=1) + chunk(accum, 2, 1)",
+    "matmul(accum, accum[0].T), linear(accum, accum[1], accum[0, :, 0]), repeat_interleave(accum, 2, -2)",
+    "pad(accum, (1, -2)), pad(accum, (0, 1, 2, 0), value=3)",
+    "grouped_matmul(accum[0], transpose(accum, 1, 2), to(index[2:], 'int32'))",
     "gather(accum, 2, reshape(index, (2, 1, 2))), index_select(accum, -1, reshape(index, (2, 2)))",
 ]
 

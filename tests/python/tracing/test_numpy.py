@@ -258,7 +258,6 @@ HOLDER = types.SimpleNamespace(bias=BIAS)
         (lambda accum: np.cumsum(accum), "cumsum"),
         (lambda accum: accum.argsort(), "argsort"),
         (lambda accum: np.add.accumulate(accum), "add.accumulate"),
-        (lambda accum: accum @ accum.T, "matmul"),
         (lambda accum: accum.sum(where=accum > 0), "where="),
         (lambda accum: np.asarray(accum), "values"),
         (lambda accum: torch.exp(accum), "frameworks are mixed: PyTorch cannot"),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from postlude._arrays.framework import DTYPES
+from postlude._dtypes import DTYPES
 from postlude._torch import private
 from postlude._torch.meta_tensors import hint
 from postlude._trace.torch.layouts import VIEWS

@@ -15,8 +15,9 @@ NEWEST_CLANG := 23.1.3
 OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
-TORCH_TESTS = $(wildcard $(patsubst %,tests/python/*/test_%.py,autograd_inside backend calls compiled_calls \
-  distributed gradients in_place jit_torch opinfo other_tracers spellings state_torch))
+TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
+  $(addprefix pytorch/test_,backend compiled_calls distributed gradients other_tracers) \
+  $(addprefix tracing/test_,autograd_inside jit opinfo spellings state_torch))
 
 CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.

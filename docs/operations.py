@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from postlude._trace import numpy_rewrites, numpy_table
+from postlude._trace.numpy import rewrites as numpy_rewrites
+from postlude._trace.numpy import table as numpy_table
 
 PAGE = pathlib.Path(__file__).with_suffix(".md")
 TABLE = PAGE.parents[1] / "include" / "postlude" / "detail" / "operations.def"

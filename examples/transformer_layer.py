@@ -1,4 +1,4 @@
-"""The first half of GPT-2's MLP: a linear layer, its bias and GELU, in one kernel."""
+"""The README's example: a gated MLP and its residual, whose three products take two kernels."""
 
 import statistics
 import sys
@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 import postlude
 
-WIDTH, HIDDEN = 768, 3072
+WIDTH, HIDDEN = 768, 2048
 CHECKED_ROWS = 128  # the reference target is an interpreter
 
 
-def bias_gelu(accum: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    return F.gelu(accum + bias, approximate="tanh")
+def mlp(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
 def milliseconds(call: Callable[[], object], on_gpu: bool) -> float:
@@ -38,19 +38,19 @@ def main() -> None:
     device, dtype, tokens = ("cuda", torch.bfloat16, 8192) if on_gpu else ("cpu", torch.float32, 1024)
     torch.manual_seed(0)
     x = torch.randn(tokens, WIDTH, device=device, dtype=dtype)
-    weight = torch.randn(HIDDEN, WIDTH, device=device, dtype=dtype) / WIDTH**0.5
-    bias = torch.randn(HIDDEN, device=device, dtype=dtype)
+    gate, up = torch.randn(2, HIDDEN, WIDTH, device=device, dtype=dtype) / WIDTH**0.5
+    down = torch.randn(WIDTH, HIDDEN, device=device, dtype=dtype) / HIDDEN**0.5
 
-    fused = postlude.fuse(bias_gelu)
-    print(f"gelu(x @ weight.T + bias) for {tokens} tokens on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}\n")
-    print(fused.explain(x, weight.T, bias), end="\n\n")
+    fused = postlude.jit(mlp)
+    print(f"A gated MLP for {tokens} tokens on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}\n")
+    print(fused.explain(x, gate, up, down), end="\n\n")
 
     calls: dict[str, Callable[[], torch.Tensor]] = {
-        "fused": lambda: fused(x, weight.T, bias),
-        "unfused": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
+        "fused": lambda: fused(x, gate, up, down),
+        "unfused": lambda: mlp(x, gate, up, down),
     }
-    exact = torch.empty(CHECKED_ROWS, HIDDEN, device=device, dtype=torch.float64)
-    fused.with_options(target="reference")(x[:CHECKED_ROWS], weight.T, bias, out=exact)
+    exact = torch.empty(CHECKED_ROWS, WIDTH, device=device, dtype=torch.float64)
+    fused.with_options(target="reference")(x[:CHECKED_ROWS], gate, up, down, out=exact)
     errors = {name: relative_error(call()[:CHECKED_ROWS], exact) for name, call in calls.items()}
 
     # Taking turns spreads a change of clock speed over both.

@@ -107,7 +107,7 @@ Value repeat_interleave(const Value& x, std::int64_t repeats, int dim);
 /// As in PyTorch, `amounts` has a pair for each dimension from the last: before, then after. A negative one crops.
 Value pad(const Value& x, const Shape& amounts, const Value& fill = 0);
 Value arange(std::int64_t count);
-/// An index out of range gives NaN, or integer 0.
+/// An index out of range fails the call.
 Value gather(const Value& x, int dim, const Value& indices);
 /// Puts the whole shape of `indices` in the place of `dim`.
 Value index_select(const Value& x, int dim, const Value& indices);

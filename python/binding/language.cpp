@@ -57,13 +57,15 @@ void bind_language(nb::module_& module) {
   nb::class_<Script>(module, "Script")
       .def("__init__",
            [](Script* self, const nb::bytes& text, const std::string& file, int first_line, bool is_epilogue) {
-             new (self) Script(language::parse({{text.c_str(), text.size()}, file, first_line}, is_epilogue ? language::Form::Epilogue : language::Form::Function));
+             new (self) Script(language::parse({{text.c_str(), text.size()}, file, first_line},
+                                               is_epilogue ? language::Form::Epilogue : language::Form::Function));
            })
       .def_ro("name", &Script::name)
       .def_prop_ro("argument_names", &Script::argument_names)
       .def("has_default", &Script::has_default)
       .def("result_name", &Script::result_name)
-      .def("evaluate", &evaluate, "accumulator"_a.none(), "arguments"_a, "examples"_a.none(), "limit_integers"_a = nb::none());
+      .def("evaluate", &evaluate, "accumulator"_a.none(), "arguments"_a, "examples"_a.none(),
+           "limit_integers"_a = nb::none());
   module.def("language_functions", [] {
     std::map<std::string_view, std::vector<std::string_view>> parameters;
     for (const language::Function& function : language::functions()) {

@@ -19,7 +19,7 @@ std::vector<KernelArgument> arguments_of(const nb::list& items) {
   arguments.reserve(items.size());
   for (const nb::handle item : items) {
     arguments.push_back(PyFloat_Check(item.ptr()) ? ir::Scalar::of_real(PyFloat_AsDouble(item.ptr())).bits
-                                              : PyLong_AsUnsignedLongLongMask(item.ptr()));
+                                                  : PyLong_AsUnsignedLongLongMask(item.ptr()));
   }
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
   return arguments;
@@ -88,18 +88,20 @@ void bind_request(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* self, const ir::Graph& graph, const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
-             std::optional<int> gpu, const Options& options, const codegen::Switches& switches, int operand_count,
-             const std::string& accumulator_name) {
-            Request request{graph, {inputs, length(inputs)}, gpu ? Device::cuda(*gpu) : Device{}, options, switches,
-                            {operand_count, accumulator_name}};
+          [](Request* self, const ir::Graph& graph, const std::vector<Buffer>& inputs,
+             const std::vector<Buffer>& outputs, std::optional<int> gpu, const Options& options,
+             const codegen::Switches& switches, int operand_count, const std::string& accumulator_name) {
+            Request request{graph,    {inputs, length(inputs)},         gpu ? Device::cuda(*gpu) : Device{}, options,
+                            switches, {operand_count, accumulator_name}};
             runtime::add_results(request.signature, graph, outputs);
             new (self) Request(std::move(request));
           },
           "graph"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a, "operand_count"_a,
           "accumulator_name"_a)
-      .def("find_aliases", [](const Request& self,
-                              const nb::list& arguments) { return runtime::find_aliases(self.signature, arguments_of(arguments), self.epilogue.operand_count); })
+      .def("find_aliases",
+           [](const Request& self, const nb::list& arguments) {
+             return runtime::find_aliases(self.signature, arguments_of(arguments), self.epilogue.operand_count);
+           })
       .def("find_overlaps",
            [](const Request& self, const nb::list& arguments, ir::BufferId input) {
              return runtime::find_overlaps(self.signature, arguments_of(arguments), input);

@@ -25,9 +25,8 @@ bool has_gradient_from(const Value& x, const std::vector<Value>& sources) {
   nodes.reserve(sources.size());
   for (const Value& source : sources) nodes.push_back(trace.graph()[trace.node_of(source)]);
   const ir::Graph& graph = trace.graph();
-  return graph.reached_from(
-      [&](const ir::Node& node) { return contains(nodes, node); },
-      [&](const ir::Node& node) { return graph.carries_gradient(node); })[target];
+  return graph.reached_from([&](const ir::Node& node) { return contains(nodes, node); },
+                            [&](const ir::Node& node) { return graph.carries_gradient(node); })[target];
 }
 
 // Records a graph in the current trace, whose limits do not count it.

@@ -119,7 +119,9 @@ def _fused_from(recipe: Any) -> Fused:
 def _compiled(fn: Any, is_epilogue: bool, options: Options) -> Fused | Callable[[Callable[..., Any]], Fused]:
     def decorate(function: Callable[..., Any] | str) -> Fused:
         if isinstance(function, str):
-            return Fused(Text(function, "<epilogue>" if is_epilogue else "<function>", 1, is_epilogue), is_epilogue, options, {})
+            return Fused(
+                Text(function, "<epilogue>" if is_epilogue else "<function>", 1, is_epilogue), is_epilogue, options, {}
+            )
         if not callable(function):
             name = "fuse" if is_epilogue else "jit"
             raise ArgumentError(f"{name} takes a function or a string, not {type(function).__name__}")

@@ -153,5 +153,5 @@ class Specialiser:
 
 
 def _is_in_graph(call: Call) -> bool:
-    """Whether torch.compile is tracing the call, which it does on sketches of the tensors."""
+    """Whether torch.compile is tracing the call, which it does on meta tensors."""
     return type(call.first).__module__ == "postlude._torch.meta_tensors"

@@ -51,7 +51,8 @@ double default_tolerance(const Problem& problem) {
   double tolerance = 0;
   for (const ir::NodeId id : graph.canonical_order(graph.results())) {
     if (graph[id].is_product()) tolerance = std::max(tolerance, rounding_of_product(problem, id));
-    if (graph[id].kind != ir::NodeKind::Argument && !graph[id].is_layout()) tolerance = std::max(tolerance, rounding_of(graph[id].dtype));
+    if (graph[id].kind != ir::NodeKind::Argument && !graph[id].is_layout())
+      tolerance = std::max(tolerance, rounding_of(graph[id].dtype));
   }
   return tolerance;
 }

@@ -10,7 +10,8 @@ using language::StepId;
 using Family = language::Function::Family;
 
 bool is_product(const Step& step) {
-  return step.function != nullptr && (step.function->family == Family::Product || step.function->family == Family::Linear);
+  return step.function != nullptr &&
+         (step.function->family == Family::Product || step.function->family == Family::Linear);
 }
 
 // The inputs that a step is computed from, in the order that they are written, and whether a product is among them.

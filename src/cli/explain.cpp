@@ -54,7 +54,8 @@ Outcome explain(const Invocation& invocation) {
   const double saved = traffic.unfused - traffic.fused;
 
   Outcome outcome = problem.describe();
-  outcome.text += text_of(report.text, "saves ", bytes_to_string(saved), problem.operand_count() > 0 ? ": beside a and b it moves " : ": it moves ",
+  outcome.text += text_of(report.text, "saves ", bytes_to_string(saved),
+                          problem.operand_count() > 0 ? ": beside a and b it moves " : ": it moves ",
                           bytes_to_string(traffic.fused), ", and a kernel for each operation would move ",
                           bytes_to_string(traffic.unfused), "\n");
   Json::Members loads;

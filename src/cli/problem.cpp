@@ -123,8 +123,8 @@ void Problem::read_operands(const Invocation& invocation) {
   sizes_ = sizes_of(operand(0).shape, operand(1).shape);
   inputs_[1].scale = scale_for(sizes_.k);
   if (invocation.has("--shape") && sizes_ != given) {
-    throw ArgumentError(text_of("--shape is ", invocation.value("--shape"), ", but a is ",
-                                operand(0).type(), " and b is ", operand(1).type()));
+    throw ArgumentError(text_of("--shape is ", invocation.value("--shape"), ", but a is ", operand(0).type(),
+                                " and b is ", operand(1).type()));
   }
 }
 
@@ -147,9 +147,8 @@ void Problem::read_arguments(const Invocation& invocation, DType dtype) {
     const bool is_undeclared = !values.contains(names[i]);
     if (is_undeclared && script_.has_default(i)) continue;
     const std::string& value = values.emplace(names[i], defaults[i].extents).first->second;
-    const Declared declared = blaming(text_of(names[i], "=", value), [&] {
-      return parse_declaration(value, sizes_, dtype);
-    });
+    const Declared declared =
+        blaming(text_of(names[i], "=", value), [&] { return parse_declaration(value, sizes_, dtype); });
     inputs_.push_back({names[i], declared, names_a_file(value), is_undeclared});
     if (defaults[i].summed != 0) inputs_.back().scale = scale_for(defaults[i].summed == 'K' ? sizes_.k : sizes_.n);
   }
@@ -221,7 +220,8 @@ std::string_view Problem::target_name() const {
 void Problem::fill(std::uint64_t seed) {
   for (ir::BufferId id = 0; id < length(inputs_); ++id) {
     auto* array = std::get_if<Array>(&inputs_[id].declared);
-    if (array != nullptr && !array->elements) fill_randomly(*array, seed * 2 * ir::kMaxArguments + id, inputs_[id].scale, sizes_.n);
+    if (array != nullptr && !array->elements)
+      fill_randomly(*array, seed * 2 * ir::kMaxArguments + id, inputs_[id].scale, sizes_.n);
   }
 }
 

@@ -32,8 +32,9 @@ void require_declarations(const Problem& problem) {
   if (std::ranges::none_of(problem.inputs(), &Problem::Input::is_from_file)) return;
   for (const Problem::Input& input : problem.inputs()) {
     if (!input.is_undeclared) continue;
-    throw ArgumentError(text_of("the ", problem.noun(), " needs ", input.name, ": give ", input.name, "=FILE.npy or a number, ",
-                                input.name, "=none for zeros, or ", input.name, "=N for random data"));
+    throw ArgumentError(text_of("the ", problem.noun(), " needs ", input.name, ": give ", input.name,
+                                "=FILE.npy or a number, ", input.name, "=none for zeros, or ", input.name,
+                                "=N for random data"));
   }
 }
 

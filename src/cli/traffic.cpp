@@ -19,7 +19,9 @@ Traffic traffic_of(const Graph& graph, int operand_count, int64_t workspace_byte
       case NodeKind::Size:
       case NodeKind::RowGroup:
       case NodeKind::Iota: break;
-      case NodeKind::Argument: traffic.fused += memory[id] = node.shape.empty() || node.index < operand_count ? 0 : bytes_in(id); break;
+      case NodeKind::Argument:
+        traffic.fused += memory[id] = node.shape.empty() || node.index < operand_count ? 0 : bytes_in(id);
+        break;
       case NodeKind::Check:
       case NodeKind::Composite:
       case NodeKind::Bitcast:

@@ -87,7 +87,9 @@ const Usage& usage() {
       "postlude " POSTLUDE_VERSION,
       "Fuses the code around a matrix product into the product's own kernel.",
       kFooter,
-      {{"function"}, "FUNCTION", "An expression with @, or in accum, which is a @ b; a file with a def; or - for standard input"},
+      {{"function"},
+       "FUNCTION",
+       "An expression with @, or in accum, which is a @ b; a file with a def; or - for standard input"},
       {{"declarations"}, "NAME=VALUE", "The function's arguments; see below"},
       subcommands()};
   return whole;

@@ -39,7 +39,8 @@ void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
                lowering.buffers[store.buffer].dtype == lowering.buffers[load.buffer].dtype;
       };
       const LoadKind kind = kind_of(program, id);
-      const bool source = kind == LoadKind::Tile && !source_found && contains(lowering.inputs, load.buffer) && std::ranges::any_of(program.stores, mirrors);
+      const bool source = kind == LoadKind::Tile && !source_found && contains(lowering.inputs, load.buffer) &&
+                          std::ranges::any_of(program.stores, mirrors);
       source_found = source_found || source;
       return source ? "source" : std::array{"scalar", "column", "row", "tile"}.at(static_cast<std::size_t>(kind));
     });

@@ -17,7 +17,10 @@ constexpr std::size_t kStackBytesPerNode = 16 << 10;
 class Planner {
  public:
   Planner(const Graph& graph, const Signature& signature, const Target& target, bool general)
-      : graph_(graph), signature_(signature), target_(target), general_(general),
+      : graph_(graph),
+        signature_(signature),
+        target_(target),
+        general_(general),
         segments_(transforms::partition(graph, true)) {}
 
   /// An attempt may find that an input must be copied or an operand stored, and then the next one does that.
@@ -66,10 +69,12 @@ class Planner {
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
-    for (const LoopStage& stage : lowering.before) add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (const LoopStage& stage : lowering.before)
+      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
     for (int i = 0; i < length(products); ++i)
       add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
-    for (const LoopStage& stage : lowering.after) add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (const LoopStage& stage : lowering.after)
+      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
     end_segment(lowering, segments_[segment]);
   }
 

@@ -12,8 +12,8 @@ struct Plan {
   std::map<ir::BufferId, int64_t> workspace_at;  // the byte offset of each buffer that is workspace
   int64_t workspace_bytes = 0;
   std::vector<Launch> launches;
-  std::vector<std::string> splits;                         // why an accumulator-sized intermediate is stored
-  std::vector<std::string> intermediates;                  // what is stored for a later product, and why
+  std::vector<std::string> splits;         // why an accumulator-sized intermediate is stored
+  std::vector<std::string> intermediates;  // what is stored for a later product, and why
   LoadKinds loads;
   int64_t product_elements = 0;  // that the launches compute between them, which may be some more than once
 };

@@ -31,9 +31,10 @@ struct Launch {
   ParameterBlock parameters;
   int64_t blocks = 1;  // on the CPU, tasks
   int threads = 1;
-  int64_t local_bytes = 0;              // shared memory for each block, or scratch memory for each thread
-  std::optional<ir::BufferId> mailbox;  // words that are filled with ones before a launch whose blocks meet there
-  bool blocks_wait = false;             // for each other, so that all must be resident
+  int64_t local_bytes = 0;  // shared memory for each block, or scratch memory for each thread
+  // Where blocks exchange partial results or take tiles from a counter. It is filled with ones before each launch.
+  std::optional<ir::BufferId> sync_buffer;
+  bool blocks_wait = false;  // for each other, so that all must be resident
   std::vector<Transfer> transfers;
   std::vector<std::string> schedules;  // those that could have been used, likeliest first
 };

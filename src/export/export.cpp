@@ -35,7 +35,8 @@ Exported export_call(const detail::Exportable& exportable, const std::string& pa
     throw ArgumentError("the reference target has no code to export; use cpu, sm80 or sm90");
   const ir::Graph& graph = exportable.request.graph;
   for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
-    if (graph[id].kind == ir::NodeKind::GroupedMatMul) throw UnsupportedError("an export cannot hold a grouped product");
+    if (graph[id].kind == ir::NodeKind::GroupedMatMul)
+      throw UnsupportedError("an export cannot hold a grouped product");
   }
   const bool native = format == ExportFormat::Native;
   if (native && architecture != 0)

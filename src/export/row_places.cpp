@@ -59,10 +59,10 @@ class Finder {
     changed_ = true;
   }
 
-  static bool picks_along(const Node& node, int position, int dim) {
-    const bool picks = node.kind == NodeKind::Slice || node.kind == NodeKind::Concatenate ||
-                       (node.kind == NodeKind::Gather && position == 0);
-    return picks && node.dims[0] == dim;
+  static bool selects_along(const Node& node, int position, int dim) {
+    const bool selects = node.kind == NodeKind::Slice || node.kind == NodeKind::Concatenate ||
+                         (node.kind == NodeKind::Gather && position == 0);
+    return selects && node.dims[0] == dim;
   }
 
   // A product's a has K in the place of the result's columns, and its b has K in the place of the rows.
@@ -72,7 +72,7 @@ class Finder {
 
   std::optional<RowPlace> forwards(const Node& node, int position, RowPlace place) const {
     if (is_k_of(node, position, place.dim)) throw across_rows(node);
-    if (picks_along(node, position, place.dim)) throw across_rows(node);
+    if (selects_along(node, position, place.dim)) throw across_rows(node);
     if (node.kind == NodeKind::Reshape) return reshaped(place, graph_[node.operands[0]].shape, node.shape, m_);
     if (node.kind == NodeKind::Reduce && contains(node.dims, place.dim)) return std::nullopt;
     if (node.kind == NodeKind::Permute)
@@ -82,7 +82,7 @@ class Finder {
 
   std::optional<RowPlace> backwards(const Node& node, int position, RowPlace place) const {
     const Shape& source = graph_[node.operands[position]].shape;
-    if (picks_along(node, position, place.dim)) {
+    if (selects_along(node, position, place.dim)) {
       if (node.kind == NodeKind::Gather) return std::nullopt;  // a table, with an index for each row
       throw across_rows(node);
     }

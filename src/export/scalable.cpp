@@ -249,12 +249,7 @@ Scalable make_scalable(const detail::Exportable& exportable) {
   const runtime::Request& request = exportable.request;
   const int64_t m = rows_of(request.signature);
   if (m < 2) throw FixedRows{"it takes an example of two rows or more to tell which arguments have one for each row"};
-  Scalable scalable{request,
-                    m,
-                    find_row_places(request.graph),
-                    {},
-                    fixed_parameters(request.signature),
-                    {}};
+  Scalable scalable{request, m, find_row_places(request.graph), {}, fixed_parameters(request.signature), {}};
   place_buffers(scalable, exportable);
   const Graph first = trace_at(scalable, exportable, kSampleRows[0]);
   const Graph second = trace_at(scalable, exportable, kSampleRows[1]);

@@ -161,7 +161,9 @@ Value repeat_interleave(const Value& x, int64_t repeats, int dim) {
 
 Value pad(const Value& x, const Shape& amounts, const Value& fill) {
   const Shape shape = shape_of(x);
-  const auto refusal = [&] { return ArgumentError(text_of("cannot pad ", to_string(shape), " by ", to_string(amounts))); };
+  const auto refusal = [&] {
+    return ArgumentError(text_of("cannot pad ", to_string(shape), " by ", to_string(amounts)));
+  };
   if (amounts.size() % 2 != 0 || amounts.size() > 2 * shape.size()) throw refusal();
   Value padded = x;
   for (int i = 0; i < length(amounts); i += 2) {

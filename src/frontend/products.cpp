@@ -13,8 +13,8 @@ bool has_multiplier(DType dtype) { return is_floating(dtype) || dtype == DType::
 
 void require_one_dtype(const Value& a, const Value& b) {
   if (a.dtype() == b.dtype()) return;
-  throw ArgumentError(
-      text_of("a is ", name_of(a.dtype()), " and b is ", name_of(b.dtype()), "; cast one of them to the other's dtype"));
+  throw ArgumentError(text_of("a is ", name_of(a.dtype()), " and b is ", name_of(b.dtype()),
+                              "; cast one of them to the other's dtype"));
 }
 
 void require_multiplier(const Value& a, const Value& b) {
@@ -91,7 +91,8 @@ NodeId multiply_groups(const Value& a, const Value& b, const Value& ends) {
 
 Value side_by_side(const std::vector<Value>& matrices) {
   if (matrices.empty()) throw ArgumentError("b has no matrices");
-  if (length(matrices) > kMaxPanels) throw UnsupportedError(text_of("b is past the limit of ", kMaxPanels, " matrices"));
+  if (length(matrices) > kMaxPanels)
+    throw UnsupportedError(text_of("b is past the limit of ", kMaxPanels, " matrices"));
   Trace& trace = Trace::current();
   const Shape first = shape_of(matrices[0]);
   std::vector<NodeId> pieces = {trace.node_of(matrices[0])};

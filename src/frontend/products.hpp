@@ -6,7 +6,8 @@
 
 namespace postlude::frontend {
 
-/// The product that `fuse` gives an epilogue: of `a` with matrices that lie side by side, in groups if there are `ends`.
+/// The product that `fuse` gives an epilogue: of `a` with matrices that lie side by side, in groups if there are
+/// `ends`.
 Value accumulator(const Value& a, const std::vector<Value>& matrices, const std::optional<Value>& ends);
 
 /// `x[g]` for each row of `a`, where g is the row's group.

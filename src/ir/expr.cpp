@@ -22,7 +22,8 @@ Expr Expr::full(const Shape& shape, double fill) const {
 
 Expr Expr::positions(int dim) const {
   const int64_t extent = (*this)->shape[dim];
-  return at(graph_->add({NodeKind::Iota, DType::Int64, {extent}})).reshape(with_extents(Shape(rank(), 1), dim, {extent}));
+  return at(graph_->add({NodeKind::Iota, DType::Int64, {extent}}))
+      .reshape(with_extents(Shape(rank(), 1), dim, {extent}));
 }
 
 Expr apply(Op op, const std::vector<Expr>& operands) {

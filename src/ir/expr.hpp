@@ -29,7 +29,9 @@ class Expr {
   Expr slice(int dim, int64_t start, int64_t count, int64_t step = 1) const {
     return at(graph_->slice(id_, dim, start, count, step));
   }
-  Expr reduce(Reduction reduction, const std::vector<int>& dims) const { return at(graph_->reduce(reduction, id_, dims)); }
+  Expr reduce(Reduction reduction, const std::vector<int>& dims) const {
+    return at(graph_->reduce(reduction, id_, dims));
+  }
   Expr sum(const std::vector<int>& dims) const { return dims.empty() ? *this : reduce(Reduction::Sum, dims); }
   /// Sums over the dimensions along which `shape` would be broadcast.
   Expr sum_to(const Shape& shape) const;

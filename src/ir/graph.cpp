@@ -6,8 +6,10 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"argument", "constant", "size", "iota", "pointwise", "cast", "relabel", "bitcast",
-   "reshape", "permute", "slice", "concatenate", "broadcast", "reduce", "gather", "matmul", "grouped_matmul", "row_group", "check", "composite"};
+  constexpr std::array kNames = {"argument", "constant",       "size",      "iota",    "pointwise",
+                                 "cast",     "relabel",        "bitcast",   "reshape", "permute",
+                                 "slice",    "concatenate",    "broadcast", "reduce",  "gather",
+                                 "matmul",   "grouped_matmul", "row_group", "check",   "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

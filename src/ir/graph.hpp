@@ -23,30 +23,30 @@ using NodeId = int;
 using NodeSet = std::set<NodeId>;
 
 enum class NodeKind : std::uint8_t {
-  Argument,     // the call's input number `index`, or a placeholder if that is negative
-  Constant,     // `value` everywhere
-  Size,         // a 0-d int64 `value` that comes from a shape, which kernels take at run time
-  Iota,         // 0, 1, 2 and so on, along one dimension
-  Pointwise,    // `op`, over operands of one shape
-  Cast,         // a conversion that the user wrote, which rounds
-  Relabel,      // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
-  Bitcast,      // the same bits as another dtype of the same width. One of the two is floating
+  Argument,   // the call's input number `index`, or a placeholder if that is negative
+  Constant,   // `value` everywhere
+  Size,       // a 0-d int64 `value` that comes from a shape, which kernels take at run time
+  Iota,       // 0, 1, 2 and so on, along one dimension
+  Pointwise,  // `op`, over operands of one shape
+  Cast,       // a conversion that the user wrote, which rounds
+  Relabel,    // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
+  Bitcast,    // the same bits as another dtype of the same width. One of the two is floating
   Reshape,
-  Permute,      // result dimension i is the operand's `dims[i]`
-  Slice,        // the operand at `start + i * step` along `dims[0]`
-  Concatenate,  // along `dims[0]`
-  Broadcast,    // stretches dimensions of extent 1
-  Reduce,       // `reduction` over `dims`, which stay with extent 1
-  Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
-  MatMul,       // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
+  Permute,        // result dimension i is the operand's `dims[i]`
+  Slice,          // the operand at `start + i * step` along `dims[0]`
+  Concatenate,    // along `dims[0]`
+  Broadcast,      // stretches dimensions of extent 1
+  Reduce,         // `reduction` over `dims`, which stay with extent 1
+  Gather,         // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  MatMul,         // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
   GroupedMatMul,  // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
-  RowGroup,     // from those ends, each row's group; the last, for rows past every end
-  Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
-  Composite,    // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
+  RowGroup,       // from those ends, each row's group; the last, for rows past every end
+  Check,          // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
+  Composite,      // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
 };
 
 /// The shifted reductions are over `x - shift`. The shift is the greatest `x`, or zero if that is infinite, and counts
-/// as a constant in a gradient. They take one sweep, where a maximum and a sum that uses it would take two.
+/// as a constant in a gradient. They take one pass, where a maximum and a sum that uses it would take two.
 enum class Reduction : std::uint8_t {
   Sum,
   Product,

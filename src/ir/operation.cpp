@@ -34,10 +34,15 @@ double floored_quotient(double x, double y) {
 
 #define POSTLUDE_EVALUATOR(T, expression) \
   []([[maybe_unused]] T x, [[maybe_unused]] T y, [[maybe_unused]] T z) -> T { return expression; }
-#define POSTLUDE_OPERATION(Id, name, arity, typing, real, integer, code, gradients)                                   \
-  Operation{                                                                                                          \
-      Op::Id, #name,    arity, Typing::typing, POSTLUDE_EVALUATOR(double, real), POSTLUDE_EVALUATOR(Int128, integer), \
-      code,   std::string_view(#gradients) == "()"},
+#define POSTLUDE_OPERATION(Id, name, arity, typing, real, integer, code, gradients) \
+  Operation{Op::Id,                                                                 \
+            #name,                                                                  \
+            arity,                                                                  \
+            Typing::typing,                                                         \
+            POSTLUDE_EVALUATOR(double, real),                                       \
+            POSTLUDE_EVALUATOR(Int128, integer),                                    \
+            code,                                                                   \
+            std::string_view(#gradients) == "()"},
 constexpr std::array kOperations = {
 #include "postlude/detail/operations.def"
 };

@@ -24,7 +24,7 @@ enum class Opcode : std::uint8_t {
 
 struct Instruction {
   Opcode opcode{};
-  DType type{};  // always one that values are held in
+  DType type{};  // always a compute dtype
   std::vector<ValueId> operands{};
   Op op{};
   DType through{};

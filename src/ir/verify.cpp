@@ -52,7 +52,8 @@ void verify_product(const Graph& graph, const Node& node) {
   const bool grouped = node.kind == NodeKind::GroupedMatMul;
   expect(a.dtype == b.dtype && node.dtype == accumulator_dtype(a.dtype), "a product's operands share a dtype");
   expect(length(a.shape) >= 2 && length(b.shape) == length(a.shape) + (grouped ? 1 : 0) &&
-             a.shape.back() == b.shape.end()[-2], "a product's operands are matrices with one K");
+             a.shape.back() == b.shape.end()[-2],
+         "a product's operands are matrices with one K");
   for (int dim = 0; dim < length(a.shape) - 2; ++dim)
     expect(a.shape[dim] == b.shape[dim] || a.shape[dim] == 1 || b.shape[dim] == 1, "a product's batches broadcast");
   expect(!grouped || graph[node.operands.at(2)].shape == Shape{b.shape[0]}, "each group has an end");

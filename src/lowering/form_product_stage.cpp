@@ -71,7 +71,8 @@ void group_rows(const Lowering& lowering, ProductStage& stage, const std::vector
     stage.b[part].address = stage.b[part].address + group * panel_of(product, reads[part]).matrix.group_stride;
   std::set<BufferId> own_groups;
   for (const auto& [node, buffer] : lowering.row_groups) {
-    if (lowering.graph[node].operands[0] == lowering.graph[*lowering.accumulator].operands[2]) own_groups.insert(buffer);
+    if (lowering.graph[node].operands[0] == lowering.graph[*lowering.accumulator].operands[2])
+      own_groups.insert(buffer);
   }
   stage.program = stage.program.transformed(stage.program.extents, [&](Instruction& instruction) {
     if (instruction.opcode == Opcode::Load && own_groups.contains(instruction.buffer) && instruction.operands.empty() &&
@@ -159,7 +160,8 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   }
 
   ProductStage stage{
-      {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {}, {}};
+      {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {},
+      {}};
   for (const Affine& read : reads) {
     b.constant = address_in_b(product, read).constant;
     stage.b.push_back({panel_of(product, read).matrix.buffer, b.substitute(in_role), k_stride});

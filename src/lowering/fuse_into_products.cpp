@@ -133,7 +133,7 @@ class Fuser {
       const Node& node = graph_[next];
       const auto fits = [&](NodeId operand) { return aligned_[operand] || !lowering_.from_accumulator[operand]; };
       aligned_.push_back(next == lowering_.accumulator || (node.is_elementwise() && lowering_.from_accumulator[next] &&
-                                                  std::ranges::all_of(node.operands, fits)));
+                                                           std::ranges::all_of(node.operands, fits)));
     }
     return aligned_[id];
   }
@@ -187,7 +187,7 @@ class Fuser {
     const BufferId buffer = workspace_for(id);
     const auto scalarise = [&] {
       return graph_[id].is_single_gather() ? std::vector{scalarise_gather(lowering_, id, buffer)}
-                                 : scalarise_store(lowering_, {id, buffer});
+                                           : scalarise_store(lowering_, {id, buffer});
     };
     if (!attempt(scalarise, span)) return false;
     lowering_.stored[id] = buffer;

@@ -31,7 +31,8 @@ bool follows_columns(const Lowering& lowering, NodeId id) {
 
 class Locator {
  public:
-  Locator(Lowering& lowering, OperandSupport support) : lowering_(lowering), graph_(lowering.graph), support_(support) {}
+  Locator(Lowering& lowering, OperandSupport support)
+      : lowering_(lowering), graph_(lowering.graph), support_(support) {}
 
   /// Stores the operand first, unless the mainloop can read it where it lies.
   OperandCopy locate(NodeId operand) {
@@ -97,14 +98,16 @@ Product locate_operands(Lowering& lowering, NodeId id, OperandSupport support) {
     for (const NodeId panel : panels) {
       const auto found = as_copy(lowering, panel);
       const auto* copy = std::get_if<OperandCopy>(&found);
-      dtypes.insert(copy != nullptr && copy->stored == graph[panel].shape ? lowering.buffers[copy->buffer].dtype : a.dtype);
+      dtypes.insert(copy != nullptr && copy->stored == graph[panel].shape ? lowering.buffers[copy->buffer].dtype
+                                                                          : a.dtype);
     }
     support = {false, support.converts && dtypes.size() == 1};
   }
   for (const NodeId panel : panels) {
     const Shape& shape = graph[panel].shape;
     const int64_t first = product.panels.empty() ? 0 : product.panels.back().end_column;
-    product.panels.push_back({as_matrix(Locator(lowering, support).locate(panel), shape, 1, rank), first, first + shape.back()});
+    product.panels.push_back(
+        {as_matrix(Locator(lowering, support).locate(panel), shape, 1, rank), first, first + shape.back()});
   }
   if (node.kind == NodeKind::GroupedMatMul) product.ends = in_memory(lowering, node.operands[2]);
   return product;

@@ -65,7 +65,8 @@ BufferId add_intermediate(Lowering& lowering, NodeId id, DType dtype, const std:
 std::optional<BufferId> holder_of(const Lowering& lowering, NodeId node, DType dtype) {
   for (const Output& output : lowering.outputs) {
     const Buffer& buffer = lowering.buffers[output.buffer];
-    if (output.node == node && buffer.dtype == dtype && buffer.shape == lowering.graph[node].shape) return output.buffer;
+    if (output.node == node && buffer.dtype == dtype && buffer.shape == lowering.graph[node].shape)
+      return output.buffer;
   }
   return std::nullopt;
 }
@@ -74,7 +75,8 @@ std::optional<BufferId> holder_of(const Lowering& lowering, NodeId node, DType d
 
 Lowering::Lowering(const Graph& graph, const Signature& signature, const std::set<BufferId>& copied)
     : graph(graph), signature(signature), buffers(signature.buffers) {
-  for (BufferId id = 0; id < signature.input_count; ++id) inputs.push_back(copied.contains(id) ? copy_of(*this, id) : id);
+  for (BufferId id = 0; id < signature.input_count; ++id)
+    inputs.push_back(copied.contains(id) ? copy_of(*this, id) : id);
 }
 
 void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support) {
@@ -86,10 +88,12 @@ void begin_segment(Lowering& lowering, const transforms::Segment& segment, Opera
     if (element_count(graph[piece.node].shape) > 0) lowering.outputs.push_back({piece.node, buffer, offset});
   }
   const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
-    if (!holder_of(lowering, id, dtype)) lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
+    if (!holder_of(lowering, id, dtype))
+      lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
   };
   for (const NodeId id : segment.operands) hand_on(id, graph[id].dtype, "a later product reads it");
-  for (const NodeId id : segment.shared) hand_on(id, compute_dtype(graph[id].dtype), "a later product's epilogue reads it");
+  for (const NodeId id : segment.shared)
+    hand_on(id, compute_dtype(graph[id].dtype), "a later product's epilogue reads it");
 
   lowering.accumulator = segment.product;
   lowering.from_accumulator = graph.descendants(segment.product ? NodeSet{*segment.product} : NodeSet{});

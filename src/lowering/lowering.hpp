@@ -42,11 +42,11 @@ struct Lowering : SegmentLowering {
   const ir::Graph& graph;
   const ir::Signature& signature;
 
-  std::vector<ir::Buffer> buffers;                 // the signature's, then workspace
-  std::vector<ir::BufferId> inputs;                // where each input is read from
-  std::map<ir::NodeId, ir::BufferId> stored;       // nodes that some stage writes out whole, in their compute dtype
-  std::map<ir::NodeId, ir::BufferId> rounded;      // and in their declared dtype
-  std::map<ir::BufferId, ir::BufferId> retyped;    // buffers that are another's memory, read as another dtype
+  std::vector<ir::Buffer> buffers;               // the signature's, then workspace
+  std::vector<ir::BufferId> inputs;              // where each input is read from
+  std::map<ir::NodeId, ir::BufferId> stored;     // nodes that some stage writes out whole, in their compute dtype
+  std::map<ir::NodeId, ir::BufferId> rounded;    // and in their declared dtype
+  std::map<ir::BufferId, ir::BufferId> retyped;  // buffers that are another's memory, read as another dtype
 
   std::vector<std::string> splits;         // each reason why an accumulator-sized intermediate is stored
   std::vector<std::string> intermediates;  // each value that is stored for a later product, and why

@@ -40,7 +40,8 @@ class NestWriter {
  private:
   Expression affine(const Affine& index) const {
     Expression sum = literal(index.constant);
-    for (const auto& [axis, step] : index.terms) sum = sum + loops::variable(text_of("i", dims_.at(axis))) * literal(step);
+    for (const auto& [axis, step] : index.terms)
+      sum = sum + loops::variable(text_of("i", dims_.at(axis))) * literal(step);
     return sum;
   }
 
@@ -127,7 +128,8 @@ OperandCopy match(Lowering& lowering, NodeId operand) {
   const loops::Copy& copy = std::get<loops::Match>(found).copy;
   OperandCopy result{writer.buffer_named(copy.source.buffer), integers_in({copy.source.offset})[0],
                      integers_in(copy.source.strides), integers_in(copy.source.shape)};
-  const bool pads_with_zeros = copy.pad_value->kind == loops::ExpressionKind::Constant && copy.pad_value->value.bits == 0;
+  const bool pads_with_zeros =
+      copy.pad_value->kind == loops::ExpressionKind::Constant && copy.pad_value->value.bits == 0;
   if (integers_in(copy.pad_before) != Shape(node.shape.size()) || contains(result.stored, 0) ||
       (result.stored != node.shape && !pads_with_zeros)) {
     throw Unfusable{"it is padded other than with zeros at its ends"};

@@ -4,7 +4,8 @@
 
 namespace postlude::lowering {
 
-/// Whether the current segment computes a value that meets its own maximum again, as in a softmax or in its backward pass.
+/// Whether the current segment computes a value that meets its own maximum again, as in a softmax or in its backward
+/// pass.
 ///
 /// The greatest term must then cancel to zero, so every kernel that computes the value has to round it alike. A
 /// contracted multiply-add, for one, would take the rounded maximum from an unrounded term.

@@ -36,7 +36,8 @@ Program store_points(Scalariser& scalariser, const Lowering& lowering, const Out
   if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype)
     value = program[value].operands[0];
   Indexer& indexer = scalariser.indexer();
-  program.stores = {{output.buffer, indexer.dot(point, destination.strides).affine + Affine{output.offset}, value, indexer.axes_of(point)}};
+  program.stores = {{output.buffer, indexer.dot(point, destination.strides).affine + Affine{output.offset}, value,
+                     indexer.axes_of(point)}};
   return scalariser.finish();
 }
 

@@ -21,7 +21,8 @@ bool has_long_cone(const Lowering& lowering, NodeId root) {
   for (auto id = cone.rbegin(); id != cone.rend() && length(cone) < kLongCone; ++id) {
     for (const NodeId operand : lowering.graph[*id].operands) {
       const Node& node = lowering.graph[operand];
-      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_product() && !lowering.stored.contains(operand))
+      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_product() &&
+          !lowering.stored.contains(operand))
         cone.insert(operand);
     }
   }
@@ -223,8 +224,9 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   if (mode_ == Mode::ProductWithCuts && !index.computed) request_cut(index.affine, starts[first + 1]);
 
   // Every piece is evaluated, each at a point that is inside it, and one is chosen.
-  const bool even = mode_ != Mode::Copy &&
-      std::ranges::all_of(node.operands, [&](NodeId piece) { return graph_[piece].shape[dim] == starts[1]; });
+  const bool even = mode_ != Mode::Copy && std::ranges::all_of(node.operands, [&](NodeId piece) {
+                      return graph_[piece].shape[dim] == starts[1];
+                    });
   const auto [selector, within] = even ? indexer_.divide(index, starts[1]) : std::pair{index, Index{}};
   ValueId chosen = 0;
   for (int piece = first; piece <= last; ++piece) {

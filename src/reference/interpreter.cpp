@@ -277,7 +277,8 @@ class Interpreter {
       case NodeKind::RowGroup: {
         Tensor result;
         const int64_t last = graph_[node.operands[0]].shape[0] - 1;
-        for (const int64_t group : row_groups(node.operands[0], node.shape[0])) result.push_back(Scalar::of_integer(std::min(group, last)));
+        for (const int64_t group : row_groups(node.operands[0], node.shape[0]))
+          result.push_back(Scalar::of_integer(std::min(group, last)));
         return result;
       }
       case NodeKind::Pointwise: return apply(node);

@@ -27,15 +27,19 @@ std::pair<DType, ir::Scalar> number_in(const Argument& argument) {
 
 Arguments::Arguments(std::vector<Argument> values, bool is_epilogue)
     : values(std::move(values)), matrix_count(is_epilogue ? 1 : 0) {
-  const auto is_tensor = [&](int i) { return i < length(this->values) && std::holds_alternative<TensorView>(this->values[i]); };
-  if (is_epilogue && !(is_tensor(0) && is_tensor(1))) throw ArgumentError("an epilogue's call starts with two tensors, a and b");
+  const auto is_tensor = [&](int i) {
+    return i < length(this->values) && std::holds_alternative<TensorView>(this->values[i]);
+  };
+  if (is_epilogue && !(is_tensor(0) && is_tensor(1)))
+    throw ArgumentError("an epilogue's call starts with two tensors, a and b");
 }
 
 Arguments::Arguments(const TensorView& a, const Matrices& b, const std::vector<Argument>& others, bool is_epilogue)
     : matrix_count(is_epilogue ? length(b.views) : 0), is_grouped(b.ends.has_value()) {
   if (b.views.empty()) throw ArgumentError("b has no matrices");
   if (!is_epilogue && (is_grouped || b.views.size() > 1))
-    throw ArgumentError("several matrices or groups as b are for fuse; with jit, use cat or grouped_matmul in the function");
+    throw ArgumentError(
+        "several matrices or groups as b are for fuse; with jit, use cat or grouped_matmul in the function");
   values.reserve(b.views.size() + others.size() + 2);
   values.emplace_back(a);
   values.insert(values.end(), b.views.begin(), b.views.end());
@@ -44,7 +48,8 @@ Arguments::Arguments(const TensorView& a, const Matrices& b, const std::vector<A
 }
 
 std::string Arguments::name_of(int index, const std::vector<std::string>& names) const {
-  if (const int own = index - operand_count(); own >= 0) return own < length(names) ? names[own] : text_of("argument ", own);
+  if (const int own = index - operand_count(); own >= 0)
+    return own < length(names) ? names[own] : text_of("argument ", own);
   if (index == 0 || index > matrix_count) return index == 0 ? "a" : "ends";
   return matrix_count > 1 ? text_of("b[", index - 1, "]") : "b";
 }
@@ -58,11 +63,13 @@ ir::Graph Arguments::trace(const detail::Function& function, const std::vector<B
   const std::optional<Value> ends = is_grouped ? std::optional(operands.back()) : std::nullopt;
   std::vector<Value> parameters;
   if (!operands.empty())
-    parameters = {frontend::accumulator(operands[0], {operands.begin() + 1, operands.begin() + 1 + matrix_count}, ends)};
+    parameters = {
+        frontend::accumulator(operands[0], {operands.begin() + 1, operands.begin() + 1 + matrix_count}, ends)};
   const bool is_scalar = !operands.empty() && shape_of(parameters[0]).empty();
   for (int i = operand_count(); i < length(values); ++i) {
     const auto* absent = std::get_if<Missing>(&values[i]);
-    const Value value = absent != nullptr ? trace.missing(absent->dtype, absent->fill, is_scalar) : trace.argument(i, buffers[i]);
+    const Value value =
+        absent != nullptr ? trace.missing(absent->dtype, absent->fill, is_scalar) : trace.argument(i, buffers[i]);
     const bool is_per_group = std::holds_alternative<PerGroup>(values[i]);
     parameters.push_back(is_per_group ? frontend::per_group(value, ends ? operands[0] : value, ends) : value);
   }
@@ -99,7 +106,8 @@ Shape Call::key() const {
                    arguments.operand_count(),         signature.input_count, length(signature.buffers)};
   for (const Argument& argument : arguments.values) {
     numbers.push_back(static_cast<int64_t>(argument.index()));
-    if (const auto* absent = std::get_if<Missing>(&argument)) numbers.push_back(ir::Scalar::of_real(absent->fill).integer());
+    if (const auto* absent = std::get_if<Missing>(&argument))
+      numbers.push_back(ir::Scalar::of_real(absent->fill).integer());
   }
   for (const Buffer& buffer : signature.buffers) {
     numbers.insert(numbers.end(), {static_cast<int64_t>(buffer.dtype), buffer.alignment, length(buffer.shape)});

@@ -82,8 +82,7 @@ Planned plan_request(const Request& request, const transforms::Dump& dump) {
     planned.architecture = settings.gpu.architecture;
     target = codegen::cuda::make_target(settings);
   } else {
-    target = codegen::cpu::make_target(host_processor(), request.options.strict,
-                                       request.switches);
+    target = codegen::cpu::make_target(host_processor(), request.options.strict, request.switches);
   }
   planned.target = target->name();
   planned.plan = codegen::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);

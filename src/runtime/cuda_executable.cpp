@@ -36,8 +36,9 @@ class CudaExecutable final : public PlanExecutable {
     if (own) workspace = own.get();
     for (int i = 0; i < length(kernels_); ++i) {
       const codegen::Launch& launch = plan().launches[i];
-      if (const std::optional<ir::BufferId> mailbox = launch.mailbox) {
-        CudaDevice::fill_with_ones(in_workspace(*mailbox, workspace), plan().buffers[*mailbox].shape[0], stream);
+      if (const std::optional<ir::BufferId> sync_buffer = launch.sync_buffer) {
+        CudaDevice::fill_with_ones(in_workspace(*sync_buffer, workspace), plan().buffers[*sync_buffer].shape[0],
+                                   stream);
       }
       device_.launch(kernels_[i], launch, pack(i, arguments, workspace), stream);
     }

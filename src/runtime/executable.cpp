@@ -41,9 +41,9 @@ class CpuExecutable final : public PlanExecutable {
     for (int i = 0; i < length(kernels_); ++i) {
       const void* parameters = pack(i, arguments, workspace);
       const Kernel& kernel = kernels_[i];
-      if (const std::optional<ir::BufferId> mailbox = plan().launches[i].mailbox) {
-        std::memset(ir::address_in(in_workspace(*mailbox, workspace)), 0xFF,
-                    sizeof(std::uint32_t) * plan().buffers[*mailbox].shape[0]);
+      if (const std::optional<ir::BufferId> sync_buffer = plan().launches[i].sync_buffer) {
+        std::memset(ir::address_in(in_workspace(*sync_buffer, workspace)), 0xFF,
+                    sizeof(std::uint32_t) * plan().buffers[*sync_buffer].shape[0]);
       }
       std::atomic_flag has_failed;
       FaultRecord failure{};

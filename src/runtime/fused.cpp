@@ -57,11 +57,13 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
       throw ArgumentError("a call needs a view for each result; result_specs gives their shapes");
     for (int i = 0; i < length(buffers); ++i) {
       if (call.kernel_arguments[i] != 0 || buffers[i].by_value || contains(buffers[i].shape, 0)) continue;
-      throw ArgumentError(text_of(buffers[i].name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
+      throw ArgumentError(
+          text_of(buffers[i].name, " is a null pointer; pass missing(dtype) for an argument that is absent"));
     }
     const std::shared_ptr<const runtime::Compiled> found = compiled(call, options);
     const bool borrows = found->workspace_bytes > 0 && options.allocate_workspace;
-    found->executable->run(call.kernel_arguments, borrows ? allocate(options, found->workspace_bytes) : nullptr, options.stream);
+    found->executable->run(call.kernel_arguments, borrows ? allocate(options, found->workspace_bytes) : nullptr,
+                           options.stream);
   }
 
   std::vector<TensorSpec> result_specs(const Call& call) const {
@@ -72,7 +74,8 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
   }
 
   Report explain(const Call& call) const {
-    const auto retrace = [state = shared_from_this(), arguments = call.arguments](const std::vector<ir::Buffer>& buffers) {
+    const auto retrace = [state = shared_from_this(),
+                          arguments = call.arguments](const std::vector<ir::Buffer>& buffers) {
       return arguments.trace(state->function_, buffers);
     };
     Exportable exportable{request(call), retrace};
@@ -87,10 +90,15 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
  private:
   runtime::Request request(const Call& call) const {
     const ir::Signature& given = call.signature;
-    runtime::Request request{call.arguments.trace(function_, given.buffers), given, call.device, options_, {},
+    runtime::Request request{call.arguments.trace(function_, given.buffers),
+                             given,
+                             call.device,
+                             options_,
+                             {},
                              {call.arguments.operand_count()}};
     request.signature.buffers.resize(given.input_count);
-    runtime::add_results(request.signature, request.graph, {given.buffers.begin() + given.input_count, given.buffers.end()});
+    runtime::add_results(request.signature, request.graph,
+                         {given.buffers.begin() + given.input_count, given.buffers.end()});
     return request;
   }
 
@@ -124,7 +132,8 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
 
 void detail::wrong_argument_count(std::size_t given, std::size_t taken, bool is_epilogue) {
   if (!is_epilogue) throw ArgumentError(text_of("the function takes ", taken, " arguments, and was given ", given));
-  throw ArgumentError(text_of("the epilogue takes ", taken - 1, " arguments after the product, and was given ", given - 1));
+  throw ArgumentError(
+      text_of("the epilogue takes ", taken - 1, " arguments after the product, and was given ", given - 1));
 }
 
 Fused::Fused(detail::Function function, const Options& options)

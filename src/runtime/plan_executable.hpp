@@ -39,7 +39,9 @@ class PlanExecutable : public Executable {
     const std::vector<std::byte>& constants = constants_[index];
     packed.resize(std::max(packed.size(), constants.size() / sizeof(Line) + 1));
     auto* const bytes = static_cast<std::byte*>(std::memcpy(packed.data(), constants.data(), constants.size()));
-    const auto argument_of = [&](ir::BufferId id) { return id < length(arguments) ? arguments[id] : in_workspace(id, workspace); };
+    const auto argument_of = [&](ir::BufferId id) {
+      return id < length(arguments) ? arguments[id] : in_workspace(id, workspace);
+    };
     const codegen::ParameterBlock& block = plan_.launches[index].parameters;
     for (const codegen::ParameterBlock::ArgumentField& field : block.argument_fields()) {
       const ir::KernelArgument value = argument_of(field.buffer) + field.byte_offset;

@@ -80,7 +80,8 @@ class Rehearsal {
       owned_ = CudaDevice::allocate(bytes, stream_);
       scratch_ = owned_.get();
     }
-    for (const auto& [result, offset] : offsets) arguments_[result] = reinterpret_cast<KernelArgument>(scratch_) + offset;
+    for (const auto& [result, offset] : offsets)
+      arguments_[result] = reinterpret_cast<KernelArgument>(scratch_) + offset;
   }
 
   double seconds_a_call(const Compiled& compiled, int calls) const {

@@ -44,7 +44,8 @@ Buffer buffer_of(std::string name, const TensorView& view) {
   return {std::move(name), view.dtype, view.shape, std::move(strides), alignment};
 }
 
-std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const KernelArgument> arguments, BufferId input) {
+std::vector<BufferId> find_overlaps(const Signature& signature, std::span<const KernelArgument> arguments,
+                                    BufferId input) {
   std::vector<BufferId> found;
   for (BufferId id = 0; id < signature.result(0) && !is_absent(signature.buffers[input]); ++id) {
     const auto gap = static_cast<int64_t>(arguments[input] - arguments[id]);
@@ -68,8 +69,8 @@ std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signatu
       const Buffer& other = signature.buffers[other_id];
       const auto gap = static_cast<int64_t>(arguments[id] - arguments[other_id]);
       if (is_absent(other)) continue;
-      if (other_id >= operand_count && other_id < signature.input_count && gap == 0 && other.dtype == result.dtype && other.shape == result.shape &&
-          other.strides == result.strides) {
+      if (other_id >= operand_count && other_id < signature.input_count && gap == 0 && other.dtype == result.dtype &&
+          other.shape == result.shape && other.strides == result.strides) {
         aliases.emplace_back(other_id, id);
       } else if (overlap(other, result, gap) != false) {
         throw ArgumentError(text_of(result.name, " overlaps ", other.name,

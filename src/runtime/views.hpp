@@ -17,7 +17,8 @@ inline ir::Buffer number_buffer(std::string name, DType dtype) {
 /// The (argument, result) pairs that are the very same view. Throws an ArgumentError for any other overlap of a result
 /// with anything, itself included, and for any overlap with an epilogue's operands.
 std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signature& signature,
-                                                                std::span<const ir::KernelArgument> arguments, int operand_count);
+                                                                std::span<const ir::KernelArgument> arguments,
+                                                                int operand_count);
 
 /// The other inputs that may share memory with `input`.
 std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::KernelArgument> arguments,

@@ -15,10 +15,14 @@ struct Pass {
 };
 
 constexpr std::array kPasses = {
-    Pass{"drop_detaches", drop_detaches},   Pass{"simplify", simplify},
-    Pass{"shift_exp_sums", shift_exp_sums}, Pass{"sink_through_log_softmax", sink_through_log_softmax},
-    Pass{"shift_tanh", shift_tanh},         Pass{"widen_centring_means", widen_centring_means},
-    Pass{"merge_sibling_products", merge_sibling_products}, Pass{"canonicalise", canonicalise},
+    Pass{"drop_detaches", drop_detaches},
+    Pass{"simplify", simplify},
+    Pass{"shift_exp_sums", shift_exp_sums},
+    Pass{"sink_through_log_softmax", sink_through_log_softmax},
+    Pass{"shift_tanh", shift_tanh},
+    Pass{"widen_centring_means", widen_centring_means},
+    Pass{"merge_sibling_products", merge_sibling_products},
+    Pass{"canonicalise", canonicalise},
 };
 
 // Nodes check themselves as they are added; what is left to check is that a pass keeps the graph's contract.

@@ -34,7 +34,8 @@ std::vector<NodeId> pieces_along(Graph& graph, NodeId id, int dim, int views = 0
   int source_dim = node.kind == NodeKind::Permute ? node.dims[dim] : dim;
   if (node.kind == NodeKind::Reshape) {
     source_dim += length(source) - length(node.shape);
-    if (source_dim < 0 || !std::equal(node.shape.begin() + dim, node.shape.end(), source.begin() + source_dim)) return {id};
+    if (source_dim < 0 || !std::equal(node.shape.begin() + dim, node.shape.end(), source.begin() + source_dim))
+      return {id};
   }
   const bool is_sliced = node.kind == NodeKind::Slice && node.dims[0] == dim;
   if (is_sliced ? node.step != 1 : source[source_dim] != node.shape[dim]) return {id};

@@ -47,7 +47,8 @@ std::vector<Origin> origins_of(const Graph& graph, NodeId id, int dim) {
     if (node.kind == NodeKind::Argument && node.index >= 0) origins.push_back({node.index, along});
     for (int position = length(node.operands) - 1; position >= 0; --position) {
       const std::vector<int> dims = dims_behind(graph, node, position, along);
-      std::for_each(dims.rbegin(), dims.rend(), [&](int behind) { pending.emplace_back(node.operands[position], behind); });
+      std::for_each(dims.rbegin(), dims.rend(),
+                    [&](int behind) { pending.emplace_back(node.operands[position], behind); });
     }
   }
   return origins;

@@ -27,7 +27,7 @@ class Shifter {
   }
 
  private:
-  // Looks through changes of label that leave a value held as it was.
+  // Looks through changes of label that keep a value's compute dtype.
   NodeId unlabelled(NodeId id) const {
     while (graph_[id].kind == NodeKind::Relabel &&
            compute_dtype(graph_[id].dtype) == compute_dtype(graph_[graph_[id].operands[0]].dtype))

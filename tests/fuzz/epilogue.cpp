@@ -16,7 +16,8 @@ const language::Declarations kExamples = {
 
 void trace_and_optimise(const language::Script& script, const language::Declarations* declarations) {
   frontend::Trace trace;
-  const Value product = matmul(trace.argument(0, {"a", DType::Float32, {4, 2}, {2, 1}}), trace.argument(1, {"b", DType::Float32, {2, 6}, {6, 1}}));
+  const Value product = matmul(trace.argument(0, {"a", DType::Float32, {4, 2}, {2, 1}}),
+                               trace.argument(1, {"b", DType::Float32, {2, 6}, {6, 1}}));
   std::vector<std::optional<language::Datum>> arguments;
   for (int i = 0; i < length(script.arguments); ++i)
     arguments.emplace_back(trace.argument(2 + i, kArguments[i % kArguments.size()]));

@@ -17,7 +17,7 @@ from postlude._errors import Error
 from postlude._operands import PerGroup, parts_of
 from postlude._specialisation import Specialisation
 from postlude._text import Text
-from postlude._torch.meta_tensors import hint, sketch, sketching
+from postlude._torch.meta_tensors import as_meta, hidden_from_tracers, hint
 from postlude._torch.private import tree_leaves
 
 _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bounds of any likely slice
@@ -27,23 +27,23 @@ _PROBES = 2, 1048583  # the least that a symbol can be, and a prime past the bou
 Description = tuple[Hashable, list[int]]
 
 
-def sketched(fused: Dispatcher, arguments: Any, size: Callable[[Any], int] = hint) -> Any:
+def meta_arguments(fused: Dispatcher, arguments: Any, size: Callable[[Any], int] = hint) -> Any:
     """`arguments` are (args, kwargs), and `size` gives each symbolic size a value."""
     # The reference target runs on the host, and a graph means the same on any device.
     on_host = fused._options.target == "reference" or isinstance(fused._function, Text | Derived)
-    return substituted(0, arguments, lambda _, x: sketch(x, size, torch.device("cpu") if on_host else None))
+    return substituted(0, arguments, lambda _, x: as_meta(x, size, torch.device("cpu") if on_host else None))
 
 
-def find_trace(fused: Dispatcher, sketches: Any) -> tuple[Specialisation, Call]:
-    with sketching():
-        call = fused._specialiser.call(*sketches)
+def find_trace(fused: Dispatcher, meta_tensors: Any) -> tuple[Specialisation, Call]:
+    with hidden_from_tracers():
+        call = fused._specialiser.call(*meta_tensors)
         return fused._specialiser.find(call)[0], call
 
 
 def traced(fused: Dispatcher, arguments: Any) -> tuple[Specialisation, list[Any]]:
     """Also returns the tensors and run-time numbers among `arguments`, in the order that the graph knows them by."""
-    found, call = find_trace(fused, sketched(fused, arguments))
-    with sketching():
+    found, call = find_trace(fused, meta_arguments(fused, arguments))
+    with hidden_from_tracers():
         leaves = call.with_leaves(fused._specialiser.constant_slots).leaves or []
     args, kwargs = arguments
     by_slot: dict[Hashable, Any] = {}
@@ -82,7 +82,7 @@ def symbolic_shapes(fused: Dispatcher, arguments: Any, shapes: Sequence[tuple[in
 
 def symbolic_extents(fused: Dispatcher, arguments: Any, describe: Callable[[Specialisation], Description]) -> list[Any]:
     """Changes each size in turn, and sees which extents grow with it. Text and modules cannot run on fake tensors."""
-    structure, extents = describe(find_trace(fused, sketched(fused, arguments))[0])
+    structure, extents = describe(find_trace(fused, meta_arguments(fused, arguments))[0])
 
     def extents_at(changed: Sequence[torch.SymInt], value: int) -> list[int] | None:
         """None if the trace fails, as the call then would."""
@@ -92,7 +92,7 @@ def symbolic_extents(fused: Dispatcher, arguments: Any, describe: Callable[[Spec
             return value if isinstance(n, torch.SymInt) and n.node.expr in expressions else hint(n)
 
         try:
-            other_structure, others = describe(find_trace(fused, sketched(fused, arguments, size))[0])
+            other_structure, others = describe(find_trace(fused, meta_arguments(fused, arguments, size))[0])
         except Error:
             return None
         return others if other_structure == structure else [*extents, 0]  # which no prediction can equal

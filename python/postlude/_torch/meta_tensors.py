@@ -21,7 +21,7 @@ _addresses = itertools.cycle(range(2**44, 2**62, 2**44))  # far enough apart tha
 
 
 @dataclasses.dataclass(frozen=True)
-class Sketch:
+class MetaTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -35,42 +35,42 @@ class Sketch:
         return len(self.shape)
 
 
-class _Sketches(Torch):
-    def describe(self, array: Sketch) -> tuple[Hashable, int]:
+class _MetaTensors(Torch):
+    def describe(self, array: MetaTensor) -> tuple[Hashable, int]:
         return array, array.address
 
-    def address(self, array: Sketch) -> int:  # type: ignore[override]
+    def address(self, array: MetaTensor) -> int:  # type: ignore[override]
         return array.address
 
-    def strides(self, array: Sketch) -> Sequence[int]:
+    def strides(self, array: MetaTensor) -> Sequence[int]:
         return array.strides
 
-    def gpu(self, array: Sketch) -> int | None:
+    def gpu(self, array: MetaTensor) -> int | None:
         return array.device.index if array.device.type == "cuda" else None
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Sketch) -> Callable[[], Any]:
-        return lambda: Sketch(tuple(shape), tuple(contiguous_strides(shape)), getattr(torch, dtype), like.device)
+    def allocator(self, shape: Sequence[int], dtype: str, like: MetaTensor) -> Callable[[], Any]:
+        return lambda: MetaTensor(tuple(shape), tuple(contiguous_strides(shape)), getattr(torch, dtype), like.device)
 
     def moved(self, array: Any, gpu: int | None) -> Any:
-        if isinstance(array, Sketch):
+        if isinstance(array, MetaTensor):
             return array.contents.cpu()
         dense = array.contiguous()
-        return dataclasses.replace(sketch(dense), contents=dense)
+        return dataclasses.replace(as_meta(dense), contents=dense)
 
-    def check(self, array: Sketch, name: str, written: bool) -> None:
+    def check(self, array: MetaTensor, name: str, written: bool) -> None:
         self.check_device(array, name)
 
-    def layer(self, arrays: Sequence[Sketch]) -> None:
+    def layer(self, arrays: Sequence[MetaTensor]) -> None:
         return None
 
-    def is_addressable(self, array: Sketch) -> bool:
+    def is_addressable(self, array: MetaTensor) -> bool:
         return True
 
     def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
         return args
 
 
-FRAMEWORK_BY_TYPE[Sketch] = _Sketches()
+FRAMEWORK_BY_TYPE[MetaTensor] = _MetaTensors()
 
 
 def hint(number: int | torch.SymInt) -> int:
@@ -81,11 +81,11 @@ def hint(number: int | torch.SymInt) -> int:
     return int(found)
 
 
-def sketch(value: Any, size: Callable[[Any], int] = hint, device: torch.device | None = None) -> Any:
+def as_meta(value: Any, size: Callable[[Any], int] = hint, device: torch.device | None = None) -> Any:
     """Stands for a fake tensor or a symbolic size. Anything else stands for itself."""
     if isinstance(value, torch.Tensor):
         shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.stride()))
-        return Sketch(shape, strides, value.dtype, device or value.device, value.requires_grad)
+        return MetaTensor(shape, strides, value.dtype, device or value.device, value.requires_grad)
     return size(value) if isinstance(value, torch.SymInt) else value
 
 
@@ -95,11 +95,11 @@ def without_meta_device(arguments: Any, target: str) -> Any:
         return arguments
     on_gpu = target == "auto" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return substituted(0, arguments, lambda _, x: sketch(x, device=device))
+    return substituted(0, arguments, lambda _, x: as_meta(x, device=device))
 
 
 @contextlib.contextmanager
-def sketching() -> Iterator[None]:
+def hidden_from_tracers() -> Iterator[None]:
     """Keeps the tracer's own operations from those who are tracing the model."""
     with unobserved(), private.DisableTorchFunctionSubclass():
         yield

@@ -18,7 +18,7 @@ def own_attribute(leaf: Leaf, argument: str, constant_slots: Set[Slot], name: st
     is_probe = is_library_file(sys._getframe(2).f_code.co_filename) and name != Attribute.IS_PARAMETER
     if is_probe or name.startswith("__") or _is_a_frameworks(name):
         raise AttributeError(name)
-    if is_instance(leaf.value, "postlude._torch.meta_tensors", "Sketch"):
+    if is_instance(leaf.value, "postlude._torch.meta_tensors", "MetaTensor"):
         raise UnsupportedError(f"torch.compile does not show {argument}.{name}; pass its value as an argument")
     attribute = Attribute(leaf.slot, name)
     if attribute not in constant_slots:

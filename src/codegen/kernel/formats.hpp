@@ -46,7 +46,7 @@ FN V<S> saturate(V<T> x) {
   constexpr bool kSigned = S(-1) < S(0);
   constexpr S kHigh = S(~0ULL >> (64 - 8 * sizeof(S) + kSigned));
   constexpr S kLow = kSigned ? S(-kHigh - 1) : S(0);
-  using H = Held<S>;
+  using H = ComputeType<S>;
   // The largest integer may round up as a T, so the test is made on floats and the choice on integers.
   const V<bool> high = x >= V<T>(T(kHigh));
   const V<T> safe = where(x > V<T>(T(kLow)), x, where(x != x, V<T>(0), V<T>(T(kLow))));
@@ -54,13 +54,13 @@ FN V<S> saturate(V<T> x) {
 }
 
 template <class S>
-FN V<Held<S>> widen(V<Stored<S>> stored) {
+FN V<ComputeType<S>> widen(V<Stored<S>> stored) {
   if constexpr (kSame<S, bool>) {
     return cast<i32>(stored) != V<i32>(0);
   } else if constexpr (kIsSmallFloat<S>) {
     return decode<S>(cast<u32>(stored));
   } else {
-    return cast<Held<S>>(stored);
+    return cast<ComputeType<S>>(stored);
   }
 }
 
@@ -81,7 +81,7 @@ FN V<Stored<S>> narrow(V<T> x) {
 
 /// The value that `x` would have if it were stored as an S and loaded again.
 template <class S, class T>
-FN V<Held<S>> convert(V<T> x) {
+FN V<ComputeType<S>> convert(V<T> x) {
   if constexpr (kSame<S, bool>) {
     return x != V<T>(0);
   } else {

@@ -51,17 +51,17 @@ using Either = typename Choice<First, X, Y>::Type;
 template <class S>
 struct Format {
   using Stored = Either<kSame<S, bool>, u8, S>;
-  using Held = Either<kSame<S, u32>, i64, Either<(sizeof(S) < 4 && !kSame<S, bool>), i32, S>>;
+  using ComputeType = Either<kSame<S, u32>, i64, Either<(sizeof(S) < 4 && !kSame<S, bool>), i32, S>>;
 };
 template <class Bits, int Fraction, int Exponent, bool FiniteOnly>
 struct Format<SmallFloat<Bits, Fraction, Exponent, FiniteOnly>> {
   using Stored = Bits;
-  using Held = f32;
+  using ComputeType = f32;
 };
 
 template <class S>
 using Stored = typename Format<S>::Stored;
 template <class S>
-using Held = typename Format<S>::Held;
+using ComputeType = typename Format<S>::ComputeType;
 template <class S>
-constexpr bool kIsSmallFloat = kSame<Held<S>, f32> && !kSame<S, f32>;
+constexpr bool kIsSmallFloat = kSame<ComputeType<S>, f32> && !kSame<S, f32>;

@@ -121,8 +121,9 @@ class Emitter {
   void check_shared_memory(const Nodes& nodes, bool cooperative) const {
     constexpr int kRoom = (227 - 3 * 32 - 8) << 10;
     const bool bytewise = nodes.destination && bytes_of(nodes.destination->dtype) == 1;
-    const int patch = (cooperative || settings_.architecture == 100 ? 128 : 64) * (bytewise && !cooperative ? 64 : 32);
-    if (patch * (4 * nodes.loaded_bytes + 2 * nodes.stored_bytes) > kRoom)
+    const int subtile =
+        (cooperative || settings_.architecture == 100 ? 128 : 64) * (bytewise && !cooperative ? 64 : 32);
+    if (subtile * (4 * nodes.loaded_bytes + 2 * nodes.stored_bytes) > kRoom)
       throw refusal("it loads and stores more tiles than shared memory can stage");
   }
 
@@ -180,11 +181,11 @@ class Emitter {
   }
 
   std::string value_of(const codegen::ParameterBlock& parameters, const codegen::ParameterBlock::Field& field) const {
-    for (const codegen::ParameterBlock::ArgumentField& word : parameters.argument_fields()) {
-      if (word.position != field.position) continue;
-      const Buffer& buffer = lowering_.buffers[word.buffer];
-      if (buffer.by_value) return places_.member(word.buffer);
-      return places_.pointer(word.buffer, word.byte_offset / bytes_of(buffer.dtype),
+    for (const codegen::ParameterBlock::ArgumentField& argument : parameters.argument_fields()) {
+      if (argument.position != field.position) continue;
+      const Buffer& buffer = lowering_.buffers[argument.buffer];
+      if (buffer.by_value) return places_.member(argument.buffer);
+      return places_.pointer(argument.buffer, argument.byte_offset / bytes_of(buffer.dtype),
                              fill_in("std::remove_pointer_t<decltype(p.$)>", field.name));
     }
     return places_.number(field.value);

@@ -40,16 +40,16 @@ class Table {
     const Entry& first = *entries_[members[0]];
     std::map<Shape, int> columns;
     std::vector<std::string> texts;
-    for (int hole = 0; hole < length(first.numbers); ++hole) {
+    for (int placeholder = 0; placeholder < length(first.numbers); ++placeholder) {
       Shape bases;
-      for (const int member : members) bases.push_back(entries_[member]->numbers[hole].base);
+      for (const int member : members) bases.push_back(entries_[member]->numbers[placeholder].base);
       if (std::ranges::count(bases, bases[0]) == length(bases)) {
-        texts.push_back(first.numbers[hole].to_string());
+        texts.push_back(first.numbers[placeholder].to_string());
         continue;
       }
       const auto [column, fresh] = columns.try_emplace(bases, length(columns));
       for (int i = 0; fresh && i < length(members); ++i) cells_[members[i]].push_back(bases[i]);
-      const Linear growth{0, first.numbers[hole].slope};
+      const Linear growth{0, first.numbers[placeholder].slope};
       texts.push_back(fill_in("n[$]$", column->second, growth.slope == 0 ? "" : " + " + growth.to_string()));
     }
     functions_.open("\nvoid launch_$([[maybe_unused]] const Chunk& chunk, [[maybe_unused]] const i64* n)", function);

@@ -18,16 +18,16 @@ class Lister {
       code_.open("");
       code_.line("$::Parameters p;", kernel);
       for (const ParameterBlock::Field& field : launch.parameters.fields()) set(launch.parameters, field);
-      if (launch.mailbox) {
-        const std::string address = word(*launch.mailbox, 0);
+      if (launch.sync_buffer) {
+        const std::string address = word(*launch.sync_buffer, 0);
         code_.line("chunk.launcher.fill_with_ones($, $);", address,
-                   holes(Shape{plan_.buffers[*launch.mailbox].shape[0]}));
+                   placeholders(Shape{plan_.buffers[*launch.sync_buffer].shape[0]}));
       }
       if (kernels_.on_gpu()) {
         launch_on_gpu(launch, kernel);
       } else {
         code_.line("chunk.launcher.launch($::run, $, p, $);", kernel, kernels_.add_mainloop(launch),
-                   holes(std::array{launch.blocks, launch.local_bytes}));
+                   placeholders(std::array{launch.blocks, launch.local_bytes}));
       }
       code_.close();
     }
@@ -37,16 +37,17 @@ class Lister {
  private:
   // No statement may call this twice among one call's arguments, whose order C++ leaves open.
   template <class Numbers>
-  std::string holes(const Numbers& values) {
+  std::string placeholders(const Numbers& values) {
     numbers_.insert(numbers_.end(), values.begin(), values.end());
     return join(values, ", ", [](auto) { return "$"; });
   }
 
   std::string word(ir::BufferId buffer, int64_t offset) {
-    if (buffer >= length(bindings_)) return "chunk.workspace + " + holes(Shape{plan_.workspace_at.at(buffer) + offset});
+    if (buffer >= length(bindings_))
+      return "chunk.workspace + " + placeholders(Shape{plan_.workspace_at.at(buffer) + offset});
     const Binding& binding = bindings_[buffer];
     const auto total = [&](std::string_view copy) {
-      return fill_in("chunk.$_totals + $", copy, holes(Shape{binding.place + offset}));
+      return fill_in("chunk.$_totals + $", copy, placeholders(Shape{binding.place + offset}));
     };
     switch (binding.kind) {
       case Binding::Kind::Rows: return "m";
@@ -58,7 +59,7 @@ class Lister {
     }
     return fill_in("chunk.words[$]$ + $", binding.place,
                    binding.row_bytes == 0 ? "" : text_of(" + chunk.first_row * ", binding.row_bytes),
-                   holes(Shape{offset}));
+                   placeholders(Shape{offset}));
   }
 
   void set(const ParameterBlock& block, const ParameterBlock::Field& field) {
@@ -69,21 +70,22 @@ class Lister {
     for (const ParameterBlock::TensorMapField& given : block.tensor_map_fields()) {
       if (given.position == field.position) return encode(field.name, given.descriptor);
     }
-    code_.line("p.$ = $;", field.name, holes(Shape{field.value}));
+    code_.line("p.$ = $;", field.name, placeholders(Shape{field.value}));
   }
 
   void encode(const std::string& name, const codegen::CopyDescriptor& descriptor) {
     const codegen::cuda::TensorMapArguments map = codegen::cuda::tensor_map_arguments(descriptor);
     const std::string address = word(descriptor.buffer, map.byte_offset);
-    const std::string extents = holes(std::span(map.extents).first(map.rank));
-    const std::string strides = holes(std::span(map.strides).first(map.rank));
+    const std::string extents = placeholders(std::span(map.extents).first(map.rank));
+    const std::string strides = placeholders(std::span(map.strides).first(map.rank));
     code_.line("chunk.launcher.encode(&p.$, $, {$, $, $, $, {$}, {$}, {$}});", name, address, map.type, map.rank,
-               map.swizzle, map.promotion, extents, strides, holes(std::span(map.box).first(map.rank)));
+               map.swizzle, map.promotion, extents, strides, placeholders(std::span(map.box).first(map.rank)));
   }
 
   void launch_on_gpu(const codegen::Launch& launch, const std::string& kernel) {
     code_.line("chunk.launcher.launch($::postlude, p, $, $);", kernel,
-               holes(Shape{launch.blocks, launch.threads, launch.local_bytes}), launch.blocks_wait ? "true" : "false");
+               placeholders(Shape{launch.blocks, launch.threads, launch.local_bytes}),
+               launch.blocks_wait ? "true" : "false");
   }
 
   const codegen::Plan& plan_;

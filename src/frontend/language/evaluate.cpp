@@ -163,12 +163,13 @@ class Evaluation {
 
 }  // namespace
 
-Returned evaluate(const Script& script, const std::optional<Value>& accumulator, const std::vector<std::optional<Datum>>& arguments,
-                  const Declarations* declarations) {
+Returned evaluate(const Script& script, const std::optional<Value>& accumulator,
+                  const std::vector<std::optional<Datum>>& arguments, const Declarations* declarations) {
   if (arguments.size() > script.arguments.size()) {
     const std::string names = script.arguments.empty() ? "" : text_of(" (", join(script.argument_names()), ")");
     throw ArgumentError(text_of(accumulator ? "the epilogue takes " : "the function takes ", script.arguments.size(),
-                                accumulator ? " arguments after the product" : " arguments", names, ", and was given ", arguments.size()));
+                                accumulator ? " arguments after the product" : " arguments", names, ", and was given ",
+                                arguments.size()));
   }
   std::map<StepId, Datum> inputs;
   if (accumulator) inputs.emplace(script.accumulator, *accumulator);

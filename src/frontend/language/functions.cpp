@@ -100,7 +100,9 @@ Datum padded(const Data& x) {
 std::vector<Function> composites() {
   const Parameter first_dim = {"dim", int64_t{0}};
   const auto reshaped = [](const Data& x) { return reshape(x[0].value(), x[1].integers()); };
-  const auto viewed = [reshaped](const Data& x) { return x[1].is<DType>() ? x[0].value().view(x[1].dtype()) : reshaped(x); };
+  const auto viewed = [reshaped](const Data& x) {
+    return x[1].is<DType>() ? x[0].value().view(x[1].dtype()) : reshaped(x);
+  };
   return {
       {"matmul", {{"a"}, {"b"}}, [](const Data& x) { return matmul(x[0].value(), x[1].value()); }, Family::Product},
       {"linear", {{"x"}, {"weight"}, {"bias", None{}}}, linear_of, Family::Linear},

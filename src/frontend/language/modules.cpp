@@ -14,8 +14,8 @@ constexpr auto kModules =
     std::to_array<std::string_view>({"cupy", "cupyx.scipy.special", "math", "ml_dtypes", "numpy", "postlude",
                                      "postlude.ops", "scipy.special", "torch", "torch.nn.functional", "torch.special"});
 
-constexpr auto kDecorators =
-    std::to_array<std::string_view>({"fuse", "jit", "postlude.fuse", "postlude.jit", "staticmethod", "torch.compile", "torch.jit.script"});
+constexpr auto kDecorators = std::to_array<std::string_view>(
+    {"fuse", "jit", "postlude.fuse", "postlude.jit", "staticmethod", "torch.compile", "torch.jit.script"});
 
 }  // namespace
 

@@ -10,7 +10,7 @@ namespace postlude::language {
 struct Operator {
   std::string_view symbol;
   std::optional<ir::Op> op;  // empty for @
-  int precedence;  // higher binds tighter
+  int precedence;            // higher binds tighter
 };
 
 constexpr int kComparisonPrecedence = 1;

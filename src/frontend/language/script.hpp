@@ -64,7 +64,7 @@ struct Returned {
 };
 
 /// Records the script in the current trace. An argument that is absent takes its default.
-Returned evaluate(const Script& script, const std::optional<Value>& accumulator, const std::vector<std::optional<Datum>>& arguments,
-                  const Declarations* declarations = nullptr);
+Returned evaluate(const Script& script, const std::optional<Value>& accumulator,
+                  const std::vector<std::optional<Datum>>& arguments, const Declarations* declarations = nullptr);
 
 }  // namespace postlude::language

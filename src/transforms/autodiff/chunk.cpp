@@ -82,7 +82,8 @@ class Chunker {
   // A sum is carried from chunk to chunk, so that only one chunk's term of it is stored at a time.
   NodeId combine(int exchange) {
     std::vector<Expr> partials;
-    for (const Shard& chunk : chunks_) partials.emplace_back(graph_, within_one_pass(chunk, chunk.exchanges[exchange].partial));
+    for (const Shard& chunk : chunks_)
+      partials.emplace_back(graph_, within_one_pass(chunk, chunk.exchanges[exchange].partial));
     if (!chunks_[0].exchanges[exchange].is_sum) return concatenate(partials, 0).id();
     return std::accumulate(partials.begin() + 1, partials.end(), partials[0]).id();
   }
@@ -107,8 +108,8 @@ std::optional<NodeId> leading_columns(Graph& graph, NodeId product, const ChunkS
   return sums.slice(sums.rank() - 1, 0, columns / kKeptShare).unrounded().id();
 }
 
-std::vector<NodeId> chunk(Graph& graph, const std::vector<NodeId>& targets, NodeId product, std::optional<NodeId> leading,
-                          const NodeSet& given, const ChunkSizes& sizes) {
+std::vector<NodeId> chunk(Graph& graph, const std::vector<NodeId>& targets, NodeId product,
+                          std::optional<NodeId> leading, const NodeSet& given, const ChunkSizes& sizes) {
   if (given.contains(product) || !contains(graph.canonical_order(targets, given), product)) return targets;
   const Shape shape = graph[product].shape;
   const int64_t count = element_count(shape);

@@ -31,7 +31,8 @@ class Differentiator {
     if (node->kind == NodeKind::Gather && !node->is_single_gather()) return through_gather(node, g);
     if (node->is_product()) return through_product(node, g);
     for (int position = 0; position < length(node->operands); ++position) {
-      if (active_[node->operands[position]]) accumulate(node->operands[position], pull_back(node, position, g, conventions_));
+      if (active_[node->operands[position]])
+        accumulate(node->operands[position], pull_back(node, position, g, conventions_));
     }
   }
 
@@ -48,8 +49,8 @@ class Differentiator {
     const Expr source = node.operand(0);
     const Expr indices = node.operand(1)->kind == NodeKind::Broadcast ? node.operand(1).operand(0) : node.operand(1);
     const Expr terms = g.unrounded();
-    const Expr total =
-        external({ExternalSum::Kind::Scatter, 0, {indices.id(), terms.id()}, node->dims[0]}, terms->dtype, source->shape);
+    const Expr total = external({ExternalSum::Kind::Scatter, 0, {indices.id(), terms.id()}, node->dims[0]},
+                                terms->dtype, source->shape);
     accumulate(source.id(), total.relabel(source->dtype));
   }
 
@@ -131,7 +132,8 @@ Derivatives differentiate(Graph& graph, const std::vector<std::pair<NodeId, Node
     const auto found = differentiator.gradients.find(source);
     // What lies only behind flat operations has a gradient of zeros, as opposed to none.
     if (found != differentiator.gradients.end() || receiving.contains(source))
-      derivatives.gradients[source] = (found == differentiator.gradients.end() ? Expr(graph, source).like(0) : found->second).id();
+      derivatives.gradients[source] =
+          (found == differentiator.gradients.end() ? Expr(graph, source).like(0) : found->second).id();
   }
   return derivatives;
 }

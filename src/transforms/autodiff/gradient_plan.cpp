@@ -90,7 +90,8 @@ NodeId GradientPlan::best_value_for(NodeId product, const std::vector<NodeId>& r
                          [&](NodeId id) { return !values_.contains(id) && contains(graph_[id].operands, value); });
     const Node& user = graph_[users.at(0)];
     const bool is_same_elements = user.kind == NodeKind::Pointwise || user.kind == NodeKind::Reshape;
-    if (users.size() > 1 || users[0] >= forward_node_count_ || !is_same_elements || user.dtype != graph_[value].dtype) break;
+    if (users.size() > 1 || users[0] >= forward_node_count_ || !is_same_elements || user.dtype != graph_[value].dtype)
+      break;
     value = users[0];
   }
   if (value == product) return product;
@@ -132,7 +133,8 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
     if (!is_late[id] && is_in_one_pass && (is_recomputed[id] || !is_rounded[id])) known.insert(id);
   }
   for (const NodeId id : graph_.canonical_order(roots, known)) {
-    if (known.contains(id) && !values_.contains(id)) kept_.push_back(reductions_[id] = Expr(graph_, id).unrounded().id());
+    if (known.contains(id) && !values_.contains(id))
+      kept_.push_back(reductions_[id] = Expr(graph_, id).unrounded().id());
   }
   if (reductions_.empty()) return;
   for (auto& [product, leading] : recomputed_) {
@@ -172,7 +174,8 @@ BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_
   for (const auto& [source, gradient] : derivatives.gradients) {
     const int input = graph_[source].index;
     const bool is_transposed = conventions_.transposed_inputs.contains(input) && swaps_last_two(graph_, gradient);
-    pass.gradients.push_back({input, targets.emplace_back(is_transposed ? graph_[gradient].operands[0] : gradient), is_transposed});
+    pass.gradients.push_back(
+        {input, targets.emplace_back(is_transposed ? graph_[gradient].operands[0] : gradient), is_transposed});
   }
 
   // For each node that is stored in its compute dtype, the node under which the caller has it.

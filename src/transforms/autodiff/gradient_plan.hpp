@@ -6,7 +6,8 @@
 
 namespace postlude::transforms {
 
-/// A backward pass. Its caller keeps a table of arrays by node, which starts with the inputs, the seeds and what is kept.
+/// A backward pass. Its caller keeps a table of arrays by node, which starts with the inputs, the seeds and what is
+/// kept.
 struct BackwardPass {
   struct Round {
     std::vector<ExternalSum> external_sums;  // these come first
@@ -29,7 +30,8 @@ struct BackwardPass {
 class GradientPlan {
  public:
   /// `wanted` says which inputs need a gradient.
-  GradientPlan(const ir::Graph& traced, const std::vector<bool>& wanted, Conventions conventions, const ChunkSizes& sizes);
+  GradientPlan(const ir::Graph& traced, const std::vector<bool>& wanted, Conventions conventions,
+               const ChunkSizes& sizes);
 
   const ir::Graph& graph() const { return graph_; }
   /// The results, and then the kept values that a second derivative may pass through.

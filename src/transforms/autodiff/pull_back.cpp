@@ -28,7 +28,8 @@ std::vector<Expr> pointwise_gradients(const Expr& r, const Expr& g, const Conven
   switch (r->op) {
 #define POSTLUDE_LIST(...) __VA_ARGS__
 #define POSTLUDE_OPERATION(Id, name, arity, typing, real, integer, code, gradients) \
-  case Op::Id: return {POSTLUDE_LIST gradients};
+  case Op::Id:                                                                      \
+    return {POSTLUDE_LIST gradients};
 #include "postlude/detail/operations.def"  // NOLINT(bugprone-branch-clone)
 #undef POSTLUDE_OPERATION
 #undef POSTLUDE_LIST
@@ -121,7 +122,8 @@ Expr pull_back(const Expr& node, int position, const Expr& g, const Conventions&
 // Another kernel may round the terms differently, so equality alone could find no winner.
 Expr winners_of(const Expr& extreme) {
   const Expr x = extreme.operand(0);
-  const Expr first = x.reduce(extreme->reduction == Reduction::Max ? Reduction::ArgMax : Reduction::ArgMin, extreme->dims);
+  const Expr first =
+      x.reduce(extreme->reduction == Reduction::Max ? Reduction::ArgMax : Reduction::ArgMin, extreme->dims);
   Expr position = first.full({}, 0);
   int64_t stride = x.count() / std::max<int64_t>(extreme.count(), 1);
   for (const int dim : extreme->dims) {

@@ -7,7 +7,8 @@ namespace {
 using namespace ir;
 
 bool has_same_matrices(const Node& x, const Node& y) {
-  return length(x.shape) >= 2 && length(y.shape) >= 2 && std::equal(x.shape.end() - 2, x.shape.end(), y.shape.end() - 2);
+  return length(x.shape) >= 2 && length(y.shape) >= 2 &&
+         std::equal(x.shape.end() - 2, x.shape.end(), y.shape.end() - 2);
 }
 
 Shape batch_of(const Expr& x) { return {x->shape.begin(), x->shape.end() - 2}; }
@@ -51,7 +52,8 @@ std::vector<Expr> matrices_of(const Expr& b) {
   const bool is_padded_in_rank = b->kind == NodeKind::Reshape && b.operand(0).rank() == 2 &&
                                  has_same_matrices(graph[b.id()], graph[b->operands[0]]);
   std::vector<Expr> matrices;
-  for (const NodeId panel : panels_of(graph, is_padded_in_rank ? b->operands[0] : b.id())) matrices.emplace_back(graph, panel);
+  for (const NodeId panel : panels_of(graph, is_padded_in_rank ? b->operands[0] : b.id()))
+    matrices.emplace_back(graph, panel);
   return matrices;
 }
 

@@ -43,7 +43,8 @@ Cutting::Cutting(const Graph& graph, const std::vector<NodeId>& results, Sharing
   }
 
   std::map<NodeId, std::set<Cuts>> needed;
-  for (const NodeId id : results) needed[id].insert(of_results_.emplace_back(own_cuts_.contains(id) ? own_cuts_[id] : whole));
+  for (const NodeId id : results)
+    needed[id].insert(of_results_.emplace_back(own_cuts_.contains(id) ? own_cuts_[id] : whole));
   std::for_each(order.rbegin(), order.rend(), [&](NodeId id) {
     for (const Cuts& cuts : needed[id]) {
       Demand& made = demands_.emplace_back(Demand{id, cuts, {}});
@@ -86,14 +87,16 @@ std::optional<Cut> Cutting::inherited(NodeId id, int axis) const {
     case NodeKind::GroupedMatMul:
     case NodeKind::RowGroup: throw in_groups(axis);
     case NodeKind::Reshape: return reshaped(cut, axis, graph_[node.operands[0]].shape, node.shape);
-    case NodeKind::Permute: return Cut{static_cast<int>(std::ranges::find(node.dims, cut.dim) - node.dims.begin()), cut.runs};
+    case NodeKind::Permute:
+      return Cut{static_cast<int>(std::ranges::find(node.dims, cut.dim) - node.dims.begin()), cut.runs};
     case NodeKind::Reduce: return is_along ? std::nullopt : *first;
     case NodeKind::Slice: return is_along ? sliced(cut, axis, node.start, node.shape[cut.dim], node.step) : cut;
     case NodeKind::Concatenate:
       if (!is_along) return cut;
       cut.runs.clear();
       for (const std::optional<Cut>& piece : cuts) {
-        if (!piece || piece->dim != cut.dim) throw NotLocal{axis, "it is concatenated with something that is not sharded alike"};
+        if (!piece || piece->dim != cut.dim)
+          throw NotLocal{axis, "it is concatenated with something that is not sharded alike"};
         std::ranges::copy(piece->runs, std::back_inserter(cut.runs));
       }
       return cut;
@@ -108,9 +111,12 @@ std::optional<Cut> Cutting::consumed(NodeId id, int position, int axis) const {
     const std::optional<Shape> runs = k_runs(id, axis);
     return runs ? std::optional(Cut{k_dim(node, position), *runs}) : std::nullopt;
   }
-  const int spanned = node.kind == NodeKind::Reduce ? length(node.operands) : node.kind == NodeKind::Gather && position == 0 ? 1 : 0;
+  const int spanned = node.kind == NodeKind::Reduce                    ? length(node.operands)
+                      : node.kind == NodeKind::Gather && position == 0 ? 1
+                                                                       : 0;
   for (int i = 0; i < spanned; ++i) {
-    if (const std::optional<Cut> cut = own_cut(node.operands[i], axis)) return contains(node.dims, cut->dim) ? cut : std::nullopt;
+    if (const std::optional<Cut> cut = own_cut(node.operands[i], axis))
+      return contains(node.dims, cut->dim) ? cut : std::nullopt;
   }
   return std::nullopt;
 }
@@ -183,17 +189,20 @@ Cut Cutting::reshaped(const Cut& cut, int axis, const Shape& from, const Shape& 
     if (std::ranges::count(runs, runs[0]) == length(runs)) runs.resize(1);
     if (!divides(axis, runs) || to[dim] % sum_of(runs) != 0) continue;
     Cut repeated{dim, {}};
-    for (int64_t left = to[dim] / sum_of(runs); left > 0; --left) std::ranges::copy(runs, std::back_inserter(repeated.runs));
+    for (int64_t left = to[dim] / sum_of(runs); left > 0; --left)
+      std::ranges::copy(runs, std::back_inserter(repeated.runs));
     return repeated;
   }
-  throw NotLocal{axis, text_of("the shards do not line up with a reshape between ", to_string(from), " and ", to_string(to))};
+  throw NotLocal{axis,
+                 text_of("the shards do not line up with a reshape between ", to_string(from), " and ", to_string(to))};
 }
 
 Cut Cutting::sliced(const Cut& cut, int axis, int64_t start, int64_t count, int64_t step) const {
   Shape ends(cut.runs.size() + 1);
   std::partial_sum(cut.runs.begin(), cut.runs.end(), ends.begin() + 1);
   const auto run_at = [&](int64_t end) { return cut.runs.begin() + (std::ranges::find(ends, end) - ends.begin()); };
-  if (step == 1 && contains(ends, start) && contains(ends, start + count)) return {cut.dim, {run_at(start), run_at(start + count)}};
+  if (step == 1 && contains(ends, start) && contains(ends, start + count))
+    return {cut.dim, {run_at(start), run_at(start + count)}};
   const bool strides_over_all = step > start && count * step == ends.back() &&
                                 std::ranges::all_of(cut.runs, [&](int64_t run) { return run % step == 0; });
   Shape runs = cut.runs;

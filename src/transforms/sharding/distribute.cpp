@@ -64,7 +64,8 @@ std::vector<Candidate> candidates_of(const Graph& segment) {
 
 RankProgram distribute(const Graph& segment, const std::vector<Axis>& axes, const std::vector<int>& coordinates,
                        const std::vector<bool>& wanted) {
-  Graph graph = rewrite(segment, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
+  Graph graph = rewrite(
+      segment, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
   RankProgram program;
   const auto piece_of = [&](NodeId input, const Cuts& cuts) {
     Shape shape = graph[input].shape;
@@ -87,7 +88,8 @@ RankProgram distribute(const Graph& segment, const std::vector<Axis>& axes, cons
   for (const Exchange& exchange : shard.exchanges) dependences[exchange.result] = {exchange.partial};
   const Rounds rounds(graph, shard.results, dependences);
   for (const std::vector<NodeId>& computed : rounds.computed) program.rounds.push_back({{}, extract(graph, computed)});
-  for (const Exchange& exchange : shard.exchanges) program.rounds.at(rounds.of_node[exchange.result]).exchanges.push_back(exchange);
+  for (const Exchange& exchange : shard.exchanges)
+    program.rounds.at(rounds.of_node[exchange.result]).exchanges.push_back(exchange);
   return program;
 }
 

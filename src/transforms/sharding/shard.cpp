@@ -27,7 +27,8 @@ class RowAlgebra final : public Algebra {
 
   // An extreme is only a shift here. One that has a gradient of its own is merged by `shared_extreme`.
   int reduce(Op op, int value) override {
-    if (op == Op::Add || op == Op::Mul) return graph_.reduce(op == Op::Add ? Reduction::Sum : Reduction::Product, value, {0});
+    if (op == Op::Add || op == Op::Mul)
+      return graph_.reduce(op == Op::Add ? Reduction::Sum : Reduction::Product, value, {0});
     return graph_.reduce(op == Op::Maximum ? Reduction::Max : Reduction::Min, graph_.detach(value), {0});
   }
 
@@ -60,12 +61,14 @@ class Localiser {
   NodeId localise(const Cutting::Demand& demand) {
     if (cutting_.is_input(demand.node)) return place_.piece_of(demand.node, demand.cuts);
     Node node = graph_[demand.node];
-    if (demand.node == cutting_.shared_node() && place_.shared_node) return graph_.relabel(*place_.shared_node, node.dtype);
+    if (demand.node == cutting_.shared_node() && place_.shared_node)
+      return graph_.relabel(*place_.shared_node, node.dtype);
     for (int position = 0; position < length(node.operands); ++position)
       node.operands[position] = locals_.at({node.operands[position], demand.of_operands[position]});
     Along along;
     for (int axis = 0; axis < length(demand.cuts); ++axis) {
-      if (const std::optional<Cut>& cut = demand.cuts[axis]) node.shape[cut->dim] = window(axis, node.shape[cut->dim]).count;
+      if (const std::optional<Cut>& cut = demand.cuts[axis])
+        node.shape[cut->dim] = window(axis, node.shape[cut->dim]).count;
       const std::optional<Cut>& source = node.operands.empty() ? demand.cuts[axis] : demand.of_operands[0][axis];
       const bool is_k = node.is_product() && source && source->dim == length(node.shape) - 1;
       if (source && (is_k || node.operands.empty() || contains(node.dims, source->dim))) along.emplace(axis, *source);

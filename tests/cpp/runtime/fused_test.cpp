@@ -69,6 +69,21 @@ TEST_P(OnEachTarget, ResultsMayBeATuplePairArrayOrVector) {
   EXPECT_EQ(results_of([](auto x) { return std::vector{x, relu(x)}; }), expected);
 }
 
+TEST_P(OnEachTarget, JitTakesAnyNumberOfProducts) {
+  const Options options{.target = GetParam()};
+  const auto chain = [](Value scale, Value w, Value x) { return scale * matmul(x, relu(matmul(x, w))); };
+  for (const Fused& fused :
+       {jit(chain, options), jit("def f(scale, w, x): return scale * (x @ relu(x @ w))", options)}) {
+    EXPECT_EQ(fused.result_specs({2.0, b, a}).at(0).shape, (Shape{2, 3}));
+    fused({2.0, b, a}, {view(out, {2, 3})});
+    EXPECT_EQ(out, (Floats{14, 20, 0, 30, 44, 0}));
+    EXPECT_THROW(fused.result_specs({2.0, a, b}), ArgumentError);
+    EXPECT_THROW(fused.result_specs({b, a}), ArgumentError);
+  }
+  jit([](Value x, Value y) { return x + y; }, options)({b, bias}, {view(out, {2, 3})});
+  EXPECT_EQ(out, (Floats{11, 20, 29, 10, 21, 29}));
+}
+
 TEST_P(OnEachTarget, AResultsStridesAreHonoured) {
   fuse(add_bias, {.target = GetParam()})(a, b, {bias}, {view(out, {2, 3}, {1, 2})});
   EXPECT_EQ(out, (Floats{11, 13, 22, 24, 27, 23}));

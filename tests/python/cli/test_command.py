@@ -59,6 +59,20 @@ def test_the_plainest_run(either):
     assert lines[1].startswith("result: f32[100, 200] on cpu, agrees with the reference")
 
 
+def test_a_function_with_products_of_its_own(command):
+    chain = "relu(x @ w) @ v"
+    lines = command("run", chain, *SHAPE, "--target", "cpu").splitlines()
+    assert lines[0] == "x: f32[20, 16], w: f32[16, 24], v: f32[24, 24]"
+    assert "agrees with the reference" in lines[1]
+    assert len(command.json("explain", chain, "v=Nx8", *SHAPE, "--target", "sm90")["kernels"]) == 2
+    timed = command.json("bench", chain, "v=Nx8", *SHAPE, "--target", "cpu", "--seconds", "0.05")["product"]
+    assert timed["seconds"] * timed["tflops"] * 1e12 == pytest.approx(2 * 20 * 24 * (16 + 8))
+    command("emit", chain, *SHAPE, "-o", "chain")
+    assert '"x": float32, shape (m, 16)' in pathlib.Path("chain.h").read_text()
+    assert "(20, 24) by b (5, 8)" in command("run", chain, "v=5x8", *SHAPE, status=2)
+    assert "declare each" in command("run", chain, "-a", "MxK", status=2)
+
+
 def test_help_and_bad_flags(either):
     assert all(word in either("--help") for word in ("explain", "bench", "Exit status", "--shape 100x200x30"))
     assert all(word in either("run", "-h") for word in ("--shape", "MxNxK", "--no-check", "bias=N"))

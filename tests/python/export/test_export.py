@@ -113,6 +113,35 @@ def test_any_m_is_as_accurate_as_promised(target, case):
         check_accuracy(call(target, export, inputs, plain), plain, exact)
 
 
+def test_a_whole_layer_holds_at_any_m(target):
+    def layer(x, gate, up, down):
+        y = F.linear(F.linear(x.sign(), gate).relu() * F.linear(x, up).sign(), down)
+        return x + y, y.amax(0)
+
+    weights = [integers(*shape, dtype=target.dtype, bound=1) for shape in ((N, K), (N, K), (K, N))]
+    export = Export(target.jit(layer).explain(integers(N, K, dtype=target.dtype), *weights))
+    for m in (1, N, 700):
+        inputs = integers(m, K, dtype=target.dtype), *weights
+        expected = [x.to(target.dtype) for x in layer(*(x.double() for x in inputs))]
+        for found, truth in zip(call(target, export, inputs, expected), expected, strict=True):
+            assert_same(found, truth)
+
+
+def test_each_matrix_of_a_tuple_is_passed_apart():
+    gate, up = integers(2, K, N)
+    export = Export(CPU.fuse(lambda x: x[:, :N] * x[:, N:]).explain(integers(64, K), (gate, up)))
+    a = integers(300, K)
+    expected = (a @ gate) * (a @ up)
+    assert_same(*call(CPU, export, (a, gate, up), [expected]), expected)
+
+
+@pytest.mark.parametrize("first", [2.0, torch.tensor(2.0), torch.ones(K)])
+def test_a_first_argument_with_no_rows(first, tmp_path):
+    report = CPU.jit(lambda scale, x, w: (x * scale) @ w).explain(first, *CPU.operands(8, N, K))
+    with pytest.warns(RuntimeWarning, match="takes only m = 1"):
+        assert "shape (8, 32)" in report.export(tmp_path / "scaled").with_suffix(".h").read_text()
+
+
 def in_place_export(target):
     a, b = target.operands(100, N, K, exact=True)
     residual = integers(100, N, dtype=target.dtype)

@@ -205,9 +205,7 @@ def test_an_error_has_the_functions_own_file_and_line():
 
     with pytest.raises(postlude.UnsupportedError) as caught:
         postlude.trace(branching, {"accum": f32(M, N)})
-    assert str(caught.value).startswith(
-        f"{__file__}:{branching.__code__.co_firstlineno + 1}: text has no branch"
-    )
+    assert str(caught.value).startswith(f"{__file__}:{branching.__code__.co_firstlineno + 1}: text has no branch")
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from postlude._torch import private
 from postlude._torch.dynamo import guards
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.graph_constants import can_encode, encoded
-from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, Hole, Site, memo_bytes
-from postlude._torch.fake_calls import sketched, symbolic_shapes, traced
-from postlude._torch.meta_tensors import sketching
+from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, Placeholder, Site, memo_bytes
+from postlude._torch.fake_calls import meta_arguments, symbolic_shapes, traced
+from postlude._torch.meta_tensors import hidden_from_tracers
 from postlude._torch.observers import has_function_mode
 from postlude._torch.plain.call import call_function, call_plainly, deliver, outputs_of
 from postlude._torch.private import comptime, is_fake, make_contiguous_strides_for
@@ -77,10 +77,10 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     def extract(_: Hashable, x: Any) -> Any:
         if isinstance(x, Tensor):
             tensors.append(x if x.dim() else x.to(first.device))
-            return Hole(True, len(tensors) - 1)
+            return Placeholder(True, len(tensors) - 1)
         if isinstance(x, torch.SymInt):
             sizes.append(x)
-            return Hole(False, len(sizes) - 1)
+            return Placeholder(False, len(sizes) - 1)
         return guard_scalar(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
     arguments = substituted(
@@ -91,7 +91,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     # The operator has no rule for torch.func or for forward mode.
     is_transformed = private.is_transforming() or private.has_tangents()
     wanted = tuple(not is_transformed and TORCH.needs_gradient(x) for x in tensors)
-    origin.set_example(sketched(fused, with_tensors), modes, wanted)
+    origin.set_example(meta_arguments(fused, with_tensors), modes, wanted)
     if is_transformed:
         origin.is_frozen = True
         return call_plainly(fused, filled[0], filled[1], out)
@@ -115,7 +115,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     key = site.register(repr((number, arguments, modes)))
     layouts = [n for shape in shapes for n in (*shape, *make_contiguous_strides_for(shape))]
     if any(wanted):
-        with sketching():
+        with hidden_from_tracers():
             gradients = origin.gradients(found, inputs, wanted)
         room = memo_bytes(gradients, inputs)
         written = {write.position for write in writes}

@@ -19,7 +19,7 @@ from postlude._torch.autocast import autocast_dtype
 from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.dynamo.graph_constants import decoded
 from postlude._torch.fake_calls import find_trace
-from postlude._torch.meta_tensors import Sketch, sketching
+from postlude._torch.meta_tensors import MetaTensor, hidden_from_tracers
 
 _numbers = itertools.count()
 
@@ -51,7 +51,7 @@ class Modes:
 class _Example:
     """The call as it was compiled."""
 
-    sketches: Any  # (args, kwargs), encoded
+    meta_tensors: Any  # (args, kwargs), encoded
     modes: Modes
     wanted: tuple[bool, ...]  # whether each tensor needs a gradient
     found: Specialisation
@@ -103,18 +103,18 @@ class GraphCall:
     def gradients(self, found: Specialisation, inputs: Sequence[Any], of_tensors: Sequence[bool]) -> Gradients:
         """`of_tensors` says which of the tensors among the trace's `inputs` need a gradient."""
         flags = iter(of_tensors)
-        wanted = tuple(isinstance(x, torch.Tensor | Sketch) and next(flags) for x in inputs)
+        wanted = tuple(isinstance(x, torch.Tensor | MetaTensor) and next(flags) for x in inputs)
         known = self._gradients.setdefault(found, {})
         if wanted not in known:
             known[wanted] = Gradients(self.fused, found.traced, wanted)
         return known[wanted]
 
-    def set_example(self, sketches: Any, modes: Modes, wanted: tuple[bool, ...]) -> None:
-        found, call = find_trace(self.fused, self.decoded(sketches))
-        self._example = _Example(sketches, modes, wanted, found, self._outline(found, call, wanted))
+    def set_example(self, meta_tensors: Any, modes: Modes, wanted: tuple[bool, ...]) -> None:
+        found, call = find_trace(self.fused, self.decoded(meta_tensors))
+        self._example = _Example(meta_tensors, modes, wanted, found, self._outline(found, call, wanted))
 
     def example_arguments(self) -> Any:
-        return self._example and self.decoded(self._example.sketches)
+        return self._example and self.decoded(self._example.meta_tensors)
 
     def is_current(self) -> bool:
         example, captured = self._example, self.fused._specialiser.captured
@@ -137,10 +137,10 @@ class GraphCall:
         """All that a graph takes from a trace."""
         traced, differentiable, read = found.traced, [], []
         if any(wanted):
-            with sketching():
+            with hidden_from_tracers():
                 inputs = found.inputs(call)
                 gradients = self.gradients(found, inputs, wanted)
             differentiable = gradients.differentiable
-            read = [gradients.needs(at) for at, x in enumerate(inputs) if isinstance(x, Sketch)]
+            read = [gradients.needs(at) for at, x in enumerate(inputs) if isinstance(x, MetaTensor)]
         count = len(traced.graph.results)
         return traced.graph.results, repr(traced.pack(range(count))), traced.writes, differentiable[:count], read

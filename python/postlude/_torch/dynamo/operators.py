@@ -32,7 +32,7 @@ _MOST_SIGNATURES = 256  # for one site, whose shapes may be dynamic
 
 
 @dataclasses.dataclass(frozen=True)
-class Hole:
+class Placeholder:
     """The place of one of an operator's tensors or sizes, among a call's arguments."""
 
     is_tensor: bool
@@ -44,7 +44,7 @@ class Site:
     """All that is constant about one call in a graph."""
 
     fused: Dispatcher
-    arguments: Any  # (args, kwargs), with holes
+    arguments: Any  # (args, kwargs), with placeholders
     results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
     origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
     modes: Modes | None = None
@@ -63,7 +63,7 @@ class Site:
 
     def filled(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
         def fill(_: Hashable, x: Any) -> Any:
-            return (tensors if x.is_tensor else sizes)[x.index] if type(x) is Hole else x
+            return (tensors if x.is_tensor else sizes)[x.index] if type(x) is Placeholder else x
 
         arguments = substituted(0, self.arguments, fill)
         return self.origin.decoded(arguments) if self.origin else arguments

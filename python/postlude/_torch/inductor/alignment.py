@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from postlude._fused import Fused
 from postlude._options import Options
-from postlude._torch.dynamo.operators import Hole, Site
+from postlude._torch.dynamo.operators import Placeholder, Site
 from postlude._torch.inductor.calls import insert_call
 from postlude._torch.inductor.nodes import aten, has_ragged_lines, is_supported, is_view, product_of, source
 from postlude._torch.private import ExternKernel, detect_fake_mode, noop_registry, register_lowering
@@ -101,13 +101,10 @@ def _align(graph: Graph, node: Node, strides: list[int], options: Options) -> No
 
 
 def _copy(graph: Graph, node: Node, strides: list[int], options: Options) -> Node:
-    """By an epilogue that never reads its product. Inductor's kernel is slower on lines that are not aligned."""
+    """By a kernel of ours, since Inductor's is slower on lines that are not aligned."""
     value: Tensor = node.meta["val"]
-    transposed = graph.call_function(aten.permute.default, (node, [1, 0]))
-    transposed.meta["val"] = value.T
-    x = Hole(True, 0)
-    site = Site(Fused(lambda _, x: x, options, {}), (x, Hole(True, 1), (x,), {}), ((value.dtype, 2),))
-    (copy,) = insert_call(graph, site, f"copy {options}", [node, transposed], [], [(value.shape, strides)])
+    site = Site(Fused(lambda x: x, False, options, {}), ((Placeholder(True, 0),), {}), ((value.dtype, 2),))
+    (copy,) = insert_call(graph, site, f"copy {options}", [node], [], [(value.shape, strides)])
     return copy
 
 

@@ -12,13 +12,13 @@ from postlude._errors import UnsupportedError
 from postlude._fused import Fused
 from postlude._options import Options
 from postlude._torch import private
-from postlude._torch.dynamo.operators import Hole, Site
+from postlude._torch.dynamo.operators import Placeholder, Site
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.alignment import aligned_strides, has_fixed_strides
 from postlude._torch.inductor.calls import insert_call
 from postlude._torch.inductor.nodes import CAST, Product, elements, is_view, product_of, tensors_of
 from postlude._torch.inductor.region import Region
-from postlude._torch.meta_tensors import Sketch, hint, sketch, sketching
+from postlude._torch.meta_tensors import MetaTensor, as_meta, hidden_from_tracers, hint
 from postlude._torch.private import inductor_config, stable_topological_sort
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -31,11 +31,11 @@ class Epilogue:
         module, arguments = _extract(region, products)
         self._tensors = [products[0].a, *(x.b for x in products), *filter(tensors_of, arguments)]
         self._sizes = [x for x in arguments if not tensors_of(x)]
-        holes = {x: Hole(True, i) for i, x in enumerate(self._tensors)} | {
-            x: Hole(False, i) for i, x in enumerate(self._sizes)
+        placeholders = {x: Placeholder(True, i) for i, x in enumerate(self._tensors)} | {
+            x: Placeholder(False, i) for i, x in enumerate(self._sizes)
         }
-        b = tuple(Hole(True, i + 1) for i in range(len(products)))
-        call: Any = (Hole(True, 0), b if len(b) > 1 else b[0], *(holes[x] for x in arguments)), {}
+        b = tuple(Placeholder(True, i + 1) for i in range(len(products)))
+        call: Any = (Placeholder(True, 0), b if len(b) > 1 else b[0], *(placeholders[x] for x in arguments)), {}
         results = [x.meta["val"] for x in region.outputs]
         on_gpu = vendor.is_for_gpu(region.products[0], options)
         self._layouts = [(x.meta["val"].shape, _strides(x, on_gpu)) for x in region.outputs]
@@ -44,12 +44,12 @@ class Epilogue:
 
     def plan(self) -> int:
         """The number of kernels. Raises an `Error` if they would store the product, or compute it more than once."""
-        arguments, _ = self._site.filled(*([sketch(x.meta["val"]) for x in xs] for xs in (self._tensors, self._sizes)))
+        arguments, _ = self._site.filled(*([as_meta(x.meta["val"]) for x in xs] for xs in (self._tensors, self._sizes)))
         out = [
-            Sketch(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, arguments[0].device)
+            MetaTensor(tuple(map(hint, shape)), tuple(map(hint, strides)), dtype, arguments[0].device)
             for (shape, strides), (dtype, _) in zip(self._layouts, self._site.results, strict=True)
         ]
-        with sketching(), private.DisableAutocast():
+        with hidden_from_tracers(), private.DisableAutocast():
             plan = self._site.fused._request(*arguments, out=out).plan()
         if plan.splits:
             raise UnsupportedError(f"it would store the product: {plan.splits[0]}")

@@ -17,7 +17,7 @@ from postlude._ops import torch as operations
 from postlude._specialisation import Specialisation
 from postlude._torch import private
 from postlude._torch.fake_calls import Description, symbolic_extents, traced
-from postlude._torch.meta_tensors import sketching
+from postlude._torch.meta_tensors import hidden_from_tracers
 from postlude._torch.products import compute_dtype, product, row_groups
 from postlude._trace.torch.derivatives import derivative_of
 
@@ -171,7 +171,7 @@ def _composite(graph: Graph, node: Node, operands: Sequence[Tensor]) -> Tensor:
         return value
     derivative = None
     if node.value != _core.SURROGATE_RULE:
-        with sketching():
+        with hidden_from_tracers():
             derivative = derivative_of(int(node.value), [*map(graph.__getitem__, node.operands[1:]), node], wanted)
         if derivative is None:
             return value

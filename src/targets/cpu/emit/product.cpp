@@ -250,7 +250,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
 
   Launch launch;
-  if (slices) launch.mailbox = slices->arrivals;
+  if (slices) launch.sync_buffer = slices->arrivals;
   Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   printer.outline_if_long();
   ScratchLayout scratch;

@@ -17,7 +17,7 @@ __attribute__((noinline)) void write_lanes(T* address, i64 stride, int count, co
 }
 
 template <class S>
-FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes) {
+FN V<ComputeType<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes) {
   using T = Stored<S>;
   if (__builtin_constant_p(stride) && stride == 0) return widen<S>(V<T>(*address));
   if (stride == 1 && count == kLanes) return widen<S>(load_whole<T>(address));
@@ -31,7 +31,7 @@ FN V<Held<S>> load(const Stored<S>* address, i64 stride = 1, int count = kLanes)
 }
 
 template <class S>
-FN V<Held<S>> gather(const Stored<S>* address, i64 stride, int count, V<i64> offsets) {
+FN V<ComputeType<S>> gather(const Stored<S>* address, i64 stride, int count, V<i64> offsets) {
   return widen<S>(
       each_lane<Stored<S>>([&](int lane) { return lane < count ? address[lane * stride + offsets[lane]] : 0; }));
 }

@@ -24,12 +24,13 @@ constexpr int kKPerVector = kLanes * kKPerWord;
 
 /// Loads elements of dtype S, and returns the values that they have once cast to Operand.
 template <class S>
-FN V<Held<Operand>> load_values(const Stored<S>* address, i64 stride, int count) {
-  const V<Held<S>> values = load<S>(address, stride, count);
+FN V<ComputeType<Operand>> load_values(const Stored<S>* address, i64 stride, int count) {
+  const V<ComputeType<S>> values = load<S>(address, stride, count);
   if constexpr (kSame<S, Operand>) {
     return values;
   } else if constexpr (sizeof *address == 1 && sizeof(Element) > 1) {
-    return convert<Held<Operand>>(values);  // every 8-bit value is exact in float16 and bfloat16, so skip the rounding
+    return convert<ComputeType<Operand>>(
+        values);  // every 8-bit value is exact in float16 and bfloat16, so skip the rounding
   } else {
     return convert<Operand>(values);
   }

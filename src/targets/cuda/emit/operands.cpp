@@ -124,8 +124,8 @@ class OperandEmitter {
                                        printer_.stride(buffer, address, kAxisK));
     code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
                load.intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
-               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup), readable(load.operand, lines.axis),
-               readable(load.operand, load.descriptor.dimensions[0].axis));
+               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup),
+               readable(load.operand, lines.axis), readable(load.operand, load.descriptor.dimensions[0].axis));
   }
 
   Code& code_;

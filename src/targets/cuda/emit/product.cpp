@@ -80,7 +80,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   launch.blocks = chosen.blocks;
   launch.threads = tiling.threads();
   launch.local_bytes = schedule.shared_bytes();
-  launch.mailbox = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
+  launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
   launch.blocks_wait = chosen.reduction_buffer.has_value();
   launch.transfers = list_transfers(chosen);
   launch.schedules = chosen.candidates;

@@ -88,7 +88,7 @@ FN u32 encode<e4m3>(f32 x) {
 #endif
 
 template <class S>
-FN Held<S> load(const Stored<S>* address) {
+FN ComputeType<S> load(const Stored<S>* address) {
   return widen<S>(*address);
 }
 

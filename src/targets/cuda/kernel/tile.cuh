@@ -15,7 +15,7 @@ constexpr int kColumns = Config::kWidth / 4;
 constexpr int kTileRows = Config::kTileWarps * Config::kMmaTiles * 16;
 constexpr int kTileColumns = Config::kParts * Config::kGroups * Config::kWidth;
 
-using Sum = Held<Config::Operand>;
+using Sum = ComputeType<Config::Operand>;
 using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
 
 /// Within the tile.

@@ -44,7 +44,7 @@ struct Pair {
     }
   }
 
-  FN Held<S> operator[](int second) const {
+  FN ComputeType<S> operator[](int second) const {
     if constexpr (kSame<S, bf16>) {
       return reinterpret<f32>(second ? words.at[0] & 0xFFFF0000 : words.at[0] << 16);
     } else if constexpr (kBytes <= 2) {

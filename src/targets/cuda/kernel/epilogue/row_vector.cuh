@@ -33,5 +33,5 @@ struct RowVector {
     }
   }
 
-  FN Held<S> operator[](int element) const { return spread[element / 4][element % 2]; }
+  FN ComputeType<S> operator[](int element) const { return spread[element / 4][element % 2]; }
 };

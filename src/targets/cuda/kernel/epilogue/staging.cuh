@@ -25,8 +25,8 @@ struct StagedSubtile {
   FN u32 pair_offset(int pair) const { return offset(pair % 2 * 8 + lane() / 4, pair / 2 * 8 + lane() % 4 * 2); }
   FN u32 matrix_offset(int pair) const { return offset(lane() % 16, pair * 4 + lane() / 16 * 8); }
 
-  FN Fragment<Held<S>> read() const {
-    Fragment<Held<S>> fragment;
+  FN Fragment<ComputeType<S>> read() const {
+    Fragment<ComputeType<S>> fragment;
     UNROLL for (int first = 0; first < kFragment / 2; first += 4) {
       u32 words[4];
       if constexpr (kByMatrix) load_matrices<false>(words, matrix_offset(first));

@@ -30,7 +30,7 @@ FN u32 round_to_tf32(u32 bits) {
 
 /// Adds a 16 x 8 product over 32 bytes of K to each thread's four sums. Operands of type f32 are read as tf32.
 template <class Operand>
-FN void mma(Held<Operand>* sums, const u32* a, const u32* b) {
+FN void mma(ComputeType<Operand>* sums, const u32* a, const u32* b) {
   if constexpr (kSame<Operand, i8>) {
     POSTLUDE_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   } else if constexpr (kSame<Operand, bf16>) {

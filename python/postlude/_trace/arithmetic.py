@@ -60,7 +60,7 @@ def recording() -> Iterator[list[Operation]]:
 
 
 def checker(operations: Sequence[Operation], places: Mapping[Hashable, int]) -> Callable[[Sequence[Any]], bool] | None:
-    """A test of whether a kernel gets Python's results from a call's kernel arguments, in which each slot has its place.
+    """A test of whether a kernel gets Python's results from its arguments, in which each slot has its place.
 
     None if it always does.
     """

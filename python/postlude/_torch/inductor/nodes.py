@@ -13,6 +13,7 @@ from postlude._dtypes import DTYPES
 from postlude._torch import private
 from postlude._torch.meta_tensors import hint
 from postlude._trace.torch.layouts import VIEWS
+from postlude._trace.torch.products import PRODUCTS
 from postlude._trace.torch.reductions import REDUCTIONS
 from postlude._trace.torch.table import OPERATIONS
 
@@ -23,6 +24,8 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten._int_mm.default)
 _BIASED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
 # Inductor's own kernels report an index that is out of range.
 _LOOKUPS = frozenset({"embedding", "index", "index_put", "index_select"})
+# A later product starts a region of its own.
+_IN_EPILOGUES = OPERATIONS.keys() - _LOOKUPS - PRODUCTS.keys()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +104,7 @@ def is_supported(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_supported(source(node))
     name, tensors = _aten_name(node), tensors_of(node)
-    if not tensors or not (node.target is CAST or is_view(node) or (name in OPERATIONS and name not in _LOOKUPS)):
+    if not tensors or not (node.target is CAST or is_view(node) or name in _IN_EPILOGUES):
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return False

@@ -11,8 +11,6 @@ class Grouped(NamedTuple):
     b: Any
     ends: Any
 
-    __array_ufunc__ = None  # so that NumPy leaves `a @ self` to the method below
-
     def __rmatmul__(self, a: Any) -> Any:
         matrices, ends = parts_of(self)
         if is_instance(a, "torch", "Tensor"):
@@ -22,6 +20,10 @@ class Grouped(NamedTuple):
         import numpy as np
 
         return np.concatenate([grouped_matmul(a, b, ends) for b in matrices], -1)
+
+
+# This makes NumPy leave `a @ grouped(...)` to `__rmatmul__`.
+Grouped.__array_ufunc__ = None  # type: ignore[attr-defined]
 
 
 class PerGroup(NamedTuple):

@@ -109,7 +109,7 @@ class Torch(Framework):
         return not array.is_neg() and array.data_ptr() % array.element_size() == 0
 
     def stream(self, gpu: int) -> int:
-        return private.raw_stream(gpu)
+        return private.raw_stream(gpu)  # type: ignore[no-any-return]
 
     is_observed = staticmethod(is_observed)
 

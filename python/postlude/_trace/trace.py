@@ -56,7 +56,8 @@ class _Tracing:
         self._captures_arrays, self._resized = captures_arrays, resized
         self._has_views = not isinstance(function, Text | Derived)
         self._has_limits = not isinstance(function, Derived)
-        self._matrices, self._ends = parts_of(call.args[1]) if call.parameters.is_epilogue else ((), None)
+        parts: tuple[Sequence[Any], Any] = parts_of(call.args[1]) if call.parameters.is_epilogue else ((), None)
+        self._matrices, self._ends = parts
         self._operand_count = len(self._matrices) and 1 + len(self._matrices) + (self._ends is not None)
         if self._has_limits and len(leaves) - self._operand_count > MOST_ARGUMENTS:
             raise too_many_arguments()

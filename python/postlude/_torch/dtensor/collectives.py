@@ -35,7 +35,7 @@ def leaving(x: Tensor, counts: bool) -> Tensor:
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: functional.AsyncCollectiveTensor) -> Tensor:
+    def forward(ctx: Any, x: functional.AsyncCollectiveTensor) -> Any:
         return x.wait().detach()
 
     @staticmethod

@@ -39,4 +39,4 @@ def compile_model(
 
     # AOTAutograd's cache cannot tell this back end from plain Inductor, and a hit would pass over it.
     with private.functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx(module, example_inputs, compile_graph, settings)  # type: ignore[return-value]
+        return compile_fx(module, example_inputs, compile_graph, settings)  # type: ignore[no-any-return]

@@ -125,6 +125,6 @@ _LIBRARY.impl("with_strides", lambda x, strides: _allocate(x, strides).copy_(x),
 _WITH_STRIDES = torch.ops.postlude.with_strides.default
 
 
-@register_lowering(_WITH_STRIDES, type_promotion_kind=None)
+@register_lowering(_WITH_STRIDES, type_promotion_kind=None)  # type: ignore[untyped-decorator]
 def _store_with_strides(x: Any, strides: Sequence[int]) -> Any:
     return ExternKernel.require_exact_strides(x, strides)

@@ -67,7 +67,7 @@ class Epilogue:
         graph.eliminate_dead_code()
 
 
-def _strides(result: Node, on_gpu: bool) -> Sequence[Any]:
+def _strides(result: Node, on_gpu: bool) -> Any:
     """Those that the graph's later views expect, but for a ragged product's. Inductor pads that too."""
     if on_gpu and product_of(result) and (strides := aligned_strides(result)) and not has_fixed_strides(result):
         return strides

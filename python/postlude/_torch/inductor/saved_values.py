@@ -8,7 +8,7 @@ from postlude._torch.inductor.nodes import aten, is_supported, is_view, nbytes, 
 from postlude._torch.private import CustomGraphPass, get_hash_for_files
 
 
-class SaveResidualSums(CustomGraphPass):
+class SaveResidualSums(CustomGraphPass):  # type: ignore[misc]
     """The partitioner takes a product to be in memory anyway, so it saves that and adds the residual again later.
 
     Fused, only the sum is in memory, and saving it spares a store in the forward pass and a load in the backward pass.
@@ -22,7 +22,7 @@ class SaveResidualSums(CustomGraphPass):
                 total.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # the user's own checkpoints come first
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__,))  # type: ignore[no-any-return]
 
 
 def _residual_sum(product: Node) -> Node | None:

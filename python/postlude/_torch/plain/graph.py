@@ -152,7 +152,7 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
             return _checked(operands[1], node.fault)
         case NodeKind.REDUCE:
             if not node.dims:  # which to PyTorch would mean all of them
-                return _reduced(node, [x.unsqueeze(0) for x in operands], (0,)).squeeze(0)
+                return _reduced(node, [x.unsqueeze(0) for x in operands], [0]).squeeze(0)
             return _reduced(node, operands, node.dims)
     raise UnsupportedError(f"another tracer cannot be shown the function's {node.kind.name.lower()}")
 
@@ -206,7 +206,7 @@ def _sliced(x: Tensor, dim: int, start: int, count: int, step: int) -> Tensor:
     return x[(slice(None),) * dim + (slice(start, start + step * count, step),)]
 
 
-def _reduced(node: Node, operands: Sequence[Tensor], dims: tuple[int, ...]) -> Tensor:
+def _reduced(node: Node, operands: Sequence[Tensor], dims: list[int]) -> Tensor:
     x = operands[0]
     if node.reduction in _IN_THE_LANGUAGE:
         return operations.call(_IN_THE_LANGUAGE[node.reduction], x, dims, True)  # type: ignore[no-any-return]

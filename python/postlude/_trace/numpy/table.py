@@ -206,6 +206,11 @@ def _where(tracer: Any, condition: Any, *choices: Any) -> Value:
     return where(tracer.value_of(condition), *tracer.common(*choices))
 
 
+def _grouped_matmul(tracer: Any, a: Any, b: Any, ends: Any) -> Value:
+    left, right = tracer.common(a, b)
+    return _core.grouped_matmul(left, right, tracer.value_of(ends))
+
+
 def _sinc(tracer: Any, x: Any) -> Value:
     angle = tracer.value_of(x) * math.pi
     return where(angle.eq(0), 1, op("sin", angle) / angle)
@@ -272,7 +277,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": _where,
     "clip": _clip,
     "sinc": _sinc,
-    "grouped_matmul": lambda tracer, a, b, ends: _core.grouped_matmul(*tracer.common(a, b), tracer.value_of(ends)),
+    "grouped_matmul": _grouped_matmul,
     **dict.fromkeys(
         ("round", "around"), lambda tracer, x, decimals=0: composites.rounded(tracer.value_of(x), int(decimals))
     ),

@@ -71,7 +71,7 @@ def _typed_view_of(tensor: torch.Tensor) -> View:
     return View(view.read().relabel(dtype_in_function(tensor.dtype))) if is_weak else view
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, tracer: "TorchTracer") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracer = tracer

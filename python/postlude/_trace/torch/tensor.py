@@ -19,7 +19,9 @@ class TracedTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, view: View, device: torch.device, dtype: torch.dtype) -> "TracedTensor":
-        tensor = private.make_wrapper_subclass(cls, view.shape, strides=view.strides, dtype=dtype, device=device)
+        tensor: TracedTensor = private.make_wrapper_subclass(
+            cls, view.shape, strides=view.strides, dtype=dtype, device=device
+        )
         tensor.traced = view
         return tensor
 

@@ -51,7 +51,7 @@ SizedKernels compile(Request request, const nb::list& items, KernelArgument stre
 
 // Runs nothing, and returns false, if the stream has another number of multiprocessors. Checking that here spares each
 // warm call a second call from Python.
-bool run(const SizedKernels& kernels, const nb::list& items, KernelArgument workspace, KernelArgument stream) {
+bool run_kernels(const SizedKernels& kernels, const nb::list& items, KernelArgument workspace, KernelArgument stream) {
   const std::vector<KernelArgument> arguments = arguments_of(items);
   const nb::gil_scoped_release released;
   if (kernels.device != nullptr && kernels.device->multiprocessors(ir::address_in(stream)) != kernels.multiprocessors)
@@ -154,7 +154,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<SizedKernels>(module, "Compiled")
       .def_ro("workspace_bytes", &SizedKernels::workspace_bytes)
       .def_ro("provisional", &SizedKernels::provisional)
-      .def("run", &run);
+      .def("run", &run_kernels);
   bind_request(module);
   module.def("multiprocessors", [](int gpu, KernelArgument stream) {
     return runtime::CudaDevice::get(gpu).multiprocessors(ir::address_in(stream));

@@ -5,20 +5,20 @@
 namespace postlude::frontend {
 namespace {
 
-thread_local SizeUses* innermost = nullptr;
+thread_local SizeUses* innermost_uses = nullptr;
 
 }  // namespace
 
-SizeUses::SizeUses() : outer_(std::exchange(innermost, this)) {}
+SizeUses::SizeUses() : outer_(std::exchange(innermost_uses, this)) {}
 
-SizeUses::~SizeUses() { innermost = outer_; }
+SizeUses::~SizeUses() { innermost_uses = outer_; }
 
 void SizeUses::note_shape(const Shape& shape) {
-  if (innermost != nullptr) innermost->shapes.push_back(shape);
+  if (innermost_uses != nullptr) innermost_uses->shapes.push_back(shape);
 }
 
 void SizeUses::note_operand(double number) {
-  if (innermost != nullptr) innermost->operands.push_back(number);
+  if (innermost_uses != nullptr) innermost_uses->operands.push_back(number);
 }
 
 }  // namespace postlude::frontend

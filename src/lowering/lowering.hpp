@@ -55,8 +55,9 @@ struct Lowering : SegmentLowering {
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
 void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support);
 
-/// Asks the copy pass where each operand lies, and adds stages that store those which a mainloop cannot load.
-Product locate_operands(Lowering& lowering, ir::NodeId product, OperandSupport support);
+/// Asks the copy pass where each of a product's operands lies, and adds stages that store those which a mainloop cannot
+/// load.
+Product locate_operands(Lowering& lowering, ir::NodeId id, OperandSupport support);
 
 /// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
 struct PaddingMisfit {};
@@ -93,7 +94,7 @@ void materialise(Lowering& lowering, ir::NodeId node);
 /// The same in its declared dtype. `by_columns` swaps the order of its last two dimensions in memory.
 void store_rounded(Lowering& lowering, ir::NodeId node, bool by_columns, const std::string& reason);
 
-/// A buffer that holds `node` in its declared dtype.
-ir::BufferId in_memory(Lowering& lowering, ir::NodeId node);
+/// A buffer that holds a node in its declared dtype.
+ir::BufferId in_memory(Lowering& lowering, ir::NodeId id);
 
 }  // namespace postlude::lowering

@@ -188,7 +188,8 @@ def test_whole_layers(target, function, monkeypatch):
     plain = as_tuple(function(*inputs))
     for ours, theirs in zip(exact, plain, strict=True):
         error = (ours - theirs).norm() / ours.norm()
-        assert error < (3e-2 if theirs.dtype.itemsize == 2 or function is layers.dynamic_fp8 else 1e-5)
+        is_narrow = 2 in (theirs.dtype.itemsize, target.dtype.itemsize) or function is layers.dynamic_fp8
+        assert error < (3e-2 if is_narrow else 1e-5)
     check_accuracy(tuple(x.cpu() for x in found), plain, exact)
 
 

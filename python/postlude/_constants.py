@@ -5,8 +5,6 @@ import sys
 import types
 from typing import Any
 
-from postlude._arrays import find_framework
-
 _PLAIN = frozenset({bool, int, str, type, types.NoneType, types.FunctionType, types.BuiltinFunctionType})
 _VALUES = frozenset({bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, types.CodeType})
 _VALUE_CLASSES = {
@@ -69,7 +67,7 @@ def constant_key(value: Any, depth: int = 0) -> object:
         if depth == _DEEPEST:
             return _ByIdentity(value)
         return kind, *[constant_key(item, depth + 1) for item in (value.items() if isinstance(value, dict) else value)]
-    if find_framework(value) is not None:
+    if hasattr(kind, "__dlpack__"):  # an array, whose == compares elements
         return _ByIdentity(value)
     try:
         hash(value)

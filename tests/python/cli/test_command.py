@@ -64,7 +64,7 @@ def test_a_function_with_products_of_its_own(command):
     lines = command("run", chain, *SHAPE, "--target", "cpu").splitlines()
     assert lines[0] == "x: f32[20, 16], w: f32[16, 24], v: f32[24, 24]"
     assert "agrees with the reference" in lines[1]
-    assert len(command.json("explain", chain, "v=Nx8", *SHAPE, "--target", "sm90")["kernels"]) == 2
+    assert command.json("explain", chain, "v=Nx8", *SHAPE, "--target", "cpu")["kernels"] == 2
     timed = command.json("bench", chain, "v=Nx8", *SHAPE, "--target", "cpu", "--seconds", "0.05")["product"]
     assert timed["seconds"] * timed["tflops"] * 1e12 == pytest.approx(2 * 20 * 24 * (16 + 8))
     command("emit", chain, *SHAPE, "-o", "chain")

@@ -60,7 +60,7 @@ def test_real_and_traced_arrays_agree_with_the_language(call, framework):
         real = function(a @ b, index)
     for found in (real, postlude.fuse(function, target="reference")(a, b, index)):
         tensors = [torch.tensor(x) if framework == "numpy" else x for x in as_tuple(found)]
-        torch.testing.assert_close(tensors, expected, equal_nan=True)
+        torch.testing.assert_close(tensors, as_tuple(expected), equal_nan=True)
 
 
 def test_it_has_the_languages_names_and_parameters():

@@ -212,5 +212,6 @@ def test_other_refusals(tmp_path):
         fused(A, (gate,) * 17)
     with pytest.raises(postlude.ArgumentError, match=r"overlaps b\[1\]"):
         fused(A[:3], (gate, up), out=up)
-    with pytest.raises(postlude.UnsupportedError, match="one matrix"):
-        fused.explain(A, (gate, up)).export(tmp_path / "kernel")
+    with pytest.raises(postlude.UnsupportedError, match="cannot hold a grouped product"):
+        ends = torch.tensor([1, 2], dtype=torch.int32)
+        fused.explain(A, postlude.grouped(torch.stack([gate, up]), ends)).export(tmp_path / "kernel")

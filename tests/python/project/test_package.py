@@ -17,10 +17,11 @@ pytestmark = pytest.mark.timeout(1800)
 ROOT = pathlib.Path(__file__).parents[3]
 README_EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)[1]
 PYTORCH_CHECK = """
-torch.testing.assert_close(y, swiglu.__wrapped__(x @ weight.T), rtol=1e-4, atol=1e-2)
+plain = mlp.__wrapped__(x, gate, up, down)
+assert (y - plain).norm() < 1e-5 * plain.norm()
 assert "postlude" in torch.compiler.list_backends()
 """
-# The README's example, for those who have no PyTorch.
+# For those who have no PyTorch.
 NUMPY_EXAMPLE = """
 import numpy as np
 import postlude

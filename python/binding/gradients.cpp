@@ -16,11 +16,21 @@ bool has_gradient(const ir::Graph& traced, const std::vector<bool>& wanted) {
   return std::ranges::any_of(graph.results(), [&](ir::NodeId id) -> bool { return connected[id]; });
 }
 
+// The graph is taken as it was traced, so a dependence through an empty value counts too.
+std::vector<int> inputs_with_gradients(const ir::Graph& traced) {
+  std::vector<int> inputs;
+  for (const ir::NodeId id : receiving_from(traced, traced.results())) {
+    if (traced[id].kind == ir::NodeKind::Argument) inputs.push_back(traced[id].index);
+  }
+  return inputs;
+}
+
 }  // namespace
 
 void bind_gradients(nb::module_& module) {
   module.attr("SURROGATE_RULE") = kSurrogateRule;
   module.def("has_gradient", &has_gradient).def("as_derivative", &as_derivative);
+  module.def("inputs_with_gradients", &inputs_with_gradients);
   nb::class_<Conventions>(module, "Conventions")
       .def(nb::init<decltype(Conventions::derivative_of), decltype(Conventions::share_at_bound), std::set<int>>());
   nb::class_<ChunkSizes>(module, "ChunkSizes")

@@ -215,8 +215,9 @@ def _first_array(parameters: Parameters, args: Sequence[Any], kwargs: Mapping[st
     return scalar
 
 
-def too_many_arguments() -> UnsupportedError:
-    return UnsupportedError(f"the function is past the limit of {MOST_ARGUMENTS} arguments")
+def too_many_arguments(has_members: bool = False) -> UnsupportedError:
+    members = ", counting each of its module's parameters and buffers; compile the layers one by one" * has_members
+    return UnsupportedError(f"the function is past the limit of {MOST_ARGUMENTS} arguments{members}")
 
 
 def _outputs(out: Any) -> Sequence[Any]:

@@ -42,9 +42,8 @@ class Dispatcher(abc.ABC):
 
     def _with_members(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Dynamo may trace this. A compiled graph's call has its own tensors for the members already."""
-        if not self._parameters.may_have_members or MEMBERS in kwargs:
-            return kwargs
-        return {**kwargs, MEMBERS: self._parameters.members(args)}
+        members = MEMBERS not in kwargs and self._parameters.members(args, kwargs)
+        return {**kwargs, MEMBERS: members} if members else kwargs
 
     def _request(self, /, *args: Any, out: Any = None, **kwargs: Any) -> _core.Request:
         return self._resolve(self._specialiser.call(args, self._with_members(args, kwargs), out))[2]

@@ -14,6 +14,7 @@ from postlude._dynamo import call_in_graph, hide_from_dynamo, traced_by_dynamo_a
 from postlude._errors import ArgumentError, ObservedError
 from postlude._exporter import Exporter
 from postlude._options import Options
+from postlude._parameters import is_module
 from postlude._report import Report
 from postlude._staging import NeedsCopiesError, restored
 from postlude._text import Text
@@ -41,6 +42,8 @@ class Fused(Dispatcher):
             kwargs = self._with_members(args, kwargs)
         try:
             call = Call(parameters, args, kwargs, out, self._specialiser.constant_slots)
+            if call.objects and not parameters.may_have_members and any(map(is_module, call.objects)):
+                call = self._specialiser.call(args, self._with_members(args, kwargs), out)
             found, kernel_args = self._specialiser.find(call)
         except NeedsCopiesError:
             is_observed = False

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from postlude._arguments import Slot
+from postlude._arguments import Slot, substituted
 from postlude._errors import ArgumentError
 from postlude._imported import is_instance
 
@@ -20,7 +20,7 @@ class Parameters:
         self.is_epilogue = is_epilogue
         try:
             self._signature: inspect.Signature | None = inspect.signature(
-                function.forward if _is_module(function) and not is_epilogue else function  # type: ignore[attr-defined]
+                function.forward if is_module(function) and not is_epilogue else function  # type: ignore[attr-defined]
             )
         except (TypeError, ValueError):
             self._signature = None
@@ -28,14 +28,29 @@ class Parameters:
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.accumulator = self._positional[0] if self._positional else "accum"
         owner = getattr(function, "__self__", function)
-        self._module: Any = owner if _is_module(owner) and not is_epilogue else None
+        self._module: Any = owner if is_module(owner) and not is_epilogue else None
         self.is_method = not is_epilogue and self._positional[:1] == ["self"]
         self.may_have_members = self._module is not None or self.is_method
 
-    def members(self, args: Sequence[Any]) -> dict[str, Any]:
-        """The present parameters and buffers of the module that the function is, or is a method of."""
-        module = args[0] if self.is_method and args and _is_module(args[0]) else self._module
-        return {} if module is None else {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    def modules(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those whose tensors join a call, each by the prefix of those tensors' names. Dynamo may trace this."""
+        found = {} if self._module is None else {"": self._module}
+
+        def note(slot: Slot, value: Any) -> None:
+            if is_module(value):
+                found["" if self.is_method and slot == 0 else f"{self.name(slot)}."] = value
+
+        for slot, value in () if self.is_epilogue else (*enumerate(args), *without_members(kwargs).items()):
+            substituted(slot, value, note)
+        return found
+
+    def members(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Their present parameters and buffers."""
+        return {
+            prefix + name: tensor
+            for prefix, module in self.modules(args, kwargs).items()
+            for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        }
 
     def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if self.is_epilogue and len(args) < 2:
@@ -68,5 +83,5 @@ def without_members(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name != MEMBERS}
 
 
-def _is_module(value: Any) -> bool:
+def is_module(value: Any) -> bool:
     return is_instance(value, "torch.nn", "Module")

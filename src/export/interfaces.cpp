@@ -25,19 +25,20 @@ Interface make_interface(const detail::Exportable& exportable, const std::string
 }
 
 // Only rows read such a maximum, so it needs no value when there are none.
-bool is_peak_of_log_softmax(const ir::Graph& graph, const ir::Node& reduction) {
-  const ir::Node& terms = graph[reduction.operands[0]];
-  for (ir::NodeId id = 0; id < graph.node_count() && graph.is_detach(terms); ++id) {
-    const ir::Node& sum = graph[id];
-    if (sum.reduction == ir::Reduction::ShiftedExpSum && sum.operands == terms.operands) return true;
+bool is_peak_of_log_softmax(const ir::Graph& graph, ir::NodeId peak) {
+  bool has_sum = false;
+  for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
+    const ir::Node& node = graph[id];
+    if (contains(node.operands, peak) && node.kind != ir::NodeKind::Broadcast) return false;
+    has_sum = has_sum || (node.reduction == ir::Reduction::ShiftedExpSum && node.operands == graph[peak].operands);
   }
-  return false;
+  return has_sum && !contains(graph.results(), peak);
 }
 
 int64_t fewest_rows(const Scalable& scalable) {
   const ir::Graph& graph = scalable.request.graph;
   const auto needs_a_row = [&](ir::NodeId id) {
-    return scalable.is_total(id) && !empty_total(graph[id]) && !is_peak_of_log_softmax(graph, graph[id]);
+    return scalable.is_total(id) && !empty_total(graph[id]) && !is_peak_of_log_softmax(graph, id);
   };
   return std::ranges::any_of(graph.canonical_order(graph.results()), needs_a_row) ? 1 : 0;
 }

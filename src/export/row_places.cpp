@@ -31,6 +31,7 @@ class Finder {
       places_[id] = RowPlace{length(graph[id].shape) - 2};
       m_ = graph[id].shape.end()[-2];
     }
+    if (m_ == 0) throw FixedRows{"no result depends on its first argument"};
   }
 
   RowPlaces run() {

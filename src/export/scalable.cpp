@@ -6,6 +6,7 @@
 #include "frontend/size_uses.hpp"
 #include "ir/print.hpp"
 #include "postlude/error.hpp"
+#include "transforms/graph_passes.hpp"
 
 namespace postlude::exporting {
 namespace {
@@ -61,9 +62,12 @@ std::vector<Buffer> buffers_at(const Scalable& scalable, int64_t m) {
   return buffers;
 }
 
+// Two traces are compared node by node, and only one of them may have been made with gradients in mind.
+Graph without_gradient_marks(const Graph& graph) { return transforms::canonicalise(transforms::drop_detaches(graph)); }
+
 Graph trace_at(const Scalable& scalable, const detail::Exportable& exportable, int64_t m) {
   try {
-    Graph graph = exportable.retrace(buffers_at(scalable, m));
+    Graph graph = without_gradient_marks(exportable.retrace(buffers_at(scalable, m)));
     if (graph.node_count() == scalable.request.graph.node_count() &&
         graph.results() == scalable.request.graph.results())
       return graph;
@@ -143,7 +147,7 @@ bool holds_at(const Scalable& scalable, const detail::Exportable& exportable, in
     return node;
   };
   try {
-    const Graph traced = exportable.retrace(buffers_at(scalable, m));
+    const Graph traced = without_gradient_marks(exportable.retrace(buffers_at(scalable, m)));
     Numbering numbering(m);
     return numbering.results_of(scalable.request.graph, predicted) ==
            numbering.results_of(traced, [&](NodeId id) { return traced[id]; });
@@ -246,9 +250,11 @@ std::vector<Parameter> fixed_parameters(const Signature& signature) {
 }
 
 Scalable make_scalable(const detail::Exportable& exportable) {
-  const runtime::Request& request = exportable.request;
+  runtime::Request request = exportable.request;
+  request.graph = without_gradient_marks(request.graph);
   const int64_t m = rows_of(request.signature);
-  if (m < 2) throw FixedRows{"it takes an example of two rows or more to tell which arguments have one for each row"};
+  if (m < 2)
+    throw FixedRows{"it takes a first argument of two rows or more to tell which others have one for each row"};
   Scalable scalable{request, m, find_row_places(request.graph), {}, fixed_parameters(request.signature), {}};
   place_buffers(scalable, exportable);
   const Graph first = trace_at(scalable, exportable, kSampleRows[0]);

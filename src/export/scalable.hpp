@@ -13,7 +13,7 @@ using native::Parameter;
 
 /// A call that was traced at one M, with what makes it a call at any other.
 struct Scalable {
-  const runtime::Request& request;
+  runtime::Request request;
   int64_t m;  // of the example
   RowPlaces places;
   std::map<ir::NodeId, Linear> counts;  // the sizes and constants that grow with M

@@ -100,6 +100,14 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def schema_of(operation: Any) -> Any:
     return operation._schema
 

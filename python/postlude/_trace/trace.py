@@ -14,7 +14,7 @@ from postlude._call import Call, too_many_arguments
 from postlude._derived import Derived
 from postlude._errors import Error, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
-from postlude._operands import PerGroup, parts_of
+from postlude._operands import PerGroup, parts_of, per_group_needs_fuse
 from postlude._parameters import MEMBERS
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
@@ -60,7 +60,7 @@ class _Tracing:
         self._matrices, self._ends = parts
         self._operand_count = len(self._matrices) and 1 + len(self._matrices) + (self._ends is not None)
         if self._has_limits and len(leaves) - self._operand_count > MOST_ARGUMENTS:
-            raise too_many_arguments()
+            raise too_many_arguments(MEMBERS in call.kwargs)
         self._buffers: list[_core.Buffer] = []
         self._constants: list[Any] = []
         self._tracer = (call.framework.tracer() if self._has_views else TextTracer)(call.first, self._embed)
@@ -85,9 +85,11 @@ class _Tracing:
                     self.recording.missing(value.dtype, value.default, bool(product and not product.shape))
                 )
             if type(value) is PerGroup:
+                if not operands:
+                    raise per_group_needs_fuse()
                 values = tracer.unwrap(stand_ins[slot])
                 assert values is not None
-                return tracer.wrap(_core.per_group(values, operands[0] if operands else values, ends))
+                return tracer.wrap(_core.per_group(values, operands[0], ends))
             return stand_ins.get(slot, value)
 
         try:
@@ -110,7 +112,6 @@ class _Tracing:
             self._constants,
             operator.itemgetter(0) if rebuild is next else lambda outputs: rebuild(iter(outputs)),
             count,
-            any(leaf.is_array and 0 in leaf.value.shape for leaf in self._leaves),
             {reason: _graph_of(values, self.recording) for reason, values in tracer.obstacles.items()},
             returned_count,
             writes,
@@ -125,8 +126,10 @@ class _Tracing:
         args += [substituted(slot, value, replace, PerGroup) for slot, value in enumerate(call.args[first:], first)]
         kwargs = {slot: substituted(slot, value, replace, PerGroup) for slot, value in call.kwargs.items()}
         if members := kwargs.pop(MEMBERS, None):
-            tracer.members = [(tensor, members[name]) for name, tensor in call.parameters.members(call.args).items()]
-        with uncatchable(), tracer.running():
+            own = call.parameters.members(call.args, call.kwargs)
+            tracer.members = [(tensor, members[name]) for name, tensor in own.items()]
+        modules = call.parameters.modules(call.args, call.kwargs)
+        with uncatchable(), tracer.protecting(modules), tracer.running():
             returned = self._function(*args, **kwargs)
         if returned is None and any(array.is_written for array in arrays):
             return [], lambda _: None

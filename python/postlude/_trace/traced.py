@@ -15,7 +15,6 @@ class Traced:
     constants: list[Any]  # arrays that the function made from numbers alone
     pack: Callable[[Sequence[Any]], Any]  # gives results the structure that the function gave them
     operand_count: int  # for an epilogue: a, the matrices of b, and the ends of its groups
-    has_empty_input: bool
     obstacles: dict[str, _core.Graph | None]  # reasons to refuse a gradient of a graph's results, or any at all
     returned_count: int  # of the graph's results. The rest are only written to arguments
     writes: tuple[Write, ...]

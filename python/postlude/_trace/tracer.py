@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from postlude._core import Value
@@ -12,7 +12,10 @@ from postlude._trace.views import View
 
 
 def captured_array() -> UnsupportedError:
-    return UnsupportedError("the function uses a tensor that it captured; pass that tensor as an argument")
+    return UnsupportedError(
+        "the function uses a tensor that it captured; pass that tensor as an argument, "
+        "or give jit a module that has it as a parameter or buffer"
+    )
 
 
 def escaped_stand_in() -> UnsupportedError:
@@ -72,6 +75,10 @@ class Tracer(abc.ABC):
 
     @abc.abstractmethod
     def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def protecting(self, modules: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Keeps the run from harming the call's modules, which are given by the prefixes of their members' names."""
+        return contextlib.nullcontext()
 
     def check_temporaries(self) -> None:  # noqa: B027
         """Once the function has returned, refuses any embedded array that turns out to be captured."""

@@ -69,7 +69,7 @@ std::string header_text(const Interface& interface, std::string_view command) {
   code.line("\n#ifdef __cplusplus\nextern \"C\" {\n#endif");
   code.line("\n// How much workspace a call needs. It is enough for any smaller m too.");
   code.line("$;", sizing_declaration(interface));
-  code.line("\n// Writes the epilogue of a @ b, where a has m rows. Strides count elements.");
+  code.line("\n// Writes the function's results. Its first argument has m rows. Strides count elements.");
   if (interface.fewest_rows == interface.most_rows) {
     code.line("//   m: $, and no other number", interface.most_rows);
   } else {

@@ -127,6 +127,14 @@ def test_a_whole_layer_holds_at_any_m(target):
             assert_same(found, truth)
 
 
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_modules_export_holds_at_any_m(with_gradients, tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(K, N), torch.nn.Hardswish(), torch.nn.Linear(N, 8))
+    with torch.set_grad_enabled(with_gradients):
+        report = CPU.jit(module).explain(torch.randn(20, K))
+    assert "shape (m, 8)" in report.export(tmp_path / "layer").with_suffix(".h").read_text()
+
+
 def test_each_matrix_of_a_tuple_is_passed_apart():
     gate, up = integers(2, K, N)
     export = Export(CPU.fuse(lambda x: x[:, :N] * x[:, N:]).explain(integers(64, K), (gate, up)))

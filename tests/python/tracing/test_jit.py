@@ -76,6 +76,8 @@ NUMPY = {
     "ellipsis": (lambda a, b: np.einsum("...ik,...kj", a, b), (2, 1, 3, 4), (6, 4, 5)),
     "rows": (lambda a, b: np.einsum("ij,ij->i", a, b), (3, 4), (3, 4)),
     "outer and summed": (lambda a, b: np.einsum("ij,k->ki", a, b), (3, 4), (5,)),
+    "a number": (lambda a: np.dot(a.astype(np.float32), 2.0) + np.einsum("ij,->ij", a.astype(np.float32), 2.0), (3, 4)),
+    "a list": (lambda a: np.tensordot(a, [1.0, 2, 3], 1) + np.einsum("ij,j", a, [1.0, 2, 3]), (4, 3)),
     "bits": (lambda a, b: a.view(np.int64).view(np.float64) @ b, (3, 4), (4, 5)),
 }
 
@@ -168,6 +170,60 @@ def test_a_modules_parameters_are_looked_up_on_each_call(wrap):
     module.up, x = nn.Linear(4, 8, bias=False), x.double()
     module.double()
     check()
+
+
+def test_modules_may_be_any_of_the_arguments():
+    def function(x, first, *, others):
+        return others[0](first(x)) + first(x)
+
+    fused, x, modules = jit(function), torch.randn(3, 4), nn.ModuleList([Block(), Block()])
+    for first, second in (modules, modules[::-1], [modules[0]] * 2):
+        found, expected = fused(x, first, others=[second]), function(x, first, others=[second])
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(gradients_of(second, found), gradients_of(second, expected))
+    assert "others[0].up.bias" in fused.with_options(target="cpu").explain(x, Block(), others=[Block()]).loads
+
+
+@pytest.mark.parametrize(
+    ("name", "keep"),
+    [
+        ("gain", lambda self, y: setattr(self, "gain", y.mean(0))),
+        ("cache", lambda self, y: setattr(self, "cache", (torch.arange(4.0).cos(), 1))),
+        ("up.last", lambda self, y: setattr(self.up, "last", y)),
+        ("losses", lambda self, y: self.losses.append(y.sum())),
+    ],
+)
+def test_a_module_is_never_left_with_a_stand_in(name, keep):
+    class Keeping(Block):
+        def forward(self, x):
+            keep(self, y := super().forward(x))
+            return y
+
+    module = Keeping()
+    module.cache, module.losses, gain = None, [1], module.gain
+    with pytest.raises(postlude.UnsupportedError, match=f"computes in {name},"):
+        jit(module)(torch.randn(3, 4))
+    assert module.gain is gain and (module.cache, module.losses) == (None, [1]) and not hasattr(module.up, "last")
+
+
+def test_other_refusals_name_their_cause():
+    module, x = Block(), torch.randn(3, 4)
+    fused = jit(module)
+    fused(x)
+    module.up.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(postlude.UnsupportedError, match="up has a backward hook"):
+        fused(x)
+    with pytest.raises(postlude.UnsupportedError, match="64 arguments, counting each of its module's parameters"):
+        jit(nn.Sequential(*(nn.Linear(4, 4) for _ in range(33))))(x)
+    for function, bias in ((lambda x, b: x + b, postlude.per_group(x)), (lambda x, b: x + postlude.per_group(b), x)):
+        with pytest.raises(postlude.ArgumentError, match=r"per_group wraps .* from fuse"):
+            jit(function)(x, bias)
+
+
+def test_an_empty_value_gives_gradients_of_zeros():
+    x, w, unused = (torch.ones(3, 3, requires_grad=True) for _ in range(3))
+    jit(lambda x, w, unused: (x[:0] @ w).sum())(x, w, unused).backward()
+    assert not x.grad.any() and not w.grad.any() and unused.grad is None
 
 
 def test_a_module_may_hold_its_own_compiled_method():

@@ -37,13 +37,15 @@ class Gradients:
         plan = _core.GradientPlan(
             traced.graph, wanted, _core.Conventions(derivative_of, share_at_bound, transposed), CHUNK_SIZES
         )
-        self._compiler, self._plan, self._wanted, self._constants = compiler, plan, wanted, traced.constants
+        self._compiler, self._plan, self._constants = compiler, plan, traced.constants
         self.graph = plan.graph
         self.kept = plan.kept
         self._outputs, self._seeds, self._needed = plan.outputs, plan.seeds, plan.needed_inputs
         self._arguments = arguments_of(self.graph)
-        # Simplifying an empty graph loses its dependences, and all of their gradients are zero.
-        self._is_empty = traced.has_empty_input
+        # Simplifying loses the dependences that pass through an empty value, whose gradients are zeros and not None.
+        self._is_empty = any(0 in traced.graph[node].shape for node in traced.graph.order())
+        reached = _core.inputs_with_gradients(traced.graph) if self._is_empty else []
+        self._connected = [at for at, flag in enumerate(wanted) if flag and at in reached]
         self.differentiable = [
             flag or ("float" in node.dtype and (self._is_empty or not math.prod(node.shape)))
             for flag, node in zip(plan.differentiable, map(self.graph.__getitem__, self._outputs), strict=True)
@@ -69,7 +71,7 @@ class Gradients:
 
     def needs(self, position: int) -> bool:
         """Whether the backward pass reads an input. Autograd need not hold the others."""
-        return position in self._needed or self._is_empty
+        return position in self._needed or position in self._connected
 
     def backward(
         self, inputs: Sequence[Any], kept: Sequence[Tensor], seeds: Sequence[Tensor | None], is_differentiated: bool
@@ -86,8 +88,7 @@ class Gradients:
         values.update(zip(self._seeds, seeds, strict=False))
         device = next((seed.device for seed in seeds if seed is not None), None)
         gradients = {} if device is None else self._passes[key](values, device)
-        if self._is_empty:
-            gradients = {**{at: torch.zeros_like(x) for at, x in enumerate(inputs) if self._wanted[at]}, **gradients}
+        gradients |= {at: torch.zeros_like(inputs[at]) for at in self._connected if at not in gradients}
         return [gradients.get(at) for at in range(len(inputs))]
 
     def _values(self, inputs: Sequence[Any]) -> dict[int, Any]:

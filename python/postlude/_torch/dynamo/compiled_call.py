@@ -40,7 +40,9 @@ def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     if not fits:
         return _outside_graph(fused, args, kwargs, out)
     number = guards.add_call(id(fused))
-    call = encoded((args, fused._with_members(args, kwargs)), functools.partial(guards.keep, number))
+    if fused._parameters.may_have_members:
+        kwargs = fused._with_members(args, kwargs)
+    call = encoded((args, kwargs), functools.partial(guards.keep, number))
     results = _as_operator(number, call, out)
     comptime(guards.break_for_pending_writes)
     return results

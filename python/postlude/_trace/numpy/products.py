@@ -13,6 +13,11 @@ from postlude._errors import ArgumentError, UnsupportedError
 Labelled = tuple[Any, list[Hashable]]  # an array, with a label for each dimension
 
 
+def _as_array(x: Any) -> Any:
+    """These functions make an array of a list or a number, so that a number's dtype counts in full."""
+    return x if hasattr(x, "traced") else np.asarray(x)
+
+
 def _arranged(x: Labelled, *groups: Sequence[Hashable]) -> Any:
     """The first group's dimensions, and then one dimension for each other group."""
     array, labels = x
@@ -55,6 +60,7 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Any:
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     if len(given.split(",")) != len(arrays):
         raise ArgumentError(f"einsum's {subscripts!r} does not have a term for each of its {len(arrays)} arrays")
+    arrays = tuple(map(_as_array, arrays))
     dtype = np.result_type(*arrays)
     terms = [
         (x.astype(dtype, copy=False), _labels(term, x.ndim)) for x, term in zip(arrays, given.split(","), strict=True)
@@ -72,6 +78,7 @@ def _einsum(subscripts: Any, *arrays: Any, optimize: Any = False) -> Any:
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = _as_array(a), _as_array(b)
     pairs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, Integral) else axes
     of_a, of_b = ([int(axis) for axis in np.atleast_1d(side)] for side in pairs)
     if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
@@ -84,7 +91,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 def _dot(a: Any, b: Any) -> Any:
     if not (np.ndim(a) and np.ndim(b)):
-        return a * b
+        return _as_array(a) * _as_array(b)
     return a @ b if np.ndim(b) <= 2 else _tensordot(a, b, (-1, -2))
 
 
@@ -92,7 +99,7 @@ PRODUCTS: dict[str, Callable[..., Any]] = {
     "einsum": _einsum,
     "tensordot": _tensordot,
     "dot": _dot,
-    "inner": lambda a, b: _tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b,
+    "inner": lambda a, b: _tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else _dot(a, b),
     "vdot": lambda a, b: np.reshape(a, -1) @ np.reshape(b, -1),
     "vecdot": lambda a, b: np.add.reduce(a * b, -1, dtype=np.result_type(a, b)),
     "matvec": lambda a, b: (a @ b[..., None])[..., 0],

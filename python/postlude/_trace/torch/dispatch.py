@@ -17,6 +17,7 @@ from postlude._torch.private import TorchDispatchMode
 from postlude._trace.torch.calls import WRITE_WITH_DETACH, Calls
 from postlude._trace.torch.derivatives import LOSSES, needs_rule, with_derivative
 from postlude._trace.torch.layouts import VIEWS
+from postlude._trace.torch.modules import protected
 from postlude._trace.torch.table import OPERATIONS
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._trace.tracer import Tracer, captured_array, dtype_in_function, needs_data
@@ -174,6 +175,9 @@ class TorchTracer(Tracer):
         # The grad mode is restored even if the function leaves it changed.
         with torch.set_grad_enabled(self._records), self.operations(), Calls(self):
             yield
+
+    def protecting(self, modules: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+        return protected(modules)
 
     def operations(self) -> contextlib.AbstractContextManager[Any]:
         return _Operations(self)

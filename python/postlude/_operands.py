@@ -44,15 +44,7 @@ def grouped(b: Any, ends: Any) -> Grouped:
 
 def per_group(x: Any) -> PerGroup:
     """An argument of a grouped product that reaches the epilogue as `x[g]` for each row."""
-    if hasattr(x, "traced"):
-        raise per_group_needs_fuse()
     return PerGroup(x)
-
-
-def per_group_needs_fuse() -> ArgumentError:
-    return ArgumentError(
-        "per_group wraps an argument of a call to a function from fuse; in jit, index by each row's group"
-    )
 
 
 def parts_of(b: Any) -> tuple[Sequence[Any], Any]:

@@ -25,20 +25,21 @@ Interface make_interface(const detail::Exportable& exportable, const std::string
 }
 
 // Only rows read such a maximum, so it needs no value when there are none.
-bool is_peak_of_log_softmax(const ir::Graph& graph, ir::NodeId peak) {
+bool is_peak_of_log_softmax(const Scalable& scalable, ir::NodeId peak) {
+  const ir::Graph& graph = scalable.request.graph;
   bool has_sum = false;
+  ir::NodeSet with_rows;
   for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
-    const ir::Node& node = graph[id];
-    if (contains(node.operands, peak) && node.kind != ir::NodeKind::Broadcast) return false;
-    has_sum = has_sum || (node.reduction == ir::Reduction::ShiftedExpSum && node.operands == graph[peak].operands);
+    has_sum |= graph[id].reduction == ir::Reduction::ShiftedExpSum && graph[id].operands == graph[peak].operands;
+    if (scalable.places[id]) with_rows.insert(id);
   }
-  return has_sum && !contains(graph.results(), peak);
+  return has_sum && !contains(graph.canonical_order(graph.results(), with_rows), peak);
 }
 
 int64_t fewest_rows(const Scalable& scalable) {
   const ir::Graph& graph = scalable.request.graph;
   const auto needs_a_row = [&](ir::NodeId id) {
-    return scalable.is_total(id) && !empty_total(graph[id]) && !is_peak_of_log_softmax(graph, id);
+    return scalable.is_total(id) && !empty_total(graph[id]) && !is_peak_of_log_softmax(scalable, id);
   };
   return std::ranges::any_of(graph.canonical_order(graph.results()), needs_a_row) ? 1 : 0;
 }

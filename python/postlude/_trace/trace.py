@@ -12,9 +12,9 @@ from postlude._arguments import Leaf, Missing, SameArray, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call, too_many_arguments
 from postlude._derived import Derived
-from postlude._errors import Error, UnsupportedError
+from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
-from postlude._operands import PerGroup, parts_of, per_group_needs_fuse
+from postlude._operands import PerGroup, parts_of
 from postlude._parameters import MEMBERS
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
@@ -86,7 +86,7 @@ class _Tracing:
                 )
             if type(value) is PerGroup:
                 if not operands:
-                    raise per_group_needs_fuse()
+                    raise ArgumentError("per_group is for fuse alone; under jit, index by each row's group")
                 values = tracer.unwrap(stand_ins[slot])
                 assert values is not None
                 return tracer.wrap(_core.per_group(values, operands[0], ends))

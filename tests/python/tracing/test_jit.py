@@ -215,9 +215,8 @@ def test_other_refusals_name_their_cause():
         fused(x)
     with pytest.raises(postlude.UnsupportedError, match="64 arguments, counting each of its module's parameters"):
         jit(nn.Sequential(*(nn.Linear(4, 4) for _ in range(33))))(x)
-    for function, bias in ((lambda x, b: x + b, postlude.per_group(x)), (lambda x, b: x + postlude.per_group(b), x)):
-        with pytest.raises(postlude.ArgumentError, match=r"per_group wraps .* from fuse"):
-            jit(function)(x, bias)
+    with pytest.raises(postlude.ArgumentError, match="per_group is for fuse alone"):
+        jit(lambda x, b: x + b)(x, postlude.per_group(x))
 
 
 def test_an_empty_value_gives_gradients_of_zeros():

@@ -39,7 +39,7 @@ def trace(
     `resized` has a buffer for each leaf, to be traced in place of what its array says.
     """
     tracing = _Tracing(function, call, leaves, captures_arrays, resized)
-    with contextlib.closing(tracing.recording):
+    with contextlib.closing(tracing):
         return tracing.run()
 
 
@@ -65,6 +65,10 @@ class _Tracing:
         self._constants: list[Any] = []
         self._tracer = (call.framework.tracer() if self._has_views else TextTracer)(call.first, self._embed)
         self.recording = _core.Trace(self._tracer.default_float)
+
+    def close(self) -> None:
+        self.recording.close()
+        del self._tracer  # which refers back to this, and so would keep the call's arrays until the next collection
 
     def run(self) -> Traced:
         call, tracer, count = self._call, self._tracer, self._operand_count

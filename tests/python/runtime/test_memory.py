@@ -1,9 +1,13 @@
 """Running out of memory, and not doing so."""
 
+import gc
 import os
+import weakref
 
 import pytest
+import torch
 
+import postlude
 from processes import Processes
 
 
@@ -34,6 +38,25 @@ def test_running_out_is_a_memory_error_and_the_next_call_works(process, epilogue
     found, right, _ = process(code, OMP_NUM_THREADS="2")
     assert message in found
     assert right
+
+
+@pytest.mark.parametrize("function", [lambda x, w: (x @ w).clip(0, 1) @ w, "relu(x @ w) @ w"], ids=["function", "text"])
+@pytest.mark.parametrize("form", ["torch", "numpy", "gradients"])
+def test_a_first_call_frees_its_arrays_without_the_collector(function, form):
+    """Inductor's CUDA graphs fail if a tensor is alive only until the next collection."""
+    x, w = (torch.ones(4, 4, requires_grad=form == "gradients") for _ in range(2))
+    x, w = (x.numpy(), w.numpy()) if form == "numpy" else (x, w)
+    fused = postlude.jit(function, target="reference")
+    gc.disable()
+    try:
+        y = fused(x, w)
+        if form == "gradients":
+            y.sum().backward()
+        watched = [*map(weakref.ref, (x, w, y))]
+        del x, w, y
+        assert [alive() is None for alive in watched] == [True] * 3
+    finally:
+        gc.enable()
 
 
 def test_100000_calls_over_changing_shapes_leave_memory_flat(process):

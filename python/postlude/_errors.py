@@ -2,7 +2,7 @@
 
 from postlude._core import ArgumentError, Error, TargetError, UnsupportedError
 
-__all__ = ["ArgumentError", "Error", "TargetError", "UnsupportedError"]
+__all__ = ["ArgumentError", "Error", "ObservedError", "TargetError", "UnsupportedError"]
 
 Error.__doc__ = "The base of every error that a caller can cause."
 UnsupportedError.__doc__ = "The function does something that Postlude cannot compile."
@@ -10,3 +10,7 @@ ArgumentError.__doc__ = "A call's arguments are wrong."
 TargetError.__doc__ = "A compiler, driver or device is missing or has failed."
 for _error in (Error, UnsupportedError, ArgumentError, TargetError):
     _error.__module__ = "postlude"
+
+
+class ObservedError(UnsupportedError):
+    """A tracer, transform or mode would miss a fused kernel. A call then runs the function's plain operations."""

@@ -10,7 +10,7 @@ namespace postlude {
 
 using frontend::resolve_dim;
 using frontend::Trace;
-using ir::spell;
+using ir::to_string;
 
 namespace {
 
@@ -23,7 +23,8 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
   const int64_t extent = shape_of(x)[dim];
   if (extent == 0 && ir::element_count(shape) > 0)
-    throw ArgumentError(text_of("no index is within dimension ", dim, " of ", spell(shape_of(x)), ", which is empty"));
+    throw ArgumentError(
+        text_of("no index is within dimension ", dim, " of ", to_string(shape_of(x)), ", which is empty"));
   if (extent == 0) return frontend::full(shape, fill, x.dtype());
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
@@ -38,7 +39,7 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
 Value reshape(const Value& x, Shape shape) {
   const int64_t count = ir::element_count(shape_of(x));
   const auto mismatch = [&, asked = shape] {
-    return ArgumentError(text_of("cannot reshape ", spell(shape_of(x)), " to ", spell(asked)));
+    return ArgumentError(text_of("cannot reshape ", to_string(shape_of(x)), " to ", to_string(asked)));
   };
   if (const auto unknown = std::ranges::find(shape, -1); unknown != shape.end()) {
     *unknown = 1;
@@ -75,7 +76,7 @@ Value expand(const Value& x, Shape shape) {
     if (dim >= added && shape[dim] == -1) shape[dim] = source[dim - added];
     fits = shape[dim] >= 0 && (dim < added || source[dim - added] == 1 || source[dim - added] == shape[dim]);
   }
-  if (!fits) throw ArgumentError(text_of("cannot expand ", spell(source), " to ", spell(shape)));
+  if (!fits) throw ArgumentError(text_of("cannot expand ", to_string(source), " to ", to_string(shape)));
   Trace& trace = Trace::current();
   return trace.record(trace.graph().broadcast(trace.node_of(x), shape));
 }
@@ -100,7 +101,7 @@ std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
     start += piece;
   }
   if (pieces.size() != extents.size() || start != extent) {
-    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", spell(extents)));
+    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", to_string(extents)));
   }
   return pieces;
 }
@@ -130,8 +131,8 @@ Value cat(const std::vector<Value>& pieces, int dim) {
     const Shape shape = shape_of(piece);
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
     if (shape != expected) {
-      throw ArgumentError(
-          text_of("cannot concatenate ", spell(shape_of(pieces[0])), " and ", spell(shape), " along dimension ", dim));
+      throw ArgumentError(text_of("cannot concatenate ", to_string(shape_of(pieces[0])), " and ", to_string(shape),
+                                  " along dimension ", dim));
     }
     if (__builtin_add_overflow(extent, shape[dim], &extent))
       throw ArgumentError("the concatenation has more elements than 64-bit offsets can address");
@@ -147,6 +148,42 @@ Value stack(const std::vector<Value>& pieces, int dim) {
   return cat(layers, dim);
 }
 
+Value repeat_interleave(const Value& x, int64_t repeats, int dim) {
+  if (repeats < 0) throw ArgumentError(text_of("an element cannot be repeated ", repeats, " times"));
+  Shape shape = shape_of(x);
+  dim = resolve_dim(dim, length(shape));
+  Shape spread = shape;
+  spread.insert(spread.begin() + dim + 1, repeats);
+  const Value copies = expand(frontend::unsqueeze(x, dim + 1), spread);
+  shape[dim] *= repeats;
+  return reshape(copies, shape);
+}
+
+Value pad(const Value& x, const Shape& amounts, const Value& fill) {
+  const Shape shape = shape_of(x);
+  const auto refusal = [&] {
+    return ArgumentError(text_of("cannot pad ", to_string(shape), " by ", to_string(amounts)));
+  };
+  if (amounts.size() % 2 != 0 || amounts.size() > 2 * shape.size()) throw refusal();
+  Value padded = x;
+  for (int i = 0; i < length(amounts); i += 2) {
+    const int dim = length(shape) - 1 - i / 2;
+    const auto margin = [&](int64_t amount) {
+      if (amount < -shape[dim]) throw refusal();
+      Shape extents = shape_of(padded);
+      extents[dim] = std::max<int64_t>(amount, 0);
+      return frontend::full(extents, fill, x.dtype());
+    };
+    const Value before = margin(amounts[i]);
+    const Value after = margin(amounts[i + 1]);
+    const int64_t start = -std::min<int64_t>(amounts[i], 0);
+    const int64_t stop = shape[dim] + std::min<int64_t>(amounts[i + 1], 0);
+    if (start > stop) throw refusal();
+    padded = cat({before, slice(padded, dim, start, stop), after}, dim);
+  }
+  return padded;
+}
+
 Value arange(int64_t count) {
   if (count < 0) throw ArgumentError(text_of("arange cannot have ", count, " elements"));
   Trace& trace = Trace::current();
@@ -160,7 +197,8 @@ Value gather(const Value& x, int dim, const Value& indices) {
   Value used = x;
   for (int other = 0; other < length(source); ++other) {
     if (shape.size() != source.size() || (other != dim && shape[other] > source[other])) {
-      throw ArgumentError(text_of("cannot gather from ", spell(source), " with indices of shape ", spell(shape)));
+      throw ArgumentError(
+          text_of("cannot gather from ", to_string(source), " with indices of shape ", to_string(shape)));
     }
     if (other != dim && shape[other] < source[other]) used = slice(used, other, 0, shape[other]);
   }

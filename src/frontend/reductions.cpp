@@ -52,7 +52,7 @@ Value as_wide(const Value& x) {
 Value extreme(Reduction reduction, const Value& x, const Dims& dims, bool keepdim) {
   if (span_of(x, dims) == 0) {
     throw ArgumentError(
-        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::spell(shape_of(x))));
+        text_of(ir::name_of(reduction), " has no value over an empty dimension of ", ir::to_string(shape_of(x))));
   }
   return reduce(reduction, as_number(x), dims, keepdim);
 }
@@ -113,7 +113,7 @@ Value log_softmax(const Value& x, int dim) {
   // A mask may make a whole row huge, and adding the logarithm to its peak would then lose it.
   const Value peak = reduce(Reduction::Max, frontend::detach(logits), {dim}, true);
   // The peak's own term is 1. A confident class's log-probability is what the others add to that, which may be tiny.
-  const DType precision = trace.has_coarse_product() ? logits.dtype() : DType::Float64;
+  const DType precision = graph.is_from_coarse_product(trace.node_of(logits)) ? logits.dtype() : DType::Float64;
   const Value total =
       trace.wrap(graph.reduce(Reduction::ShiftedExpSum, trace.node_of(logits), reduced_dims(logits, {dim}), precision));
   return logits - peak - (log1p(relabel(total - 1, logits.dtype())) + nan_unless_finite(peak));

@@ -1,7 +1,7 @@
 #include "ir/print.hpp"
 
+#include "support/printable.hpp"
 #include "support/text.hpp"
-#include "support/unicode.hpp"
 
 namespace postlude::ir {
 namespace {
@@ -12,7 +12,7 @@ std::string type_of(const Node& node) { return text_of(info(node.dtype).short_na
 std::string escape_label(std::string_view text) {
   constexpr std::size_t kShownBytes = 200;
   std::string escaped;
-  for (const char c : printable(text.substr(0, kShownBytes))) {
+  for (const char c : printable(text, kShownBytes)) {
     if (c == '"' || c == '\\') escaped += '\\';
     escaped += c;
     if (c == '&') escaped += "amp;";
@@ -37,7 +37,7 @@ std::string draw(const Graph& graph, const Labels& labels, const std::string& pr
   return text;
 }
 
-constexpr std::string_view kDrawingStart = "digraph epilogue {\n  node [shape=box, style=rounded];\n";
+constexpr std::string_view kDrawingStart = "digraph postlude {\n  node [shape=box, style=rounded];\n";
 
 }  // namespace
 
@@ -47,13 +47,13 @@ std::string describe(const Node& node) {
   switch (node.kind) {
     case NodeKind::Argument: return text_of(kind, " ", node.index);
     case NodeKind::Constant:
-    case NodeKind::Size: return text_of(kind, " ", spell(node.value, node.dtype));
+    case NodeKind::Size: return text_of(kind, " ", to_string(node.value, node.dtype));
     case NodeKind::Pointwise: return text_of(info(node.op).name);
-    case NodeKind::Permute: return text_of(kind, " ", spell(dims));
+    case NodeKind::Permute: return text_of(kind, " ", to_string(dims));
     case NodeKind::Slice: return text_of(kind, " dim ", dims[0], " from ", node.start, " by ", node.step);
     case NodeKind::Concatenate:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
-    case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", spell(dims));
+    case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", to_string(dims));
     case NodeKind::Check: return text_of(kind, " (else ", name_of(node.fault), ")");
     default: return text_of(kind);
   }

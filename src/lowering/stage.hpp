@@ -14,22 +14,28 @@ constexpr ir::Axis kRowSlot = 3;
 constexpr ir::Axis kGroupSlot = 4;
 constexpr ir::Axis kColumnSlot = 5;
 constexpr ir::Axis kFirstBatch = 6;
+/// Stands for K, which the epilogue's program does not have.
+constexpr ir::Axis kAxisK = -1;
 
 inline const ir::Axes kTileAxes = {kRow, kGroup, kColumn};
 
 constexpr int kMaxParts = 4;
 
+/// A matrix that a mainloop reads. Its buffer has the stage's `operand_dtype`, unless the target converts operands.
 struct Operand {
   ir::BufferId buffer = 0;
   ir::Affine address{};  // of the first element along K
-  int64_t depth_stride = 0;
+  int64_t k_stride = 0;
+  /// For a padded operand, how many elements the buffer has along K, or along a's `kRow` or b's `kColumn`. The rest
+  /// read as zero. Each number is at least 1 and less than the axis's extent, and all parts of b have the same.
+  std::map<ir::Axis, int64_t> stored_extents{};
 };
 
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
 struct ProductStage {
   ir::Program program;
   DType operand_dtype{};
-  int64_t depth = 0;
+  int64_t k_extent = 0;
   Operand a;
   std::vector<Operand> b;    // one for each part
   ir::Axes whole;            // the axes that one tile must hold whole, as a reduction over them is used at once
@@ -38,6 +44,7 @@ struct ProductStage {
   /// In a grouped product, where each group of rows ends. The only batch axis then counts the groups, and is not
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
+  ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
 
   int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }

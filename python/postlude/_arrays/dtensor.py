@@ -3,13 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
-from torch._guards import active_fake_mode
-
-from postlude._arrays.framework import Layer
 from postlude._arrays.torch import Torch
+from postlude._layers import Layer
+from postlude._torch import private
 from postlude._torch.observers import is_observed
-from postlude._tracing.views import contiguous_strides
+from postlude._torch.private import active_fake_mode
+from postlude._trace.views import contiguous_strides
 
 
 class DTensors(Torch):
@@ -33,10 +32,10 @@ class DTensors(Torch):
     @staticmethod
     def is_observed() -> bool:
         """Under most modes only each rank's own calls run plainly, so that the collectives stay as they are."""
-        return is_observed() and (active_fake_mode() is not None or torch._C._are_functorch_transforms_active())
+        return is_observed() and (active_fake_mode() is not None or private.is_transforming())
 
     def layer(self, arrays: Sequence[Any]) -> Layer:
-        from postlude._torch.distributed import Distributed
+        from postlude._torch.dtensor.distributed import Distributed
 
         return Distributed
 

@@ -5,20 +5,20 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from postlude._arguments import Slot, substituted
-from postlude._arrays import ObservedError
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework, Layer, overrides
-from postlude._errors import ArgumentError
+from postlude._arguments import substituted
+from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
+from postlude._errors import ArgumentError, ObservedError
+from postlude._layers import Layer
+from postlude._torch import private
+from postlude._torch.autocast import as_operand, autocast_dtype
 from postlude._torch.observers import is_observed
-from postlude._tracing.torch_dispatch import TorchTracer, TracedTensor
-from postlude._tracing.tracer import Tracer, escaped_stand_in
-from postlude._tracing.views import contiguous_strides
+from postlude._torch.private import FakeTensor, FunctionalTensor
+from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
+from postlude._trace.tracer import Tracer, escaped_stand_in
+from postlude._trace.views import contiguous_strides
 
-_autocasting = torch._C._is_any_autocast_enabled
 # A subclass may define these, as parameters that carry a loader or a shard do. They compute nothing.
 _HOUSEKEEPING = frozenset({"cpu", "cuda", "detach", "to"})
 _IN_GRAPHS: dict[int, torch.Tensor] = {}  # kept for good, as nothing says when a CUDA graph is last replayed
@@ -43,7 +43,7 @@ class Torch(Framework):
                 alignment,
             )
         except RuntimeError as error:
-            if torch._C._functorch.is_legacy_batchedtensor(array):  # as in autograd.grad(is_grads_batched=True)
+            if private.is_legacy_batched(array):  # as in autograd.grad(is_grads_batched=True)
                 raise ObservedError("a batched tensor has no plain strides and data") from error
             raise ArgumentError(
                 "a sparse, nested or torch.func tensor has no plain strides and data; pass a dense one"
@@ -101,7 +101,7 @@ class Torch(Framework):
     def layer(self, arrays: Sequence[Any]) -> Layer | None:
         if not any(map(self.needs_gradient, arrays)):
             return None
-        from postlude._torch.autograd import Differentiable
+        from postlude._torch.autograd.function import Differentiable
 
         return Differentiable
 
@@ -109,27 +109,24 @@ class Torch(Framework):
         return not array.is_neg() and array.data_ptr() % array.element_size() == 0
 
     def stream(self, gpu: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(gpu)
+        return private.raw_stream(gpu)  # type: ignore[no-any-return]
 
     is_observed = staticmethod(is_observed)
 
     def context(self) -> Hashable:
         if self.is_observed():
             raise ObservedError("a tracer, transform or mode of PyTorch's is active, and would miss a fused kernel")
-        autocast = _autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
+        autocast = private.is_autocasting() and tuple(autocast_dtype(device) for device in ("cpu", "cuda"))
         # No description shows a tangent, so while there may be any, each call is checked afresh.
-        tangents = forward_ad._current_level >= 0 and object()
+        tangents = private.has_tangents() and object()
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, tangents
 
-    def operands(self, a: Any, b: Any) -> tuple[Any, Any]:
-        if not _autocasting() or (dtype := autocast_dtype(a.device.type)) is None:
-            return a, b
-
-        def cast(_: Slot, x: Any) -> Any:
-            eligible = isinstance(x, torch.Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-            return x.to(dtype) if eligible else x
-
-        return cast("a", a), substituted("b", b, cast)
+    def with_operands(self, args: Sequence[Any]) -> Sequence[Any]:
+        return (
+            (*substituted(0, tuple(args[:2]), lambda _, x: as_operand(x)), *args[2:])
+            if private.is_autocasting()
+            else args
+        )
 
     def assign(self, destination: Any, source: Any, is_recorded: bool = True) -> None:
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
@@ -145,10 +142,6 @@ class Torch(Framework):
                 _IN_GRAPHS[id(array)] = array
             else:
                 array.record_stream(torch.cuda.current_stream())
-
-
-def autocast_dtype(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 TORCH = Torch()

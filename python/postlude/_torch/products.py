@@ -1,83 +1,76 @@
-"""The two products that turn the accumulator's gradient into those of `a` and `b`."""
+"""Products in PyTorch's own operations. No shape depends on data, so that any tracer can record them."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
-from postlude._fused import Fused
-from postlude._operands import parts_of
-
-
-def operand_dims(a: Sequence[int], b: Sequence[int]) -> list[tuple[int | None, int | None]]:
-    """For each dimension of the product of these shapes, the dimensions of `a` and `b` that run along it."""
-
-    def batch(own: Sequence[int], other: Sequence[int], from_end: int) -> int | None:
-        is_broadcast = from_end > len(own) or (own[-from_end] == 1 and from_end <= len(other) and other[-from_end] != 1)
-        return None if is_broadcast else len(own) - from_end
-
-    dims = [(batch(a, b, from_end), batch(b, a, from_end)) for from_end in range(max(len(a), len(b)), 2, -1)]
-    return dims + [(len(a) - 2, None)] * (len(a) > 1) + [(None, len(b) - 1)] * (len(b) > 1)
+from postlude._errors import ArgumentError
 
 
-def shape_of_b(b: Any) -> tuple[int, ...]:
-    """Of the one matrix, or batch of them, that each row of `a` meets."""
-    matrices, ends = parts_of(b)
-    return (*matrices[0].shape[ends is not None : -1], sum(x.shape[-1] for x in matrices))
-
-
-def gradient_dtype(operand: torch.dtype) -> torch.dtype:
-    """Eight bits cannot hold a gradient that has not been scaled."""
-    return torch.bfloat16 if operand.itemsize == 1 else operand
-
-
-def held_dtype(operand: torch.dtype) -> torch.dtype:
+def compute_dtype(operand: torch.dtype) -> torch.dtype:
     return torch.float64 if operand == torch.float64 else torch.float32
 
 
-def _summed(accum: Tensor, shape: torch.Size) -> Tensor:
-    return accum.sum_to_size(shape)
+def product(a: Tensor, matrices: Sequence[Tensor], ends: Tensor | None = None) -> Tensor:
+    """With matrices that lie side by side, in groups if there are `ends`."""
+    pieces = [_matmul(a, x) if ends is None else grouped_matmul(a, x, ends) for x in matrices]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
 
-def _added(accum: Tensor, total: Tensor) -> Tensor:
-    return total + accum.sum_to_size(total.shape)
+def row_groups(ends: Tensor, row_count: int) -> Tensor:
+    """The group of each row. Rows past every end have the last."""
+    return _run_of(torch.arange(row_count, device=ends.device), _clamped(ends, row_count))
 
 
-class OperandGradients:
-    """`side` is 0 for the gradient of `a` and 1 for that of `b`; `g` is the accumulator's."""
-
-    def __init__(self, like: Fused) -> None:
-        self._summed = like._with_function(_summed)
-        self._added = like._with_function(_added)
-
-    def compute(self, side: int, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Laid out as the operand is, which saves autograd a copy. It is differentiable."""
-        operand = (a, b)[side]
-        left, right, like, transposed = _factors(side, g, a, b, operand)
-        gradient: Tensor = self._summed(left, right, like.shape)
-        return (gradient.mT if transposed else gradient).view(operand.shape).to(operand.dtype)
-
-    def write(self, side: int, g: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
-        left, right, out, _ = _factors(side, g, a, b, out)
-        self._summed(left, right, out.shape, out=out)
-
-    def add(self, side: int, g: Tensor, a: Tensor, b: Tensor, total: Tensor) -> None:
-        left, right, total, _ = _factors(side, g, a, b, total)
-        self._added(left, right, total, out=total)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.itemsize > 1:
+        return a @ b
+    if a.dtype != b.dtype:
+        raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; cast one of them to the other's dtype")
+    if not a.is_floating_point():
+        return (a.double() @ b.double()).long().int()  # exact, and unlike _int_mm it takes any shape on any device
+    device = a.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+        return a.float() @ b.float()
 
 
-def _factors(side: int, g: Tensor, a: Tensor, b: Tensor, out: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
-    """Two matrices, the view of `out` that their product fills, and whether that view is transposed."""
-    if b.dim() == 1:
-        g, b, out = g.unsqueeze(-1), b.unsqueeze(-1), out.unsqueeze(-1) if side else out
-    if a.dim() == 1:
-        g, a, out = g.unsqueeze(-2), a.unsqueeze(0), out if side else out.unsqueeze(0)
-    if side == 0:
-        left, right = g, b.to(g.dtype).mT
-    elif b.dim() == 2:
-        left, right = a.to(g.dtype).flatten(0, -2).mT, g.flatten(0, -2)
-    else:
-        left, right = a.to(g.dtype).mT, g
-    transposed = out.stride(-2) < out.stride(-1)
-    return (right.mT, left.mT, out.mT, True) if transposed else (left, right, out, False)
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Copies each group's rows into blocks of one height, which makes it a batched product of twice the work."""
+    if hasattr(a, "traced") and has_torch_function((a, b, ends)):  # Postlude's own tracer records it whole
+        return handle_torch_function(grouped_matmul, (a, b, ends), a, b, ends)  # type: ignore[no-any-return]
+    if a.dim() != 2 or b.dim() != 3 or ends.shape != b.shape[:1]:
+        shapes = f"{tuple(a.shape)}, {tuple(b.shape)} and {tuple(ends.shape)}"
+        raise ArgumentError(f"a grouped product takes a as (M, K), b as (G, K, N) and ends as (G,), not {shapes}")
+    row_count, group_count = a.shape[0], b.shape[0]
+    # Fewer than G blocks are then full, and each group has at most one more. A height of 1 would cost tracers a guard.
+    height = row_count // group_count + 2
+    ends = _clamped(ends, row_count)
+    starts = F.pad(ends[:-1], (1, 0))
+    block_counts = (ends - starts + height - 1) // height
+    block_ends = block_counts.cumsum(0)
+    shifts = (block_ends - block_counts) * height - starts  # from a row's place in `a` to its place in the blocks
+
+    owners = _run_of(torch.arange(2 * group_count, device=a.device), block_ends)
+    places = torch.arange(2 * group_count, device=a.device)[:, None] * height + torch.arange(height, device=a.device)
+    sources = places - shifts[owners][:, None]
+    padded = torch.cat([a, a.new_zeros(1, a.shape[1])])
+    blocks = _matmul(padded[torch.where(sources < ends[owners][:, None], sources, row_count)], b[owners])
+
+    rows = torch.arange(row_count, device=a.device)
+    is_used = rows < ends[-1]
+    places = torch.where(is_used, rows + shifts[_run_of(rows, ends)], 0)
+    return torch.where(is_used[:, None], blocks[places // height, places % height], 0)
+
+
+def _clamped(ends: Tensor, row_count: int) -> Tensor:
+    """Made to rise, and to stay within the rows. ONNX has no cummax."""
+    return ends.long().expand(ends.shape[0], -1).tril().amax(1).clamp(0, row_count)
+
+
+def _run_of(positions: Tensor, ends: Tensor) -> Tensor:
+    """Which of the runs that finish at `ends` each position is in, or else the last."""
+    return (positions[:, None] >= ends[:-1]).sum(1)

@@ -1,37 +1,36 @@
 """Runs a derived graph as generated kernels. It does so through a `Fused`, and is therefore differentiable in turn."""
 
-from collections.abc import Container, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
-from postlude._core import NodeKind
-from postlude._fused import Fused
-from postlude._graphs.node import Node
-from postlude._graphs.replay import Replay
-from postlude._limits import MOST_RESULTS
+from postlude import _core
+from postlude._derived import Derived
+from postlude._layers import Compiler
+from postlude._torch import private
 
 
 class Program:
-    def __init__(self, results: Sequence[Node], like: Fused, given: Container[Node] = ()) -> None:
-        """`like` has the options. Nodes that are `given` are supplied, as arguments are, and not computed."""
-        replay = Replay(results, given)
-        self._inputs = replay.inputs
-        self._fused = like._with_function(replay)
+    """Its `values` are a table of tensors and numbers, by node."""
 
-    def __call__(self, a: Any, b: Any, values: Mapping[Node, Any], out: Any = None) -> Any:
-        with torch._C._DisableAutocast():  # the graph was traced under whatever applied
-            return self._fused(a, b, *[values[node] for node in self._inputs], out=out)
+    def __init__(self, part: _core.Subgraph, compiler: Compiler, **options: Any) -> None:
+        self._inputs, self._outputs = part.inputs, part.outputs
+        self._fused = compiler._with_function(Derived(part.graph), **options)
+
+    def __call__(self, values: Mapping[int, Any], device: torch.device, out: Any = None) -> Sequence[torch.Tensor]:
+        arguments = [values[node] for node in self._inputs]
+        if not any(isinstance(x, torch.Tensor) and x.device == device for x in arguments):
+            arguments.append(torch.empty(1, device=device))  # a call runs where its tensors are
+        with private.DisableAutocast():  # the graph was traced under whatever applied
+            return self._fused(*arguments, out=out)  # type: ignore[no-any-return]
+
+    def update(self, values: MutableMapping[int, Any], device: torch.device) -> None:
+        if self._outputs:
+            values.update(zip(self._outputs, self(values, device), strict=True))
 
 
-class Evaluation:
-    """Adds any number of `targets` to a table of values, and runs nothing for those that it is given."""
-
-    def __init__(self, targets: Sequence[Node], like: Fused, given: Container[Node] = ()) -> None:
-        missing = [x for x in dict.fromkeys(targets) if x not in given and x.kind is not NodeKind.ARGUMENT]
-        groups = [missing[start : start + MOST_RESULTS] for start in range(0, len(missing), MOST_RESULTS)]
-        self._programs = [(group, Program(group, like, given)) for group in groups]
-
-    def __call__(self, a: Any, b: Any, values: MutableMapping[Node, Any]) -> None:
-        for group, program in self._programs:
-            values.update(zip(group, program(a, b, values), strict=True))
+def arguments_of(graph: _core.Graph) -> dict[int, int]:
+    """For each argument that the results need, its position among the call's inputs."""
+    nodes = ((number, graph[number]) for number in graph.order())
+    return {number: node.index for number, node in nodes if node.kind is _core.NodeKind.ARGUMENT}

@@ -9,8 +9,8 @@ namespace postlude::language {
 
 struct Operator {
   std::string_view symbol;
-  ir::Op op;
-  int precedence;  // higher binds tighter
+  std::optional<ir::Op> op;  // empty for @
+  int precedence;            // higher binds tighter
 };
 
 constexpr int kComparisonPrecedence = 1;

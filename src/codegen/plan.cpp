@@ -1,0 +1,114 @@
+#include "codegen/plan.hpp"
+
+#include "codegen/workspace.hpp"
+#include "lowering/aliasing.hpp"
+#include "support/stack.hpp"
+#include "support/text.hpp"
+
+namespace postlude::codegen {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+// Lowering recurses at each layout operation and reduction, and a graph may be one long chain of them.
+constexpr std::size_t kStackBytesPerNode = 16 << 10;
+
+class Planner {
+ public:
+  Planner(const Graph& graph, const Signature& signature, const Target& target, bool general)
+      : graph_(graph),
+        signature_(signature),
+        target_(target),
+        general_(general),
+        segments_(transforms::partition(graph, true)) {}
+
+  /// An attempt may find that an input must be copied or an operand stored, and then the next one does that.
+  void run() {
+    while (!attempt()) {
+    }
+  }
+
+  Plan plan;
+  std::vector<Accesses> stages;  // one for each launch
+
+ private:
+  bool attempt() {
+    plan = {};
+    stages.clear();
+    Lowering lowering(graph_, signature_, copied_);
+    for (int segment = 0; segment < length(segments_); ++segment) {
+      try {
+        plan_segment(lowering, segment);
+      } catch (const PaddingMisfit&) {
+        unpadded_.insert(segment);
+        return false;
+      }
+    }
+    const std::size_t copies = copied_.size();
+    for (const auto& [input, result] : signature_.aliases) {
+      if (!can_share_memory(lowering, stages, input, result)) copied_.insert(input);
+    }
+    for (Launch& launch : plan.launches) launch.parameters.redirect(lowering.retyped);
+    plan.buffers = std::move(lowering.buffers);
+    plan.splits = std::move(lowering.splits);
+    plan.intermediates = std::move(lowering.intermediates);
+    return copied_.size() == copies;
+  }
+
+  void plan_segment(Lowering& lowering, int segment) {
+    OperandSupport support = general_ ? OperandSupport{} : target_.operand_support();
+    support.pads = support.pads && !unpadded_.contains(segment);
+    begin_segment(lowering, segments_[segment], support);
+    fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    std::vector<Launch> products;
+    for (ProductStage& stage : lowering.products) {
+      products.push_back(target_.plan_product(lowering, stage));
+      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    }
+    add_remaining_stages(lowering);
+    add_load_kinds(lowering, plan.loads);
+
+    for (const LoopStage& stage : lowering.before)
+      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (int i = 0; i < length(products); ++i)
+      add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
+    for (const LoopStage& stage : lowering.after)
+      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    end_segment(lowering, segments_[segment]);
+  }
+
+  void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
+    std::vector<std::string> written;
+    for (const Store& store : stage.program.stores) {
+      const std::string& name = lowering.buffers[store.buffer].name;
+      if (!contains(written, name)) written.push_back(name);
+    }
+    launch.description =
+        text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
+    plan.launches.push_back(std::move(launch));
+    stages.push_back(std::move(stage));
+  }
+
+  const Graph& graph_;
+  const Signature& signature_;
+  const Target& target_;
+  bool general_;
+  std::vector<transforms::Segment> segments_;
+  std::set<BufferId> copied_;  // inputs that a result would overwrite too early
+  std::set<int> unpadded_;     // segments whose padded operands are stored
+};
+
+}  // namespace
+
+Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general,
+               const transforms::Dump& dump) {
+  Planner planner(graph, signature, target, general);
+  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] { planner.run(); });
+  for (int i = 0; dump && i < length(planner.stages); ++i)
+    dump("stage", to_text(planner.stages[i].program, planner.plan.buffers));
+  place_workspace(planner.plan, length(signature.buffers));
+  return std::move(planner.plan);
+}
+
+}  // namespace postlude::codegen

@@ -1,0 +1,48 @@
+#include "targets/cpu/target.hpp"
+
+#include <limits>
+
+#include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/schedule/cost_model.hpp"
+
+namespace postlude::codegen::cpu {
+namespace {
+
+class CpuTarget final : public Target {
+ public:
+  CpuTarget(const Processor& processor, bool strict, Switches switches)
+      : processor_(processor), strict_(strict), switches_(std::move(switches)) {}
+
+  std::string name() const override { return "cpu"; }
+
+  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = true}; }
+
+  lowering::TileLimits limits(const lowering::Product& product) const override {
+    // A task can hold a panel of whole rows, however long they are.
+    const bool splits_rows = !strict_ && is_too_short_for_whole_rows(product, processor_.threads);
+    const int64_t widest_span = splits_rows ? std::max<int64_t>(product.column_count() / 2, lowering::kMaxParts)
+                                            : std::numeric_limits<int64_t>::max();
+    return {1, widest_span, std::min(widest_span, kUsualColumns)};
+  }
+
+  Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
+    return emit_product(lowering, stage, processor_, switches_);
+  }
+
+  Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    return emit_loop(lowering, stage, processor_);
+  }
+
+ private:
+  Processor processor_;
+  bool strict_;
+  Switches switches_;
+};
+
+}  // namespace
+
+std::unique_ptr<Target> make_target(const Processor& processor, bool strict, const Switches& switches) {
+  return std::make_unique<CpuTarget>(processor, strict, switches);
+}
+
+}  // namespace postlude::codegen::cpu

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "codegen/printer.hpp"
+#include "targets/cuda/emit/fast_forms.hpp"
+#include "targets/cuda/schedule/loop.hpp"
+#include "targets/cuda/schedule/product.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// Appends the math, the parameters and `body` to `source`.
+void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const Printer& printer,
+                   const Code& body);
+
+/// The expression for an iota, or for a load of one element.
+std::string access_element(Printer& printer, ir::ValueId id);
+
+/// The expression for a check, which can fail only where all of the conditions `inside` hold. `has_wgmma` says whether
+/// the kernel uses wgmma anywhere.
+std::string check_element(Printer& printer, ir::ValueId id, const std::vector<std::string>& inside, bool has_wgmma);
+
+/// The address of a load's element.
+std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& except = {});
+
+/// A descriptor's corner as TMA takes it, from the variables that hold each axis.
+std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further = 0);
+
+/// Prints `struct Config`, the compile-time constants that every part of a product kernel reads.
+void emit_config(Code& code, const lowering::ProductStage& stage, const ProductSchedule& chosen,
+                 const Settings& settings);
+
+/// Prints how A and B reach shared memory and, if the kernel uses it, the wgmma instruction.
+void emit_operands(Code& code, Printer& printer, const lowering::ProductStage& stage, const ProductSchedule& chosen);
+
+/// Prints `struct Epilogue`, which every product kernel calls.
+void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
+
+Launch emit_product(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                    const ProductSchedule& chosen, const Settings& settings);
+Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const LoopSchedule& schedule,
+                 const Settings& settings);
+
+}  // namespace postlude::codegen::cuda

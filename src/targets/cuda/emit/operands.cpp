@@ -1,0 +1,154 @@
+#include <array>
+
+#include "targets/cuda/emit/emit.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+// wgmma names each register of its result, so its text depends on the tile's width.
+void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, const OperandForm& form) {
+  const int count = (tiling.swapped ? tiling.loaded_rows : tiling.columns()) / 2;
+  const bool integer = stage.operand_dtype == DType::Int8;
+  std::vector<std::string> places;
+  std::vector<std::string> operands;
+  for (int i = 0; i < count; ++i) {
+    places.push_back(text_of("%", i));
+    operands.push_back(fill_in("\"+$\"(d[$])", integer ? "r" : "f", i));
+  }
+  const std::string_view type = integer ? "s8" : type_name(stage.operand_dtype);
+  std::string flags = integer ? "" : ", 1, 1";
+  std::array transposed = {!form.k_major_a, !form.k_major_b};
+  if (tiling.swapped) std::ranges::reverse(transposed);
+  if (bytes_of(stage.operand_dtype) == 2) flags += fill_in(", $, $", transposed[0], transposed[1]);
+  code.open("FN void wgmma(Sum (&d)[$], u64 a, u64 b, int add)", count);
+  code.line(R"(asm volatile("{.reg .pred p; setp.ne.b32 p, %$, 0; wgmma.mma_async.sync.aligned.m64n$k$.$.$.$ ")",
+            count + 2, 2 * count, 32 / bytes_of(stage.operand_dtype), integer ? "s32" : "f32", type, type);
+  code.line(R"(             "{$}, %$, %$, p$;}")", join(places, ","), count, count + 1, flags);
+  code.line(R"(             : $ : "l"(a), "l"(b), "r"(add));)", join(operands, ","));
+  code.close();
+}
+
+// Prints `load_operands`, which fills one K block of a stage: A, then B as [tile][part][group][column].
+class OperandEmitter {
+ public:
+  OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const Tiling& tiling)
+      : code_(code), printer_(printer), stage_(stage), tiling_(tiling) {}
+
+  void emit_tma_loads(const std::vector<OperandLoad>& loads) {
+    open_function(", Barrier done, int rank");
+    for (const OperandLoad& load : loads) emit_tma_load(load);
+    code_.close();
+    code_.line(
+        "FN int lines_loaded(const Parameters& p, const Tile& tile) { return $ + Config::kParts * Config::kGroups * $; "
+        "}",
+        lines_loaded(loads.front()), lines_loaded(loads.back()));
+    code_.open("FN void prefetch_maps(const Parameters& p)");
+    for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
+    code_.close();
+  }
+
+  void emit_block_copies(const std::vector<OperandLoad>& loads) {
+    open_function("");
+    for (const OperandLoad& load : loads) for_each_box(load, [&] { emit_block_copy(load); });
+    code_.close();
+  }
+
+ private:
+  void open_function(std::string_view more_parameters) {
+    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int block, u32 stage$)", more_parameters);
+    code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
+  }
+
+  // Calls `emit_copy` in a scope that has each box's coordinates, with `offset_` at the box's place in the K block.
+  void for_each_box(const OperandLoad& load, const std::function<void()>& emit_copy) {
+    const std::string& coordinate = printer_.coordinate(load.axis);
+    for (int group = 0; group < (load.axis == kRow ? 1 : tiling_.groups); ++group) {
+      for (int first = 0; first < load.lines; first += load.box_lines, offset_ += load.box_lines * kLineBytes) {
+        code_.open("");
+        code_.line("const int $ = tile.$ + $, group = tile.group + $;", coordinate, coordinate, load.first_line + first,
+                   group);
+        emit_copy();
+        code_.close();
+      }
+    }
+  }
+
+  // How many of the stage's rows or columns there are from a box's corner on.
+  std::string lines_left(Axis axis) { return fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis)); }
+
+  std::string lines_loaded(const OperandLoad& load) {
+    if (!load.last_box) return text_of(load.lines);
+    return fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(load.axis), printer_.coordinate(load.axis),
+                   load.lines);
+  }
+
+  std::string add_map(const CopyDescriptor& descriptor) {
+    return maps_.emplace_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), descriptor));
+  }
+
+  void emit_tma_load(const OperandLoad& load) {
+    std::string map = add_map(load.descriptor);
+    std::string guard;
+    if (load.last_box) {
+      const std::string left = lines_left(load.axis);
+      map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
+      guard = fill_in("if ($ > 0) ", left);
+    }
+    for_each_box(load, [&] {
+      code_.line("$$(stage + $, $, $, done);", guard, tma_function(load), offset_, map,
+                 corner_of(printer_, load.descriptor));
+    });
+  }
+
+  std::string tma_function(const OperandLoad& load) {
+    if (load.multicast) return fill_in("if ((block + $) % 2 == rank) tma_multicast", multicast_boxes_++);
+    return load.evict_first ? "tma_load_evict_first" : "tma_load";
+  }
+
+  // How many elements a block's own copy may read along an axis, from a box's corner on. It writes zeros after them.
+  std::string readable(const Operand& operand, Axis axis) {
+    const auto stored = operand.stored_extents.find(axis);
+    if (stored == operand.stored_extents.end()) return axis == kAxisK ? "p.k - k" : lines_left(axis);
+    return fill_in("$ - $", printer_.parameters().add_count(text_of("stored", stored_count_++), stored->second),
+                   axis == kAxisK ? "k" : printer_.coordinate(axis));
+  }
+
+  void emit_block_copy(const OperandLoad& load) {
+    const BufferId buffer = load.operand.buffer;
+    const Affine address = operand_copy(load.operand, {}, stage_.operand_dtype).address;
+    const CopyDescriptor::Dimension& lines = load.descriptor.dimensions[1];
+    const std::string corner = fill_in("$ + k * i64($)", printer_.address(buffer, address, {kAxisK}),
+                                       printer_.stride(buffer, address, kAxisK));
+    code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
+               load.intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
+               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup),
+               readable(load.operand, lines.axis), readable(load.operand, load.descriptor.dimensions[0].axis));
+  }
+
+  Code& code_;
+  Printer& printer_;
+  const ProductStage& stage_;
+  const Tiling& tiling_;
+  std::vector<std::string> maps_;
+  int offset_ = 0;
+  int stored_count_ = 0;
+  int multicast_boxes_ = 0;
+};
+
+}  // namespace
+
+void emit_operands(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
+  const Tiling& tiling = chosen.schedule.tiling;
+  if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, stage, tiling, chosen.form);
+  OperandEmitter emitter(code, printer, stage, tiling);
+  if (tiling.architecture->has_tma) {
+    emitter.emit_tma_loads(chosen.operand_loads);
+  } else {
+    emitter.emit_block_copies(chosen.operand_loads);
+  }
+}
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,90 @@
+#include "targets/cuda/emit/emit.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+// Prints the functions that the tile schedulers call.
+void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
+  code.line("FN RowGroups row_groups(const Parameters& p) { return $; }",
+            stage.ends ? printer.row_groups(*stage.ends, "kTileRows", "p.group_tiles * p.column_tiles") : "{}");
+  code.open("FN void locate_batch(const Parameters& p, Tile& tile, int flat)");
+  for (Axis axis = kFirstBatch; axis < kFirstBatch + stage.batch_rank(); ++axis) {
+    code.line("$ = flat % int($), flat /= int($);", printer.coordinate(axis), printer.extent(axis),
+              printer.extent(axis));
+  }
+  code.close();
+  code.line("FN u32* tile_counter(const Parameters& p) { return $; }",
+            chosen.tile_counter ? printer.address(*chosen.tile_counter, {}) : "nullptr");
+}
+
+void add_counts(ParameterBlock& parameters, const ProductStage& stage, const ProductSchedule& chosen) {
+  parameters.add_count("rows", stage.extent(kRow));
+  parameters.add_count("columns", stage.extent(kColumn));  // unread, but this checks that coordinates fit 32 bits
+  parameters.add_count("k", stage.k_extent);
+  parameters.add_count("steps", step_count(stage, chosen.schedule.tiling));
+  parameters.add_count("tiles", chosen.tiles.total() * stage.batch_count());
+  parameters.add_count("row_tiles", chosen.tiles.rows);
+  parameters.add_count("group_tiles", chosen.tiles.groups);
+  parameters.add_count("column_tiles", chosen.tiles.columns);
+  parameters.add_count("band", chosen.band);
+}
+
+std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {
+  std::vector<Transfer> transfers;
+  const auto add = [&](const auto& copy) { transfers.push_back({copy.descriptor, name_of(copy.intrinsic)}); };
+  for (const OperandLoad& load : chosen.operand_loads) {
+    if (load.first_line == 0) add(load);
+  }
+  const Accesses& accesses = chosen.schedule.accesses;
+  for (const auto& entry : accesses.row_vectors) add(entry.second);
+  for (const PassStreams& streams : accesses.streams) {
+    for (const auto& entry : streams.loads) add(entry.second);
+    std::ranges::for_each(streams.stores, add);
+  }
+  return transfers;
+}
+
+}  // namespace
+
+Launch emit_product(const Lowering& lowering, const ProductStage& stage, const ProductSchedule& chosen,
+                    const Settings& settings) {
+  const Schedule& schedule = chosen.schedule;
+  const Tiling& tiling = schedule.tiling;
+  const Architecture& architecture = *tiling.architecture;
+  Launch launch;
+  add_counts(launch.parameters, stage, chosen);
+
+  Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
+  Code body;
+  emit_scheduler_hooks(body, printer, stage, chosen);
+  emit_operands(body, printer, stage, chosen);
+  emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
+
+  // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
+  Code source;
+  emit_config(source, stage, chosen, settings);
+  source.include("targets/cuda/kernel/epilogue/row_vector.cuh");
+  source.include("targets/cuda/kernel/epilogue/staging.cuh");
+  source.include("targets/cuda/kernel/epilogue/warp_reduction.cuh");
+  source.include("codegen/kernel/row_groups.hpp");
+  if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
+  if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
+  append_kernel(source, lowering, settings, printer, body);
+  source.include(architecture.kernel);
+
+  launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name, tiling.name(), schedule.stages);
+  launch.source = source.text();
+  launch.blocks = chosen.blocks;
+  launch.threads = tiling.threads();
+  launch.local_bytes = schedule.shared_bytes();
+  launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
+  launch.blocks_wait = chosen.reduction_buffer.has_value();
+  launch.transfers = list_transfers(chosen);
+  launch.schedules = chosen.candidates;
+  return launch;
+}
+
+}  // namespace postlude::codegen::cuda

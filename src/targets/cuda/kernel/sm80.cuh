@@ -1,0 +1,47 @@
+#pragma once
+
+// The kernel for every GPU since Ampere. A block computes one tile, or two side by side. Its warps all have the same
+// role: they fill a ring of stages with cp.async, multiply, and run the epilogue.
+
+#include "targets/cuda/kernel/multiplier/mma_sync.cuh"
+#include "targets/cuda/kernel/multiplier/wide.cuh"
+#include "targets/cuda/kernel/ring/cp_async.cuh"
+#include "targets/cuda/kernel/scheduler/raster.cuh"
+
+namespace kernel {
+
+constexpr bool kWide = kSame<Config::Operand, f64> || (kSame<Config::Operand, f32> && !Config::kTf32);
+using Multiplier = Either<kWide, WideMultiplier<Sum>, MmaSyncMultiplier<Config::Operand>>;
+
+// The second bound says that one block on a multiprocessor is enough. Without it, ptxas may spill to fit another.
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const __grid_constant__ Parameters p) {
+  const int warp = warp_index();
+  wait_for_previous_kernel();
+  RowGroupCursor cursor;
+  const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
+  if (!block.exists) return;
+  const Tile tile = locate(p, cursor, blockIdx.x, 0, warp);
+  const int steps = tile.is_zero ? 0 : p.steps;
+  const auto fill = [&](int step) { Ring::fill(p, block, step, step < steps); };
+  ROLLED for (int step = 0; step < Config::kStages - 1; ++step) fill(step);
+  Epilogue epilogue;
+  epilogue.fetch_vectors(p, tile);
+
+  Accumulators sums = {};
+  Multiplier multiplier{warp % Config::kTileWarps * Config::kMmaTiles * 16,
+                        u32(kTileRows + warp / Config::kTileWarps * kTileColumns) * 128};
+  Ring::wait_for_next();
+  multiplier.start();
+  ROLLED for (int step = 0; step < steps; ++step) {
+    // Warps w and w + 4 share a tensor core. They issue their copies at different times, so that one keeps it busy.
+    const auto refill = [&](int half) {
+      if (half == (warp / 4)) fill(step + Config::kStages - 1);
+    };
+    multiplier.add(sums, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
+  }
+  __syncthreads();  // the epilogue's staging slots reuse the ring's memory
+  Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};
+  epilogue.run(p, tile, staging, sums);
+}
+
+}  // namespace kernel

@@ -1,0 +1,39 @@
+#pragma once
+
+// Where each accumulator of a thread lies in its tile. wgmma and mma.sync agree on this, so one epilogue serves both.
+//
+// A tile's columns are [kParts][kGroups][kWidth]. Each warp has all of those columns, in 16 rows of each of kMmaTiles
+// MMA tiles. Of those 16 rows a thread has two, and of every 8 columns it has two. So a thread's elements are numbered
+// by a row r < kRows, a group g, and a column c < kColumns.
+//
+// `Config` is generated ahead of every part of a product kernel. emit/config.cpp prints it, and explains each member.
+
+#include "targets/cuda/kernel/ptx/common.cuh"
+
+constexpr int kRows = 2 * Config::kMmaTiles;
+constexpr int kColumns = Config::kWidth / 4;
+constexpr int kTileRows = Config::kTileWarps * Config::kMmaTiles * 16;
+constexpr int kTileColumns = Config::kParts * Config::kGroups * Config::kWidth;
+
+using Sum = ComputeType<Config::Operand>;
+using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
+
+/// Within the tile.
+FN int first_row_of(int warp) {
+  constexpr int kWarpsPerMmaTile = Config::kMmaRows / 16;
+  return warp / kWarpsPerMmaTile * Config::kMmaTiles * Config::kMmaRows + warp % kWarpsPerMmaTile * 16;
+}
+
+/// A warp's share of a tile.
+struct Tile {
+  int row, group, column;                 // of its first element
+  int row_slot, group_slot, column_slot;  // where it leaves the partial results of reductions
+  int batch[Config::kBatchRank + 1];
+  // Only in a grouped product:
+  int end_row;           // of its group of rows
+  bool exists = true;    // the host counts the most tiles that the groups could need, so some indices have none
+  bool is_zero = false;  // its rows come after the last group, so its sums are zero
+
+  FN int row_of(int r) const { return row + r / 2 * Config::kMmaRows + r % 2 * 8 + lane() / 4; }
+  FN int column_of(int c) const { return column + c / 2 * 8 + lane() % 4 * 2 + c % 2; }
+};

@@ -1,0 +1,87 @@
+#include "targets/cuda/schedule/operands.hpp"
+
+#include <span>
+
+#include "lowering/axes.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+bool fits_tensor_map_rank(const ProductStage& stage) {
+  const auto has_few_axes = [](const Operand& operand, Axis axis) {
+    return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes;
+  };
+  return has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
+}
+
+// Copies an operand into workspace, with dense, aligned lines along K or else along `axis`.
+void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axis axis, bool k_major) {
+  Shape extents = stage.program.extents;
+  const Axis k = length(extents);
+  extents.push_back(stage.k_extent);
+  for (const auto& [padded, stored] : operand.stored_extents) extents[padded == kAxisK ? k : padded] = stored;
+  std::vector<Axis> order = {k_major ? k : axis, k_major ? axis : k};
+  for (const Axis outer : operand.address.axes() - Axes{axis}) order.push_back(outer);
+  Affine packed;
+  int64_t size = 1;
+  for (const Axis next : order) {
+    if (extents[next] > 1) packed.terms[next] = size;
+    size = round_up(size * extents[next], kFullAlignment / bytes_of(stage.operand_dtype));
+  }
+  const Buffer source = lowering.buffers[operand.buffer];
+  const BufferId buffer = lowering.add_workspace("packed " + source.name, stage.operand_dtype, {size});
+  lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer,
+                                       operand.address + Affine::of(k, operand.k_stride), buffer, packed));
+  operand = {buffer, packed + Affine::of(k, -packed[k]), packed[k], operand.stored_extents};
+}
+
+// Repacks an operand if it must, and returns whether it is K-major. The tensor cores can read only 16-bit operands
+// M-major or N-major.
+bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
+             const Architecture& architecture, bool may_transpose) {
+  const int64_t line_stride = std::abs(parts[0].address[axis]);
+  const bool k_major = !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 ||
+                       line_stride >= std::abs(parts[0].k_stride);
+  for (Operand& operand : parts) {
+    const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, 64, k_major);
+    // The switches are ignored here: a test that switches an instruction off should not cause a repack.
+    if (choose_intrinsic(descriptor, {operand_intrinsic(architecture)}, {}) == Intrinsic::Elements) {
+      repack(lowering, stage, operand, axis, k_major);
+    }
+  }
+  return k_major;
+}
+
+}  // namespace
+
+const Architecture& architecture_for(DType operand_dtype, const Settings& settings) {
+  const Architecture& best = settings.architecture;
+  const bool can_load = !best.has_tma || settings.switches.offers(name_of(Intrinsic::TmaLoad));
+  return can_load && bytes_of(operand_dtype) <= best.widest_operand_bytes ? best : kSm80;
+}
+
+CopyDescriptor operand_descriptor(const Lowering& lowering, const ProductStage& stage, const Operand& operand,
+                                  Axis axis, int lines, bool k_major) {
+  std::vector<BoxCopy::Side> box = {{axis, lines}, {kAxisK, kLineBytes / bytes_of(stage.operand_dtype)}};
+  if (!k_major) std::swap(box[0], box[1]);
+  return describe_copy(operand_copy(operand, box, stage.operand_dtype), stage, lowering.buffers);
+}
+
+OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Settings& settings) {
+  const Architecture& architecture =
+      fits_tensor_map_rank(stage) ? architecture_for(stage.operand_dtype, settings) : kSm80;
+  // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
+  if (!architecture.promotes_fp8 && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
+  // An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no
+  // tiling that holds a whole reduction.
+  const bool wide_enough = (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) &&
+                           !candidate_tilings(stage, {&architecture, true, false}, settings.gpu).empty();
+  // A grouped product's A must be K-major: a group may start at any row, but an M-major copy must start on 16 bytes.
+  return {&architecture, prepare(lowering, stage, {&stage.a, 1}, kRow, architecture, !stage.ends),
+          prepare(lowering, stage, stage.b, kColumn, architecture, wide_enough)};
+}
+
+}  // namespace postlude::codegen::cuda

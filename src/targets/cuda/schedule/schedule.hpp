@@ -1,0 +1,51 @@
+#pragma once
+
+#include "targets/cuda/schedule/accesses.hpp"
+#include "targets/cuda/schedule/operands.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// The queue through which the dynamic tile scheduler announces tiles (kernel/scheduler/dynamic.cuh).
+constexpr int kTileQueueLength = 4;
+constexpr int kTileQueueEntryBytes = 24;
+
+/// A tiling, fitted into shared memory. This is the one definition of shared memory's layout, which is in order: the
+/// ring of stages, the epilogue's staging slots, their barriers, and the tile queue.
+struct Schedule {
+  Tiling tiling;
+  SharedPasses shared_passes;
+  Accesses accesses;
+  bool grouped_rows = false;
+  bool dynamic_scheduler = false;
+  int stages = 0;
+  int slots = 1;         // for each warp
+  bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
+
+  const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
+
+  /// wgmma reads all of a tile's rows of A, loaded or not, so the last stage may need padding after it.
+  int ring_bytes() const {
+    return stages * tiling.stage_bytes() + std::max(0, tiling.rows() * kLineBytes - tiling.k_block_bytes());
+  }
+  /// Without persistence there is no next tile to load, so the slots can reuse the ring's memory.
+  int staging_at() const { return tiling.architecture->is_persistent ? ring_bytes() : 0; }
+  int barriers_at() const {
+    return std::max(ring_bytes(), staging_at() + tiling.consumer_warps() * slots * accesses.slot_bytes);
+  }
+  /// Only TMA needs mbarriers: two for each stage, and one for each slot.
+  int barrier_count() const { return tiling.architecture->has_tma ? 2 * stages + tiling.consumer_warps() * slots : 0; }
+  int tile_queue_at() const { return barriers_at() + 8 * barrier_count(); }
+  int shared_bytes() const {
+    return tile_queue_at() + (dynamic_scheduler ? kTileQueueLength * kTileQueueEntryBytes : 0);
+  }
+};
+
+/// Empty if the tiling leaves no room for a ring.
+std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::ProductStage& stage, const Tiling& tiling,
+                                     const Gpu& gpu);
+
+/// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
+Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,
+                     const Settings& settings, std::vector<std::string>& names);
+
+}  // namespace postlude::codegen::cuda

@@ -19,7 +19,7 @@ TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_
   $(addprefix pytorch/test_,backend compiled_calls distributed gradients other_tracers) \
   $(addprefix tracing/test_,autograd_inside jit opinfo spellings state_torch))
 
-CXX_FILES = $(shell find include src python/binding examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
+CXX_FILES = $(shell find include src python/binding benchmarks examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
 TIDY_FILES ?= $(filter %.cpp,$(CXX_FILES))
 TIDY_FLAGS = -std=c++20 -Iinclude -Isrc \

@@ -1,6 +1,8 @@
-"""Times what happens on the host: each workload's first call, the same from the disk cache, and a warm call."""
+"""Times what happens on the host: first calls, the same from the disk cache, a warm call, and a new size."""
 
 import argparse
+import itertools
+import operator
 import os
 import statistics
 import subprocess
@@ -8,7 +10,7 @@ import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ import peers
 import postlude
 import timing
 import workloads
+
+WIDTH = 256
 
 
 def first_calls(device: str) -> None:
@@ -63,6 +67,36 @@ def warm_calls(device: str) -> None:
     print(f"Reading three attributes adds {(ratios['stateful'] - 1) * seconds * 1e6:.1f} us to it.")
 
 
+def new_sizes(device: str) -> None:
+    """The first call at each size against the second, once the sizes on either side have had their kernels compiled."""
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((WIDTH, WIDTH), (WIDTH,)))
+    functions = {
+        "Bias and GELU": lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)),
+        "`x.sum() / len(x)`": lambda x, weight, bias: F.linear(x, weight, bias).sum() / len(x),
+    }
+    print("\n| A new size adds, us | Size | Inference | Forward | Backward |\n" + "|---" * 5 + "|")
+    for (name, function), is_batch in itertools.product(functions.items(), (False, True)):
+        fused, extra = postlude.jit(function), []
+        for size in (*range(2, 200, 2), *range(3, 200, 2)):
+            x = torch.randn((size, 2, WIDTH) if is_batch else (size, WIDTH), device=device, dtype=dtype)
+            first, second = (passes(fused, (x, weight, bias)) for _ in range(2))
+            extra += [list(map(operator.sub, first, second))] * (size % 2)
+        cells = " | ".join(f"{statistics.median(column) * 1e6:.0f}" for column in zip(*extra, strict=True))
+        print(f"| {name} | {'Batch' if is_batch else 'M'} | {cells} |")
+
+
+def passes(function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[float]:
+    """The host's seconds for a call without gradients, for one with them, and for that one's backward pass."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results: list[torch.Tensor] = []
+    return [
+        host_seconds(function, inputs, 1),
+        host_seconds(lambda *leaves: results.append(function(*leaves)), leaves, 1),
+        host_seconds(lambda result: torch.autograd.grad(result, leaves, result), results, 1),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -75,7 +109,8 @@ def main() -> None:
             print(title, flush=True)
             command = [sys.executable, __file__, "--first-calls", "--device", options.device]
             subprocess.run(command, env={**os.environ, "POSTLUDE_CACHE_DIR": cache}, check=True)
-    return warm_calls(options.device)
+    warm_calls(options.device)
+    return new_sizes(options.device)
 
 
 if __name__ == "__main__":

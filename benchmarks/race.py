@@ -39,7 +39,8 @@ def parse_options() -> argparse.Namespace:
 
 
 def chosen_workloads(options: argparse.Namespace) -> list[Workload]:
-    suite = {workload.name: workload for workload in (workloads.GPU if options.device == "cuda" else workloads.CPU)}
+    listed = workloads.GPU + workloads.GPU_CORNERS if options.device == "cuda" else workloads.CPU
+    suite = {workload.name: workload for workload in listed}
     chosen = []
     for name, _, shape in (choice.partition(":") for choice in options.only or suite):
         if name not in suite:
@@ -60,11 +61,7 @@ def own_contestants(workload: Workload, inputs: Any, options: argparse.Namespace
         **{name: fused._with_switches(schedule=name) for name in schedules[: options.schedules]},
     }
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda request: request.compile([], 0), [variant._request(*inputs) for variant in variants.values()]
-            )
-        )
+        list(pool.map(lambda request: request.compile(), [variant._request(*inputs) for variant in variants.values()]))
     plain, exact = peers.eager(workload)(*inputs), peers.in_float64(workload.epilogue, *inputs)
     for variant in variants.values():
         peers.check_accuracy(variant(*inputs), plain, exact)

@@ -43,7 +43,7 @@ def measure(n: int, k: int, options: argparse.Namespace) -> dict[int, dict[str, 
         variants[m].update({name: fused._with_switches(schedule=name) for name in schedules})
     with concurrent.futures.ThreadPoolExecutor() as pool:
         requests = [variant._request(*inputs[m][0]) for m in ROWS for variant in variants[m].values()]
-        list(pool.map(lambda request: request.compile([], 0), requests))
+        list(pool.map(lambda request: request.compile(), requests))
 
     results = {}
     for m, input_sets in inputs.items():

@@ -1,6 +1,7 @@
 """Interleaved timing in the steady state. See docs/performance.md for why each step is there."""
 
 import ctypes
+import functools
 import math
 import random
 import statistics
@@ -13,14 +14,24 @@ import torch
 Timer = Callable[[], float]  # seconds for one call
 
 
+@functools.cache
+def capture_stream() -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream()
+
+
 def gpu_timer(function: Callable[..., Any], input_sets: Sequence[Any], window: float) -> Timer:
     """Replays a CUDA graph for `window` seconds, so that the clock settles, and times as long again."""
     for inputs in input_sets:
         function(*inputs)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # torch.cuda.graph would also empty the allocator's cache, which takes longer than timing a short kernel does.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        graph.capture_begin()
         for inputs in input_sets:
             function(*inputs)
+        graph.capture_end()
 
     def replay(untimed: int, timed: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

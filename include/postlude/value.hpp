@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "postlude/tensor.hpp"
+#include "postlude/size.hpp"
 
 namespace postlude {
 
@@ -23,9 +23,13 @@ class Value {
   Value(Integer number)
       : dtype_(std::same_as<Integer, bool> ? DType::Bool : DType::Int64),
         literal_(static_cast<std::uint64_t>(number)) {}
+  Value(const Size& size);
   // NOLINTEND(google-explicit-constructor)
 
   DType dtype() const { return dtype_; }
+  /// A dimension's extent. One that varies between calls, as M does, stays a formula, so a new one needs no new trace.
+  Size extent(int dim) const;
+  /// Plain numbers. The trace then holds only for these, so prefer `extent`.
   Shape shape() const;
 
   /// A cast, which rounds.
@@ -91,22 +95,22 @@ inline Value& operator/=(Value& x, const Value& y) { return x = x / y; }
 using Dims = std::vector<int>;
 
 /// One extent may be -1.
-Value reshape(const Value& x, Shape shape);
+Value reshape(const Value& x, Sizes shape);
 Value permute(const Value& x, Dims dims);
 Value transpose(const Value& x, int first, int second);
 /// An extent of -1 stays as it is.
-Value expand(const Value& x, Shape shape);
+Value expand(const Value& x, Sizes shape);
 /// Python's `x[start:stop:step]` along `dim`.
-Value slice(const Value& x, int dim, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
-std::vector<Value> split(const Value& x, const Shape& extents, int dim);
+Value slice(const Value& x, int dim, const Size& start, const Size& stop, std::int64_t step = 1);
+std::vector<Value> split(const Value& x, const Sizes& extents, int dim);
 std::vector<Value> chunk(const Value& x, int count, int dim);
 Value cat(const std::vector<Value>& pieces, int dim);
 Value stack(const std::vector<Value>& pieces, int dim);
 /// Repeats each element `repeats` times along `dim`.
-Value repeat_interleave(const Value& x, std::int64_t repeats, int dim);
+Value repeat_interleave(const Value& x, const Size& repeats, int dim);
 /// As in PyTorch, `amounts` has a pair for each dimension from the last: before, then after. A negative one crops.
-Value pad(const Value& x, const Shape& amounts, const Value& fill = 0);
-Value arange(std::int64_t count);
+Value pad(const Value& x, const Sizes& amounts, const Value& fill = 0);
+Value arange(const Size& count);
 /// An index out of range fails the call.
 Value gather(const Value& x, int dim, const Value& indices);
 /// Puts the whole shape of `indices` in the place of `dim`.

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ir/dtype.hpp"
+#include "sizes/guards.hpp"
 
 /// A dtype crosses into Python as the name that PyTorch and NumPy share.
 template <>
@@ -32,6 +33,13 @@ namespace postlude::binding {
 
 namespace nb = nanobind;
 
+/// Takes an integer, or a `Size` of postlude._trace.sizes.
+std::optional<Size> size_from_python(nb::handle source) noexcept;
+/// Gives an int for a constant.
+nb::object size_to_python(const Size& size);
+
+void bind_sizes(nb::module_& module);
+void bind_foreign_sizes(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_language(nb::module_& module);
@@ -43,3 +51,24 @@ void bind_command(nb::module_& module);
 void bind_loops(nb::module_& module);
 
 }  // namespace postlude::binding
+
+template <>
+struct nanobind::detail::type_caster<postlude::Size> {
+  NB_TYPE_CASTER(postlude::Size, const_name("int"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    const std::optional<postlude::Size> size = postlude::binding::size_from_python(source);
+    value = size.value_or(0);
+    return size.has_value();
+  }
+
+  static handle from_cpp(const postlude::Size& size, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept try {
+    return postlude::binding::size_to_python(size).release();
+  } catch (python_error& error) {
+    error.restore();
+    return {};
+  }
+};
+
+template <>
+struct nanobind::detail::type_caster<postlude::Sizes> : list_caster<postlude::Sizes, postlude::Size> {};

@@ -7,7 +7,6 @@ namespace {
 
 // `retrace` returns a graph, or the text of its error. `constants` are the addresses of the last few arguments.
 std::pair<std::string, std::string> export_call(const runtime::Request& request, const nb::callable& retrace,
-                                                const nb::callable& find_hidden_use,
                                                 const std::vector<ir::KernelArgument>& constants, const nb::bytes& path,
                                                 ExportFormat format, int architecture) {
   detail::Exportable exportable{request, [&](std::vector<ir::Buffer> buffers) {
@@ -16,10 +15,6 @@ std::pair<std::string, std::string> export_call(const runtime::Request& request,
                                   if (nb::isinstance<nb::str>(traced)) throw Error(nb::cast<std::string>(traced));
                                   return nb::cast<ir::Graph>(traced);
                                 }};
-  exportable.find_hidden_use = [&](std::vector<ir::Buffer> few, std::vector<ir::Buffer> many) {
-    const nb::gil_scoped_acquire acquired;
-    return nb::cast<std::string>(find_hidden_use(std::move(few), std::move(many)));
-  };
   ir::BufferId id = request.signature.result(0) - length(constants);
   for (const ir::KernelArgument address : constants) exportable.constants[id++] = ir::address_in(address);
   const std::string file(path.c_str(), path.size());

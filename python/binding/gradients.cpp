@@ -1,7 +1,9 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/set.h>
+#include <nanobind/stl/tuple.h>
 
 #include "binding.hpp"
+#include "sizes/evaluator.hpp"
 #include "transforms/autodiff/gradient_plan.hpp"
 #include "transforms/graph_passes.hpp"
 
@@ -23,6 +25,23 @@ std::vector<int> inputs_with_gradients(const ir::Graph& traced) {
     if (traced[id].kind == ir::NodeKind::Argument) inputs.push_back(traced[id].index);
   }
   return inputs;
+}
+
+std::pair<GradientPlan, sizes::Evaluator> plan_gradients(const ir::Graph& traced, const Shape& numbers,
+                                                         const std::vector<bool>& wanted,
+                                                         const Conventions& conventions, const ChunkSizes& chunks) {
+  const sizes::GuardScope scope;
+  GradientPlan plan(traced.with_sizes(sizes::Substitution::with_examples(numbers)), wanted, conventions, chunks);
+  return {std::move(plan), sizes::Evaluator(scope.guards())};
+}
+
+std::tuple<BackwardPass, ir::Graph, sizes::Evaluator> plan_backward(const GradientPlan& plan, const Shape& numbers,
+                                                                    const std::vector<bool>& present,
+                                                                    bool uses_reductions) {
+  const sizes::GuardScope scope;
+  GradientPlan resized = plan.with_examples(numbers);
+  BackwardPass pass = resized.backward(present, uses_reductions);
+  return {std::move(pass), resized.graph(), sizes::Evaluator(scope.guards())};
 }
 
 }  // namespace
@@ -54,14 +73,14 @@ void bind_gradients(nb::module_& module) {
       .def_ro("rounds", &BackwardPass::rounds)
       .def_ro("gradients", &BackwardPass::gradients);
   nb::class_<GradientPlan>(module, "GradientPlan")
-      .def(nb::init<const ir::Graph&, const std::vector<bool>&, Conventions, const ChunkSizes&>())
       .def_prop_ro("graph", &GradientPlan::graph)
       .def_prop_ro("outputs", &GradientPlan::outputs)
       .def_prop_ro("seeds", &GradientPlan::seeds)
       .def_prop_ro("differentiable", &GradientPlan::differentiable)
       .def_prop_ro("kept", &GradientPlan::kept)
       .def_prop_ro("needed_inputs", &GradientPlan::needed_inputs)
-      .def("backward", &GradientPlan::backward);
+      .def("backward", &plan_backward);
+  module.def("plan_gradients", &plan_gradients);
 }
 
 }  // namespace postlude::binding

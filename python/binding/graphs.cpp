@@ -1,8 +1,8 @@
-// Lets Python read a graph, in order to show it to other tracers, and run a part of one.
+// Lets Python read a graph, in order to show it to other tracers, and run a part of one. Where sizes vary, it sees
+// their examples.
 
 #include "binding.hpp"
 #include "ir/subgraph.hpp"
-#include "transforms/graph_passes.hpp"
 #include "transforms/origins.hpp"
 
 namespace postlude::binding {
@@ -56,12 +56,11 @@ void bind_node(nb::module_& module) {
   nb::class_<Node>(module, "Node")
       .def_ro("kind", &Node::kind)
       .def_ro("dtype", &Node::dtype)
-      .def_ro("shape", &Node::shape)
+      .def_prop_ro("shape", [](const Node& node) { return node.shape.examples(); })
       .def_ro("operands", &Node::operands)
       .def_prop_ro("op", [](const Node& node) { return ir::info(node.op).name; })
       .def_ro("reduction", &Node::reduction)
       .def_ro("dims", &Node::dims)
-      .def_ro("start", &Node::start)
       .def_ro("step", &Node::step)
       .def_ro("index", &Node::index)
       .def_ro("fault", &Node::fault)
@@ -73,7 +72,7 @@ void bind_node(nb::module_& module) {
 
 std::vector<std::pair<DType, Shape>> result_specs(const Graph& graph) {
   std::vector<std::pair<DType, Shape>> specs;
-  for (const NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape);
+  for (const NodeId id : graph.results()) specs.emplace_back(graph[id].dtype, graph[id].shape.examples());
   return specs;
 }
 
@@ -94,9 +93,21 @@ void bind_graphs(nb::module_& module) {
       .def_prop_ro("result_nodes", &Graph::results)
       .def("order", [](const Graph& graph) { return graph.canonical_order(graph.results()); })
       .def("has", &has)
+      .def_prop_ro("unbound_symbols", &ir::unbound_symbols)
+      .def("at_examples", [](const Graph& graph) { return graph.with_sizes(sizes::Substitution::of_examples()); })
+      .def("at",
+           [](const Graph& graph, Shape numbers) {
+             return graph.with_sizes(sizes::Substitution::with_constants(std::move(numbers)));
+           })
+      .def("shape_at",
+           [](const Graph& graph, NodeId id, const Shape& numbers) {
+             return sizes::Substitution::with_constants(numbers)(graph[id].shape).values();
+           })
       .def("origins", &transforms::origins_of)
-      .def("simplified", &transforms::for_deriving)
-      .def("extract", [](const Graph& graph, const std::vector<NodeId>& outputs) { return extract(graph, outputs); });
+      .def("extract", [](const Graph& graph, const std::vector<NodeId>& outputs) {
+        const sizes::GuardScope unused;  // whoever made the graph has the same ones
+        return extract(graph, outputs);
+      });
   nb::class_<ir::Subgraph>(module, "Subgraph")
       .def_ro("graph", &ir::Subgraph::graph)
       .def_ro("inputs", &ir::Subgraph::inputs)

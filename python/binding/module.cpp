@@ -29,6 +29,8 @@ NB_MODULE(_core, module) {
   binding::bind_sharding(module);
   binding::bind_runtime(module);
   binding::bind_exporting(module);
+  binding::bind_sizes(module);
+  binding::bind_foreign_sizes(module);
   binding::bind_tracing(module);
   binding::bind_language(module);
   binding::bind_command(module);

@@ -1,6 +1,9 @@
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/shared_ptr.h>
+
 #include "binding.hpp"
 #include "compile/nvrtc.hpp"
-#include "runtime/compilation.hpp"
+#include "runtime/plans.hpp"
 #include "runtime/views.hpp"
 #include "support/warnings.hpp"
 
@@ -31,22 +34,34 @@ struct SizedKernels : runtime::Compiled {
   int multiprocessors = 0;
 };
 
+// A trace at one call's numbers.
+struct SizedCall {
+  std::shared_ptr<runtime::Plans> plans;
+  Shape numbers;
+  ir::Signature signature;
+
+  int operand_count() const { return plans->request().epilogue.operand_count; }
+};
+
 // `allocate` takes a size and gives an address.
-SizedKernels compile(Request request, const nb::list& items, KernelArgument stream,
-                     const std::optional<nb::callable>& allocate) {
+SizedKernels compile(const SizedCall& sized, const runtime::Plans::Aliases& aliases, const nb::list& items,
+                     KernelArgument stream, const nb::callable& allocate) {
   const std::vector<KernelArgument> arguments = arguments_of(items);
-  runtime::SampleCall call{arguments, ir::address_in(stream)};
-  if (allocate) {
-    call.allocate = [&](std::size_t bytes) {
-      const nb::gil_scoped_acquire acquired;
-      return ir::address_in(nb::cast<KernelArgument>((*allocate)(bytes)));
-    };
-  }
+  const runtime::SampleCall call{arguments, ir::address_in(stream), [&](std::size_t bytes) {
+                                   const nb::gil_scoped_acquire acquired;
+                                   return ir::address_in(nb::cast<KernelArgument>(allocate(bytes)));
+                                 }};
   const nb::gil_scoped_release released;
-  if (request.device.kind != Device::Kind::Cuda) return {runtime::compile(request, call)};
-  const runtime::CudaDevice& device = runtime::CudaDevice::get(request.device.index);
-  request.multiprocessors = device.multiprocessors(call.stream);
-  return {runtime::compile(request, call), &device, request.multiprocessors};
+  const Device place = sized.plans->request().device;
+  const runtime::CudaDevice* device =
+      place.kind == Device::Kind::Cuda ? &runtime::CudaDevice::get(place.index) : nullptr;
+  const int multiprocessors = device != nullptr ? device->multiprocessors(call.stream) : 0;
+  return {sized.plans->compile(sized.numbers, aliases, multiprocessors, call), device, multiprocessors};
+}
+
+runtime::Planned plan_of(const Request& request, const transforms::Dump& dump = {}) {
+  const sizes::GuardScope unused;
+  return runtime::plan_request(request, dump);
 }
 
 // Runs nothing, and returns false, if the stream has another number of multiprocessors. Checking that here spares each
@@ -56,7 +71,7 @@ bool run_kernels(const SizedKernels& kernels, const nb::list& items, KernelArgum
   const nb::gil_scoped_release released;
   if (kernels.device != nullptr && kernels.device->multiprocessors(ir::address_in(stream)) != kernels.multiprocessors)
     return false;
-  kernels.executable->run(arguments, ir::address_in(workspace), ir::address_in(stream));
+  kernels.run(arguments, ir::address_in(workspace), ir::address_in(stream));
   return true;
 }
 
@@ -84,44 +99,89 @@ void bind_request(nb::module_& module) {
       .def_ro("name", &Buffer::name)
       .def_ro("shape", &Buffer::shape)
       .def_ro("strides", &Buffer::strides)
+      .def_prop_ro("example_shape", [](const Buffer& self) { return self.shape.examples(); })
       .def_static("number", &runtime::number_buffer);
   nb::class_<Request>(module, "Request")
       .def(
-          "__init__",
-          [](Request* self, const ir::Graph& graph, const std::vector<Buffer>& inputs,
-             const std::vector<Buffer>& outputs, std::optional<int> gpu, const Options& options,
-             const codegen::Switches& switches, int operand_count, const std::string& accumulator_name) {
-            Request request{graph,    {inputs, length(inputs)},         gpu ? Device::cuda(*gpu) : Device{}, options,
-                            switches, {operand_count, accumulator_name}};
-            runtime::add_results(request.signature, graph, outputs);
-            new (self) Request(std::move(request));
-          },
-          "graph"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a, "operand_count"_a,
-          "accumulator_name"_a)
-      .def("find_aliases",
-           [](const Request& self, const nb::list& arguments) {
-             return runtime::find_aliases(self.signature, arguments_of(arguments), self.epilogue.operand_count);
-           })
-      .def("find_overlaps",
-           [](const Request& self, const nb::list& arguments, ir::BufferId input) {
-             return runtime::find_overlaps(self.signature, arguments_of(arguments), input);
-           })
-      .def("with_aliases",
-           [](Request self, const std::vector<std::pair<int, int>>& aliases) {
-             self.signature.aliases = aliases;
-             return self;
-           })
-      .def("compile", &compile, "arguments"_a, "stream"_a, "allocate"_a = nb::none())
+          "compile", [](const Request& self) { runtime::load(self); }, WithoutGil())
       .def("explain", &runtime::explain, WithoutGil())
       .def("dumps",
            [](const Request& self) {
              std::vector<std::pair<std::string, std::string>> dumps;
-             runtime::plan_request(
-                 self, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
+             plan_of(self, [&](std::string_view pass, const std::string& text) { dumps.emplace_back(pass, text); });
              return dumps;
            })
-      .def("plan", [](const Request& self) { return runtime::plan_request(self).plan; })
-      .def("launches", [](const Request& self) { return runtime::plan_request(self).plan.launches; });
+      .def("plan", [](const Request& self) { return plan_of(self).plan; })
+      .def("launches", [](const Request& self) { return plan_of(self).plan.launches; });
+}
+
+// Python cannot say when an object dies, so a call is opened and closed by hand.
+struct OpenCall {
+  std::unique_ptr<runtime::SymbolicCall> call;
+};
+
+std::shared_ptr<runtime::Plans> finish(OpenCall& open, const ir::Graph& graph, const std::vector<Buffer>& inputs,
+                                       const std::vector<Buffer>& outputs, std::optional<int> gpu,
+                                       const Options& options, const codegen::Switches& switches, int operand_count,
+                                       const std::string& accumulator_name) {
+  const Request request{graph,    {inputs, length(inputs)},         gpu ? Device::cuda(*gpu) : Device{}, options,
+                        switches, {operand_count, accumulator_name}};
+  return std::make_shared<runtime::Plans>(open.call->finish(request, outputs));
+}
+
+std::optional<SizedCall> sized_call(const std::shared_ptr<runtime::Plans>& plans, Shape numbers) {
+  std::optional<ir::Signature> signature = plans->signature_at(numbers);
+  return signature ? std::optional(SizedCall{plans, std::move(numbers), std::move(*signature)}) : std::nullopt;
+}
+
+std::vector<std::pair<DType, Shape>> results_of(const SizedCall& sized) {
+  std::vector<std::pair<DType, Shape>> specs;
+  for (ir::BufferId id = sized.signature.result(0); id < length(sized.signature.buffers); ++id)
+    specs.emplace_back(sized.signature.buffers[id].dtype, sized.signature.buffers[id].shape.values());
+  return specs;
+}
+
+void bind_plans(nb::module_& module) {
+  module.def("likely_to_vary", &runtime::likely_to_vary).def("all_extents", &runtime::all_extents);
+  nb::class_<OpenCall>(module, "SymbolicCall")
+      .def("__init__",
+           [](OpenCall* self, const std::vector<Buffer>& inputs, const runtime::Positions& varying) {
+             new (self) OpenCall{std::make_unique<runtime::SymbolicCall>(inputs, varying)};
+           })
+      .def_prop_ro("inputs", [](const OpenCall& self) { return std::vector(self.call->inputs()); })
+      .def("finish", &finish, "graph"_a, "inputs"_a, "outputs"_a, "gpu"_a.none(), "options"_a, "switches"_a,
+           "operand_count"_a, "accumulator_name"_a)
+      .def("close", [](OpenCall& self) { self.call.reset(); });
+  nb::class_<runtime::Plans>(module, "Plans")
+      .def_prop_ro("graph", [](const runtime::Plans& self) { return ir::Graph(self.request().graph); })
+      .def("at", &sized_call)
+      .def("differences", [](const runtime::Plans& self, const Shape& numbers) {
+        runtime::Positions varying;
+        self.note_differences(numbers, varying);
+        return varying;
+      });
+  nb::class_<SizedCall>(module, "SizedCall")
+      .def_prop_ro("results", &results_of)
+      .def_prop_ro("buffers", [](const SizedCall& self) { return std::vector(self.signature.buffers); })
+      .def_prop_ro("graph",
+                   [](const SizedCall& self) {
+                     return self.plans->request().graph.with_sizes(sizes::Substitution::with_constants(self.numbers));
+                   })
+      .def("find_aliases",
+           [](const SizedCall& self, const nb::list& arguments) {
+             return runtime::find_aliases(self.signature, arguments_of(arguments), self.operand_count());
+           })
+      .def("find_overlaps",
+           [](const SizedCall& self, const nb::list& arguments, ir::BufferId input) {
+             return runtime::find_overlaps(self.signature, arguments_of(arguments), input);
+           })
+      .def("request",
+           [](const SizedCall& self, const runtime::Plans::Aliases& aliases) {
+             Request request = self.plans->request_at(self.numbers);
+             request.signature.aliases = aliases;
+             return request;
+           })
+      .def("compile", &compile);
 }
 
 }  // namespace
@@ -131,13 +191,13 @@ void bind_runtime(nb::module_& module) {
   nb::class_<codegen::Launch>(module, "Launch")
       .def_ro("description", &codegen::Launch::description)
       .def_ro("source", &codegen::Launch::source)
-      .def_ro("blocks", &codegen::Launch::blocks)
-      .def_ro("local_bytes", &codegen::Launch::local_bytes)
+      .def_prop_ro("blocks", [](const codegen::Launch& self) { return self.blocks.example(); })
+      .def_prop_ro("local_bytes", [](const codegen::Launch& self) { return self.local_bytes.example(); })
       .def_ro("schedules", &codegen::Launch::schedules);
   nb::class_<codegen::Plan>(module, "Plan")
       .def_prop_ro("kernels", [](const codegen::Plan& self) { return self.launches.size(); })
       .def_ro("splits", &codegen::Plan::splits)
-      .def_ro("product_elements", &codegen::Plan::product_elements);
+      .def_prop_ro("product_elements", [](const codegen::Plan& self) { return self.product_elements.example(); });
   nb::class_<Report::Copy>(module, "ReportedCopy")
       .def_ro("tensor", &Report::Copy::tensor)
       .def_ro("intrinsic", &Report::Copy::intrinsic)
@@ -156,6 +216,8 @@ void bind_runtime(nb::module_& module) {
       .def_ro("provisional", &SizedKernels::provisional)
       .def("run", &run_kernels);
   bind_request(module);
+  bind_plans(module);
+  module.def("has_fast_float64", [](int gpu) { return runtime::CudaDevice::get(gpu).gpu().has_fast_float64; });
   module.def("multiprocessors", [](int gpu, KernelArgument stream) {
     return runtime::CudaDevice::get(gpu).multiprocessors(ir::address_in(stream));
   });

@@ -27,7 +27,7 @@ void bind_sharding(nb::module_& module) {
       .def_prop_ro("is_along_k", [](const Cut& cut) { return cut.dim == Cut::kAlongK; });
   nb::class_<Window>(module, "Window").def_ro("start", &Window::start).def_ro("count", &Window::count);
   nb::class_<Axis>(module, "Axis")
-      .def(nb::init<Cut, Shape>())
+      .def(nb::init<Cut, Sizes>())
       .def_ro("cut", &Axis::cut)
       .def_ro("bounds", &Axis::bounds)
       .def("window", &Axis::window)

@@ -8,6 +8,24 @@
 #include "postlude/error.hpp"
 
 namespace postlude::binding {
+
+/// A `Size` of Python's, and not any other integer, which is a literal.
+struct VaryingSize : Size {};
+
+}  // namespace postlude::binding
+
+template <>
+struct nanobind::detail::type_caster<postlude::binding::VaryingSize> {
+  NB_TYPE_CASTER(postlude::binding::VaryingSize, const_name("int"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    if (!hasattr(source, "_formula")) return false;
+    value = {postlude::binding::size_from_python(source).value_or(0)};
+    return true;
+  }
+};
+
+namespace postlude::binding {
 namespace {
 
 using frontend::Trace;
@@ -30,8 +48,11 @@ bool has_gradient_from(const Value& x, const std::vector<Value>& sources) {
 }
 
 // Records a graph in the current trace, whose limits do not count it.
-std::vector<Value> splice(const ir::Graph& graph, const std::vector<Value>& arguments) {
+std::vector<Value> splice(const ir::Graph& source, const std::vector<Value>& arguments) {
   Trace& trace = Trace::current();
+  std::vector<Sizes> shapes(arguments.size());
+  std::ranges::transform(arguments, shapes.begin(), shape_of);
+  const ir::Graph graph = ir::with_argument_shapes(source, shapes);
   std::vector<ir::NodeId> nodes;
   nodes.reserve(arguments.size());
   for (const Value& argument : arguments) nodes.push_back(trace.node_of(argument));
@@ -44,6 +65,7 @@ void bind_value(nb::module_& module) {
   nb::class_<Value> value(module, "Value");
   value.def(nb::init<bool>(), "number"_a.noconvert())
       .def(nb::init<int64_t>(), "number"_a.noconvert())
+      .def(nb::init<VaryingSize>(), "size"_a)
       .def(nb::init<double>(), "number"_a)
       .def_prop_ro("dtype", &Value::dtype)
       .def_prop_ro("shape", &shape_of)
@@ -62,6 +84,7 @@ void bind_value(nb::module_& module) {
   nb::implicitly_convertible<nb::bool_, Value>();
   nb::implicitly_convertible<nb::int_, Value>();
   nb::implicitly_convertible<nb::float_, Value>();
+  nb::implicitly_convertible<VaryingSize, Value>();
   using Binary = Value (*)(const Value&, const Value&);
   for (const auto& [name, function] : std::initializer_list<std::pair<std::string, Binary>>{{"add", add},
                                                                                             {"sub", sub},

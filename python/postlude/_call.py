@@ -1,6 +1,6 @@
 """One walk over a call's arguments, for the key that picks its kernels and the arguments that those are run with."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from postlude._arguments import Attribute, Leaf, Missing, SameArray, Slot, argument_at, items_of
@@ -26,6 +26,7 @@ class Call:
 
     __slots__ = (
         "args",
+        "array_places",
         "constant_slots",
         "first",
         "framework",
@@ -63,7 +64,8 @@ class Call:
         self.objects: tuple[Any, ...] = ()  # the arguments that may have state, which a trace's guard checks
         key: list[object] = [len(args), len(self.outputs), framework.context()]
         kernel_args: list[int | float] = []
-        self.key, self.kernel_args = key, kernel_args
+        array_places: list[int] = []  # in the key
+        self.key, self.kernel_args, self.array_places = key, kernel_args, array_places
         # Most arrays have the class of the first, and then need no check, and no call of `_add_array`.
         usual, describe = type(first) if leaves is None else None, framework.describe
         if len(args) + len(kwargs) > _LONGEST_WALK:
@@ -71,6 +73,7 @@ class Call:
         for slot, value in enumerate(args):
             if type(value) is usual and value.ndim:
                 layout, address = describe(value)
+                array_places.append(len(key))
                 key.append(layout)
                 kernel_args.append(address)
             elif slot < 2 and parameters.is_epilogue:
@@ -94,6 +97,16 @@ class Call:
 
     def with_leaves(self, constant_slots: Set[Slot]) -> "Call":
         return Call(self.parameters, self.args, self.kwargs, self.outputs or None, constant_slots, [])
+
+    def outline(self) -> tuple[Hashable, list[int]]:
+        """The key without the arrays' extents and strides, and then those numbers."""
+        key, split = self.key.copy(), self.framework.split_layout
+        numbers: list[int] = []
+        for place in self.array_places:
+            key[place], shape, strides = split(key[place])
+            numbers += shape
+            numbers += strides
+        return tuple(key), numbers
 
     def is_host_scalar(self, array: Any) -> bool:
         """A 0-d array on the host can join a call on a GPU, as it can an operation there."""
@@ -129,6 +142,7 @@ class Call:
                 f"{self.first_name} is a {framework.name} array, so {name} must be one too, and it is a {kind}{advice}"
             )
         layout, address = framework.describe(array)
+        self.array_places.append(len(self.key))
         self.key.append(layout)
         self.kernel_args.append(address)
         if self.leaves is not None:

@@ -7,6 +7,8 @@ from postlude._trace.number import is_number
 
 
 class Derived:
+    """After the graph's own arguments it takes an array for each of its unbound symbols, with that many rows."""
+
     def __init__(self, graph: _core.Graph) -> None:
         self._graph = graph
 

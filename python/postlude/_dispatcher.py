@@ -55,7 +55,7 @@ class Dispatcher(abc.ABC):
             call = self._staged(call)
             found, kernel_args = self._specialiser.find(call)
         kernel_args = found.with_constants(kernel_args, len(call.outputs))
-        request = found.request.with_aliases(found.request.find_aliases(kernel_args) if call.outputs else [])
+        request = found.sized.request(found.sized.find_aliases(kernel_args) if call.outputs else [])
         return call.with_leaves(self._specialiser.constant_slots), found, request
 
     def _staged(self, call: Call) -> Call:

@@ -1,6 +1,5 @@
 """What a report keeps of its call, so that it can export it."""
 
-import contextlib
 import os
 import pathlib
 import warnings
@@ -14,9 +13,8 @@ from postlude._call import Call
 from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._text import Text
+from postlude._trace.guarded import guarded_trace
 from postlude._trace.number import NeedsConstants
-from postlude._trace.sizes import SizeTracker
-from postlude._trace.trace import trace
 from postlude._trace.traced import Traced
 
 
@@ -46,7 +44,6 @@ class Exporter:
         suffix, warning = _core.export_call(
             self._request,
             self._retrace,
-            self._find_hidden_use,
             addresses,
             os.fsencode(path),
             formats[format],
@@ -60,42 +57,20 @@ class Exporter:
         function, leaves = self._function, self._call.leaves or []
         if isinstance(function, Text) and function.has_examples:
             a, b, *arguments = buffers[: len(leaves)]
-            shapes = {buffer.name: buffer.shape for buffer in arguments} | {"accum": [*a.shape[-2:-1], *b.shape[-1:]]}
+            shapes = {buffer.name: buffer.example_shape for buffer in arguments}
+            shapes["accum"] = [*a.example_shape[-2:-1], *b.example_shape[-1:]]
             for index, result in enumerate(buffers[len(leaves) + len(self._constants) :]):
-                shapes[function.script.result_name(index)] = result.shape
+                shapes[function.script.result_name(index)] = result.example_shape
             function = function.resized(shapes)
         try:
-            traced = trace(function, self._call, leaves, lambda: False, buffers)
-        except NeedsConstants as needed:
-            return str(needed.__context__ or "it needs the value of a run-time number")
+            traced = guarded_trace(function, self._call, leaves, buffers).traced
         except Exception as error:  # the function's own, or its framework's
             return str(error)
+        if isinstance(traced, NeedsConstants):
+            return "it needs a plain number"
         if _contents(traced.constants) != _contents(self._constants):
             return "an array that it makes has other contents"
         return traced.graph
-
-    def _find_hidden_use(self, few: Sequence[_core.Buffer], many: Sequence[_core.Buffer]) -> str:
-        if isinstance(self._function, Text):  # whose arithmetic the library follows itself
-            return ""
-        try:
-            return self._run_tracked(many, self._run_tracked(few, None).sizes).hidden_use
-        except (Exception, NeedsConstants) as error:
-            return f"it gives M to something that takes only a plain number ({error})"
-
-    def _run_tracked(self, buffers: Sequence[_core.Buffer], at_other_m: Sequence[int] | None) -> SizeTracker:
-        tracker = SizeTracker(buffers[0].shape[-2], at_other_m)
-
-        def tracked(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                if self._call.framework.name == "PyTorch":
-                    from postlude._trace.torch.sizes import TrackedSizes
-
-                    stack.enter_context(TrackedSizes(tracker))
-                stack.enter_context(tracker.tracking())
-                return self._function(*args, **kwargs)
-
-        trace(tracked, self._call, self._call.leaves or [], lambda: False, buffers)
-        return tracker
 
 
 def _contents(arrays: Sequence[Any]) -> str:

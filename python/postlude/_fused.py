@@ -59,7 +59,7 @@ class Fused(Dispatcher):
         found, kernel_args = self._specialiser.find(copies)
         results = found.run(kernel_args, copies.outputs) if found.is_direct else found.run_layer(self, copies)
         originals, written = found.inputs(call), found.inputs(copies)
-        return restored(call, results, [(originals[x.position], written[x.position]) for x in found.traced.writes])
+        return restored(call, results, [(originals[x.position], written[x.position]) for x in found.symbolic.writes])
 
     def explain(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Report:
         """Says what the call would do, and runs nothing. It takes PyTorch's meta tensors too.
@@ -75,7 +75,7 @@ class Fused(Dispatcher):
                 stack.enter_context(unobserved())
                 arguments = without_meta_device(arguments, self._options.target)
             call, found, request = self._resolve(self._specialiser.call(*arguments))
-            return Report(request.explain(), Exporter(self._function, call, request, found.traced))
+            return Report(request.explain(), Exporter(self._function, call, request, found.symbolic))
 
     def with_options(self, **options: Any) -> "Fused":
         """Another `Fused`, with some of its options changed."""

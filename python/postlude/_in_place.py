@@ -6,8 +6,7 @@ from typing import Any
 from postlude._arrays.framework import Framework
 from postlude._derived import Derived
 from postlude._errors import ArgumentError
-from postlude._layers import Compiler, Layered
-from postlude._trace.traced import Traced
+from postlude._layers import Compiler, Layered, SizedTrace
 
 
 class InPlace:
@@ -18,18 +17,22 @@ class InPlace:
 
     def __init__(
         self,
-        traced: Traced,
+        found: SizedTrace,
+        results: Sequence[tuple[str, Sequence[int]]],
         framework: Framework,
         inputs: Sequence[Any],
         compiler: Compiler,
         layered: Layered | None,
     ) -> None:
+        traced = found.symbolic
         for write in traced.writes:
             framework.check(inputs[write.position], write.name, True)
         self._traced, self._framework, self._layered = traced, framework, layered
-        self._functional = compiler._with_function(Derived(traced.graph))
+        if InPlace not in found.shared:
+            found.shared[InPlace] = compiler._with_function(Derived(traced.graph))
+        self._functional, self._results = found.shared[InPlace], results
         like = inputs[traced.writes[0].position]
-        self._allocators = [framework.allocator(shape, dtype, like) for dtype, shape in traced.graph.results]
+        self._allocators = [framework.allocator(shape, dtype, like) for dtype, shape in results]
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], overwrites_operand: bool) -> Sequence[Any]:
         """`overwrites_operand` says that `a` or `b` shares memory with an argument that is written."""
@@ -59,6 +62,6 @@ class InPlace:
         self._functional(*inputs, *self._traced.constants, out=results)
 
     def _check(self, outputs: Sequence[Any]) -> None:
-        shapes = [tuple(shape) for _, shape in self._traced.graph.results[: self._traced.returned_count]]
+        shapes = [tuple(shape) for _, shape in self._results[: self._traced.returned_count]]
         if outputs and [tuple(x.shape) for x in outputs] != shapes:
             raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")

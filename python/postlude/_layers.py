@@ -1,6 +1,6 @@
 """A layer takes a call in the place of the kernels, as autograd and DTensor must, and runs graphs of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from postlude._options import Options
@@ -15,6 +15,18 @@ class Compiler(Protocol):
     def _with_function(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]: ...
 
 
+class SizedTrace(Protocol):
+    """A trace at one call's sizes."""
+
+    symbolic: Traced
+    numbers: list[int]  # which give its symbols their values
+    shared: dict[Hashable, Any]  # for what a layer makes once and uses at every size
+
+    @property
+    def traced(self) -> Traced:
+        """With constant sizes. It takes some time to make."""
+
+
 class Layered(Protocol):
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The results."""
@@ -24,4 +36,4 @@ class Layered(Protocol):
 
 
 # Made from a call's trace and its inputs, and then called with those of each call like it.
-Layer = Callable[[Compiler, Traced, Sequence[Any]], Layered]
+Layer = Callable[[Compiler, SizedTrace, Sequence[Any]], Layered]

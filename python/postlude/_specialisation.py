@@ -1,10 +1,11 @@
-"""A function traced for one signature, and the kernels that run it."""
+"""A trace at one call's sizes, and the kernels that run it."""
 
+import dataclasses
 import functools
 import importlib.util
 import pathlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from postlude import _core
@@ -26,26 +27,46 @@ def find_nvrtc() -> None:
     _core.set_nvrtc_folders([str(pathlib.Path(root, name, "lib")) for root in roots for name in ("cu13", "cuda_nvrtc")])
 
 
+class SymbolicTrace:
+    """What the calls of one trace share, whatever their sizes."""
+
+    def __init__(self, call: Call, traced: Traced, plans: _core.Plans, layer: Layer | None) -> None:
+        self.traced = dataclasses.replace(traced, graph=plans.graph, buffers=[])
+        self.plans = plans
+        self.layer = layer
+        self.shared: dict[Hashable, Any] = {}
+        self.gpu = call.framework.gpu(call.first)
+        self.may_fail = self.gpu is None and traced.graph.has(_core.NodeKind.CHECK)
+        self.constant_addresses = [call.framework.address(constant) for constant in traced.constants]
+        self.like = call.framework.allocator((0,), "uint8", call.first)
+
+
 class Specialisation:
-    def __init__(self, call: Call, traced: Traced, request: _core.Request, layer: Layer | None) -> None:
-        framework, like, has_out = call.framework, call.first, bool(call.outputs)
-        self.traced = traced
-        self.request = request
-        self.is_direct = layer is None and not traced.writes  # whether `run` can take a call, and not only `run_layer`
-        self._layer = layer
+    """Each new size makes one, so making it does little."""
+
+    def __init__(self, call: Call, trace: SymbolicTrace, sized: _core.SizedCall, numbers: list[int]) -> None:
+        framework, like = call.framework, call.first
+        self.trace, self.symbolic, self.shared = trace, trace.traced, trace.shared
+        self.sized, self.numbers = sized, numbers
+        # Whether `run` can take a call, and not only `run_layer`.
+        self.is_direct = trace.layer is None and not trace.traced.writes
         self._layered: Layered | None = None
         self._in_place: InPlace | None = None
-        self._may_fail = framework.gpu(like) is None and traced.graph.has(_core.NodeKind.CHECK)
         self._constant_slots = call.constant_slots
-        self._pack = traced.pack
+        self._pack = trace.traced.pack
         self._framework = framework
-        self._gpu = framework.gpu(like)
-        self.constant_addresses = [framework.address(constant) for constant in traced.constants]
-        self._allocators = [] if has_out else [framework.allocator(s, d, like) for d, s in traced.graph.results]
-        self._like = framework.allocator((0,), "uint8", like)
+        self._gpu = trace.gpu
+        self.constant_addresses = trace.constant_addresses
+        allocates = self.is_direct and not call.outputs
+        self._allocators = [framework.allocator(s, d, like) for d, s in sized.results] if allocates else []
         # A green context's streams have only some of the multiprocessors, and need kernels that are planned for those.
         self._by_multiprocessors: dict[tuple[Aliases, int], Kernels] = {}
         self._latest: dict[Aliases, Kernels] = {}
+
+    @functools.cached_property
+    def traced(self) -> Traced:
+        buffers = self.sized.buffers[: -len(self.sized.results)]
+        return dataclasses.replace(self.symbolic, graph=self.sized.graph, buffers=buffers)
 
     def with_constants(self, kernel_args: Sequence[Any], outputs: int) -> list[Any]:
         """From a call's order to the kernels', which has the trace's own arrays before the results."""
@@ -58,9 +79,9 @@ class Specialisation:
 
     def run_layer(self, compiler: Compiler, call: Call) -> Any:
         inputs = self.inputs(call)
-        if self._layered is None and self._layer:
-            self._layered = self._layer(compiler, self.traced, inputs)
-        if not self.traced.writes:
+        if self._layered is None and self.trace.layer:
+            self._layered = self.trace.layer(compiler, self, inputs)
+        if not self.symbolic.writes:
             assert self._layered
             return self._pack(self._layered(inputs))
         inputs = inputs[: len(inputs) - len(call.outputs)]
@@ -69,23 +90,23 @@ class Specialisation:
 
     def in_place(self, compiler: Compiler, inputs: Sequence[Any]) -> InPlace:
         if self._in_place is None:
-            self._in_place = InPlace(self.traced, self._framework, inputs, compiler, self._layered)
+            self._in_place = InPlace(self, self.sized.results, self._framework, inputs, compiler, self._layered)
         return self._in_place
 
     def overwrites_operand(self, kernel_args: Sequence[Any], inputs: Sequence[Any]) -> bool:
         """Whether an argument that the function writes overlaps `a` or `b`. Overlapping another argument is refused."""
-        kernel_args, arrays = self.with_constants(kernel_args, 0), [*inputs, *self.traced.constants]
+        kernel_args, arrays = self.with_constants(kernel_args, 0), [*inputs, *self.symbolic.constants]
         found = False
-        for write in self.traced.writes:
-            for other in self.request.find_overlaps(kernel_args, write.position):
+        for write in self.symbolic.writes:
+            for other in self.sized.find_overlaps(kernel_args, write.position):
                 if (
                     not kernel_args[write.position] and arrays[other] is not arrays[write.position]
                 ):  # a DTensor has no address
                     continue
-                if other >= self.traced.operand_count:
+                if other >= self.symbolic.operand_count:
                     raise ArgumentError(
                         f"the function writes to {write.name}, which shares memory with "
-                        f"{self.traced.buffers[other].name}; pass a copy of one"
+                        f"{self.sized.buffers[other].name}; pass a copy of one"
                     )
                 found = True
         return found
@@ -95,10 +116,10 @@ class Specialisation:
         if self.constant_addresses:
             kernel_args = self.with_constants(kernel_args, len(outputs))
         if outputs:
-            aliases = tuple(self.request.find_aliases(kernel_args))
+            aliases = tuple(self.sized.find_aliases(kernel_args))
             for output in outputs:
                 framework.mark_written(output)
-            if aliases and self._may_fail:
+            if aliases and self.trace.may_fail:
                 return self._run_or_restore(kernel_args, aliases, outputs)
         else:
             aliases, outputs = (), []
@@ -124,7 +145,7 @@ class Specialisation:
         framework, gpu = self._framework, self._gpu
         stream = 0 if gpu is None else framework.stream(gpu)
         if self.constant_addresses and gpu is not None:
-            for constant in self.traced.constants:
+            for constant in self.symbolic.constants:
                 framework.mark_read(constant)
         compiled, allocate_workspace = self._latest.get(aliases) or self._kernels_for(aliases, kernel_args, stream)
         while True:
@@ -145,14 +166,14 @@ class Specialisation:
         framework, scratch = self._framework, []
 
         def allocate_for_tuning(size: int) -> int:
-            scratch.append(framework.allocator((size,), "uint8", self._like())())
+            scratch.append(framework.allocator((size,), "uint8", self.trace.like())())
             return framework.address(scratch[-1])
 
         if self._gpu is not None:
             find_nvrtc()
-        compiled = self.request.with_aliases(aliases).compile(kernel_args, stream, allocate_for_tuning)
+        compiled = self.sized.compile(aliases, kernel_args, stream, allocate_for_tuning)
         for message in _core.take_warnings():
             warnings.warn(message, RuntimeWarning, stacklevel=6)
         # On a GPU, workspace comes from the framework's allocator, which knows about its streams and graphs.
         size = compiled.workspace_bytes if self._gpu is not None else 0
-        return compiled, framework.workspace_allocator(size, self._like()) if size else None
+        return compiled, framework.workspace_allocator(size, self.trace.like()) if size else None

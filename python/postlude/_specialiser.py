@@ -1,34 +1,52 @@
-"""Traces a function once for each signature that it is called with, and each state of what it reads."""
+"""Traces a function once for each kind of call and each state of what it reads, and finds that trace at any size."""
 
+import collections
+import contextlib
 import dataclasses
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from postlude import _core
 from postlude._arguments import Slot
 from postlude._call import Call
+from postlude._derived import Derived
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._layers import Layer
 from postlude._options import Options
 from postlude._parameters import Parameters
-from postlude._specialisation import Specialisation
+from postlude._specialisation import Specialisation, SymbolicTrace
 from postlude._staging import NeedsCopiesError
-from postlude._trace.guarded import guarded_trace
+from postlude._text import Text
+from postlude._trace.guarded import GuardedTrace, guarded_trace
 from postlude._trace.number import NeedsConstants
-from postlude._trace.traced import Traced
+from postlude._trace.sizes import ALL_SIZES
+from postlude._trace.trace import buffer_of
 from postlude._watching.guard import Guard
 
 _MEMOISED_TRACES = 1024
+_MEMOISED_SIZES = 1024
 _MOST_CHANGES = 3  # caches are full after a run or two, but a counter would count each extra run as a call
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class _Variant:
+class _Variant(NamedTuple):
+    """A trace, with what it relied on other than sizes."""
+
     guard: Guard
     agrees: Callable[[Sequence[Any]], bool] | None  # a test of the kernels' arguments
-    found: Specialisation
+    trace: SymbolicTrace
+
+    def suits(self, call: Call) -> bool:
+        return self.guard.holds(call.objects) and (self.agrees is None or self.agrees(call.kernel_args))
+
+
+@dataclasses.dataclass
+class _Family:
+    """The traces of calls that differ only in their extents and strides."""
+
+    variants: tuple[_Variant, ...] = ()  # the newest first
+    varying: frozenset[int] = frozenset()  # the positions of the numbers that have been seen to
 
 
 class Specialiser:
@@ -40,8 +58,10 @@ class Specialiser:
         self._options = options
         self._switches = switches
         self._parameters = parameters
-        self._memo: dict[object, tuple[_Variant, ...]] = {}  # for each signature, with the last used first
-        self._guards: tuple[Guard, ...] = ()  # those in the memo, each once
+        self._families: dict[Hashable, _Family] = {}
+        # For each key, with the last used first.
+        self._memo = collections.OrderedDict[Hashable, tuple[tuple[_Variant, Specialisation], ...]]()
+        self._guards: tuple[Guard, ...] = ()  # those of the families, each once
         self._kept_last_trace = True
         self._takes_objects = False
         # One for each process, as a forked child lacks the thread that may be holding its parent's.
@@ -52,12 +72,15 @@ class Specialiser:
 
     def find(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         """What runs `call`, and its kernels' arguments. Raises NeedsCopiesError if nothing can as it stands."""
-        if variants := self._memo.get(tuple(call.key)):
-            last = variants[0]  # nearly every call finds this one, so it is tried with no further call
-            if last.guard.holds(call.objects) and (last.agrees is None or last.agrees(call.kernel_args)):
-                return last.found, call.kernel_args
-            if found := self._recall(call):
+        key = tuple(call.key)
+        if known := self._memo.get(key):
+            (guard, agrees, _), found = known[
+                0
+            ]  # nearly every call finds this one, so it is tried with no further call
+            if guard.holds(call.objects) and (agrees is None or agrees(call.kernel_args)):
                 return found, call.kernel_args
+        if recalled := self._recall(call, key):
+            return recalled, call.kernel_args
         return self._add(call)
 
     def captured(self) -> Hashable:
@@ -66,14 +89,24 @@ class Specialiser:
             return object()
         return tuple([guard for guard in self._guards if guard.holds(())])
 
-    def _recall(self, call: Call) -> Specialisation | None:
-        variants = self._memo.get(tuple(call.key), ())
-        for variant in variants:
-            if variant.guard.holds(call.objects) and (variant.agrees is None or variant.agrees(call.kernel_args)):
-                if variant is not variants[0]:
-                    self._memo[tuple(call.key)] = variant, *[other for other in variants if other is not variant]
-                return variant.found
+    def _recall(self, call: Call, key: Hashable) -> Specialisation | None:
+        """Finds a trace that holds for the call, at these sizes or at others."""
+        for variant, found in self._memo.get(key, ()):
+            if variant.suits(call):
+                return self._remember(key, variant, found)
+        outline, numbers = call.outline()
+        family = self._families.get(outline)
+        for variant in family.variants if family else ():
+            if (sized := variant.trace.plans.at(numbers)) and variant.suits(call):
+                return self._remember(key, variant, Specialisation(call, variant.trace, sized, numbers))
         return None
+
+    def _remember(self, key: Hashable, variant: _Variant, found: Specialisation) -> Specialisation:
+        memo = self._memo
+        memo[key] = (variant, found), *[other for other in memo.get(key, ()) if other[1] is not found]
+        if len(memo) > _MEMOISED_SIZES:
+            memo.popitem(last=False)
+        return found
 
     def _add(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         self._parameters.check(call.args, call.kwargs)
@@ -83,19 +116,17 @@ class Specialiser:
             must_settle, changes = _is_in_graph(call), 0  # whether the function runs more often than it is called
             while True:
                 call = call.with_leaves(constant_slots)
-                if found := self._recall(call):
+                if found := self._recall(call, tuple(call.key)):
                     break
-                inputs = (call.leaves or [])[: len(call.kernel_args) - len(call.outputs)]
-                layer = self._check(call, len(inputs))
-                run = guarded_trace(self._function, call, inputs)
+                run, found = self._trace(call)
                 if isinstance(run.traced, NeedsConstants):
                     constant_slots |= run.traced.slots
                     must_settle |= run.changes_state
                 elif not (run.changes_state and must_settle):
-                    found = Specialisation(call, run.traced, self._request(call, run.traced), layer)
+                    assert found
                     self._kept_last_trace = run.guard is not None and not run.changes_state
                     if run.guard is not None and not run.changes_state:
-                        self._keep(tuple(call.key), _Variant(run.guard, run.agrees, found))
+                        self._keep(call, _Variant(run.guard, run.agrees, found.trace), found)
                     break
                 elif (changes := changes + 1) == _MOST_CHANGES:
                     raise UnsupportedError(
@@ -105,16 +136,70 @@ class Specialiser:
             self.constant_slots = constant_slots  # only now: a call that fails says nothing about its numbers
         return found, call.kernel_args
 
-    def _keep(self, key: Hashable, variant: _Variant) -> None:
-        memo = self._memo
+    def _trace(self, call: Call) -> tuple[GuardedTrace, Specialisation | None]:
+        leaves, input_count = call.leaves or [], len(call.kernel_args) - len(call.outputs)
+        layer = self._check(call, input_count)
+        buffers = [buffer_of(call, leaf) for leaf in leaves[:input_count]]
+        outline, numbers = call.outline()
+        with contextlib.closing(
+            _core.SymbolicCall(buffers, self._varying(call, buffers, outline, numbers))
+        ) as symbolic:
+            run = guarded_trace(self._function, call, leaves[:input_count], symbolic.inputs)
+            if isinstance(traced := run.traced, NeedsConstants):
+                return run, None
+            plans = symbolic.finish(
+                traced.graph,
+                traced.buffers,
+                [
+                    call.framework.buffer(str(leaf.slot), leaf.value)
+                    for leaf in leaves[input_count:]
+                    if not traced.writes
+                ],
+                call.framework.gpu(call.first),
+                self._options.for_core(),
+                _core.Switches(**self._switches),
+                traced.operand_count,
+                self._parameters.accumulator,
+            )
+        sized = plans.at(numbers)
+        assert sized
+        return run, Specialisation(call, SymbolicTrace(call, traced, plans, layer), sized, numbers)
+
+    def _varying(
+        self, call: Call, buffers: Sequence[_core.Buffer], outline: Hashable, numbers: Sequence[int]
+    ) -> set[int]:
+        """The positions of the numbers that are to be symbols."""
+        function = self._function
+        if ALL_SIZES in call.constant_slots or (isinstance(function, Text) and function.has_examples):
+            return set()
+        if not self._kept_last_trace:  # a function that runs on every call gains nothing, and may be storing its sizes
+            return set()
+        may_all_vary = isinstance(function, Derived) or _is_in_graph(call)
+        varying = _core.all_extents(buffers) if may_all_vary else _core.likely_to_vary(buffers)
+        if family := self._families.get(outline):
+            family.varying |= family.variants[0].trace.plans.differences(numbers)
+            varying |= family.varying
+        return varying
+
+    def _keep(self, call: Call, variant: _Variant, found: Specialisation) -> None:
         guard = next((known for known in self._guards if known.identity == variant.guard.identity), variant.guard)
-        memo[key] = dataclasses.replace(variant, guard=guard), *memo.pop(key, ())
-        while sum(map(len, [*memo.values()])) > _MEMOISED_TRACES:
-            oldest = next(iter([*memo]))
-            memo[oldest] = memo[oldest][:-1]
-            if not memo[oldest]:
-                del memo[oldest]
-        self._guards = tuple({kept.guard: None for variants in [*memo.values()] for kept in variants})
+        variant, families, outline = variant._replace(guard=guard), self._families, call.outline()[0]
+        family = families.pop(outline, _Family())
+        family.variants = variant, *family.variants
+        families[outline] = family
+        self._remember(tuple(call.key), variant, found)
+        if sum(len(family.variants) for family in families.values()) > _MEMOISED_TRACES:
+            self._forget_oldest()
+        self._guards = tuple({kept.guard: None for family in families.values() for kept in family.variants})
+
+    def _forget_oldest(self) -> None:
+        outline, family = next(iter(self._families.items()))
+        oldest, family.variants = family.variants[-1], family.variants[:-1]
+        if not family.variants:
+            del self._families[outline]
+        for key, known in [*self._memo.items()]:
+            if any(variant is oldest for variant, _ in known):
+                self._memo.pop(key, None)
 
     def _check(self, call: Call, input_count: int) -> Layer | None:
         """Refuses arrays that the kernels cannot take. Returns what must take the call in their place, if anything."""
@@ -137,19 +222,6 @@ class Specialiser:
         if not layer and (interpreted or not all(map(framework.is_addressable, arrays))):
             raise NeedsCopiesError
         return layer
-
-    def _request(self, call: Call, traced: Traced) -> _core.Request:
-        outputs = (call.leaves or [])[len(call.kernel_args) - len(call.outputs) :]
-        return _core.Request(
-            traced.graph,
-            traced.buffers,
-            [call.framework.buffer(str(leaf.slot), leaf.value) for leaf in outputs if not traced.writes],
-            call.framework.gpu(call.first),
-            self._options.for_core(),
-            _core.Switches(**self._switches),
-            traced.operand_count,
-            self._parameters.accumulator,
-        )
 
 
 def _is_in_graph(call: Call) -> bool:

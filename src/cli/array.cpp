@@ -24,8 +24,8 @@ const Shape& checked(const Shape& shape) {
 }
 
 Shape strides_of(const Shape& shape, Order order) {
-  if (order == Order::C) return ir::contiguous_strides(shape);
-  const Shape reversed = ir::contiguous_strides({shape.rbegin(), shape.rend()});
+  if (order == Order::C) return ir::contiguous_strides(shape).values();
+  const Shape reversed = ir::contiguous_strides({shape.rbegin(), shape.rend()}).values();
   return {reversed.rbegin(), reversed.rend()};
 }
 

@@ -15,7 +15,7 @@ struct Array {
   Array(DType dtype, Shape shape, Shape strides);
   Array(DType dtype, const Shape& shape, Order order = Order::C);
 
-  int64_t count() const { return ir::element_count(shape); }
+  int64_t count() const { return ir::element_count(shape).value(); }
   int64_t bytes() const { return count() * ir::bytes_of(dtype); }
   /// "f32[64, 32]"
   std::string type() const;

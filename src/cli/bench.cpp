@@ -39,7 +39,8 @@ runtime::Request bare_products(Problem& problem) {
       while (graph[source].is_layout()) source = graph[source].operands[0];
       if (graph[source].kind == ir::NodeKind::Argument) continue;
       const ir::Node& computed = graph[operand];
-      operand = graph.argument(problem.add_input(computed.dtype, computed.shape), computed.dtype, computed.shape);
+      operand =
+          graph.argument(problem.add_input(computed.dtype, computed.shape.values()), computed.dtype, computed.shape);
     }
     products.push_back(graph.add(product));
   }
@@ -51,8 +52,8 @@ runtime::Request bare_products(Problem& problem) {
 double operation_count(const ir::Graph& products) {
   double count = 0;
   for (const ir::NodeId id : products.results()) {
-    const int64_t k = products[products[id].operands[0]].shape.back();
-    count += 2 * static_cast<double>(ir::element_count(products[id].shape)) * static_cast<double>(k);
+    const int64_t k = products[products[id].operands[0]].shape.back().value();
+    count += 2 * static_cast<double>(ir::element_count(products[id].shape).value()) * static_cast<double>(k);
   }
   return count;
 }

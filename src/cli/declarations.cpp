@@ -15,7 +15,7 @@ std::optional<int64_t> count_from(std::string_view digits) {
   return digits.starts_with('-') ? std::nullopt : number_from<int64_t>(digits);
 }
 
-int64_t parse_extent(std::string_view text, const Sizes& sizes) {
+int64_t parse_extent(std::string_view text, const ProductSizes& sizes) {
   const std::vector<std::string_view> terms = split_at(text, '/');
   const std::string_view top = terms[0];
   const std::optional<int64_t> whole = top == "M"   ? sizes.m
@@ -45,7 +45,7 @@ std::string_view body_of(std::string_view text) {
 
 }  // namespace
 
-Sizes parse_sizes(std::string_view text) {
+ProductSizes parse_sizes(std::string_view text) {
   Shape sizes;
   for (const std::string_view piece : split_at(text, 'x')) sizes.push_back(count_from(piece).value_or(-1));
   if (sizes.size() != 3 || contains(sizes, -1))
@@ -64,7 +64,7 @@ bool names_a_file(std::string_view declaration) {
   return !number_from<double>(declaration) && is_path(body_of(declaration));
 }
 
-Declared parse_declaration(std::string_view text, const Sizes& sizes, DType dtype, bool converts_files) {
+Declared parse_declaration(std::string_view text, const ProductSizes& sizes, DType dtype, bool converts_files) {
   if (text.empty()) throw ArgumentError("the value is empty");
   if (const std::optional<int64_t> integer = number_from<int64_t>(text)) return *integer;
   if (const std::optional<double> real = number_from<double>(text)) return *real;

@@ -7,16 +7,16 @@
 
 namespace postlude::cli {
 
-struct Sizes {
+struct ProductSizes {
   int64_t m;
   int64_t n;
   int64_t k;
 
-  bool operator==(const Sizes&) const = default;
+  bool operator==(const ProductSizes&) const = default;
 };
 
 /// "MxNxK", in numbers.
-Sizes parse_sizes(std::string_view text);
+ProductSizes parse_sizes(std::string_view text);
 
 DType parse_dtype(std::string_view name);
 
@@ -27,6 +27,6 @@ bool names_a_file(std::string_view declaration);
 
 /// What follows "name=", as `postlude run --help` has it. `dtype` is for an array that does not give its own. A file
 /// keeps its own too, unless `converts_files`.
-Declared parse_declaration(std::string_view text, const Sizes& sizes, DType dtype, bool converts_files = false);
+Declared parse_declaration(std::string_view text, const ProductSizes& sizes, DType dtype, bool converts_files = false);
 
 }  // namespace postlude::cli

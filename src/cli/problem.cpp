@@ -17,7 +17,7 @@ namespace {
 
 using language::Form;
 
-constexpr Sizes kDefaultSizes = {512, 768, 256};
+constexpr ProductSizes kDefaultSizes = {512, 768, 256};
 
 using NamedTarget = std::pair<std::string, Target>;
 const std::vector<NamedTarget> kTargets = {{"auto", Target::Auto},
@@ -66,7 +66,7 @@ auto blaming(std::string_view words, Parse parse) try {
   throw ArgumentError(text_of(words, ": ", error.what()));
 }
 
-Sizes sizes_of(const Shape& a, const Shape& b) {
+ProductSizes sizes_of(const Shape& a, const Shape& b) {
   return {a.size() > 1 ? a.end()[-2] : 1, b.size() > 1 ? b.back() : 1, a.back()};
 }
 
@@ -102,7 +102,7 @@ void Problem::read_operands(const Invocation& invocation) {
   const std::string b = invocation.value("-b", "KxN");
   if (!invocation.has("--shape") && names_a_file(a) != names_a_file(b))
     throw ArgumentError("with a file for only one of -a and -b, give --shape too");
-  const Sizes given = sizes_;
+  const ProductSizes given = sizes_;
   DType dtype = parse_dtype(invocation.value("--dtype", "f32"));
   const auto read = [&](std::string_view name, const std::string& text) {
     return blaming(text_of("-", name, " ", text), [&] {
@@ -237,7 +237,8 @@ Outcome Problem::describe() const {
     std::string what = "none";
     Json::Members entry = {{"name", input.name}};
     if (const auto* array = std::get_if<Array>(&input.declared)) {
-      what = array->type() + (array->strides == ir::contiguous_strides(array->shape) ? "" : " in Fortran order");
+      what =
+          array->type() + (array->strides == ir::contiguous_strides(array->shape).values() ? "" : " in Fortran order");
       entry.insert(entry.end(),
                    {{"dtype", ir::name_of(array->dtype)}, {"shape", array->shape}, {"strides", array->strides}});
     } else if (const auto* real = std::get_if<double>(&input.declared)) {

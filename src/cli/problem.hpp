@@ -56,7 +56,7 @@ class Problem {
   std::vector<ir::Buffer> buffers() const;
 
   language::Script script_;
-  Sizes sizes_{};
+  ProductSizes sizes_{};
   std::vector<Input> inputs_;
   runtime::Request request_{};
 };

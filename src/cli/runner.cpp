@@ -29,7 +29,8 @@ Runner::Runner(const Problem& problem, const runtime::Request& request) {
     }
   }
   for (const ir::NodeId id : request.graph.results())
-    arguments_.push_back(place(results_.emplace_back(request.graph[id].dtype, request.graph[id].shape).allocate()));
+    arguments_.push_back(
+        place(results_.emplace_back(request.graph[id].dtype, request.graph[id].shape.values()).allocate()));
   compile_seconds_ = seconds_for([&] { compiled_ = runtime::compile(on_device(request), {arguments_}); });
   workspace_ =
       ir::address_in(place(workspace_on_host_.emplace(DType::UInt8, Shape{compiled_.workspace_bytes}).allocate()));
@@ -42,7 +43,7 @@ KernelArgument Runner::place(const Array& array) {
 
 double Runner::time(int64_t calls) const {
   const auto work = [&] {
-    for (int64_t call = 0; call < calls; ++call) compiled_.executable->run(arguments_, workspace_, nullptr);
+    for (int64_t call = 0; call < calls; ++call) compiled_.run(arguments_, workspace_, nullptr);
   };
   return (gpu_ ? CudaDevice::time(nullptr, work) : seconds_for(work)) / static_cast<double>(calls);
 }

@@ -6,7 +6,7 @@ using namespace ir;
 
 Traffic traffic_of(const Graph& graph, int operand_count, int64_t workspace_bytes) {
   const auto bytes_in = [&](NodeId id) {
-    return static_cast<double>(element_count(graph[id].shape)) * bytes_of(graph[id].dtype);
+    return static_cast<double>(element_count(graph[id].shape).value()) * bytes_of(graph[id].dtype);
   };
   Traffic traffic{0, 2 * static_cast<double>(workspace_bytes)};
   std::vector<double> memory(graph.node_count());  // what reading each node would touch

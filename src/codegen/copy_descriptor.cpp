@@ -1,9 +1,8 @@
 #include "codegen/copy_descriptor.hpp"
 
-#include <numeric>
-
 #include "loops/linear.hpp"
 #include "loops/match_copy.hpp"
+#include "loops/size_variables.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
 
@@ -14,26 +13,25 @@ using namespace loops;
 
 std::string corner_name(int side) { return text_of("corner", side); }
 
-int64_t stored_extent(const BoxCopy& copy, const lowering::ProductStage& stage, ir::Axis axis) {
+Size stored_extent(const BoxCopy& copy, const lowering::ProductStage& stage, ir::Axis axis) {
   if (const auto found = copy.stored_extents.find(axis); found != copy.stored_extents.end()) return found->second;
   return axis == kAxisK ? stage.k_extent : stage.extent(axis);
 }
 
 // for i0, i1, ...: local[i] = memory[corner + i] if corner + i is inside else 0, or the other way about under an `if`.
-Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, DType dtype) {
+Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, DType dtype, SizeVariables& sizes) {
   std::vector<Parameter> parameters = {{"memory", dtype, literal(0)}, {"local", copy.local_dtype, literal(0)}};
-  Expression in_memory = literal(copy.address.constant);
+  Expression in_memory = sizes(copy.address.constant);
   Expression in_box = literal(0);
   Expression inside = literal(1);
   for (int side = 0; side < length(copy.box); ++side) {
-    const auto [axis, size] = copy.box[side];
+    const auto& [axis, size] = copy.box[side];
     const Expression index = variable(text_of("i", side));
     const Expression position = variable(corner_name(side)) + index;
     parameters.push_back({corner_name(side), DType::Int64});
-    in_memory = in_memory + position * literal(copy.address[axis]);
-    in_box = in_box * literal(size) + index;
-    inside =
-        arithmetic(ir::Op::And, inside, arithmetic(ir::Op::Lt, position, literal(stored_extent(copy, stage, axis))));
+    in_memory = in_memory + position * sizes(copy.address[axis]);
+    in_box = in_box * sizes(size) + index;
+    inside = arithmetic(ir::Op::And, inside, arithmetic(ir::Op::Lt, position, sizes(stored_extent(copy, stage, axis))));
   }
   Statement nest =
       copy.stores
@@ -42,9 +40,10 @@ Program copy_program(const BoxCopy& copy, const lowering::ProductStage& stage, D
                 {StatementKind::Store, "local", {in_box, choose(inside, load("memory", in_memory), literal(0))}});
   if (copy.stores) nest = make_statement({StatementKind::If, {}, {inside}, {nest}});
   for (int side = length(copy.box) - 1; side >= 0; --side) {
-    nest = make_statement({StatementKind::For, text_of("i", side), {literal(0), literal(copy.box[side].size)}, {nest}});
+    nest = make_statement({StatementKind::For, text_of("i", side), {literal(0), sizes(copy.box[side].size)}, {nest}});
   }
-  return make_program({"copy", parameters, make_statement({StatementKind::Pragma, "copy", {}, {nest}})});
+  return make_program(
+      {"copy", sizes.with_parameters(parameters), make_statement({StatementKind::Pragma, "copy", {}, {nest}})});
 }
 
 }  // namespace
@@ -70,7 +69,8 @@ CopyDescriptor describe_copy(const BoxCopy& copy, const lowering::ProductStage& 
     if (std::ranges::count(copy.box, axis, &BoxCopy::Side::axis) == 0) whole.box.insert(whole.box.begin(), {axis, 1});
   }
 
-  const Program program = copy_program(whole, stage, buffer.dtype);
+  SizeVariables sizes;
+  const Program program = copy_program(whole, stage, buffer.dtype, sizes);
   const std::variant<Match, std::string> found = match_copy(program, program->body->body[0]);
   expect(std::holds_alternative<Match>(found), "the copy pass matches every copy");
   const auto& match = std::get<Match>(found);
@@ -79,20 +79,21 @@ CopyDescriptor describe_copy(const BoxCopy& copy, const lowering::ProductStage& 
   corners.reserve(whole.box.size());
   for (int side = 0; side < length(whole.box); ++side) corners.push_back(corner_name(side));
   const auto at_first_corner = [&](const Expression& expression) {
-    return integer_in(linearise(expression, corners).value().constant).value();
+    return sizes.size_of(linearise(expression, corners).value().constant).value();
   };
   const Region& memory = copy.stores ? match.copy.destination : match.copy.source;
-  const int64_t offset = at_first_corner(copy.stores ? match.destination_origin : match.source_origin);
+  const Size offset = at_first_corner(copy.stores ? match.destination_origin : match.source_origin);
   CopyDescriptor descriptor{copy.buffer,
                             memory.dtype,
                             offset,
-                            static_cast<int>(std::gcd(int64_t{buffer.alignment}, offset * ir::bytes_of(memory.dtype))),
+                            alignment_of(offset * ir::bytes_of(memory.dtype), buffer.alignment),
                             match.copy.source.dtype != match.copy.destination.dtype,
                             copy.stores,
                             {}};
   for (int side = length(whole.box) - 1; side >= 0; --side) {
     descriptor.dimensions.push_back({whole.box[side].axis, at_first_corner(match.limits[side]),
-                                     integer_in(memory.strides[side]).value(), integer_in(match.box[side]).value()});
+                                     sizes.size_of(memory.strides[side]).value(),
+                                     sizes.size_of(match.box[side]).value()});
   }
   return descriptor;
 }

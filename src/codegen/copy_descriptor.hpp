@@ -10,7 +10,7 @@ using lowering::kAxisK;
 struct BoxCopy {
   struct Side {
     ir::Axis axis;
-    int64_t size;
+    Size size;
   };
 
   ir::BufferId buffer;
@@ -18,24 +18,24 @@ struct BoxCopy {
   std::vector<Side> box;  // outermost first; the box has size 1 along the address's other axes
   DType local_dtype;
   bool stores;
-  std::map<ir::Axis, int64_t> stored_extents{};  // along the axes where the buffer is shorter than the stage
+  std::map<ir::Axis, Size> stored_extents{};  // along the axes where the buffer is shorter than the stage
 };
 
 BoxCopy operand_copy(const lowering::Operand& operand, std::vector<BoxCopy::Side> box, DType local_dtype);
 
-/// A copy as the copy pass describes it, with every size and stride a number. Targets choose their copy instructions
+/// A copy as the copy pass describes it, with every extent and stride a size. Targets choose their copy instructions
 /// from this alone.
 struct CopyDescriptor {
   struct Dimension {
     ir::Axis axis;
-    int64_t extent;  // as stored, without padding; a load past it gives zero, and a store past it is dropped
-    int64_t stride;
-    int64_t box;
+    Size extent;  // as stored, without padding; a load past it gives zero, and a store past it is dropped
+    Size stride;
+    Size box;
   };
 
   ir::BufferId buffer;
   DType dtype;
-  int64_t offset;
+  Size offset;
   int alignment;  // of the element at `offset`, in bytes
   bool converts;
   bool stores;

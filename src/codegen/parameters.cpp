@@ -13,23 +13,25 @@ std::size_t padded(std::size_t size, std::size_t alignment) { return (size + ali
 
 }  // namespace
 
-std::size_t ParameterBlock::append(const std::string& name, const std::string& type, std::size_t size, int64_t value) {
+std::size_t ParameterBlock::append(const std::string& name, const std::string& type, std::size_t size,
+                                   const Size& value) {
   const std::size_t alignment = std::min(size, kAlignment);
   const std::size_t position = padded(bytes_.size(), alignment);
   alignment_ = std::max(alignment_, alignment);
   bytes_.resize(position + size);
-  std::memcpy(&bytes_[position], &value, std::min(size, sizeof value));
+  const int64_t example = value.example();
+  std::memcpy(&bytes_[position], &example, std::min(size, sizeof example));
   members_ += text_of("  ", type, " ", name, ";\n");
-  fields_.push_back({name, position, value});
+  fields_.push_back({name, position, size, value});
   return position;
 }
 
-std::string ParameterBlock::add_integer(const std::string& name, int64_t value) {
-  append(name, "i64", sizeof value, value);
+std::string ParameterBlock::add_integer(const std::string& name, const Size& value) {
+  append(name, "i64", sizeof(int64_t), value);
   return "p." + name;
 }
 
-std::string ParameterBlock::add_count(const std::string& name, int64_t value) {
+std::string ParameterBlock::add_count(const std::string& name, const Size& value) {
   // The margin lets a kernel add a tile's size to any count.
   constexpr int64_t kLimit = std::numeric_limits<std::int32_t>::max() - (1 << 16);
   if (value > kLimit)
@@ -39,13 +41,14 @@ std::string ParameterBlock::add_count(const std::string& name, int64_t value) {
 }
 
 std::string ParameterBlock::add_argument(const std::string& name, const std::string& type, ir::BufferId buffer,
-                                         int64_t byte_offset) {
+                                         const Size& byte_offset) {
   argument_fields_.push_back({append(name, type, sizeof(ir::KernelArgument)), buffer, byte_offset});
   return "p." + name;
 }
 
 std::string ParameterBlock::add_tensor_map(const std::string& name, const CopyDescriptor& descriptor) {
-  tensor_map_fields_.push_back({append(name, "TensorMap", kTensorMapBytes), descriptor});
+  tensor_map_fields_.push_back(
+      {append(name, "TensorMap", kTensorMapBytes), descriptor.buffer, tensor_map_arguments(descriptor)});
   return "p." + name;
 }
 
@@ -63,7 +66,7 @@ void ParameterBlock::redirect(const std::map<ir::BufferId, ir::BufferId>& memori
     if (const auto found = memories.find(id); found != memories.end()) id = found->second;
   };
   for (ArgumentField& field : argument_fields_) follow(field.buffer);
-  for (TensorMapField& field : tensor_map_fields_) follow(field.descriptor.buffer);
+  for (TensorMapField& field : tensor_map_fields_) follow(field.buffer);
 }
 
 std::string ParameterBlock::declaration() const {

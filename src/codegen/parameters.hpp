@@ -1,6 +1,6 @@
 #pragma once
 
-#include "codegen/copy_descriptor.hpp"
+#include "codegen/tensor_map.hpp"
 
 namespace postlude::codegen {
 
@@ -11,30 +11,32 @@ class ParameterBlock {
   struct Field {
     std::string name;
     std::size_t position;
-    int64_t value;  // unless each call fills it in
+    std::size_t bytes;
+    Size value;  // unless each call fills it in
   };
 
   /// A field that each call fills in: the buffer's kernel argument, moved on by `byte_offset` if it is an address.
   struct ArgumentField {
     std::size_t position;
     ir::BufferId buffer;
-    int64_t byte_offset;
+    Size byte_offset;
   };
 
   /// A field that each call fills with a TMA descriptor.
   struct TensorMapField {
     std::size_t position;
-    CopyDescriptor descriptor;
+    ir::BufferId buffer;
+    TensorMapArguments arguments;
   };
 
   static constexpr std::size_t kTensorMapBytes = 128;
   static constexpr std::size_t kAlignment = 64;
 
-  std::string add_integer(const std::string& name, int64_t value);
+  std::string add_integer(const std::string& name, const Size& value);
   /// For a number that the plan knows to fit 32 bits.
-  std::string add_count(const std::string& name, int64_t value);
+  std::string add_count(const std::string& name, const Size& value);
   std::string add_argument(const std::string& name, const std::string& type, ir::BufferId buffer,
-                           int64_t byte_offset = 0);
+                           const Size& byte_offset = 0);
   std::string add_tensor_map(const std::string& name, const CopyDescriptor& descriptor);
   /// The address at which a failed check leaves its cause. It is zero unless whoever launches the kernel sets it.
   std::string fault_record();
@@ -45,7 +47,7 @@ class ParameterBlock {
   void redirect(const std::map<ir::BufferId, ir::BufferId>& memories);
 
   std::string declaration() const;
-  /// The struct, with every field that is the same in each call already set.
+  /// The struct, with the examples of its sizes already set.
   std::vector<std::byte> bytes() const;
   const std::vector<Field>& fields() const { return fields_; }
   const std::vector<ArgumentField>& argument_fields() const { return argument_fields_; }
@@ -53,7 +55,7 @@ class ParameterBlock {
 
  private:
   /// Returns the field's position.
-  std::size_t append(const std::string& name, const std::string& type, std::size_t size, int64_t value = 0);
+  std::size_t append(const std::string& name, const std::string& type, std::size_t size, const Size& value = 0);
 
   std::string members_;
   std::vector<Field> fields_;

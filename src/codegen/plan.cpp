@@ -104,7 +104,8 @@ class Planner {
 Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general,
                const transforms::Dump& dump) {
   Planner planner(graph, signature, target, general);
-  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] { planner.run(); });
+  sizes::GuardScope& scope = sizes::GuardScope::current();
+  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] { scope.lend([&] { planner.run(); }); });
   for (int i = 0; dump && i < length(planner.stages); ++i)
     dump("stage", to_text(planner.stages[i].program, planner.plan.buffers));
   place_workspace(planner.plan, length(signature.buffers));

@@ -8,14 +8,14 @@ namespace postlude::codegen {
 
 /// Everything that a call does, for one signature.
 struct Plan {
-  std::vector<ir::Buffer> buffers;               // the signature's, then workspace
-  std::map<ir::BufferId, int64_t> workspace_at;  // the byte offset of each buffer that is workspace
-  int64_t workspace_bytes = 0;
+  std::vector<ir::Buffer> buffers;            // the signature's, then workspace
+  std::map<ir::BufferId, Size> workspace_at;  // the byte offset of each buffer that is workspace
+  Size workspace_bytes = 0;
   std::vector<Launch> launches;
   std::vector<std::string> splits;         // why an accumulator-sized intermediate is stored
   std::vector<std::string> intermediates;  // what is stored for a later product, and why
   LoadKinds loads;
-  int64_t product_elements = 0;  // that the launches compute between them, which may be some more than once
+  Size product_elements = 0;  // that the launches compute between them, which may be some more than once
 };
 
 /// Lowers an optimised graph, and has the target plan each stage.

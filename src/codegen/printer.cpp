@@ -105,7 +105,7 @@ std::string Printer::combine(ValueId reduction, const std::string& x, const std:
   return fill_in("$($, $)", info(program_[reduction].op).name, x, y);
 }
 
-std::string Printer::integer_parameter(const std::string& name, int64_t value) {
+std::string Printer::integer_parameter(const std::string& name, const Size& value) {
   const auto [entry, fresh] = integers_.try_emplace(name);
   if (fresh) entry->second = parameters_.add_integer(name, value);
   return entry->second;
@@ -168,7 +168,7 @@ void Printer::define(Code& code, ValueId id, const std::function<std::string(Val
   if (instruction.opcode == Opcode::Constant) {
     expression = literal(instruction.value, instruction.type);
   } else if (instruction.opcode == Opcode::Size) {
-    expression = fill_in("V<i64>($)", integer_parameter(text_of("size", id), instruction.value.integer()));
+    expression = fill_in("V<i64>($)", integer_parameter(text_of("size", id), instruction.index.constant));
   } else if (instruction.opcode == Opcode::Apply) {
     expression = fill_in("$($)", function(instruction), operands);
   } else if (instruction.opcode == Opcode::Convert) {

@@ -70,7 +70,7 @@ class Printer {
   std::string outlined_functions() const;
   const Fields& fields(ir::BufferId buffer, const ir::Affine& index);
   std::string sum(ir::BufferId buffer, const ir::Affine& index, const ir::Axes& except);
-  std::string integer_parameter(const std::string& name, int64_t value);
+  std::string integer_parameter(const std::string& name, const Size& value);
 
   const ir::Program& program_;
   const std::vector<ir::Buffer>& buffers_;

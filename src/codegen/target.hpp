@@ -13,6 +13,7 @@ struct Switches {
   std::vector<std::string> disabled_intrinsics;  // by the names that reports give them
   int architecture = 0;                          // plan for this GPU, such as 86, whatever is installed
   std::string schedule;                          // for each product that can have it, by the name that reports give it
+  bool portable = false;  // the code may run on a smaller GPU, so it splits K only within clusters
 
   bool offers(const std::string& intrinsic) const { return !contains(disabled_intrinsics, intrinsic); }
 };
@@ -29,9 +30,10 @@ struct Launch {
   std::string source;
   std::string library_source;  // on the CPU, the mainloop, which many kernels share
   ParameterBlock parameters;
-  int64_t blocks = 1;  // on the CPU, tasks
+  Size blocks = 1;          // on the CPU, tasks
+  Size cluster_blocks = 1;  // on a GPU, consecutive blocks that run together
   int threads = 1;
-  int64_t local_bytes = 0;  // shared memory for each block, or scratch memory for each thread
+  Size local_bytes = 0;  // shared memory for each block, or scratch memory for each thread
   // Where blocks exchange partial results or take tiles from a counter. It is filled with ones before each launch.
   std::optional<ir::BufferId> sync_buffer;
   bool blocks_wait = false;  // for each other, so that all must be resident

@@ -4,9 +4,10 @@
 
 #include "export/destination.hpp"
 #include "export/formats.hpp"
-#include "export/scalable.hpp"
 #include "postlude/error.hpp"
 #include "runtime/cuda_driver.hpp"
+#include "runtime/symbolic_call.hpp"
+#include "support/text.hpp"
 
 namespace postlude {
 namespace exporting {
@@ -29,15 +30,10 @@ int cutlass_architecture(const runtime::Request& request, int asked) {
 
 }  // namespace
 
-Exported export_call(const detail::Exportable& exportable, const std::string& path, ExportFormat format,
-                     int architecture) {
+Exported export_call(detail::Exportable exportable, const std::string& path, ExportFormat format, int architecture) {
   if (exportable.request.options.target == Target::Reference)
     throw ArgumentError("the reference target has no code to export; use cpu, sm80 or sm90");
-  const ir::Graph& graph = exportable.request.graph;
-  for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
-    if (graph[id].kind == ir::NodeKind::GroupedMatMul)
-      throw UnsupportedError("an export cannot hold a grouped product");
-  }
+  exportable.request = runtime::with_sizes(exportable.request, sizes::Substitution::of_examples());
   const bool native = format == ExportFormat::Native;
   if (native && architecture != 0)
     throw ArgumentError("architecture is for CUTLASS; a native export is for fuse's own target");
@@ -46,9 +42,7 @@ Exported export_call(const detail::Exportable& exportable, const std::string& pa
   const std::string& name = destination.name;
   const Files files = native ? export_native(exportable, name) : export_cutlass(exportable, name, architecture);
   publish(destination, files.source, files.header);
-  if (files.warning.empty()) return {destination.source, {}};
-  return {destination.source,
-          text_of(name, "_run takes only m = ", rows_of(exportable.request.signature), ", because ", files.warning)};
+  return {destination.source, files.warning};
 }
 
 }  // namespace exporting

@@ -1,85 +1,46 @@
 #include "export/cutlass/emit.hpp"
 #include "export/formats.hpp"
 #include "export/interfaces.hpp"
-#include "support/invariant.hpp"
 
 namespace postlude::exporting {
 namespace {
 
-using native::kSampleRows;
+// Odd, so that the tree counts on no alignment that comes from M, and tall, so that the rows are the product's rows.
+constexpr int64_t kUsualRows = (1 << 20) + 1;
 
-// A lowering refers to its graph and its signature.
-struct Lowered {
-  explicit Lowered(const runtime::Request& request)
-      : graph(transforms::optimise(request.graph, {})),
-        signature(request.signature),
-        lowering(cutlass::lower(graph, signature)) {}
+// CUTLASS works out its own grids, so one tree serves every M at which its guards hold.
+Files files_for(const detail::Exportable& exportable, const std::string& name, int architecture, RowTraces traces) {
+  const RowTrace& trace = traces.traces[0];
+  const int64_t example = rows_of(exportable.request.signature);
+  const runtime::Request request = trace.at(trace.range.contains(kUsualRows) ? kUsualRows : example);
+  const cutlass::Settings settings{architecture, request.options.precise, request.options.tf32};
 
-  const lowering::ProductStage& stage() const { return lowering.products.front(); }
+  const sizes::GuardScope scope(false);
+  const ir::Graph graph = transforms::optimise(request.graph, {});
+  const lowering::Lowering lowering = cutlass::lower(graph, request.signature);
+  const lowering::ProductStage& stage = lowering.products.front();
+  if (stage.extent(lowering::kRow) > cutlass::kMostRows)
+    throw cutlass::refusal(text_of("it has more than ", cutlass::kMostRows, " rows"));
+  if (stage.batch_count() > cutlass::kMostBatches)
+    throw cutlass::refusal(text_of("it has more than ", cutlass::kMostBatches, " batches"));
+  // Printing makes decisions too, and the range that it prints must know of them.
+  cutlass::emit_source(lowering, make_interface(exportable, name, traces), settings);
+  traces.range.require(trace.range.conditions());
+  traces.range.require(scope.guards());
+  traces.range.narrow_to(trace.range.fewest() > sizes::kLeastSymbol ? trace.range.fewest() : 0, trace.range.most());
+  if (!traces.range.contains(example)) throw FixedRows{"a visitor tree for other values of M does not suit this one"};
 
-  ir::Graph graph;
-  ir::Signature signature;
-  lowering::Lowering lowering;
-};
-
-Linear line_through(int64_t first, int64_t second) {
-  const std::optional<Linear> number = Linear::through(first, second);
-  expect(number.has_value(), "extents and strides are linear in M");
-  return *number;
-}
-
-// The largest M at which a count stays within its limit.
-int64_t most_rows(Linear count, int64_t limit, std::string_view what) {
-  if (count.base > limit) throw cutlass::refusal(text_of("it has more than ", limit, " ", what));
-  return count.slope == 0 ? cutlass::kMostRows : (limit - count.base) / count.slope;
-}
-
-int64_t most_rows(const lowering::ProductStage& first, const lowering::ProductStage& second) {
-  using lowering::kRow;
-  return std::min(most_rows(line_through(first.extent(kRow), second.extent(kRow)), cutlass::kMostRows, "rows"),
-                  most_rows(line_through(first.batch_count(), second.batch_count()), cutlass::kMostBatches, "batches"));
-}
-
-// CUTLASS works out its own grids, so all that M changes is extents and strides. Two samples give each as a line.
-std::string emit_for_any_m(const Lowered& first, const Lowered& second, const Interface& interface,
-                           const cutlass::Settings& settings) {
-  const auto sample = [&](const Lowered& lowered, Shape& numbers) {
-    return cutlass::emit_source(lowered.lowering, interface, settings, [&](int64_t number) {
-      numbers.push_back(number);
-      return std::string();
-    });
-  };
-  Shape low;
-  Shape high;
-  expect(sample(first, low) == sample(second, high), "M changes only a visitor tree's numbers");
-  std::size_t next = 0;
-  return cutlass::emit_source(first.lowering, interface, settings,
-                              [&](int64_t number) { return line_through(number, high.at(next++)).to_string(); });
+  const native::Interface interface = make_interface(exportable, name, traces);
+  return {cutlass::emit_source(lowering, interface, settings),
+          header_text(interface, cutlass::build_command(architecture)), warning_for(name, traces)};
 }
 
 }  // namespace
 
-Files export_cutlass(const detail::Exportable& exportable, const std::string& name, int architecture) {
-  const runtime::Request& request = exportable.request;
-  const cutlass::Settings settings{architecture, request.options.precise, request.options.tf32};
-  const auto files = [&](const Lowered& first, const Lowered& second, const Interface& interface) -> Files {
-    return {emit_for_any_m(first, second, interface, settings),
-            header_text(interface, cutlass::build_command(architecture)),
-            {}};
-  };
-  try {
-    const Scalable scalable = make_scalable(exportable);
-    const Lowered first(scalable.request_at(kSampleRows[0]));
-    const Lowered second(scalable.request_at(kSampleRows[1]));
-    return files(first, second,
-                 scalable_interface(exportable, name, scalable, most_rows(first.stage(), second.stage())));
-  } catch (const FixedRows& fixed) {
-    const Lowered only(request);
-    most_rows(only.stage(), only.stage());  // for its refusals
-    Files made = files(only, only, fixed_interface(exportable, name));
-    made.warning = fixed.reason;
-    return made;
-  }
+Files export_cutlass(const detail::Exportable& exportable, const std::string& name, int architecture) try {
+  return files_for(exportable, name, architecture, trace_for_any_rows(exportable));
+} catch (const FixedRows& fixed) {
+  return files_for(exportable, name, architecture, only_the_example(exportable, fixed));
 }
 
 }  // namespace postlude::exporting

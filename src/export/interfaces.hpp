@@ -1,16 +1,14 @@
 #pragma once
 
-#include "export/scalable.hpp"
+#include "export/native/interface.hpp"
+#include "export/row_traces.hpp"
 
 namespace postlude::exporting {
 
-using native::Interface;
+native::Interface make_interface(const detail::Exportable& exportable, const std::string& name,
+                                 const RowTraces& traces);
 
-/// The C interface of a call at any M that its reductions allow, up to `most_rows`.
-Interface scalable_interface(const detail::Exportable& exportable, const std::string& name, const Scalable& scalable,
-                             int64_t most_rows);
-
-/// The C interface of a call at the example's M alone.
-Interface fixed_interface(const detail::Exportable& exportable, const std::string& name);
+/// Says why an export takes only some values of M, or is empty.
+std::string warning_for(const std::string& name, const RowTraces& traces);
 
 }  // namespace postlude::exporting

@@ -44,7 +44,7 @@ Value Value::view(DType dtype) const {
   const int from = bytes_of(dtype_);
   const int to = bytes_of(dtype);
   if (from == to) return same_width(*this, dtype);
-  Shape shape = shape_of(*this);
+  Sizes shape = shape_of(*this);
   if (shape.empty() || shape.back() * from % to != 0) {
     throw ArgumentError(text_of("cannot view ", name_of(dtype_), " ", to_string(shape), " as ", name_of(dtype),
                                 ": the last dimension must hold a whole number of those"));
@@ -55,7 +55,7 @@ Value Value::view(DType dtype) const {
     const Value fields = bitwise_right_shift(frontend::unsqueeze(bits, -1), field_shifts(from / to, to, bits.dtype()));
     return same_width(reshape(fields.to(integer_like(dtype)), shape), dtype);
   }
-  Shape grouped = shape;
+  Sizes grouped = shape;
   grouped.push_back(to / from);
   const Value fields = reshape(bits, grouped).to(DType::Int64) & ((int64_t{1} << 8 * from) - 1);
   const Value words = sum(bitwise_left_shift(fields, field_shifts(to / from, from, DType::Int64)), {-1});

@@ -24,14 +24,15 @@ inline Dims resolve_dims(const Dims& dims, int rank) {
 }
 
 /// Resolves a slice's start or stop as Python does. Going backwards, -1 then stands for the place before the first.
-inline int64_t resolve_bound(int64_t bound, int64_t extent, int64_t step) {
-  const int64_t shift = step < 0 ? -1 : 0;
-  return std::clamp(bound < 0 ? bound + extent : bound, shift, extent + shift);
+inline Size resolve_bound(const Size& bound, const Size& extent, int64_t step) {
+  const int shift = step < 0 ? -1 : 0;
+  // Guards cost a new trace where a slice starts to be cut short, but they keep the formulas simple enough to fuse.
+  return std::clamp<Size>(bound < 0 ? bound + extent : bound, shift, extent + shift);
 }
 
 /// With a new dimension of extent 1, which is `dim` of the result.
 inline Value unsqueeze(const Value& x, int dim) {
-  Shape shape = shape_of(x);
+  Sizes shape = shape_of(x);
   shape.insert(shape.begin() + resolve_dim(dim, length(shape) + 1), 1);
   return reshape(x, shape);
 }

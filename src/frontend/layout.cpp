@@ -16,12 +16,12 @@ namespace {
 
 // `indices` has the rank of `x`, and broadcasts to `shape`. Kernels read only at clamped indices, so a bad one
 // is reported without any memory outside `x` being touched.
-Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape& shape) {
+Value guarded_gather(const Value& x, int dim, const Value& indices, const Sizes& shape) {
   if (!ir::is_integer(indices.dtype())) {
     throw ArgumentError(text_of("indices must be integers, not ", ir::name_of(indices.dtype())));
   }
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
-  const int64_t extent = shape_of(x)[dim];
+  const Size extent = shape_of(x)[dim];
   if (extent == 0 && ir::element_count(shape) > 0)
     throw ArgumentError(
         text_of("no index is within dimension ", dim, " of ", to_string(shape_of(x)), ", which is empty"));
@@ -36,8 +36,8 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Shape&
 
 }  // namespace
 
-Value reshape(const Value& x, Shape shape) {
-  const int64_t count = ir::element_count(shape_of(x));
+Value reshape(const Value& x, Sizes shape) {
+  const Size count = ir::element_count(shape_of(x));
   const auto mismatch = [&, asked = shape] {
     return ArgumentError(text_of("cannot reshape ", to_string(shape_of(x)), " to ", to_string(asked)));
   };
@@ -46,7 +46,7 @@ Value reshape(const Value& x, Shape shape) {
     if (ir::element_count(shape) <= 0) throw mismatch();
     *unknown = count / ir::element_count(shape);
   }
-  if (std::ranges::any_of(shape, [](int64_t extent) { return extent < 0; }) || ir::element_count(shape) != count)
+  if (std::ranges::any_of(shape, [](const Size& extent) { return extent < 0; }) || ir::element_count(shape) != count)
     throw mismatch();
   Trace& trace = Trace::current();
   return trace.record(trace.graph().reshape(trace.node_of(x), shape));
@@ -68,8 +68,8 @@ Value transpose(const Value& x, int first, int second) {
   return permute(x, dims);
 }
 
-Value expand(const Value& x, Shape shape) {
-  const Shape source = shape_of(x);
+Value expand(const Value& x, Sizes shape) {
+  const Sizes source = shape_of(x);
   const int added = length(shape) - length(source);
   bool fits = added >= 0;
   for (int dim = 0; fits && dim < length(shape); ++dim) {
@@ -81,38 +81,38 @@ Value expand(const Value& x, Shape shape) {
   return trace.record(trace.graph().broadcast(trace.node_of(x), shape));
 }
 
-Value slice(const Value& x, int dim, int64_t start, int64_t stop, int64_t step) {
+Value slice(const Value& x, int dim, const Size& start, const Size& stop, int64_t step) {
   if (step == 0) throw ArgumentError("a slice's step cannot be zero");
   dim = resolve_dim(dim, length(shape_of(x)));
-  const int64_t extent = shape_of(x)[dim];
-  const int64_t first = frontend::resolve_bound(start, extent, step);
-  const int64_t count = std::max<int64_t>(0, ceil_div(frontend::resolve_bound(stop, extent, step) - first, step));
+  const Size extent = shape_of(x)[dim];
+  const Size first = frontend::resolve_bound(start, extent, step);
+  const Size count = std::max<Size>(0, ceil_div(frontend::resolve_bound(stop, extent, step) - first, step));
   Trace& trace = Trace::current();
   return trace.record(trace.graph().slice(trace.node_of(x), dim, first, count, step));
 }
 
-std::vector<Value> split(const Value& x, const Shape& extents, int dim) {
-  const int64_t extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
+std::vector<Value> split(const Value& x, const Sizes& extents, int dim) {
+  const Size extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
   std::vector<Value> pieces;
-  int64_t start = 0;
-  for (const int64_t piece : extents) {
+  Size start = 0;
+  for (const Size& piece : extents) {
     if (piece < 0 || piece > extent - start) break;
     pieces.push_back(slice(x, dim, start, start + piece));
     start += piece;
   }
   if (pieces.size() != extents.size() || start != extent) {
-    throw ArgumentError(text_of("cannot split an extent of ", extent, " into ", to_string(extents)));
+    throw ArgumentError(text_of("cannot split an extent of ", extent.example(), " into ", to_string(extents)));
   }
   return pieces;
 }
 
 std::vector<Value> chunk(const Value& x, int count, int dim) {
   if (count < 1) throw ArgumentError(text_of("cannot make ", count, " chunks"));
-  const int64_t extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
-  if (extent == 0) return split(x, Shape(count, 0), dim);
-  const int64_t each = ceil_div(extent, count);
-  Shape extents(extent / each, each);
-  if (extent % each != 0) extents.push_back(extent % each);
+  const Size extent = shape_of(x)[resolve_dim(dim, length(shape_of(x)))];
+  if (extent == 0) return split(x, Sizes(count, 0), dim);
+  const Size each = ceil_div(extent, count);
+  Sizes extents((extent / each).value(), each);
+  if (const Size rest = extent - length(extents) * each; rest != 0) extents.push_back(rest);
   return split(x, extents, dim);
 }
 
@@ -121,20 +121,20 @@ Value cat(const std::vector<Value>& pieces, int dim) {
   if (length(pieces) > ir::kMaxOperations)
     throw UnsupportedError(
         text_of("a concatenation of ", pieces.size(), " is past the limit of ", ir::kMaxOperations, " nodes"));
-  Shape expected = shape_of(pieces[0]);
+  Sizes expected = shape_of(pieces[0]);
   dim = resolve_dim(dim, length(expected));
   const DType dtype = frontend::common_dtype(pieces);
   Trace& trace = Trace::current();
   std::vector<ir::NodeId> nodes;
   int64_t extent = 0;
   for (const Value& piece : pieces) {
-    const Shape shape = shape_of(piece);
+    const Sizes shape = shape_of(piece);
     if (shape.size() == expected.size()) expected[dim] = shape[dim];
     if (shape != expected) {
       throw ArgumentError(text_of("cannot concatenate ", to_string(shape_of(pieces[0])), " and ", to_string(shape),
                                   " along dimension ", dim));
     }
-    if (__builtin_add_overflow(extent, shape[dim], &extent))
+    if (__builtin_add_overflow(extent, shape[dim].example(), &extent))
       throw ArgumentError("the concatenation has more elements than 64-bit offsets can address");
     nodes.push_back(trace.graph().relabel(trace.node_of(piece), dtype));
   }
@@ -148,19 +148,19 @@ Value stack(const std::vector<Value>& pieces, int dim) {
   return cat(layers, dim);
 }
 
-Value repeat_interleave(const Value& x, int64_t repeats, int dim) {
+Value repeat_interleave(const Value& x, const Size& repeats, int dim) {
   if (repeats < 0) throw ArgumentError(text_of("an element cannot be repeated ", repeats, " times"));
-  Shape shape = shape_of(x);
+  Sizes shape = shape_of(x);
   dim = resolve_dim(dim, length(shape));
-  Shape spread = shape;
+  Sizes spread = shape;
   spread.insert(spread.begin() + dim + 1, repeats);
   const Value copies = expand(frontend::unsqueeze(x, dim + 1), spread);
   shape[dim] *= repeats;
   return reshape(copies, shape);
 }
 
-Value pad(const Value& x, const Shape& amounts, const Value& fill) {
-  const Shape shape = shape_of(x);
+Value pad(const Value& x, const Sizes& amounts, const Value& fill) {
+  const Sizes shape = shape_of(x);
   const auto refusal = [&] {
     return ArgumentError(text_of("cannot pad ", to_string(shape), " by ", to_string(amounts)));
   };
@@ -168,31 +168,31 @@ Value pad(const Value& x, const Shape& amounts, const Value& fill) {
   Value padded = x;
   for (int i = 0; i < length(amounts); i += 2) {
     const int dim = length(shape) - 1 - i / 2;
-    const auto margin = [&](int64_t amount) {
+    const auto margin = [&](const Size& amount) {
       if (amount < -shape[dim]) throw refusal();
-      Shape extents = shape_of(padded);
-      extents[dim] = std::max<int64_t>(amount, 0);
+      Sizes extents = shape_of(padded);
+      extents[dim] = std::max<Size>(amount, 0);
       return frontend::full(extents, fill, x.dtype());
     };
     const Value before = margin(amounts[i]);
     const Value after = margin(amounts[i + 1]);
-    const int64_t start = -std::min<int64_t>(amounts[i], 0);
-    const int64_t stop = shape[dim] + std::min<int64_t>(amounts[i + 1], 0);
+    const Size start = -std::min<Size>(amounts[i], 0);
+    const Size stop = shape[dim] + std::min<Size>(amounts[i + 1], 0);
     if (start > stop) throw refusal();
     padded = cat({before, slice(padded, dim, start, stop), after}, dim);
   }
   return padded;
 }
 
-Value arange(int64_t count) {
+Value arange(const Size& count) {
   if (count < 0) throw ArgumentError(text_of("arange cannot have ", count, " elements"));
   Trace& trace = Trace::current();
   return trace.record(trace.graph().add({ir::NodeKind::Iota, DType::Int64, {count}}));
 }
 
 Value gather(const Value& x, int dim, const Value& indices) {
-  const Shape shape = shape_of(indices);
-  const Shape source = shape_of(x);
+  const Sizes shape = shape_of(indices);
+  const Sizes source = shape_of(x);
   dim = resolve_dim(dim, length(source));
   Value used = x;
   for (int other = 0; other < length(source); ++other) {
@@ -206,10 +206,10 @@ Value gather(const Value& x, int dim, const Value& indices) {
 }
 
 Value index_select(const Value& x, int dim, const Value& indices) {
-  Shape shape = shape_of(x);
+  Sizes shape = shape_of(x);
   dim = resolve_dim(dim, length(shape));
-  const Shape index_shape = shape_of(indices);
-  Shape line(shape.size(), 1);
+  const Sizes index_shape = shape_of(indices);
+  Sizes line(shape.size(), 1);
   shape[dim] = line[dim] = ir::element_count(index_shape);
   const Value selected = guarded_gather(x, dim, reshape(indices, line), shape);
   shape.insert(shape.erase(shape.begin() + dim), index_shape.begin(), index_shape.end());

@@ -46,7 +46,7 @@ Value apply(Op op, const std::vector<Value>& operands, std::optional<DType> dtyp
   const DType computed = declared == DType::Bool && !accepts(op, declared) ? DType::Int32 : declared;
   if (!accepts(op, computed)) throw UnsupportedError(text_of(operation.name, " does not take ", name_of(declared)));
 
-  const Shape shape = common_shape(operands);
+  const Sizes shape = common_shape(operands);
   std::vector<NodeId> nodes;
   for (const Value& operand : operands) {
     const NodeId node = trace.node_of(operand);
@@ -89,7 +89,7 @@ Value composite(const Value& value, const std::vector<Value>& operands, int64_t 
   return trace.wrap(trace.graph().add(std::move(node)), Trace::is_weak(value));
 }
 
-Value full(const Shape& shape, const Value& fill, DType dtype) { return expand(fill.to(dtype), shape); }
+Value full(const Sizes& shape, const Value& fill, DType dtype) { return expand(fill.to(dtype), shape); }
 
 }  // namespace frontend
 

@@ -18,7 +18,7 @@ Value relabel(const Value& x, DType dtype);
 Value detach(const Value& x);
 
 /// `fill` is a number, rounded to `dtype`.
-Value full(const Shape& shape, const Value& fill, DType dtype);
+Value full(const Sizes& shape, const Value& fill, DType dtype);
 
 /// Returns `condition`. A call that needs it fails with `fault` if it is false anywhere, and reports `index` there.
 Value check(ir::Fault fault, const Value& condition, const Value& index);

@@ -23,7 +23,7 @@ void require_multiplier(const Value& a, const Value& b) {
   throw ArgumentError(text_of("a and b are ", name_of(a.dtype()), "; cast them to a floating-point dtype or to int8"));
 }
 
-ArgumentError misfit(const Shape& a, const Shape& b, std::string_view why) {
+ArgumentError misfit(const Sizes& a, const Sizes& b, std::string_view why) {
   return ArgumentError(text_of("cannot multiply a ", to_string(a), " by b ", to_string(b), ": ", why));
 }
 
@@ -31,20 +31,20 @@ ArgumentError misfit(const Shape& a, const Shape& b, std::string_view why) {
 struct Matrices {
   NodeId a;
   NodeId b;
-  Shape product;
+  Sizes product;
 };
 
 Matrices as_matrices(const Value& left, const Value& right) {
-  const Shape given_a = shape_of(left);
-  const Shape given_b = shape_of(right);
+  const Sizes given_a = shape_of(left);
+  const Sizes given_b = shape_of(right);
   if (given_a.empty() || given_b.empty()) throw misfit(given_a, given_b, "each needs at least one dimension");
-  Shape a = given_a;
-  Shape b = given_b;
+  Sizes a = given_a;
+  Sizes b = given_b;
   if (b.size() == 1) b.push_back(1);
   const std::size_t rank = std::max(a.size(), b.size());
-  for (Shape* shape : {&a, &b}) shape->insert(shape->begin(), rank - shape->size(), 1);
+  for (Sizes* shape : {&a, &b}) shape->insert(shape->begin(), rank - shape->size(), 1);
   if (a.back() != b.end()[-2]) throw misfit(given_a, given_b, "the inner dimensions differ");
-  Shape product;
+  Sizes product;
   for (std::size_t dim = 0; dim < rank - 2; ++dim) {
     if (a[dim] != b[dim] && a[dim] != 1 && b[dim] != 1)
       throw misfit(given_a, given_b, "the batch dimensions do not broadcast");
@@ -73,13 +73,13 @@ Value weighted_sum(const Matrices& matrices) {
 }
 
 NodeId multiply_groups(const Value& a, const Value& b, const Value& ends) {
-  const Shape rows = shape_of(a);
-  const Shape matrices = shape_of(b);
+  const Sizes rows = shape_of(a);
+  const Sizes matrices = shape_of(b);
   if (length(rows) != 2 || length(matrices) != 3 || matrices[0] == 0) {
     throw ArgumentError(text_of("a grouped product takes a as (M, K) and b as (G, K, N), with at least one group, not ",
                                 to_string(rows), " and ", to_string(matrices)));
   }
-  if (ends.dtype() != DType::Int32 || shape_of(ends) != Shape{matrices[0]}) {
+  if (ends.dtype() != DType::Int32 || shape_of(ends) != Sizes{matrices[0]}) {
     throw ArgumentError(text_of("ends must be int32, with an element for each of b's ", matrices[0], " groups; it is ",
                                 name_of(ends.dtype()), " of shape ", to_string(shape_of(ends))));
   }
@@ -94,10 +94,10 @@ Value side_by_side(const std::vector<Value>& matrices) {
   if (length(matrices) > kMaxPanels)
     throw UnsupportedError(text_of("b is past the limit of ", kMaxPanels, " matrices"));
   Trace& trace = Trace::current();
-  const Shape first = shape_of(matrices[0]);
+  const Sizes first = shape_of(matrices[0]);
   std::vector<NodeId> pieces = {trace.node_of(matrices[0])};
   for (int i = 1; i < length(matrices); ++i) {
-    const Shape next = shape_of(matrices[i]);
+    const Sizes next = shape_of(matrices[i]);
     if (length(first) < 2 || next.size() != first.size() || matrices[i].dtype() != matrices[0].dtype() ||
         !std::equal(first.begin(), first.end() - 1, next.begin())) {
       throw ArgumentError(text_of("matrices side by side may differ only in their last dimension, but b[0] is ",
@@ -137,13 +137,13 @@ Value frontend::accumulator(const Value& a, const std::vector<Value>& matrices, 
 
 Value frontend::per_group(const Value& x, const Value& a, const std::optional<Value>& ends) {
   if (!ends) throw ArgumentError("per_group needs b to be grouped(b, ends)");
-  const int64_t groups = shape_of(*ends)[0];
-  Shape shape = shape_of(x);
+  const Size groups = shape_of(*ends)[0];
+  Sizes shape = shape_of(x);
   if (shape.empty() || shape[0] != groups) {
     throw ArgumentError(text_of("per_group takes an array whose first dimension counts the ", groups,
                                 " groups, not one of shape ", to_string(shape)));
   }
-  Shape column(shape.size(), 1);
+  Sizes column(shape.size(), 1);
   shape[0] = column[0] = shape_of(a)[0];
   Trace& trace = Trace::current();
   Graph& graph = trace.graph();

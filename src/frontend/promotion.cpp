@@ -40,14 +40,14 @@ DType common_dtype(std::span<const Value> operands) {
   return common.value();
 }
 
-Shape common_shape(std::span<const Value> operands) {
-  Shape common;
+Sizes common_shape(std::span<const Value> operands) {
+  Sizes common;
   for (const Value& operand : operands) {
-    Shape shape = shape_of(operand);
+    Sizes shape = shape_of(operand);
     if (shape.size() > common.size()) std::swap(shape, common);
     for (std::size_t i = 1; i <= shape.size(); ++i) {
-      const int64_t extent = shape[shape.size() - i];
-      int64_t& merged = common[common.size() - i];
+      const Size& extent = shape[shape.size() - i];
+      Size& merged = common[common.size() - i];
       if (extent != 1 && merged != 1 && extent != merged) {
         const auto shapes = join(operands, " and ", [](const Value& value) { return to_string(shape_of(value)); });
         throw ArgumentError(text_of("shapes ", shapes, " do not broadcast"));

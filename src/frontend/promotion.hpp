@@ -11,6 +11,6 @@ namespace postlude::frontend {
 DType common_dtype(std::span<const Value> operands);
 
 /// Throws an ArgumentError if the shapes do not broadcast.
-Shape common_shape(std::span<const Value> operands);
+Sizes common_shape(std::span<const Value> operands);
 
 }  // namespace postlude::frontend

@@ -17,8 +17,8 @@ Dims reduced_dims(const Value& x, const Dims& dims) {
   return rank == 0 ? Dims{} : resolved;
 }
 
-int64_t span_of(const Value& x, const Dims& dims) {
-  int64_t count = 1;
+Size span_of(const Value& x, const Dims& dims) {
+  Size count = 1;
   for (const int dim : reduced_dims(x, dims)) count *= shape_of(x)[dim];
   return count;
 }
@@ -34,7 +34,7 @@ Value reduce(Reduction reduction, const Value& x, const Dims& dims, bool keepdim
   ir::Graph& graph = trace.graph();
   const Dims reduced = reduced_dims(x, dims);
   const ir::NodeId kept = graph.reduce(reduction, trace.node_of(x), reduced);
-  Shape shape;
+  Sizes shape;
   for (int dim = 0; dim < length(graph[kept].shape); ++dim) {
     if (keepdim || !contains(reduced, dim)) shape.push_back(graph[kept].shape[dim]);
   }

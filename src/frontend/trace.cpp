@@ -3,7 +3,7 @@
 #include <atomic>
 #include <utility>
 
-#include "frontend/size_uses.hpp"
+#include "frontend/dimensions.hpp"
 #include "postlude/error.hpp"
 #include "support/text.hpp"
 
@@ -39,7 +39,7 @@ Value Trace::argument(int index, const ir::Buffer& buffer) {
 }
 
 Value Trace::missing(DType dtype, double fill, bool is_scalar) {
-  return wrap(graph_.constant(ir::scalar_of(fill, dtype), dtype, is_scalar ? Shape{} : Shape{1}));
+  return wrap(graph_.constant(ir::scalar_of(fill, dtype), dtype, is_scalar ? Sizes{} : Sizes{1}));
 }
 
 ir::Graph Trace::finish(const std::vector<Value>& results) {
@@ -77,16 +77,28 @@ Value Trace::wrap(ir::NodeId node, bool weak) const {
 
 Value::Value(double number) : literal_(ir::Scalar::of_real(number).bits) {}
 
-Shape shape_of(const Value& value) {
+Value::Value(const Size& size) : Value(size.example()) {
+  if (size.is_constant()) return;
+  frontend::Trace& trace = frontend::Trace::current();
+  *this = trace.wrap(trace.graph().size(size), true);
+}
+
+Sizes shape_of(const Value& value) {
   if (frontend::Trace::is_literal(value)) return {};
   frontend::Trace& trace = frontend::Trace::current();
   return trace.graph()[trace.node_of(value)].shape;
 }
 
+Size Value::extent(int dim) const {
+  const Sizes shape = shape_of(*this);
+  return shape[frontend::resolve_dim(dim, length(shape))];
+}
+
 Shape Value::shape() const {
-  Shape shape = shape_of(*this);
-  frontend::SizeUses::note_shape(shape);
-  return shape;
+  const Sizes shape = shape_of(*this);
+  if (std::ranges::all_of(shape, &Size::is_constant)) return shape.values();
+  const sizes::Branch branch("a call of Value::shape, where Value::extent would do");
+  return shape.values();
 }
 
 }  // namespace postlude

@@ -8,8 +8,7 @@
 
 namespace postlude {
 
-/// For the library's own use. An export takes `Value::shape` as a sign that the user's code may branch on M.
-Shape shape_of(const Value& value);
+Sizes shape_of(const Value& value);
 
 }  // namespace postlude
 

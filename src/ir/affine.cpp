@@ -6,7 +6,7 @@
 
 namespace postlude::ir {
 
-int64_t Affine::operator[](Axis axis) const {
+Size Affine::operator[](Axis axis) const {
   const auto term = terms.find(axis);
   return term == terms.end() ? 0 : term->second;
 }
@@ -25,7 +25,7 @@ Affine Affine::operator+(const Affine& other) const {
   return sum;
 }
 
-Affine Affine::operator*(int64_t factor) const {
+Affine Affine::operator*(const Size& factor) const {
   if (factor == 0) return {};
   Affine product{constant * factor, terms};
   for (auto& term : product.terms) term.second *= factor;
@@ -41,9 +41,9 @@ Affine Affine::substitute(const std::function<Affine(Axis)>& replacement) const 
 std::string to_string(const Affine& affine) {
   std::vector<std::string> terms;
   for (const auto& [axis, coefficient] : affine.terms) {
-    terms.push_back(coefficient == 1 ? text_of("i", axis) : text_of(coefficient, " * i", axis));
+    terms.push_back(coefficient.example() == 1 ? text_of("i", axis) : text_of(coefficient.example(), " * i", axis));
   }
-  if (affine.constant != 0 || terms.empty()) terms.push_back(text_of(affine.constant));
+  if (affine.constant.example() != 0 || terms.empty()) terms.push_back(text_of(affine.constant.example()));
   return join(terms, " + ");
 }
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "support/numeric.hpp"
+#include "sizes/arithmetic.hpp"
 
 namespace postlude::ir {
 
@@ -20,17 +20,17 @@ using Axes = IdSet;
 
 /// A constant plus a multiple of each of some axes.
 struct Affine {
-  int64_t constant = 0;
-  std::map<Axis, int64_t> terms{};  // no coefficient is zero
+  Size constant = 0;
+  std::map<Axis, Size> terms{};  // no coefficient is zero
 
-  static Affine of(Axis axis, int64_t coefficient = 1) { return Affine{0, {{axis, 1}}} * coefficient; }
+  static Affine of(Axis axis, const Size& coefficient = 1) { return Affine{0, {{axis, 1}}} * coefficient; }
 
-  int64_t operator[](Axis axis) const;
+  Size operator[](Axis axis) const;
   Axes axes() const;
   bool is_constant() const { return terms.empty(); }
 
   Affine operator+(const Affine& other) const;
-  Affine operator*(int64_t factor) const;
+  Affine operator*(const Size& factor) const;
   Affine substitute(const std::function<Affine(Axis)>& replacement) const;
 
   auto operator<=>(const Affine&) const = default;

@@ -2,12 +2,12 @@
 
 namespace postlude::ir {
 
-Expr Expr::reshape(Shape shape) const {
+Expr Expr::reshape(Sizes shape) const {
   const NodeId source = (*this)->kind == NodeKind::Reshape ? (*this)->operands[0] : id_;
   return at(graph_->reshape(source, std::move(shape)));
 }
 
-Expr Expr::sum_to(const Shape& shape) const {
+Expr Expr::sum_to(const Sizes& shape) const {
   std::vector<int> dims;
   for (int dim = 0; dim < rank(); ++dim) {
     if (shape[dim] != (*this)->shape[dim]) dims.push_back(dim);
@@ -16,18 +16,18 @@ Expr Expr::sum_to(const Shape& shape) const {
 }
 
 // A relabelled float64 is not rounded to a narrow dtype, as a constant of that dtype would be.
-Expr Expr::full(const Shape& shape, double fill) const {
+Expr Expr::full(const Sizes& shape, double fill) const {
   return at(graph_->constant(Scalar::of_real(fill), DType::Float64)).relabel((*this)->dtype).broadcast(shape);
 }
 
 Expr Expr::positions(int dim) const {
-  const int64_t extent = (*this)->shape[dim];
+  const Size extent = (*this)->shape[dim];
   return at(graph_->add({NodeKind::Iota, DType::Int64, {extent}}))
-      .reshape(with_extents(Shape(rank(), 1), dim, {extent}));
+      .reshape(with_extents(Sizes(rank(), 1), dim, {extent}));
 }
 
 Expr apply(Op op, const std::vector<Expr>& operands) {
-  Shape shape;
+  Sizes shape;
   Expr last = 0;
   for (const Expr& x : operands) {
     if (x.is_number()) continue;
@@ -50,7 +50,7 @@ Expr concatenate(const std::vector<Expr>& pieces, int dim) {
   return {pieces[0].graph(), pieces[0].graph().concatenate(std::move(ids), dim)};
 }
 
-Shape with_extents(Shape shape, int dim, const Shape& extents) {
+Sizes with_extents(Sizes shape, int dim, const Sizes& extents) {
   shape.insert(shape.erase(shape.begin() + dim), extents.begin(), extents.end());
   return shape;
 }

@@ -16,17 +16,17 @@ class Expr {
   NodeId id() const { return id_; }
   const Node* operator->() const { return &(*graph_)[id_]; }
   Expr operand(int position) const { return at((*this)->operands.at(position)); }
-  int64_t count() const { return element_count((*this)->shape); }
+  Size count() const { return element_count((*this)->shape); }
   int rank() const { return length((*this)->shape); }
 
   Expr relabel(DType dtype) const { return at(graph_->relabel(id_, dtype)); }
   Expr detach() const { return at(graph_->detach(id_)); }
   /// In its compute dtype, so that storing it loses nothing.
   Expr unrounded() const { return relabel(compute_dtype((*this)->dtype)); }
-  Expr reshape(Shape shape) const;
-  Expr broadcast(const Shape& shape) const { return at(graph_->broadcast(id_, shape)); }
+  Expr reshape(Sizes shape) const;
+  Expr broadcast(const Sizes& shape) const { return at(graph_->broadcast(id_, shape)); }
   Expr transposed() const { return at(graph_->transpose(id_)); }
-  Expr slice(int dim, int64_t start, int64_t count, int64_t step = 1) const {
+  Expr slice(int dim, const Size& start, const Size& count, int64_t step = 1) const {
     return at(graph_->slice(id_, dim, start, count, step));
   }
   Expr reduce(Reduction reduction, const std::vector<int>& dims) const {
@@ -34,13 +34,13 @@ class Expr {
   }
   Expr sum(const std::vector<int>& dims) const { return dims.empty() ? *this : reduce(Reduction::Sum, dims); }
   /// Sums over the dimensions along which `shape` would be broadcast.
-  Expr sum_to(const Shape& shape) const;
+  Expr sum_to(const Sizes& shape) const;
 
   /// `x`, or if that is a number, an array of it like this one.
   Expr like(const Expr& x) const { return x.is_number() ? full((*this)->shape, x.number_) : x; }
-  Expr full(const Shape& shape, double fill) const;
+  Expr full(const Sizes& shape, double fill) const;
   /// A number that comes from a shape. Kernels take it at run time, so a new one compiles nothing.
-  Expr size(int64_t value) const { return at(graph_->size(value)); }
+  Expr size(const Size& value) const { return at(graph_->size(value)); }
   /// Each element's position along `dim`, in a shape that broadcasts to this one's.
   Expr positions(int dim) const;
 
@@ -60,7 +60,7 @@ Expr apply(Op op, const std::vector<Expr>& operands);
 Expr concatenate(const std::vector<Expr>& pieces, int dim);
 
 /// `shape`, with `extents` in the place of one dimension.
-Shape with_extents(Shape shape, int dim, const Shape& extents);
+Sizes with_extents(Sizes shape, int dim, const Sizes& extents);
 
 // One function for each row of the operation table.
 #define POSTLUDE_FUNCTION_1(Id, name) \

@@ -44,17 +44,15 @@ NodeId Graph::add(Node node) {
   return node_count() - 1;
 }
 
-NodeId Graph::argument(int index, DType dtype, Shape shape) {
+NodeId Graph::argument(int index, DType dtype, Sizes shape) {
   return add({.kind = NodeKind::Argument, .dtype = dtype, .shape = std::move(shape), .index = index});
 }
 
-NodeId Graph::constant(Scalar value, DType dtype, Shape shape) {
+NodeId Graph::constant(Scalar value, DType dtype, Sizes shape) {
   return add({.kind = NodeKind::Constant, .dtype = dtype, .shape = std::move(shape), .value = value});
 }
 
-NodeId Graph::size(int64_t value) {
-  return add({.kind = NodeKind::Size, .dtype = DType::Int64, .value = Scalar::of_integer(value)});
-}
+NodeId Graph::size(const Size& value) { return add({.kind = NodeKind::Size, .dtype = DType::Int64, .size = value}); }
 
 NodeId Graph::pointwise(Op op, std::vector<NodeId> operands) {
   const Node& last = nodes_.at(operands.back());
@@ -73,7 +71,7 @@ NodeId Graph::detach(NodeId x) {
   return is_floating(nodes_[x].dtype) ? add({NodeKind::Relabel, nodes_[x].dtype, nodes_[x].shape, {x}}) : x;
 }
 
-NodeId Graph::reshape(NodeId x, Shape shape) {
+NodeId Graph::reshape(NodeId x, Sizes shape) {
   return nodes_[x].shape == shape ? x : add({NodeKind::Reshape, nodes_[x].dtype, std::move(shape), {x}});
 }
 
@@ -93,7 +91,7 @@ NodeId Graph::transpose(NodeId x) {
   return undoes ? nodes_[x].operands[0] : permute(x, std::move(dims));
 }
 
-NodeId Graph::slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step) {
+NodeId Graph::slice(NodeId x, int dim, Size start, const Size& count, int64_t step) {
   if (count <= 1) step = 1;
   if (count == 0) start = 0;
   if (step == 1 && count == nodes_[x].shape.at(dim)) return x;
@@ -116,8 +114,8 @@ NodeId Graph::concatenate(std::vector<NodeId> pieces, int dim) {
   return add(std::move(node));
 }
 
-NodeId Graph::broadcast(NodeId x, const Shape& shape) {
-  Shape padded = nodes_[x].shape;
+NodeId Graph::broadcast(NodeId x, const Sizes& shape) {
+  Sizes padded = nodes_[x].shape;
   if (padded.size() < shape.size()) padded.insert(padded.begin(), shape.size() - padded.size(), 1);
   x = reshape(x, padded);
   return padded == shape ? x : add({NodeKind::Broadcast, nodes_[x].dtype, shape, {x}});
@@ -140,7 +138,7 @@ NodeId Graph::gather(NodeId x, int dim, NodeId indices) {
 }
 
 NodeId Graph::check(Fault fault, NodeId index, NodeId condition) {
-  const Shape shape = nodes_[condition].shape;
+  const Sizes shape = nodes_[condition].shape;
   return add({.kind = NodeKind::Check,
               .dtype = DType::Bool,
               .shape = shape,
@@ -149,7 +147,7 @@ NodeId Graph::check(Fault fault, NodeId index, NodeId condition) {
 }
 
 NodeId Graph::matmul(NodeId a, NodeId b) {
-  Shape shape = nodes_[a].shape;
+  Sizes shape = nodes_[a].shape;
   for (int dim = 0; dim < length(shape) - 2; ++dim) {
     if (shape[dim] == 1) shape[dim] = nodes_[b].shape.at(dim);
   }
@@ -158,8 +156,31 @@ NodeId Graph::matmul(NodeId a, NodeId b) {
 }
 
 NodeId Graph::grouped_matmul(NodeId a, NodeId b, NodeId ends) {
-  const Shape shape = {nodes_[a].shape.at(0), nodes_[b].shape.back()};
+  const Sizes shape = {nodes_[a].shape.at(0), nodes_[b].shape.back()};
   return add({NodeKind::GroupedMatMul, accumulator_dtype(nodes_[a].dtype), shape, {a, b, ends}});
+}
+
+Graph Graph::with_sizes(sizes::Substitution substitute) const {
+  Graph copy = *this;
+  if (known_) copy.known_.emplace();
+  for (NodeId id = 0; id < node_count(); ++id) {
+    Node& node = copy.nodes_[id];
+    node.shape = substitute(std::move(node.shape));
+    node.start = substitute(node.start);
+    node.size = substitute(node.size);
+    if (copy.known_) copy.known_->emplace(node, id);
+  }
+  return copy;
+}
+
+std::set<int> Graph::symbols() const {
+  std::set<int> found;
+  for (const NodeId id : canonical_order(results_)) {
+    const Node& node = nodes_[id];
+    for (const Size& size : node.shape) sizes::add_symbols(size, found);
+    for (const Size& size : {node.start, node.size}) sizes::add_symbols(size, found);
+  }
+  return found;
 }
 
 std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots, const NodeSet& given) const {

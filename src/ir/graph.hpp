@@ -10,6 +10,7 @@
 #include "ir/fault.hpp"
 #include "ir/operation.hpp"
 #include "ir/shape.hpp"
+#include "sizes/substitution.hpp"
 
 namespace postlude::ir {
 
@@ -25,7 +26,7 @@ using NodeSet = std::set<NodeId>;
 enum class NodeKind : std::uint8_t {
   Argument,   // the call's input number `index`, or a placeholder if that is negative
   Constant,   // `value` everywhere
-  Size,       // a 0-d int64 `value` that comes from a shape, which kernels take at run time
+  Size,       // a 0-d int64 `size` that comes from a shape, which kernels take at run time
   Iota,       // 0, 1, 2 and so on, along one dimension
   Pointwise,  // `op`, over operands of one shape
   Cast,       // a conversion that the user wrote, which rounds
@@ -66,16 +67,17 @@ std::string_view name_of(Reduction reduction);
 struct Node {
   NodeKind kind{};
   DType dtype{};  // as declared; see `compute_dtype` for what it is computed in
-  Shape shape{};
+  Sizes shape{};
   std::vector<NodeId> operands{};
   Op op{};
   Reduction reduction{};
   std::vector<int> dims{};
-  int64_t start = 0;
+  Size start = 0;
   int64_t step = 0;
   int index = 0;  // for a product, its phase: lower phases run first, and two phases never share a launch
   Scalar value{};
   Fault fault{};
+  Size size{};
 
   bool is_elementwise() const {
     return kind == NodeKind::Pointwise || kind == NodeKind::Cast || kind == NodeKind::Relabel ||
@@ -105,29 +107,34 @@ class Graph {
   NodeId add(Node node);
   void set_results(std::vector<NodeId> results) { results_ = std::move(results); }
 
-  NodeId argument(int index, DType dtype, Shape shape);
+  NodeId argument(int index, DType dtype, Sizes shape);
   /// A new value that is supplied when the graph is run, and is none of the call's inputs.
-  NodeId placeholder(DType dtype, Shape shape) { return argument(-1 - node_count(), dtype, std::move(shape)); }
-  NodeId constant(Scalar value, DType dtype, Shape shape = {});
-  NodeId size(int64_t value);
+  NodeId placeholder(DType dtype, Sizes shape) { return argument(-1 - node_count(), dtype, std::move(shape)); }
+  NodeId constant(Scalar value, DType dtype, Sizes shape = {});
+  NodeId size(const Size& value);
   NodeId pointwise(Op op, std::vector<NodeId> operands);
   NodeId cast(NodeId x, DType dtype);
   NodeId relabel(NodeId x, DType dtype);
   /// The same values, through which no gradient flows: a relabel to the dtype that `x` has.
   NodeId detach(NodeId x);
-  NodeId reshape(NodeId x, Shape shape);
+  NodeId reshape(NodeId x, Sizes shape);
   NodeId permute(NodeId x, std::vector<int> dims);
   /// Swaps the last two dimensions.
   NodeId transpose(NodeId x);
-  NodeId slice(NodeId x, int dim, int64_t start, int64_t count, int64_t step);
+  NodeId slice(NodeId x, int dim, Size start, const Size& count, int64_t step);
   NodeId concatenate(std::vector<NodeId> pieces, int dim);
   /// Adds leading dimensions as needed.
-  NodeId broadcast(NodeId x, const Shape& shape);
+  NodeId broadcast(NodeId x, const Sizes& shape);
   NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype = std::nullopt);
   NodeId gather(NodeId x, int dim, NodeId indices);
   NodeId check(Fault fault, NodeId index, NodeId condition);
   NodeId matmul(NodeId a, NodeId b);
   NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);
+
+  /// The same nodes under the same ids, with each size rewritten.
+  Graph with_sizes(sizes::Substitution substitute) const;
+  /// The indices of the symbols that the results depend on.
+  std::set<int> symbols() const;
 
   const Node& operator[](NodeId id) const { return nodes_.at(id); }
   bool is_detach(const Node& node) const {

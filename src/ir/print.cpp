@@ -6,7 +6,9 @@
 namespace postlude::ir {
 namespace {
 
-std::string type_of(const Node& node) { return text_of(info(node.dtype).short_name, "[", join(node.shape), "]"); }
+std::string type_of(const Node& node) {
+  return text_of(info(node.dtype).short_name, "[", join(node.shape.examples()), "]");
+}
 
 // Graphviz reads escapes and HTML's entities even between quotes, and refuses a very long string.
 std::string escape_label(std::string_view text) {
@@ -43,14 +45,14 @@ constexpr std::string_view kDrawingStart = "digraph postlude {\n  node [shape=bo
 
 std::string describe(const Node& node) {
   const std::string_view kind = name_of(node.kind);
-  const Shape dims(node.dims.begin(), node.dims.end());
+  const Sizes dims(node.dims.begin(), node.dims.end());
   switch (node.kind) {
     case NodeKind::Argument: return text_of(kind, " ", node.index);
-    case NodeKind::Constant:
-    case NodeKind::Size: return text_of(kind, " ", to_string(node.value, node.dtype));
+    case NodeKind::Constant: return text_of(kind, " ", to_string(node.value, node.dtype));
+    case NodeKind::Size: return text_of(kind, " ", node.size.example());
     case NodeKind::Pointwise: return text_of(info(node.op).name);
     case NodeKind::Permute: return text_of(kind, " ", to_string(dims));
-    case NodeKind::Slice: return text_of(kind, " dim ", dims[0], " from ", node.start, " by ", node.step);
+    case NodeKind::Slice: return text_of(kind, " dim ", dims[0], " from ", node.start.example(), " by ", node.step);
     case NodeKind::Concatenate:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
     case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", to_string(dims));

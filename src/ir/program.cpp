@@ -18,7 +18,7 @@ std::string describe(const Instruction& instruction, const std::vector<Buffer>& 
       return text_of(buffers[instruction.buffer].name, "[", to_string(instruction.index), operands.empty() ? "" : " + ",
                      operands, "]");
     case Opcode::Constant: return to_string(instruction.value, instruction.type);
-    case Opcode::Size: return text_of("size ", instruction.value.integer());
+    case Opcode::Size: return text_of("size ", to_string(instruction.index));
     case Opcode::Iota: return to_string(instruction.index);
     case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
@@ -46,7 +46,8 @@ ValueId Program::add(Instruction instruction) {
 std::optional<ValueId> Program::fold(const Instruction& instruction) {
   const std::vector<ValueId>& operands = instruction.operands;
   if (instruction.opcode == Opcode::Iota && instruction.index.is_constant()) {
-    return constant(Scalar::of_integer(instruction.index.constant), DType::Int64);
+    const Size& position = instruction.index.constant;
+    return position.is_constant() ? constant(Scalar::of_integer(position.value()), DType::Int64) : size(position);
   }
   if (operands.empty()) return std::nullopt;
   if (instruction.opcode == Opcode::Load) return fold_offset(instruction);
@@ -78,7 +79,7 @@ std::optional<ValueId> Program::fold_offset(Instruction load) {
                       instructions_[offset.operands[1]].opcode == Opcode::Size;
   const Instruction& steps = scaled ? instructions_[offset.operands[0]] : offset;
   if (steps.opcode != Opcode::Iota) return std::nullopt;
-  load.index = load.index + steps.index * (scaled ? instructions_[offset.operands[1]].value.integer() : 1);
+  load.index = load.index + steps.index * (scaled ? instructions_[offset.operands[1]].index.constant : 1);
   load.operands.clear();
   return add(std::move(load));
 }
@@ -87,8 +88,8 @@ ValueId Program::constant(Scalar value, DType type) {
   return add({.opcode = Opcode::Constant, .type = type, .value = ir::convert(value, type, type)});
 }
 
-ValueId Program::size(int64_t value) {
-  return add({.opcode = Opcode::Size, .type = DType::Int64, .value = Scalar::of_integer(value)});
+ValueId Program::size(const Size& value) {
+  return add({.opcode = Opcode::Size, .type = DType::Int64, .index = {value}});
 }
 
 ValueId Program::iota(const Affine& index) {
@@ -119,12 +120,12 @@ ValueId Program::check(Fault fault, ValueId index, ValueId condition) {
   return add({.opcode = Opcode::Check, .type = DType::Bool, .operands = {index, condition}, .fault = fault});
 }
 
-Axis Program::add_axis(int64_t extent) {
+Axis Program::add_axis(const Size& extent) {
   extents.push_back(extent);
   return length(extents) - 1;
 }
 
-Program Program::transformed(Shape new_extents, const std::function<void(Instruction&)>& change) const {
+Program Program::transformed(Sizes new_extents, const std::function<void(Instruction&)>& change) const {
   std::vector<bool> needed(instructions_.size());
   for (const Store& store : stores) needed[store.value] = needed[store.when.value_or(store.value)] = true;
   for (ValueId id = value_count() - 1; id >= 0; --id) {
@@ -148,7 +149,7 @@ Program Program::transformed(Shape new_extents, const std::function<void(Instruc
   return result;
 }
 
-Program Program::substituted(Shape new_extents, const std::function<Affine(Axis)>& replacement) const {
+Program Program::substituted(Sizes new_extents, const std::function<Affine(Axis)>& replacement) const {
   const auto replace_all = [&](const Axes& axes) {
     Axes replaced;
     for (const Axis axis : axes) replaced = std::move(replaced) | replacement(axis).axes();

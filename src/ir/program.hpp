@@ -14,7 +14,7 @@ enum class Opcode : std::uint8_t {
   Accumulator,  // the product at the row-major position `index`; in a finished stage, part `index.constant`
   Load,         // `buffer` at `index`, plus the operand if there is one
   Constant,     // `value`
-  Size,         // `value`, passed at run time
+  Size,         // the constant term of `index`, passed at run time
   Iota,         // `index`, as an int64
   Apply,        // `op`
   Convert,      // a cast to `through`
@@ -56,7 +56,7 @@ class Program {
   ValueId add(Instruction instruction);
   ValueId constant(Scalar value, DType type);
   ValueId number(double value, DType type) { return constant(scalar_of(value, type), type); }
-  ValueId size(int64_t value);
+  ValueId size(const Size& value);
   ValueId iota(const Affine& index);
   ValueId load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset = std::nullopt);
   ValueId apply(Op op, std::vector<ValueId> operands);
@@ -64,7 +64,7 @@ class Program {
   ValueId reduce(Op op, ValueId x, const Axes& over);
   ValueId check(Fault fault, ValueId index, ValueId condition);
 
-  Axis add_axis(int64_t extent);
+  Axis add_axis(const Size& extent);
 
   const Instruction& operator[](ValueId id) const { return instructions_.at(id); }
   int value_count() const { return length(instructions_); }
@@ -73,11 +73,11 @@ class Program {
 
   /// The same program over axes of the given extents, less whatever no store needs.
   /// `change` may edit each instruction, whose operands are already translated.
-  Program transformed(Shape new_extents, const std::function<void(Instruction&)>& change) const;
+  Program transformed(Sizes new_extents, const std::function<void(Instruction&)>& change) const;
   /// The same, with each axis replaced.
-  Program substituted(Shape new_extents, const std::function<Affine(Axis)>& replacement) const;
+  Program substituted(Sizes new_extents, const std::function<Affine(Axis)>& replacement) const;
 
-  Shape extents;  // of each axis
+  Sizes extents;  // of each axis
   std::vector<Store> stores;
 
  private:

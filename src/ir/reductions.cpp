@@ -8,7 +8,7 @@ bool needs_positions(Reduction reduction) { return reduction == Reduction::ArgMa
 
 bool needs_companions(Reduction reduction) { return needs_positions(reduction) || reduction == Reduction::ShiftedDot; }
 
-DType position_type(int64_t count) {
+DType position_type(const Size& count) {
   return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
 }
 
@@ -34,7 +34,7 @@ Summary summary_nodes(Graph& graph, NodeId reduction) {
     case Reduction::ShiftedDot:
       return {extreme(Reduction::Max), graph.reduce(Reduction::Sum, node.operands[1], node.dims), reduction};
     case Reduction::SquaredDeviation: {
-      const int64_t span = element_count(graph[terms].shape) / element_count(node.shape);
+      const Size span = element_count(graph[terms].shape) / element_count(node.shape);
       const NodeId count = graph.broadcast(graph.relabel(graph.size(span), node.dtype), node.shape);
       return {count, graph.pointwise(Op::Div, {graph.reduce(Reduction::Sum, terms, node.dims), count}), reduction};
     }
@@ -71,7 +71,7 @@ int Combiner::square_of_difference(int x, int y) {
   return algebra_.apply(Op::Mul, {difference, difference});
 }
 
-Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms, std::optional<int64_t> count) {
+Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms, const std::optional<Size>& count) {
   Algebra& p = algebra_;
   const DType type = p.type_of(terms[0].value);
   const auto plain = [&](Op op) { return reduce(op, terms, [](Term term) { return term.value; }); };

@@ -14,7 +14,7 @@ class Algebra {
 
   virtual DType type_of(int value) const = 0;
   virtual int constant(Scalar value, DType type) = 0;
-  virtual int size(int64_t value) = 0;
+  virtual int size(const Size& value) = 0;
   virtual int convert(int value, DType type) = 0;
   virtual int apply(Op op, std::vector<int> operands) = 0;
   /// Over the terms or the states, by add, mul, maximum or minimum.
@@ -33,7 +33,7 @@ bool needs_positions(Reduction reduction);
 bool needs_companions(Reduction reduction);
 
 /// The narrowest type for positions below `count`.
-DType position_type(int64_t count);
+DType position_type(const Size& count);
 
 std::vector<DType> summary_types(Reduction reduction, DType values, DType positions, DType result);
 
@@ -51,7 +51,8 @@ class Combiner {
   Combiner(Algebra& algebra, DType result) : algebra_(algebra), result_(result) {}
 
   /// Reduces all of `terms`, each at every point of the algebra's axes. `count` is how many that makes, if known.
-  Summary summarise(Reduction reduction, const std::vector<Term>& terms, std::optional<int64_t> count = std::nullopt);
+  Summary summarise(Reduction reduction, const std::vector<Term>& terms,
+                    const std::optional<Size>& count = std::nullopt);
 
   /// Reduces summaries, one at every point of the axes.
   Summary merge(Reduction reduction, const Summary& partial);

@@ -14,8 +14,8 @@ constexpr int kFullAlignment = 16;
 struct Buffer {
   std::string name;  // for reports; it never reaches a kernel
   DType dtype{};
-  Shape shape{};
-  Shape strides{};
+  Sizes shape{};
+  Sizes strides{};
   int alignment = kFullAlignment;  // of its address, in bytes
   bool by_value = false;           // a 0-d float64 or int64, passed in place of an address
 };

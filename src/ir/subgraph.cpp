@@ -1,5 +1,7 @@
 #include "ir/subgraph.hpp"
 
+#include "support/invariant.hpp"
+
 namespace postlude::ir {
 namespace {
 
@@ -13,6 +15,21 @@ template <class Copies>
 NodeId copy_into(Graph& graph, Node node, const Copies& copies) {
   node.operands = translated(std::move(node.operands), copies);
   return graph.add(std::move(node));
+}
+
+// For each symbol, an argument and the dimension of it that has that extent.
+std::map<int, std::pair<int, int>> places_of_symbols(const Graph& graph) {
+  std::map<int, std::pair<int, int>> places;
+  for (NodeId id = 0; id < graph.node_count(); ++id) {
+    const Node& node = graph[id];
+    for (int dim = 0; node.kind == NodeKind::Argument && dim < length(node.shape); ++dim) {
+      std::set<int> symbols;
+      sizes::add_symbols(node.shape[dim], symbols);
+      if (!symbols.empty() && sizes::identical(node.shape[dim], symbol(*symbols.begin(), 0)))
+        places.try_emplace(*symbols.begin(), node.index, dim);
+    }
+  }
+  return places;
 }
 
 }  // namespace
@@ -37,11 +54,29 @@ std::vector<NodeId> splice(Graph& graph, const Graph& source, const std::vector<
   std::vector<NodeId> copies(source.node_count());
   for (const NodeId id : source.canonical_order(source.results())) {
     const Node& node = source[id];
+    expect(node.kind != NodeKind::Argument || graph[arguments.at(node.index)].shape == node.shape,
+           "a graph is given arguments of the shapes that it takes");
     // An argument may come in its compute dtype, so that it was never rounded.
     copies[id] = node.kind == NodeKind::Argument ? graph.relabel(arguments.at(node.index), node.dtype)
                                                  : copy_into(graph, node, copies);
   }
   return translated(source.results(), copies);
+}
+
+std::vector<int> unbound_symbols(const Graph& graph) {
+  std::set<int> symbols = graph.symbols();
+  for (const auto& entry : places_of_symbols(graph)) symbols.erase(entry.first);
+  return {symbols.begin(), symbols.end()};
+}
+
+Graph with_argument_shapes(const Graph& graph, const std::vector<Sizes>& shapes) {
+  std::map<int, std::pair<int, int>> places = places_of_symbols(graph);
+  const std::vector<int> unbound = unbound_symbols(graph);
+  for (int i = 0; i < length(unbound); ++i) places[unbound[i]] = {length(shapes) - length(unbound) + i, 0};
+  // A symbol with no place is in no node that the results need.
+  return graph.with_sizes(sizes::Substitution([&](int index, int64_t example) {
+    return places.contains(index) ? shapes.at(places[index].first).at(places[index].second) : example;
+  }));
 }
 
 std::vector<NodeId> substitute(Graph& graph, const std::vector<NodeId>& roots, std::map<NodeId, NodeId> replacements) {

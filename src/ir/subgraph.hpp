@@ -17,6 +17,13 @@ Subgraph extract(const Graph& graph, const std::vector<NodeId>& outputs, const N
 /// Copies `source` into `graph`, with one of `arguments` for each of its own. Returns the copies of its results.
 std::vector<NodeId> splice(Graph& graph, const Graph& source, const std::vector<NodeId>& arguments);
 
+/// The symbols of a graph that are no extent of any of its arguments.
+std::vector<int> unbound_symbols(const Graph& graph);
+
+/// A graph with the sizes that these shapes of its arguments give. After those comes one more shape for each unbound
+/// symbol, whose first extent it is.
+Graph with_argument_shapes(const Graph& graph, const std::vector<Sizes>& shapes);
+
 /// Adds copies of `roots` in which each key of `replacements` has become its value.
 std::vector<NodeId> substitute(Graph& graph, const std::vector<NodeId>& roots, std::map<NodeId, NodeId> replacements);
 

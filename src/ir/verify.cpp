@@ -7,7 +7,7 @@ namespace postlude::ir {
 namespace {
 
 // Whether two shapes agree once `dim` is set aside.
-bool agree_beside(Shape x, Shape y, int dim) {
+bool agree_beside(Sizes x, Sizes y, int dim) {
   if (x.size() != y.size()) return false;
   x.at(dim) = y.at(dim) = 0;
   return x == y;
@@ -40,8 +40,9 @@ void verify_layout(const Node& node, const Node& operand) {
     } else if (dim != node.dims.at(0)) {
       expect(operand.shape[dim] == node.shape[dim], "a slice or concatenation changes one dimension");
     } else if (node.kind == NodeKind::Slice && node.shape[dim] > 0) {
-      const int64_t last = node.start + (node.shape[dim] - 1) * node.step;
-      expect(std::min(node.start, last) >= 0 && std::max(node.start, last) < operand.shape[dim], "a slice is in range");
+      const Size last = node.start + (node.shape[dim] - 1) * node.step;
+      expect((node.step > 0 ? node.start : last) >= 0 && (node.step > 0 ? last : node.start) < operand.shape[dim],
+             "a slice is in range");
     }
   }
 }
@@ -56,7 +57,7 @@ void verify_product(const Graph& graph, const Node& node) {
          "a product's operands are matrices with one K");
   for (int dim = 0; dim < length(a.shape) - 2; ++dim)
     expect(a.shape[dim] == b.shape[dim] || a.shape[dim] == 1 || b.shape[dim] == 1, "a product's batches broadcast");
-  expect(!grouped || graph[node.operands.at(2)].shape == Shape{b.shape[0]}, "each group has an end");
+  expect(!grouped || graph[node.operands.at(2)].shape == Sizes{b.shape[0]}, "each group has an end");
 }
 
 }  // namespace

@@ -141,7 +141,7 @@ class Interpreter {
       }
     }
     const Typed pad = value(copy.pad_value);
-    const Shape positions = ir::contiguous_strides(shape);
+    const Shape positions = ir::contiguous_strides(shape).values();
     const int64_t origin = integer(copy.source.offset);
     int64_t position = 0;
     ir::for_each_offset(shape, integers(copy.destination.strides), integer(copy.destination.offset), [&](int64_t to) {

@@ -34,7 +34,7 @@ Program replace_axis(const Program& program, Axis axis, const Affine& replacemen
 }
 
 Program unroll_axis(const Program& program, Axis axis) {
-  const int64_t extent = program.extents[axis];
+  const int64_t extent = program.extents[axis].value();
   const auto at_step = [&](Affine affine, int64_t step) {
     affine.constant += affine[axis] * step;
     affine.terms.erase(axis);
@@ -87,9 +87,9 @@ LoopStage as_loop_stage(const Program& program) {
   const Program merged = merge_axes(program);
   const Store& store = merged.stores.at(0);
   std::vector<Axis> order(store.over.begin(), store.over.end());
-  std::ranges::stable_sort(order, std::greater{}, [&](Axis axis) { return std::abs(store.address[axis]); });
+  std::ranges::stable_sort(order, std::greater{}, [&](Axis axis) { return abs(store.address[axis]); });
   for (const Axis axis : axes_in(merged) - store.over) order.push_back(axis);
-  Shape extents;
+  Sizes extents;
   for (const Axis axis : order) extents.push_back(merged.extents[axis]);
   const auto renumbered = [&](Axis axis) {
     return Affine::of(static_cast<Axis>(std::ranges::find(order, axis) - order.begin()));
@@ -97,7 +97,7 @@ LoopStage as_loop_stage(const Program& program) {
   return {merged.substituted(extents, renumbered), length(store.over)};
 }
 
-LoopStage copy_stage(const Shape& extents, DType dtype, BufferId source, const Affine& source_address,
+LoopStage copy_stage(const Sizes& extents, DType dtype, BufferId source, const Affine& source_address,
                      BufferId destination, const Affine& destination_address) {
   Program program;
   program.stores = {

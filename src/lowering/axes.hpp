@@ -20,7 +20,7 @@ ir::Program merge_axes(ir::Program program, const std::vector<ir::Affine*>& othe
 LoopStage as_loop_stage(const ir::Program& program);
 
 /// Copies every point of `extents` between two buffers of one dtype.
-LoopStage copy_stage(const Shape& extents, DType dtype, ir::BufferId source, const ir::Affine& source_address,
+LoopStage copy_stage(const Sizes& extents, DType dtype, ir::BufferId source, const ir::Affine& source_address,
                      ir::BufferId destination, const ir::Affine& destination_address);
 
 }  // namespace postlude::lowering

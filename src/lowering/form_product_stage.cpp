@@ -10,14 +10,14 @@ namespace {
 using namespace ir;
 
 // Past these extents, an axis fills a tile's rows or columns well enough that length no longer decides the choice.
-constexpr int64_t kEnoughRows = 128;
-constexpr int64_t kEnoughColumns = 16;
+constexpr int kEnoughRows = 128;
+constexpr int kEnoughColumns = 16;
 
 // What `strides`, one for each of the product's dimensions, make of a row-major `position` in the accumulator.
-Affine restrided(const Product& product, const Shape& strides, const Affine& position) {
-  const Shape dense = contiguous_strides(product.shape);
-  const auto offset_of = [&](int64_t flat) {
-    int64_t offset = 0;
+Affine restrided(const Product& product, const Sizes& strides, const Affine& position) {
+  const Sizes dense = contiguous_strides(product.shape);
+  const auto offset_of = [&](const Size& flat) {
+    Size offset = 0;
     for (int dim = 0; dim < length(dense); ++dim) offset += flat / dense[dim] % product.shape[dim] * strides[dim];
     return offset;
   };
@@ -42,7 +42,7 @@ Affine address_in_b(const Product& product, const Affine& read) {
 
 // The row that a read is in. It is left at zero unless `a` is padded there, so that it keeps no other axes apart.
 Affine padded_row(const Product& product, const Affine& read) {
-  Shape strides(product.shape.size());
+  Sizes strides(product.shape.size());
   strides.end()[-2] = product.a.stored_lines ? 1 : 0;
   return restrided(product, strides, read);
 }
@@ -64,7 +64,7 @@ void group_rows(const Lowering& lowering, ProductStage& stage, const std::vector
   if (reduced_axes(stage.program).contains(kRow))
     throw Unfusable{"a reduction runs across the rows of a grouped product"};
   stage.ends = product.ends;
-  const int64_t groups = lowering.buffers[*stage.ends].shape[0];
+  const Size groups = lowering.buffers[*stage.ends].shape[0];
   const Affine group = Affine::of(stage.program.add_axis(groups), groups > 1 ? 1 : 0);
   const Affine row = Affine::of(kRow, stage.extent(kRow) > 1 ? 1 : 0);
   for (int part = 0; part < stage.parts(); ++part)
@@ -85,7 +85,13 @@ void group_rows(const Lowering& lowering, ProductStage& stage, const std::vector
 template <class Score>
 std::optional<Axis> take_best(std::vector<Axis>& candidates, Score score) {
   if (candidates.empty()) return std::nullopt;
-  const auto best = std::ranges::max_element(candidates, {}, score);
+  Sizes scores(candidates.size());
+  std::ranges::transform(candidates, scores.begin(), score);
+  const auto highest = [](std::span<const int64_t> values) {
+    return Shape{std::ranges::max_element(values) - values.begin()};
+  };
+  const auto best =
+      candidates.begin() + (scores.size() > 1 ? sizes::GuardScope::choose(scores, highest)[0].value() : 0);
   const Axis axis = *best;
   candidates.erase(best);
   return axis;
@@ -93,7 +99,8 @@ std::optional<Axis> take_best(std::vector<Axis>& candidates, Score score) {
 
 // The stage's number for each axis. Any axis along which b is constant can serve as the rows; what is left over is
 // walked as a batch, so that every address stays affine.
-std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, int64_t column_count, const Axes& whole) {
+std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, const Size& column_count,
+                                  const Axes& whole) {
   const Affine position = accumulator_reads(program).at(0);
   const Axes reduced = reduced_axes(program);
   std::vector<Axis> rows;
@@ -106,10 +113,10 @@ std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, int64
     }
   }
   const auto as_rows = [&](Axis axis) {
-    return std::pair{std::min(program.extents[axis], kEnoughRows), reduced.contains(axis)};
+    return 2 * min(program.extents[axis], kEnoughRows) + (reduced.contains(axis) ? 1 : 0);
   };
   const auto as_columns = [&](Axis axis) {
-    return std::tuple{whole.contains(axis), std::min(program.extents[axis], kEnoughColumns)};
+    return (whole.contains(axis) ? kEnoughColumns : 0) + min(program.extents[axis], kEnoughColumns);
   };
   std::map<Axis, Axis> roles;
   if (const auto axis = take_best(rows, as_rows)) roles[*axis] = kRow;
@@ -122,7 +129,7 @@ std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, int64
   return roles;
 }
 
-ProductStage form(const Lowering& lowering, Program program, int64_t column_count) {
+ProductStage form(const Lowering& lowering, Program program, const Size& column_count) {
   const Product& product = lowering.product;
   std::vector<Affine> reads = accumulator_reads(program);
   std::ranges::sort(reads);
@@ -133,7 +140,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   Affine a = address_in_a(product, reads.at(0));
   Affine b = address_in_b(product, reads.at(0));
   Affine row = padded_row(product, reads.at(0));
-  const int64_t k_stride = panel_of(product, reads[0]).matrix.k_stride;
+  const Size k_stride = panel_of(product, reads[0]).matrix.k_stride;
   for (const Affine& read : reads) {
     if (address_in_a(product, read) != a || padded_row(product, read) != row)
       throw Unfusable{"one element needs several rows of the accumulator"};
@@ -141,7 +148,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
       throw Unfusable{"one element needs matrices of b that have different strides"};
   }
   Affine column{reads[0].constant % column_count};
-  int64_t last_column = reads.back().constant % column_count;
+  Size last_column = reads.back().constant % column_count;
   for (const auto& [axis, step] : reads[0].terms) {
     if (step >= column_count) continue;
     column.terms[axis] = step;
@@ -153,7 +160,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
   const std::map<Axis, Axis> roles = assign_roles(program, b, column_count, whole);
   const auto in_role = [&](Axis axis) { return Affine::of(roles.at(axis)); };
-  Shape extents(kFirstBatch, 1);
+  Sizes extents(kFirstBatch, 1);
   for (const auto& [axis, role] : roles) {
     extents.resize(std::max(length(extents), role + 1));
     extents[role] = program.extents[axis];
@@ -173,7 +180,7 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
   stage.program = program.substituted(extents, in_role).transformed(extents, [&](Instruction& instruction) {
     if (instruction.opcode != Opcode::Accumulator) return;
     // A tile is padded along all three of its axes, even those of extent 1.
-    const int64_t part = std::ranges::find(reads, instruction.index.constant, &Affine::constant) - reads.begin();
+    const auto part = std::ranges::find(reads, instruction.index.constant, &Affine::constant) - reads.begin();
     instruction.index.constant = part;
     for (auto& term : instruction.index.terms) term.second = 1;
     for (const Axis axis : kTileAxes) instruction.index.terms[axis] = 1;
@@ -192,8 +199,8 @@ ProductStage form(const Lowering& lowering, Program program, int64_t column_coun
 }  // namespace
 
 ProductStage form_product_stage(const Lowering& lowering, const std::vector<Program>& pieces, const TileLimits& limits,
-                                int64_t span) {
-  const int64_t column_count = lowering.product.column_count();
+                                const Size& span) {
+  const Size column_count = lowering.product.column_count();
   const auto attempt = [&](bool unroll_narrow_groups) {
     ProductStage stage = form(lowering, unify_digits(pieces, column_count, unroll_narrow_groups), column_count);
     if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {
@@ -201,10 +208,10 @@ ProductStage form_product_stage(const Lowering& lowering, const std::vector<Prog
     }
     const bool may_exchange =
         !stage.ends && stage.extent(kGroup) == 1 && stage.batch_rank() <= limits.exchanged_batch_rank;
-    const int64_t most = std::min(span, std::max(limits.widest_span, may_exchange ? limits.exchanged_span : 0));
-    if (const int64_t needed = held_span(stage, limits.column_unit); needed > most) {
-      throw Unfusable{
-          text_of("a reduction over ", needed, " columns is used again, and a kernel holds at most ", most)};
+    const Size most = std::min(span, std::max(limits.widest_span, may_exchange ? limits.exchanged_span : 0));
+    if (const Size needed = held_span(stage, limits.column_unit); needed > most) {
+      throw Unfusable{text_of("a reduction over ", needed.example(),
+                              " columns is used again, and a kernel holds at most ", most.example())};
     }
     return stage;
   };

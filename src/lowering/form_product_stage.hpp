@@ -8,6 +8,6 @@ namespace postlude::lowering {
 /// says which axis is the tile's rows, groups and columns. Throws `Unfusable`, also if the tile would have to hold
 /// more than `span` columns.
 ProductStage form_product_stage(const Lowering& lowering, const std::vector<ir::Program>& pieces,
-                                const TileLimits& limits, int64_t span);
+                                const TileLimits& limits, const Size& span);
 
 }  // namespace postlude::lowering

@@ -138,14 +138,14 @@ class Fuser {
     return aligned_[id];
   }
 
-  void place(std::vector<Kernel>& kernels, const Program& piece, int64_t span) const {
+  void place(std::vector<Kernel>& kernels, const Program& piece, const Size& span) const {
     const ProductStage alone = form_product_stage(lowering_, {piece}, limits_, kAnySpan);
     for (Kernel& kernel : kernels) {
       if (!belong_together(kernel.stage, alone)) continue;
       std::vector<Program> pieces = kernel.pieces;
       pieces.push_back(piece);
       try {
-        const int64_t allowed = std::max(span, held_span(kernel.stage, limits_.column_unit));
+        const Size allowed = std::max(span, held_span(kernel.stage, limits_.column_unit));
         kernel = {pieces, form_product_stage(lowering_, pieces, limits_, allowed)};
         return;
       } catch (const Unfusable&) {
@@ -157,7 +157,7 @@ class Fuser {
 
   // Places all of the programs that `scalarise` gives, or none.
   template <class Scalarise>
-  bool attempt(Scalarise scalarise, int64_t span) {
+  bool attempt(Scalarise scalarise, const Size& span) {
     try {
       std::vector<Kernel> kernels = kernels_;
       std::vector<LoopStage> without_product;
@@ -183,7 +183,7 @@ class Fuser {
     return lowering_.add_workspace(text_of("%", id), compute_dtype(graph_[id].dtype), graph_[id].shape);
   }
 
-  bool store_whole(NodeId id, int64_t span) {
+  bool store_whole(NodeId id, const Size& span) {
     const BufferId buffer = workspace_for(id);
     const auto scalarise = [&] {
       return graph_[id].is_single_gather() ? std::vector{scalarise_gather(lowering_, id, buffer)}
@@ -197,7 +197,7 @@ class Fuser {
   bool store_partials(NodeId id) {
     const Node& node = graph_[id];
     const Node& operand = graph_[node.operands[0]];
-    const int64_t count = element_count(node.shape);
+    const Size count = element_count(node.shape);
     std::vector<BufferId> partials;
     for (const DType type :
          summary_types(node.reduction, compute_dtype(operand.dtype),

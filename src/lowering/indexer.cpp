@@ -4,7 +4,9 @@ namespace postlude::lowering {
 
 using namespace ir;
 
-Index Indexer::sweep(int64_t extent) { return extent == 1 ? Index{} : Index{Affine::of(program_.add_axis(extent))}; }
+Index Indexer::sweep(const Size& extent) {
+  return extent == 1 ? Index{} : Index{Affine::of(program_.add_axis(extent))};
+}
 
 Affine Indexer::resolve(const Affine& affine) const {
   if (splits_.empty()) return affine;
@@ -30,9 +32,9 @@ Axes Indexer::axes_of(const Point& point) const {
   return axes;
 }
 
-std::pair<int64_t, int64_t> Indexer::range(const Affine& affine) const {
-  int64_t low = affine.constant;
-  int64_t high = affine.constant;
+std::pair<Size, Size> Indexer::range(const Affine& affine) const {
+  Size low = affine.constant;
+  Size high = affine.constant;
   for (const auto& [axis, coefficient] : affine.terms)
     (coefficient < 0 ? low : high) += coefficient * (program_.extents[axis] - 1);
   return {low, high};
@@ -44,7 +46,7 @@ ValueId Indexer::value_of(const Index& index) {
   return index.computed ? program_.apply(Op::Add, {affine, *index.computed}) : affine;
 }
 
-Index Indexer::scaled(const Index& index, int64_t factor, int64_t offset) {
+Index Indexer::scaled(const Index& index, const Size& factor, const Size& offset) {
   Index result{index.affine * factor + Affine{offset}};
   if (index.computed && factor != 0) {
     result.computed = factor == 1 ? *index.computed : program_.apply(Op::Mul, {*index.computed, program_.size(factor)});
@@ -52,7 +54,7 @@ Index Indexer::scaled(const Index& index, int64_t factor, int64_t offset) {
   return result;
 }
 
-Index Indexer::dot(const Point& point, const Shape& strides) {
+Index Indexer::dot(const Point& point, const Sizes& strides) {
   Index total;
   for (int dim = 0; dim < length(point); ++dim) {
     const Index term = scaled(point[dim], strides[dim]);
@@ -63,7 +65,7 @@ Index Indexer::dot(const Point& point, const Shape& strides) {
   return total;
 }
 
-std::optional<std::pair<Index, Index>> Indexer::divide_affine(const Affine& affine, int64_t divisor) const {
+std::optional<std::pair<Index, Index>> Indexer::divide_affine(const Affine& affine, const Size& divisor) const {
   Affine quotient;
   Affine remainder{affine.constant};
   for (const auto& [axis, coefficient] : affine.terms) {
@@ -80,17 +82,17 @@ std::optional<std::pair<Index, Index>> Indexer::divide_affine(const Affine& affi
   return std::pair{Index{quotient}, Index{remainder}};
 }
 
-void Indexer::split_axes(const Affine& affine, int64_t divisor) {
+void Indexer::split_axes(const Affine& affine, const Size& divisor) {
   for (const auto& [axis, coefficient] : affine.terms) {
-    const int64_t extent = program_.extents[axis];
-    const int64_t inner = divisor / std::abs(coefficient);
+    const Size extent = program_.extents[axis];
+    const Size inner = divisor / abs(coefficient);
     if (divisor % coefficient != 0 || inner == 1 || inner >= extent || extent % inner != 0) continue;
     const Axis outer_axis = program_.add_axis(extent / inner);
     splits_[axis] = Affine::of(outer_axis, inner) + Affine::of(program_.add_axis(inner));
   }
 }
 
-std::pair<Index, Index> Indexer::divide(const Index& index, int64_t divisor) {
+std::pair<Index, Index> Indexer::divide(const Index& index, const Size& divisor) {
   if (divisor == 1) return {index, {}};
   if (!index.computed) {
     if (auto exact = divide_affine(resolve(index.affine), divisor)) return *exact;
@@ -101,20 +103,20 @@ std::pair<Index, Index> Indexer::divide(const Index& index, int64_t divisor) {
   return {{{}, program_.apply(Op::TruncDivide, operands)}, {{}, program_.apply(Op::Fmod, operands)}};
 }
 
-Index Indexer::clamped(const Index& index, int64_t extent) {
+Index Indexer::clamped(const Index& index, const Size& extent) {
   if (extent == 1) return {};
   const ValueId raised = program_.apply(Op::Maximum, {value_of(index), program_.number(0, DType::Int64)});
   return {{}, program_.apply(Op::Minimum, {raised, program_.size(extent - 1)})};
 }
 
 // Runs of dimensions with equal products are taken one by one, so that trouble in one leaves the others affine.
-Point Indexer::before_reshape(const Point& point, const Shape& shape, const Shape& source) {
+Point Indexer::before_reshape(const Point& point, const Sizes& shape, const Sizes& source) {
   Point result(source.size());
   for (int dim = length(shape), source_dim = length(source); dim > 0 && source_dim > 0;) {
     const int source_end = source_dim;
-    Shape strides(shape.size());
-    int64_t count = 1;
-    int64_t source_count = source[--source_dim];
+    Sizes strides(shape.size());
+    Size count = 1;
+    Size source_count = source[--source_dim];
     while (count != source_count) {
       if (count < source_count) {
         strides[--dim] = count;

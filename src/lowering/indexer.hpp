@@ -21,7 +21,7 @@ class Indexer {
   explicit Indexer(ir::Program& program) : program_(program) {}
 
   /// An index that runs over a new axis. Extent 1 needs none.
-  Index sweep(int64_t extent);
+  Index sweep(const Size& extent);
 
   /// Rewrites an expression in terms of the axes that its own have since been split into.
   ir::Affine resolve(const ir::Affine& affine) const;
@@ -29,21 +29,21 @@ class Indexer {
   ir::Axes axes_of(const Point& point) const;
 
   /// The least and the greatest value.
-  std::pair<int64_t, int64_t> range(const ir::Affine& affine) const;
+  std::pair<Size, Size> range(const ir::Affine& affine) const;
 
   ir::ValueId value_of(const Index& index);
-  Index scaled(const Index& index, int64_t factor, int64_t offset = 0);
-  Index dot(const Point& point, const Shape& strides);
+  Index scaled(const Index& index, const Size& factor, const Size& offset = 0);
+  Index dot(const Point& point, const Sizes& strides);
   /// Quotient and remainder of an index that is never negative.
-  std::pair<Index, Index> divide(const Index& index, int64_t divisor);
-  Index clamped(const Index& index, int64_t extent);
+  std::pair<Index, Index> divide(const Index& index, const Size& divisor);
+  Index clamped(const Index& index, const Size& extent);
 
   /// Where `point` of a tensor of `shape` lies in the tensor of `source` shape that it was reshaped from.
-  Point before_reshape(const Point& point, const Shape& shape, const Shape& source);
+  Point before_reshape(const Point& point, const Sizes& shape, const Sizes& source);
 
  private:
-  std::optional<std::pair<Index, Index>> divide_affine(const ir::Affine& affine, int64_t divisor) const;
-  void split_axes(const ir::Affine& affine, int64_t divisor);
+  std::optional<std::pair<Index, Index>> divide_affine(const ir::Affine& affine, const Size& divisor) const;
+  void split_axes(const ir::Affine& affine, const Size& divisor);
 
   ir::Program& program_;
   std::map<ir::Axis, ir::Affine> splits_;

@@ -19,7 +19,7 @@ bool follows_columns(const Lowering& lowering, NodeId id) {
     if (node.kind == NodeKind::Argument) {
       const Buffer& buffer = lowering.buffers[lowering.inputs[node.index]];
       return buffer.shape[last] > 1 && buffer.shape[last - 1] > 1 &&
-             transposed != (std::abs(buffer.strides[last - 1]) < std::abs(buffer.strides[last]));
+             transposed != (abs(buffer.strides[last - 1]) < abs(buffer.strides[last]));
     }
     if (node.kind == NodeKind::Permute) transposed = transposed != (node.dims[last - 1] > node.dims[last]);
     const auto source = std::ranges::find_if(node.operands, is_full);
@@ -69,10 +69,10 @@ class Locator {
 };
 
 // `side` is 0 for a and 1 for b.
-Product::Matrix as_matrix(const OperandCopy& copy, const Shape& shape, int side, int product_rank) {
+Product::Matrix as_matrix(const OperandCopy& copy, const Sizes& shape, int side, int product_rank) {
   const int lines = length(shape) - 2 + side;
   const int k = length(shape) - 1 - side;
-  Product::Matrix matrix{copy.buffer, copy.offset, Shape(copy.strides.end() - product_rank, copy.strides.end()),
+  Product::Matrix matrix{copy.buffer, copy.offset, Sizes(copy.strides.end() - product_rank, copy.strides.end()),
                          shape[k] == 1 ? 1 : copy.strides[k]};
   matrix.strides.end()[-1 - side] = 0;
   if (length(shape) > product_rank) matrix.group_stride = copy.strides[0];
@@ -104,8 +104,8 @@ Product locate_operands(Lowering& lowering, NodeId id, OperandSupport support) {
     support = {false, support.converts && dtypes.size() == 1};
   }
   for (const NodeId panel : panels) {
-    const Shape& shape = graph[panel].shape;
-    const int64_t first = product.panels.empty() ? 0 : product.panels.back().end_column;
+    const Sizes& shape = graph[panel].shape;
+    const Size first = product.panels.empty() ? 0 : product.panels.back().end_column;
     product.panels.push_back(
         {as_matrix(Locator(lowering, support).locate(panel), shape, 1, rank), first, first + shape.back()});
   }

@@ -24,7 +24,7 @@ bool loads(const Program& program, BufferId buffer) {
 
 // A row's group is the first that ends after it.
 LoopStage find_row_groups(const Lowering& lowering, BufferId ends, BufferId destination) {
-  const int64_t groups = lowering.buffers[ends].shape[0];
+  const Size groups = lowering.buffers[ends].shape[0];
   Program program;
   Indexer indexer(program);
   const Affine row = indexer.sweep(lowering.buffers[destination].shape[0]).affine;
@@ -40,7 +40,7 @@ LoopStage find_row_groups(const Lowering& lowering, BufferId ends, BufferId dest
 BufferId copy_of(Lowering& lowering, BufferId input) {
   const Buffer source = lowering.buffers[input];
   const BufferId copy = lowering.add_workspace("copy of " + source.name, source.dtype, source.shape);
-  const auto address = [](const Shape& strides) {
+  const auto address = [](const Sizes& strides) {
     Affine sum;
     for (Axis axis = 0; axis < length(strides); ++axis) sum = sum + Affine::of(axis, strides[axis]);
     return sum;
@@ -83,8 +83,8 @@ void begin_segment(Lowering& lowering, const transforms::Segment& segment, Opera
   const Graph& graph = lowering.graph;
   for (const transforms::ResultPiece& piece : segment.results) {
     const BufferId buffer = lowering.signature.result(piece.result);
-    const Shape& strides = lowering.buffers[buffer].strides;
-    const int64_t offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), int64_t{0});
+    const Sizes& strides = lowering.buffers[buffer].strides;
+    const Size offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), Size());
     if (element_count(graph[piece.node].shape) > 0) lowering.outputs.push_back({piece.node, buffer, offset});
   }
   const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
@@ -109,7 +109,7 @@ void end_segment(Lowering& lowering, const transforms::Segment& segment) {
   static_cast<SegmentLowering&>(lowering) = {};
 }
 
-BufferId Lowering::add_workspace(std::string name, DType dtype, const Shape& shape) {
+BufferId Lowering::add_workspace(std::string name, DType dtype, const Sizes& shape) {
   buffers.push_back({std::move(name), dtype, shape, contiguous_strides(shape)});
   return length(buffers) - 1;
 }
@@ -121,8 +121,8 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
   program.extents[kColumnSlot] = counts.columns;
   for (Store& store : program.stores) {
     if (store.unfinished.empty()) continue;
-    Shape& shape = lowering.buffers[store.buffer].shape;
-    int64_t slots = 1;
+    Sizes& shape = lowering.buffers[store.buffer].shape;
+    Size slots = 1;
     for (const Axis axis : store.unfinished) {
       // Tiles that hold whole rows between them all have the same answer for a row.
       if (axis == kColumn && stage.whole.contains(kColumn) && !store.unfinished.contains(kRow)) continue;

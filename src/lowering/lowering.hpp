@@ -10,7 +10,7 @@ namespace postlude::lowering {
 struct Output {
   ir::NodeId node;
   ir::BufferId buffer;
-  int64_t offset = 0;
+  Size offset = 0;
 };
 
 /// The part of a lowering that each segment has to itself. Its stages run in the order `before`, `products`, `after`.
@@ -36,7 +36,7 @@ struct Lowering : SegmentLowering {
   /// Stages read a copy of each input that is `copied`, which is made before any result is written.
   Lowering(const ir::Graph& graph, const ir::Signature& signature, const std::set<ir::BufferId>& copied = {});
 
-  ir::BufferId add_workspace(std::string name, DType dtype, const Shape& shape);
+  ir::BufferId add_workspace(std::string name, DType dtype, const Sizes& shape);
   bool is_output(ir::BufferId buffer) const { return std::ranges::count(outputs, buffer, &Output::buffer) > 0; }
 
   const ir::Graph& graph;
@@ -68,14 +68,14 @@ void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool gener
 
 /// How many partial results tiles leave along each axis, if a reduction runs along it.
 struct SlotCounts {
-  int64_t rows;
-  int64_t groups;
-  int64_t columns;
+  Size rows;
+  Size groups;
+  Size columns;
 
-  int64_t total() const { return rows * groups * columns; }
+  Size total() const { return rows * groups * columns; }
 };
 
-inline SlotCounts count_tiles(const ProductStage& stage, int64_t rows, int64_t groups, int64_t width) {
+inline SlotCounts count_tiles(const ProductStage& stage, const Size& rows, const Size& groups, const Size& width) {
   return {stage.row_tiles(rows), ceil_div(stage.extent(kGroup), groups), ceil_div(stage.extent(kColumn), width)};
 }
 

@@ -1,6 +1,7 @@
 #include "lowering/operand_copy.hpp"
 
 #include "loops/match_copy.hpp"
+#include "loops/size_variables.hpp"
 #include "lowering/axes.hpp"
 #include "lowering/scalariser.hpp"
 #include "support/text.hpp"
@@ -30,18 +31,28 @@ class NestWriter {
         {loops::StatementKind::Store, "operand", {affine(store.address), expression(store.value)}});
     for (int dim = length(operand.shape) - 1; dim >= 0; --dim) {
       nest = loops::make_statement(
-          {loops::StatementKind::For, text_of("i", dim), {literal(0), literal(operand.shape[dim])}, {nest}});
+          {loops::StatementKind::For, text_of("i", dim), {literal(0), sizes_(operand.shape[dim])}, {nest}});
     }
-    return loops::make_program({"copy", parameters_, nest});
+    return loops::make_program({"copy", sizes_.with_parameters(parameters_), nest});
   }
 
   BufferId buffer_named(const std::string& name) const { return buffers_.at(name); }
 
+  Sizes sizes_in(const std::vector<Expression>& expressions) const {
+    Sizes found;
+    for (const Expression& expression : expressions) {
+      const std::optional<Size> size = sizes_.size_of(expression);
+      if (!size) throw Unfusable{kComputed};
+      found.push_back(*size);
+    }
+    return found;
+  }
+
  private:
-  Expression affine(const Affine& index) const {
-    Expression sum = literal(index.constant);
+  Expression affine(const Affine& index) {
+    Expression sum = sizes_(index.constant);
     for (const auto& [axis, step] : index.terms)
-      sum = sum + loops::variable(text_of("i", dims_.at(axis))) * literal(step);
+      sum = sum + loops::variable(text_of("i", dims_.at(axis))) * sizes_(step);
     return sum;
   }
 
@@ -59,10 +70,10 @@ class NestWriter {
     const auto operand = [&](int position) { return expression(instruction.operands[position]); };
     switch (instruction.opcode) {
       case Opcode::Load: return load(instruction);
+      case Opcode::Size:
       case Opcode::Iota: return affine(instruction.index);
       case Opcode::Convert: return loops::cast(instruction.through, operand(0));
       case Opcode::Constant:
-      case Opcode::Size:
         return loops::make({.kind = loops::ExpressionKind::Constant,
                             .dtype = is_floating(instruction.type) ? instruction.type : DType::Int64,
                             .value = instruction.value});
@@ -87,17 +98,8 @@ class NestWriter {
   std::map<Axis, int> dims_;
   std::vector<loops::Parameter> parameters_;
   std::map<std::string, BufferId> buffers_;
+  loops::SizeVariables sizes_;
 };
-
-Shape integers_in(const std::vector<Expression>& expressions) {
-  Shape integers;
-  for (const Expression& expression : expressions) {
-    const std::optional<int64_t> integer = loops::integer_in(expression);
-    if (!integer) throw Unfusable{kComputed};
-    integers.push_back(*integer);
-  }
-  return integers;
-}
 
 OperandCopy match(Lowering& lowering, NodeId operand) {
   const Node& node = lowering.graph[operand];
@@ -126,11 +128,11 @@ OperandCopy match(Lowering& lowering, NodeId operand) {
   const auto found = loops::match_copy(nest, nest->body);
   if (const auto* reason = std::get_if<std::string>(&found)) throw Unfusable{*reason};
   const loops::Copy& copy = std::get<loops::Match>(found).copy;
-  OperandCopy result{writer.buffer_named(copy.source.buffer), integers_in({copy.source.offset})[0],
-                     integers_in(copy.source.strides), integers_in(copy.source.shape)};
+  OperandCopy result{writer.buffer_named(copy.source.buffer), writer.sizes_in({copy.source.offset})[0],
+                     writer.sizes_in(copy.source.strides), writer.sizes_in(copy.source.shape)};
   const bool pads_with_zeros =
       copy.pad_value->kind == loops::ExpressionKind::Constant && copy.pad_value->value.bits == 0;
-  if (integers_in(copy.pad_before) != Shape(node.shape.size()) || contains(result.stored, 0) ||
+  if (writer.sizes_in(copy.pad_before) != Sizes(node.shape.size()) || contains(result.stored, 0) ||
       (result.stored != node.shape && !pads_with_zeros)) {
     throw Unfusable{"it is padded other than with zeros at its ends"};
   }

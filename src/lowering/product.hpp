@@ -11,31 +11,31 @@ namespace postlude::lowering {
 struct Product {
   struct Matrix {
     ir::BufferId buffer = 0;
-    int64_t offset = 0;
-    Shape strides{};  // one for each dimension of `shape`
-    int64_t k_stride = 0;
-    int64_t group_stride = 0;  // in a grouped product's b, from one group's matrix to the next
+    Size offset = 0;
+    Sizes strides{};  // one for each dimension of `shape`
+    Size k_stride = 0;
+    Size group_stride = 0;  // in a grouped product's b, from one group's matrix to the next
     /// Where it is padded with zeros, how many of a's rows or b's columns are stored, and how much of K.
-    std::optional<int64_t> stored_lines{};
-    std::optional<int64_t> stored_k{};
+    std::optional<Size> stored_lines{};
+    std::optional<Size> stored_k{};
   };
 
   /// One of the matrices that lie side by side as b.
   struct Panel {
     Matrix matrix;
-    int64_t first_column;
-    int64_t end_column;
+    Size first_column;
+    Size end_column;
   };
 
   DType operand_dtype = DType::Float32;
-  Shape shape{};
-  int64_t k_extent = 0;
+  Sizes shape{};
+  Size k_extent = 0;
   Matrix a{};
   std::vector<Panel> panels{};
   std::optional<ir::BufferId> ends{};  // of a grouped product
 
-  int64_t column_count() const { return shape.back(); }
-  const Panel& panel_at(int64_t column) const {
+  Size column_count() const { return shape.back(); }
+  const Panel& panel_at(const Size& column) const {
     return *std::ranges::upper_bound(panels, column, {}, &Panel::end_column);
   }
 };

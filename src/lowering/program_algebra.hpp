@@ -14,7 +14,7 @@ class ProgramAlgebra final : public ir::Algebra {
 
   DType type_of(int value) const override { return program_[value].type; }
   int constant(ir::Scalar value, DType type) override { return program_.constant(value, type); }
-  int size(int64_t value) override { return program_.size(value); }
+  int size(const Size& value) override { return program_.size(value); }
   int convert(int value, DType type) override { return program_.convert(value, type); }
   int apply(ir::Op op, std::vector<int> operands) override { return program_.apply(op, std::move(operands)); }
 

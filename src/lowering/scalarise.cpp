@@ -13,12 +13,12 @@ constexpr int kMaxPieces = 32;
 
 // Some of a node's points.
 struct Region {
-  Shape extents;
+  Sizes extents;
   Point point;
 };
 
 // Steps [begin, end) of one axis.
-Region narrowed(Region region, Axis axis, int64_t begin, int64_t end) {
+Region narrowed(Region region, Axis axis, const Size& begin, const Size& end) {
   region.extents[axis] = end - begin;
   for (Index& index : region.point) {
     index.affine.constant += index.affine[axis] * begin;

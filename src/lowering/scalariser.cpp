@@ -31,14 +31,14 @@ bool has_long_cone(const Lowering& lowering, NodeId root) {
 
 }  // namespace
 
-Scalariser::Scalariser(Lowering& lowering, Mode mode, Shape extents)
+Scalariser::Scalariser(Lowering& lowering, Mode mode, Sizes extents)
     : lowering_(lowering), graph_(lowering.graph), mode_(mode) {
   program_.extents = std::move(extents);
 }
 
-Point Scalariser::sweep(const Shape& shape) {
+Point Scalariser::sweep(const Sizes& shape) {
   Point point;
-  for (const int64_t extent : shape) point.push_back(indexer_.sweep(extent));
+  for (const Size& extent : shape) point.push_back(indexer_.sweep(extent));
   return point;
 }
 
@@ -124,14 +124,14 @@ ValueId Scalariser::moved(NodeId id, Point point) {
     case NodeKind::Argument: return load(lowering_.inputs[node.index], point);
     case NodeKind::Bitcast: return load(retyped(id), point);
     case NodeKind::Constant: return program_.constant(node.value, compute_dtype(node.dtype));
-    case NodeKind::Size: return program_.size(node.value.integer());
+    case NodeKind::Size: return program_.size(node.size);
     case NodeKind::Iota: return indexer_.value_of(point[0]);
     case NodeKind::RowGroup: return load(row_groups(id), point);
     case NodeKind::Concatenate: return concatenation(node, std::move(point));
     case NodeKind::Reduce: return reduction(id, std::move(point));
     default: break;
   }
-  const Shape& source = graph_[node.operands[0]].shape;
+  const Sizes& source = graph_[node.operands[0]].shape;
   if (node.kind == NodeKind::Reshape) {
     point = indexer_.before_reshape(point, node.shape, source);
   } else if (node.kind == NodeKind::Permute) {
@@ -185,7 +185,7 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
   }
   if (length(lowering_.product.panels) > 1) {
     const auto [low, high] = indexer_.range(point.back().affine);
-    if (const int64_t boundary = lowering_.product.panel_at(low).end_column; high >= boundary) {
+    if (const Size boundary = lowering_.product.panel_at(low).end_column; high >= boundary) {
       if (mode_ == Mode::ProductWithCuts) request_cut(point.back().affine, boundary);
       throw Unfusable{"one element needs columns from across b's matrices"};
     }
@@ -195,26 +195,25 @@ ValueId Scalariser::accumulator(const Node& node, const Point& point) {
 }
 
 // A cut is clean if the index's most significant axis alone decides which side of `boundary` it is on.
-void Scalariser::request_cut(const Affine& index, int64_t boundary) const {
+void Scalariser::request_cut(const Affine& index, const Size& boundary) const {
   const auto [axis, step] =
-      *std::ranges::max_element(index.terms, {}, [](const auto& term) { return std::abs(term.second); });
+      *std::ranges::max_element(index.terms, {}, [](const auto& term) { return abs(term.second); });
   if (!indexer_.axes_of(domain_).contains(axis)) return;
   const auto [low, high] = indexer_.range(index + Affine::of(axis, -step));
-  const int64_t at = step > 0 ? ceil_div(boundary - low, step) : floor_div(low - boundary, -step) + 1;
+  const Size at = step > 0 ? ceil_div(boundary - low, step) : floor_div(low - boundary, -step) + 1;
   if (high + step * (step > 0 ? at - 1 : at) < boundary) throw Cut{axis, at};
 }
 
 ValueId Scalariser::concatenation(const Node& node, Point point) {
   const int dim = node.dims[0];
   const Index index = point[dim];
-  Shape starts = {0};
+  Sizes starts = {0};
   for (const NodeId piece : node.operands) starts.push_back(starts.back() + graph_[piece].shape[dim]);
-  const auto piece_at = [&](int64_t position) {
+  const auto piece_at = [&](const Size& position) {
     // A copy's indices are not clamped, so one may lie outside where an outer concatenation takes another piece.
     return static_cast<int>(std::upper_bound(starts.begin() + 1, starts.end() - 1, position) - starts.begin()) - 1;
   };
-  const auto [low, high] =
-      index.computed ? std::pair<int64_t, int64_t>{0, starts.back() - 1} : indexer_.range(index.affine);
+  const auto [low, high] = index.computed ? std::pair<Size, Size>{0, starts.back() - 1} : indexer_.range(index.affine);
   const int first = piece_at(low);
   const int last = piece_at(high);
   if (first == last) {
@@ -246,8 +245,8 @@ Term Scalariser::term_at(const Node& reduction, const Point& point) {
   Term term{value_at(reduction.operands[0], point)};
   if (reduction.reduction == Reduction::ShiftedDot) term.companion = value_at(reduction.operands[1], point);
   if (!needs_positions(reduction.reduction)) return term;
-  Shape strides(point.size());
-  int64_t count = 1;
+  Sizes strides(point.size());
+  Size count = 1;
   for (int i = length(reduction.dims) - 1; i >= 0; --i) {
     strides[reduction.dims[i]] = count;
     count *= graph_[reduction.operands[0]].shape[reduction.dims[i]];
@@ -257,7 +256,7 @@ Term Scalariser::term_at(const Node& reduction, const Point& point) {
 }
 
 // Reductions along one dimension of one shape share an axis, and with it the instructions of their terms.
-Index Scalariser::reduction_index(const Shape& shape, int dim, const Axes& in_use) {
+Index Scalariser::reduction_index(const Sizes& shape, int dim, const Axes& in_use) {
   const auto [shared, fresh] = reduction_indices_.try_emplace({shape, dim});
   if (fresh) shared->second = indexer_.sweep(shape[dim]);
   return (indexer_.axes_of({shared->second}) & in_use).empty() ? shared->second : indexer_.sweep(shape[dim]);
@@ -287,7 +286,7 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   }
   if (mode_ == Mode::Loop && lowering_.partials.contains(id)) return declared(merged_partials(id, point), node.dtype);
 
-  const Shape& shape = graph_[node.operands[0]].shape;
+  const Sizes& shape = graph_[node.operands[0]].shape;
   Axes over;
   for (const int dim : node.dims) {
     point[dim] = reduction_index(shape, dim, in_use);
@@ -296,7 +295,7 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   ++open_reductions_;
   const Term term = term_at(node, point);
   --open_reductions_;
-  const int64_t count = element_count(shape) / element_count(node.shape);
+  const Size count = element_count(shape) / element_count(node.shape);
   ProgramAlgebra algebra(program_, over, mode_ == Mode::Loop);
   const Summary summary = Combiner(algebra, compute_dtype(node.dtype)).summarise(node.reduction, {term}, count);
   return declared(summary.back(), node.dtype);

@@ -9,7 +9,7 @@ namespace postlude::lowering {
 /// Thrown when a concatenation changes piece at step `at` of `axis`, so that each side can be a program of its own.
 struct Cut {
   ir::Axis axis;
-  int64_t at;
+  Size at;
 };
 
 /// Builds the instructions that give a node's value at a point.
@@ -22,13 +22,13 @@ class Scalariser {
     Copy,  // only to be shown to the copy pass: it adds no stage, and does not clamp the loads that it selects between
   };
 
-  Scalariser(Lowering& lowering, Mode mode, Shape extents = {});
+  Scalariser(Lowering& lowering, Mode mode, Sizes extents = {});
 
   ir::Program& program() { return program_; }
   Indexer& indexer() { return indexer_; }
 
   /// A point that runs over all of `shape`.
-  Point sweep(const Shape& shape);
+  Point sweep(const Sizes& shape);
   /// Says which points the program will store; call it before `value_at`.
   void set_domain(Point domain) { domain_ = std::move(domain); }
 
@@ -52,10 +52,10 @@ class Scalariser {
   ir::BufferId row_groups(ir::NodeId id);
   ir::BufferId retyped(ir::NodeId id);
   ir::ValueId concatenation(const ir::Node& node, Point point);
-  void request_cut(const ir::Affine& index, int64_t boundary) const;
+  void request_cut(const ir::Affine& index, const Size& boundary) const;
   ir::ValueId reduction(ir::NodeId id, Point point);
   ir::ValueId merged_partials(ir::NodeId id, const Point& point);
-  Index reduction_index(const Shape& shape, int dim, const ir::Axes& in_use);
+  Index reduction_index(const Sizes& shape, int dim, const ir::Axes& in_use);
   void limit_recomputation(ir::NodeId id);
 
   Lowering& lowering_;
@@ -67,7 +67,7 @@ class Scalariser {
   std::optional<ir::NodeId> rounded_source_;
   std::map<Point, std::map<ir::NodeId, ir::ValueId>> values_;
   std::map<ir::NodeId, int> visits_;
-  std::map<std::pair<Shape, int>, Index> reduction_indices_;
+  std::map<std::pair<Sizes, int>, Index> reduction_indices_;
   int open_reductions_ = 0;
 };
 

@@ -25,44 +25,44 @@ constexpr int kMaxParts = 4;
 struct Operand {
   ir::BufferId buffer = 0;
   ir::Affine address{};  // of the first element along K
-  int64_t k_stride = 0;
+  Size k_stride = 0;
   /// For a padded operand, how many elements the buffer has along K, or along a's `kRow` or b's `kColumn`. The rest
   /// read as zero. Each number is at least 1 and less than the axis's extent, and all parts of b have the same.
-  std::map<ir::Axis, int64_t> stored_extents{};
+  std::map<ir::Axis, Size> stored_extents{};
 };
 
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
 struct ProductStage {
   ir::Program program;
   DType operand_dtype{};
-  int64_t k_extent = 0;
+  Size k_extent = 0;
   Operand a;
-  std::vector<Operand> b;    // one for each part
-  ir::Axes whole;            // the axes that one tile must hold whole, as a reduction over them is used at once
-  int64_t first_column = 0;  // of the accumulator, that the stage reads
-  int64_t last_column = 0;
+  std::vector<Operand> b;  // one for each part
+  ir::Axes whole;          // the axes that one tile must hold whole, as a reduction over them is used at once
+  Size first_column = 0;   // of the accumulator, that the stage reads
+  Size last_column = 0;
   /// In a grouped product, where each group of rows ends. The only batch axis then counts the groups, and is not
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
   ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
 
-  int64_t extent(ir::Axis axis) const { return program.extents[axis]; }
+  Size extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
-  int64_t column_count() const { return parts() * extent(kGroup) * extent(kColumn); }
+  Size column_count() const { return parts() * extent(kGroup) * extent(kColumn); }
   /// How many groups of columns one tile must hold.
-  int64_t least_groups() const { return whole.contains(kGroup) ? extent(kGroup) : 1; }
+  Size least_groups() const { return whole.contains(kGroup) ? extent(kGroup) : 1; }
   int batch_rank() const { return length(program.extents) - kFirstBatch; }
-  int64_t batch_count() const {
+  Size batch_count() const {
     return ends ? 1 : ir::element_count({program.extents.begin() + kFirstBatch, program.extents.end()});
   }
   /// The most tiles of `rows` that it can take to cover the rows, however they are grouped.
-  int64_t row_tiles(int64_t rows) const {
-    return std::min(extent(kRow), ceil_div(extent(kRow), rows) + (ends ? extent(kFirstBatch) : 0));
+  Size row_tiles(const Size& rows) const {
+    return min(extent(kRow), ceil_div(extent(kRow), rows) + (ends ? extent(kFirstBatch) : 0));
   }
   /// How many groups have rows, and how many tiles cover them, if rows fall into groups evenly but at random.
-  int64_t likely_row_groups() const { return ends ? std::min(extent(kRow), extent(kFirstBatch)) : 1; }
-  int64_t likely_row_tiles(int64_t rows) const {
-    return std::max(likely_row_groups(), ceil_div(extent(kRow), rows) + likely_row_groups() / 2);
+  Size likely_row_groups() const { return ends ? min(extent(kRow), extent(kFirstBatch)) : 1; }
+  Size likely_row_tiles(const Size& rows) const {
+    return max(likely_row_groups(), ceil_div(extent(kRow), rows) + likely_row_groups() / 2);
   }
 };
 
@@ -72,16 +72,16 @@ struct LoopStage {
   ir::Program program;
   int rank = 0;
 
-  int64_t point_count() const { return ir::element_count({program.extents.begin(), program.extents.begin() + rank}); }
-  int64_t term_count(ir::ValueId id) const {
-    int64_t count = 1;
+  Size point_count() const { return ir::element_count({program.extents.begin(), program.extents.begin() + rank}); }
+  Size term_count(ir::ValueId id) const {
+    Size count = 1;
     for (const ir::Axis axis : program[id].over) count *= program.extents[axis];
     return count;
   }
   /// Of any one reduction.
-  int64_t most_terms() const {
-    int64_t most = 1;
-    for (ir::ValueId id = 0; id < program.value_count(); ++id) most = std::max(most, term_count(id));
+  Size most_terms() const {
+    Size most = 1;
+    for (ir::ValueId id = 0; id < program.value_count(); ++id) most = max(most, term_count(id));
     return most;
   }
 };
@@ -89,15 +89,15 @@ struct LoopStage {
 /// What a target's tiles can hold, in columns of the accumulator, with all parts counted.
 struct TileLimits {
   int64_t column_unit;  // each group of columns is padded to a multiple of this
-  int64_t widest_span;
-  int64_t cheapest_span;         // beyond this, a reduction that only feeds results is better finished by a later stage
-  int64_t exchanged_span = 0;    // of a row that several tiles hold between them, in a stage with no groups
+  Size widest_span;
+  Size cheapest_span;            // beyond this, a reduction that only feeds results is better finished by a later stage
+  Size exchanged_span = 0;       // of a row that several tiles hold between them, in a stage with no groups
   int exchanged_batch_rank = 0;  // the most batch axes that such a stage may have
 };
 
 /// How many columns a tile needs in order to hold `stage.whole`.
-inline int64_t held_span(const ProductStage& stage, int64_t column_unit) {
-  const int64_t width = stage.whole.contains(kColumn) ? round_up(stage.extent(kColumn), column_unit) : column_unit;
+inline Size held_span(const ProductStage& stage, int64_t column_unit) {
+  const Size width = stage.whole.contains(kColumn) ? round_up(stage.extent(kColumn), column_unit) : column_unit;
   return stage.parts() * width * stage.least_groups();
 }
 

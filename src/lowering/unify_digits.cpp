@@ -11,9 +11,12 @@ using namespace ir;
 constexpr int64_t kMaxUnrolledExtent = 8;
 constexpr int64_t kMaxUnrolledCopies = 64;
 
+// In the order of keys, which leaves no guard on which of two steps is the longer.
+using SizeSet = std::set<Size, decltype([](const Size& x, const Size& y) { return std::is_lt(x <=> y); })>;
+
 struct Digit {
-  int64_t step;
-  int64_t extent;
+  Size step;
+  Size extent;
 
   auto operator<=>(const Digit&) const = default;
 };
@@ -33,11 +36,11 @@ std::map<Axis, Digit> digits_of(const Program& program) {
 
 // A short axis that reads walk by different steps, as x and x.flip(-1) walk a pair, becomes parts.
 Program without_short_disagreements(Program program) {
-  std::map<Axis, std::set<int64_t>> steps;
+  std::map<Axis, SizeSet> steps;
   for (const Affine& read : accumulator_reads(program)) {
     for (const auto& [axis, step] : read.terms) steps[axis].insert(step);
   }
-  int64_t copies = 1;
+  Size copies = 1;
   for (const auto& [axis, taken] : steps) {
     if (taken.size() > 1 && program.extents[axis] <= kMaxParts &&
         (copies *= program.extents[axis]) <= kMaxUnrolledCopies)
@@ -53,9 +56,9 @@ Program walked_forwards(Program program) {
   return program;
 }
 
-Program split_at(Program program, int64_t boundary) {
+Program split_at(Program program, const Size& boundary) {
   for (const auto& [axis, digit] : digits_of(program)) {
-    const int64_t inner = boundary / digit.step;
+    const Size inner = boundary / digit.step;
     if (boundary % digit.step != 0 || inner <= 1 || inner >= digit.extent || digit.extent % inner != 0) continue;
     const Axis outer = program.add_axis(digit.extent / inner);
     program.extents[axis] = inner;
@@ -84,7 +87,7 @@ std::vector<Digit> digits_in_every_read(const std::vector<Program>& pieces) {
 }
 
 bool starts_with_narrow_group(const std::vector<Digit>& shared, const std::vector<Program>& pieces,
-                              int64_t column_count) {
+                              const Size& column_count) {
   if (shared.size() < 2 || shared[0].extent > kMaxParts || shared[1].step >= column_count) return false;
   return std::ranges::any_of(pieces, [&](const Program& piece) {
     const Axes reduced = reduced_axes(piece);
@@ -107,10 +110,10 @@ void require_distinct(const Program& piece, const std::map<Axis, Axis>& shared_a
   for (const Store& store : piece.stores) check(store.over);
 }
 
-Program over_shared_axes(Program piece, const std::vector<Digit>& shared, const Shape& extents) {
+Program over_shared_axes(Program piece, const std::vector<Digit>& shared, const Sizes& extents) {
   const std::map<Axis, Digit> digits = digits_of(piece);
   std::map<Axis, Axis> shared_axis;
-  int64_t copies = 1;
+  Size copies = 1;
   for (const Axis axis : axes_in(piece)) {
     const auto place = digits.contains(axis) ? std::ranges::find(shared, digits.at(axis)) : shared.end();
     if (place != shared.end()) {
@@ -158,13 +161,13 @@ Axes reduced_axes(const Program& program) {
   return axes;
 }
 
-Program unify_digits(std::vector<Program> pieces, int64_t column_count, bool unroll_narrow_groups) {
-  std::set<int64_t> boundaries;
+Program unify_digits(std::vector<Program> pieces, const Size& column_count, bool unroll_narrow_groups) {
+  SizeSet boundaries;
   for (Program& piece : pieces) {
     piece = walked_forwards(without_short_disagreements(std::move(piece)));
     for (const auto& [axis, digit] : digits_of(piece)) boundaries.insert({digit.step, digit.step * digit.extent});
   }
-  for (const int64_t boundary : boundaries) {
+  for (const Size& boundary : boundaries) {
     for (Program& piece : pieces) piece = split_at(std::move(piece), boundary);
   }
   std::vector<Digit> shared = digits_in_every_read(pieces);

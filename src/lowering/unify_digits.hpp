@@ -10,7 +10,7 @@ namespace postlude::lowering {
 /// does, and axes with the same digit are the same axis. Digits are split until they line up. A digit that only some
 /// reads walk is unrolled, which leaves reads that differ by a constant: the parts. With `unroll_narrow_groups`, so
 /// is an innermost digit of a few columns that is reduced. Throws `Unfusable`.
-ir::Program unify_digits(std::vector<ir::Program> pieces, int64_t column_count, bool unroll_narrow_groups);
+ir::Program unify_digits(std::vector<ir::Program> pieces, const Size& column_count, bool unroll_narrow_groups);
 
 /// The position of each read of the accumulator.
 std::vector<ir::Affine> accumulator_reads(const ir::Program& program);

@@ -15,7 +15,7 @@ using Tensor = std::vector<Scalar>;  // row-major
 // Reads `source` through strides, which is all that a permute, slice or broadcast does.
 Tensor restride(const Tensor& source, const Shape& shape, const Shape& strides, int64_t offset = 0) {
   Tensor result;
-  result.reserve(element_count(shape));
+  result.reserve(element_count(shape).value());
   for_each_offset(shape, strides, offset, [&](int64_t at) { result.push_back(source[at]); });
   return result;
 }
@@ -78,7 +78,7 @@ class Interpreter {
   void run() {
     std::vector<int> uses = graph_.count_uses();
     for (const NodeId id : graph_.canonical_order(graph_.results())) {
-      if (element_count(graph_[id].shape) > 0) values_[id] = compute(graph_[id]);
+      if (element_count(graph_[id].shape).value() > 0) values_[id] = compute(graph_[id]);
       for (const NodeId operand : graph_[id].operands) {
         if (--uses[operand] == 0) values_[operand] = Tensor();
       }
@@ -95,7 +95,7 @@ class Interpreter {
     const Buffer& buffer = signature_.buffers[id];
     if (buffer.by_value) return {Scalar{arguments_[id]}};
     Tensor result;
-    for_each_offset(buffer.shape, buffer.strides, 0,
+    for_each_offset(buffer.shape.values(), buffer.strides.values(), 0,
                     [&](int64_t at) { result.push_back(read_scalar(element(id, at), dtype)); });
     return result;
   }
@@ -103,7 +103,7 @@ class Interpreter {
   void store(BufferId id, NodeId node) const {
     const Buffer& buffer = signature_.buffers[id];
     auto next = values_[node].begin();
-    for_each_offset(buffer.shape, buffer.strides, 0, [&](int64_t at) {
+    for_each_offset(buffer.shape.values(), buffer.strides.values(), 0, [&](int64_t at) {
       write_scalar(element(id, at), buffer.dtype, convert(*next++, graph_[node].dtype, buffer.dtype));
     });
   }
@@ -130,10 +130,10 @@ class Interpreter {
 
   // For each row of a product, where an operand holds what the row needs: a's own row, or all of b's matrix.
   Shape operand_offsets(const Node& product, int side) const {
-    const Shape& shape = graph_[product.operands[side]].shape;
-    Shape strides = contiguous_strides(shape);
+    const Shape shape = graph_[product.operands[side]].shape.values();
+    Shape strides = contiguous_strides(shape).values();
     if (side == 1 && product.kind == NodeKind::GroupedMatMul) {
-      Shape offsets = row_groups(product.operands[2], product.shape[0]);
+      Shape offsets = row_groups(product.operands[2], product.shape[0].value());
       for (int64_t& offset : offsets) offset *= strides[0];
       return offsets;
     }
@@ -141,7 +141,7 @@ class Interpreter {
       if (shape[dim] == 1 || (side == 1 && dim == length(shape) - 2)) strides[dim] = 0;
     }
     Shape offsets;
-    for_each_offset({product.shape.begin(), product.shape.end() - 1}, strides, 0,
+    for_each_offset(Sizes(product.shape.begin(), product.shape.end() - 1).values(), strides, 0,
                     [&](int64_t at) { offsets.push_back(at); });
     return offsets;
   }
@@ -151,8 +151,8 @@ class Interpreter {
     const std::vector<double> b = operand(node.operands[1]);
     const Shape a_offsets = operand_offsets(node, 0);
     const Shape b_offsets = operand_offsets(node, 1);
-    const int64_t k_extent = graph_[node.operands[0]].shape.back();
-    const int64_t width = node.shape.back();
+    const int64_t k_extent = graph_[node.operands[0]].shape.back().value();
+    const int64_t width = node.shape.back().value();
     Tensor result;
     for (std::size_t row = 0; row < a_offsets.size(); ++row) {
       // A whole row is summed at once, so that b is read in order. One that is in no group stays zero.
@@ -181,7 +181,7 @@ class Interpreter {
   }
 
   Tensor apply(const Node& node) const {
-    Tensor result(element_count(node.shape));
+    Tensor result(element_count(node.shape).value());
     Tensor operands(node.operands.size());
     const DType dtype = graph_[node.operands.back()].dtype;
     for (int64_t i = 0; i < std::ssize(result); ++i) {
@@ -201,8 +201,8 @@ class Interpreter {
   }
 
   Tensor move(const Node& node) const {
-    const Shape& source_shape = graph_[node.operands[0]].shape;
-    const Shape source_strides = contiguous_strides(source_shape);
+    const Shape source_shape = graph_[node.operands[0]].shape.values();
+    const Shape source_strides = contiguous_strides(source_shape).values();
     Shape strides = source_strides;
     int64_t offset = 0;
     for (int dim = 0; dim < length(strides); ++dim) {
@@ -210,31 +210,31 @@ class Interpreter {
       if (node.kind == NodeKind::Broadcast && source_shape[dim] == 1) strides[dim] = 0;
     }
     if (node.kind == NodeKind::Slice) {
-      offset = node.start * strides[node.dims[0]];
+      offset = node.start.value() * strides[node.dims[0]];
       strides[node.dims[0]] *= node.step;
     }
-    return restride(values_[node.operands[0]], node.shape, strides, offset);
+    return restride(values_[node.operands[0]], node.shape.values(), strides, offset);
   }
 
   Tensor concatenate(const Node& node) const {
-    Tensor result(element_count(node.shape));
-    const Shape strides = contiguous_strides(node.shape);
+    Tensor result(element_count(node.shape).value());
+    const Shape strides = contiguous_strides(node.shape).values();
     int64_t offset = 0;
     for (const NodeId piece : node.operands) {
       auto next = values_[piece].begin();
-      for_each_offset(graph_[piece].shape, strides, offset, [&](int64_t at) { result[at] = *next++; });
-      offset += graph_[piece].shape[node.dims[0]] * strides[node.dims[0]];
+      for_each_offset(graph_[piece].shape.values(), strides, offset, [&](int64_t at) { result[at] = *next++; });
+      offset += graph_[piece].shape[node.dims[0]].value() * strides[node.dims[0]];
     }
     return result;
   }
 
   Tensor reduce(const Node& node) const {
     const Node& operand = graph_[node.operands[0]];
-    const Shape strides = contiguous_strides(operand.shape);
+    const Shape strides = contiguous_strides(operand.shape).values();
     Shape span(strides.size(), 1);
-    for (const int dim : node.dims) span[dim] = operand.shape[dim];
+    for (const int dim : node.dims) span[dim] = operand.shape[dim].value();
     Tensor result;
-    for_each_offset(node.shape, strides, 0, [&](int64_t at) {
+    for_each_offset(node.shape.values(), strides, 0, [&](int64_t at) {
       const auto line = [&](int which) {
         return which < length(node.operands) ? restride(values_[node.operands[which]], span, strides, at) : Tensor();
       };
@@ -244,11 +244,11 @@ class Interpreter {
   }
 
   Tensor gather(const Node& node) const {
-    Shape strides = contiguous_strides(graph_[node.operands[0]].shape);
+    Shape strides = contiguous_strides(graph_[node.operands[0]].shape).values();
     const int64_t stride = std::exchange(strides[node.dims[0]], 0);
     auto index = values_[node.operands[1]].begin();
     Tensor result;
-    for_each_offset(node.shape, strides, 0, [&](int64_t at) {
+    for_each_offset(node.shape.values(), strides, 0, [&](int64_t at) {
       result.push_back(values_[node.operands[0]].at(at + index++->integer() * stride));
     });
     return result;
@@ -267,17 +267,17 @@ class Interpreter {
       case NodeKind::GroupedMatMul: return multiply(node);
       case NodeKind::Argument: return load(node.index, node.dtype);
       case NodeKind::Bitcast: return reinterpret(node);
-      case NodeKind::Constant:
-      case NodeKind::Size: return Tensor(element_count(node.shape), node.value);
+      case NodeKind::Constant: return Tensor(element_count(node.shape).value(), node.value);
+      case NodeKind::Size: return {Scalar::of_integer(node.size.value())};
       case NodeKind::Iota: {
         Tensor result;
-        for (int64_t i = 0; i < node.shape[0]; ++i) result.push_back(Scalar::of_integer(i));
+        for (int64_t i = 0; i < node.shape[0].value(); ++i) result.push_back(Scalar::of_integer(i));
         return result;
       }
       case NodeKind::RowGroup: {
         Tensor result;
-        const int64_t last = graph_[node.operands[0]].shape[0] - 1;
-        for (const int64_t group : row_groups(node.operands[0], node.shape[0]))
+        const int64_t last = graph_[node.operands[0]].shape[0].value() - 1;
+        for (const int64_t group : row_groups(node.operands[0], node.shape[0].value()))
           result.push_back(Scalar::of_integer(std::min(group, last)));
         return result;
       }

@@ -109,12 +109,8 @@ Shape Call::key() const {
     if (const auto* absent = std::get_if<Missing>(&argument))
       numbers.push_back(ir::Scalar::of_real(absent->fill).integer());
   }
-  for (const Buffer& buffer : signature.buffers) {
+  for (const Buffer& buffer : signature.buffers)
     numbers.insert(numbers.end(), {static_cast<int64_t>(buffer.dtype), buffer.alignment, length(buffer.shape)});
-    numbers.insert(numbers.end(), buffer.shape.begin(), buffer.shape.end());
-    numbers.insert(numbers.end(), buffer.strides.begin(), buffer.strides.end());
-  }
-  for (const auto& [input, result] : signature.aliases) numbers.insert(numbers.end(), {input, result});
   return numbers;
 }
 

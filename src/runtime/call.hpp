@@ -27,7 +27,7 @@ struct Arguments {
 struct Call {
   Call(Arguments given, const std::vector<TensorView>& outputs, const std::vector<std::string>& names);
 
-  /// Equal for two calls exactly when one executable serves both.
+  /// Equal for two calls that differ at most in their extents, strides and aliases.
   Shape key() const;
 
   Arguments arguments;

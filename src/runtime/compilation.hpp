@@ -27,6 +27,8 @@ struct Request {
   codegen::Switches switches;
   Epilogue epilogue{};
   int multiprocessors = 0;  // that a GPU's kernels may use, or zero for all that it has
+  Shape numbers{};          // the examples of its symbols, by their indices
+  std::string fixed_by{};   // where the function needed a plain number for an extent of its first argument
 };
 
 /// Appends the results' buffers to a signature that has the inputs: `given`, once they are checked
@@ -40,13 +42,32 @@ struct Planned {
   codegen::Plan plan;
 };
 
-/// Needs no compiler and no GPU. The reference target has an empty plan.
+/// Needs no compiler and no GPU. The reference target has an empty plan. Guards go to the current scope.
 Planned plan_request(const Request& request, const transforms::Dump& dump = {});
 
+/// Kernels, with their sizes worked out for one call's numbers.
 struct Compiled {
-  std::unique_ptr<Executable> executable;
+  std::shared_ptr<const Executable> executable;
+  Shape sizes;
   int64_t workspace_bytes = 0;
   bool provisional = false;  // it could not be tuned now, and should be asked for again
+
+  /// `arguments` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
+  void run(std::span<const ir::KernelArgument> arguments, void* workspace, void* stream) const {
+    executable->run(sizes, arguments, workspace, stream);
+  }
+};
+
+/// Kernels, for every call at which their plan's guards hold.
+struct Loaded {
+  std::shared_ptr<const Executable> executable;
+  sizes::Evaluator evaluator;
+  sizes::Evaluator::Slot workspace_bytes = 0;
+  bool provisional = false;
+
+  std::optional<Compiled> at(std::span<const int64_t> numbers, sizes::Choices& choices) const;
+  /// For the numbers that it was planned at.
+  Compiled at_examples(std::span<const int64_t> numbers) const;
 };
 
 /// The call that tuning times kernels on.
@@ -57,7 +78,11 @@ struct SampleCall {
   std::function<void*(std::size_t bytes)> allocate{};
 };
 
-Compiled compile(const Request& request, const SampleCall& call = {});
+Loaded load(const Request& request, const SampleCall& call = {});
+
+inline Compiled compile(const Request& request, const SampleCall& call = {}) {
+  return load(request, call).at_examples(request.numbers);
+}
 
 Report explain(const Request& request);
 

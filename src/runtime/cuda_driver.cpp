@@ -12,18 +12,21 @@
 #include "support/fork_safety.hpp"
 #include "support/system.hpp"
 #include "support/text.hpp"
-#include "targets/cuda/tensor_map.hpp"
 
 namespace postlude::runtime {
 namespace {
 
 // The driver's own numbers and layouts, from cuda.h, which the build does not need.
 constexpr int kMultiprocessorCount = 16;
+constexpr int kMemoryKilohertz = 36;
+constexpr int kMemoryBusBits = 37;
+constexpr int kSingleToDoubleRatio = 87;
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 constexpr int kMaxSharedMemoryPerBlockOptIn = 97;
 constexpr int kMaxDynamicSharedSizeBytes = 8;
 constexpr int kCooperative = 2;
+constexpr int kClusterDimension = 4;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kRelaxedCaptureMode = 2;
 constexpr int kMultiprocessorResource = 1;
@@ -122,8 +125,11 @@ CudaDevice::CudaDevice(int index) {
     DriverFunction<int*, int, int>("cuDeviceGetAttribute")(&value, which, device_);
     return value;
   };
+  // Memory moves data on both edges of its clock.
+  const int64_t kilobytes_a_second = int64_t{2} * attribute(kMemoryKilohertz) * attribute(kMemoryBusBits) / 8;
   gpu_ = {10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor), attribute(kMultiprocessorCount),
-          attribute(kMaxSharedMemoryPerBlockOptIn)};
+          attribute(kMaxSharedMemoryPerBlockOptIn), static_cast<int>(kilobytes_a_second / 1000000),
+          attribute(kSingleToDoubleRatio) <= 2};
   if (gpu_.architecture < 80)
     throw TargetError(
         text_of("GPU ", index, " is sm_", gpu_.architecture, ", and Postlude needs Ampere (sm_80) or later"));
@@ -203,31 +209,30 @@ void* CudaDevice::load_kernel(const std::string& cubin) const {
   return kernel;
 }
 
-void CudaDevice::launch(void* kernel, const codegen::Launch& launch, void* parameters, void* stream) const {
+void CudaDevice::launch(void* kernel, const Grid& grid, void* parameters, void* stream) const {
   static DriverFunction<const LaunchConfig*, void*, void**, void**> launch_kernel("cuLaunchKernelEx");
-  // Unless all of its blocks must be resident, a kernel may set itself up before the last one ends.
-  const LaunchAttribute attribute{launch.blocks_wait ? kCooperative : kProgrammaticStreamSerialization, {1}};
-  const LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
-                            {static_cast<unsigned>(launch.threads), 1, 1},
-                            static_cast<unsigned>(launch.local_bytes),
+  std::array<LaunchAttribute, 3> attributes{};
+  unsigned count = 0;
+  if (grid.blocks_wait) attributes[count++] = {kCooperative, {1}};
+  // A kernel may set itself up before the last one ends.
+  if (gpu_.architecture >= 90) attributes[count++] = {kProgrammaticStreamSerialization, {1}};
+  if (grid.cluster_blocks > 1) attributes[count++] = {kClusterDimension, {static_cast<int>(grid.cluster_blocks), 1, 1}};
+  const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
+                            {static_cast<unsigned>(grid.threads), 1, 1},
+                            static_cast<unsigned>(grid.shared_bytes),
                             stream,
-                            &attribute,
-                            gpu_.architecture >= 90 ? 1U : 0U};
+                            attributes.data(),
+                            count};
   launch_kernel(&config, kernel, &parameters, nullptr);
 }
 
-void CudaDevice::encode_tensor_map(void* map, const codegen::CopyDescriptor& descriptor, ir::KernelArgument buffer) {
+void CudaDevice::encode_tensor_map(void* map, const codegen::TensorMapForm& form, const TensorMapSizes& sizes,
+                                   ir::KernelArgument address) {
   static DriverFunction<void*, int, int, void*, const void*, const void*, const void*, const void*, int, int, int, int>
       encode("cuTensorMapEncodeTiled");
-  const codegen::cuda::TensorMapArguments given = codegen::cuda::tensor_map_arguments(descriptor);
   const std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
-  encode(map, given.type, given.rank, ir::address_in(buffer) + given.byte_offset, given.extents.data(),
-         &given.strides[1], given.box.data(), steps.data(), 0, given.swizzle, given.promotion, 0);
-}
-
-void CudaDevice::fill_with_ones(ir::KernelArgument address, int64_t words, void* stream) {
-  static DriverFunction<ir::KernelArgument, unsigned, std::size_t, void*> set("cuMemsetD32Async");
-  set(address, ~0U, words, stream);
+  encode(map, form.type, form.rank, ir::address_in(address), sizes.extents.data(), &sizes.strides[1], sizes.box.data(),
+         steps.data(), 0, form.swizzle, form.promotion, 0);
 }
 
 void CudaDevice::copy(void* to, const void* from, int64_t bytes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -52,11 +53,24 @@ class CudaDevice {
     bool pushed_ = false;
   };
 
+  struct Grid {
+    int64_t blocks;
+    int64_t cluster_blocks;
+    int threads;
+    int64_t shared_bytes;
+    bool blocks_wait;  // for each other, so that all must be resident
+  };
+  struct TensorMapSizes {
+    std::array<int64_t, 5> extents;
+    std::array<int64_t, 5> strides;
+    std::array<std::uint32_t, 5> box;
+  };
+
   /// The kernel belongs to no context, so it can be launched on any of the device's streams.
   void* load_kernel(const std::string& cubin) const;
-  void launch(void* kernel, const codegen::Launch& launch, void* parameters, void* stream) const;
-  static void encode_tensor_map(void* map, const codegen::CopyDescriptor& descriptor, ir::KernelArgument buffer);
-  static void fill_with_ones(ir::KernelArgument address, int64_t words, void* stream);
+  void launch(void* kernel, const Grid& grid, void* parameters, void* stream) const;
+  static void encode_tensor_map(void* map, const codegen::TensorMapForm& form, const TensorMapSizes& sizes,
+                                ir::KernelArgument address);
   /// Between the host and the device, either way, in the order of the default stream.
   static void copy(void* to, const void* from, int64_t bytes);
   /// Lets every GPU's kernels reach whole pages of host memory, for as long as the process lives.

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "runtime/plan_executable.hpp"
+#include "runtime/parameter_packer.hpp"
 #include "runtime/thread_pool.hpp"
 #include "support/system.hpp"
 #include "targets/cpu/kernel/scratch.hpp"
@@ -13,9 +13,10 @@ namespace {
 
 using ir::KernelArgument;
 
-class CpuExecutable final : public PlanExecutable {
+class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(codegen::Plan plan, const compile::HostCompiler& compiler) {
+  CpuExecutable(const codegen::Plan& plan, sizes::Evaluator& evaluator, const compile::HostCompiler& compiler)
+      : workspace_bytes_(evaluator.add(plan.workspace_bytes)) {
     std::vector<compile::CompileJob> jobs;
     for (const codegen::Launch& launch : plan.launches) {
       jobs.push_back(compiler.job(launch.source, "run"));
@@ -26,28 +27,31 @@ class CpuExecutable final : public PlanExecutable {
     auto next = functions.begin();
     for (const codegen::Launch& launch : plan.launches) {
       const auto entry = reinterpret_cast<Entry>(*next++);
-      kernels_.push_back({entry, launch.library_source.empty() ? nullptr : *next++});
+      kernels_.push_back({entry,
+                          launch.library_source.empty() ? nullptr : *next++,
+                          {plan, launch.parameters, evaluator},
+                          SyncBuffer::of(plan, launch, evaluator),
+                          evaluator.add(launch.blocks),
+                          evaluator.add(launch.local_bytes)});
     }
-    keep(std::move(plan));
   }
 
-  void run(std::span<const KernelArgument> arguments, void* workspace, void* /*stream*/) const override {
+  void run(std::span<const int64_t> sizes, std::span<const KernelArgument> arguments, void* workspace,
+           void* /*stream*/) const override {
     std::unique_ptr<Line[]> own;
-    if (workspace == nullptr && plan().workspace_bytes > 0) {
-      own.reset(new (std::nothrow) Line[plan().workspace_bytes / sizeof(Line)]);
-      if (!own) throw OutOfMemory(plan().workspace_bytes, "workspace");
+    if (workspace == nullptr && sizes[workspace_bytes_] > 0) {
+      own.reset(new (std::nothrow) Line[sizes[workspace_bytes_] / sizeof(Line)]);
+      if (!own) throw OutOfMemory(sizes[workspace_bytes_], "workspace");
       workspace = own.get();
     }
-    for (int i = 0; i < length(kernels_); ++i) {
-      const void* parameters = pack(i, arguments, workspace);
-      const Kernel& kernel = kernels_[i];
-      if (const std::optional<ir::BufferId> sync_buffer = plan().launches[i].sync_buffer) {
-        std::memset(ir::address_in(in_workspace(*sync_buffer, workspace)), 0xFF,
-                    sizeof(std::uint32_t) * plan().buffers[*sync_buffer].shape[0]);
-      }
+    const CallValues call{sizes, arguments, workspace};
+    for (const Kernel& kernel : kernels_) {
+      const void* parameters = kernel.parameters.pack(call);
+      if (const std::optional<SyncBuffer>& sync = kernel.sync_buffer)
+        std::memset(ir::address_in(sync->address.in(call)), 0xFF, sizeof(std::uint32_t) * sizes[sync->words]);
       std::atomic_flag has_failed;
       FaultRecord failure{};
-      run_tasks(plan().launches[i].blocks, plan().launches[i].local_bytes, [&](int64_t task, std::byte* scratch) {
+      run_tasks(sizes[kernel.tasks], sizes[kernel.scratch_bytes], [&](int64_t task, std::byte* scratch) {
         kernel.entry(parameters, task, scratch, kernel.mainloop);
         if (fault_in(scratch).fault != 0 && !has_failed.test_and_set()) failure = fault_in(scratch);
       });
@@ -60,15 +64,21 @@ class CpuExecutable final : public PlanExecutable {
   struct Kernel {
     Entry entry;
     void* mainloop;
+    ParameterPacker parameters;
+    std::optional<SyncBuffer> sync_buffer;
+    sizes::Evaluator::Slot tasks;
+    sizes::Evaluator::Slot scratch_bytes;
   };
 
+  sizes::Evaluator::Slot workspace_bytes_;
   std::vector<Kernel> kernels_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> load_for_cpu(codegen::Plan plan, const compile::HostCompiler& compiler) {
-  return std::make_unique<CpuExecutable>(std::move(plan), compiler);
+std::unique_ptr<Executable> load_for_cpu(const codegen::Plan& plan, sizes::Evaluator& evaluator,
+                                         const compile::HostCompiler& compiler) {
+  return std::make_unique<CpuExecutable>(plan, evaluator, compiler);
 }
 
 }  // namespace postlude::runtime

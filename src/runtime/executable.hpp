@@ -5,6 +5,7 @@
 #include "codegen/plan.hpp"
 #include "compile/host_compiler.hpp"
 #include "runtime/cuda_driver.hpp"
+#include "sizes/evaluator.hpp"
 
 namespace postlude::runtime {
 
@@ -13,11 +14,14 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  /// `arguments` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
-  virtual void run(std::span<const ir::KernelArgument> arguments, void* workspace, void* stream) const = 0;
+  /// `sizes` are the values of the evaluator that it was loaded with.
+  virtual void run(std::span<const int64_t> sizes, std::span<const ir::KernelArgument> arguments, void* workspace,
+                   void* stream) const = 0;
 };
 
-std::unique_ptr<Executable> load_for_cpu(codegen::Plan plan, const compile::HostCompiler& compiler);
-std::unique_ptr<Executable> load_for_cuda(codegen::Plan plan, int device_index);
+/// These add the plan's sizes to `evaluator`.
+std::unique_ptr<Executable> load_for_cpu(const codegen::Plan& plan, sizes::Evaluator& evaluator,
+                                         const compile::HostCompiler& compiler);
+std::unique_ptr<Executable> load_for_cuda(const codegen::Plan& plan, sizes::Evaluator& evaluator, int device_index);
 
 }  // namespace postlude::runtime

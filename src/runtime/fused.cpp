@@ -1,6 +1,5 @@
 #include "postlude/fused.hpp"
 
-#include <deque>
 #include <iostream>
 #include <mutex>
 
@@ -8,6 +7,7 @@
 #include "postlude/error.hpp"
 #include "runtime/call.hpp"
 #include "runtime/exportable.hpp"
+#include "runtime/plans.hpp"
 #include "support/fork_safety.hpp"
 #include "support/text.hpp"
 #include "support/warnings.hpp"
@@ -18,7 +18,8 @@ namespace {
 using runtime::Arguments;
 using runtime::Call;
 
-constexpr std::size_t kMemoisedSignatures = 1024;
+constexpr std::size_t kMemoisedCalls = 1024;
+constexpr int kMemoisedTraces = 256;  // for each kind of call
 
 void* allocate(const CallOptions& options, std::size_t bytes) {
   void* const memory = options.allocate_workspace(bytes);
@@ -62,23 +63,26 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
     }
     const std::shared_ptr<const runtime::Compiled> found = compiled(call, options);
     const bool borrows = found->workspace_bytes > 0 && options.allocate_workspace;
-    found->executable->run(call.kernel_arguments, borrows ? allocate(options, found->workspace_bytes) : nullptr,
-                           options.stream);
+    found->run(call.kernel_arguments, borrows ? allocate(options, found->workspace_bytes) : nullptr, options.stream);
   }
 
-  std::vector<TensorSpec> result_specs(const Call& call) const {
-    const ir::Graph graph = call.arguments.trace(function_, call.signature.buffers);
+  std::vector<TensorSpec> result_specs(const Call& call) {
+    const Shape numbers = runtime::numbers_of(call.signature.buffers);
+    const ir::Signature signature = plans_for(call, numbers)->signature_at(numbers).value();
     std::vector<TensorSpec> specs;
-    for (const ir::NodeId result : graph.results()) specs.push_back({graph[result].dtype, graph[result].shape});
+    for (ir::BufferId id = signature.result(0); id < length(signature.buffers); ++id)
+      specs.push_back({signature.buffers[id].dtype, signature.buffers[id].shape.values()});
     return specs;
   }
 
-  Report explain(const Call& call) const {
+  Report explain(const Call& call) {
     const auto retrace = [state = shared_from_this(),
                           arguments = call.arguments](const std::vector<ir::Buffer>& buffers) {
       return arguments.trace(state->function_, buffers);
     };
-    Exportable exportable{request(call), retrace};
+    const Shape numbers = runtime::numbers_of(call.signature.buffers);
+    Exportable exportable{plans_for(call, numbers)->request_at(numbers), retrace};
+    exportable.request.signature.aliases = call.signature.aliases;
     for (ir::BufferId id = 0; id < call.signature.input_count; ++id) {
       if (std::holds_alternative<Missing>(call.arguments.values[id])) exportable.absent.insert(id);
     }
@@ -88,46 +92,70 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
   }
 
  private:
-  runtime::Request request(const Call& call) const {
-    const ir::Signature& given = call.signature;
-    runtime::Request request{call.arguments.trace(function_, given.buffers),
-                             given,
-                             call.device,
-                             options_,
-                             {},
-                             {call.arguments.operand_count()}};
-    request.signature.buffers.resize(given.input_count);
-    runtime::add_results(request.signature, request.graph,
-                         {given.buffers.begin() + given.input_count, given.buffers.end()});
-    return request;
+  // The traces of calls that differ only in their numbers.
+  struct Family {
+    std::vector<std::shared_ptr<runtime::Plans>> traces;  // the newest first
+    runtime::Positions varying;
+  };
+
+  std::shared_ptr<runtime::Plans> plans_for(const Call& call, const Shape& numbers) {
+    const Shape key = call.key();
+    Family family = [&] {
+      const std::lock_guard lock(memo_mutex());
+      return families_.contains(key) ? families_.at(key) : Family{};
+    }();
+    for (const auto& known : family.traces) {
+      if (known->signature_at(numbers)) return known;
+    }
+    const std::vector<ir::Buffer>& buffers = call.signature.buffers;
+    const std::vector inputs(buffers.begin(), buffers.begin() + call.signature.input_count);
+    family.varying.merge(runtime::likely_to_vary(inputs));
+    if (!family.traces.empty()) family.traces.front()->note_differences(numbers, family.varying);
+    runtime::SymbolicCall symbolic(inputs, family.varying);
+    const runtime::Request request{call.arguments.trace(function_, symbolic.inputs()),
+                                   {symbolic.inputs(), length(inputs)},
+                                   call.device,
+                                   options_,
+                                   {},
+                                   {call.arguments.operand_count()}};
+    auto fresh =
+        std::make_shared<runtime::Plans>(symbolic.finish(request, {buffers.begin() + length(inputs), buffers.end()}));
+    family.traces.resize(std::min(length(family.traces), kMemoisedTraces - 1));
+    family.traces.insert(family.traces.begin(), fresh);
+    const std::lock_guard lock(memo_mutex());
+    if (families_.size() == kMemoisedCalls) families_.clear();
+    families_[key] = std::move(family);
+    return fresh;
   }
 
   std::shared_ptr<const runtime::Compiled> compiled(const Call& call, const CallOptions& options) {
     const bool on_gpu = call.device.kind == Device::Kind::Cuda;
-    Shape key = call.key();
     const int multiprocessors =
         on_gpu ? runtime::CudaDevice::get(call.device.index).multiprocessors(options.stream) : 0;
+    const Shape numbers = runtime::numbers_of(call.signature.buffers);
+    Shape key = call.key();
+    key.insert(key.end(), numbers.begin(), numbers.end());
     key.push_back(multiprocessors);
+    for (const auto& [input, result] : call.signature.aliases) key.insert(key.end(), {input, result});
     {
       const std::lock_guard lock(memo_mutex());
       if (const auto found = memo_.find(key); found != memo_.end()) return found->second;
     }
-    runtime::Request wanted = request(call);
-    wanted.multiprocessors = multiprocessors;
     runtime::SampleCall sample{call.kernel_arguments, options.stream};
     if (options.allocate_workspace) sample.allocate = [&](std::size_t bytes) { return allocate(options, bytes); };
-    auto fresh = std::make_shared<const runtime::Compiled>(runtime::compile(wanted, sample));
+    auto fresh = std::make_shared<const runtime::Compiled>(
+        plans_for(call, numbers)->compile(numbers, call.signature.aliases, multiprocessors, sample));
     for (const std::string& warning : take_warnings()) std::cerr << "postlude: " << warning << "\n";
     const std::lock_guard lock(memo_mutex());
-    if (!fresh->provisional && memo_.emplace(key, fresh).second) arrivals_.push_back(std::move(key));
-    for (; arrivals_.size() > kMemoisedSignatures; arrivals_.pop_front()) memo_.erase(arrivals_.front());
+    if (memo_.size() == kMemoisedCalls) memo_.clear();  // each is quick to make again
+    if (!fresh->provisional) memo_.emplace(std::move(key), fresh);
     return fresh;
   }
 
   Function function_;
   Options options_;
+  std::map<Shape, Family> families_;
   std::map<Shape, std::shared_ptr<const runtime::Compiled>> memo_;
-  std::deque<Shape> arrivals_;
 };
 
 void detail::wrong_argument_count(std::size_t given, std::size_t taken, bool is_epilogue) {

@@ -1,7 +1,6 @@
 #include "runtime/tuning.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <future>
 #include <iostream>
@@ -35,8 +34,8 @@ std::string key_of(const Request& request, const codegen::Plan& plan) {
   for (const ir::NodeId id : request.graph.canonical_order(request.graph.results())) {
     const ir::Node& node = request.graph[id];
     if (!node.is_product()) continue;
-    const auto size = static_cast<std::uint64_t>(ir::element_count(node.shape));
-    key += text_of(ir::to_string(request.graph[node.operands[1]].shape), " ", std::bit_width(size), "\n");
+    key += text_of(join(request.graph[node.operands[1]].shape), " ",
+                   power_of_two_from(ir::element_count(node.shape) + 1), "\n");
   }
   for (const codegen::Launch& launch : plan.launches) key += launch.source;
   return key;
@@ -55,8 +54,10 @@ std::vector<std::string> candidates_of(const codegen::Plan& plan) {
 std::pair<int64_t, int64_t> reach_of(const ir::Buffer& view) {
   int64_t below = 0;
   int64_t above = 1;
-  for (int dim = 0; dim < length(view.shape); ++dim)
-    (view.strides[dim] < 0 ? below : above) += std::abs(view.strides[dim]) * std::max<int64_t>(view.shape[dim] - 1, 0);
+  const Shape shape = view.shape.examples();
+  const Shape strides = view.strides.examples();
+  for (int dim = 0; dim < length(shape); ++dim)
+    (strides[dim] < 0 ? below : above) += std::abs(strides[dim]) * std::max<int64_t>(shape[dim] - 1, 0);
   return {below * ir::bytes_of(view.dtype), above * ir::bytes_of(view.dtype)};
 }
 
@@ -86,7 +87,7 @@ class Rehearsal {
 
   double seconds_a_call(const Compiled& compiled, int calls) const {
     const auto enqueue = [&] {
-      for (int done = 0; done < calls; ++done) compiled.executable->run(arguments_, scratch_, stream_);
+      for (int done = 0; done < calls; ++done) compiled.run(arguments_, scratch_, stream_);
     };
     return CudaDevice::time(stream_, enqueue) / calls;
   }
@@ -135,7 +136,7 @@ std::string fastest(const Request& request, const std::vector<std::string>& name
 
 }  // namespace
 
-Compiled compile_tuned(const Request& request, const SampleCall& call) {
+std::optional<Request> tune(const Request& request, const SampleCall& call) {
   const CudaDevice::Scope scope(CudaDevice::get(request.device.index));
   const codegen::Plan plan = plan_request(untuned(request)).plan;
   const compile::DiskCache disk = compile::DiskCache::of_user();
@@ -146,9 +147,7 @@ Compiled compile_tuned(const Request& request, const SampleCall& call) {
     schedule = fastest(request, names, call);
     disk.store(key, *schedule);
   }
-  Compiled compiled = compile(untuned(request, schedule.value_or("")));
-  compiled.provisional = !schedule;
-  return compiled;
+  return schedule ? std::optional(untuned(request, *schedule)) : std::nullopt;
 }
 
 Request as_last_tuned(Request request) {

@@ -18,9 +18,9 @@ bool is_absent(const Buffer& buffer) { return buffer.by_value || contains(buffer
 std::optional<bool> overlap(const Buffer& first, const Buffer& second, int64_t gap) {
   std::vector<Multiples> terms = {{1, 1 - bytes_of(second.dtype), bytes_of(first.dtype) - 1}};
   for (int dim = 0; dim < length(first.shape); ++dim)
-    terms.push_back({first.strides[dim] * bytes_of(first.dtype), 0, first.shape[dim] - 1});
+    terms.push_back({first.strides[dim].value() * bytes_of(first.dtype), 0, first.shape[dim].value() - 1});
   for (int dim = 0; dim < length(second.shape); ++dim)
-    terms.push_back({second.strides[dim] * bytes_of(second.dtype), 1 - second.shape[dim], 0});
+    terms.push_back({second.strides[dim].value() * bytes_of(second.dtype), 1 - second.shape[dim].value(), 0});
   return can_sum_to(std::move(terms), gap);
 }
 
@@ -37,7 +37,7 @@ Buffer buffer_of(std::string name, const TensorView& view) {
       static_cast<int>(std::gcd(reinterpret_cast<KernelArgument>(view.data), KernelArgument{kFullAlignment}));
   if (element_count(view.shape) > 0 && alignment < bytes_of(view.dtype))
     throw bad(text_of("is not aligned to a whole ", name_of(view.dtype)));
-  Shape strides = view.strides.empty() ? contiguous_strides(view.shape) : view.strides;
+  Sizes strides = view.strides.empty() ? contiguous_strides(view.shape) : Sizes(view.strides);
   for (int dim = 0; dim < length(strides); ++dim) {
     if (view.shape[dim] == 1) strides[dim] = 1;  // frameworks leave anything there
   }
@@ -61,7 +61,7 @@ std::vector<std::pair<BufferId, BufferId>> find_aliases(const Signature& signatu
   for (BufferId id = signature.result(0); id < length(signature.buffers); ++id) {
     const Buffer& result = signature.buffers[id];
     if (is_absent(result)) continue;
-    if (overlaps_itself(result.shape, result.strides) != false) {
+    if (overlaps_itself(result.shape.values(), result.strides.values()) != false) {
       throw ArgumentError(text_of(result.name, " has strides ", to_string(result.strides),
                                   ", which put several of its elements in one place"));
     }

@@ -14,6 +14,16 @@ constexpr int64_t floor_div(int64_t x, int64_t y) { return x / y - (x % y != 0 &
 constexpr int64_t ceil_div(int64_t x, int64_t y) { return -floor_div(-x, y); }
 constexpr int64_t round_up(int64_t x, int64_t unit) { return ceil_div(x, unit) * unit; }
 
+/// The first number from `low` on that passes `test`, which all later ones do too; or `high` if none before it does.
+template <class Test>
+int64_t first_passing(int64_t low, int64_t high, Test test) {
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    test(middle) ? high = middle : low = middle + 1;
+  }
+  return low;
+}
+
 /// A container's size as an int, for containers that the graph limits keep small.
 template <class Range>
 int length(const Range& items) {

@@ -14,11 +14,11 @@ constexpr int kMaxViews = 8;
 std::vector<NodeId> sliced_pieces(Graph& graph, const std::vector<NodeId>& pieces, const Node& slice) {
   const int dim = slice.dims[0];
   std::vector<NodeId> kept;
-  int64_t start = slice.start;
+  Size start = slice.start;
   for (const NodeId piece : pieces) {
-    const int64_t extent = graph[piece].shape[dim];
-    const int64_t first = std::max<int64_t>(start, 0);
-    const int64_t end = std::min(start + slice.shape[dim], extent);
+    const Size extent = graph[piece].shape[dim];
+    const Size first = std::max<Size>(start, 0);
+    const Size end = std::min(start + slice.shape[dim], extent);
     if (first < end) kept.push_back(graph.slice(piece, dim, first, end - first, 1));
     start -= extent;
   }
@@ -30,7 +30,7 @@ std::vector<NodeId> pieces_along(Graph& graph, NodeId id, int dim, int views = 0
   const Node& node = graph[id];
   if (node.kind == NodeKind::Concatenate && node.dims[0] == dim) return node.operands;
   if (!node.is_layout() || views == kMaxViews) return {id};
-  const Shape& source = graph[node.operands[0]].shape;
+  const Sizes& source = graph[node.operands[0]].shape;
   int source_dim = node.kind == NodeKind::Permute ? node.dims[dim] : dim;
   if (node.kind == NodeKind::Reshape) {
     source_dim += length(source) - length(node.shape);
@@ -105,7 +105,7 @@ class Merger {
   bool are_siblings(const std::vector<NodeId>& family, NodeId product) {
     const auto all_but_columns = [&](NodeId id) {
       Node node = source_[id];
-      const Shape& b = source_[node.operands[1]].shape;
+      const Sizes& b = source_[node.operands[1]].shape;
       node.shape.assign(b.begin(), b.end() - 1);
       node.operands[1] = 0;
       return node;
@@ -123,9 +123,9 @@ class Merger {
     product.operands[1] = graph_.concatenate(all, length(graph_[all[0]].shape) - 1);
     product.shape.back() = graph_[product.operands[1]].shape.back();
     const NodeId merged = graph_.add(product);
-    int64_t start = 0;
+    Size start = 0;
     for (const NodeId sibling : siblings) {
-      const int64_t width = source_[sibling].shape.back();
+      const Size width = source_[sibling].shape.back();
       copies_[sibling] = graph_.slice(merged, length(product.shape) - 1, start, width, 1);
       start += width;
     }

@@ -5,19 +5,19 @@ namespace {
 
 using namespace ir;
 
-int64_t count_before(const Shape& shape, int dim) { return element_count({shape.begin(), shape.begin() + dim}); }
+Size count_before(const Sizes& shape, int dim) { return element_count({shape.begin(), shape.begin() + dim}); }
 
 std::vector<int> dims_behind(const Graph& graph, const Node& node, int position, int dim) {
-  const Shape& source = graph[node.operands[position]].shape;
+  const Sizes& source = graph[node.operands[position]].shape;
   const bool is_along = contains(node.dims, dim);
   bool has_it = true;
   switch (node.kind) {
     case NodeKind::Permute: return {node.dims[dim]};
     case NodeKind::Reshape: {
-      const int64_t outer = count_before(node.shape, dim);
+      const Size outer = count_before(node.shape, dim);
       std::vector<int> dims;
       for (int other = 0; other < length(source); ++other) {
-        const int64_t before = count_before(source, other);
+        const Size before = count_before(source, other);
         if (source[other] > 1 && before >= outer && before < outer * node.shape[dim]) dims.push_back(other);
       }
       return dims;

@@ -44,7 +44,7 @@ class Partitioner {
   std::vector<Segment> run(bool splits_results) {
     for (int i = 0; i < length(graph_.results()); ++i) {
       const NodeId id = graph_.results()[i];
-      place({id, i, Shape(graph_[id].shape.size())}, splits_results);
+      place({id, i, Sizes(graph_[id].shape.size())}, splits_results);
     }
     for (int segment = length(segments_) - 1; segment > 0; --segment) find_inputs(segment);
     return std::move(segments_);

@@ -8,7 +8,7 @@ namespace postlude::transforms {
 struct ResultPiece {
   ir::NodeId node;
   int result;
-  Shape corner;
+  Sizes corner;
 };
 
 /// One product, with all that is computed from it and from no later one. What depends on no product belongs to no

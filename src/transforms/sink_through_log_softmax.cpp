@@ -29,7 +29,7 @@ std::optional<LogSoftmax> match(const Graph& graph, NodeId id) {
 // What the log-softmax gives for a logit of `x`.
 NodeId normalised(Graph& graph, NodeId x, const LogSoftmax& found, DType dtype) {
   for (const NodeId offset : found.offsets) {
-    const Shape shape = graph[x].shape;
+    const Sizes shape = graph[x].shape;
     x = graph.pointwise(Op::Sub, {graph.relabel(x, graph[offset].dtype), graph.broadcast(offset, shape)});
   }
   return graph.relabel(x, dtype);
@@ -52,12 +52,12 @@ std::optional<NodeId> sink_sum(Graph& graph, const Node& sum) {
     weights = terms.operands[1 - side];
   }
   if (!found || !std::ranges::includes(sum.dims, found->dims)) return std::nullopt;
-  const Shape lines = graph[found->offsets[0]].shape;
+  const Sizes lines = graph[found->offsets[0]].shape;
   const NodeId logits = graph.relabel(found->logits, sum.dtype);
   const NodeId factors = weights ? *weights : graph.constant(Scalar::of_real(1), sum.dtype, terms.shape);
   const NodeId dot =
       graph.add({NodeKind::Reduce, sum.dtype, lines, {logits, factors}, {}, Reduction::ShiftedDot, found->dims});
-  const int64_t count = element_count(terms.shape) / element_count(lines);
+  const Size count = element_count(terms.shape) / element_count(lines);
   const NodeId mass = weights ? graph.reduce(Reduction::Sum, *weights, found->dims)
                               : graph.broadcast(graph.relabel(graph.size(count), sum.dtype), lines);
   const NodeId peak = graph.reduce(Reduction::Max, graph.detach(found->logits), found->dims);

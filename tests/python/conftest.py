@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from helpers import Target
+from postlude import _specialiser
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 PRESENT = {"cpu": True, "reference": True, "sm80": torch.cuda.is_available(), "sm90": HOPPER}
@@ -58,6 +59,14 @@ def cmake_build(pytestconfig):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Gets an item for each trace. A function cannot count its own, as that is a change of state."""
+    found, trace = [], _specialiser.guarded_trace
+    monkeypatch.setattr(_specialiser, "guarded_trace", lambda *args: found.append(None) or trace(*args))
+    return found
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from postlude import _core
 
 ROOT = pathlib.Path(__file__).parents[2]
 RECORD = pathlib.Path(__file__).with_suffix(".txt")
-INTERNAL_NAMESPACES = {"detail", "frontend"}
+INTERNAL_NAMESPACES = {"detail", "frontend", "sizes"}
 
 
 def visible(owner):

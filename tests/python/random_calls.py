@@ -1,8 +1,11 @@
 """Calling a random graph, and comparing what it gives."""
 
+import unittest.mock
+
 import torch
 
 from helpers import assert_same
+from postlude import _core
 
 
 def seeds(config):
@@ -22,6 +25,16 @@ def steered(fused, rng, inputs, out):
         switches["schedule"] = rng.choice(names or [""])
     print(switches)
     return fused._with_switches(**switches)
+
+
+def assert_symbols_cost_nothing(explain):
+    """The kernels and their copies are the same with no symbols, the usual ones, and one for every extent."""
+    reports = []
+    for varying in (lambda _: set(), _core.likely_to_vary, _core.all_extents):
+        with unittest.mock.patch.object(_core, "likely_to_vary", varying):
+            report = explain()
+        reports.append((report.kernels, report.workspace_bytes, report.loads, [x.intrinsic for x in report.copies]))
+    assert reports[0] == reports[1] == reports[2]
 
 
 def run(graph, fused, device, rng=None):

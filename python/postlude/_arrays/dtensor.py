@@ -17,6 +17,9 @@ class DTensors(Torch):
     def describe(self, array: Any) -> tuple[Hashable, int]:
         return (array.dtype, array.shape, array.device_mesh, array.placements, array.requires_grad), 0
 
+    def split_layout(self, layout: Any) -> tuple[Hashable, Sequence[int], Sequence[int]]:
+        return (layout[0], len(layout[1]), layout[2:]), layout[1], contiguous_strides(layout[1])
+
     def address(self, array: Any) -> int:  # type: ignore[override]
         return 0
 

@@ -44,6 +44,10 @@ class Framework(abc.ABC):
         """All that a plan may depend on, and the address. Every call does this to every array."""
 
     @abc.abstractmethod
+    def split_layout(self, layout: Any) -> tuple[Hashable, Sequence[int], Sequence[int]]:
+        """A description as the part that no new size changes, the extents, and the strides in elements."""
+
+    @abc.abstractmethod
     def strides(self, array: Any) -> Sequence[int]:
         """In elements."""
 

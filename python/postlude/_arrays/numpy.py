@@ -1,6 +1,7 @@
 """NumPy arrays, with ml_dtypes for bfloat16 and fp8."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ class NumPy(Framework):
     def describe(self, array: Any) -> tuple[Hashable, int]:
         address, read_only = array.__array_interface__["data"]
         return (array.dtype, array.shape, array.strides, read_only, address & ALIGNMENT_MASK), address
+
+    def split_layout(self, layout: Any) -> tuple[Hashable, Sequence[int], Sequence[int]]:
+        dtype, shape, strides = layout[:3]
+        size = dtype.itemsize or 1
+        return (dtype, len(shape), math.gcd(size, *strides), layout[3:]), shape, [stride // size for stride in strides]
 
     def strides(self, array: Any) -> Sequence[int]:
         return [stride // array.itemsize for stride in array.strides]

@@ -54,6 +54,9 @@ class Torch(Framework):
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
+    def split_layout(self, layout: Any) -> tuple[Hashable, Sequence[int], Sequence[int]]:
+        return (layout[0], len(layout[1]), layout[3:]), layout[1], layout[2]
+
     def strides(self, array: Any) -> Sequence[int]:
         return tuple(array.stride())
 

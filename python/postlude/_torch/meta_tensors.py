@@ -39,6 +39,13 @@ class _MetaTensors(Torch):
     def describe(self, array: MetaTensor) -> tuple[Hashable, int]:
         return array, array.address
 
+    def split_layout(self, layout: MetaTensor) -> tuple[Hashable, Sequence[int], Sequence[int]]:
+        return (
+            (MetaTensor, layout.dtype, layout.ndim, layout.device, layout.requires_grad),
+            layout.shape,
+            layout.strides,
+        )
+
     def address(self, array: MetaTensor) -> int:  # type: ignore[override]
         return array.address
 
@@ -81,12 +88,12 @@ def hint(number: int | torch.SymInt) -> int:
     return int(found)
 
 
-def as_meta(value: Any, size: Callable[[Any], int] = hint, device: torch.device | None = None) -> Any:
+def as_meta(value: Any, device: torch.device | None = None) -> Any:
     """Stands for a fake tensor or a symbolic size. Anything else stands for itself."""
     if isinstance(value, torch.Tensor):
-        shape, strides = tuple(map(size, value.shape)), tuple(map(size, value.stride()))
+        shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
         return MetaTensor(shape, strides, value.dtype, device or value.device, value.requires_grad)
-    return size(value) if isinstance(value, torch.SymInt) else value
+    return hint(value) if isinstance(value, torch.SymInt) else value
 
 
 def without_meta_device(arguments: Any, target: str) -> Any:

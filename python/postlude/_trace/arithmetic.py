@@ -31,7 +31,9 @@ Term = Argument | Operation
 _recorded: contextvars.ContextVar[list[Operation]] = contextvars.ContextVar("recorded")
 
 
-def compute(function: Callable[..., Any], terms: Sequence[Any], examples: Sequence[Any]) -> tuple[Term, Any] | None:
+def compute(
+    function: Callable[..., Any], terms: Sequence[Any], examples: Sequence[Any]
+) -> tuple[Operation, Any] | None:
     """Records an operation, and returns its term and its value. None if a kernel would not get that value."""
     try:
         result = function(*examples)

@@ -8,7 +8,7 @@ from typing import Any
 from postlude import _core
 from postlude._core import Fault, Value
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._trace.views import resolve_dim, take
+from postlude._trace.views import Span, resolve_dim, take
 
 
 def op(name: str, *operands: Any) -> Value:
@@ -89,7 +89,7 @@ def triangle(x: Value, diagonal: int, lower: bool) -> Value:
 def roll(x: Value, shift: int, dim: int) -> Value:
     extent = x.shape[resolve_dim(dim, len(x.shape))]
     cut = -shift % max(extent, 1)
-    return _core.cat([take(x, dim, range(cut, extent)), take(x, dim, range(cut))], dim)
+    return _core.cat([take(x, dim, Span.between(cut, extent)), take(x, dim, Span(0, cut))], dim)
 
 
 def repeat(x: Value, counts: Sequence[int], each_element: bool = False) -> Value:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from postlude import _core
 from postlude._arguments import Leaf
 from postlude._arrays import find_framework
 from postlude._call import Call
@@ -25,7 +26,9 @@ class GuardedTrace:
     agrees: Callable[[Sequence[Any]], bool] | None  # see `arithmetic.checker`
 
 
-def guarded_trace(function: Callable[..., Any], call: Call, leaves: Sequence[Leaf]) -> GuardedTrace:
+def guarded_trace(
+    function: Callable[..., Any], call: Call, leaves: Sequence[Leaf], buffers: Sequence[_core.Buffer]
+) -> GuardedTrace:
     watcher = Watcher(call.objects, not call.framework.shows_captures)
     if isinstance(function, Text | Derived):
         watcher.read_objects_whole()
@@ -35,10 +38,10 @@ def guarded_trace(function: Callable[..., Any], call: Call, leaves: Sequence[Lea
     traced: Traced | NeedsConstants
     try:
         with arithmetic.recording() as operations:
-            traced = trace(function, call, leaves, watcher.holds_arrays)
+            traced = trace(function, call, leaves, buffers, watcher.holds_arrays)
         # `type` gave a stand-in's own class, so the function may have taken the wrong branch.
         numbers = {leaf.slot for leaf in leaves if find_framework(leaf.value) is None}
-        if typed := numbers if watcher.typed_unknown else watcher.typed_slots:
+        if typed := (watcher.typed_slots | (numbers if watcher.typed_unknown else set())) - call.constant_slots:
             raise NeedsConstants(typed)
         if compared := watcher.compared.difference(call.constant_slots):
             raise NeedsConstants(compared)

@@ -21,6 +21,17 @@ def note(refusal: BaseException) -> None:
 
 
 @contextlib.contextmanager
+def forgiven() -> Iterator[None]:
+    """For an attempt of the tracer's own. If the block fails, its refusals do not count."""
+    count = len(_current.refusals or ())
+    try:
+        yield
+    except Exception:
+        del (_current.refusals or [])[count:]
+        raise
+
+
+@contextlib.contextmanager
 def uncatchable() -> Iterator[None]:
     """If the block makes a refusal and then goes on, or raises another error, its first refusal is raised instead."""
     outer, refusals = _current.refusals, list[BaseException]()

@@ -1,174 +1,180 @@
-"""Follows M through a Python function, to tell whether an export of it holds at any M.
+"""An extent that varies between calls, as a traced function sees it.
 
-Traces at a few values of M cannot show a branch on it, or a remainder of it. So the function runs once more, with each
-size that depends on M as a `Size`. One may be added, multiplied and handed to an operation on arrays, all of which the
-graph shows. Any other use is noted.
+It acts as the int that it is in the call being traced. Arithmetic gives another `Size`. A comparison leaves a guard,
+and so does anything that needs the number itself, which ties the trace to that one size.
 """
 
-import builtins
-import contextlib
-import contextvars
-import math
 import operator
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-_len = len
-_current: contextvars.ContextVar["SizeTracker | None"] = contextvars.ContextVar("current", default=None)
-_active: list["SizeTracker"] = []  # in all threads
+from postlude import _core
+from postlude._trace.location import is_library_file
+
+_LARGEST = 2**62  # past this, a formula's 64 bits could wrap where Python's integers do not
+_HIGHEST_POWER = 4
 
 
-class SizeTracker:
-    def __init__(self, m: int, at_other_m: Sequence[int] | None = None) -> None:
-        """`at_other_m` is the `sizes` of a run at another M. Without it, no size is followed. `m` should be a prime."""
-        self.m = m
-        self.sizes: list[int] = []  # each that the function has been given, in order
-        self.hidden_use = ""
-        self.size_class = Size
-        self._at_other_m = at_other_m
+class _AllSizes:
+    def __repr__(self) -> str:
+        return "ALL_SIZES"
 
-    @contextlib.contextmanager
-    def tracking(self) -> Iterator[None]:
-        # The builtin `len` turns any result into a plain int, so for this one run it is replaced.
-        token = _current.set(self)
-        _active.append(self)
-        builtins.len = _tracked_len
-        try:
-            yield
-        finally:
-            _current.reset(token)
-            _active.remove(self)
-            if not _active:
-                builtins.len = _len
 
-    def track(self, result: Any) -> Any:
-        """What the function gets for a result that may be a size or a shape."""
-        if isinstance(result, tuple) and all(type(size) is int for size in result):
-            sizes = Shape(map(self.track, result))
-            return sizes if any(isinstance(size, Size) for size in sizes) else result
-        if type(result) is not int:
-            return result
-        self.sizes.append(result)
-        others, place = self._at_other_m, _len(self.sizes) - 1
-        return result if others is None or others[place] == result else self.size_class(result, self)
+ALL_SIZES = _AllSizes()  # among the slots that are constants, it stands for every extent and stride
 
 
 class Size:
-    def __init__(self, value: Any, tracker: SizeTracker) -> None:
-        self.value = value
-        self.tracker = tracker
+    __array_priority__ = 1000
+    # Set by `number`, whose class holds what an operation with a float gives.
+    as_real: Callable[[str, Any, Any], Any]
+
+    def __init__(self, formula: _core.Formula) -> None:
+        self._formula = formula
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
-        return type(self.value)
+        """So that `isinstance(n, int)` takes the branch that it would for the number itself."""
+        return int
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+    @property
+    def example(self) -> int:
+        return self._formula.example
 
-    def __neg__(self) -> Any:
-        return self * -1  # type: ignore[operator]
+    def __index__(self) -> int:
+        return _core.size_value(self, _place(through_libraries=True))
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.value, name)
-        self.note(name)
-        return found
+        if name.startswith("_") or not hasattr(0, name):
+            raise AttributeError(name)
+        return getattr(self.__index__(), name)
 
-    def note(self, use: str) -> None:
-        self.tracker.hidden_use = self.tracker.hidden_use or f"it branches on M, or derives a number from M by {use}"
+    def __bool__(self) -> bool:
+        return not _core.size_equals(self, 0, _place())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return sys.modules["numpy"].array(self.__index__(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(type(x).__name__ == "TracedArray" for x in inputs):
+            return NotImplemented
+        return getattr(ufunc, method)(*map(plain, inputs), **kwargs)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return int, (self.__index__(),)
+
+    def __neg__(self) -> Any:
+        return self._alike(_core.size_product(self, -1))
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __abs__(self) -> Any:
+        return -self if _core.size_is_less(self, 0, _place()) else self
+
+    def __pos__(self) -> "Size":
+        return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def _alike(self, result: Any) -> Any:
+        return type(self)(result._formula) if is_size(result) else result
 
 
-class Shape(tuple[Any, ...]):
-    def __getitem__(self, key: Any) -> Any:
-        found = super().__getitem__(key)
-        return Shape(found) if type(key) is slice else found
-
-    def numel(self) -> Any:
-        return math.prod(self)
+_core.set_size_class(Size)
 
 
-def tracked(result: Any) -> Any:
-    """For a stand-in's method to return. Postlude's own calls of that method get plain numbers."""
-    tracker = _current.get()
-    if tracker is None:
-        return result
-    caller = sys._getframe(2).f_globals.get("__name__", "")
-    return result if caller != __name__ and caller.startswith(("postlude.", "numpy.")) else tracker.track(result)
+def is_size(x: Any) -> bool:
+    return issubclass(type(x), Size)
 
 
 def plain(x: Any) -> Any:
-    """With a number in the place of each `Size`."""
-    kind = type(x)
-    if kind in (tuple, list, Shape):
-        return (list if kind is list else tuple)(map(plain, x))
-    if kind is dict:
-        return {name: plain(item) for name, item in x.items()}
-    if kind is slice:
-        return slice(*plain((x.start, x.stop, x.step)))
-    return x.value if issubclass(kind, Size) else x
+    """The int that a `Size` is, or else `x` itself."""
+    return x.__index__() if is_size(x) else x
 
 
-def _is_stand_in(x: Any) -> bool:
-    return type(x).__module__.startswith("postlude._trace.") and not isinstance(x, Size | Shape)
+def example_of(x: Any) -> Any:
+    return x.example if is_size(x) else x
 
 
-def _tracked_len(x: Any, /) -> Any:
-    is_tracked = _current.get() is not None and type(x).__name__ in ("TracedTensor", "TracedArray") and x.ndim
-    return x.shape[0] if is_tracked and not sys._getframe(1).f_globals["__name__"].startswith("postlude.") else _len(x)
+def _place(through_libraries: bool = False) -> str:
+    """The line that is using a size, if that is the function's own, and otherwise nothing."""
+    frame: Any = sys._getframe(2)
+    while frame and is_library_file(frame.f_code.co_filename):
+        if not through_libraries and frame.f_globals is not globals():
+            return ""
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
-def _holds_at_any_m(name: str, left: Any, right: Any, m: int) -> bool:
-    """Whether a result is a polynomial in M. Two polynomials that agree at a large prime are taken to be the same."""
-    if name in ("eq", "ne", "le", "ge"):
-        return isinstance(left, Size) and isinstance(right, Size) and left.value == right.value
-    if name in ("floordiv", "mod", "truediv"):  # as in `x.numel() // x.shape[-1]`
-        return bool(plain(left) % m == 0 and plain(left) % plain(right) == 0)
-    return name in ("add", "sub", "mul")
+def _floor_divide(x: Any, y: Any) -> Any:
+    if _core.size_equals(y, 0, _place()):
+        raise ZeroDivisionError("integer division or modulo by zero")
+    return _core.size_quotient(x, y)
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    return x - _floor_divide(x, y) * y
+
+
+def _power(x: Any, y: Any) -> Any:
+    if is_size(y) or not 0 <= y <= _HIGHEST_POWER:
+        return Size.as_real("pow", x, y) if not is_size(y) and y < 0 else plain(x) ** plain(y)
+    return 1 if y == 0 else x * _power(x, y - 1)
+
+
+_ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": _core.size_sum,
+    "sub": lambda x, y: _core.size_sum(x, _core.size_product(y, -1)),
+    "mul": _core.size_product,
+    "floordiv": _floor_divide,
+    "mod": _remainder,
+    "divmod": lambda x, y: (_floor_divide(x, y), _remainder(x, y)),
+    "pow": _power,
+    "eq": lambda x, y: _core.size_equals(x, y, _place()),
+    "ne": lambda x, y: not _core.size_equals(x, y, _place()),
+    "lt": lambda x, y: _core.size_is_less(x, y, _place()),
+    "gt": lambda x, y: _core.size_is_less(y, x, _place()),
+    "le": lambda x, y: not _core.size_is_less(y, x, _place()),
+    "ge": lambda x, y: not _core.size_is_less(x, y, _place()),
+}
+_COMPARISONS = ("eq", "ne", "lt", "gt", "le", "ge")
+_ON_REALS = ("add", "sub", "mul", "truediv", "pow")
 
 
 def _define_binary(name: str, reflected: bool) -> None:
-    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    in_python = divmod if name == "divmod" else getattr(operator, f"__{name}__")
 
     def operate(self: Size, other: Any) -> Any:
+        is_integer = type(other) is int or is_size(other)
+        if not is_integer and (
+            type(other).__module__.startswith("postlude.") or hasattr(type(other), "__torch_dispatch__")
+        ):
+            return NotImplemented  # a stand-in takes the operation
         left, right = (other, self) if reflected else (self, other)
-        result = function(plain(left), plain(right))
-        if _is_stand_in(other) or other is None:
-            return result
-        if type(plain(other)) not in (int, float) or not _holds_at_any_m(name, left, right, self.tracker.m):
-            self.note(f"`{name}`")
-            return result
-        is_constant = name not in ("add", "sub", "mul") and (result == 0 or result % self.tracker.m != 0)
-        return result if is_constant else type(self)(result, self.tracker)
+        if is_integer and name in _ON_INTEGERS:
+            x, y = abs(example_of(left)), abs(example_of(right))
+            if (x * y if name == "mul" else x + y) < _LARGEST:
+                return self._alike(_ON_INTEGERS[name](left, right))
+            if name in _COMPARISONS and type(other) is int and abs(other) >= _LARGEST:
+                return in_python(example_of(left), example_of(right))  # no extent is that large
+        elif (is_integer or type(other) is float) and name in _ON_REALS and self._formula.is_live:
+            return Size.as_real(name, left, right)
+        elif name in ("eq", "ne") and (other is None or other is ... or type(other) in (str, tuple, list, slice)):
+            return name == "ne"
+        return in_python(plain(left), plain(right))
 
     setattr(Size, f"__r{name}__" if reflected else f"__{name}__", operate)
 
 
 def _define_conversion(name: str, convert: Callable[..., Any]) -> None:
-    def converted(self: Size, *args: Any) -> Any:
-        self.note(f"`{name}`")
-        return convert(self.value, *args)
-
-    setattr(Size, f"__{name}__", converted)
+    setattr(Size, f"__{name}__", lambda self, *args: convert(self.__index__(), *args))
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in (*_ON_INTEGERS, "truediv", "and", "or", "xor", "lshift", "rshift"):
     _define_binary(_name, False)
-    _define_binary(_name, True)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _define_binary(_name, False)
-for _convert in (bool, int, float, operator.index, hash, str, format, abs, round):
+    if _name not in _COMPARISONS:
+        _define_binary(_name, True)
+for _convert in (int, float, complex, hash, str, repr, format, round):
     _define_conversion(_convert.__name__, _convert)

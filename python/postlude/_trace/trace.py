@@ -19,26 +19,38 @@ from postlude._parameters import MEMBERS
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
 from postlude._trace.location import located
-from postlude._trace.number import NeedsConstants, Number
+from postlude._trace.number import AS_ARRAY, NeedsConstants, Number
 from postlude._trace.refusals import uncatchable
+from postlude._trace.sizes import ALL_SIZES
 from postlude._trace.traced import Traced
 from postlude._trace.tracer import Tracer, captured_array
 from postlude._trace.views import View
 from postlude._trace.writes import Argument, find_writes
 
 
+def buffer_of(call: Call, leaf: Leaf) -> _core.Buffer:
+    name = call.parameters.name(leaf.slot)
+    if leaf.is_array:
+        return call.framework.buffer(name, leaf.value)
+    return _core.Buffer.number(name, "float64" if _is_real(leaf) else "int64")
+
+
+def _is_real(leaf: Leaf) -> bool:
+    return "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
+
+
 def trace(
     function: Callable[..., Any],
     call: Call,
     leaves: Sequence[Leaf],
+    buffers: Sequence[_core.Buffer],
     captures_arrays: Callable[[], bool],
-    resized: Sequence[_core.Buffer] = (),
 ) -> Traced:
     """`leaves` are the call's arrays and run-time numbers. Raises NeedsConstants if some of those cannot be.
 
-    `resized` has a buffer for each leaf, to be traced in place of what its array says.
+    `buffers` has one for each leaf, with the sizes to trace it at.
     """
-    tracing = _Tracing(function, call, leaves, captures_arrays, resized)
+    tracing = _Tracing(function, call, leaves, buffers, captures_arrays)
     with contextlib.closing(tracing):
         return tracing.run()
 
@@ -49,11 +61,11 @@ class _Tracing:
         function: Callable[..., Any],
         call: Call,
         leaves: Sequence[Leaf],
+        buffers: Sequence[_core.Buffer],
         captures_arrays: Callable[[], bool],
-        resized: Sequence[_core.Buffer],
     ) -> None:
         self._function, self._call, self._leaves = function, call, leaves
-        self._captures_arrays, self._resized = captures_arrays, resized
+        self._captures_arrays, self._given = captures_arrays, buffers
         self._has_views = not isinstance(function, Text | Derived)
         self._has_limits = not isinstance(function, Derived)
         parts: tuple[Sequence[Any], Any] = parts_of(call.args[1]) if call.parameters.is_epilogue else ((), None)
@@ -65,9 +77,11 @@ class _Tracing:
         self._constants: list[Any] = []
         self._tracer = (call.framework.tracer() if self._has_views else TextTracer)(call.first, self._embed)
         self.recording = _core.Trace(self._tracer.default_float)
+        self._outer_as_array = AS_ARRAY.set(self._tracer.wrap)
 
     def close(self) -> None:
         self.recording.close()
+        AS_ARRAY.reset(self._outer_as_array)
         del self._tracer  # which refers back to this, and so would keep the call's arrays until the next collection
 
     def run(self) -> Traced:
@@ -104,6 +118,8 @@ class _Tracing:
                 raise NeedsConstants(numbers) from None
             if isinstance(error, Error):
                 raise located(error) from None
+            if ALL_SIZES not in call.constant_slots and _may_be_for_a_size(error):
+                raise NeedsConstants([ALL_SIZES]) from None
             raise
         results = [value for _, value in returned]
         returned_count = len(results)
@@ -146,11 +162,7 @@ class _Tracing:
 
     def _add_array(self, leaf: Leaf) -> _core.Value:
         call, position = self._call, len(self._buffers)
-        value = self._add(
-            self._resized[position]
-            if self._resized
-            else call.framework.buffer(call.parameters.name(leaf.slot), leaf.value)
-        )
+        value = self._add(self._given[position])
         if getattr(leaf.value, "requires_grad", False) and (
             position >= self._operand_count or call.framework.needs_gradient(leaf.value)
         ):
@@ -185,16 +197,20 @@ class _Tracing:
                 slot=leaf.slot, own_attribute=functools.partial(own_attribute, leaf, name, self._call.constant_slots)
             )
             return array
-        is_real = "float" in leaf.dtype if leaf.dtype else not isinstance(leaf.value, Integral)
-        value = self._add(_core.Buffer.number(name, "float64" if is_real else "int64"))
+        value = self._add(self._given[len(self._buffers)])
         if leaf.dtype:
             return wrap(value.relabel(leaf.dtype))
-        return Number(value, float(leaf.value) if is_real else int(leaf.value), frozenset([leaf.slot]), wrap)
+        return Number(value, float(leaf.value) if _is_real(leaf) else int(leaf.value), frozenset([leaf.slot]), wrap)
+
+
+def _may_be_for_a_size(error: Exception) -> bool:
+    """Code that takes only a true int, such as `json.dumps`, refuses anything else in one of these ways."""
+    return isinstance(error, TypeError | SystemError)
 
 
 def _graph_of(values: Sequence[_core.Value | None], recording: _core.Trace) -> _core.Graph | None:
     known = [value for value in values if value is not None]
-    return recording.finish(known) if len(known) == len(values) <= MOST_RESULTS else None
+    return recording.finish(known).at_examples() if len(known) == len(values) <= MOST_RESULTS else None
 
 
 def _flatten(

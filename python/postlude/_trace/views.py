@@ -7,11 +7,14 @@ the storage with a new value, which every other view of it then sees.
 import copy
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._trace.sizes import is_size
 
 
 def resolve_dim(dim: int, rank: int) -> int:
@@ -27,38 +30,81 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
     return strides
 
 
-def take(x: Value, dim: int, positions: range) -> Value:
-    if not positions:
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Positions along a dimension. A `range` cannot hold sizes that vary."""
+
+    start: int
+    count: int
+    step: int = 1
+
+    @staticmethod
+    def between(start: int, stop: int) -> "Span":
+        return Span(start, max(stop - start, 0))
+
+    @staticmethod
+    def of_slice(key: slice, extent: int) -> "Span":
+        step = 1 if key.step is None else operator.index(key.step)
+        if step == 0:
+            raise ValueError("slice step cannot be zero")
+        low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+        def resolved(bound: Any, default: int) -> int:
+            if bound is None:
+                return default
+            bound = as_size(bound)
+            return min(max(bound + extent if bound < 0 else bound, low), high)  # type: ignore[no-any-return]
+
+        start = resolved(key.start, low if step > 0 else high)
+        distance = (resolved(key.stop, high if step > 0 else low) - start) * (1 if step > 0 else -1)
+        return Span(start, (distance - 1) // abs(step) + 1 if distance > 0 else 0, step)
+
+    @property
+    def last(self) -> int:
+        return self.start + (self.count - 1) * self.step
+
+    def reversed(self) -> "Span":
+        return Span(self.last, self.count, -self.step)
+
+
+def as_size(x: Any) -> int:
+    return x if is_size(x) else operator.index(x)  # type: ignore[no-any-return]
+
+
+def take(x: Value, dim: int, positions: Span) -> Value:
+    if not positions.count:
         return _core.slice(x, dim, 0, 0, 1)
-    stop = positions[-1] + (1 if positions.step > 0 else -1)
+    stop = positions.last + (1 if positions.step > 0 else -1)
     return _core.slice(x, dim, positions.start, stop if stop >= 0 else -x.shape[dim] - 1, positions.step)
 
 
 def flip(x: Value, dim: int) -> Value:
-    return take(x, dim, range(x.shape[resolve_dim(dim, len(x.shape))])[::-1])
+    return take(x, dim, Span(0, x.shape[resolve_dim(dim, len(x.shape))]).reversed())
 
 
-def _put(whole: Value, dim: int, positions: range, part: Value) -> Value:
+def _put(whole: Value, dim: int, positions: Span, part: Value) -> Value:
     """`whole` with `part` at `positions`, written as concatenations so that it stays free of indexing."""
     if positions.step < 0:
-        return _put(whole, dim, positions[::-1], flip(part, dim))
-    if not positions:
+        return _put(whole, dim, positions.reversed(), flip(part, dim))
+    if not positions.count:
         return whole
-    shape, step = whole.shape, positions.step if len(positions) > 1 else 1
+    shape, count = whole.shape, positions.count
+    step = positions.step if count > 1 else 1
     offset = positions.start % step
-    window = range(positions.start - offset, positions.start - offset + step * len(positions))
+    start = positions.start - offset
+    stop = start + step * count
 
     def shaped(*middle: int) -> list[int]:
         return [*shape[:dim], *middle, *shape[dim + 1 :]]
 
     if step > 1:
-        overhang = _core.full(shaped(max(window.stop - shape[dim], 0)), 0, whole.dtype)
-        rows = _core.reshape(take(_core.cat([whole, overhang], dim), dim, window), shaped(len(positions), step))
-        rows = _put(rows, dim + 1, range(offset, offset + 1), _core.reshape(part, shaped(len(positions), 1)))
-        part = take(_core.reshape(rows, shaped(len(window))), dim, range(min(window.stop, shape[dim]) - window.start))
-    return _core.cat(
-        [take(whole, dim, range(window.start)), part, take(whole, dim, range(window.stop, shape[dim]))], dim
-    )
+        overhang = _core.full(shaped(max(stop - shape[dim], 0)), 0, whole.dtype)
+        rows = _core.reshape(
+            take(_core.cat([whole, overhang], dim), dim, Span(start, step * count)), shaped(count, step)
+        )
+        rows = _put(rows, dim + 1, Span(offset, 1), _core.reshape(part, shaped(count, 1)))
+        part = take(_core.reshape(rows, shaped(step * count)), dim, Span(0, min(stop, shape[dim]) - start))
+    return _core.cat([take(whole, dim, Span(0, start)), part, take(whole, dim, Span.between(stop, shape[dim]))], dim)
 
 
 def _reshaped_strides(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> list[int] | None:
@@ -126,7 +172,10 @@ class View:
     def laid_out_like(value: Value, operands: Iterable["View"]) -> "View":
         """Fresh storage, ordered as the first operand of its shape is. That decides whether a reshape copies."""
         shape = tuple(value.shape)
-        like = next((x.strides for x in operands if x.shape == shape and all(x.strides)), None)
+        # Ranks come first, since comparing the extents of unlike shapes could leave a guard that nothing needs.
+        like = next(
+            (x.strides for x in operands if len(x.shape) == len(shape) and x.shape == shape and all(x.strides)), None
+        )
         if like is None:
             return View(value)
         order = sorted(range(len(shape)), key=lambda dim: -abs(like[dim]))
@@ -139,6 +188,12 @@ class View:
         return self.strides == dense or all(
             n == 1 or x == y for n, x, y in zip(self.shape, self.strides, dense, strict=True)
         )
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes any write from now on."""
+        storage = self._storage
+        saved = dataclasses.replace(storage, earlier=dict(storage.earlier), recorded=set(storage.recorded))
+        return lambda: vars(storage).update(vars(saved))
 
     def shares_storage(self, other: "View") -> bool:
         return self._storage is other._storage
@@ -210,7 +265,7 @@ class View:
 
     def slice(self, dim: int, key: slice) -> "View":
         dim = resolve_dim(dim, len(self.shape))
-        positions = range(self.shape[dim])[key]
+        positions = Span.of_slice(key, self.shape[dim])
         step = _Step(lambda x: take(x, dim, positions), lambda parent, new: _put(parent, dim, positions, new))
         strides = [stride * (positions.step if d == dim else 1) for d, stride in enumerate(self.strides)]
         return self._then(step, strides, step.forward(self.read()))
@@ -219,7 +274,8 @@ class View:
         extent = self.shape[resolve_dim(dim, len(self.shape))]
         if not -extent <= index < extent:
             raise ArgumentError(f"index {index} is out of range for an extent of {extent}")
-        return self.slice(dim, slice(index % extent, index % extent + 1)).squeeze([dim])
+        position = index + extent if index < 0 else index
+        return self.slice(dim, slice(position, position + 1)).squeeze([dim])
 
     def split(self, dim: int, extents: Sequence[int]) -> list["View"]:
         if sum(extents) != self.shape[resolve_dim(dim, len(self.shape))] or min(extents, default=0) < 0:

@@ -13,10 +13,12 @@ from postlude._arguments import SameArray
 from postlude._errors import UnsupportedError
 from postlude._imported import is_instance
 from postlude._trace.number import is_number
+from postlude._trace.sizes import ALL_SIZES, is_size
 from postlude._watching import kinds
 from postlude._watching.bytecode import Line, first_argument, reads_the_same_each_time, shows_parameters
 from postlude._watching.guard import ABSENT, Guard
 from postlude._watching.hook import LineHook
+from postlude._watching.length import LengthShadow
 from postlude._watching.state import UNKNOWN, State, nested_code
 
 _MOST_READINGS = 16  # of a line in a loop over numbers, as reading it takes far longer than running it
@@ -30,6 +32,7 @@ class Watcher:
         self.typed_unknown = False  # it gave `type` something that may have been such a number
         self._state = State(objects, reads_tensors)
         self._hook = LineHook(self._wants, self._on_line)
+        self._length = LengthShadow()
         self._watched: dict[int, types.CodeType] = {}  # by id
         self._readings = collections.Counter[tuple[int, int]]()  # of each line
         self._refusal: str | None = None
@@ -50,7 +53,10 @@ class Watcher:
             if not shows_parameters(function) or in_variables < len(self._objects):
                 self.read_objects_whole()
             state.escape(state.root(function))
-            return self._hook.run(lambda: function(*args, **kwargs))
+            try:
+                return self._hook.run(lambda: function(*args, **kwargs))
+            finally:
+                self._length.remove()
 
         return watched
 
@@ -74,11 +80,14 @@ class Watcher:
                 self._refuse(frame, "the function makes a fused call of its own; make that call outside it")
             return False
         try:
-            if not (self._wants_library if kinds.is_library(module) else self._wants_other)(frame, module):
-                return False
-            self._watched.update((id(inner), inner) for inner in nested_code(code))
-            for function in state.functions.get(id(code), []):
-                state.read_defaults(function)
+            with self._length.lifted():
+                if not (self._wants_library if kinds.is_library(module) else self._wants_other)(frame, module):
+                    return False
+                self._watched.update((id(inner), inner) for inner in nested_code(code))
+                for function in state.functions.get(id(code), []):
+                    state.read_defaults(function)
+                if not _is_standard(frame):
+                    self._length.cover(frame)
         except Exception as error:
             self._refuse(frame, _cannot_inspect(error))
         return True
@@ -118,21 +127,23 @@ class Watcher:
             if self._readings[place] > _MOST_READINGS:
                 return
         try:
-            Line(
-                self._state, frame, functools.partial(self._on_type, frame), functools.partial(self._on_identity, frame)
-            ).read()
+            on_type, on_identity = functools.partial(self._on_type, frame), functools.partial(self._on_identity, frame)
+            with self._length.lifted():
+                Line(self._state, frame, on_type, on_identity).read()
         except Exception as error:
             self._refuse(frame, _cannot_inspect(error))
         if self._state.unwatchable is not ABSENT:
             self._refuse(frame, _cannot_watch(self._state.unwatchable))
 
     def _on_type(self, frame: types.FrameType, value: Any) -> None:
-        if is_number(value):
-            self.typed_slots |= value.slots
+        if is_number(value) or is_size(value):
+            self.typed_slots |= (value.slots if is_number(value) else None) or {ALL_SIZES}
         elif _is_standard(frame):
             return
         elif value is UNKNOWN.value:
             self.typed_unknown = True
+            if not {"int", "float"}.isdisjoint(frame.f_code.co_names):  # it may be testing a size
+                self.typed_slots.add(ALL_SIZES)
         elif kinds.is_stand_in(value) and _may_test_type(frame):
             self._refuse(frame, "type() of a traced array is not the class of the array itself; use isinstance")
 

@@ -13,13 +13,12 @@ using namespace lowering;
 
 class Emitter {
  public:
-  Emitter(const Lowering& lowering, const native::Interface& interface, const Settings& settings,
-          const SpellNumber& number)
+  Emitter(const Lowering& lowering, const native::Interface& interface, const Settings& settings)
       : lowering_(lowering),
         stage_(lowering.products.front()),
         interface_(interface),
         settings_(settings),
-        places_(lowering, interface, number),
+        places_(lowering, interface),
         code_(native::begin_source(build_command(settings.architecture))) {}
 
   std::string run() {
@@ -40,7 +39,7 @@ class Emitter {
     print_run(nodes, finishing);
     code_.line("\n}  // namespace $_cutlass", interface_.name);
 
-    native::open_entry_points(code_, interface_, places_.number(places_.workspace_bytes()));
+    native::open_entry_points(code_, interface_, Places::number(places_.workspace_bytes()));
     std::string members;
     for (const native::Parameter& parameter : interface_.parameters)
       members += parameter.identifier.empty() ? "" : parameter.identifier + ", ";
@@ -54,7 +53,7 @@ class Emitter {
   // A collective that stores nothing still needs a type to stage, which it looks for only at the top of a tree.
   bool lacks_destination(const Nodes& nodes) const { return settings_.architecture != 80 && !nodes.destination; }
   bool b_runs_along_k() const { return stage_.b[0].k_stride == 1; }
-  int64_t b_line_stride() const { return b_runs_along_k() ? stage_.b[0].address[kColumn] : stage_.b[0].k_stride; }
+  Size b_line_stride() const { return b_runs_along_k() ? stage_.b[0].address[kColumn] : stage_.b[0].k_stride; }
 
   void check_operands() const {
     const DType dtype = stage_.operand_dtype;
@@ -140,8 +139,8 @@ class Emitter {
     code_.append(tree_arguments.text());
     const auto matrix = [](const std::optional<Outside>& tile) { return tile ? tile->matrix : "{nullptr, 0, 0}"; };
     code_.open("const Problem problem =");
-    code_.line("int($), $, $, int($),", places_.number(stage_.extent(kRow)), stage_.extent(kColumn), stage_.k_extent,
-               places_.number(stage_.batch_count()));
+    code_.line("int($), $, $, int($),", Places::number(stage_.extent(kRow)), stage_.extent(kColumn), stage_.k_extent,
+               Places::number(stage_.batch_count()));
     code_.line("$,", places_.matrix(stage_.a.buffer, stage_.a.address, stage_.a.address[kRow]));
     code_.line("$,", places_.matrix(stage_.b[0].buffer, stage_.b[0].address, b_line_stride()));
     code_.line("$,\n$,", matrix(nodes.source), matrix(nodes.destination));
@@ -175,7 +174,7 @@ class Emitter {
     launches.line("$::Parameters p;", space);
     for (const codegen::ParameterBlock::Field& field : parameters.fields())
       launches.line("p.$ = $;", field.name, value_of(parameters, field));
-    const std::string points = places_.number(stage.point_count());
+    const std::string points = Places::number(stage.point_count());
     launches.line("if (!launch_helper($::run, $, stream, p, $)) return false;", space, points, points);
     launches.close();
   }
@@ -188,14 +187,14 @@ class Emitter {
       return places_.pointer(argument.buffer, argument.byte_offset / bytes_of(buffer.dtype),
                              fill_in("std::remove_pointer_t<decltype(p.$)>", field.name));
     }
-    return places_.number(field.value);
+    return Places::number(field.value);
   }
 
   void print_run(const Nodes& nodes, const Code& finishing) {
     code_.open("\ninline bool run(const Call& call, void* stream)");
     code_.line("const int64_t m = call.m;");
     for (const auto& [buffer, identity] : nodes.totals) {
-      const std::string count = places_.number(element_count(lowering_.buffers[buffer].shape));
+      const std::string count = Places::number(element_count(lowering_.buffers[buffer].shape));
       code_.line("if (!launch_helper(fill, $, stream, $, $, $)) return false;", count, places_.pointer(buffer, 0),
                  count, identity);
     }
@@ -221,9 +220,8 @@ std::string build_command(int architecture) {
   return text_of("nvcc ", target, " -std=c++17 -DNDEBUG --expt-relaxed-constexpr -w -I$CUTLASS/include -c");
 }
 
-std::string emit_source(const Lowering& lowering, const native::Interface& interface, const Settings& settings,
-                        const SpellNumber& number) {
-  return Emitter(lowering, interface, settings, number).run();
+std::string emit_source(const Lowering& lowering, const native::Interface& interface, const Settings& settings) {
+  return Emitter(lowering, interface, settings).run();
 }
 
 }  // namespace postlude::exporting::cutlass

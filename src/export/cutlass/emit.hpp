@@ -16,8 +16,8 @@ std::string build_command(int architecture);
 constexpr int64_t kMostRows = (int64_t{1} << 31) - (1 << 16);
 constexpr int64_t kMostBatches = 65535;
 
-/// The whole source. Each extent, stride and offset goes through `number`, in an order that their values do not change.
+/// The whole source.
 std::string emit_source(const lowering::Lowering& lowering, const native::Interface& interface,
-                        const Settings& settings, const SpellNumber& number);
+                        const Settings& settings);
 
 }  // namespace postlude::exporting::cutlass

@@ -12,7 +12,7 @@ using namespace ir;
 using namespace lowering;
 
 // Any reduction that is used again seems to fit, so that it is refused for what it is. No other is finished in a tile.
-constexpr TileLimits kLimits{1, std::numeric_limits<int64_t>::max(), kMaxParts};
+const TileLimits kLimits{1, std::numeric_limits<int64_t>::max(), kMaxParts};
 
 void require_one_product(const Lowering& lowering) {
   if (!lowering.splits.empty()) throw refusal(lowering.splits.front());
@@ -70,6 +70,8 @@ void require_safe_aliases(const Lowering& lowering) {
 Lowering lower(const Graph& graph, const Signature& signature) {
   const std::vector<transforms::Segment> segments = transforms::partition(graph, false);
   if (segments.size() > 1) throw refusal("it has several products");
+  if (segments[0].product && graph[*segments[0].product].kind == NodeKind::GroupedMatMul)
+    throw refusal("its product is grouped");
   Lowering lowering(graph, signature);
   begin_segment(lowering, segments.front(), {});
   if (lowering.product.panels.size() > 1) throw refusal("its b is several matrices");

@@ -92,7 +92,7 @@ class Maker {
   std::optional<std::string> on_host(ValueId id) const {
     const Instruction& instruction = program_[id];
     if (instruction.opcode == Opcode::Constant) return host_literal(instruction.value, instruction.type);
-    if (instruction.opcode == Opcode::Size) return fill_in("int64_t($)", places_.number(instruction.value.integer()));
+    if (instruction.opcode == Opcode::Size) return fill_in("int64_t($)", Places::number(instruction.index.constant));
     if (instruction.opcode == Opcode::Load && places_.buffer(instruction.buffer).by_value)
       return places_.member(instruction.buffer);
     const bool widens =
@@ -174,12 +174,12 @@ class Maker {
   }
 
   std::string tile_stride(const Affine& address) const {
-    return fill_in("tile_stride($, $)", places_.number(address[kRow]), places_.number(address[kFirstBatch]));
+    return fill_in("tile_stride($, $)", Places::number(address[kRow]), Places::number(address[kFirstBatch]));
   }
 
   // `kind` is Row, Column or Scalar.
   std::string vector_stride(std::string_view kind, const Affine& address) const {
-    return fill_in("by_batch<$Stride>($)", kind, places_.number(address[kFirstBatch]));
+    return fill_in("by_batch<$Stride>($)", kind, Places::number(address[kFirstBatch]));
   }
 
   int load(ValueId id) {

@@ -19,9 +19,8 @@ std::string_view element_name(DType dtype) {
   }
 }
 
-Places::Places(const lowering::Lowering& lowering, const native::Interface& interface, SpellNumber number)
-    : lowering_(lowering), interface_(interface), number_(std::move(number)) {
-  // Totals lie end to end, so that their places stay linear in M.
+Places::Places(const lowering::Lowering& lowering, const native::Interface& interface)
+    : lowering_(lowering), interface_(interface) {
   for (const auto& [node, totals] : lowering.partials) {
     totals_at_[totals.front()] = workspace_bytes_ / bytes_of(DType::Float32);
     workspace_bytes_ += element_count(buffer(totals.front()).shape) * bytes_of(DType::Float32);
@@ -34,27 +33,27 @@ std::string Places::member(BufferId id) const {
   return "call." + identifier;
 }
 
-std::string Places::pointer(BufferId id, int64_t offset, std::string_view element) const {
+std::string Places::pointer(BufferId id, const Size& offset, std::string_view element) const {
   const auto total = totals_at_.find(id);
   if (total == totals_at_.end()) return fill_in("at<$>($, $)", element, member(id), number(offset));
   return fill_in("at<$>(call.workspace, $)", element, number(total->second + offset));
 }
 
-std::string Places::matrix(BufferId id, const Affine& address, int64_t line_stride) const {
+std::string Places::matrix(BufferId id, const Affine& address, const Size& line_stride) const {
   return fill_in("{$, $, $}", pointer(id, address.constant), number(line_stride),
                  number(address[lowering::kFirstBatch]));
 }
 
-void Places::require_aligned_lines(BufferId id, const Affine& address, int64_t step, int64_t extent,
-                                   int64_t line_stride, std::string_view along) const {
+void Places::require_aligned_lines(BufferId id, const Affine& address, const Size& step, const Size& extent,
+                                   const Size& line_stride, std::string_view along) const {
   const Buffer& tensor = buffer(id);
   if (step != 1) throw refusal(text_of(tensor.name, " is not dense along ", along));
-  const int64_t unit = kFullAlignment / bytes_of(tensor.dtype);
+  const int unit = kFullAlignment / bytes_of(tensor.dtype);
   if (extent % unit != 0) {
     throw refusal(
         text_of(tensor.name, " has ", extent, " elements along ", along, ", which is not a multiple of ", unit));
   }
-  const int64_t batch_stride = address[lowering::kFirstBatch];
+  const Size batch_stride = address[lowering::kFirstBatch];
   if (line_stride < 0 || batch_stride < 0) throw refusal(tensor.name + " is walked backwards");
   if (tensor.alignment < kFullAlignment || address.constant % unit != 0 || line_stride % unit != 0 ||
       batch_stride % unit != 0)

@@ -1,68 +1,35 @@
 #include "export/native/emit.hpp"
 
-#include "support/invariant.hpp"
+#include "export/formulas.hpp"
 
 namespace postlude::exporting::native {
 namespace {
 
-// Entries that launch the same kernels share a function. What they agree on is written into it, and the rest of their
-// numbers are the columns of a table.
-class Table {
- public:
-  explicit Table(const std::vector<const Entry*>& entries) : entries_(entries), cells_(entries.size()) {
-    std::map<std::pair<std::string, Shape>, int> functions;
-    std::vector<std::vector<int>> members;
-    for (int i = 0; i < length(entries); ++i) {
-      Shape slopes;
-      for (const Linear& number : entries[i]->numbers) slopes.push_back(number.slope);
-      const int function = functions.try_emplace({entries[i]->pattern, slopes}, length(functions)).first->second;
-      members.resize(functions.size());
-      members[function].push_back(i);
-      function_of_.push_back(function);
-    }
-    for (int function = 0; function < length(members); ++function) add_function(function, members[function]);
+void print_plans(Code& code, const std::vector<Entry>& entries) {
+  const auto print_function = [&](std::string_view type, const std::string& name, const Formulas& formulas,
+                                  const std::string& result) {
+    code.open("\n$ $([[maybe_unused]] i64 m)", type, name);
+    code.line("$return $;", formulas.definitions(), result);
+    code.close();
+  };
+  for (int i = 0; i < length(entries); ++i) {
+    Formulas guards(true);
+    const std::string holds = join(entries[i].range.conditions(), " &&\n       ", std::ref(guards));
+    print_function("bool", text_of("holds_", i), guards, holds.empty() ? "true" : holds);
+    Formulas workspace(true);
+    const std::string bytes = workspace(entries[i].workspace_bytes);
+    print_function("i64", text_of("workspace_bytes_", i), workspace, bytes);
+    code.open("\nvoid launch_$([[maybe_unused]] const Call& call, [[maybe_unused]] i64 m)", i);
+    code.append(entries[i].launches);
+    code.close();
   }
-
-  int width() const { return std::max(1, length(std::ranges::max(cells_, {}, &Shape::size))); }
-
-  void print(Code& code) const {
-    code.append(functions_.text());
-    code.open("\nconst Plan kPlans[] =");
-    for (int i = 0; i < length(entries_); ++i) {
-      code.line("{$, $, launch_$, {$}},", entries_[i]->rows, entries_[i]->workspace_bytes, function_of_[i],
-                join(cells_[i]));
-    }
-    code.close(";");
+  code.open("\nconst Plan kPlans[] =");
+  for (int i = 0; i < length(entries); ++i) {
+    code.line("{$, $, holds_$, workspace_bytes_$, launch_$},", entries[i].range.fewest(), entries[i].range.most(), i, i,
+              i);
   }
-
- private:
-  void add_function(int function, const std::vector<int>& members) {
-    const Entry& first = *entries_[members[0]];
-    std::map<Shape, int> columns;
-    std::vector<std::string> texts;
-    for (int placeholder = 0; placeholder < length(first.numbers); ++placeholder) {
-      Shape bases;
-      for (const int member : members) bases.push_back(entries_[member]->numbers[placeholder].base);
-      if (std::ranges::count(bases, bases[0]) == length(bases)) {
-        texts.push_back(first.numbers[placeholder].to_string());
-        continue;
-      }
-      const auto [column, fresh] = columns.try_emplace(bases, length(columns));
-      for (int i = 0; fresh && i < length(members); ++i) cells_[members[i]].push_back(bases[i]);
-      const Linear growth{0, first.numbers[placeholder].slope};
-      texts.push_back(fill_in("n[$]$", column->second, growth.slope == 0 ? "" : " + " + growth.to_string()));
-    }
-    functions_.open("\nvoid launch_$([[maybe_unused]] const Chunk& chunk, [[maybe_unused]] const i64* n)", function);
-    functions_.line("[[maybe_unused]] const i64 m = chunk.m;");
-    functions_.append(codegen::fill_texts(first.pattern, texts));
-    functions_.close();
-  }
-
-  const std::vector<const Entry*>& entries_;
-  std::vector<Shape> cells_;
-  std::vector<int> function_of_;
-  Code functions_;
-};
+  code.close(";");
+}
 
 void print_constants(Code& code, const Program& program) {
   constexpr std::size_t kBytesOnALine = 24;
@@ -85,25 +52,13 @@ void require_architecture(Code& code, Machine machine) {
   code.line("              \"build this file with: $\");", build_command(machine));
 }
 
-std::string word_for(const Interface& interface, const Program& program, ir::BufferId id) {
+std::string argument_for(const Interface& interface, const Program& program, ir::BufferId id) {
   if (program.constants.contains(id)) return fill_in("launcher.constant(kConstant$)", id);
   const std::string& identifier = interface.parameters[id].identifier;
-  return identifier.empty() ? "0" : fill_in("word_of($)", identifier);
+  return identifier.empty() ? "0" : fill_in("as_argument($)", identifier);
 }
 
 }  // namespace
-
-Entry entry_of(int64_t rows, const Listing& first, const Listing& second) {
-  expect(first.pattern == second.pattern && first.workspace_bytes == second.workspace_bytes,
-         "strides that grow with M change only a plan's numbers");
-  Entry entry{rows, first.workspace_bytes, first.pattern, {}};
-  for (int i = 0; i < length(first.numbers); ++i) {
-    const std::optional<Linear> number = Linear::through(first.numbers[i], second.numbers[i]);
-    expect(number.has_value(), "a plan's numbers are linear in its strides");
-    entry.numbers.push_back(*number);
-  }
-  return entry;
-}
 
 std::string_view build_command(Machine machine) {
   if (machine == Machine::Cpu) return "g++ -O2 -march=native -fopenmp -fwrapv -Wno-psabi -c";
@@ -111,35 +66,25 @@ std::string_view build_command(Machine machine) {
 }
 
 std::string emit_source(const Interface& interface, const Program& program) {
-  std::vector<const Entry*> entries = {&program.example};
-  for (const std::vector<Entry>& pass : program.passes) {
-    for (const Entry& entry : pass) entries.push_back(&entry);
-  }
-  if (program.finish) entries.push_back(&*program.finish);
-  const Table table(entries);
-
   const bool on_gpu = program.kernels.on_gpu();
   Code code = begin_source(build_command(program.kernels.machine()));
-  code.line("\nconstexpr int kNumbers = $;", table.width());
   code.include(on_gpu ? "export/native/kernel/cuda_host.cuh" : "export/native/kernel/cpu_host.hpp");
-  code.include("export/native/kernel/chunks.hpp");
+  code.include("export/native/kernel/plans.hpp");
   code.line("\nnamespace {");
   if (on_gpu) require_architecture(code, program.kernels.machine());
   code.append(program.kernels.text());
   print_constants(code, program);
-  table.print(code);
-  code.line("const Program kProgram = {kPlans, kPlans + 1, $, $, $, $};", program.passes.size(),
-            program.passes.empty() ? 0 : program.passes[0].size(),
-            program.finish ? text_of("kPlans + ", entries.size() - 1) : "nullptr", program.totals_bytes);
+  print_plans(code, program.entries);
   code.line("\n}  // namespace");
 
-  open_entry_points(code, interface, "kProgram.workspace_bytes(m)");
-  std::vector<std::string> words;
-  words.reserve(interface.parameters.size());
-  for (ir::BufferId id = 0; id < length(interface.parameters); ++id) words.push_back(word_for(interface, program, id));
+  open_entry_points(code, interface, "workspace_for(kPlans, m)");
+  std::vector<std::string> arguments;
+  arguments.reserve(interface.parameters.size());
+  for (ir::BufferId id = 0; id < length(interface.parameters); ++id)
+    arguments.push_back(argument_for(interface, program, id));
   code.line("Launcher launcher{stream};");
-  code.line("const Word words[] = {$};", join(words));
-  code.line("return kProgram.run(launcher, m, words, word_of(workspace));");
+  code.line("const Argument arguments[] = {$};", join(arguments));
+  code.line("return run_plan(kPlans, {launcher, arguments, as_argument(workspace)}, m);");
   code.close();
   return code.text();
 }

@@ -5,24 +5,16 @@
 
 namespace postlude::exporting::native {
 
-/// A listing, with numbers that may depend on `m` through the strides of the call's tensors.
+/// One plan, as kernel/plans.hpp has it.
 struct Entry {
-  int64_t rows;
-  int64_t workspace_bytes;
-  std::string pattern;
-  std::vector<Linear> numbers;
+  RowRange range;
+  Size workspace_bytes;
+  std::string launches;
 };
 
-/// From the listings of one plan at each of kSampleRows.
-Entry entry_of(int64_t rows, const Listing& first, const Listing& second);
-
-/// What kernel/chunks.hpp runs.
 struct Program {
   Kernels kernels;
-  Entry example{};
-  std::vector<std::vector<Entry>> passes{};
-  std::optional<Entry> finish{};
-  int64_t totals_bytes = 0;
+  std::vector<Entry> entries{};  // a call takes the first that holds
   std::map<ir::BufferId, std::vector<std::byte>> constants{};
 };
 

@@ -1,5 +1,6 @@
 #include "export/native/interface.hpp"
 
+#include "export/formulas.hpp"
 #include "ir/dtype.hpp"
 
 namespace postlude::exporting::native {
@@ -21,29 +22,26 @@ std::string run_declaration(const Interface& interface) {
 }
 
 std::string describe(const Parameter& parameter) {
-  const ir::Buffer& buffer = parameter.example;
-  const auto list = [](const std::vector<Linear>& numbers) {
-    return join(numbers, ", ", [](Linear number) { return number.to_string(); });
-  };
+  const ir::Buffer& buffer = parameter.buffer;
   std::string name = buffer.name;
   std::ranges::replace(name, ' ', '_');
   const std::string label =
       parameter.identifier + (name == parameter.identifier ? "" : ", or " + native::quoted(buffer.name));
   if (buffer.by_value) return label + ": a number";
   return fill_in("$: $, shape ($), strides ($), aligned to $ bytes", label, ir::name_of(buffer.dtype),
-                 list(parameter.shape), list(parameter.strides), buffer.alignment);
+                 Formulas()(buffer.shape), Formulas()(buffer.strides), buffer.alignment);
 }
 
 // A tensor with no elements may be anywhere.
 std::string has_elements(const Parameter& parameter) {
-  if (contains(parameter.shape, Linear{})) return "false";
-  return std::ranges::any_of(parameter.shape, [](Linear extent) { return extent.slope != 0; }) ? "m > 0" : "true";
+  const Size count = ir::element_count(parameter.buffer.shape);
+  return !count.is_constant() ? Formulas()(count) + " > 0" : count == 0 ? "false" : "true";
 }
 
 }  // namespace
 
 std::string c_type(const Parameter& parameter) {
-  if (parameter.example.by_value) return parameter.example.dtype == DType::Float64 ? "double" : "int64_t";
+  if (parameter.buffer.by_value) return parameter.buffer.dtype == DType::Float64 ? "double" : "int64_t";
   return parameter.is_result ? "void*" : "const void*";
 }
 
@@ -70,11 +68,12 @@ std::string header_text(const Interface& interface, std::string_view command) {
   code.line("\n// How much workspace a call needs. It is enough for any smaller m too.");
   code.line("$;", sizing_declaration(interface));
   code.line("\n// Writes the function's results. Its first argument has m rows. Strides count elements.");
-  if (interface.fewest_rows == interface.most_rows) {
-    code.line("//   m: $, and no other number", interface.most_rows);
+  if (interface.rows.fewest() == interface.rows.most()) {
+    code.line("//   m: $, and no other number", interface.rows.most());
   } else {
-    code.line("//   m: from $ to $", interface.fewest_rows, interface.most_rows);
+    code.line("//   m: from $ to $", interface.rows.fewest(), interface.rows.most());
   }
+  for (const sizes::Guard& guard : interface.rows.conditions()) code.line("//     and $", Formulas()(guard));
   for (const Parameter& parameter : interface.parameters) {
     if (!parameter.identifier.empty()) code.line("//   $", describe(parameter));
   }
@@ -95,22 +94,24 @@ Code begin_source(std::string_view command) {
   Code code;
   code.line("$ Build it with: $", kExportMark, command);
   code.include("export/native/kernel/status.h");
+  code.include("export/native/kernel/sizes.hpp");
   return code;
 }
 
 void open_entry_points(Code& code, const Interface& interface, const std::string& workspace_bytes) {
-  const std::string out_of_range = fill_in("m < $ || m > $", interface.fewest_rows, interface.most_rows);
+  std::string out_of_range = fill_in("m < $ || m > $", interface.rows.fewest(), interface.rows.most());
   code.open("\nextern \"C\" $", sizing_declaration(interface));
   code.line("return $ ? 0 : $;", out_of_range, workspace_bytes);
   code.close();
   code.open("\nextern \"C\" $", run_declaration(interface));
+  for (const sizes::Guard& guard : interface.rows.conditions()) out_of_range += fill_in(" || !($)", Formulas()(guard));
   code.line("if ($) return POSTLUDE_BAD_SIZE;", out_of_range);
   code.line("const auto usable = [](const void* at, int alignment) { return at && uintptr_t(at) % alignment == 0; };");
   for (const Parameter& parameter : interface.parameters) {
     const std::string needed = has_elements(parameter);
-    if (parameter.identifier.empty() || parameter.example.by_value || needed == "false") continue;
+    if (parameter.identifier.empty() || parameter.buffer.by_value || needed == "false") continue;
     code.line("if ($!usable($, $)) return POSTLUDE_BAD_POINTER;", needed == "true" ? "" : needed + " && ",
-              parameter.identifier, parameter.example.alignment);
+              parameter.identifier, parameter.buffer.alignment);
   }
   code.line("const size_t needed = $_workspace_bytes(m);", interface.name);
   code.line("if (needed > 0 && (workspace_bytes < needed || !usable(workspace, $))) return POSTLUDE_BAD_WORKSPACE;",

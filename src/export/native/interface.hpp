@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codegen/code.hpp"
-#include "export/native/linear.hpp"
+#include "export/row_range.hpp"
 #include "ir/signature.hpp"
 
 namespace postlude::exporting::native {
@@ -14,9 +14,7 @@ constexpr std::string_view kExportMark = "// Exported by Postlude.";
 
 /// A buffer of the signature, as the exported function takes it.
 struct Parameter {
-  ir::Buffer example;
-  std::vector<Linear> shape;
-  std::vector<Linear> strides;
+  ir::Buffer buffer;
   std::string identifier{};  // empty if the caller does not pass it
   bool is_result = false;
 };
@@ -26,8 +24,7 @@ struct Interface {
   std::string name;                   // an identifier
   std::vector<Parameter> parameters;  // one for each buffer of the signature
   std::vector<std::pair<ir::BufferId, ir::BufferId>> aliases;
-  int64_t fewest_rows;
-  int64_t most_rows;
+  RowRange rows;
 };
 
 std::string c_type(const Parameter& parameter);

@@ -1,6 +1,6 @@
 #include "export/native/listing.hpp"
 
-#include "targets/cuda/tensor_map.hpp"
+#include "export/formulas.hpp"
 
 namespace postlude::exporting::native {
 namespace {
@@ -9,96 +9,65 @@ using codegen::ParameterBlock;
 
 class Lister {
  public:
-  Lister(const codegen::Plan& plan, const std::vector<Binding>& bindings, Kernels& kernels)
-      : plan_(plan), bindings_(bindings), kernels_(kernels) {}
+  Lister(const codegen::Plan& plan, Kernels& kernels) : plan_(plan), kernels_(kernels) {}
 
-  Listing run() {
+  std::string run() {
     for (const codegen::Launch& launch : plan_.launches) {
       const std::string kernel = kernels_.add(launch);
       code_.open("");
       code_.line("$::Parameters p;", kernel);
       for (const ParameterBlock::Field& field : launch.parameters.fields()) set(launch.parameters, field);
       if (launch.sync_buffer) {
-        const std::string address = word(*launch.sync_buffer, 0);
-        code_.line("chunk.launcher.fill_with_ones($, $);", address,
-                   placeholders(Shape{plan_.buffers[*launch.sync_buffer].shape[0]}));
+        const std::string words = formulas_(plan_.buffers[*launch.sync_buffer].shape[0]);
+        code_.line("call.launcher.fill_with_ones($, $);", argument(*launch.sync_buffer, 0), words);
       }
       if (kernels_.on_gpu()) {
-        launch_on_gpu(launch, kernel);
+        code_.line("call.launcher.launch($::postlude, p, $, $);", kernel,
+                   formulas_(Sizes{launch.blocks, launch.cluster_blocks, launch.threads, launch.local_bytes}),
+                   launch.blocks_wait ? "true" : "false");
       } else {
-        code_.line("chunk.launcher.launch($::run, $, p, $);", kernel, kernels_.add_mainloop(launch),
-                   placeholders(std::array{launch.blocks, launch.local_bytes}));
+        code_.line("call.launcher.launch($::run, $, p, $);", kernel, kernels_.add_mainloop(launch),
+                   formulas_(Sizes{launch.blocks, launch.local_bytes}));
       }
       code_.close();
     }
-    return {code_.text(), numbers_, plan_.workspace_bytes};
+    return formulas_.definitions() + code_.text();
   }
 
  private:
-  // No statement may call this twice among one call's arguments, whose order C++ leaves open.
-  template <class Numbers>
-  std::string placeholders(const Numbers& values) {
-    numbers_.insert(numbers_.end(), values.begin(), values.end());
-    return join(values, ", ", [](auto) { return "$"; });
-  }
-
-  std::string word(ir::BufferId buffer, int64_t offset) {
-    if (buffer >= length(bindings_))
-      return "chunk.workspace + " + placeholders(Shape{plan_.workspace_at.at(buffer) + offset});
-    const Binding& binding = bindings_[buffer];
-    const auto total = [&](std::string_view copy) {
-      return fill_in("chunk.$_totals + $", copy, placeholders(Shape{binding.place + offset}));
-    };
-    switch (binding.kind) {
-      case Binding::Kind::Rows: return "m";
-      case Binding::Kind::FirstRow: return "chunk.first_row";
-      case Binding::Kind::OldTotal: return total("old");
-      case Binding::Kind::NewTotal: return total("new");
-      case Binding::Kind::FinishedTotal: return total("finished");
-      case Binding::Kind::Parameter: break;
-    }
-    return fill_in("chunk.words[$]$ + $", binding.place,
-                   binding.row_bytes == 0 ? "" : text_of(" + chunk.first_row * ", binding.row_bytes),
-                   placeholders(Shape{offset}));
+  std::string argument(ir::BufferId buffer, const Size& offset) {
+    if (plan_.workspace_at.contains(buffer))
+      return "call.workspace + " + formulas_(plan_.workspace_at.at(buffer) + offset);
+    return fill_in("call.arguments[$] + $", buffer, formulas_(offset));
   }
 
   void set(const ParameterBlock& block, const ParameterBlock::Field& field) {
     for (const ParameterBlock::ArgumentField& given : block.argument_fields()) {
       if (given.position == field.position)
-        return code_.line("fill_in(p.$, $);", field.name, word(given.buffer, given.byte_offset));
+        return code_.line("fill_in(p.$, $);", field.name, argument(given.buffer, given.byte_offset));
     }
     for (const ParameterBlock::TensorMapField& given : block.tensor_map_fields()) {
-      if (given.position == field.position) return encode(field.name, given.descriptor);
+      if (given.position == field.position) return encode(field.name, given.buffer, given.arguments);
     }
-    code_.line("p.$ = $;", field.name, placeholders(Shape{field.value}));
+    code_.line("p.$ = $;", field.name, formulas_(field.value));
   }
 
-  void encode(const std::string& name, const codegen::CopyDescriptor& descriptor) {
-    const codegen::cuda::TensorMapArguments map = codegen::cuda::tensor_map_arguments(descriptor);
-    const std::string address = word(descriptor.buffer, map.byte_offset);
-    const std::string extents = placeholders(std::span(map.extents).first(map.rank));
-    const std::string strides = placeholders(std::span(map.strides).first(map.rank));
-    code_.line("chunk.launcher.encode(&p.$, $, {$, $, $, $, {$}, {$}, {$}});", name, address, map.type, map.rank,
-               map.swizzle, map.promotion, extents, strides, placeholders(std::span(map.box).first(map.rank)));
-  }
-
-  void launch_on_gpu(const codegen::Launch& launch, const std::string& kernel) {
-    code_.line("chunk.launcher.launch($::postlude, p, $, $);", kernel,
-               placeholders(Shape{launch.blocks, launch.threads, launch.local_bytes}),
-               launch.blocks_wait ? "true" : "false");
+  void encode(const std::string& name, ir::BufferId buffer, const codegen::TensorMapArguments& map) {
+    const std::string address = argument(buffer, map.byte_offset);
+    const std::string sizes = join(std::array{&map.extents, &map.strides, &map.box}, ", ",
+                                   [&](const Sizes* list) { return fill_in("{$}", formulas_(*list)); });
+    code_.line("call.launcher.encode(&p.$, $, {$, $, $, $, $});", name, address, map.form.type, map.form.rank,
+               map.form.swizzle, map.form.promotion, sizes);
   }
 
   const codegen::Plan& plan_;
-  const std::vector<Binding>& bindings_;
   Kernels& kernels_;
   Code code_;
-  std::vector<int64_t> numbers_;
+  Formulas formulas_{true};
 };
 
 }  // namespace
 
-Listing list_launches(const codegen::Plan& plan, const std::vector<Binding>& bindings, Kernels& kernels) {
-  return Lister(plan, bindings, kernels).run();
-}
+std::string list_launches(const codegen::Plan& plan, Kernels& kernels) { return Lister(plan, kernels).run(); }
 
 }  // namespace postlude::exporting::native

@@ -62,7 +62,7 @@ Value Datum::value() const {
   if (tensor) return tensor->read();
   if (is<Value>()) return *get<Value>();
   if (is<bool>()) return *get<bool>();
-  if (is<int64_t>()) return *get<int64_t>();
+  if (is<Size>()) return *get<Size>();
   if (is<double>()) return *get<double>();
   refuse(*this, "a tensor or a number");
 }
@@ -74,29 +74,35 @@ std::vector<Value> Datum::values() const {
 }
 
 int64_t Datum::integer() const {
-  if (!is<int64_t>()) refuse(*this, "a constant integer");
-  return *get<int64_t>();
+  if (size().is_constant()) return size().value();
+  const sizes::Branch branch = branch_of_text();
+  return size().value();
 }
 
-Shape Datum::integers() const {
-  if (!is<Tuple>()) return {integer()};
-  Shape integers;
-  for (const Datum& item : items()) integers.push_back(item.integer());
-  return integers;
+Size Datum::size() const {
+  if (!is<Size>()) refuse(*this, "a constant integer");
+  return *get<Size>();
+}
+
+Sizes Datum::sizes() const {
+  if (!is<Tuple>()) return {size()};
+  Sizes sizes;
+  for (const Datum& item : items()) sizes.push_back(item.size());
+  return sizes;
 }
 
 int Datum::dim() const { return narrowed(integer()); }
 
 Dims Datum::dims() const {
   Dims dims;
-  for (const int64_t dim : integers()) dims.push_back(narrowed(dim));
+  for (const Size& dim : sizes()) dims.push_back(Datum(dim).dim());
   return dims;
 }
 
 double Datum::real() const {
   if (is<double>()) return *get<double>();
   if (is<bool>()) return flag() ? 1 : 0;
-  if (!is<int64_t>()) refuse(*this, "a constant number");
+  if (!is<Size>()) refuse(*this, "a constant number");
   return static_cast<double>(integer());
 }
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "postlude/value.hpp"
-#include "support/numeric.hpp"
+#include "sizes/guards.hpp"
 
 namespace postlude::language {
 
@@ -21,8 +21,8 @@ struct None {};
 struct Ellipsis {};
 
 struct Slice {
-  std::optional<int64_t> start;
-  std::optional<int64_t> stop;
+  std::optional<Size> start;
+  std::optional<Size> stop;
   std::optional<int64_t> step;
 };
 
@@ -46,8 +46,9 @@ class Tuple {
 };
 
 /// What an expression gives. All but a `Value` are known while tracing.
-struct Datum : std::variant<None, Ellipsis, bool, int64_t, double, std::string_view, DType, Value, Tuple, Slice> {
+struct Datum : std::variant<None, Ellipsis, bool, Size, double, std::string_view, DType, Value, Tuple, Slice> {
   using variant::variant;
+  Datum(int64_t number) : variant(Size(number)) {}  // NOLINT(google-explicit-constructor): as for the other kinds
 
   template <class T>
   const T* get() const {
@@ -69,9 +70,11 @@ struct Datum : std::variant<None, Ellipsis, bool, int64_t, double, std::string_v
   /// A tensor or a number.
   Value value() const;
   std::vector<Value> values() const;
+  Size size() const;
+  /// The trace then holds only for this number.
   int64_t integer() const;
   /// A tuple of integers, or just one.
-  Shape integers() const;
+  Sizes sizes() const;
   int dim() const;
   Dims dims() const;
   double real() const;
@@ -82,6 +85,9 @@ struct Datum : std::variant<None, Ellipsis, bool, int64_t, double, std::string_v
   /// The object that a tensor is. It has the tensor's present value, which `+=` may have changed since this was made.
   std::shared_ptr<Tensor> tensor{};
 };
+
+/// For guards that the text itself causes, which an export then checks.
+inline sizes::Branch branch_of_text() { return sizes::Branch("its text"); }
 
 template <class Range>
 Tuple tuple_of(const Range& items) {

@@ -12,21 +12,32 @@ using ir::to_string;
 
 constexpr int kProductRank = 3;
 
-Shape padded(Shape shape, int rank) {
+Sizes padded(Sizes shape, int rank) {
   shape.insert(shape.begin(), std::max(rank - length(shape), 0), 1);
   return shape;
 }
 
-bool same_but_for_leading_ones(const Shape& x, const Shape& y) { return padded(x, length(y)) == padded(y, length(x)); }
+// A call has the examples' own shapes. Only an export has extents that vary, and the examples then grow with them.
+bool same_but_for_leading_ones(const Sizes& x, const Sizes& y) {
+  return padded(x, length(y)).examples() == padded(y, length(x)).examples();
+}
 
-Shape squeezed(Shape shape) {
+Sizes squeezed(Sizes shape) {
   std::erase(shape, 1);
   return shape;
 }
 
-bool broadcasts(const Shape& from, const Shape& to) {
+bool broadcasts(const Sizes& from, const Sizes& to) {
   return std::ranges::equal(padded(from, length(to)), padded(to, length(from)),
-                            [](int64_t x, int64_t y) { return x == 1 || x == y; });
+                            [](const Size& x, const Size& y) { return x == 1 || x.example() == y.example(); });
+}
+
+// `x` with the dimensions of extent 1 that its example has.
+Value shaped_like(const Value& x, Sizes example) {
+  const Sizes own = squeezed(shape_of(x));
+  auto next = own.begin();
+  for (Size& extent : example) extent = extent == 1 ? extent : *next++;
+  return reshape(x, example);
 }
 
 Value batched(const Value& x) { return reshape(x, padded(shape_of(x), kProductRank)); }
@@ -41,7 +52,7 @@ Value as_input(std::string_view name, const Value& x, const TensorSpec& example)
     throw ArgumentError(text_of(name, " has shape ", to_string(shape_of(x)), ", but was traced with ",
                                 to_string(example.shape), "; trace again, or use fuse for any shape"));
   }
-  const Value shaped = fits ? reshape(x, example.shape) : expand(reshape(x, {}), example.shape);
+  const Value shaped = fits ? shaped_like(x, example.shape) : expand(reshape(x, {}), example.shape);
   const bool is_index = x.dtype() == DType::Int64;
   return ir::is_integer(x.dtype()) && !is_index ? frontend::relabel(shaped, DType::Float32) : shaped;
 }
@@ -56,15 +67,15 @@ Data with_batch(const Function& function, Data operands) {
   return operands;
 }
 
-std::optional<Value> reduced_to(const Shape& declared, const Function& reduction, Data operands) {
+std::optional<Value> reduced_to(const Sizes& declared, const Function& reduction, Data operands) {
   const Value x = batched(operands[0].value());
-  const Shape shape = shape_of(x);
+  const Sizes shape = shape_of(x);
   if (!broadcasts(declared, shape)) return std::nullopt;
   operands[0] = x;
   if (const Value written = reduction.evaluate(operands).value();
       same_but_for_leading_ones(shape_of(written), declared))
     return written;
-  const Shape kept = padded(declared, length(shape));
+  const Sizes kept = padded(declared, length(shape));
   Data dims;
   for (int64_t dim = -length(shape); dim < 0; ++dim) {
     if (kept.end()[dim] == 1) dims.emplace_back(dim);
@@ -75,12 +86,12 @@ std::optional<Value> reduced_to(const Shape& declared, const Function& reduction
 }
 
 Value as_result(std::string_view name, const Value& x, const TensorSpec& declared) {
-  const Shape shape = shape_of(x);
-  const bool same_elements = squeezed(shape) == squeezed(declared.shape);
+  const Sizes shape = shape_of(x);
+  const bool same_elements = squeezed(shape).examples() == squeezed(declared.shape).examples();
   if (!same_elements && (shape.size() > declared.shape.size() || !broadcasts(shape, declared.shape)))
     throw ArgumentError(
         text_of(name, " has shape ", to_string(shape), ", but its example has ", to_string(declared.shape)));
-  const Value shaped = same_elements ? reshape(x, declared.shape) : expand(x, declared.shape);
+  const Value shaped = same_elements ? shaped_like(x, declared.shape) : expand(x, declared.shape);
   if (ir::is_floating(declared.dtype)) return frontend::relabel(shaped, declared.dtype);
   return (ir::is_integer(declared.dtype) ? round(shaped) : shaped).to(declared.dtype);
 }

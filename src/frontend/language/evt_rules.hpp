@@ -13,7 +13,7 @@ Data with_batch(const Function& function, Data operands);
 
 /// A reduction that is returned as `declared`, over the dimensions that this shape lacks. Nothing if the reduction
 /// is to stand as it was written.
-std::optional<Value> reduced_to(const Shape& declared, const Function& reduction, Data operands);
+std::optional<Value> reduced_to(const Sizes& declared, const Function& reduction, Data operands);
 
 Value as_result(std::string_view name, const Value& x, const TensorSpec& declared);
 

@@ -67,12 +67,12 @@ Datum floated(const Data& x) {
 // One size stands for as many pieces of that size as fit, and then the rest.
 Datum pieces_of(const Data& x) {
   const Value whole = x[0].value();
-  if (x[1].is<Tuple>()) return tuple_of(split(whole, x[1].integers(), x[2].dim()));
-  const int64_t extent = shape_of(whole)[frontend::resolve_dim(x[2].dim(), length(shape_of(whole)))];
-  const int64_t size = x[1].integer();
+  if (x[1].is<Tuple>()) return tuple_of(split(whole, x[1].sizes(), x[2].dim()));
+  const Size extent = shape_of(whole)[frontend::resolve_dim(x[2].dim(), length(shape_of(whole)))];
+  const Size size = x[1].size();
   if (size < 1) throw ArgumentError(text_of("cannot split into pieces of ", size));
   Data pieces;
-  for (int64_t start = 0, stop = 0; start < extent || pieces.empty(); start = stop) {
+  for (Size start = 0, stop = 0; start < extent || pieces.empty(); start = stop) {
     stop = start + std::min(size, extent - start);
     pieces.emplace_back(slice(whole, x[2].dim(), start, stop));
   }
@@ -94,12 +94,12 @@ Datum linear_of(const Data& x) {
 Datum padded(const Data& x) {
   if (!x[2].is<std::string_view>() || *x[2].get<std::string_view>() != "constant")
     throw UnsupportedError("pad's only mode is 'constant'; give the fill as value=");
-  return pad(x[0].value(), x[1].integers(), x[3].value());
+  return pad(x[0].value(), x[1].sizes(), x[3].value());
 }
 
 std::vector<Function> composites() {
   const Parameter first_dim = {"dim", int64_t{0}};
-  const auto reshaped = [](const Data& x) { return reshape(x[0].value(), x[1].integers()); };
+  const auto reshaped = [](const Data& x) { return reshape(x[0].value(), x[1].sizes()); };
   const auto viewed = [reshaped](const Data& x) {
     return x[1].is<DType>() ? x[0].value().view(x[1].dtype()) : reshaped(x);
   };
@@ -154,7 +154,7 @@ std::vector<Function> composites() {
       {"view", {{"x"}, {"new_shape"}}, viewed, Family::Reshaping},
       {"expand",
        {{"x"}, {"new_shape"}},
-       [](const Data& x) { return expand(x[0].value(), x[1].integers()); },
+       [](const Data& x) { return expand(x[0].value(), x[1].sizes()); },
        Family::Reshaping},
       {"permute",
        {{"x"}, {"indices"}},
@@ -170,9 +170,9 @@ std::vector<Function> composites() {
       {"stack", {{"tensors"}, first_dim}, [](const Data& x) { return stack(x[0].values(), x[1].dim()); }},
       {"repeat_interleave",
        {{"x"}, {"repeats"}, {"dim"}},
-       [](const Data& x) { return repeat_interleave(x[0].value(), x[1].integer(), x[2].dim()); }},
+       [](const Data& x) { return repeat_interleave(x[0].value(), x[1].size(), x[2].dim()); }},
       {"pad", {{"x"}, {"pad"}, {"mode", "constant"sv}, {"value", int64_t{0}}}, padded},
-      {"arange", {{"count"}}, [](const Data& x) { return arange(x[0].integer()); }},
+      {"arange", {{"count"}}, [](const Data& x) { return arange(x[0].size()); }},
       {"gather",
        {{"x"}, {"dim"}, {"index"}},
        [](const Data& x) { return gather(x[0].value(), x[1].dim(), x[2].value()); }},

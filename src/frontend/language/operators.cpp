@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "frontend/pointwise.hpp"
-#include "frontend/size_uses.hpp"
 #include "frontend/trace.hpp"
 #include "postlude/error.hpp"
 #include "support/text.hpp"
@@ -37,7 +36,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"**", Op::Pow, kPowerPrecedence},
 });
 
-bool is_whole(const Datum& x) { return x.is<int64_t>() || x.is<bool>(); }
+bool is_whole(const Datum& x) { return x.is<Size>() || x.is<bool>(); }
 
 bool is_number(const Datum& x) { return is_whole(x) || x.is<double>(); }
 
@@ -47,11 +46,38 @@ bool is_any_integer(const Datum& x) {
 
 Int128 whole(const Datum& x) { return x.is<bool>() ? static_cast<Int128>(x.flag()) : x.integer(); }
 
+// Arithmetic on a size that varies. What this leaves needs the size's number, and so holds at that size alone.
+std::optional<Datum> fold_sizes(Op op, const Datum& x, const Datum& y) {
+  constexpr int64_t kLargest = int64_t{1} << 40;  // so that no formula outgrows 64 bits before a shape does
+  const auto varies = [](const Datum& z) { return z.is<Size>() && !z.size().is_constant(); };
+  if (!varies(x) && !varies(y)) return std::nullopt;
+  const auto rough = [](const Datum& z) { return z.is<Size>() ? static_cast<double>(z.size().example()) : z.real(); };
+  if (std::fabs(rough(x)) > kLargest || std::fabs(rough(y)) > kLargest || std::fabs(rough(x) * rough(y)) > 0x1p62)
+    return std::nullopt;
+  const sizes::Branch branch = branch_of_text();
+  if (!x.is<Size>() || !y.is<Size>()) return std::nullopt;
+  const Size left = x.size();
+  const Size right = y.size();
+  if ((op == Op::FloorDivide || op == Op::Remainder) && right == 0) return std::nullopt;
+  switch (op) {
+    case Op::Add: return left + right;
+    case Op::Sub: return left - right;
+    case Op::Mul: return left * right;
+    case Op::FloorDivide: return floor_div(left, right);
+    case Op::Remainder: return left - floor_div(left, right) * right;
+    case Op::Lt: return left < right;
+    case Op::Le: return left <= right;
+    case Op::Gt: return left > right;
+    case Op::Ge: return left >= right;
+    case Op::Eq: return left == right;
+    case Op::Ne: return left != right;
+    default: return std::nullopt;
+  }
+}
+
 // Python's integers have no bound. One that outgrows 64 bits becomes a float, as it would on meeting a tensor.
 Datum fold(Op op, const Datum& x, const Datum& y) {
-  if (op != Op::Add && op != Op::Sub && op != Op::Mul) {
-    for (const Datum* operand : {&x, &y}) frontend::SizeUses::note_operand(operand->real());
-  }
+  if (const std::optional<Datum> formula = fold_sizes(op, x, y)) return *formula;
   const ir::Operation& operation = ir::info(op);
   const bool integers = is_whole(x) && is_whole(y);
   if (y.real() == 0 && (op == Op::Div || op == Op::FloorDivide || op == Op::Remainder))

@@ -13,20 +13,22 @@ namespace {
 constexpr int64_t kPastAnyEnd = std::numeric_limits<int64_t>::max() / 2;
 
 struct Bounds {
-  int64_t start;
-  int64_t stop;
+  Size start;
+  Size stop;
   int64_t step;
 };
 
 Bounds bounds_of(const Slice& range) {
-  const auto bounded = [](int64_t number) { return std::clamp(number, -kPastAnyEnd, kPastAnyEnd); };
-  const int64_t step = bounded(range.step.value_or(1));
+  const auto bounded = [](const Size& number) {
+    return number.is_constant() ? clamp(number, -kPastAnyEnd, kPastAnyEnd) : number;
+  };
+  const int64_t step = bounded(range.step.value_or(1)).value();
   if (step == 0) throw ArgumentError("a slice's step cannot be zero");
   const int64_t last = step > 0 ? kPastAnyEnd : -kPastAnyEnd;
   return {bounded(range.start.value_or(-last)), bounded(range.stop.value_or(last)), step};
 }
 
-int64_t position_in(int64_t extent, int64_t index) {
+Size position_in(const Size& extent, const Size& index) {
   if (index < -extent || index >= extent)
     throw ArgumentError(text_of("index ", index, " is out of range for a size of ", extent));
   return index < 0 ? index + extent : index;
@@ -35,18 +37,19 @@ int64_t position_in(int64_t extent, int64_t index) {
 Datum of_tuple(const Tuple& tuple, const Datum& key) {
   const Data& items = tuple.items();
   const int64_t count = length(items);
-  if (!key.is<Slice>()) return items[position_in(count, key.integer())];
+  if (!key.is<Slice>()) return items[position_in(count, key.integer()).value()];
   const auto [start, stop, step] = bounds_of(*key.get<Slice>());
-  const int64_t end = frontend::resolve_bound(stop, count, step);
+  const int64_t end = frontend::resolve_bound(Datum(stop).integer(), count, step).value();
   Data taken;
-  for (int64_t i = frontend::resolve_bound(start, count, step); step > 0 ? i < end : i > end; i += step)
+  for (int64_t i = frontend::resolve_bound(Datum(start).integer(), count, step).value(); step > 0 ? i < end : i > end;
+       i += step)
     taken.push_back(items[i]);
   return Tuple(std::move(taken), tuple.is_list());
 }
 
-Value select(const Value& x, int dim, int64_t index) {
-  Shape shape = shape_of(x);
-  const int64_t position = position_in(shape[dim], index);
+Value select(const Value& x, int dim, const Size& index) {
+  Sizes shape = shape_of(x);
+  const Size position = position_in(shape[dim], index);
   shape.erase(shape.begin() + dim);
   return reshape(slice(x, dim, position, position + 1), shape);
 }
@@ -82,7 +85,7 @@ Value of_tensor(Value x, const Data& keys) {
       x = take(x, dim, key.value());
       dim += length(shape_of(key.value()));
     } else {
-      x = select(x, dim, key.integer());
+      x = select(x, dim, key.size());
     }
   }
   return x;

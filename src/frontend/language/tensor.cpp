@@ -22,21 +22,21 @@ const ir::Node& node_of(const Value& value) {
 }
 
 // The strides under which the same elements have another shape, if there are any.
-std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, const Shape& wanted) {
+std::optional<Sizes> reshaped_strides(const Sizes& shape, const Sizes& strides, const Sizes& wanted) {
   struct Run {
-    int64_t extent;
-    int64_t stride;
+    Size extent;
+    Size stride;
   };
   std::vector<Run> runs;  // dimensions, merged wherever one continues the next
   for (int dim = 0; dim < length(shape); ++dim) {
     if (shape[dim] == 1) continue;
-    if (!runs.empty() && runs.back().stride == Int128{shape[dim]} * strides[dim]) {
+    if (!runs.empty() && runs.back().stride == shape[dim] * strides[dim]) {
       runs.back() = {runs.back().extent * shape[dim], strides[dim]};
     } else {
       runs.push_back({shape[dim], strides[dim]});
     }
   }
-  Shape found(wanted.size());
+  Sizes found(wanted.size());
   for (int dim = length(wanted) - 1; dim >= 0; --dim) {
     if (wanted[dim] == 1) continue;
     Run& run = runs.back();
@@ -69,11 +69,11 @@ void Tensor::Layout::apply(const ir::Node& node) {
     offset += node.start * strides[node.dims[0]];
     strides[node.dims[0]] *= node.step;
   } else if (node.kind == NodeKind::Permute) {
-    const Shape before = strides;
+    const Sizes before = strides;
     for (int dim = 0; dim < length(before); ++dim) strides[dim] = before[node.dims[dim]];
   } else if (node.kind == NodeKind::Broadcast) {
     for (int dim = 0; dim < length(shape); ++dim) strides[dim] = shape[dim] == 1 ? 0 : strides[dim];
-  } else if (const std::optional<Shape> found = reshaped_strides(shape, strides, node.shape)) {
+  } else if (const std::optional<Sizes> found = reshaped_strides(shape, strides, node.shape)) {
     strides = *found;
   } else {
     exact = false;  // whether PyTorch copies here depends on how its tensor really lies in memory
@@ -84,10 +84,24 @@ void Tensor::Layout::apply(const ir::Node& node) {
 
 bool Tensor::Layout::may_overlap(const Layout& other) const {
   if (contains(shape, 0) || contains(other.shape, 0)) return false;
+  // Where both keep within each step of an outer dimension, one step tells for all, however many a call has.
+  const auto keeps_within = [](const Layout& layout, int outer) {
+    Size last = layout.offset;
+    for (int dim = outer + 1; dim < length(layout.shape); ++dim) {
+      if (layout.strides[dim] < 0) return false;
+      last += (layout.shape[dim] - 1) * layout.strides[dim];
+    }
+    return last < layout.strides[outer];
+  };
+  int first = 0;
+  while (first < std::min(length(shape), length(other.shape)) && strides[first] == other.strides[first] &&
+         keeps_within(*this, first) && keeps_within(other, first))
+    ++first;
   std::vector<Multiples> terms;
-  for (int dim = 0; dim < length(shape); ++dim) terms.push_back({strides[dim], 0, shape[dim] - 1});
-  for (int dim = 0; dim < length(other.shape); ++dim) terms.push_back({other.strides[dim], 1 - other.shape[dim], 0});
-  return can_sum_to(std::move(terms), other.offset - offset) != false;
+  for (int dim = first; dim < length(shape); ++dim) terms.push_back({strides[dim].value(), 0, shape[dim].value() - 1});
+  for (int dim = first; dim < length(other.shape); ++dim)
+    terms.push_back({other.strides[dim].value(), 1 - other.shape[dim].value(), 0});
+  return can_sum_to(std::move(terms), (other.offset - offset).value()) != false;
 }
 
 Tensor::Tensor(const Value& value, std::string owner)
@@ -95,7 +109,7 @@ Tensor::Tensor(const Value& value, std::string owner)
       layout_{shape(), ir::contiguous_strides(shape())},
       memory_(std::make_shared<Memory>(Memory{std::move(owner)})) {}
 
-Shape Tensor::shape() const { return node_of(value_).shape; }
+Sizes Tensor::shape() const { return node_of(value_).shape; }
 
 std::optional<Tensor> Tensor::view(const Value& value) const {
   constexpr std::array kLayouts = {NodeKind::Reshape, NodeKind::Permute, NodeKind::Slice, NodeKind::Broadcast};

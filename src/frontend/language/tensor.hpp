@@ -40,7 +40,7 @@ class Tensor {
   /// For taking its shape or a view, which read no elements.
   const Value& unread() const { return value_; }
 
-  Shape shape() const;
+  Sizes shape() const;
 
   /// As in PyTorch, the tensor keeps its dtype and shape.
   void write(const Value& value, const Assignment& assignment);
@@ -50,9 +50,9 @@ class Tensor {
  private:
   /// Which elements of the memory a tensor has, as if the memory were in row-major order.
   struct Layout {
-    Shape shape;
-    Shape strides;
-    int64_t offset = 0;
+    Sizes shape;
+    Sizes strides;
+    Size offset = 0;
     bool exact = true;     // if not, the tensor has some of these elements, in some order
     bool repeats = false;  // whether it has been expanded
 

@@ -20,9 +20,9 @@ class CpuTarget final : public Target {
   lowering::TileLimits limits(const lowering::Product& product) const override {
     // A task can hold a panel of whole rows, however long they are.
     const bool splits_rows = !strict_ && is_too_short_for_whole_rows(product, processor_.threads);
-    const int64_t widest_span = splits_rows ? std::max<int64_t>(product.column_count() / 2, lowering::kMaxParts)
-                                            : std::numeric_limits<int64_t>::max();
-    return {1, widest_span, std::min(widest_span, kUsualColumns)};
+    const Size widest_span =
+        splits_rows ? max(product.column_count() / 2, lowering::kMaxParts) : std::numeric_limits<int64_t>::max();
+    return {1, widest_span, min(widest_span, kUsualColumns)};
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {

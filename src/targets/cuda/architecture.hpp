@@ -15,8 +15,9 @@ struct Architecture {
   Mma mma;
   std::string_view mma_name;  // in reports
   int mma_rows;               // the M of one instruction
-  int widest_operand_bytes;   // products of wider elements use kSm80's kernel
+  int widest_operand_bytes;   // products of wider elements, tf32 apart, use another kernel
   bool promotes_fp8;          // it multiplies fp8 as it is, and promotes each stage's sums; else fp8 becomes float16
+  bool widens_float32;        // it has Hopper's large float64 MMA, and multiplies float32 with that too
   bool has_tma;
   bool has_stmatrix;
   bool is_persistent;  // a block goes from tile to tile, and loads the next one's operands during an epilogue
@@ -30,6 +31,7 @@ inline constexpr Architecture kSm80 = {.name = "sm80",
                                        .mma_rows = 16,
                                        .widest_operand_bytes = 8,
                                        .promotes_fp8 = false,
+                                       .widens_float32 = false,
                                        .has_tma = false,
                                        .has_stmatrix = false,
                                        .is_persistent = false};
@@ -42,8 +44,16 @@ inline constexpr Architecture kSm90 = {.name = "sm90",
                                        .mma_rows = 64,
                                        .widest_operand_bytes = 2,
                                        .promotes_fp8 = true,
+                                       .widens_float32 = false,
                                        .has_tma = true,
                                        .has_stmatrix = true,
                                        .is_persistent = true};
+
+/// For float32 and float64 on Hopper, whose tensor cores do as many float64 operations as its other cores do float32.
+inline constexpr Architecture kSm90Wide = [] {
+  Architecture wide = kSm80;
+  wide.widens_float32 = true;
+  return wide;
+}();
 
 }  // namespace postlude::codegen::cuda

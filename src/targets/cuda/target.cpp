@@ -44,9 +44,9 @@ class CudaTarget final : public Target {
 }  // namespace
 
 Gpu Gpu::typical(int architecture) {
-  if (architecture == 80 || architecture == 87) return {architecture, 108, 163 << 10};
-  if (architecture >= 90 && architecture < 120) return {architecture, 132, 227 << 10};
-  return {architecture, 84, 99 << 10};
+  if (architecture == 80 || architecture == 87) return {architecture, 108, 163 << 10, 2039, true};
+  if (architecture >= 90 && architecture < 120) return {architecture, 132, 227 << 10, 3352, true};
+  return {architecture, 84, 99 << 10, 768, false};
 }
 
 std::unique_ptr<Target> make_target(const Settings& settings) { return std::make_unique<CudaTarget>(settings); }

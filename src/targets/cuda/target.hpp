@@ -8,7 +8,12 @@ namespace postlude::codegen::cuda {
 struct Gpu {
   int architecture;  // 90 for compute capability 9.0
   int multiprocessors;
-  int shared_bytes;  // the most that one block may have
+  int shared_bytes;                                 // the most that one block may have
+  int memory_gbps;                                  // the peak bandwidth of its memory, in gigabytes a second
+  bool has_fast_float64;                            // some cards run it dozens of times slower than float32
+  int installed_multiprocessors = multiprocessors;  // a green context may use only some
+
+  bool is_whole() const { return multiprocessors == installed_multiprocessors; }
 
   /// A usual card of an architecture, for planning where none is installed.
   static Gpu typical(int architecture);
@@ -16,7 +21,7 @@ struct Gpu {
 
 struct Settings {
   Gpu gpu;
-  Architecture architecture;  // the best that may be used; a product that it cannot run gets kSm80
+  const Architecture& architecture;  // the best that may be used; a product that it cannot run gets kSm80
   bool precise;
   bool tf32;
   Switches switches;

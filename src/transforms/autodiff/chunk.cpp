@@ -14,11 +14,11 @@ constexpr int64_t kAlignedColumns = 8;
 constexpr int64_t kKeptShare = 4;  // a tile can hold the same columns of four equal parts, and so store one of them
 
 // The first `kept` positions end on a bound.
-Shape chunk_bounds(int64_t extent, int64_t width, int64_t kept) {
-  Shape bounds;
+Sizes chunk_bounds(const Size& extent, int64_t width, const Size& kept) {
+  Sizes bounds;
   for (int64_t start = 0; start < kept; start += width) bounds.push_back(start);
   // A sliver at the end would take another mainloop, which sums K in another order. It joins the chunk before it.
-  for (int64_t start = kept; start == kept || start < extent - width / 4; start += width) bounds.push_back(start);
+  for (Size start = kept; start == kept || start < extent - width / 4; start += width) bounds.push_back(start);
   bounds.push_back(extent);
   return bounds;
 }
@@ -99,7 +99,7 @@ class Chunker {
 
 std::optional<NodeId> leading_columns(Graph& graph, NodeId product, const ChunkSizes& sizes) {
   const Expr sums(graph, product);
-  const int64_t columns = sums->shape.back();
+  const Size columns = sums->shape.back();
   const bool is_chunked_by_columns = sums.count() >= sizes.fewest_chunks * sizes.smallest &&
                                      columns > *std::max_element(sums->shape.begin(), sums->shape.end() - 1);
   if (!is_chunked_by_columns || sums.operand(0)->shape.back() < sizes.deep ||
@@ -111,19 +111,20 @@ std::optional<NodeId> leading_columns(Graph& graph, NodeId product, const ChunkS
 std::vector<NodeId> chunk(Graph& graph, const std::vector<NodeId>& targets, NodeId product,
                           std::optional<NodeId> leading, const NodeSet& given, const ChunkSizes& sizes) {
   if (given.contains(product) || !contains(graph.canonical_order(targets, given), product)) return targets;
-  const Shape shape = graph[product].shape;
-  const int64_t count = element_count(shape);
-  const int64_t elements = std::clamp(count / sizes.fewest_chunks, sizes.smallest, sizes.largest);
+  const Sizes shape = graph[product].shape;
+  const Size count = element_count(shape);
+  const Size elements = clamp(count / sizes.fewest_chunks, sizes.smallest, sizes.largest);
+  if (count <= elements) return targets;
   std::vector<int> dims(shape.size());
   std::iota(dims.begin(), dims.end(), 0);
   std::ranges::stable_sort(dims, {}, [&](int dim) { return -shape[dim]; });
   for (const int dim : dims) {
-    const int64_t extent = shape[dim];
-    int64_t width = std::max<int64_t>(elements / (count / extent), 1);
+    const Size& extent = shape[dim];
+    Size width = max(elements / (count / extent), 1);
     if (extent >= sizes.tile * sizes.fewest_chunks) width = round_up(width, sizes.tile);
     if (width >= extent) continue;
     const std::optional<NodeId> kept = dim == length(shape) - 1 ? leading : std::nullopt;
-    const Axis axis{{dim, {extent}}, chunk_bounds(extent, width, kept ? graph[*kept].shape.back() : 0)};
+    const Axis axis{{dim, {extent}}, chunk_bounds(extent, width.value(), kept ? graph[*kept].shape.back() : 0)};
     try {
       return Chunker(graph, targets, given, {product, {axis}}).run(kept);
     } catch (const NotLocal&) {

@@ -2,6 +2,7 @@
 
 #include "ir/rewriter.hpp"
 #include "ir/subgraph.hpp"
+#include "support/invariant.hpp"
 #include "transforms/autodiff/pull_back.hpp"
 #include "transforms/graph_passes.hpp"
 
@@ -9,6 +10,17 @@ namespace postlude::transforms {
 namespace {
 
 using namespace ir;
+
+// A derivative is recorded at a shape's examples. It is elementwise, so it holds for whatever those stand for.
+Graph with_shape(const Graph& derivative, const Sizes& shape) {
+  return rewrite(derivative, [&](Graph& rewritten, Node node) {
+    if (element_count(node.shape) != 1) {
+      expect(node.shape.examples() == shape.examples(), "an elementwise operation's derivative is elementwise");
+      node.shape = shape;
+    }
+    return rewritten.add(std::move(node));
+  });
+}
 
 class Differentiator {
  public:
@@ -40,7 +52,7 @@ class Differentiator {
   std::vector<ExternalSum> external_sums;
 
  private:
-  Expr external(ExternalSum sum, DType dtype, const Shape& shape) {
+  Expr external(ExternalSum sum, DType dtype, const Sizes& shape) {
     sum.result = graph_.placeholder(dtype, shape);
     return {graph_, external_sums.emplace_back(std::move(sum)).result};
   }
@@ -61,7 +73,7 @@ class Differentiator {
     if (!active_[b.id()]) return;
     if (node->kind == NodeKind::GroupedMatMul) {
       std::vector<NodeId> operands = {a.id(), for_multiplying(g, a->dtype).id(), node->operands[2]};
-      Shape shape = b->shape;
+      Sizes shape = b->shape;
       const bool by_columns = is_stored_by_columns(b, conventions_);
       if (by_columns) std::swap(operands[0], operands[1]);
       if (by_columns) std::swap(shape[1], shape[2]);
@@ -69,7 +81,7 @@ class Differentiator {
       return accumulate(b.id(), by_columns ? sums.transposed() : sums);
     }
     // Each matrix of b takes a product of its own, which can then be written straight to that matrix's gradient.
-    int64_t start = 0;
+    Size start = 0;
     for (const Expr& matrix : matrices_of(b)) {
       const Expr columns = g.slice(g.rank() - 1, start, matrix->shape.back());
       if (active_[matrix.id()]) accumulate(matrix.id(), gradient_of_b(a, matrix, columns, conventions_));
@@ -91,7 +103,7 @@ class Differentiator {
     for (const NodeId id : arguments) described.push_back(graph_[id]);
     const std::optional<Graph> derivative = conventions_.derivative_of(node->value.integer(), described, wanted);
     if (!derivative) return accumulate(node->operands[0], g);
-    const std::vector<NodeId> found = splice(graph_, *derivative, arguments);
+    const std::vector<NodeId> found = splice(graph_, with_shape(*derivative, node->shape), arguments);
     for (int i = 0; i < length(wanted); ++i) {
       const NodeId operand = arguments[wanted[i]];
       accumulate(operand, Expr(graph_, found.at(i)).relabel(graph_[operand].dtype));

@@ -37,6 +37,12 @@ GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted,
   needed_inputs_ = inputs_of((has_more_outputs ? derive(differentiable_) : derivatives).roots(), values_);
 }
 
+GradientPlan GradientPlan::with_examples(const Shape& numbers) const {
+  GradientPlan copy = *this;
+  copy.graph_ = graph_.with_sizes(sizes::Substitution::with_examples(numbers));
+  return copy;
+}
+
 void GradientPlan::add_output(NodeId id) {
   outputs_.push_back(id);
   seeds_.push_back(graph_.placeholder(graph_[id].dtype, graph_[id].shape));

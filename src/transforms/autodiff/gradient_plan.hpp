@@ -33,6 +33,9 @@ class GradientPlan {
   GradientPlan(const ir::Graph& traced, const std::vector<bool>& wanted, Conventions conventions,
                const ChunkSizes& sizes);
 
+  /// The same plan, from which passes are derived for another call's numbers.
+  GradientPlan with_examples(const Shape& numbers) const;
+
   const ir::Graph& graph() const { return graph_; }
   /// The results, and then the kept values that a second derivative may pass through.
   const std::vector<ir::NodeId>& outputs() const { return outputs_; }

@@ -37,20 +37,20 @@ std::vector<Expr> pointwise_gradients(const Expr& r, const Expr& g, const Conven
   return {};
 }
 
-Expr padded(const Expr& x, int dim, int64_t before, int64_t extent) {
-  const auto zeros = [&](int64_t count) { return x.full(with_extents(x->shape, dim, {count}), 0); };
+Expr padded(const Expr& x, int dim, const Size& before, const Size& extent) {
+  const auto zeros = [&](const Size& count) { return x.full(with_extents(x->shape, dim, {count}), 0); };
   return concatenate({zeros(before), x, zeros(extent - before - x->shape[dim])}, dim);
 }
 
 // Undoes a slice.
-Expr among_zeros(const Expr& g, int dim, int64_t start, int64_t step, int64_t extent) {
-  const int64_t count = g->shape[dim];
+Expr among_zeros(const Expr& g, int dim, const Size& start, int64_t step, const Size& extent) {
+  const Size count = g->shape[dim];
   if (step < 0) return among_zeros(g.slice(dim, count - 1, count, -1), dim, start + (count - 1) * step, -step, extent);
   if (step == 1) return padded(g, dim, start, extent);
-  const int64_t first = start - start % step;
+  const Size first = start - start % step;
   const Expr rows = padded(g.reshape(with_extents(g->shape, dim, {count, 1})), dim + 1, start % step, step);
   const Expr spread = rows.reshape(with_extents(g->shape, dim, {count * step}));
-  return padded(spread.slice(dim, 0, std::min(count * step, extent - first)), dim, first, extent);
+  return padded(spread.slice(dim, 0, min(count * step, extent - first)), dim, first, extent);
 }
 
 Expr unpermuted(const Expr& g, const std::vector<int>& dims) {
@@ -109,7 +109,7 @@ Expr pull_back(const Expr& node, int position, const Expr& g, const Conventions&
     case NodeKind::Slice: return among_zeros(g, node->dims[0], node->start, node->step, x->shape[node->dims[0]]);
     case NodeKind::Concatenate: {
       const int dim = node->dims[0];
-      int64_t start = 0;
+      Size start = 0;
       for (int earlier = 0; earlier < position; ++earlier) start += node.operand(earlier)->shape[dim];
       return g.slice(dim, start, x->shape[dim]);
     }
@@ -125,9 +125,9 @@ Expr winners_of(const Expr& extreme) {
   const Expr first =
       x.reduce(extreme->reduction == Reduction::Max ? Reduction::ArgMax : Reduction::ArgMin, extreme->dims);
   Expr position = first.full({}, 0);
-  int64_t stride = x.count() / std::max<int64_t>(extreme.count(), 1);
+  Size stride = x.count() / max(extreme.count(), 1);
   for (const int dim : extreme->dims) {
-    stride /= std::max<int64_t>(x->shape[dim], 1);
+    stride /= max(x->shape[dim], 1);
     position = position + x.positions(dim) * x.size(stride);
   }
   return eq(x, extreme) | eq(first, position);

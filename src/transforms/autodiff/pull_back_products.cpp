@@ -11,14 +11,14 @@ bool has_same_matrices(const Node& x, const Node& y) {
          std::equal(x.shape.end() - 2, x.shape.end(), y.shape.end() - 2);
 }
 
-Shape batch_of(const Expr& x) { return {x->shape.begin(), x->shape.end() - 2}; }
+Sizes batch_of(const Expr& x) { return {x->shape.begin(), x->shape.end() - 2}; }
 
 // `left` times `right`, as the gradient of `operand`: summed over the batches that share it, and laid out as it is.
 Expr multiply_for(const Expr& operand, const Expr& left, const Expr& right, const Conventions& conventions) {
   const bool by_columns = is_stored_by_columns(operand, conventions);
   const Expr a = for_multiplying(by_columns ? right.transposed() : left, operand->dtype);
   const Expr b = for_multiplying(by_columns ? left.transposed() : right, operand->dtype);
-  Shape shape(operand->shape.end() - a.rank(), operand->shape.end());
+  Sizes shape(operand->shape.end() - a.rank(), operand->shape.end());
   if (by_columns) std::swap(shape.end()[-1], shape.end()[-2]);
   const Expr sums = Expr(a.graph(), a.graph().matmul(a.id(), b.id())).sum_to(shape).relabel(operand->dtype);
   return (by_columns ? sums.transposed() : sums).reshape(operand->shape);
@@ -70,7 +70,7 @@ Expr gradient_of_a(const Expr& product, const Expr& g, const Conventions& conven
 Expr gradient_of_b(const Expr& a, const Expr& matrix, const Expr& g, const Conventions& conventions) {
   if (element_count(batch_of(matrix)) != 1) return multiply_for(matrix, a.transposed(), g, conventions);
   // One matrix serves every batch, so the batches' rows are all terms of one sum.
-  const int64_t rows = element_count(batch_of(g)) * g->shape.end()[-2];
+  const Size rows = element_count(batch_of(g)) * g->shape.end()[-2];
   return multiply_for(matrix, a.reshape({rows, a->shape.back()}).transposed(), g.reshape({rows, g->shape.back()}),
                       conventions);
 }

@@ -13,21 +13,21 @@ namespace {
 // A product's a has K in the place of the result's columns, and its b has K in the place of the rows.
 int k_dim(const Node& product, int position) { return length(product.shape) - 1 - position; }
 
-int64_t sum_of(const Shape& runs) { return std::accumulate(runs.begin(), runs.end(), int64_t{0}); }
+Size sum_of(const Sizes& runs) { return std::accumulate(runs.begin(), runs.end(), Size()); }
 
-int64_t count_after(const Shape& shape, int dim) { return element_count({shape.begin() + dim + 1, shape.end()}); }
+Size count_after(const Sizes& shape, int dim) { return element_count({shape.begin() + dim + 1, shape.end()}); }
 
 NotLocal in_groups(int axis) { return {axis, "a grouped product counts its rows from the first"}; }
 
 }  // namespace
 
-Window Axis::window(int shard, int64_t extent) const {
-  const auto scaled = [&](int64_t bound) { return static_cast<int64_t>(Int128{extent} * bound / bounds.back()); };
+Window Axis::window(int shard, const Size& extent) const {
+  const auto scaled = [&](const Size& bound) { return extent * bound / bounds.back(); };
   return {scaled(bounds[shard]), scaled(bounds[shard + 1]) - scaled(bounds[shard])};
 }
 
-bool Axis::divides(int64_t extent) const {
-  return std::ranges::all_of(bounds, [&](int64_t bound) { return Int128{extent} * bound % bounds.back() == 0; });
+bool Axis::divides(const Size& extent) const {
+  return std::ranges::all_of(bounds, [&](const Size& bound) { return extent * bound % bounds.back() == 0; });
 }
 
 Cutting::Cutting(const Graph& graph, const std::vector<NodeId>& results, Sharing sharing, NodeSet given)
@@ -61,7 +61,7 @@ std::optional<Cut> Cutting::own_cut(NodeId id, int axis) const {
 }
 
 // How a product's K is cut, if it is.
-std::optional<Shape> Cutting::k_runs(NodeId product, int axis) const {
+std::optional<Sizes> Cutting::k_runs(NodeId product, int axis) const {
   const Cut& shared = sharing_.axes[axis].cut;
   if (product == sharing_.node) return shared.dim == Cut::kAlongK ? std::optional(shared.runs) : std::nullopt;
   for (const int position : {0, 1}) {
@@ -108,7 +108,7 @@ std::optional<Cut> Cutting::inherited(NodeId id, int axis) const {
 std::optional<Cut> Cutting::consumed(NodeId id, int position, int axis) const {
   const Node& node = graph_[id];
   if (node.kind == NodeKind::MatMul) {
-    const std::optional<Shape> runs = k_runs(id, axis);
+    const std::optional<Sizes> runs = k_runs(id, axis);
     return runs ? std::optional(Cut{k_dim(node, position), *runs}) : std::nullopt;
   }
   const int spanned = node.kind == NodeKind::Reduce                    ? length(node.operands)
@@ -142,7 +142,7 @@ Cuts Cutting::demand(NodeId id, const Cuts& cuts, int position) const {
 
 std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cut, int axis) const {
   const NodeId operand = node.operands[position];
-  const Shape& source = graph_[operand].shape;
+  const Sizes& source = graph_[operand].shape;
   const bool is_along = contains(node.dims, cut.dim);
   switch (node.kind) {
     case NodeKind::GroupedMatMul:
@@ -156,7 +156,7 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
     case NodeKind::Gather: return is_along && position == 0 ? std::nullopt : std::optional(cut);
     case NodeKind::Concatenate: {
       if (!is_along) return cut;
-      int64_t start = 0;
+      Size start = 0;
       for (int earlier = 0; earlier < position; ++earlier) start += graph_[node.operands[earlier]].shape[cut.dim];
       return sliced(cut, axis, start, source[cut.dim], 1);
     }
@@ -164,7 +164,7 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
       if (!is_along) return cut;
       if (std::optional<Cut> own = own_cut(operand, axis)) return own;
       if (node.step != 1) throw NotLocal{axis, "an argument is sliced with a step along it"};
-      Shape runs = cut.runs;
+      Sizes runs = cut.runs;
       runs.insert(runs.begin(), node.start);
       runs.push_back(source[cut.dim] - node.start - node.shape[cut.dim]);
       std::erase(runs, 0);
@@ -175,21 +175,21 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
   }
 }
 
-bool Cutting::divides(int axis, const Shape& runs) const {
-  return std::ranges::all_of(runs, [&](int64_t run) { return sharing_.axes[axis].divides(run); });
+bool Cutting::divides(int axis, const Sizes& runs) const {
+  return std::ranges::all_of(runs, [&](const Size& run) { return sharing_.axes[axis].divides(run); });
 }
 
-Cut Cutting::reshaped(const Cut& cut, int axis, const Shape& from, const Shape& to) const {
-  const int64_t inner = count_after(from, cut.dim);
+Cut Cutting::reshaped(const Cut& cut, int axis, const Sizes& from, const Sizes& to) const {
+  const Size inner = count_after(from, cut.dim);
   for (int dim = 0; dim < length(to); ++dim) {
-    const int64_t stride = count_after(to, dim);
-    if (std::ranges::any_of(cut.runs, [&](int64_t run) { return run * inner % stride != 0; })) continue;
-    Shape runs = cut.runs;
-    for (int64_t& run : runs) run = run * inner / stride;
+    const Size stride = count_after(to, dim);
+    if (std::ranges::any_of(cut.runs, [&](const Size& run) { return run * inner % stride != 0; })) continue;
+    Sizes runs = cut.runs;
+    for (Size& run : runs) run = run * inner / stride;
     if (std::ranges::count(runs, runs[0]) == length(runs)) runs.resize(1);
     if (!divides(axis, runs) || to[dim] % sum_of(runs) != 0) continue;
     Cut repeated{dim, {}};
-    for (int64_t left = to[dim] / sum_of(runs); left > 0; --left)
+    for (int64_t left = (to[dim] / sum_of(runs)).value(); left > 0; --left)
       std::ranges::copy(runs, std::back_inserter(repeated.runs));
     return repeated;
   }
@@ -197,16 +197,16 @@ Cut Cutting::reshaped(const Cut& cut, int axis, const Shape& from, const Shape& 
                  text_of("the shards do not line up with a reshape between ", to_string(from), " and ", to_string(to))};
 }
 
-Cut Cutting::sliced(const Cut& cut, int axis, int64_t start, int64_t count, int64_t step) const {
-  Shape ends(cut.runs.size() + 1);
+Cut Cutting::sliced(const Cut& cut, int axis, const Size& start, const Size& count, int64_t step) const {
+  Sizes ends(cut.runs.size() + 1);
   std::partial_sum(cut.runs.begin(), cut.runs.end(), ends.begin() + 1);
-  const auto run_at = [&](int64_t end) { return cut.runs.begin() + (std::ranges::find(ends, end) - ends.begin()); };
+  const auto run_at = [&](const Size& end) { return cut.runs.begin() + (std::ranges::find(ends, end) - ends.begin()); };
   if (step == 1 && contains(ends, start) && contains(ends, start + count))
     return {cut.dim, {run_at(start), run_at(start + count)}};
   const bool strides_over_all = step > start && count * step == ends.back() &&
-                                std::ranges::all_of(cut.runs, [&](int64_t run) { return run % step == 0; });
-  Shape runs = cut.runs;
-  for (int64_t& run : runs) run /= step;
+                                std::ranges::all_of(cut.runs, [&](const Size& run) { return run % step == 0; });
+  Sizes runs = cut.runs;
+  for (Size& run : runs) run /= step;
   if (strides_over_all && divides(axis, runs)) return {cut.dim, runs};
   throw NotLocal{axis, "a slice takes different amounts from different shards"};
 }

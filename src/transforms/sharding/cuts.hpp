@@ -17,7 +17,7 @@ struct Cut {
   static constexpr int kAlongK = -1;  // in the place of a dimension: a product's K is cut, and its result is not
 
   int dim;
-  Shape runs;
+  Sizes runs;
 
   auto operator<=>(const Cut&) const = default;
 };
@@ -25,20 +25,20 @@ struct Cut {
 using Cuts = std::vector<std::optional<Cut>>;  // one for each axis
 
 struct Window {
-  int64_t start;
-  int64_t count;
+  Size start;
+  Size count;
 };
 
 /// A way in which a node is shared out: shard i has the part from `bounds[i]` to `bounds[i + 1]` of `bounds.back()`.
 struct Axis {
   Cut cut;
-  Shape bounds;
+  Sizes bounds;
 
   int shard_count() const { return length(bounds) - 1; }
   /// A shard's part of a run.
-  Window window(int shard, int64_t extent) const;
+  Window window(int shard, const Size& extent) const;
   /// Whether every shard's part of such a run is whole.
-  bool divides(int64_t extent) const;
+  bool divides(const Size& extent) const;
 };
 
 /// One node, and how it is shared out. What is computed from it follows, and everything else is cut as it is needed.
@@ -69,14 +69,14 @@ class Cutting {
 
  private:
   std::optional<Cut> own_cut(ir::NodeId id, int axis) const;
-  std::optional<Shape> k_runs(ir::NodeId product, int axis) const;
+  std::optional<Sizes> k_runs(ir::NodeId product, int axis) const;
   std::optional<Cut> inherited(ir::NodeId id, int axis) const;
   Cuts demand(ir::NodeId id, const Cuts& cuts, int position) const;
   std::optional<Cut> consumed(ir::NodeId id, int position, int axis) const;
   std::optional<Cut> behind(const ir::Node& node, int position, const Cut& cut, int axis) const;
-  Cut reshaped(const Cut& cut, int axis, const Shape& from, const Shape& to) const;
-  Cut sliced(const Cut& cut, int axis, int64_t start, int64_t count, int64_t step) const;
-  bool divides(int axis, const Shape& runs) const;
+  Cut reshaped(const Cut& cut, int axis, const Sizes& from, const Sizes& to) const;
+  Cut sliced(const Cut& cut, int axis, const Size& start, const Size& count, int64_t step) const;
+  bool divides(int axis, const Sizes& runs) const;
 
   const ir::Graph& graph_;
   std::vector<ir::NodeId> results_;

@@ -46,16 +46,16 @@ std::vector<Candidate> candidates_of(const Graph& segment) {
     for (int dim = 0; dim < rank; ++dim) add(id, dim, {dim, {node.shape[dim]}});
     return candidates;
   }
-  Shape widths;
+  Sizes widths;
   for (const NodeId panel : panels_of(segment, node.operands[1])) widths.push_back(segment[panel].shape.back());
   for (const int position : {0, 1}) {
     const NodeId operand = node.operands[position];
     for (int dim = 0; dim < rank; ++dim) {
-      const int64_t extent = segment[operand].shape[dim];
+      const Size extent = segment[operand].shape[dim];
       if (dim == rank - 1 - position) {
         add(operand, dim, {Cut::kAlongK, {extent}});
       } else if (extent == node.shape[dim]) {
-        add(operand, dim, {dim, dim == rank - 1 ? widths : Shape{extent}});
+        add(operand, dim, {dim, dim == rank - 1 ? widths : Sizes{extent}});
       }
     }
   }
@@ -68,7 +68,7 @@ RankProgram distribute(const Graph& segment, const std::vector<Axis>& axes, cons
       segment, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
   RankProgram program;
   const auto piece_of = [&](NodeId input, const Cuts& cuts) {
-    Shape shape = graph[input].shape;
+    Sizes shape = graph[input].shape;
     for (int axis = 0; axis < length(cuts); ++axis) {
       if (const auto& cut = cuts[axis]) shape[cut->dim] = axes[axis].window(coordinates[axis], shape[cut->dim]).count;
     }

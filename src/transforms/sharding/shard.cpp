@@ -15,7 +15,7 @@ class RowAlgebra final : public Algebra {
 
   DType type_of(int value) const override { return graph_[value].dtype; }
   int constant(Scalar value, DType type) override { return graph_.constant(value, type); }
-  int size(int64_t value) override { return graph_.size(value); }
+  int size(const Size& value) override { return graph_.size(value); }
   int convert(int value, DType type) override { return graph_.relabel(value, type); }
 
   int apply(Op op, std::vector<int> operands) override {
@@ -51,7 +51,9 @@ class Localiser {
  private:
   using Along = std::map<int, Cut>;  // by axis, the cuts along the dimensions that a node works across
 
-  Window window(int axis, int64_t extent) const { return cutting_.axis(axis).window(place_.coordinates[axis], extent); }
+  Window window(int axis, const Size& extent) const {
+    return cutting_.axis(axis).window(place_.coordinates[axis], extent);
+  }
 
   Expr offset(int axis, const Cut& cut) const {
     if (cut.runs.size() > 1) throw NotLocal{axis, "positions along it are needed, and a shard's are not consecutive"};
@@ -89,7 +91,7 @@ class Localiser {
   }
 
   Expr exchanged(const Expr& partial, const Along& along, bool is_sum) {
-    Shape shape = partial->shape;
+    Sizes shape = partial->shape;
     std::vector<int> axes;
     for (const auto& entry : along) {
       axes.push_back(entry.first);
@@ -139,7 +141,7 @@ class Localiser {
   Expr position_in_whole(NodeId whole, const Expr& local, const Along& along) const {
     Expr position = local.size(0);
     Expr rest = local;
-    int64_t stride = 1;
+    Size stride = 1;
     std::for_each(local->dims.rbegin(), local->dims.rend(), [&](int dim) {
       const Expr extent = local.size(local.operand(0)->shape[dim]);
       Expr own = fmod(rest, extent);

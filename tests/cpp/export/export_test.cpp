@@ -30,25 +30,25 @@ TEST_F(Export, TakesWhatTheCallTookLessWhatWasMissing) {
   }
 }
 
-TEST_F(Export, AFunctionThatReadsAShapeTakesOnlyTheRowsAtWhichItWasTraced) {
+TEST_F(Export, TakesTheRowsAtWhichItsGuardsHold) {
   const auto range_of = [&](const Fused& fused) {
     fused.explain(square, square).export_to(folder / "rows");
     const std::string header = text("rows.h");
     const std::size_t start = header.find("m: ");
     return header.substr(start, header.find('\n', start) - start);
   };
-  const auto doubled_between = [](int64_t low, int64_t high) {
-    return fuse([=](Value accum) { return low <= accum.shape()[0] && accum.shape()[0] <= high ? accum * 2 : accum; });
-  };
   const std::string any_m = range_of(fuse([](Value accum) { return sum(softmax(accum, 1), {0}); }));
   EXPECT_EQ(any_m, "m: from 0 to 1099511627776");
-  EXPECT_EQ(range_of(fuse("accum.reshape(accum.shape[0], 2, -1)[:, 0] * accum.shape[0]")), any_m);
+  EXPECT_EQ(range_of(fuse("accum.reshape(accum.shape[0], 2, 8)[:, 0] * accum.shape[0]")), any_m);
   EXPECT_EQ(range_of(fuse([](Value accum) {
-              return reshape(accum + 1, {accum.shape()[0], 2, 8}) / accum.shape()[0];
+              return reshape(accum, {accum.extent(0), 2, 8}) / accum.extent(0);
             })),
-            "m: from 0 to 131072");
-  EXPECT_EQ(range_of(doubled_between(20, 32)), "m: 16, and no other number");
-  EXPECT_EQ(range_of(doubled_between(1, 1)), "m: from 2 to 131072");
+            any_m);
+  EXPECT_EQ(range_of(fuse([](Value accum) { return accum / accum.shape()[0]; })), "m: 16, and no other number");
+  EXPECT_EQ(range_of(fuse("accum * (accum.shape[0] < 20)")), "m: from 0 to 19");
+  // A C++ function's branch looks like any of the compiler's, so its other side is traced too.
+  EXPECT_EQ(range_of(fuse([](Value accum) { return accum.extent(0) < 20 ? accum : tanh(accum); })), any_m);
+  EXPECT_NE(text("rows.cpp").find("tanh(v"), std::string::npos);
 }
 
 TEST_F(Export, NeedsAReportFromExplain) { EXPECT_THROW(Report{}.export_to(folder / "empty"), ArgumentError); }

@@ -33,7 +33,7 @@ class Gpu : public testing::Test {
 
   // Filled with integers that are small enough that sums are exact in any order.
   TensorView on_gpu(const Shape& shape) {
-    Floats values(ir::element_count(shape));
+    Floats values(ir::element_count(shape).value());
     for (int i = 0; i < length(values); ++i) values[i] = static_cast<float>(i * i % 11 % 5 - 2);
     const int64_t bytes = length(values) * int64_t{sizeof(float)};
     void* const memory = memory_.emplace_back(CudaDevice::allocate(bytes, nullptr)).get();
@@ -42,7 +42,7 @@ class Gpu : public testing::Test {
   }
 
   static Floats on_host(const TensorView& view) {
-    Floats values(ir::element_count(view.shape));
+    Floats values(ir::element_count(view.shape).value());
     CudaDevice::copy(values.data(), view.data, length(values) * int64_t{sizeof(float)});
     return values;
   }

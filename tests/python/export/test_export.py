@@ -20,7 +20,7 @@ from helpers import Target, assert_same, integers
 from peers import as_tuple, check_accuracy
 
 N, K = 48, 32
-# Around each change of plan, and enough to need several chunks.
+# Around each change of plan.
 ROWS = (0, 1, 2, 17, N, 64, 65, 129, 511, 512, 513, 1500, 2048, 2049, 16384 + 512 + 77)
 CPU = Target("cpu")
 OK, BAD_SIZE, BAD_POINTER, BAD_WORKSPACE, TARGET_ERROR, BAD_DATA = range(6)
@@ -157,7 +157,7 @@ def in_place_export(target):
     return Export(fused.explain(a, b, residual, postlude.missing(a.dtype, 1), out=(residual, torch.empty(N))))
 
 
-def test_every_height_of_chunk_updates_in_place(target):
+def test_every_plan_updates_in_place(target):
     export = in_place_export(target)
     assert "result_0 may be the same pointer as argument_0" in export.header
     tallest = (1 << 19) + 3
@@ -216,64 +216,105 @@ def test_wide_rows_and_graph_capture(gpu):
 
 
 @pytest.mark.parametrize(
-    ("function", "reason"),
+    ("function", "takes", "warning"),
     [
-        (lambda x: x + x.T, "two axes"),
-        (lambda x: x[1:] - x[:-1], "slice across rows"),
-        (lambda x: x.reshape(2, -1, N).sum(0), "divides the rows"),
-        (lambda x: x.reshape(N, 3, -1), "at M = 1048583"),
-        (lambda x: x * x.shape[0] ** -0.5, "derives a number from M"),
-        (lambda x: x.relu() if x.shape[0] > 8 else x.abs(), "at M = 2"),
+        (lambda x: x + x.T, lambda m: m == N, f"takes only m = {N}, because M is also a product's N"),
+        (lambda x: x.reshape(2, -1, N).sum(0), lambda m: m % 2 == 0, r"needs m == 2 \* .* for its shapes$"),
+        (
+            lambda x: x.relu() if x.shape[0] > 8 else x.abs(),
+            lambda m: m > 8,
+            "m >= 9 for the branch in test_export.py:",
+        ),
+        (lambda x: x if len(x) % 8 else -x, lambda m: m % 8 == 0, "m == 8 .* for the branch in test_export.py:"),
+        (lambda x: x[20], lambda m: m > 20, "needs m >= 21 for its shapes$"),
     ],
 )
-def test_what_holds_at_one_m_says_so_and_takes_no_other(function, reason):
-    a, b = CPU.operands(N, N, K, exact=True)
-    with pytest.warns(RuntimeWarning, match=f"takes only m = {N}, because .*{reason}"):
-        export = Export(CPU.fuse(function).explain(a, b))
-    expected = function(a @ b)
-    assert_same(call(CPU, export, (a, b), (expected,))[0], expected)
-    assert export.status(N - 1, (a, b, expected), None) == BAD_SIZE
+def test_a_guard_is_named_and_a_call_that_fails_it_is_refused(function, takes, warning):
+    with pytest.warns(RuntimeWarning, match=warning):
+        export = Export(CPU.fuse(function).explain(*CPU.operands(N, N, K)))
+    for m in (2, 3, 8, 9, 20, 21, N - 1, N, 200):
+        a, b = CPU.operands(m, N, K, exact=True)
+        if takes(m):
+            assert_same(*call(CPU, export, (a, b), [function(a @ b)]), function(a @ b))
+        else:
+            assert export.status(m, (a, b, torch.empty(m, N)), aligned_bytes(1 << 20, a.device)) == BAD_SIZE
+
+
+def test_rows_may_meet(target):
+    def function(x):
+        return x[1:] - x[:-1], x[::2].flip(0), x[-1]
+
+    export = Export(target.fuse(function).explain(*target.operands(N, N, K)))
+    for m in (1, 2, 3, N, 65, 700):
+        a, b = target.operands(m, N, K, exact=True)
+        for found, truth in zip(call(target, export, (a, b), function(a @ b)), function(a @ b), strict=True):
+            assert_same(found, truth)
+
+
+def test_a_grouped_product_holds_at_any_m(target):
+    def inputs_at(m):
+        return (
+            integers(m, K, dtype=target.dtype),
+            integers(3, K, N, dtype=target.dtype, bound=1),
+            torch.tensor([m // 3, m // 3, m]).int(),
+        )
+
+    a, b, ends = inputs_at(64)
+    export = Export(target.fuse(torch.relu).explain(a, postlude.grouped(b, ends)))
+    for m in (1, 5, 64, 700):
+        a, b, ends = inputs = inputs_at(m)
+        expected = torch.cat([a[: m // 3] @ b[0], a[m // 3 :] @ b[2]]).relu()
+        assert_same(*call(target, export, inputs, [expected]), expected)
 
 
 TABLE = {16: 2}
 
 
-def torch_and_numpy(*functions):
-    return [(framework, function) for function in functions for framework in (torch.as_tensor, np.asarray)]
+def torch_and_numpy(needs, *functions):
+    return [(framework, function, needs) for function in functions for framework in (torch.as_tensor, np.asarray)]
 
 
 @pytest.mark.parametrize(
-    ("framework", "function"),
+    ("framework", "function", "needs"),
     [
         *torch_and_numpy(
-            lambda z: z * 2 if 8 <= len(z) <= 32 else z,
-            lambda z: z * 2 if z.shape[0] == 16 else z,
-            lambda z: z * 2 if (z + 1).T.shape == (N, 16) else z,
-            lambda z: z * 2 if 4 <= 0.5 * z.__len__() <= 16 else z,
-            lambda z: z * 2 if 3 <= math.log2(len(z)) <= 5 else z,
-            lambda z: z * 2 if len(z[1:]) == 15 else z,
-            lambda z: z * 2 if 16 in map(len, [z]) else z,
-            lambda z: z * TABLE.get(len(z), 1),
-            lambda z: z * (len(z) % 1000 // 16 == 1),
-            lambda z: z * min(abs(len(z) - 16), 1),
-            lambda z: z * math.gcd(len(z), 5),
-            lambda z: z * int(np.isin(len(z), [16])),
-            "accum * (accum.shape[0] == 16)",
+            "needs m >= 33 for the branch in test_export.py:\\d+$", lambda z: z * 2 if 8 <= len(z) <= 32 else z
+        ),
+        *torch_and_numpy("needs m >= 18 for", lambda z: z * min(abs(len(z) - 16), 1)),
+        *torch_and_numpy("needs .* != 1 for", lambda z: z * (len(z) % 1000 // 16 == 1)),
+        *torch_and_numpy(
+            "needs m >= 32 for the branch in its text",
             "accum * (1, 2)[(accum.shape[0] > 8) & (accum.shape[0] < 32) | 0]",
         ),
-        (torch.as_tensor, lambda z: z * 2 if z.size(0) == 16 else z),
-        (torch.as_tensor, lambda z: z * 2 if z.numel() == 16 * N else z),
-        (torch.as_tensor, lambda z: z * 2 if z.size()[:1].numel() == 16 else z),
-        (torch.as_tensor, lambda z: z * 2 if z.T.contiguous().stride(0) == 16 else z),
-        (np.asarray, lambda z: z * 2 if z.size == 16 * N else z),
-        (np.asarray, lambda z: z * 2 if np.shape(z)[0] == 16 else z),
+        *torch_and_numpy(
+            "needs m != 16 for",
+            lambda z: z * 2 if z.shape[0] == 16 else z,
+            lambda z: z * 2 if (z + 1).T.shape == (N, 16) else z,
+            lambda z: z * 2 if len(z[1:]) == 15 else z,
+            lambda z: z * 2 if 16 in map(len, [z]) else z,
+            "accum * (accum.shape[0] == 16)",
+        ),
+        *torch_and_numpy(
+            "takes only m = 64, because it needs M as a plain number, in test_export.py:",
+            lambda z: z * 2 if 4 <= 0.5 * z.__len__() <= 16 else z,
+            lambda z: z * 2 if 3 <= math.log2(len(z)) <= 5 else z,
+            lambda z: z * TABLE.get(len(z), 1),
+            lambda z: z * math.gcd(len(z), 5),
+            lambda z: z * int(np.isin(len(z), [16])),
+        ),
+        (torch.as_tensor, lambda z: z * 2 if z.size(0) == 16 else z, "m != 16"),
+        (torch.as_tensor, lambda z: z * 2 if z.numel() == 16 * N else z, "m != 16"),
+        (torch.as_tensor, lambda z: z * 2 if z.size()[:1].numel() == 16 else z, "only m = 64"),
+        (torch.as_tensor, lambda z: z * 2 if z.T.contiguous().stride(0) == 16 else z, "m != 16"),
+        (np.asarray, lambda z: z * 2 if z.size == 16 * N else z, "m != 16"),
+        (np.asarray, lambda z: z * 2 if np.shape(z)[0] == 16 else z, "m != 16"),
+        (np.asarray, lambda z: z * np.full(N, 1 / len(z)), "only m = 64"),
     ],
 )
-def test_a_use_of_m_that_samples_would_miss_holds_at_one_m(framework, function, tmp_path):
+def test_every_way_to_use_m_leaves_its_guard(framework, function, needs, tmp_path):
     report = postlude.fuse(function).explain(*map(framework, CPU.operands(64, N, K)))
-    with pytest.warns(RuntimeWarning, match="takes only m = 64, because it .*derives a number from M"):
-        header = report.export(tmp_path / "rows").with_suffix(".h")
-    assert "m: 64, and no other number" in header.read_text()
+    with pytest.warns(RuntimeWarning, match=needs):
+        report.export(tmp_path / "rows")
     assert len.__module__ == "builtins"
 
 
@@ -281,7 +322,7 @@ def uses_m_plainly(z, s):
     m, n = z.shape
     assert z.shape == (z + 1).shape and len(z) == m and n > 8 and isinstance(m, int)
     halves = z.reshape(m, 2, n // 2)[:m].reshape(*z.shape[:-1], -1).reshape((math.prod(z.shape) // n, n))
-    return halves.sum(0) / len(z), (2 * m + 1) * z * n**-0.5, postlude.ops.reshape(z, (m * 2, -1)) * (s * m)
+    return halves.sum(0) / len(z), (2 * m + 1) * z * (m * n) ** -0.5, postlude.ops.reshape(z, (m * 2, -1)) * (s * m)
 
 
 @pytest.mark.parametrize("framework", [torch.as_tensor, np.asarray])
@@ -291,12 +332,6 @@ def test_sums_and_products_of_m_hold_at_any_m(framework):
         a, b = CPU.operands(m, N, K, exact=True)
         expected = uses_m_plainly(a @ b, 0.5)
         torch.testing.assert_close(call(CPU, export, (a, b, 0.5), expected), expected)
-
-
-def test_an_array_that_is_made_from_m_holds_at_one_m(tmp_path):
-    report = postlude.fuse(lambda x: x * np.full(3, 1 / len(x))).explain(np.ones((4, 2)), np.ones((2, 3)))
-    with pytest.warns(RuntimeWarning, match="takes only m = 4, because .*an array that it makes has other contents"):
-        report.export(tmp_path / "mean")
 
 
 def test_a_c_program_links_two_exports_whatever_their_arguments_are_called(tmp_path):

@@ -206,12 +206,9 @@ def test_bad_matrices_are_refused(b, argument, message):
         postlude.fuse(lambda accum, x: accum + x)(A, b, argument)
 
 
-def test_other_refusals(tmp_path):
+def test_other_refusals():
     fused, (gate, up) = postlude.fuse(lambda accum: accum[:, :3]), torch.ones(2, 3, 3)
     with pytest.raises(postlude.UnsupportedError, match="limit of 16"):
         fused(A, (gate,) * 17)
     with pytest.raises(postlude.ArgumentError, match=r"overlaps b\[1\]"):
         fused(A[:3], (gate, up), out=up)
-    with pytest.raises(postlude.UnsupportedError, match="cannot hold a grouped product"):
-        ends = torch.tensor([1, 2], dtype=torch.int32)
-        fused.explain(A, postlude.grouped(torch.stack([gate, up]), ends)).export(tmp_path / "kernel")

@@ -10,7 +10,7 @@ import postlude
 import processors
 from peers import relative_error
 from postlude._torch.autograd.gradients import CHUNK_SIZES
-from random_calls import compare, results_of_pytorch, run, seeds
+from random_calls import assert_symbols_cost_nothing, compare, results_of_pytorch, run, seeds
 from random_graphs import RandomGraph
 from random_inputs import plain_argument, plain_product
 
@@ -70,3 +70,8 @@ def test_gradients_agree_with_pytorch(graph, reduced, monkeypatch):
     expected = gradients(function(plain_product(a, b), *(plain_argument(a, b, x) for x in arguments)))
     for ours, theirs in zip(found, expected, strict=True):
         assert relative_error(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["cpu", "sm90"])
+def test_symbols_cost_no_fusion(graph, name):
+    assert_symbols_cost_nothing(lambda: postlude.fuse(graph.function, target=name).explain(*graph.inputs))

@@ -1,14 +1,15 @@
-"""Seeded random functions of several products, each at two sizes. `--graphs` chooses the seeds."""
+"""Seeded random functions of several products, each at several sizes. `--graphs` chooses the seeds."""
 
 import random
 
 import torch
 import torch.nn.functional as F
 
+import postlude
 from helpers import assert_same, integers
 from peers import relative_error
 from postlude._torch.autograd.gradients import CHUNK_SIZES
-from random_calls import seeds, steered
+from random_calls import assert_symbols_cost_nothing, seeds, steered
 
 WIDTHS = [1, 8, 17, 24, 64, 136]
 
@@ -34,9 +35,10 @@ class RandomLayer:
         self.function = scope["layer"]
 
     def inputs(self, rows, dtype):
-        """Some matrices are stored by columns."""
+        """Some matrices are stored by columns. They are the same ones at each size, so that traces are used again."""
+        rng = random.Random(self.source)
         made = [integers(*(n or rows for n in shape), dtype=dtype, bound=1) for shape in self.shapes.values()]
-        return [x.mT.contiguous().mT if x.dim() > 1 and self.rng.random() < 0.3 else x for x in made]
+        return [x.mT.contiguous().mT if x.dim() > 1 and rng.random() < 0.3 else x for x in made]
 
     def argument(self, *shape):
         self.shapes[name := f"t{len(self.shapes)}"] = shape
@@ -119,13 +121,19 @@ def test_each_target_agrees_with_pytorch(any_target, seed, monkeypatch):
     layer = RandomLayer(seed)
     print(f"--graphs {seed}:{seed + 1}", layer.source, layer.shapes, sep="\n")
     fused = any_target.jit(layer.function)
-    for is_differentiated, rows in enumerate(layer.rng.sample([1, 5, 64, 70, 257], 2)):
+    for turn, rows in enumerate(layer.rng.sample([1, 5, 6, 64, 70, 72, 257], 4)):
         inputs = any_target.put(*layer.inputs(rows, any_target.dtype))
         wide = [x.cpu().double().requires_grad_() for x in inputs]
         expected = layer.function(*wide)
-        run = fused if is_differentiated or any_target.name == "reference" else steered(fused, layer.rng, inputs, None)
-        found = run(*(x.requires_grad_(bool(is_differentiated)) for x in inputs))
+        run = fused if turn or any_target.name == "reference" else steered(fused, layer.rng, inputs, None)
+        found = run(*(x.requires_grad_(turn > 0) for x in inputs))
         for ours, theirs in zip(found, expected, strict=True):
             assert_same(ours, theirs.to(ours.dtype))
-    for ours, theirs in zip(gradients(found, inputs), gradients(expected, wide), strict=True):
-        assert relative_error(ours.cpu(), theirs) <= 4 * torch.finfo(any_target.dtype).eps
+        for ours, theirs in zip(gradients(found, inputs), gradients(expected, wide), strict=True) if turn else ():
+            assert relative_error(ours.cpu(), theirs) <= 4 * torch.finfo(any_target.dtype).eps
+
+
+def test_symbols_cost_no_fusion(seed):
+    layer = RandomLayer(seed)
+    inputs = layer.inputs(layer.rng.choice([24, 64, 70]), torch.bfloat16)
+    assert_symbols_cost_nothing(lambda: postlude.jit(layer.function, target="sm90").explain(*inputs))

@@ -11,6 +11,7 @@ ROOT = pathlib.Path(__file__).parents[3]
 # Earliest first. Those that share a line may not include each other. A folder within one of them is part of it.
 PIPELINE = [
     "support",
+    "sizes",
     "ir",
     "frontend reference",
     "loops transforms",
@@ -27,6 +28,7 @@ RANKS = {stage: rank for rank, line in enumerate(PIPELINE) for stage in line.spl
 PUBLIC = {
     "postlude/error.hpp": "support",
     "postlude/tensor.hpp": "support",
+    "postlude/size.hpp": "sizes",
     "postlude/detail/operations.def": "ir",
     "postlude/value.hpp": "frontend",
     "postlude/loops.hpp": "loops",

@@ -300,6 +300,31 @@ def test_a_ragged_result_keeps_strides_that_the_graph_spells_out(monkeypatch):
     torch.testing.assert_close(found, function(x, w), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "precision", "word"),
+    [
+        (torch.bfloat16, (256, 256, 4096), "highest", "fused"),
+        (torch.bfloat16, (32, 64, 4096), "highest", "left"),
+        (torch.float32, (2048, 2048, 64), "highest", "fused"),
+        (torch.float32, (2048, 2048, 64), "high", "left"),
+        (torch.float32, (128, 128, 64), "highest", "left"),
+    ],
+)
+def test_deep_and_float32_products_are_taken_where_they_are_faster(
+    hopper, dtype, shape, precision, word, log, uncompiled
+):
+    def function(a, b):
+        return (a @ b).relu().float() * 2
+
+    a, b = hopper.put(*hopper.operands(*shape, exact=True, dtype=dtype))
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert_agrees(torch.compile(function, backend=peers.backend(), fullgraph=True), function, a, b, bound=1e-2)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert log(word)
+
+
 def test_a_warm_call_follows_its_tensors(uncompiled):
     def function(x, w, first, second):
         return (x @ w + first) * second

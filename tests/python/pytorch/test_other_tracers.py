@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import peers
 import postlude
-from helpers import integers
+from helpers import assert_same, integers
 from postlude import _core, ops
 from postlude._derived import Derived
 
@@ -147,10 +147,14 @@ def test_text_follows_sizes_that_must_match():
     torch.testing.assert_close(program.module()(*others), model(*others))
 
 
-def test_text_that_does_not_scale_with_a_size_fixes_it():
-    last_row = fuse("accum[-1]")
+def test_texts_formulas_and_guards_become_the_exports():
+    last_row, branching = fuse("accum[-1] * accum.shape[0]"), fuse("accum * (accum.shape[0] > 3)")
+    a, b = integers(20, 5), integers(5, 6)
+    rows = {0: torch.export.Dim("rows")}, None, None, None
+    program = torch.export.export(Model(lambda a, b, *_: last_row(a, b)), (a[:7], b, None, None), dynamic_shapes=rows)
+    assert_same(program.module()(a, b, None, None), (a @ b)[-1] * 20)
     with pytest.raises(Exception, match=r"Constraints violated \(rows\)"):
-        exported(lambda a, b, *_: last_row(a, b[0]), inputs_of())
+        torch.export.export(Model(lambda a, b, *_: branching(a, b)), (a[:7], b, None, None), dynamic_shapes=rows)
 
 
 POINTWISE = [

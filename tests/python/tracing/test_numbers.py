@@ -8,7 +8,6 @@ import torch
 
 import postlude
 from helpers import integers
-from tracing.test_state import traces  # noqa: F401
 
 A, B = integers(5, 4, dtype=torch.float64), integers(4, 6, dtype=torch.float64)
 fuse = functools.partial(postlude.fuse, target="reference")
@@ -61,7 +60,7 @@ def outcome(function, *args):
         (lambda s: abs(s**0.5), (1.0, 4.0, 0.0), -4.0),
     ],
 )
-def test_arithmetic_is_pythons_and_ordinary_values_share_a_trace(framework, compute, ordinary, edge, traces):  # noqa: F811
+def test_arithmetic_is_pythons_and_ordinary_values_share_a_trace(framework, compute, ordinary, edge, traces):
     a, b = framework(A + 100), framework(B + 100)
     fused = fuse(function := lambda z, s: z * compute(s))
     for s in ordinary:

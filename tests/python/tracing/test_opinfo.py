@@ -69,12 +69,14 @@ class Sample:
         self.has_product = bool(self.tensors) and self.tensors[0].dtype == torch.float64
         shape = self.tensors[0].shape if self.has_product else None
 
-        def epilogue(accum, *tensors):
-            tensors = tensors if shape is None else (accum.reshape(shape), *tensors)
+        def plain(*tensors):
             results = function(*filled(args, tensors), **{name: filled(x, tensors) for name, x in kwargs.items()})
             return tuple(results) if isinstance(results, tuple | list) else (results,)
 
-        self.epilogue = epilogue
+        def epilogue(accum, *tensors):
+            return plain(*tensors) if shape is None else plain(accum.reshape(shape), *tensors)
+
+        self.call, self.epilogue = plain, epilogue
 
     def inputs(self, differentiable):
         """A floating first tensor is a column times one."""
@@ -170,3 +172,37 @@ def test_an_operation_is_right_or_is_refused_by_name(op, pytestconfig):
                 if not was_run:
                     assert op.full_name not in SUPPORTED, f"{function}{sample.text} was refused"
                     break
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "op", [op for op in OPERATIONS if op.supports_dtype(torch.float64, "cpu")], ids=lambda op: op.full_name
+)
+def test_a_trace_is_right_at_each_size_that_finds_it(op, pytestconfig):
+    """Each extent that equals the first tensor's first one is changed with it."""
+    for drawn in samples_of(op, torch.float64, -(-pytestconfig.getoption("--samples") // 4)):
+        sample = Sample(op.op, drawn, ROUNDINGS["as sampled"])
+        if not sample.has_product or min(sample.tensors[0].shape[:1], default=0) < 2:
+            continue
+        extent, fused = (
+            len(sample.tensors[0]),
+            postlude.jit(sample.call, target=pytestconfig.getoption("--opinfo-target")),
+        )
+        for other in (extent, extent + 3, max(extent - 1, 2)):
+            tensors = [resized(x, extent, other) for x in sample.tensors]
+            try:
+                expected = sample.call(*(x.clone() for x in tensors))
+            except Exception:  # the sample's other arguments do not suit this size
+                continue
+            try:
+                found = fused(*tensors)
+            except postlude.Error:
+                assert other == extent, f"{sample.text} is refused only at {other}"
+                break
+            torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-5, equal_nan=True)
+
+
+def resized(x, extent, other):
+    for dim, own in enumerate(x.shape):
+        x = x.index_select(dim, torch.arange(other) % extent) if own == extent else x
+    return x

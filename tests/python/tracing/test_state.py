@@ -28,18 +28,9 @@ import numpy as np
 import pytest
 
 import postlude
-from postlude import _specialiser
 
 A, B = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4)
 fuse = functools.partial(postlude.fuse, target="reference")
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """Gets an item for each trace. A function cannot count its own, as that is a change of state."""
-    found, trace = [], _specialiser.guarded_trace
-    monkeypatch.setattr(_specialiser, "guarded_trace", lambda *args: found.append(None) or trace(*args))
-    return found
 
 
 @pytest.fixture

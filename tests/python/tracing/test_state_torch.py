@@ -13,7 +13,6 @@ from torch import nn
 
 import postlude
 from helpers import integers
-from tracing.test_state import traces  # noqa: F401
 
 A, B = integers(5, 4), integers(4, 6)
 fuse = functools.partial(postlude.fuse, target="reference")
@@ -51,7 +50,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("form", ["module", "method", "argument"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_to_a_module_is_seen(form, change, traces):  # noqa: F811
+def test_a_change_to_a_module_is_seen(form, change, traces):
     block = Block()
     fused = fuse({"module": block, "method": block.forward, "argument": lambda z, block: block(z)}[form])
     args = [block] * (form == "argument")
@@ -80,7 +79,7 @@ def test_dropout_is_refused_once_it_trains():
         fused(A, B)
 
 
-def test_new_modules_share_a_trace_and_none_stays_alive(traces):  # noqa: F811
+def test_new_modules_share_a_trace_and_none_stays_alive(traces):
     fused, watched = fuse(lambda z, block: block(z)), []
     for call in range(200):
         block = Block().train(call % 2 == 0)

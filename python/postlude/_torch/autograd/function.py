@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from postlude._layers import Compiler
+from postlude._layers import Compiler, SizedTrace
 from postlude._torch.autograd.gradients import Gradients
-from postlude._trace.traced import Traced
 
 
 class FusedCall(torch.autograd.Function):
@@ -32,14 +31,13 @@ class FusedCall(torch.autograd.Function):
 class Differentiable:
     """Runs the calls of one signature in which some input requires a gradient."""
 
-    def __init__(self, compiler: Compiler, traced: Traced, inputs: Sequence[Any]) -> None:
+    def __init__(self, compiler: Compiler, found: SizedTrace, inputs: Sequence[Any]) -> None:
         wanted = [isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
-        self._result_count = len(traced.graph.results)
         self._device = inputs[wanted.index(True)].device
-        self._gradients = Gradients(compiler, traced, wanted)
+        self._gradients = Gradients(compiler, found, wanted)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return FusedCall.apply(self._gradients, self._device, *inputs)[: self._result_count]  # type: ignore[no-any-return]
+        return FusedCall.apply(self._gradients, self._device, *inputs)[: self._gradients.result_count]  # type: ignore[no-any-return]
 
     def saves(self, position: int) -> bool:
         return self._gradients.needs(position)

@@ -1,16 +1,16 @@
-"""For one signature: runs the forward pass with what it keeps, and the backward pass. The library plans both."""
+"""For one trace: runs the forward pass with what it keeps, and the backward pass. The library plans both."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from postlude import _core
 from postlude._errors import UnsupportedError
-from postlude._layers import Compiler
+from postlude._layers import Compiler, SizedTrace
 from postlude._torch import private
 from postlude._torch.autograd import external_sums
 from postlude._torch.autograd.conventions import share_at_bound
@@ -19,6 +19,7 @@ from postlude._trace.torch.derivatives import derivative_of
 from postlude._trace.traced import Traced
 
 CHUNK_SIZES = _core.ChunkSizes()
+_MOST_PLANS = 64  # of each kind, for one trace
 
 
 def check_differentiable(traced: Traced, wanted: Sequence[bool]) -> None:
@@ -28,96 +29,131 @@ def check_differentiable(traced: Traced, wanted: Sequence[bool]) -> None:
             raise UnsupportedError(reason)
 
 
+class _Plan:
+    """What the library has planned for all the sizes at which `guards` hold."""
+
+    def __init__(self, compiler: Compiler, found: SizedTrace, wanted: Sequence[bool]) -> None:
+        traced = found.traced
+        check_differentiable(traced, wanted)
+        transposed = {at for at, x in enumerate(traced.buffers) if len(x.strides) > 1 and x.strides[-2] < x.strides[-1]}
+        conventions = _core.Conventions(derivative_of, share_at_bound, transposed)
+        plan, self.guards = _core.plan_gradients(found.symbolic.graph, found.numbers, wanted, conventions, CHUNK_SIZES)
+        self._compiler, self._plan = compiler, plan
+        self.graph: _core.Graph = plan.graph
+        self.result_count = len(traced.graph.results)
+        self.kept, self.outputs, self.seeds, self.needed = plan.kept, plan.outputs, plan.seeds, plan.needed_inputs
+        self.arguments = arguments_of(self.graph)
+        # Simplifying loses the dependences that pass through an empty value, whose gradients are zeros and not None.
+        is_empty = any(0 in traced.graph[node].shape for node in traced.graph.order())
+        reached = _core.inputs_with_gradients(traced.graph) if is_empty else []
+        self.connected = [at for at, flag in enumerate(wanted) if flag and at in reached]
+        self.differentiable = [
+            flag or ("float" in node.dtype and (is_empty or not math.prod(node.shape)))
+            for flag, node in zip(plan.differentiable, map(self.graph.__getitem__, self.outputs), strict=True)
+        ]
+        self.stored = self.outputs + [node for node in self.kept if node not in self.outputs]
+        self._passes: dict[tuple[bool, ...], list[_Backward]] = {}
+
+    @functools.cached_property
+    def forward(self) -> Program:
+        return Program(self.graph.extract(self.stored), self._compiler)
+
+    @functools.cached_property
+    def forward_into(self) -> Program:
+        return Program(self.graph.extract(self.graph.result_nodes + self.kept), self._compiler)
+
+    def backward(self, numbers: Sequence[int], is_differentiated: bool, *present: bool) -> "_Backward":
+        return _holding_at(
+            self._passes.setdefault((is_differentiated, *present), []),
+            numbers,
+            lambda: _Backward(*self._plan.backward(numbers, present, not is_differentiated), self._compiler),
+        )
+
+
+_Planned = TypeVar("_Planned", _Plan, "_Backward")
+
+
+def _holding_at(known: list[_Planned], numbers: Sequence[int], make: Callable[[], _Planned]) -> _Planned:
+    for planned in known:
+        if planned.guards.hold(numbers):
+            return planned
+    known.insert(0, planned := make())
+    del known[_MOST_PLANS:]
+    return planned
+
+
 class Gradients:
     """`inputs` are always a call's tensors and run-time numbers. `wanted` has a flag for each."""
 
-    def __init__(self, compiler: Compiler, traced: Traced, wanted: Sequence[bool]) -> None:
-        check_differentiable(traced, wanted)
-        transposed = {at for at, x in enumerate(traced.buffers) if len(x.strides) > 1 and x.strides[-2] < x.strides[-1]}
-        plan = _core.GradientPlan(
-            traced.graph, wanted, _core.Conventions(derivative_of, share_at_bound, transposed), CHUNK_SIZES
-        )
-        self._compiler, self._plan, self._constants = compiler, plan, traced.constants
-        self.graph = plan.graph
-        self.kept = plan.kept
-        self._outputs, self._seeds, self._needed = plan.outputs, plan.seeds, plan.needed_inputs
-        self._arguments = arguments_of(self.graph)
-        # Simplifying loses the dependences that pass through an empty value, whose gradients are zeros and not None.
-        self._is_empty = any(0 in traced.graph[node].shape for node in traced.graph.order())
-        reached = _core.inputs_with_gradients(traced.graph) if self._is_empty else []
-        self._connected = [at for at, flag in enumerate(wanted) if flag and at in reached]
-        self.differentiable = [
-            flag or ("float" in node.dtype and (self._is_empty or not math.prod(node.shape)))
-            for flag, node in zip(plan.differentiable, map(self.graph.__getitem__, self._outputs), strict=True)
-        ]
-        self._stored = self._outputs + [node for node in self.kept if node not in self._outputs]
+    def __init__(self, compiler: Compiler, found: SizedTrace, wanted: Sequence[bool]) -> None:
+        self._numbers, self._constants = found.numbers, found.symbolic.constants
+        known: list[_Plan] = found.shared.setdefault((Gradients, *wanted), [])
+        self._plan = plan = _holding_at(known, found.numbers, lambda: _Plan(compiler, found, wanted))
+        self.kept, self.differentiable, self.result_count = plan.kept, plan.differentiable, plan.result_count
         self._passes: dict[tuple[bool, ...], _Backward] = {}
 
     @functools.cached_property
-    def _forward(self) -> Program:
-        return Program(self.graph.extract(self._stored), self._compiler)
-
-    @functools.cached_property
-    def _forward_into(self) -> Program:
-        return Program(self.graph.extract(self.graph.result_nodes + self.kept), self._compiler)
+    def graph(self) -> _core.Graph:
+        return self._plan.graph.at(self._numbers)
 
     def forward(self, inputs: Sequence[Any], device: torch.device) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The results with the kept values that have a history, and then all that is kept, which may be among them."""
-        outputs = self._forward(self._values(inputs), device)
-        return outputs[: len(self._outputs)], [outputs[self._stored.index(node)] for node in self.kept]
+        plan = self._plan
+        outputs = plan.forward(self._values(inputs), device, self._numbers)
+        return outputs[: len(plan.outputs)], [outputs[plan.stored.index(node)] for node in self.kept]
 
     def forward_into(self, inputs: Sequence[Any], results: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
-        self._forward_into(self._values(inputs), results[0].device, out=(*results, *kept))
+        self._plan.forward_into(self._values(inputs), results[0].device, self._numbers, out=(*results, *kept))
 
     def needs(self, position: int) -> bool:
         """Whether the backward pass reads an input. Autograd need not hold the others."""
-        return position in self._needed or position in self._connected
+        return position in self._plan.needed or position in self._plan.connected
 
     def backward(
         self, inputs: Sequence[Any], kept: Sequence[Tensor], seeds: Sequence[Tensor | None], is_differentiated: bool
     ) -> list[Tensor | None]:
         """If it `is_differentiated` in turn, it uses only those kept tensors that have a history."""
-        present = [seed is not None for seed in seeds]
-        key = is_differentiated, *present
+        key = is_differentiated, *[seed is not None for seed in seeds]
         if key not in self._passes:
-            self._passes[key] = _Backward(
-                self._plan.backward(present, not is_differentiated), self.graph, self._compiler
-            )
+            self._passes[key] = self._plan.backward(self._numbers, *key)
         values = self._values(inputs)
         values.update(zip(self.kept, kept, strict=True))
-        values.update(zip(self._seeds, seeds, strict=False))
+        values.update(zip(self._plan.seeds, seeds, strict=False))
         device = next((seed.device for seed in seeds if seed is not None), None)
-        gradients = {} if device is None else self._passes[key](values, device)
-        gradients |= {at: torch.zeros_like(inputs[at]) for at in self._connected if at not in gradients}
+        gradients = {} if device is None else self._passes[key](values, device, self._numbers)
+        gradients |= {at: torch.zeros_like(inputs[at]) for at in self._plan.connected if at not in gradients}
         return [gradients.get(at) for at in range(len(inputs))]
 
     def _values(self, inputs: Sequence[Any]) -> dict[int, Any]:
         everything = [*inputs, *self._constants]
-        return {node: everything[at] for node, at in self._arguments.items()}
+        return {node: everything[at] for node, at in self._plan.arguments.items()}
 
 
 class _Backward:
     """Rounds of generated kernels, with a sum by PyTorch between two wherever the forward pass gathered or grouped."""
 
-    def __init__(self, plan: _core.BackwardPass, graph: _core.Graph, compiler: Compiler) -> None:
+    def __init__(
+        self, plan: _core.BackwardPass, graph: _core.Graph, guards: _core.SizeGuards, compiler: Compiler
+    ) -> None:
+        self.guards = guards
         self._graph = graph
         self._gradients = [(x.input, x.node, x.is_transposed) for x in plan.gradients]
         # Storing the gradient of a product is what a backward pass is for, so `strict` does not apply.
         self._rounds = [(x.external_sums, Program(x.kernels, compiler, strict=False)) for x in plan.rounds]
         self._multiply = compiler._with_function(external_sums.unrounded_product, strict=False)
 
-    def __call__(self, values: dict[int, Any], device: torch.device) -> dict[int, Tensor]:
+    def __call__(self, values: dict[int, Any], device: torch.device, numbers: Sequence[int]) -> dict[int, Tensor]:
         for sums, kernels in self._rounds:
             for external in sums:
-                values[external.result] = self._sum(external, [values[node] for node in external.operands])
-            kernels.update(values, device)
+                values[external.result] = self._sum(external, [values[node] for node in external.operands], numbers)
+            kernels.update(values, device, numbers)
         return {at: values[node].mT if is_transposed else values[node] for at, node, is_transposed in self._gradients}
 
-    def _sum(self, external: _core.ExternalSum, operands: Sequence[Tensor]) -> Tensor:
-        result = self._graph[external.result]
+    def _sum(self, external: _core.ExternalSum, operands: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:
         if external.is_scatter:
             indices, terms = operands
-            return external_sums.scatter(indices, terms, external.dim, result.shape)
+            return external_sums.scatter(indices, terms, external.dim, self._graph.shape_at(external.result, numbers))
         left, right, ends = operands
+        dtype = getattr(torch, self._graph[external.result].dtype)
         with private.DisableAutocast():
-            return external_sums.grouped_sums(left, right, ends, self._multiply).to(getattr(torch, result.dtype))
+            return external_sums.grouped_sums(left, right, ends, self._multiply).to(dtype)

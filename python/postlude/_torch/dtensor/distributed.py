@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from postlude import _core
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._layers import Compiler
+from postlude._layers import Compiler, SizedTrace
 from postlude._torch.autograd.gradients import check_differentiable
 from postlude._torch.dtensor.segment import Segment
 from postlude._torch.program import arguments_of
@@ -19,7 +19,8 @@ from postlude._trace.traced import Traced
 class Distributed:
     """Runs the calls of one signature. `inputs` are a call's tensors and run-time numbers."""
 
-    def __init__(self, compiler: Compiler, traced: Traced, inputs: Sequence[Any]) -> None:
+    def __init__(self, compiler: Compiler, found: SizedTrace, inputs: Sequence[Any]) -> None:
+        traced = found.traced
         self._mesh = _mesh_of(traced, inputs)
         if traced.graph.has(_core.NodeKind.GROUPED_MATMUL) or traced.graph.has(_core.NodeKind.ROW_GROUP):
             raise UnsupportedError(

@@ -102,7 +102,7 @@ def _as_operator(number: int, call: Any, out: Any) -> Any:
     writes, count = found.traced.writes, found.traced.returned_count
     shapes = [tuple(shape) for _, shape in found.traced.graph.results[:count]]
     if shapes and free_symbols([*tensors, *sizes]):
-        shapes = symbolic_shapes(fused, filled, shapes)
+        shapes = symbolic_shapes(fused, filled)
     outputs = outputs_of(out)
     if out is not None and [tuple(x.shape) for x in outputs] != shapes:
         raise ArgumentError(f"out has shapes {[tuple(x.shape) for x in outputs]}, and the results have {shapes}")

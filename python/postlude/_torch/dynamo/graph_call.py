@@ -106,7 +106,7 @@ class GraphCall:
         wanted = tuple(isinstance(x, torch.Tensor | MetaTensor) and next(flags) for x in inputs)
         known = self._gradients.setdefault(found, {})
         if wanted not in known:
-            known[wanted] = Gradients(self.fused, found.traced, wanted)
+            known[wanted] = Gradients(self.fused, found, wanted)
         return known[wanted]
 
     def set_example(self, meta_tensors: Any, modes: Modes, wanted: tuple[bool, ...]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
+from postlude import _core
 from postlude._options import Options
 from postlude._torch.inductor.nodes import elements, has_hints, has_ragged_lines, nbytes, product_of, tensors_of
 from postlude._torch.meta_tensors import hint
@@ -12,7 +13,9 @@ from postlude._torch.meta_tensors import hint
 # Arithmetic that takes as long as moving a byte: an H100's tensor cores against its memory, and a core against DRAM.
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 230, 30
 _LEAST_GAIN = 0.03  # of the product's time; two kernels for one product can differ by this much
-_DEEPEST = 4  # K over the longer of M and N. Past it there are few tiles, and a vendor's kernel splits K many ways
+# A product this small cannot fill a GPU even with K split, if K is this many times the longer of M and N.
+_FEW_ELEMENTS, _DEEP = 2**16, 4
+_FLOAT32_ELEMENTS, _FLOAT32_LINES = 2**22, 256  # a few waves of tiles, since the kernel for float32 does not split K
 _SHALLOW, _MANY_ELEMENTS = 1024, 2**25  # a K at which storing a tile takes a good part of its time, and enough tiles
 
 
@@ -47,8 +50,9 @@ def obstacle(node: Node, options: Options) -> str | None:
         return "it is empty"
     if is_for_gpu(node, options):
         if product.a.meta["val"].element_size() > 2:
-            return "on a GPU, the vendor's kernels are faster for float32 and float64"
-        if k > _DEEPEST * max(map(hint, node.meta["val"].shape[-2:])) and not _padded_bytes(node):
+            return _wide_obstacle(node, product.a.meta["val"], product.b.meta["val"])
+        is_deep = k > _DEEP * max(map(hint, node.meta["val"].shape[-2:]))
+        if is_deep and elements(node) < _FEW_ELEMENTS and not _padded_bytes(node):
             return f"K is {k}, which is too deep for so few tiles"
     return None
 
@@ -63,7 +67,25 @@ def is_slower(node: Node, options: Options) -> bool:
     """Whether the product is worth taking with no epilogue at all."""
     if not is_for_gpu(node, options):
         return False
+    product = product_of(node)
+    if product and product.a.meta["val"].dtype == torch.float32:  # only those that have no obstacle come here
+        return True
     return _padded_bytes(node) + _hidden_bytes(node) >= least_saving([node], options)
+
+
+def _wide_obstacle(node: Node, a: torch.Tensor, b: torch.Tensor) -> str | None:
+    """Postlude multiplies float32 with the float64 tensor cores, which beats the vendor's FMAs."""
+    if a.dtype != torch.float32:
+        return "on a GPU, the vendor's kernels are faster for float64"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "the vendor's kernels may use TF32 for it"
+    if not a.is_cuda or not _core.has_fast_float64(a.device.index):
+        return "on this GPU, the vendor's kernels are faster for float32"
+    if elements(node) < _FLOAT32_ELEMENTS or min(map(hint, node.meta["val"].shape[-2:])) < _FLOAT32_LINES:
+        return "it is too small to be faster than the vendor's in float32"
+    if hint(a.stride(-1)) != 1 or hint(b.stride(-2)) != 1 or _padded_bytes(node):
+        return "its float32 operands would have to be repacked"
+    return None
 
 
 def _depth(node: Node) -> int:

@@ -1,6 +1,6 @@
 """A graph that has no Python function behind it, as text has none, in PyTorch's own operations."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,8 @@ from postlude._derived import Derived
 from postlude._dispatcher import Dispatcher
 from postlude._errors import UnsupportedError
 from postlude._ops import torch as operations
-from postlude._specialisation import Specialisation
 from postlude._torch import private
-from postlude._torch.fake_calls import Description, symbolic_extents, traced
+from postlude._torch.fake_calls import symbolic_sizes, traced
 from postlude._torch.meta_tensors import hidden_from_tracers
 from postlude._torch.products import compute_dtype, product, row_groups
 from postlude._trace.torch.derivatives import derivative_of
@@ -46,20 +45,20 @@ def evaluate(fused: Dispatcher, arguments: Any, rounds: bool) -> Any:
 
     arguments = substituted(0, arguments, fixed)
     found, inputs = traced(fused, arguments)
-    extents = iter(symbolic_extents(fused, arguments, _describe))
+    sizes = symbolic_sizes(found, arguments, inputs)
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     device = next((x for x in tensors if x.dim() or x.is_cuda), tensors[0]).device
-    graph = found.traced.graph.simplified()
+    graph = sizes.simplified(found.trace.plans, found.numbers)
     # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
-    values = _run(graph, inputs, extents, device, widens_products=isinstance(fused._function, Derived))
+    values = _run(graph, inputs, sizes, device, widens_products=isinstance(fused._function, Derived))
     nodes = map(graph.__getitem__, graph.result_nodes)
-    return found.traced.pack(
+    return found.symbolic.pack(
         [_converted(x, _declared(node) if rounds else _computed(node)) for x, node in zip(values, nodes, strict=True)]
     )
 
 
 def _run(
-    graph: Graph, inputs: Sequence[Any], extents: Iterator[Any], device: torch.device, widens_products: bool = False
+    graph: Graph, inputs: Sequence[Any], sizes: _core.ForeignSizes, device: torch.device, widens_products: bool = False
 ) -> list[Tensor]:
     """A value is converted only once arithmetic needs that, so that other tracers see a product's own operands."""
     values: dict[int, Tensor] = {}
@@ -84,36 +83,12 @@ def _run(
         elif node.kind is NodeKind.COMPOSITE:
             values[number] = _composite(graph, node, [operand(x, node) for x in node.operands])
         else:
-            values[number] = _compute(node, [operand(x, node) for x in node.operands], extents, device)
+            values[number] = _compute(node, [operand(x, node) for x in node.operands], sizes, device)
     return [values[number] for number in graph.result_nodes]
 
 
-def _extents_of(node: Node) -> Sequence[int]:
-    """The numbers that `_compute` needs, and that may change with the call's sizes."""
-    if node.kind in (NodeKind.CONSTANT, NodeKind.IOTA, NodeKind.RESHAPE, NodeKind.BROADCAST, NodeKind.ROW_GROUP):
-        return node.shape
-    if node.kind is NodeKind.SLICE:
-        return node.start, node.shape[node.dims[0]]
-    return (int(node.value),) if node.kind is NodeKind.SIZE else ()
-
-
-def _extents_in(graph: Graph) -> list[int]:
-    return [extent for number in graph.order() for extent in _extents_of(graph[number])]
-
-
-def _describe(found: Specialisation) -> Description:
-    graph = found.traced.graph.simplified()
-    places = {number: place for place, number in enumerate(graph.order())}
-    structure: list[Hashable] = []
-    for x in map(graph.__getitem__, places):
-        value = repr(x.value) if x.kind is NodeKind.CONSTANT else None  # a size's value is among the extents
-        fields = x.kind, x.dtype, x.op, x.reduction, tuple(x.dims), x.step, x.index, value
-        structure.append((*fields, *(places[operand] for operand in x.operands)))
-    return tuple(structure), _extents_in(graph)
-
-
-def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any], device: torch.device) -> Tensor:
-    extents = [next(all_extents) for _ in _extents_of(node)]
+def _compute(node: Node, operands: Sequence[Tensor], sizes: _core.ForeignSizes, device: torch.device) -> Tensor:
+    extents = sizes.shape(node)
     match node.kind:
         case NodeKind.CONSTANT:
             number = _as_tensor(node.value, torch.float64 if "float" in node.dtype else torch.int64, device)
@@ -126,7 +101,7 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
         case NodeKind.BITCAST:
             return operands[0].view(_declared(node))
         case NodeKind.SIZE:
-            return _as_tensor(extents[0], torch.int64, device)
+            return _as_tensor(sizes.size(node), torch.int64, device)
         case NodeKind.IOTA:
             return torch.arange(extents[0], device=device)
         case NodeKind.POINTWISE:
@@ -140,7 +115,7 @@ def _compute(node: Node, operands: Sequence[Tensor], all_extents: Iterator[Any],
         case NodeKind.PERMUTE:
             return operands[0].permute(node.dims)
         case NodeKind.SLICE:
-            return _sliced(operands[0], node.dims[0], extents[0], extents[1], node.step)
+            return _sliced(operands[0], node.dims[0], sizes.start(node), extents[node.dims[0]], node.step)
         case NodeKind.CONCATENATE:
             is_mixed = len({x.dtype for x in operands}) > 1
             return torch.cat([_converted(x, _computed(node)) if is_mixed else x for x in operands], node.dims[0])
@@ -195,7 +170,8 @@ class _ByRule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> Any:
         graph, operands = ctx.derivative, ctx.saved_tensors
-        found = [seed] if graph is None else _run(graph, [*operands, seed], iter(_extents_in(graph)), seed.device)
+        constants = _core.ForeignSizes([], min, max)
+        found = [seed] if graph is None else _run(graph, [*operands, seed], constants, seed.device)
         gradients = dict(zip(ctx.wanted, found, strict=True))
         return None, None, None, *map(gradients.get, range(len(operands)))
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -13,9 +12,8 @@ from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
 from postlude._trace.numpy.table import REDUCTIONS, UFUNC_REDUCTIONS
-from postlude._trace.sizes import plain, tracked
 from postlude._trace.tracer import dtype_in_function, mixed_frameworks, needs_data
-from postlude._trace.views import View, contiguous_strides
+from postlude._trace.views import View, as_size, contiguous_strides
 
 _CUPY_NAMES = {"true_divide": "divide", "bitwise_not": "invert", "mod": "remainder"}
 _METHODS = (*REDUCTIONS, "clip", "round", "squeeze", "swapaxes", "ravel", "take", "repeat", "dot")
@@ -71,7 +69,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tracked(self.traced.shape)  # type: ignore[no-any-return]
+        return self.traced.shape
 
     @property
     def ndim(self) -> int:
@@ -83,7 +81,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return tracked(math.prod(self.shape))  # type: ignore[no-any-return]
+        return math.prod(self.shape)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -96,7 +94,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
-        return tracked(self.shape[0])  # type: ignore[no-any-return]
+        return self.shape[0]
 
     def __iter__(self) -> Iterator["TracedArray"]:
         return (self[i] for i in range(len(self)))
@@ -128,7 +126,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return self._tracer.ufunc(name, inputs, ufunc if isinstance(ufunc, np.ufunc) else None, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return tracked(self._tracer.call(function.__name__, *args, **kwargs))
+        return self._tracer.call(function.__name__, *args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -215,7 +213,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, new: Any) -> None:
         view, indices = self._indexed(key)
-        value = self._tracer.value_of(plain(new)).to(view.dtype)
+        value = self._tracer.value_of(new).to(view.dtype)
         if indices is not None:
             value = composites.masked_assignment(view.read(), indices, value)
         while len(value.shape) > len(view.shape) and value.shape[0] == 1:
@@ -224,7 +222,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _indexed(self, key: Any) -> tuple[View, list[Value | None] | None]:
         """The view that the slices, integers and new axes give, and then any arrays that index that view."""
-        items = plain(list(key) if isinstance(key, tuple) else [key])
+        items = list(key) if isinstance(key, tuple) else [key]
         advanced = [
             isinstance(item, list | tuple | range) or bool(getattr(item, "ndim", 0)) or isinstance(item, TracedArray)
             for item in items
@@ -245,11 +243,11 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
                 view = view.unsqueeze(len(indices)) if item is None else view.slice(len(indices), item)
                 indices.append(None)
             elif any(advanced):  # beside an array, an integer is one too
-                indices.append(self._tracer.value_of(item if is_array else operator.index(item)))
+                indices.append(self._tracer.value_of(item if is_array else as_size(item)))
             elif isinstance(item, bool | np.bool_):
                 raise UnsupportedError("indexing by a bool is not supported")
             else:
-                view = view.select(len(indices), operator.index(item))
+                view = view.select(len(indices), as_size(item))
         return view, indices if any(advanced) else None
 
 

@@ -13,11 +13,11 @@ from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
-from postlude._trace.number import NeedsConstants, is_number, numbers_in
+from postlude._trace.number import NeedsConstants, is_live, is_number, known, numbers_in
 from postlude._trace.numpy.array import TracedArray, numpy_dtype
 from postlude._trace.numpy.rewrites import REWRITES
 from postlude._trace.numpy.table import COMBINERS, FUNCTIONS, NEVER_SCALAR, REARRANGING, REDUCTIONS, UFUNCS, VIEWS
-from postlude._trace.sizes import plain
+from postlude._trace.sizes import is_size
 from postlude._trace.tracer import Tracer, captured_array, dtype_in_function
 from postlude._trace.views import View
 
@@ -26,7 +26,7 @@ _ARRAY_PARAMETERS = ("a", "x", "m", "ary", "array", "arrays", "tup", "prototype"
 
 def _example(x: Any) -> Any:
     """Something small that promotes as `x` does, so that NumPy itself can say what a result's dtype is."""
-    if is_number(x):
+    if is_number(x) or is_size(x):
         return type(x.example)(1)
     if isinstance(x, TracedArray) and x.traced.read().weak:
         return 1.0 if x.dtype.kind == "f" else 1
@@ -94,7 +94,7 @@ class NumPyTracer(Tracer):
         if isinstance(x, TracedArray):
             return x.traced.read()
         if is_number(x):
-            return cast(Value, x.value)
+            return cast(Value, x.value) if is_live(x) else Value(x.example)
         if isinstance(x, np.generic):
             return Value(x.item()).to(dtype_in_function(x.dtype))
         if isinstance(x, bool | int | float):
@@ -115,7 +115,6 @@ class NumPyTracer(Tracer):
         **options: Any,
     ) -> Any:
         """`ufunc` is the one called, unless that is CuPy's."""
-        inputs = plain(inputs)
         if name in REWRITES and not out and dtype is None and where is True and not options:
             return REWRITES[name](*inputs)
         if name not in UFUNCS:
@@ -135,7 +134,6 @@ class NumPyTracer(Tracer):
         return self._write(name, value, destination, options.get("casting", "same_kind"))
 
     def call(self, name: str, *args: Any, **options: Any) -> Any:
-        args, options = plain((args, options))
         if not args and options:  # the array came by keyword
             args = (options.pop(next((key for key in _ARRAY_PARAMETERS if key in options), next(iter(options)))),)
         if name in REWRITES:
@@ -146,8 +144,9 @@ class NumPyTracer(Tracer):
             copied = getattr(args[0], name)(*args[1:], **(options if args[1:] else {"order": "K", **options}))
             return self.wrap(copied.traced) if name == "copy" else copied  # an array, even from a scalar
         if name in VIEWS or name in REDUCTIONS:
-            if numbers := numbers_in([*args, *options.values()]):
-                raise NeedsConstants(slot for number in numbers for slot in number.slots)
+            if slots := [slot for number in numbers_in([*args, *options.values()]) for slot in number.slots]:
+                raise NeedsConstants(slots)
+            options = {key: known(value) if is_number(value) else value for key, value in options.items()}
             return self._view(name, *args, **options) if name in VIEWS else self._reduce(name, *args, **options)
         if name not in FUNCTIONS:
             raise UnsupportedError(f"{name} is not supported")

@@ -13,6 +13,7 @@ from postlude._core import Value, where
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
 from postlude._trace.composites import all_dims, op
+from postlude._trace.sizes import is_size
 from postlude._trace.tracer import dtype_in_function
 from postlude._trace.views import View, resolve_dim
 
@@ -125,7 +126,7 @@ REDUCTIONS: dict[str, tuple[tuple[str, ...], Callable[..., Value]]] = {
 
 
 def _integers(x: Any) -> list[int]:
-    return [int(item) for item in x] if isinstance(x, Sequence | np.ndarray) else [int(x)]
+    return [item if is_size(item) else int(item) for item in (x if isinstance(x, Sequence | np.ndarray) else [x])]
 
 
 def _reshape(x: View, shape: Any, order: str = "C") -> View:

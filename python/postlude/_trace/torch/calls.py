@@ -1,5 +1,7 @@
 """The user's own PyTorch calls, where they must be seen before they become ATen operations."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,9 +11,13 @@ from torch.overrides import TorchFunctionMode
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
-from postlude._trace.number import NeedsConstants, is_number, numbers_in
+from postlude._trace.number import NeedsConstants, Number, is_live, is_number, known, numbers_in
+from postlude._trace.refusals import forgiven
+from postlude._trace.sizes import is_size
+from postlude._trace.torch.sizes import as_constants, for_function, for_torch
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._trace.tracer import mixed_frameworks, needs_data
+from postlude._trace.views import View
 
 WRITE_WITH_DETACH = "write the gradient that you want with detach, as in x + (x.round() - x).detach()"
 
@@ -34,13 +40,14 @@ class Recorder(Protocol):
     """What this mode needs of the PyTorch tracer."""
 
     call: str
+    has_symbols: bool
     members: list[tuple[Any, Any]]
 
     def stand_in_for(self, array: Any) -> Any: ...
 
     def member_for(self, array: Any) -> Any: ...
 
-    def wrap(self, value: Value, dtype: torch.dtype | None = None) -> TracedTensor: ...
+    def wrap(self, value: Value | View, dtype: torch.dtype | None = None) -> TracedTensor: ...
 
     def requires_grad(self, tensor: torch.Tensor) -> bool: ...
 
@@ -51,6 +58,7 @@ class Recorder(Protocol):
     def multiply_groups(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> TracedTensor: ...
 
 
+@functools.cache
 def _is_pointwise(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name.rstrip("_"), None) if not name.startswith("_") else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
@@ -87,6 +95,18 @@ def _one_hot(tracer: Recorder, tensor: torch.Tensor, num_classes: int = -1) -> t
     return (checked[..., None] == torch.arange(num_classes, device=tensor.device)).long()
 
 
+def _as_number(x: Any) -> Any:
+    """An operand that is a size is passed at run time, as an argument that is a number is."""
+    number = Number.of_size(x) if is_size(x) else x
+    return number.example if is_number(number) and not is_live(number) else number
+
+
+def _has_sizes(x: Any) -> bool:
+    if isinstance(x, tuple | list | dict):
+        return any(map(_has_sizes, x.values() if isinstance(x, dict) else x))
+    return is_size(x) or (is_number(x) and bool(x.sizes))
+
+
 class Calls(TorchFunctionMode):
     """Sees each call that the user makes, and not those that it makes in turn."""
 
@@ -98,14 +118,48 @@ class Calls(TorchFunctionMode):
         name = self._tracer.call = getattr(function, "__name__", str(function))
         try:
             if not self._tracer.members:
-                return self._call(name, function, args, kwargs or {})
+                return self._call_with_sizes(name, function, args, kwargs or {})
             arguments = mapped((args, kwargs or {}), torch.Tensor, self._tracer.stand_in_for)
             # `self.count += 1` assigns the result to the module, which must keep its own tensor.
-            return self._tracer.member_for(self._call(name, function, *arguments))
+            return self._tracer.member_for(self._call_with_sizes(name, function, *arguments))
         except UnsupportedError as error:
             if name not in str(error) and not name.startswith("__"):
                 error.args = (f"{name}: {error}",)
             raise
+
+    def _call_with_sizes(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Some of PyTorch's operations take no symbols. Such a call is undone, and made again with constant sizes."""
+        tensors: list[TracedTensor] = []
+        mapped((args, kwargs), TracedTensor, tensors.append)
+        if not _has_sizes([args, kwargs, [(x.traced.shape, x.traced.strides) for x in tensors]]):
+            return for_function(self._call(name, function, args, kwargs))
+        undo = [x.traced.checkpoint() for x in tensors]
+        with contextlib.suppress(Exception), forgiven():
+            if name.endswith("item__") or not _is_pointwise(name):
+                return for_function(self._call(name, function, *for_torch((args, kwargs))))
+            numbers = [_as_number(x) for x in args], {key: _as_number(x) for key, x in kwargs.items()}
+            return for_function(self._call(name, function, *for_torch(numbers)))
+        for restore in undo:
+            restore()
+        return self._call_with_constants(name, function, args, kwargs)
+
+    def _call_with_constants(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        originals: dict[int, TracedTensor] = {}
+
+        def with_constants(x: Any) -> Any:
+            if not isinstance(x, TracedTensor):
+                return known(x) if is_number(x) and not x.slots else x
+            twin = self._tracer.wrap(x.traced, x.dtype)
+            originals[id(twin)] = x
+            return twin
+
+        self._tracer.has_symbols = False
+        try:
+            twins = mapped(as_constants((args, kwargs)), (TracedTensor, int, float), with_constants)
+            result = self._call(name, function, *twins)
+        finally:
+            self._tracer.has_symbols = True
+        return originals.get(id(result), result)
 
     def _call(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__array__":
@@ -129,7 +183,9 @@ class Calls(TorchFunctionMode):
             try:
                 return self._call_with_numbers(name, function, args, kwargs)
             except Exception:
-                raise NeedsConstants(slot for number in numbers for slot in number.slots) from None
+                if slots := [slot for number in numbers for slot in number.slots]:
+                    raise NeedsConstants(slots) from None
+                raise
         if name in _IN_PLACE_VIEWS:
             view = getattr(args[0], name[:-1])(*args[1:], **kwargs)
             args[0].data, args[0].traced = view, view.traced

@@ -18,6 +18,7 @@ from postlude._trace.torch.calls import WRITE_WITH_DETACH, Calls
 from postlude._trace.torch.derivatives import LOSSES, needs_rule, with_derivative
 from postlude._trace.torch.layouts import VIEWS
 from postlude._trace.torch.modules import protected
+from postlude._trace.torch.sizes import as_constants, for_tracer
 from postlude._trace.torch.table import OPERATIONS
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._trace.tracer import Tracer, captured_array, dtype_in_function, needs_data
@@ -150,6 +151,7 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
 
 class TorchTracer(Tracer):
     call = ""  # the user's call in progress
+    has_symbols = True  # whether PyTorch is shown the sizes that vary as symbols, or else as constants
 
     def __init__(self, like: Any, embed: Callable[[Any], Value]) -> None:
         super().__init__(like, embed)
@@ -165,7 +167,7 @@ class TorchTracer(Tracer):
         """`dtype` is what PyTorch is to take a weakly typed value for."""
         view = value if isinstance(value, View) else View(value)
         with torch.inference_mode(False):
-            return TracedTensor(view, self._device, dtype or getattr(torch, view.dtype))
+            return TracedTensor(view, self._device, dtype or getattr(torch, view.dtype), self.has_symbols)
 
     def unwrap(self, result: Any) -> Value | None:
         return view_of(result).read() if isinstance(result, torch.Tensor) else None
@@ -196,7 +198,7 @@ class TorchTracer(Tracer):
             return value
         if not needs_rule(operation.namespace, name, torch.Tag.pointwise in operation.tags):
             return value
-        args, kwargs = mapped((args, kwargs), torch.Tensor, lambda tensor: view_of(tensor).read())
+        args, kwargs = mapped(as_constants((args, kwargs)), torch.Tensor, lambda tensor: view_of(tensor).read())
         return with_derivative(value, name, args, kwargs, _tracer_for_rules)
 
     def refuse_gradients(self, cause: str, advice: str = "", through: Value | None = None) -> None:
@@ -219,6 +221,7 @@ class TorchTracer(Tracer):
 
     def record(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """NotImplemented if the tables have no such operation."""
+        args, kwargs = for_tracer((args, kwargs))
         name = operation.overloadpacket.__name__
         if name in ("lift_fresh", "lift_fresh_copy"):
             return self.wrap(self._literal(args[0]))

@@ -11,8 +11,9 @@ from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
+from postlude._trace.sizes import plain
 from postlude._trace.tracer import dtype_in_function
-from postlude._trace.views import View, flip, resolve_dim, take
+from postlude._trace.views import Span, View, flip, resolve_dim, take
 
 
 def _dtype_for(dtype: torch.dtype | None, *numbers: Any) -> str:
@@ -35,6 +36,9 @@ def _arange(*bounds: float, dtype: torch.dtype | None = None, **_: Any) -> Value
     """Towards an integer dtype, PyTorch truncates the start and the step first; for int64, before it counts."""
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     name = _dtype_for(dtype, *bounds)
+    if all(isinstance(x, int) for x in bounds) and plain(step) > 0 and end >= start:  # these may be sizes that vary
+        steps = _core.arange((end - start - 1) // plain(step) + 1)
+        return (steps if step == 1 and start == 0 else steps * step + start).to(name)
     if not all(map(math.isfinite, bounds)):
         raise ArgumentError(f"arange cannot go from {start} to {end} in steps of {step}")
     if name == "int64":
@@ -89,7 +93,7 @@ def _embedding(table: Value, index: Value, padding_idx: int = -1, *_: Any) -> Va
 def _cat(pieces: Sequence[Value], dim: int = 0) -> Value:
     """A piece of shape (0,) fits anywhere, and adds only its dtype."""
     shaped = next((x for x in pieces if x.shape != [0]), pieces[0])
-    empty = take(shaped, dim, range(0)).shape
+    empty = take(shaped, dim, Span(0, 0)).shape
     return _core.cat([_core.reshape(x, empty) if x.shape == [0] else x for x in pieces], dim)
 
 
@@ -149,7 +153,9 @@ LAYOUTS: dict[str, Callable[..., Any]] = {
 
 
 def _split(x: View, size: int, dim: int = 0) -> list[View]:
-    whole, rest = divmod(x.shape[resolve_dim(dim, len(x.shape))], max(size, 1))
+    extent = x.shape[resolve_dim(dim, len(x.shape))]
+    whole = plain(extent // max(size, 1))
+    rest = extent - whole * max(size, 1)
     return x.split(dim, [size] * whole + [rest] * (rest > 0 or whole == 0))
 
 

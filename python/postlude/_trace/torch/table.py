@@ -19,7 +19,7 @@ from postlude._trace.composites import clamp, op
 from postlude._trace.torch.layouts import LAYOUTS, full_like
 from postlude._trace.torch.products import PRODUCTS
 from postlude._trace.torch.reductions import REDUCTIONS, relabelled
-from postlude._trace.views import resolve_dim, take
+from postlude._trace.views import Span, resolve_dim, take
 
 
 def _chosen(option: str, given: str | None, operations: dict[str | None, str]) -> str:
@@ -100,7 +100,7 @@ def _glu(x: Value, dim: int = -1) -> Value:
     half, odd = divmod(x.shape[resolve_dim(dim, len(x.shape))], 2)
     if odd:
         raise ArgumentError(f"glu cannot halve dimension {dim} of {tuple(x.shape)}")
-    return take(x, dim, range(half)) * op("sigmoid", take(x, dim, range(half, 2 * half)))
+    return take(x, dim, Span(0, half)) * op("sigmoid", take(x, dim, Span(half, half)))
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -8,6 +8,7 @@ import torch
 
 from postlude._errors import UnsupportedError
 from postlude._torch import private
+from postlude._trace.torch.sizes import as_constants, for_torch
 from postlude._trace.tracer import captured_array
 from postlude._trace.views import View
 
@@ -18,10 +19,9 @@ class TracedTensor(torch.Tensor):
     __torch_function__ = private.disabled_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, view: View, device: torch.device, dtype: torch.dtype) -> "TracedTensor":
-        tensor: TracedTensor = private.make_wrapper_subclass(
-            cls, view.shape, strides=view.strides, dtype=dtype, device=device
-        )
+    def __new__(cls, view: View, device: torch.device, dtype: torch.dtype, has_symbols: bool) -> "TracedTensor":
+        shape, strides = (for_torch if has_symbols else as_constants)((view.shape, view.strides))
+        tensor: TracedTensor = private.make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=device)
         tensor.traced = view
         return tensor
 

@@ -2,7 +2,7 @@
 
 // Runs kernels on OpenMP's threads, or on the caller's alone when built without OpenMP.
 
-#include "export/native/kernel/words.hpp"
+#include "export/native/kernel/arguments.hpp"
 #include "targets/cpu/kernel/scratch.hpp"
 
 #ifdef __FAST_MATH__
@@ -30,9 +30,9 @@ struct Launcher {
   void* stream;
   postlude_status status = POSTLUDE_OK;
 
-  Word constant(const void* bytes) const { return word_of(bytes); }
+  Argument constant(const void* bytes) const { return as_argument(bytes); }
 
-  void fill_with_ones(Word address, i64 words) const { memset(reinterpret_cast<void*>(address), 0xFF, 4 * words); }
+  void fill_with_ones(Argument address, i64 words) const { memset(reinterpret_cast<void*>(address), 0xFF, 4 * words); }
 
   template <class Parameters, class Mainloop>
   void launch(void (*run)(const Parameters*, i64, char*, Mainloop), void* mainloop, const Parameters& parameters,

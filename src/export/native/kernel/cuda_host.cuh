@@ -5,14 +5,14 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include "export/native/kernel/words.hpp"
+#include "export/native/kernel/arguments.hpp"
 
 #pragma nv_diag_suppress 177, 550, 186, 940  // what one kernel leaves unused of the text that all of them share
 
 namespace {
 
 struct alignas(64) TensorMap {
-  Word words[16];
+  unsigned long long opaque[16];
 };
 
 struct TensorMapArguments {
@@ -30,13 +30,13 @@ struct Launcher {
     return status == POSTLUDE_OK;
   }
 
-  Word constant(const void* symbol) {
+  Argument constant(const void* symbol) {
     void* address = nullptr;
     succeeded(cudaGetSymbolAddress(&address, symbol));
-    return word_of(address);
+    return as_argument(address);
   }
 
-  void encode(void* map, Word address, const TensorMapArguments& given) {
+  void encode(void* map, Argument address, const TensorMapArguments& given) {
     static const auto function = [] {
       void* found = nullptr;
 #if CUDART_VERSION >= 12050
@@ -60,36 +60,37 @@ struct Launcher {
                        CUtensorMapL2promotion(given.promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   }
 
-  void fill_with_ones(Word address, i64 words) {
+  void fill_with_ones(Argument address, i64 words) {
     if (status != POSTLUDE_OK) return;
     succeeded(cudaMemsetAsync(reinterpret_cast<void*>(address), 0xFF, 4 * words, cudaStream_t(stream)));
   }
 
   /// `together` is for blocks that wait for each other, and so must all be resident.
   template <class Parameters>
-  void launch(void (*kernel)(Parameters), Parameters& parameters, i64 blocks, i64 threads, i64 shared_bytes,
-              bool together) {
+  void launch(void (*kernel)(Parameters), Parameters& parameters, i64 blocks, i64 cluster_blocks, i64 threads,
+              i64 shared_bytes, bool together) {
     cudaFuncAttributes compiled{};
     if (status != POSTLUDE_OK || !succeeded(cudaFuncGetAttributes(&compiled, kernel))) return;
     if (shared_bytes > compiled.maxDynamicSharedSizeBytes &&
         !succeeded(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shared_bytes)))) {
       return;
     }
-    cudaLaunchAttribute attribute{};
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
     if (together) {
-      attribute.id = cudaLaunchAttributeCooperative;
-      attribute.val.cooperative = 1;
-    } else {
-      attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attribute.val.programmaticStreamSerializationAllowed = 1;
+      attributes[count].id = cudaLaunchAttributeCooperative;
+      attributes[count++].val.cooperative = 1;
+    } else if (compiled.ptxVersion >= 90) {
+      // Only code that was compiled for Hopper or later waits for the kernel before it, and so may start early.
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
-    // Only code that was compiled for Hopper or later waits for the kernel before it, and so may start early.
-    const cudaLaunchConfig_t config{dim3(unsigned(blocks)),
-                                    dim3(unsigned(threads)),
-                                    size_t(shared_bytes),
-                                    cudaStream_t(stream),
-                                    &attribute,
-                                    together || compiled.ptxVersion >= 90 ? 1U : 0U};
+    if (cluster_blocks > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {unsigned(cluster_blocks), 1, 1};
+    }
+    const cudaLaunchConfig_t config{
+        dim3(unsigned(blocks)), dim3(unsigned(threads)), size_t(shared_bytes), cudaStream_t(stream), attributes, count};
     void* arguments[] = {&parameters};
     succeeded(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
   }

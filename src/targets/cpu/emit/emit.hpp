@@ -10,16 +10,16 @@ namespace postlude::codegen::cpu {
 class ScratchLayout {
  public:
   /// Returns the offset of `bytes` more.
-  int64_t take(int64_t bytes) {
-    const int64_t offset = used_;
+  Size take(const Size& bytes) {
+    Size offset = used_;
     used_ += round_up(bytes, kCacheLine);
     return offset;
   }
-  int64_t used() const { return used_; }
+  const Size& used() const { return used_; }
 
  private:
   static constexpr int64_t kCacheLine = 64;
-  int64_t used_ = kScratchHeaderBytes;
+  Size used_ = kScratchHeaderBytes;
 };
 
 /// The settings that every CPU source begins with.

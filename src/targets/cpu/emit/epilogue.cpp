@@ -78,11 +78,11 @@ class EpilogueEmitter {
   }
 
   void allocate(ValueId id) {
-    const int64_t vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) *
-                            (varies(id, kGroup) ? blocking_.groups : 1) *
-                            (varies(id, kColumn) ? blocking_.width / blocking_.method.lanes : 1);
+    const Size vectors = (varies(id, kRow) ? blocking_.epilogue_rows() : 1) *
+                         (varies(id, kGroup) ? blocking_.groups : 1) *
+                         (varies(id, kColumn) ? blocking_.width / blocking_.method.lanes : 1);
     const DType lane = program_[id].type == DType::Bool ? blocking_.method.real : program_[id].type;
-    const int64_t offset = scratch_.take(vectors * blocking_.method.lanes * bytes_of(lane));
+    const Size offset = scratch_.take(vectors * blocking_.method.lanes * bytes_of(lane));
     offsets_[id] = printer_.parameters().add_integer(text_of("resident", id), offset);
     declare(id);
   }

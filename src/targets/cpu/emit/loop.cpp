@@ -15,9 +15,9 @@ Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& 
   const Program& program = stage.program;
   const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
   const std::optional<Axis> lane_axis = stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
-  const int64_t line = lane_axis ? program.extents[*lane_axis] : 1;
-  const int64_t items = stage.point_count() / line * ceil_div(line, lanes);
-  const int64_t items_per_task = ceil_div(kTaskElements, stage.most_terms() * lanes);
+  const Size line = lane_axis ? program.extents[*lane_axis] : 1;
+  const Size items = stage.point_count() / line * ceil_div(line, lanes);
+  const Size items_per_task = ceil_div(kTaskElements, stage.most_terms() * lanes);
 
   Launch launch;
   Printer printer(program, lowering, launch.parameters, Printer::coordinates_of(stage));

@@ -9,7 +9,7 @@ using namespace lowering;
 static_assert(kMaxParts == 4, "Task::b in kernel/task.hpp has room for four parts");
 using Loop = Method::Loop;
 
-constexpr int kListedSchedules = 256;
+Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
 Code begin_product_source(const ProductStage& stage, const Method& method) {
   Code source = begin_source(method.real, method.lanes);
@@ -50,12 +50,12 @@ std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage&
 
 std::string describe(const Blocking& blocking) {
   const Method& method = blocking.method;
-  const std::string slices = blocking.slices > 1 ? fill_in("$ slices of K, ", blocking.slices) : "";
-  const std::string tiles =
-      fill_in("$, $$x$ tiles", name_of(method.instruction), slices, blocking.rows, blocking.columns);
+  const std::string slices = blocking.slices > 1 ? fill_in("$ slices of K, ", blocking.slices.example()) : "";
+  const std::string tiles = fill_in("$, $$x$ tiles", name_of(method.instruction), slices, blocking.rows.example(),
+                                    blocking.columns.example());
   if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
-  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_k, blocking.block_columns,
-                 method.tile_rows, method.tile_columns);
+  return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_k.example(),
+                 blocking.block_columns.example(), method.tile_rows, method.tile_columns);
 }
 
 struct SliceBuffers {
@@ -65,7 +65,7 @@ struct SliceBuffers {
 
 std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   if (blocking.slices == 1) return std::nullopt;
-  const int64_t count = blocking.tile_count(stage);
+  const Size count = blocking.tile_count(stage);
   return SliceBuffers{lowering.add_workspace("sums of slices", compute_dtype(stage.operand_dtype),
                                              {count, blocking.rows, blocking.columns}),
                       lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
@@ -108,41 +108,46 @@ class RunEmitter {
   }
 
  private:
-  std::string number(const std::string& name, int64_t value) { return printer_.parameters().add_integer(name, value); }
+  std::string number(const std::string& name, const Size& value) {
+    return printer_.parameters().add_integer(name, value);
+  }
 
-  void carve(const std::string& field, std::string_view type, int64_t bytes) {
+  void carve(const std::string& field, std::string_view type, const Size& bytes) {
     code_.line("tile.$ = reinterpret_cast<$*>(scratch + $);", field, type, number(field, scratch_.take(bytes)));
   }
 
   void emit_constants() {
     const Method& method = blocking_.method;
     // An odd number of vectors spreads the rows of sums over the cache's sets.
-    const int64_t pitch = (blocking_.columns / method.lanes | 1) * method.lanes;
+    const Size pitch = made_odd(blocking_.columns / method.lanes) * method.lanes;
     for (const auto& [field, value] :
-         std::initializer_list<std::pair<std::string, int64_t>>{{"a_row_stride", stage_.a.address[kRow]},
-                                                                {"a_k_stride", stage_.a.k_stride},
-                                                                {"b_group_stride", stage_.b[0].address[kGroup]},
-                                                                {"b_column_stride", stage_.b[0].address[kColumn]},
-                                                                {"b_k_stride", stage_.b[0].k_stride},
-                                                                {"parts", stage_.parts()},
-                                                                {"k_extent", blocking_.slice_k},
-                                                                {"pitch", pitch},
-                                                                {"block_columns", blocking_.block_columns},
-                                                                {"block_k", blocking_.block_k},
-                                                                {"keeps_b", blocking_.keeps_b ? 1 : 0},
-                                                                {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
+         std::initializer_list<std::pair<std::string, Size>>{{"a_row_stride", stage_.a.address[kRow]},
+                                                             {"a_k_stride", stage_.a.k_stride},
+                                                             {"b_group_stride", stage_.b[0].address[kGroup]},
+                                                             {"b_column_stride", stage_.b[0].address[kColumn]},
+                                                             {"b_k_stride", stage_.b[0].k_stride},
+                                                             {"parts", stage_.parts()},
+                                                             {"k_extent", blocking_.slice_k},
+                                                             {"pitch", pitch},
+                                                             {"block_columns", blocking_.block_columns},
+                                                             {"block_k", blocking_.block_k},
+                                                             {"keeps_b", blocking_.keeps_b},
+                                                             {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
       code_.line("tile.$ = $;", field, number(field, value));
     }
     code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
-    const int64_t vectors_of_a =
-        ceil_div(blocking_.block_k, int64_t{method.lanes} * method.k_per_word(stage_.operand_dtype)) | 1;
-    const bool one_block = blocking_.columns <= blocking_.block_columns && blocking_.slice_k <= blocking_.block_k;
-    carve("packed_b", "char", blocking_.packed_bytes);
+    const Size vectors_of_a =
+        made_odd(ceil_div(blocking_.block_k, method.lanes * method.k_per_word(stage_.operand_dtype)));
+    // With one block, a strip's sums are finished at once. This is a formula, as a guard would often fail.
+    const Size has_more_blocks =
+        clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
+    const Size rows_of_sums = max(blocking_.epilogue_rows(), has_more_blocks * blocking_.rows);
+    carve("packed_b", "char", blocking_.packed_bytes(stage_.operand_dtype));
     carve("packed_a", "char",
           method.a == Method::Packing::InPlace
               ? 0
               : method.packed_rows() * vectors_of_a * method.lanes * method.word_bytes());
-    carve("sums", "Sum", (one_block ? blocking_.epilogue_rows() : blocking_.rows) * pitch * method.word_bytes());
+    carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
   }
 
   void emit_grouped_rows(const std::string& step) {
@@ -241,11 +246,8 @@ class RunEmitter {
 
 Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
   const Method method = choose_method(lowering, stage, processor, switches);
-  const std::vector<Blocking> ranked =
-      rank_blockings(lowering, stage, method, needs_whole_panel(stage.program), processor);
-  const auto asked =
-      switches.schedule.empty() ? ranked.end() : std::ranges::find(ranked, switches.schedule, &Blocking::name);
-  const Blocking& blocking = asked == ranked.end() ? ranked.front() : *asked;
+  const Blocking blocking =
+      choose_blocking(lowering, stage, method, needs_whole_panel(stage.program), processor, switches.schedule);
   assign_slots(lowering, stage, blocking.tiles(stage));
   const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
 
@@ -273,9 +275,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
   launch.description = describe(blocking);
-  for (const Blocking& other : ranked) {
-    if (length(launch.schedules) < kListedSchedules || &other == &blocking) launch.schedules.push_back(other.name());
-  }
+  launch.schedules = blocking.names;
   return launch;
 }
 

@@ -1,41 +1,63 @@
 #pragma once
 
-#include "targets/cpu/schedule/method.hpp"
+#include "targets/cpu/schedule/problem.hpp"
 
 namespace postlude::codegen::cpu {
 
-/// How a product stage is cut into tasks, tiles and cache blocks.
-struct Blocking {
+/// How a product stage is cut into tasks, tiles and cache blocks. A search has plain numbers here, and a plan has
+/// sizes.
+template <class Number>
+struct Blocks {
   Method method;
   bool whole_panel = false;  // whether the epilogue runs once a tile, rather than on each strip
 
-  int64_t rows = 0;  // a tile has `rows` rows and `groups` groups of columns, each `width` wide
-  int64_t groups = 0;
-  int64_t width = 0;
-  int64_t columns = 0;  // of a whole tile: parts * groups * width
-  int64_t slice_k = 0;  // the part of K that one task multiplies: all of it, unless K is split (see slices.hpp)
-  int64_t slices = 1;
-  int64_t block_columns = 0;  // a block is the piece of B that is packed to stay in L2
-  int64_t block_k = 0;
-  int64_t packed_bytes = 0;  // the size of each thread's buffer for packed B
-  bool keeps_b = false;      // whether that buffer holds all of a tile's blocks, so that the tiles below reuse them
-  int64_t tiles_per_task = 1;
+  Number rows = 0;  // a tile has `rows` rows and `groups` groups of columns, each `width` wide
+  Number groups = 0;
+  Number width = 0;
+  Number columns = 0;  // of a whole tile: parts * groups * width
+  Number slice_k = 0;  // the part of K that one task multiplies: all of it, unless K is split (see slices.hpp)
+  Number slices = 1;
+  Number block_columns = 0;  // a block is the piece of B that is packed to stay in L2
+  Number block_k = 0;
+  Number keeps_b = 0;  // 1 if a thread keeps all of a tile's blocks packed, so that the tiles below reuse them
+  Number tiles_per_task = 1;
 
-  int64_t epilogue_rows() const { return whole_panel ? rows : method.tile_rows; }
-  lowering::SlotCounts tiles(const lowering::ProductStage& stage) const;
+  Number epilogue_rows() const { return whole_panel ? rows : method.tile_rows; }
+  Number block_bytes(DType operand) const { return block_columns * column_bytes(block_k, operand); }
+  Number panel_bytes(DType operand) const {
+    return round_up(columns, method.tile_columns) * column_bytes(slice_k, operand);
+  }
+  /// The size of each thread's buffer for packed B.
+  Number packed_bytes(DType operand) const {
+    if (method.loop != Method::Loop::Packed) return 0;
+    return keeps_b * panel_bytes(operand) + (1 - keeps_b) * block_bytes(operand);
+  }
+  Number column_bytes(const Number& k, DType operand) const {
+    return round_up(ceil_div(k, method.k_per_word(operand)), method.lanes) * method.word_bytes();
+  }
+};
+
+using Candidate = Blocks<int64_t>;
+
+struct Blocking : Blocks<Size> {
+  lowering::SlotCounts tiles(const lowering::ProductStage& stage) const {
+    return count_tiles(stage, rows, groups, width);
+  }
   /// Where K is split, each slice of a tile counts as a tile.
-  int64_t tile_count(const lowering::ProductStage& stage) const {
+  Size tile_count(const lowering::ProductStage& stage) const {
     return tiles(stage).total() * stage.batch_count() * slices;
   }
-  /// A tile's rows and columns, a block's K, and the number of slices, as in `96x256x384/1`.
-  std::string name() const;
+
+  /// Of the blockings that the stage could have had, this one first and then the likeliest to be fastest. Each gives a
+  /// tile's rows and columns, a block's K, and the number of slices, as in `96x256x384/1`.
+  std::vector<std::string> names;
 };
 
 /// The widest tile that suits the cache.
 constexpr int64_t kUsualColumns = 512;
 
-/// The blockings that a stage could have, the likeliest to be fastest first.
-std::vector<Blocking> rank_blockings(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                     const Method& method, bool whole_panel, const Processor& processor);
+/// The blocking that is named, if the stage can have it, and else the likeliest to be fastest at each size.
+Blocking choose_blocking(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Method& method,
+                         bool whole_panel, const Processor& processor, const std::string& name);
 
 }  // namespace postlude::codegen::cpu

@@ -21,14 +21,14 @@ constexpr int64_t kFewLines = 4;
 bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
   constexpr int64_t kMostLines = 32;
   constexpr int64_t kKPerLine = 16;
-  const int64_t rows = stage.extent(kRow);
-  const int64_t columns = stage.column_count();
+  const Size rows = stage.extent(kRow);
+  const Size columns = stage.column_count();
   const bool converts = method.a_dtype != stage.operand_dtype || method.b_dtype != stage.operand_dtype ||
                         (method.instruction == Instruction::Fma && stage.operand_dtype != method.real);
-  const int64_t most = has_amx ? 0
-                               : std::min(converts ? 2 * kFewLines : kMostLines,
-                                          stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
-  return rows <= std::max(kFewLines, most) ||
+  const Size most = has_amx ? 0
+                            : min(converts ? 2 * kFewLines : kMostLines,
+                                  stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
+  return rows <= max(kFewLines, most) ||
          (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && stage.k_extent >= 4 * method.lanes);
 }
 
@@ -67,12 +67,12 @@ std::string_view name_of(Packing packing) {
 }
 
 CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& stage, const Method& method,
-                               int64_t k_extent) {
+                               const Size& k_extent) {
   return descriptor_of(lowering, stage, method, stage.a, {{kRow, method.packed_rows()}, {kAxisK, k_extent}});
 }
 
 CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method,
-                               int64_t k_extent, int part) {
+                               const Size& k_extent, int part) {
   return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, k_extent}, {kColumn, method.lanes}});
 }
 

@@ -37,9 +37,9 @@ std::string_view name_of(Method::Packing packing);
 
 /// The copy of a box of A or B into a strip or a panel, as the copy pass sees it.
 CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                               const Method& method, int64_t k_extent);
+                               const Method& method, const Size& k_extent);
 CopyDescriptor descriptor_of_b(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                               const Method& method, int64_t k_extent, int part);
+                               const Method& method, const Size& k_extent, int part);
 
 Method choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                      const Processor& processor, const Switches& switches);

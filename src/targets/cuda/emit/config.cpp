@@ -23,6 +23,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kMmaRows", architecture.mma_rows, "of one MMA tile");
   flag("kHasTma", architecture.has_tma, "the epilogue may load and store by TMA");
   flag("kHasStmatrix", architecture.has_stmatrix, "the epilogue may stage results by stmatrix");
+  flag("kWidens", architecture.widens_float32, "float64's MMA is 16 rows high, and multiplies float32 too");
 
   code.line("// The product");
   code.line("using Operand = $;", type_name(stage.operand_dtype));
@@ -50,10 +51,10 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kConsumerRegisters", consumer_registers(tiling), "for each thread, after setmaxnreg");
   number("kProducerRegisters", producer_registers(tiling), "the same for the producer warpgroup");
   number("kBlockTiles", tiling.block_tiles, "tiles side by side in one block");
-  number("kClusterSize", tiling.cluster_size(), "blocks in a cluster");
   number("kTilesAlongM", tiling.tiles_along_m(), "that a cluster computes at once");
   number("kTilesAlongN", tiling.tiles_along_n(), "the same along N");
-  number("kKSplits", tiling.k_splits(), "blocks that share one tile's K");
+  flag("kMaySplit", schedule.may_split, "several blocks may share one tile's K");
+  flag("kSplitsInMemory", tiling.splits_in_memory, "they exchange sums through global memory, and not as a cluster");
 
   code.line("// The ring of stages, at the start of shared memory");
   number("kStages", schedule.stages, "in the ring");

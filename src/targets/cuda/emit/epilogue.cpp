@@ -82,7 +82,7 @@ class EpilogueEmitter : public TilePrinter {
     code_.open("UNROLL for (int index = 0; index < kSubtiles; ++index)");
     declare_subtile();
     for (const ValueId id : pass.values) {
-      const int64_t part = program_[id].index.constant;
+      const Size& part = program_[id].index.constant;
       if (program_[id].opcode == Opcode::Accumulator)
         code_.line("const auto part$ = fragment_of(sums, $, subtile);", part, part);
       if (accesses_.row_vectors.contains(id)) code_.line("vector$.prepare(subtile);", id);

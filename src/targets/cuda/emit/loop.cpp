@@ -17,8 +17,8 @@ class LoopEmitter {
         printer_(program_, lowering, launch.parameters, Printer::coordinates_of(stage)) {}
 
   Code emit(const Settings& settings) {
-    const int64_t terms = stage_.most_terms();
-    body_.line("using Index = $;", std::max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
+    const Size terms = stage_.most_terms();
+    body_.line("using Index = $;", max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
     body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
                kLoopThreads);
     body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
@@ -35,7 +35,7 @@ class LoopEmitter {
   }
 
  private:
-  std::string index_parameter(const std::string& name, int64_t value) {
+  std::string index_parameter(const std::string& name, const Size& value) {
     return fill_in("Index($)", launch_.parameters.add_integer(name, value));
   }
 
@@ -95,7 +95,7 @@ class LoopEmitter {
   }
 
   void emit_with_teams() {
-    const int64_t points = stage_.point_count();
+    const Size points = stage_.point_count();
     ParameterBlock& parameters = launch_.parameters;
     body_.line("const Team team{$, $};", parameters.add_count("team_size", schedule_.team_size),
                parameters.add_count("team_spacing", schedule_.team_spacing));

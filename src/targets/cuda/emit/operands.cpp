@@ -18,7 +18,9 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
     places.push_back(text_of("%", i));
     operands.push_back(fill_in("\"+$\"(d[$])", integer ? "r" : "f", i));
   }
-  const std::string_view type = integer ? "s8" : type_name(stage.operand_dtype);
+  const std::string_view type = integer                                 ? "s8"
+                                : stage.operand_dtype == DType::Float32 ? "tf32"
+                                                                        : type_name(stage.operand_dtype);
   std::string flags = integer ? "" : ", 1, 1";
   std::array transposed = {!form.k_major_a, !form.k_major_b};
   if (tiling.swapped) std::ranges::reverse(transposed);
@@ -31,14 +33,14 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   code.close();
 }
 
-// Prints `load_operands`, which fills one K block of a stage: A, then B as [tile][part][group][column].
+// Prints the function that fills one K block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
   OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const Tiling& tiling)
       : code_(code), printer_(printer), stage_(stage), tiling_(tiling) {}
 
   void emit_tma_loads(const std::vector<OperandLoad>& loads) {
-    open_function(", Barrier done, int rank");
+    open_function("template <class Copier> FN void for_each_box", "const Copier& copier");
     for (const OperandLoad& load : loads) emit_tma_load(load);
     code_.close();
     code_.line(
@@ -51,14 +53,14 @@ class OperandEmitter {
   }
 
   void emit_block_copies(const std::vector<OperandLoad>& loads) {
-    open_function("");
+    open_function("FN void load_operands", "u32 stage");
     for (const OperandLoad& load : loads) for_each_box(load, [&] { emit_block_copy(load); });
     code_.close();
   }
 
  private:
-  void open_function(std::string_view more_parameters) {
-    code_.open("FN void load_operands(const Parameters& p, const Tile& tile, int block, u32 stage$)", more_parameters);
+  void open_function(std::string_view head, std::string_view last_parameter) {
+    code_.open("$(const Parameters& p, const Tile& tile, int block, $)", head, last_parameter);
     code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
   }
 
@@ -80,9 +82,10 @@ class OperandEmitter {
   std::string lines_left(Axis axis) { return fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis)); }
 
   std::string lines_loaded(const OperandLoad& load) {
-    if (!load.last_box) return text_of(load.lines);
-    return fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(load.axis), printer_.coordinate(load.axis),
-                   load.lines);
+    if (!load.skips_boxes) return text_of(load.lines);
+    const std::string inside = fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(load.axis),
+                                       printer_.coordinate(load.axis), load.lines);
+    return load.last_box ? inside : fill_in("(($ + $) & -$)", inside, load.box_lines - 1, load.box_lines);
   }
 
   std::string add_map(const CopyDescriptor& descriptor) {
@@ -91,21 +94,13 @@ class OperandEmitter {
 
   void emit_tma_load(const OperandLoad& load) {
     std::string map = add_map(load.descriptor);
-    std::string guard;
-    if (load.last_box) {
-      const std::string left = lines_left(load.axis);
-      map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
-      guard = fill_in("if ($ > 0) ", left);
-    }
+    const std::string left = load.skips_boxes ? lines_left(load.axis) : "";
+    if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
     for_each_box(load, [&] {
-      code_.line("$$(stage + $, $, $, done);", guard, tma_function(load), offset_, map,
+      code_.line("$copier.copy($, block + $, $, $, $);", load.skips_boxes ? fill_in("if ($ > 0) ", left) : "",
+                 load.axis == kColumn ? "true" : "false", box_count_++, offset_, map,
                  corner_of(printer_, load.descriptor));
     });
-  }
-
-  std::string tma_function(const OperandLoad& load) {
-    if (load.multicast) return fill_in("if ((block + $) % 2 == rank) tma_multicast", multicast_boxes_++);
-    return load.evict_first ? "tma_load_evict_first" : "tma_load";
   }
 
   // How many elements a block's own copy may read along an axis, from a box's corner on. It writes zeros after them.
@@ -135,7 +130,7 @@ class OperandEmitter {
   std::vector<std::string> maps_;
   int offset_ = 0;
   int stored_count_ = 0;
-  int multicast_boxes_ = 0;
+  int box_count_ = 0;
 };
 
 }  // namespace

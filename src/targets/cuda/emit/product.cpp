@@ -6,6 +6,8 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
+constexpr int64_t kManyRows = 1 << 16;  // a kernel only asks whether the rows of all batches fit one tile
+
 // Prints the functions that the tile schedulers call.
 void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
   code.line("FN RowGroups row_groups(const Parameters& p) { return $; }",
@@ -18,14 +20,19 @@ void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stag
   code.close();
   code.line("FN u32* tile_counter(const Parameters& p) { return $; }",
             chosen.tile_counter ? printer.address(*chosen.tile_counter, {}) : "nullptr");
+  code.line("FN void* split_workspace(const Parameters& p) { return $; }",
+            chosen.split_workspace ? printer.address(*chosen.split_workspace, {}) : "nullptr");
 }
 
 void add_counts(ParameterBlock& parameters, const ProductStage& stage, const ProductSchedule& chosen) {
   parameters.add_count("rows", stage.extent(kRow));
   parameters.add_count("columns", stage.extent(kColumn));  // unread, but this checks that coordinates fit 32 bits
   parameters.add_count("k", stage.k_extent);
-  parameters.add_count("steps", step_count(stage, chosen.schedule.tiling));
-  parameters.add_count("tiles", chosen.tiles.total() * stage.batch_count());
+  parameters.add_count("steps", step_count(chosen.schedule.tiling, stage.k_extent, stage.operand_dtype));
+  parameters.add_count("items", chosen.shares.items);
+  parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
+  parameters.add_count("k_splits", chosen.shares.k_splits);
+  parameters.add_count("all_rows", min(kManyRows, stage.extent(kRow) * stage.batch_count()));
   parameters.add_count("row_tiles", chosen.tiles.rows);
   parameters.add_count("group_tiles", chosen.tiles.groups);
   parameters.add_count("column_tiles", chosen.tiles.columns);
@@ -75,13 +82,15 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   append_kernel(source, lowering, settings, printer, body);
   source.include(architecture.kernel);
 
-  launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name, tiling.name(), schedule.stages);
+  launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name,
+                               tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
   launch.source = source.text();
-  launch.blocks = chosen.blocks;
+  launch.blocks = chosen.shares.blocks;
+  launch.cluster_blocks = chosen.shares.cluster_blocks;
   launch.threads = tiling.threads();
   launch.local_bytes = schedule.shared_bytes();
   launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
-  launch.blocks_wait = chosen.reduction_buffer.has_value();
+  launch.blocks_wait = chosen.reduction_buffer || (chosen.split_workspace && chosen.shares.split_items > 0);
   launch.transfers = list_transfers(chosen);
   launch.schedules = chosen.candidates;
   return launch;

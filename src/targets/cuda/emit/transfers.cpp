@@ -37,7 +37,7 @@ void TransferEmitter::emit_fetch_vectors() {
 
 void TransferEmitter::for_each_box(const Stream& stream, const EmitBox& emit) {
   const std::string map = printer_.parameters().add_tensor_map(text_of("map", map_count_++), stream.descriptor);
-  const int columns = static_cast<int>(stream.descriptor.dimensions[0].box);
+  const int columns = static_cast<int>(stream.descriptor.dimensions[0].box.value());
   for (int first = 0; first < tiling_.subtile_columns; first += columns) {
     emit(stream.offset + stream.subtile_bytes(tiling_) / tiling_.subtile_columns * first, map,
          corner_of(printer_, stream.descriptor, first));
@@ -115,7 +115,7 @@ void TransferEmitter::emit_direct_store(const Store& store, const Stream& stream
 void TransferEmitter::emit_copy_out(const Store& store, const Stream& stream) {
   const auto& dimensions = stream.descriptor.dimensions;
   const bool down_columns = stream.intrinsic == Intrinsic::StagedElements && dimensions[1].extent > 1 &&
-                            std::abs(dimensions[1].stride) < std::abs(dimensions[0].stride);
+                            abs(dimensions[1].stride) < abs(dimensions[0].stride);
   const std::string unit =
       stream.intrinsic == Intrinsic::StagedVectors ? "uint4" : fill_in("Stored<$>", printer_.stored_type(store.buffer));
   const std::string corner = printer_.address(store.buffer, store.address);

@@ -3,15 +3,18 @@
 // The kernel for every GPU since Ampere. A block computes one tile, or two side by side. Its warps all have the same
 // role: they fill a ring of stages with cp.async, multiply, and run the epilogue.
 
+#include "targets/cuda/kernel/multiplier/float64.cuh"
+#include "targets/cuda/kernel/multiplier/fma.cuh"
 #include "targets/cuda/kernel/multiplier/mma_sync.cuh"
-#include "targets/cuda/kernel/multiplier/wide.cuh"
 #include "targets/cuda/kernel/ring/cp_async.cuh"
 #include "targets/cuda/kernel/scheduler/raster.cuh"
 
 namespace kernel {
 
-constexpr bool kWide = kSame<Config::Operand, f64> || (kSame<Config::Operand, f32> && !Config::kTf32);
-using Multiplier = Either<kWide, WideMultiplier<Sum>, MmaSyncMultiplier<Config::Operand>>;
+using Operand = Config::Operand;
+using Multiplier =
+    Either<kSame<Operand, f64> || Config::kWidens, Float64Multiplier<Operand>,
+           Either<kSame<Operand, f32> && !Config::kTf32, FmaMultiplier<Sum>, MmaSyncMultiplier<Operand>>>;
 
 // The second bound says that one block on a multiprocessor is enough. Without it, ptxas may spill to fit another.
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const __grid_constant__ Parameters p) {
@@ -39,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     };
     multiplier.add(sums, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
   }
+  multiplier.finish(sums);
   __syncthreads();  // the epilogue's staging slots reuse the ring's memory
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};
   epilogue.run(p, tile, staging, sums);

@@ -20,17 +20,33 @@ using Accumulation = Either<Config::kPromotes, PromotedAccumulation, DirectAccum
 FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages + warp * Config::kSlots + slot); }
 
 FN void produce(const Parameters& p, int rank) {
+  // A grouped product finds its tiles by reading memory, which the previous kernel may still be writing.
+  if constexpr (Config::kGroupedRows) wait_for_previous_kernel();
   Ring ring = Ring::for_producer();
   RowGroupCursor cursor;
   int iteration = 0;
-  for (int index; (index = Scheduler::producer_tile(p, iteration, rank)) < p.tiles; ++iteration) {
-    const Tile tile = locate(p, cursor, index, rank, 0);
+  for (int item; (item = Scheduler::producer_tile(p, iteration, rank)) < p.items; ++iteration) {
+    const Work work = work_of(p, item, rank);
+    const Tile tile = locate(p, cursor, work.tile, work.member, 0);
     if (!tile.exists) break;
-    if (tile.is_zero) continue;
-    load_tile(p, tile, ring, rank);
+    if (!Config::kGroupedRows && iteration == 0) {
+      if (reads_b_once(p)) prefetch_tile(p, tile, work);
+      wait_for_previous_kernel();
+    }
+    // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+    if (Config::kSolo && !work.is_split()) let_next_kernel_start();
+    if (!tile.is_zero) load_tile(p, tile, work, ring);
   }
+  // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
+  if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
   if (Config::kPingPong) Scheduler::producer_tile(p, iteration + 1, rank);
+}
+
+/// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
+FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
+  if (Config::kSwapped || (kTileRows == Config::kMmaRows && Config::kTilesAlongM == 1)) return false;
+  return tile.row - warp % 4 * 16 >= (Config::kGroupedRows ? tile.end_row : p.rows);
 }
 
 FN void consume(const Parameters& p, int rank, int warp) {
@@ -38,9 +54,12 @@ FN void consume(const Parameters& p, int rank, int warp) {
   const int warpgroup = warp / 4;
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), slot_barrier(warp, 0).address};
   RowGroupCursor cursor;
-  for (int iteration = kPingPong ? warpgroup : 0, index; (index = Scheduler::consumer_tile(iteration)) < p.tiles;
+  wait_for_previous_kernel();
+  for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
-    const Tile tile = locate(p, cursor, index, rank, warp % Config::kTileWarps);
+    const Work work = work_of(p, item, rank);
+    const int strip = Config::kSwapped ? first_strip(work, warp) : warp % Config::kTileWarps;
+    const Tile tile = locate(p, cursor, work.tile, work.member, strip);
     if (!tile.exists) break;
     Epilogue epilogue;
     epilogue.fetch_vectors(p, tile);
@@ -48,7 +67,7 @@ FN void consume(const Parameters& p, int rank, int warp) {
     if (kPingPong && iteration > 0) named_sync(1 + warpgroup, 256);
     // Start the epilogue's TMA loads after the first wgmma is issued, so that they do not delay the mainloop.
     const auto start_loads = [&] {
-      if (runs_epilogue(warp, rank)) epilogue.start_loads(p, tile, staging);
+      if (first_strip(work, warp % Config::kTileWarps) < kStrips) epilogue.start_loads(p, tile, staging);
     };
     // After the last wgmma is issued, let the other warpgroup start or, if no tile is left, the next kernel.
     const auto hand_over = [&] {
@@ -58,30 +77,32 @@ FN void consume(const Parameters& p, int rank, int warp) {
         named_arrive(2 - warpgroup, 256);
       }
     };
+    const Ring ring = Ring::for_consumer(iteration, p.steps);
+    const int steps = work.end_step - work.first_step;
     WgmmaSums sums;
-    if (tile.is_zero) {
+    if (tile.is_zero || has_no_rows(p, tile, warp)) {
       start_loads();
+      skip_tile(ring, tile.is_zero ? 0 : steps);
       hand_over();
       set_to_zero(sums);
     } else {
-      accumulate_tile<Accumulation>(p, sums, iteration, kPingPong ? 0 : warpgroup * kWgmmaTiles, start_loads,
-                                    hand_over);
+      accumulate_tile<Accumulation>(sums, ring, steps, kPingPong ? 0 : warpgroup * kWgmmaTiles, start_loads, hand_over);
     }
-    with_complete_sums(p, tile, sums, rank, warp,
-                       [&](const Accumulators& complete) { epilogue.run(p, tile, staging, complete); });
+    finish_tile(p, tile, work, sums, warp, epilogue, staging);
+    if constexpr (Config::kSwapped) break;  // its sums have overwritten the ring, so the host gives it one item
   }
   if (elected()) wait_for_tma_stores<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2 : 1)
-    __cluster_dims__(Config::kClusterSize, 1, 1) postlude(const __grid_constant__ Parameters p) {
+    postlude(const __grid_constant__ Parameters p) {
   // `warp` numbers the consumers from zero. A warpgroup must start at a multiple of four warps, so a solo block's one
   // producer warp comes after its consumers. Other blocks have a whole producer warpgroup, which comes first.
   constexpr bool kSolo = Config::kSolo;
   constexpr int kProducer = kSolo ? 4 : -4;
   const int warp = warp_index() - (kSolo ? 0 : 4);
   const bool consumes = warp >= 0 && warp < Config::kConsumerWarps;
-  const int rank = blockIdx.x % Config::kClusterSize;
+  const int rank = blockIdx.x % kItemBlocks;
   if (elected()) {
     if (warp == kProducer) prefetch_maps(p);
     if (warp == 1) Scheduler::initialise();
@@ -91,27 +112,23 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2
     fence_for_tma();
   }
   __syncthreads();
-  if constexpr (Config::kClusterSize > 1) cluster_sync();
-  wait_for_previous_kernel();
-  if constexpr (kSolo) let_next_kernel_start();
+  if constexpr (kMulticasts) cluster_sync();
 
   if (!consumes) {
     if constexpr (!kSolo) lower_registers_to<Config::kProducerRegisters>();
     if (warp == kProducer && elected()) produce(p, rank);
-    if constexpr (Config::kKSplits > 1) {
-      __syncwarp();
-      cluster_sync_and_fence();  // the split-K reduction's barrier waits for every thread of the cluster
-    }
+    __syncwarp();
+    if (ends_with_split(p)) cluster_sync();  // the split-K reduction's barrier waits for every thread of the cluster
   } else {
     if constexpr (!kSolo) raise_registers_to<Config::kConsumerRegisters>();
     // The warp's index is computed again, so that no register has to keep it across setmaxnreg.
     consume(p, rank, warp_index() - (kSolo ? 0 : 4));
   }
-  if constexpr (Config::kClusterSize > 1) {
+  if (kMulticasts || ends_with_split(p)) {
     __syncwarp();
-    // A block must not exit while the other may still access its shared memory. With multicast that includes arrivals
+    // A block must not exit while another may still access its shared memory. With multicast that includes arrivals
     // on its `empty` barriers, and only a barrier with a fence waits for those to land.
-    Ring::kProducers > 1 ? cluster_sync_and_fence() : cluster_sync();
+    kMulticasts ? cluster_sync_and_fence() : cluster_sync();
   }
 }
 

@@ -2,9 +2,9 @@
 
 // Where each accumulator of a thread lies in its tile. wgmma and mma.sync agree on this, so one epilogue serves both.
 //
-// A tile's columns are [kParts][kGroups][kWidth]. Each warp has all of those columns, in 16 rows of each of kMmaTiles
-// MMA tiles. Of those 16 rows a thread has two, and of every 8 columns it has two. So a thread's elements are numbered
-// by a row r < kRows, a group g, and a column c < kColumns.
+// A tile's columns are [kParts][kGroups][kWidth]. A warp's epilogue works on a strip, which is all of those columns in
+// 16 rows of each of kMmaTiles MMA tiles. Of those 16 rows a thread has two, and of every 8 columns it has two. So a
+// thread's elements are numbered by a row r < kRows, a group g, and a column c < kColumns.
 //
 // `Config` is generated ahead of every part of a product kernel. emit/config.cpp prints it, and explains each member.
 
@@ -12,19 +12,20 @@
 
 constexpr int kRows = 2 * Config::kMmaTiles;
 constexpr int kColumns = Config::kWidth / 4;
-constexpr int kTileRows = Config::kTileWarps * Config::kMmaTiles * 16;
+constexpr int kStrips = Config::kSwapped ? Config::kLoadedRows / 16 : Config::kTileWarps;
+constexpr int kTileRows = kStrips * Config::kMmaTiles * 16;
 constexpr int kTileColumns = Config::kParts * Config::kGroups * Config::kWidth;
 
 using Sum = ComputeType<Config::Operand>;
 using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
 
 /// Within the tile.
-FN int first_row_of(int warp) {
+FN int first_row_of(int strip) {
   constexpr int kWarpsPerMmaTile = Config::kMmaRows / 16;
-  return warp / kWarpsPerMmaTile * Config::kMmaTiles * Config::kMmaRows + warp % kWarpsPerMmaTile * 16;
+  return strip / kWarpsPerMmaTile * Config::kMmaTiles * Config::kMmaRows + strip % kWarpsPerMmaTile * 16;
 }
 
-/// A warp's share of a tile.
+/// One strip of a tile.
 struct Tile {
   int row, group, column;                 // of its first element
   int row_slot, group_slot, column_slot;  // where it leaves the partial results of reductions

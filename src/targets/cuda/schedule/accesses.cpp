@@ -13,8 +13,8 @@ constexpr int kMostEarlyRegisters = 24;  // for loads issued before the mainloop
 bool is_even(const Program& program, ValueId id) {
   const Instruction& instruction = program[id];
   const auto even = [&](ValueId operand) { return is_even(program, operand); };
-  if (instruction.opcode == Opcode::Size || instruction.opcode == Opcode::Constant)
-    return instruction.value.bits % 2 == 0;
+  if (instruction.opcode == Opcode::Size) return instruction.index.constant % 2 == 0;
+  if (instruction.opcode == Opcode::Constant) return instruction.value.bits % 2 == 0;
   if (instruction.opcode != Opcode::Apply) return false;
   // An offset is a sum of indices times strides.
   if (instruction.op == Op::Mul)
@@ -101,7 +101,8 @@ class AccessPlanner::Attempt {
 
   // Chooses a stream's intrinsic. One of `staged` is preferred if the slot has room, and that room is then reserved.
   Stream placed(Stream stream, std::vector<Intrinsic> staged, bool may_pair) {
-    const int64_t alignment = kSwizzleLines * stream.descriptor.dimensions[0].box * stream.descriptor.element_bytes();
+    const int64_t alignment =
+        kSwizzleLines * stream.descriptor.dimensions[0].box.value() * stream.descriptor.element_bytes();
     const int start = static_cast<int>(round_up(used_, alignment));
     const int end = static_cast<int>(round_up(start + stream.subtile_bytes(tiling_), kSwizzleLines * kLineBytes));
     if (end > slot_budget_) staged.clear();

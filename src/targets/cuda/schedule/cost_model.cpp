@@ -1,220 +1,222 @@
 #include "targets/cuda/schedule/cost_model.hpp"
 
-#include <array>
-#include <bit>
 #include <cmath>
 
 namespace postlude::codegen::cuda {
 namespace {
 
-using namespace ir;
-using namespace lowering;
-
-constexpr int kBookkeepingRegisters = 20;
-
-constexpr std::array kUsualColumns = {16, 32, 64, 128, 192, 256};
-constexpr double kLoadLatency = 1600;  // in cycles, with memory busy
-constexpr double kCachedBytes = 8e6;   // of operands, that may still be in L2
-
-double instructions_for(const Instruction& instruction) {
-  if (instruction.opcode == Opcode::Accumulator || instruction.opcode == Opcode::Constant) return 0;
-  if (instruction.opcode == Opcode::Load) return 0.5;
-  const double width = bytes_of(instruction.type) == 8 ? 3 : 1;
-  if (instruction.opcode != Opcode::Apply) return width;
-  const Operation& operation = info(instruction.op);
-  if (instruction.op == Op::Exp || instruction.op == Op::Div) return 2 * width * width;
-  if (instruction.op == Op::Erf) return 10 * width * width;
-  if (!operation.code.empty()) return (operation.typing == Typing::Real ? 7 : 1) * width;
-  return (operation.typing == Typing::Real || operation.typing == Typing::Number ? 30 : 1) * width;
-}
-
-// For each element. Each subtile also has a fixed cost, which weighs more on the elements of a narrow one.
-double instructions_for(const Stream& stream, const Tiling& tiling) {
-  switch (stream.intrinsic) {
-    case Intrinsic::TmaLoad:
-    case Intrinsic::TmaStore: return 0.75 + 48.0 / tiling.subtile_columns;
-    case Intrinsic::StagedVectors: return 2 + 32.0 / tiling.subtile_columns;
-    case Intrinsic::Pairs: return 5;
-    default: return 7 + 32.0 / tiling.subtile_columns;
-  }
-}
-
-int registers_needed(const ProductStage& stage, const Schedule& schedule) {
-  const Tiling& tiling = schedule.tiling;
-  const Program& program = stage.program;
-  int most = 0;
-  for (int i = 0; i < length(schedule.passes()); ++i) {
-    const EpiloguePass& pass = schedule.passes()[i];
-    const PassStreams& streams = schedule.accesses.streams[i];
-    int needed = 0;
-    for (const auto* values : {&pass.inputs, &pass.reductions}) {
-      for (const ValueId id : *values) {
-        const bool rows = program.variance(id).contains(kRow);
-        // A full value takes the place of the accumulators that it is made from.
-        const int count = program.variance(id).contains(kColumn) ? (rows ? 0 : tiling.subtile_columns / 4)
-                          : rows                                 ? 2 * tiling.mma_tiles
-                                                                 : 1;
-        needed += count * bytes_of(program[id].type) / 4;
-      }
-    }
-    const int row_addresses = 4 * tiling.mma_tiles;
-    for (const auto& [id, stream] : streams.loads)
-      needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
-    for (const Stream& stream : streams.stores) needed += stream.is_staged() ? 0 : row_addresses;
-    for (const Store& store : pass.stores) needed += store.when ? 8 * tiling.mma_tiles : 0;  // each row's gather index
-    for (const ValueId id : pass.values)
-      needed += schedule.accesses.row_vectors.contains(id) ? tiling.subtile_columns / 8 : 0;
-    // A reduction's chain keeps the compiler from finishing with one element before it starts the next.
-    if (!pass.reductions.empty()) needed += tiling.subtile_columns / 4 * length(pass.stores);
-    most = std::max(most, needed);
-  }
-  return accumulator_registers(tiling, stage.operand_dtype) + kBookkeepingRegisters + most;
-}
-
-int registers_available(const ProductStage& stage, const Tiling& tiling) {
-  if (tiling.architecture->mma == Mma::Wgmma) return consumer_registers(tiling);
-  // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
-  return stage.operand_dtype == DType::Float32 ? 160 : 184 - 6 * tiling.mma_tiles;
-}
-
-// How many of a tile's subtiles are loaded only once its epilogue has begun.
-int late_subtiles(const Schedule& schedule) {
-  return std::max(0, std::popcount(schedule.accesses.loading_passes) * schedule.tiling.subtiles() - schedule.slots);
-}
+double real(int64_t x) { return static_cast<double>(x); }
 
 // A smooth maximum. Overlapped activities of similar length interfere, so together they take longer than the longest.
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += std::pow(time, 6);
-  return std::pow(sum, 1.0 / 6);
+template <class... Times>
+double overlapped(Times... times) {
+  const auto eighth_power = [](double x) { return x *= x, x *= x, x * x; };
+  return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
 }
 
-SlotCounts likely_tiles(const ProductStage& stage, const Tiling& tiling) {
-  SlotCounts tiles = tile_counts(stage, tiling);
-  tiles.rows = stage.likely_row_tiles(int64_t{tiling.rows()} * tiling.tiles_along_m());
-  return tiles;
-}
-
-// The time to bring both operands into L2. Each half of L2 keeps its own copy of what its multiprocessors read.
-double memory_cycles(const ProductStage& stage, const Tiling& tiling) {
-  const SlotCounts tiles = likely_tiles(stage, tiling);
-  const auto matrices = static_cast<double>(stage.likely_row_groups());
-  const auto copies = [](double readers) { return 1 + 0.65 * (1 - 1 / readers); };
-  const auto line = static_cast<double>(stage.batch_count() * stage.k_extent * bytes_of(stage.operand_dtype));
-  const double a = line * static_cast<double>(stage.extent(kRow));
-  const double b = matrices * line * static_cast<double>(stage.column_count());
-  const double bytes = a * copies(static_cast<double>(tiles.groups * tiles.columns)) +
-                       b * copies(static_cast<double>(tiles.rows) / matrices);
-  return bytes / (a + b > kCachedBytes ? 2550 : 1400);
-}
-
-// `busy` is the share of multiprocessors that have a tile.
-double step_cycles(const ProductStage& stage, const Schedule& schedule, double busy, double memory) {
-  const Tiling& tiling = schedule.tiling;
-  const auto rows = static_cast<double>(stage.extent(kRow));
-  const double line = tiling.k_blocks * kLineBytes;
-  const double a =
-      line * std::min<double>(tiling.loaded_rows, rows / std::ceil(rows / tiling.rows())) / tiling.tiles_along_n();
-  const double b = line * tiling.columns() / tiling.tiles_along_m();
-  // Many blocks want the smaller operand at once, and L2 serves them together.
-  const bool tall = stage.extent(kRow) / stage.likely_row_groups() > stage.column_count();
-  const double fetched = tall ? a + b / 2 : a / 2 + b;
-  const double filled = line * (std::min<double>(tiling.loaded_rows, rows) + tiling.columns());
-  const int left = tiling.swapped ? tiling.columns() : tiling.rows();
-  const int right = tiling.swapped ? tiling.loaded_rows : tiling.columns();
-  const double multiplying = tiling.k_blocks * left * std::max(right, 32 + right / 2) / 32.0;
-  // The card is limited by power, so each byte that moves slows the tensor cores even where it is hidden.
-  double powered = busy * (0.6 * multiplying + 0.003 * (a + b) + 0.005 * filled);
-  if (tiling.rows() > 128) powered *= 1.04;
-  const double cycles = overlapped(
-      {powered, 1.12 * multiplying, filled / 74, busy * fetched / 52, kLoadLatency / (schedule.stages - 1), memory});
-  // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
-  return cycles * (!is_float8(stage.operand_dtype) ? 1 : tiling.warp_schedule == WarpSchedule::Cooperative ? 1.1 : 1.6);
-}
-
-double wgmma_cycles(const ProductStage& stage, const Schedule& schedule, double waves, double busy, double epilogue) {
-  const Tiling& tiling = schedule.tiling;
-  const auto steps = static_cast<double>(step_count(stage, tiling));
-  const double mainloop = steps * step_cycles(stage, schedule, busy, memory_cycles(stage, tiling) / (steps * waves));
-  // In a reduction across blocks, a load that delays one tile delays every tile of its row.
-  const double waiting = reduces_across_blocks(stage, tiling) ? 4500 + 1000.0 * late_subtiles(schedule)
-                                                              : 1500 + 150.0 * late_subtiles(schedule);
-  const double split_k_reduction = tiling.sums_through_shared() ? 150 + tiling.loaded_rows * tiling.columns() / 9.0 : 0;
-  const double start = (tiling.cluster_size() > 1 ? 580 : 0) + (tiling.warp_schedule == WarpSchedule::Solo ? 0 : 1300) +
-                       split_k_reduction;
-  if (tiling.warp_schedule == WarpSchedule::PingPong) {
-    // Ping-pong hides an epilogue's latency, but not its issue slots, and tensor cores that never pause run at a
-    // lower clock.
-    const double slowing = epilogue + (stage.extent(kRow) > tiling.rows() ? 0.034 / tiling.mma_tiles * mainloop : 0);
-    const double latency = 2.15 * epilogue + waiting;
-    return start + waves * mainloop + (waves - 1) * std::max(slowing, (latency - mainloop) / 2) + latency;
+// One candidate at one size. What does not depend on the split of K is worked out once.
+class Estimate {
+ public:
+  Estimate(const Candidate& candidate, const ProductSizes& sizes, const Gpu& gpu, const Rates& rates)
+      : candidate_(candidate),
+        tiling_(candidate.tiling),
+        sizes_(sizes),
+        gpu_(gpu),
+        rates_(rates),
+        // Rows are taken to fall into groups evenly but at random.
+        matrices_(std::clamp<int64_t>(sizes.row_groups, 1, sizes.rows)),
+        row_tiles_(std::max(matrices_,
+                            ceil_div(sizes.rows, int64_t{tiling_.rows()} * tiling_.tiles_along_m()) + matrices_ / 2)),
+        tiles_(row_tiles_ * candidate.column_tiles * sizes.batch),
+        steps_(step_count(tiling_, sizes.k, candidate.operand_dtype)) {
+    if (tiling_.architecture->mma == Mma::Wgmma) count_mainloop();
   }
-  return start +
-         waves *
-             (mainloop + (tiling.warp_schedule == WarpSchedule::Solo ? 4.5 : 0.46 * tiling.warps) * epilogue + waiting);
-}
 
-// Shared memory is the limit: each warp reads all of B.
-double mma_sync_cycles(const ProductStage& stage, const Schedule& schedule, const Gpu& gpu, double waves,
-                       double epilogue) {
-  const Tiling& tiling = schedule.tiling;
-  const int warps = tiling.consumer_warps();
-  const double lines_moved = warps * (kSubtileRows * tiling.mma_tiles + tiling.columns()) + tiling.rows() +
-                             tiling.block_tiles * tiling.columns();
-  const double multiplying =
-      tiling.rows() * tiling.block_tiles * tiling.columns() / 32.0 * (bytes_of(stage.operand_dtype) > 2 ? 4 : 1.25);
-  const int resident_warps = gpu.shared_bytes / schedule.shared_bytes() * warps;
-  const double step =
-      std::max(lines_moved, multiplying) * (resident_warps < 8 ? 1.3 : 1) * (schedule.stages < 3 ? 1.2 : 1);
-  const double overlap = resident_warps > warps ? 0.5 : 1;
-  return waves * (static_cast<double>(step_count(stage, tiling)) * step + overlap * (epilogue * warps / 2 + 2000));
+  int64_t tiles() const { return tiles_; }
+  int64_t steps() const { return steps_; }
+  WorkShares<int64_t> shares(int k_splits) const {
+    return share_work<int64_t>(tiling_, k_splits, tiles_, steps_, candidate_.together,
+                               resident_workers(tiling_, k_splits, gpu_));
+  }
+  double cycles(const WorkShares<int64_t>& shares) const {
+    return candidate_.penalty * (tiling_.architecture->mma == Mma::Wgmma ? wgmma_cycles(shares) : mma_sync_cycles());
+  }
+
+ private:
+  void count_mainloop() {
+    const double rows = real(sizes_.rows);
+    const double matrices = real(matrices_);
+    const double columns = real(candidate_.columns);
+    const double row_blocks = real(row_tiles_ * tiling_.tiles_along_m());
+    const double column_blocks = real(candidate_.column_tiles * tiling_.tiles_along_n());
+    // The K blocks of all batches, for each multiprocessor.
+    const double depth = real(sizes_.batch * steps_ * tiling_.k_blocks) / gpu_.multiprocessors;
+
+    const double stored_lines = real(sizes_.batch * sizes_.k * ir::bytes_of(candidate_.operand_dtype)) / kLineBytes;
+    const double stored_bytes = stored_lines * kLineBytes * (rows + matrices * columns);
+    const double uncached =
+        stored_bytes * stored_bytes / (stored_bytes * stored_bytes + rates_.cached_bytes * rates_.cached_bytes);
+    const auto copies = [&](double readers) { return uncached + rates_.second_half * (1 - 1 / readers); };
+    const double memory_lines = stored_lines * (rows * copies(real(candidate_.column_tiles)) +
+                                                matrices * columns * copies(real(row_tiles_) / matrices));
+
+    // wgmma reads both operands from shared memory, which limits it where they are narrow.
+    const int left = tiling_.swapped ? tiling_.columns() : tiling_.rows();
+    const int right = tiling_.swapped ? tiling_.rows() : tiling_.columns();
+    const double mma = left * std::max(right, 32 + right / 2) / 32.0;
+    const double filled = std::min<double>(tiling_.loaded_rows, rows) + tiling_.loaded_columns;
+    const int boxes = (candidate_.form.k_major_a ? 1 : tiling_.loaded_rows / kTransposedBoxLines) +
+                      (candidate_.form.k_major_b ? 1 : tiling_.loaded_columns / kTransposedBoxLines);
+    const double latency = rates_.cached_latency + uncached * (rates_.load_latency - rates_.cached_latency) +
+                           (tiling_.multicasts() ? rates_.multicast_latency : 0);
+    step_ = tiling_.k_blocks * overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes);
+    step_latency_ = latency / (candidate_.stages - 1);
+
+    // A warpgroup with no rows multiplies nothing.
+    const double warpgroup_rows = tiling_.swapped ? tiling_.rows() : 64 * tiling_.mma_tiles;
+    const double multiplied_rows = warpgroup_rows * (std::ceil(rows / warpgroup_rows) + (matrices - 1) / 2);
+    const double multiplied = multiplied_rows * column_blocks * tiling_.columns() / 32;
+    const double padding = 1.0 * tiling_.loaded_columns / tiling_.columns();
+    const double a_lines = rows * column_blocks;
+    const double b_lines = columns * padding * row_blocks;
+    const double a_fetched = a_lines / tiling_.tiles_along_n();
+    const double b_fetched = b_lines / tiling_.tiles_along_m() * (padding > 1 ? 1 + rates_.misaligned : 1);
+    const bool tall = rows / matrices > columns;
+    const double fetched =
+        tall ? a_fetched + rates_.shared_fetch * b_fetched : rates_.shared_fetch * a_fetched + b_fetched;
+    energy_ = depth * (multiplied * (rates_.mma_energy + rates_.operand_energy * (0.5 + 32.0 / right)) +
+                       rates_.fill_energy * (a_lines + b_lines) + rates_.l2_energy * (a_fetched + b_fetched)) +
+              rates_.memory_energy * memory_lines / gpu_.multiprocessors;
+    moving_ = overlapped(rates_.l2 * depth * fetched, rates_.memory * memory_lines * kLineBytes / gpu_.memory_gbps);
+  }
+
+  // Moving sums through shared memory, to transpose them or to add up a split.
+  double exchange_cycles(const WorkShares<int64_t>& shares) const {
+    const double elements = real(std::min<int64_t>(tiling_.loaded_rows, round_up(sizes_.rows, 8)) * tiling_.columns());
+    const double swapping = tiling_.swapped ? rates_.swap + rates_.swap_element * elements : 0;
+    if (shares.whole_tiles == tiles_) return swapping;
+    const double splits = real(shares.k_splits);
+    // A block that finishes a strip reads it from each other block, and few strips cannot be shared out evenly.
+    const double strips = real(std::min<int64_t>(tiling_.strips(), ceil_div(sizes_.rows, kSubtileRows)));
+    const double crossing = elements * (splits - 1) * std::ceil(strips / splits) / strips;
+    if (tiling_.splits_in_memory) {
+      const double written =
+          elements * real(shares.split_items * (tiling_.multicasts() ? 2 : 1)) / gpu_.multiprocessors;
+      return swapping + rates_.spread + rates_.spread_peer * splits + rates_.spread_read * crossing +
+             rates_.spread_write * written;
+    }
+    return swapping + rates_.split + rates_.split_peer * splits + rates_.split_element * crossing;
+  }
+
+  double wgmma_cycles(const WorkShares<int64_t>& shares) const {
+    const bool solo = tiling_.warp_schedule == WarpSchedule::Solo;
+    const int64_t at_once = std::min(shares.workers, resident_workers(tiling_, shares.k_splits, gpu_));
+    const double whole_waves = real(ceil_div(shares.whole_tiles, at_once));
+    const double split_waves = real(ceil_div(shares.split_items, at_once));
+    double waves = whole_waves + split_waves;
+    double steps = whole_waves * real(steps_) + split_waves * real(ceil_div(steps_, shares.k_splits));
+    double step = step_;
+    if (solo && shares.workers > at_once) {
+      // Two solo blocks share a multiprocessor, and cover each other's latencies.
+      const double pairs = std::ceil(waves / 2);
+      steps *= pairs / waves, step *= 2, waves = pairs * (1 + rates_.crowding);
+    }
+    const double slowest = steps * overlapped(step, step_latency_);
+    double mainloop = overlapped(slowest, energy_ + rates_.idle_energy * slowest, moving_);
+    // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
+    if (ir::is_float8(candidate_.operand_dtype))
+      mainloop *= tiling_.warp_schedule == WarpSchedule::Cooperative ? 1.1 : 1.6;
+
+    // In a reduction across blocks, a load that delays one tile delays every tile of its row.
+    const double waiting = rates_.tile + (candidate_.together > 1 ? 3000 + 1000.0 * candidate_.late_subtiles
+                                                                  : 150.0 * candidate_.late_subtiles);
+    const double storing = rates_.column * tiling_.mma_tiles * tiling_.columns() +
+                           rates_.store * real(std::min<int64_t>(tiling_.rows(), sizes_.rows) * tiling_.columns());
+    const double start = rates_.start + (solo ? 0 : rates_.large_start) +
+                         (tiling_.multicasts() ? rates_.multicast_start : 0) + exchange_cycles(shares);
+    const double epilogue = candidate_.epilogue;
+    if (tiling_.warp_schedule == WarpSchedule::PingPong) {
+      // Ping-pong hides an epilogue's latency, but not its issue slots.
+      const double each = mainloop / waves;
+      const double clock = sizes_.rows > tiling_.rows() ? rates_.ping_pong_clock / tiling_.mma_tiles * each : 0;
+      const double latency = 2.15 * epilogue + storing + waiting;
+      const double gap = std::max(epilogue + clock + rates_.ping_pong_gap, (latency - each) / 2);
+      return start + mainloop + (waves - 1) * gap + latency;
+    }
+    // Warps that share a scheduler hide some of each other's latency.
+    const double issuing =
+        tiling_.swapped ? std::max(2.15 * real(ceil_div(tiling_.strips(), tiling_.warps)), 0.46 * tiling_.strips())
+                        : std::max(2.15, 0.46 * tiling_.warps);
+    const double restarts = tiling_.swapped ? (whole_waves + split_waves - 1) * start : 0;
+    return start + mainloop + restarts + waves * ((solo ? 2 : 1) * issuing * epilogue + storing + waiting);
+  }
+
+  // Shared memory is the limit: each warp reads all of B.
+  double mma_sync_cycles() const {
+    const int warps = tiling_.consumer_warps();
+    const int columns = tiling_.block_tiles * tiling_.columns();
+    const double lines_moved =
+        warps * (kSubtileRows * tiling_.mma_tiles + tiling_.columns()) + tiling_.rows() + columns;
+    const double multiplying =
+        tiling_.rows() * columns / 32.0 * (ir::bytes_of(candidate_.operand_dtype) > 2 ? 4 : 1.25);
+    const int resident_warps = candidate_.resident_blocks * warps;
+    // A stage of float32 is twice as deep as one of float64, and each element that a warp reads is converted.
+    const bool converts = tiling_.architecture->widens_float32 && candidate_.operand_dtype == DType::Float32;
+    const double step = (converts ? 2 * multiplying + lines_moved / 2 : std::max(lines_moved, multiplying)) *
+                        (resident_warps < 8 ? 1.3 : 1) * (candidate_.stages < 3 ? 1.2 : 1);
+    const double overlap = resident_warps > warps ? 0.5 : 1;
+    return real(ceil_div(tiles_, gpu_.multiprocessors)) *
+           (real(steps_) * step + overlap * (candidate_.epilogue * warps / 2 + 2000));
+  }
+
+  const Candidate& candidate_;
+  const Tiling& tiling_;
+  const ProductSizes& sizes_;
+  const Gpu& gpu_;
+  const Rates& rates_;
+  int64_t matrices_;  // of B, that some row is multiplied by
+  int64_t row_tiles_;
+  int64_t tiles_;
+  int64_t steps_;
+  double step_ = 0;  // one block's time for a stage, if its operands are never late
+  double step_latency_ = 0;
+  double energy_ = 0;  // the time in which the card's power pays for the whole product
+  double moving_ = 0;  // the time that L2 and memory need for its operands
+};
+
+// Whether a tile could be the best for so many rows. This only saves time, once `most_rows` is met.
+bool suits(const Candidate& candidate, int64_t rows) {
+  const Tiling& tiling = candidate.tiling;
+  if (rows > tiling.most_rows()) return false;
+  if (tiling.tiles_along_m() > 1) return rows > tiling.rows();
+  const bool has_shorter = tiling.warp_schedule == WarpSchedule::Solo && candidate.form.k_major_a;
+  return !has_shorter || tiling.loaded_rows == kSubtileRows || 2 * rows > tiling.loaded_rows;
 }
 
 }  // namespace
 
-double epilogue_instructions(const ProductStage& stage, const Schedule& schedule) {
-  const Tiling& tiling = schedule.tiling;
-  double each_element = 0;
-  double each_row = 0;
-  for (int i = 0; i < length(schedule.passes()); ++i) {
-    const EpiloguePass& pass = schedule.passes()[i];
-    const PassStreams& streams = schedule.accesses.streams[i];
-    for (const ValueId id : pass.reductions) each_row += stage.program[id].over.contains(kColumn) ? 6 : 0;
-    if (!is_subtile_pass(pass)) {
-      for (const ValueId id : pass.values) each_row += instructions_for(stage.program[id]);
-      each_row += 10.0 * length(pass.stores);
-      continue;
-    }
-    for (const ValueId id : pass.values) each_element += instructions_for(stage.program[id]);
-    for (const ValueId id : pass.reductions)
-      each_element += stage.program[id].over.contains(kRow) ? 1 + 1.75 / tiling.mma_tiles : 1;
-    for (const auto& [id, stream] : streams.loads) each_element += instructions_for(stream, tiling);
-    for (int store = 0; store < length(pass.stores); ++store) {
-      // A gather and its index comparison run only in the tile that holds the index, so they are not counted for each
-      // element.
-      each_element += pass.stores[store].when ? -3 : instructions_for(streams.stores[store], tiling);
-    }
-  }
-  return std::max(each_element, 1.0) * tiling.subtiles() * tiling.subtile_columns / 2 + each_row * 2 * tiling.mma_tiles;
+double estimate_cycles(const Candidate& candidate, int k_splits, const ProductSizes& sizes, const Gpu& gpu,
+                       const Rates& rates) {
+  const Estimate estimate(candidate, sizes, gpu, rates);
+  return estimate.cycles(estimate.shares(k_splits));
 }
 
-double estimate_cycles(const ProductStage& stage, const Schedule& schedule, const Settings& settings) {
-  const Tiling& tiling = schedule.tiling;
-  const int64_t at_once = std::min<int64_t>(launched_clusters(stage, tiling, settings.gpu),
-                                            settings.gpu.multiprocessors / tiling.cluster_size());
-  const int64_t tiles = likely_tiles(stage, tiling).total() * stage.batch_count();
-  const auto waves = static_cast<double>(ceil_div(tiles, at_once));
-  const double busy = static_cast<double>(tiles * tiling.cluster_size()) / settings.gpu.multiprocessors / waves;
-  const double epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2);
-  double cycles = tiling.architecture->mma == Mma::Wgmma
-                      ? wgmma_cycles(stage, schedule, waves, busy, epilogue)
-                      : mma_sync_cycles(stage, schedule, settings.gpu, waves, epilogue);
-  // Each tile shape is a kernel to compile, so an unusual width is chosen only if it is clearly faster.
-  if (!contains(kUsualColumns, tiling.columns())) cycles *= 1.02;
-  // So many accumulators leave too few registers to overlap an epilogue pass's work, and the whole row waits for it.
-  if (reduces_across_blocks(stage, tiling) && accumulator_registers(tiling, stage.operand_dtype) > 160) cycles *= 1.05;
-  const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
-  return spilled > 0 ? cycles * (1.5 + spilled / 16.0) : cycles;
+std::vector<Choice> estimate_choices(std::span<const Candidate> candidates, const ProductSizes& sizes, const Gpu& gpu,
+                                     const Rates& rates) {
+  std::vector<Choice> choices;
+  for (int index = 0; index < length(candidates); ++index) {
+    const Candidate& candidate = candidates[index];
+    if (!suits(candidate, sizes.rows)) continue;
+    const Estimate estimate(candidate, sizes, gpu, rates);
+    for (int k_splits = 1; k_splits <= std::min<int64_t>(candidate.most_k_splits, estimate.steps()); ++k_splits) {
+      const WorkShares<int64_t> shares = estimate.shares(k_splits);
+      if (candidate.tiling.architecture->is_persistent && shares.blocks > int64_t{2} * gpu.multiprocessors) break;
+      const bool is_split = shares.split_items > 0 && shares.k_splits == k_splits;
+      if (!is_split && (k_splits > 1 || candidate.tiling.splits_in_memory)) continue;
+      choices.push_back({index, k_splits, estimate.cycles(shares)});
+    }
+  }
+  return choices;
 }
 
 }  // namespace postlude::codegen::cuda

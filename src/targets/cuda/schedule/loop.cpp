@@ -1,7 +1,5 @@
 #include "targets/cuda/schedule/loop.hpp"
 
-#include <bit>
-
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -13,13 +11,11 @@ constexpr int kTermsPerThread = 4;
 constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short enough to unroll
 constexpr int kShortProgram = 12;
 
-int64_t power_of_two_from(int64_t x) { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(x))); }
-
 // Whether some load finds its next term nearer than its next point.
 bool terms_are_adjacent(const LoopStage& stage) {
   for (ValueId id = 0; id < stage.program.value_count(); ++id) {
     for (const auto& [axis, stride] : stage.program[id].index.terms) {
-      if (stage.program[id].opcode == Opcode::Load && axis >= stage.rank && std::abs(stride) == 1) return true;
+      if (stage.program[id].opcode == Opcode::Load && axis >= stage.rank && abs(stride) == 1) return true;
     }
   }
   return false;
@@ -30,7 +26,7 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
   // Narrow elements need more loads in flight to keep memory busy.
   const bool narrow =
       bytes_of(lowering.buffers[program.stores[0].buffer].dtype) < 4 && program.value_count() <= kShortProgram;
-  const int64_t line = program.extents[stage.rank - 1];
+  const Size line = program.extents[stage.rank - 1];
   LoopSchedule schedule;
   schedule.thread_points = narrow ? 2 * kLeastPoints : kLeastPoints;
   schedule.point_spacing = ceil_div(line, schedule.thread_points);
@@ -41,17 +37,16 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
 }
 
 LoopSchedule schedule_teams(const LoopStage& stage, const Gpu& gpu) {
-  const int64_t points = stage.point_count();
-  const int64_t terms = stage.most_terms();
+  const Size points = stage.point_count();
+  const Size terms = stage.most_terms();
   // Loads coalesce if neighbouring threads take whichever are adjacent in memory: terms, or else points. In the second
   // case teams grow only as far as it takes to fill the GPU.
   const bool adjacent = terms_are_adjacent(stage);
-  const int64_t to_fill = power_of_two_from(ceil_div(int64_t{2} * kLoopThreads * gpu.multiprocessors, points));
-  const int64_t most =
-      adjacent ? kLoopThreads : std::min(to_fill, kLoopThreads / std::min<int64_t>(power_of_two_from(points), 16));
+  const Size to_fill = power_of_two_from(ceil_div(2 * kLoopThreads * gpu.multiprocessors, points));
+  const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / min(power_of_two_from(points), 16));
   LoopSchedule schedule;
   schedule.uses_teams = true;
-  schedule.team_size = std::min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
+  schedule.team_size = min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
   schedule.team_spacing = adjacent ? 1 : kLoopThreads / schedule.team_size;
   const bool has_many_terms = terms >= schedule.team_size * kLongBatch * 3 / 4;
   schedule.term_batch = has_many_terms && stage.program.value_count() <= kShortProgram ? kLongBatch : kTermsPerThread;

@@ -9,16 +9,16 @@ constexpr int kLoopThreads = 512;
 /// How the threads of a kernel with no product share its points.
 struct LoopSchedule {
   bool uses_teams = false;  // a team of threads computes each point, as reductions need; else a thread has several
-  int64_t blocks = 0;
+  Size blocks = 0;
 
   // Without teams:
-  int thread_points = 0;      // that each thread computes
-  int64_t point_spacing = 0;  // between them, along the innermost axis
-  int64_t busy_threads = 0;   // in the whole grid
+  int thread_points = 0;   // that each thread computes
+  Size point_spacing = 0;  // between them, along the innermost axis
+  Size busy_threads = 0;   // in the whole grid
 
   // With teams (kernel/team.cuh):
-  int64_t team_size = 0;
-  int64_t team_spacing = 0;
+  Size team_size = 0;
+  Size team_spacing = 0;
 
   int term_batch = 0;  // terms of a reduction that a thread loads at once
 

@@ -5,9 +5,6 @@ namespace {
 
 using namespace lowering;
 
-constexpr int kFewRows = 64;             // one tile holds this many, so each element of B is then read only once
-constexpr int kTransposedBoxLines = 64;  // in a box that is not K-major: 128 bytes of 16-bit elements
-
 // M varies between calls of one kernel, so A always has a last box, unless its rows are grouped.
 bool needs_last_box(const ProductStage& stage, const Tiling& tiling, ir::Axis axis) {
   return axis == kRow ? !stage.ends : stage.extent(kColumn) % (tiling.width * tiling.tiles_along_n()) != 0;
@@ -18,18 +15,23 @@ bool needs_last_box(const ProductStage& stage, const Tiling& tiling, ir::Axis ax
 std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
                                             const OperandForm& form, const Switches& switches) {
   const auto plan = [&](const Operand& operand, ir::Axis axis, bool k_major, int first_line) {
-    const int lines = axis == kRow ? tiling.loaded_rows : tiling.width;
+    const int lines = axis == kRow ? tiling.loaded_rows : tiling.loaded_columns / (tiling.parts * tiling.groups);
     const bool multicast = tiling.cluster == (axis == kRow ? Cluster::OneByTwo : Cluster::TwoByOne);
     // An odd number of boxes is halved, so that each block of the cluster loads the same amount.
     const bool halved = multicast && (axis == kRow || tiling.parts * tiling.groups % 2 == 1);
     const int box_lines = k_major ? lines / (halved ? 2 : 1) : kTransposedBoxLines;
     const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, box_lines, k_major);
     const Intrinsic intrinsic = choose_intrinsic(descriptor, {operand_intrinsic(*tiling.architecture)}, switches);
-    const bool evict_first = axis == kColumn && stage.extent(kRow) * stage.batch_count() <= kFewRows;
-    OperandLoad load{operand, axis, first_line, lines, box_lines, descriptor, intrinsic, multicast, evict_first};
-    if (tiling.architecture->has_tma && k_major && needs_last_box(stage, tiling, axis)) {
-      const int last_lines = static_cast<int>((stage.extent(axis) - 1) % box_lines) + 1;
+    OperandLoad load{operand, axis, first_line, lines, box_lines, descriptor, intrinsic};
+    load.skips_boxes = tiling.architecture->has_tma && (!k_major || needs_last_box(stage, tiling, axis));
+    if (load.skips_boxes && k_major) {
+      const Size last_lines = (stage.extent(axis) - 1) % box_lines + 1;
       load.last_box = operand_descriptor(lowering, stage, operand, axis, last_lines, true);
+    }
+    // wgmma would truncate float32 operands, so TMA rounds them to tf32 first.
+    if (tiling.architecture->has_tma && stage.operand_dtype == DType::Float32) {
+      load.descriptor.converts = true;
+      if (load.last_box) load.last_box->converts = true;
     }
     return load;
   };

@@ -13,11 +13,10 @@ struct OperandLoad {
   int box_lines;   // that one copy moves
   CopyDescriptor descriptor;
   Intrinsic intrinsic;
-  bool multicast;    // both blocks of the cluster need it, and they take turns to load a box for both
-  bool evict_first;  // no other tile reads it
-  /// TMA fills lines with zeros several times more slowly than it loads them. So the box at the matrix's edge has this
-  /// descriptor, with just the lines that are left, and later boxes are skipped. The shared memory past the edge is
-  /// then stale, but it reaches only sums that are never used.
+  /// TMA fills lines with zeros several times more slowly than it loads them, so boxes past the matrix's edge are
+  /// skipped. The shared memory there is then stale, but it reaches only sums that are never used.
+  bool skips_boxes = false;
+  /// For the same reason, a K-major box at the edge has this descriptor, with just the lines that are left.
   std::optional<CopyDescriptor> last_box{};
 };
 

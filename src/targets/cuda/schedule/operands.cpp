@@ -19,14 +19,14 @@ bool fits_tensor_map_rank(const ProductStage& stage) {
 
 // Copies an operand into workspace, with dense, aligned lines along K or else along `axis`.
 void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axis axis, bool k_major) {
-  Shape extents = stage.program.extents;
+  Sizes extents = stage.program.extents;
   const Axis k = length(extents);
   extents.push_back(stage.k_extent);
   for (const auto& [padded, stored] : operand.stored_extents) extents[padded == kAxisK ? k : padded] = stored;
   std::vector<Axis> order = {k_major ? k : axis, k_major ? axis : k};
   for (const Axis outer : operand.address.axes() - Axes{axis}) order.push_back(outer);
   Affine packed;
-  int64_t size = 1;
+  Size size = 1;
   for (const Axis next : order) {
     if (extents[next] > 1) packed.terms[next] = size;
     size = round_up(size * extents[next], kFullAlignment / bytes_of(stage.operand_dtype));
@@ -42,9 +42,9 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
 // M-major or N-major.
 bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
              const Architecture& architecture, bool may_transpose) {
-  const int64_t line_stride = std::abs(parts[0].address[axis]);
-  const bool k_major = !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 ||
-                       line_stride >= std::abs(parts[0].k_stride);
+  const Size line_stride = abs(parts[0].address[axis]);
+  const bool k_major =
+      !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 || line_stride >= abs(parts[0].k_stride);
   for (Operand& operand : parts) {
     const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, 64, k_major);
     // The switches are ignored here: a test that switches an instruction off should not cause a repack.
@@ -55,24 +55,35 @@ bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> p
   return k_major;
 }
 
+const Architecture& architecture_of(const ProductStage& stage, const Settings& settings) {
+  const DType dtype = stage.operand_dtype;
+  const bool is_wide = dtype == DType::Float64 || (dtype == DType::Float32 && !settings.tf32);
+  // float64 sums take twice the registers, so a float32 row that needs the widest tile keeps its own sums.
+  if (is_wide && &settings.architecture == &kSm90 && settings.gpu.has_fast_float64 &&
+      held_span(stage, kColumnUnit) <= widest_tile(DType::Float64, kSm90Wide))
+    return kSm90Wide;
+  return fits_tensor_map_rank(stage) ? architecture_for(dtype, settings) : kSm80;
+}
+
 }  // namespace
 
 const Architecture& architecture_for(DType operand_dtype, const Settings& settings) {
   const Architecture& best = settings.architecture;
   const bool can_load = !best.has_tma || settings.switches.offers(name_of(Intrinsic::TmaLoad));
-  return can_load && bytes_of(operand_dtype) <= best.widest_operand_bytes ? best : kSm80;
+  const bool can_multiply =
+      bytes_of(operand_dtype) <= best.widest_operand_bytes || (operand_dtype == DType::Float32 && settings.tf32);
+  return can_load && can_multiply ? best : kSm80;
 }
 
 CopyDescriptor operand_descriptor(const Lowering& lowering, const ProductStage& stage, const Operand& operand,
-                                  Axis axis, int lines, bool k_major) {
+                                  Axis axis, const Size& lines, bool k_major) {
   std::vector<BoxCopy::Side> box = {{axis, lines}, {kAxisK, kLineBytes / bytes_of(stage.operand_dtype)}};
   if (!k_major) std::swap(box[0], box[1]);
   return describe_copy(operand_copy(operand, box, stage.operand_dtype), stage, lowering.buffers);
 }
 
 OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Settings& settings) {
-  const Architecture& architecture =
-      fits_tensor_map_rank(stage) ? architecture_for(stage.operand_dtype, settings) : kSm80;
+  const Architecture& architecture = architecture_of(stage, settings);
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!architecture.promotes_fp8 && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
   // An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no

@@ -16,6 +16,6 @@ OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStag
 
 /// The box in which an operand arrives: `lines` rows or columns by one K block.
 CopyDescriptor operand_descriptor(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                  const lowering::Operand& operand, ir::Axis axis, int lines, bool k_major);
+                                  const lowering::Operand& operand, ir::Axis axis, const Size& lines, bool k_major);
 
 }  // namespace postlude::codegen::cuda

@@ -1,5 +1,9 @@
 #include "targets/cuda/schedule/product.hpp"
 
+#include "support/invariant.hpp"
+#include "targets/cuda/schedule/candidates.hpp"
+#include "targets/cuda/schedule/shortlists.hpp"
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -13,10 +17,10 @@ constexpr int kBandRows = 2048;  // of A, in one rasterisation band
 ReductionBuffer add_reduction_buffer(Lowering& lowering, const ProductStage& stage) {
   const Program& program = stage.program;
   std::map<ValueId, Affine> addresses;
-  int64_t words = 0;
+  Size words = 0;
   for (ValueId id = 0; id < program.value_count(); ++id) {
     if (!program[id].over.contains(kColumn) || program[id].over.contains(kRow)) continue;
-    int64_t size =
+    Size size =
         32 * stage.extent(kColumnSlot) * (program[id].type == DType::Float32 ? 1 : bytes_of(program[id].type) / 2);
     Affine& address = addresses[id] = Affine{words};
     for (Axis axis = kRowSlot; axis < length(program.extents); axis = std::max(axis + 1, kFirstBatch)) {
@@ -29,9 +33,49 @@ ReductionBuffer add_reduction_buffer(Lowering& lowering, const ProductStage& sta
 }
 
 // How many rows of tiles a rasterisation band has.
-int64_t choose_band(const ProductStage& stage, const Tiling& tiling) {
+Size choose_band(const ProductStage& stage, const Tiling& tiling) {
   if (reduces_across_blocks(stage, tiling)) return 1;  // the tiles of a row must have consecutive indices
-  return std::min<int64_t>(tile_counts(stage, tiling).rows, kBandRows / (tiling.rows() * tiling.tiles_along_m()));
+  return min(tile_counts(stage, tiling).rows, kBandRows / (tiling.rows() * tiling.tiles_along_m()));
+}
+
+// The choice that has this name, if it is right at these sizes, however slow it may be.
+std::optional<Choice> find_choice(const std::vector<Candidate>& candidates, const ProductSizes& sizes,
+                                  const std::string& name) {
+  for (int index = 0; !name.empty() && index < length(candidates); ++index) {
+    const Candidate& candidate = candidates[index];
+    if (sizes.rows > candidate.tiling.most_rows()) continue;
+    for (int k_splits = 1; k_splits <= candidate.most_k_splits; ++k_splits) {
+      if (candidate.tiling.name(k_splits) == name) return Choice{index, k_splits, 0};
+    }
+  }
+  return std::nullopt;
+}
+
+ProductSizes as_product_sizes(std::span<const int64_t> values) { return {values[0], values[1], values[2], values[3]}; }
+
+// A plan serves every size at which its kernel is the cost model's choice. The results are the candidate, its split of
+// K, and how many of its workers the GPU holds at once.
+Sizes choose_candidate(const ProductStage& stage, const std::vector<Candidate>& candidates, const Settings& settings) {
+  const auto shortlists = std::make_shared<Shortlists>(candidates, settings.gpu);
+  return sizes::GuardScope::choose(sizes_of(stage), [shortlists, settings](std::span<const int64_t> values) {
+    const ProductSizes sizes = as_product_sizes(values);
+    const std::optional<Choice> asked = find_choice(shortlists->candidates(), sizes, settings.switches.schedule);
+    const Choice choice = asked ? *asked : shortlists->fastest(sizes);
+    const Tiling& tiling = shortlists->candidates()[choice.candidate].tiling;
+    return Shape{choice.candidate, choice.k_splits, resident_workers(tiling, choice.k_splits, settings.gpu)};
+  });
+}
+
+std::vector<std::string> names_from(const std::string& first, const ProductStage& stage,
+                                    const std::vector<Candidate>& candidates, const Gpu& gpu) {
+  std::vector<Choice> choices = estimate_choices(candidates, as_product_sizes(sizes_of(stage).examples()), gpu);
+  std::ranges::stable_sort(choices, {}, &Choice::cycles);
+  std::vector<std::string> names = {first};
+  for (const Choice& choice : choices) {
+    if (std::string name = candidates[choice.candidate].tiling.name(choice.k_splits); name != first)
+      names.push_back(std::move(name));
+  }
+  return names;
 }
 
 }  // namespace
@@ -39,11 +83,18 @@ int64_t choose_band(const ProductStage& stage, const Tiling& tiling) {
 ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const Settings& settings) {
   ProductSchedule chosen{};
   chosen.form = prepare_operands(lowering, stage, settings);
-  const Tiling tiling = choose_tiling(lowering, stage, chosen.form, settings, chosen.candidates);
+  const std::vector<Candidate> candidates = list_candidates(lowering, stage, chosen.form, settings);
+  const Sizes fastest = choose_candidate(stage, candidates, settings);
+  const Candidate& best = candidates[fastest[0].value()];
+  const Tiling& tiling = best.tiling;
+  expect(stage.extent(kRow) <= tiling.most_rows(), "a kernel is chosen only for as many rows as it can take");
+  chosen.k_splits = fastest[1];
+  chosen.candidates =
+      names_from(tiling.name(static_cast<int>(chosen.k_splits.example())), stage, candidates, settings.gpu);
   chosen.tiles = tile_counts(stage, tiling);
-  // Each warp leaves a partial result of its own, so that a reduction over rows needs no barrier.
+  // Each strip leaves a partial result of its own, so that a reduction over rows needs no barrier.
   assign_slots(lowering, stage,
-               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.warps, chosen.tiles.groups,
+               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.strips(), chosen.tiles.groups,
                 chosen.tiles.columns * tiling.tiles_along_n()});
   // The accesses are planned again, because assigning slots has changed the addresses of partial results.
   AccessPlanner planner(lowering, stage, settings);
@@ -53,7 +104,13 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
   chosen.band = choose_band(stage, tiling);
-  chosen.blocks = tiling.cluster_size() * launched_clusters(stage, tiling, settings.gpu);
+  chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
+                                   step_count(tiling, stage.k_extent, stage.operand_dtype), best.together, fastest[2]);
+  if (tiling.splits_in_memory) {
+    const Size slots = max(1, chosen.shares.split_items) * (tiling.multicasts() ? 2 : 1);
+    chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});
+  }
+  expect(chosen.k_splits == 1 || chosen.schedule.may_split, "assigning slots leaves room for a split's sums");
   return chosen;
 }
 

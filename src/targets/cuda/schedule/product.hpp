@@ -2,6 +2,7 @@
 
 #include "targets/cuda/schedule/operand_loads.hpp"
 #include "targets/cuda/schedule/schedule.hpp"
+#include "targets/cuda/schedule/work.hpp"
 
 namespace postlude::codegen::cuda {
 
@@ -17,11 +18,13 @@ struct ProductSchedule {
   Schedule schedule;
   std::vector<OperandLoad> operand_loads;
   std::optional<ReductionBuffer> reduction_buffer;
-  std::optional<ir::BufferId> tile_counter;  // of the dynamic scheduler
-  lowering::SlotCounts tiles;                // in one batch, counting those of a cluster as one
-  int64_t band;                              // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
-  int64_t blocks;
-  std::vector<std::string> candidates;  // the name of every schedule that fits, likeliest first
+  std::optional<ir::BufferId> tile_counter;     // of the dynamic scheduler
+  std::optional<ir::BufferId> split_workspace;  // if the split goes through memory
+  lowering::SlotCounts tiles;                   // in one batch, counting those of a cluster as one
+  Size band;                                    // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
+  WorkShares<Size> shares;
+  Size k_splits;                        // at most; a shallow K has fewer
+  std::vector<std::string> candidates;  // the name of every schedule that suits these sizes, likeliest first
 };
 
 /// Chooses how a product runs. This may change the lowering: it repacks operands, gives partial results their slots,

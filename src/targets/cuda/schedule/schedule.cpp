@@ -1,8 +1,6 @@
 #include "targets/cuda/schedule/schedule.hpp"
 
-#include "targets/cuda/schedule/cost_model.hpp"
-
-#include "support/invariant.hpp"
+#include "targets/cuda/schedule/candidates.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -12,7 +10,8 @@ using namespace lowering;
 constexpr int kBarrierBytes = 1024;
 constexpr int kMostStages = 8;
 constexpr int kMostSlots = 8;
-constexpr int kDeepRingBytes = 160 << 10;  // enough to hide the latency of memory
+constexpr int kLeastRegistersToSplit = 48;  // beside the sums; with fewer, keeping track of a split causes spills
+constexpr int kDeepRingBytes = 160 << 10;   // enough to hide the latency of memory
 constexpr int kMostUnrolledInstructions = 12000;
 
 // A solo block takes half of the multiprocessor, less the kilobyte that the driver keeps for each block.
@@ -44,8 +43,7 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
     schedule.stages = std::min(schedule.stages, static_cast<int>(ceil_div(kDeepRingBytes, tiling.stage_bytes())));
     schedule.slots = std::min({kMostSlots, tiling.subtiles(), (available - schedule.ring_bytes()) / one_slot});
   }
-  const int partial_sum_bytes = tiling.sums_through_shared() ? tiling.loaded_rows * tiling.columns() * 4 : 0;
-  return schedule.stages >= 3 && partial_sum_bytes <= schedule.ring_bytes();
+  return schedule.stages >= 3;
 }
 
 }  // namespace
@@ -57,27 +55,15 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const ProductStage&
   schedule.dynamic_scheduler =
       stage.ends && tiling.architecture->is_persistent && !reduces_across_blocks(stage, tiling);
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
+  // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
+  const bool holds_sums = tiling.loaded_rows * tiling.columns() * 4 <= schedule.ring_bytes();
+  if (tiling.swapped && !holds_sums) return std::nullopt;
+  const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
+  schedule.may_split =
+      holds_sums && spare_registers >= kLeastRegistersToSplit && !stage.ends &&
+      (tiling.warp_schedule == WarpSchedule::Cooperative || tiling.warp_schedule == WarpSchedule::Solo);
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;
-}
-
-Tiling choose_tiling(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
-                     const Settings& settings, std::vector<std::string>& names) {
-  AccessPlanner planner(lowering, stage, settings);
-  std::vector<Tiling> candidates = candidate_tilings(stage, form, settings.gpu);
-  if (const std::string& name = settings.switches.schedule; !name.empty()) {
-    const auto asked = std::ranges::find(candidates, name, &Tiling::name);
-    if (asked != candidates.end() && fit_schedule(planner, stage, *asked, settings.gpu)) candidates = {*asked};
-  }
-  std::multimap<double, Tiling> ranked;
-  for (const Tiling& tiling : candidates) {
-    if (const std::optional<Schedule> schedule = fit_schedule(planner, stage, tiling, settings.gpu)) {
-      ranked.emplace(estimate_cycles(stage, *schedule, settings), tiling);
-    }
-  }
-  expect(!ranked.empty(), "some tile fits in shared memory");
-  for (const auto& entry : ranked) names.push_back(entry.second.name());
-  return ranked.begin()->second;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -17,6 +17,7 @@ struct Schedule {
   Accesses accesses;
   bool grouped_rows = false;
   bool dynamic_scheduler = false;
+  bool may_split = false;  // the kernel has the split-K reduction, which each launch may use or not
   int stages = 0;
   int slots = 1;         // for each warp
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
@@ -43,9 +44,5 @@ struct Schedule {
 /// Empty if the tiling leaves no room for a ring.
 std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::ProductStage& stage, const Tiling& tiling,
                                      const Gpu& gpu);
-
-/// Picks the tiling with the least estimated time, and lists the names of all that fit, likeliest first.
-Tiling choose_tiling(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,
-                     const Settings& settings, std::vector<std::string>& names);
 
 }  // namespace postlude::codegen::cuda

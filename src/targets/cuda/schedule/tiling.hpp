@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "targets/cuda/target.hpp"
 
 namespace postlude::codegen::cuda {
@@ -7,6 +9,7 @@ namespace postlude::codegen::cuda {
 constexpr int kColumnUnit = 16;
 constexpr int kLineBytes = 128;  // one row of A or column of B in one K block, which is also what the swizzle spans
 constexpr int kSubtileRows = 16;
+constexpr int kTransposedBoxLines = 64;  // in a box that is not K-major: 128 bytes of 16-bit elements
 
 /// How a block's warps share the work.
 enum class WarpSchedule : std::uint8_t {
@@ -16,12 +19,12 @@ enum class WarpSchedule : std::uint8_t {
   Multistage,  // no producer: every warp loads with cp.async and multiplies with mma.sync
 };
 
-/// How the blocks of a cluster are arranged, as M x N. Clusters of more than two leave multiprocessors idle.
+/// How the tiles of a multicasting cluster are arranged, as M x N. Clusters of more than two leave multiprocessors
+/// idle.
 enum class Cluster : std::uint8_t {
   Single,
   TwoByOne,  // one tile is above the other, and B is multicast to both
   OneByTwo,  // the tiles are side by side, and A is multicast to both
-  SplitK,    // each block sums half of K, for the same tile
 };
 
 /// The shape of a block's tile, and who computes it. kernel/tile.cuh says where each thread's elements lie.
@@ -33,27 +36,29 @@ struct Tiling {
   Cluster cluster = Cluster::Single;
   const Architecture* architecture = nullptr;
 
-  bool swapped = false;  // B is wgmma's left operand, so that A need not be padded to a multiple of 64 rows
+  bool swapped = false;           // B is wgmma's left operand, so that the tile's rows need not be a multiple of 64
+  bool splits_in_memory = false;  // the blocks that share a tile's K are no cluster, so there may be any number of them
   int parts = 1;
   int groups = 1;
   int width = kColumnUnit;
   int subtile_columns = kColumnUnit;
-  int loaded_rows = 0;  // of A, that a stage has room for: fewer than the tile's where A has fewer
-  int k_blocks = 1;     // in one stage; a small tile has several, so that each stage still moves many bytes
+  int loaded_rows = 0;     // of A, that a stage has room for: fewer than the tile's in a kernel for few rows
+  int loaded_columns = 0;  // the same for B: more than the tile's where it does not fill its last box
+  int k_blocks = 1;        // in one stage; a small tile has several, so that each stage still moves many bytes
 
-  /// Whether sums reach the epilogue through shared memory (kernel/accumulate/split_k.cuh). That overwrites the ring,
-  /// so such a block computes only one tile.
-  bool sums_through_shared() const { return cluster == Cluster::SplitK || swapped; }
-  int rows() const { return warps * mma_tiles * kSubtileRows; }
+  /// A warp's epilogue works on one strip at a time. Unless the operands are swapped, that is what it has summed.
+  int strips() const { return swapped ? loaded_rows / kSubtileRows : warps; }
+  int rows() const { return strips() * mma_tiles * kSubtileRows; }
+  /// The kernel is right for a product of up to this many rows, at any batch and K.
+  int64_t most_rows() const { return loaded_rows < rows() ? loaded_rows : std::numeric_limits<int64_t>::max(); }
   int columns() const { return parts * groups * width; }
-  /// In one warp's share of the tile.
+  /// In one strip.
   int subtiles() const { return groups * width / subtile_columns * mma_tiles; }
   /// How many tiles a cluster computes at once, along M and along N.
   int tiles_along_m() const { return cluster == Cluster::TwoByOne ? 2 : 1; }
   int tiles_along_n() const { return cluster == Cluster::OneByTwo ? 2 : block_tiles; }
-  int k_splits() const { return cluster == Cluster::SplitK ? 2 : 1; }
-  int cluster_size() const { return cluster == Cluster::Single ? 1 : 2; }
-  int k_block_bytes() const { return (loaded_rows + block_tiles * columns()) * kLineBytes; }
+  bool multicasts() const { return cluster != Cluster::Single; }
+  int k_block_bytes() const { return (loaded_rows + block_tiles * loaded_columns) * kLineBytes; }
   int stage_bytes() const { return k_blocks * k_block_bytes(); }
   int consumer_warps() const { return warp_schedule == WarpSchedule::PingPong ? 2 * warps : block_tiles * warps; }
   /// setmaxnreg moves registers between whole warpgroups, so a producer that gives up its own must be a warpgroup.
@@ -62,9 +67,9 @@ struct Tiling {
   }
   int threads() const { return 32 * (consumer_warps() + producer_warps()); }
 
-  /// Such as "128x192p-2x1/64" or "64x128s-split-swapped/32": the tile, a letter for the warp schedule, the cluster,
-  /// and the columns of an epilogue subtile.
-  std::string name() const;
+  /// Such as "128x192p-2x1/64" or "16x128s-swapped-split4/32": the tile, a letter for the warp schedule, the cluster,
+  /// the split of K ("spread" if it goes through memory), and the columns of an epilogue subtile.
+  std::string name(int k_splits) const;
   bool operator==(const Tiling&) const = default;
 };
 
@@ -98,10 +103,10 @@ inline bool reduces_across_blocks(const lowering::ProductStage& stage, const Til
   return stage.whole.contains(lowering::kColumn) && tiling.width < stage.extent(lowering::kColumn);
 }
 
-/// How many clusters a launch has. A persistent kernel has no more than fit the GPU at once.
-int64_t launched_clusters(const lowering::ProductStage& stage, const Tiling& tiling, const Gpu& gpu);
-
-/// How many stages' worth of K a block sums.
-int64_t step_count(const lowering::ProductStage& stage, const Tiling& tiling);
+/// How many stages' worth of K a tile sums.
+template <class Number>
+Number step_count(const Tiling& tiling, const Number& k, DType operand_dtype) {
+  return ceil_div(k * ir::bytes_of(operand_dtype), int64_t{kLineBytes} * tiling.k_blocks);
+}
 
 }  // namespace postlude::codegen::cuda

@@ -20,7 +20,7 @@ def each_kind_of_schedule(fused, inputs, share, shares):
     """A kind is a warp schedule with a cluster shape. The tile and subtile vary from one kind to the next."""
     kinds = collections.defaultdict(list)
     for name in max((launch.schedules for launch in fused._request(*inputs).launches()), key=len):
-        kinds[re.sub(r"x\d+(?=[a-z][-/])|/\d+", "", name)].append(name)
+        kinds[re.sub(r"^\d+(?=.*swapped)|x\d+(?=[a-z][-/])|(?<=split)\d|/\d+", "", name)].append(name)
     for index, names in list(enumerate(kinds.values()))[share::shares]:
         variant = fused._with_switches(schedule=(name := names[7 * index % len(names)]))
         assert name in str(variant.explain(*inputs))

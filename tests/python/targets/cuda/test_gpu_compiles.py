@@ -80,3 +80,12 @@ def test_more_columns_than_a_coordinate_holds_are_refused(target):
     a, b = torch.ones(1, 8, dtype=torch.bfloat16), torch.ones(8, 1, dtype=torch.bfloat16).expand(8, 2**31)
     with pytest.raises(postlude.UnsupportedError, match="columns would be 2147483648"):
         postlude.fuse(lambda accum: accum.amax(1), target=target).explain(a, b)
+
+
+@pytest.mark.parametrize("schedule", ["128x256c-spread5/64", "128x128c-2x1-spread4/64", "160x256c-swapped-spread3/32"])
+def test_a_split_through_memory_does_not_spill(schedule):
+    find_nvrtc()
+    a, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (300, 2048))
+    (launch,) = postlude.fuse("accum", target="sm90")._with_switches(schedule=schedule)._request(a, weight.T).launches()
+    assert schedule in launch.description
+    assert " 0 bytes spill stores" in _core.ptxas_log(launch.source, 90)

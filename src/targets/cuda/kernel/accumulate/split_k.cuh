@@ -1,81 +1,134 @@
 #pragma once
 
-// The split-K reduction. When two blocks of a cluster each sum half of K, no thread has the whole sums that its
-// epilogue needs. So each block writes its partial sums over its ring of stages, which it no longer needs. Each warp of
-// the tile then carries on in just one of the blocks, and adds up its elements from both. It adds in the order of K, so
-// every run gives the same bits.
+// The split-K reduction. When several blocks each sum a part of K, no thread has the whole sums that its epilogue
+// needs. So the epilogue of each strip of the tile runs in just one of the blocks. The others hand it their partial
+// sums, and it adds those in a fixed order, so every run gives the same bits.
 //
 // A product with swapped operands takes the same path even if K is not split, in order to transpose its sums.
 
+#include "targets/cuda/kernel/accumulate/split_exchange.cuh"
 #include "targets/cuda/kernel/multiplier/wgmma.cuh"
 
 namespace kernel {
 
-constexpr bool kSumsThroughShared = Config::kKSplits > 1 || Config::kSwapped;
-
+/// One lane's two rows by two columns. Swapped sums lie column by column, and others row by row.
 struct alignas(16) Quad {
   Sum at[4];
+
+  FN Sum operator[](int element) const { return at[Config::kSwapped ? element % 2 * 2 + element / 2 : element]; }
 };
 
-/// Partial sums lie as the epilogue wants them: for each 16 rows by 8 columns, the four elements of each lane in turn.
+struct alignas(8) HalfQuad {
+  Sum at[2];
+};
+
+/// Partial sums lie as the epilogue wants them: for each 16 rows by 8 columns, a quad for each lane. The lanes are
+/// swizzled, so that transposing writes meet no bank conflicts.
 FN u32 partial_sums_offset(int first_row, int first_column, int lane) {
-  return ((first_row / 16 * kTileColumns + first_column) / 8 * 32 + lane) * sizeof(Quad);
+  return ((first_row / 16 * kTileColumns + first_column) / 8 * 32 + (lane ^ lane / 8 * 2)) * sizeof(Quad);
 }
 
-/// Whether this block, rather than the other, runs the epilogue for a warp's rows.
-FN bool runs_epilogue(int warp, int rank) { return Config::kKSplits == 1 || (warp + warp / 4) % 2 == rank; }
+/// The first strip whose epilogue a warp runs, or at least `kStrips` if there is none. Unless the operands are
+/// swapped, a warp can only have the strip that it has summed.
+FN int first_strip(const Work& work, int warp) {
+  if constexpr (Config::kSwapped) return warp * work.splits + work.part;
+  return !work.is_split() || warp * work.splits / Config::kTileWarps == work.part ? warp : kStrips;
+}
 
 /// The first `rows` rows of the tile are inside the matrix.
-FN void write_partial_sums(const WgmmaSums& partial, int warp, int rows) {
+FN void write_partial_sums(char* to, const WgmmaSums& partial, int warp, int rows) {
   UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
     const int left = (warp / 4 * kWgmmaTiles + mma_tile) * 64 + warp % 4 * 16;
-    if (!Config::kSwapped && left >= rows) continue;
-    UNROLL for (int right = 0; right < kWgmmaN; right += 8) {
-      const Sum* const sums = &partial[mma_tile][right / 2];
-      if constexpr (Config::kSwapped) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const int row = lane() % 4 * 2 + i % 2, column = lane() / 4;
-          Quad* const quad =
-              reinterpret_cast<Quad*>(shared + partial_sums_offset(right, left + i / 2 * 8, 4 * row + column / 2));
-          quad->at[right / 8 % 2 * 2 + column % 2] = sums[i];
-        }
-      } else {
-        *reinterpret_cast<Quad*>(shared + partial_sums_offset(left, right, lane())) = {sums[0], sums[1], sums[2],
-                                                                                       sums[3]};
+    const Sum* const sums = partial[mma_tile];
+    if constexpr (Config::kSwapped) {
+      UNROLL for (int i = 0; i < kWgmmaN / 4; ++i) {
+        const int first_row = i / 4 * 16, row = lane() % 4 * 2 + i % 2, column = lane() / 4;
+        const u32 quad = partial_sums_offset(first_row, left + i / 2 % 2 * 8, 4 * row + column / 2);
+        reinterpret_cast<HalfQuad*>(to + quad)[column % 2] = {sums[first_row / 2 + i % 4],
+                                                              sums[first_row / 2 + i % 4 + 4]};
+      }
+    } else if (left < rows) {
+      UNROLL for (int i = 0; i < kWgmmaN / 2; i += 4) {
+        *reinterpret_cast<Quad*>(to + partial_sums_offset(left, 2 * i, lane())) = {sums[i], sums[i + 1], sums[i + 2],
+                                                                                   sums[i + 3]};
       }
     }
   }
 }
 
-FN void add_partial_sums(Accumulators& sums, int warp, int rows) {
+/// Waits until every partial sum that this block needs has been written. All consumer warps call this.
+FN void publish_partial_sums(const Parameters& p, const WgmmaSums& partial, const Work& work, int warp, int rows) {
+  // No warp may overwrite the ring while another still reads it.
+  if (!Config::kSplitsInMemory || !work.is_split()) named_sync(1, 32 * Config::kConsumerWarps);
+  if (Config::kSwapped || first_strip(work, warp) != warp)
+    write_partial_sums(own_partial_sums(p, work), partial, warp, rows);
+  work.is_split() ? wait_for_partial_sums(p, work, warp) : named_sync(1, 32 * Config::kConsumerWarps);
+}
+
+/// Reads this block's own transposed sums for a strip.
+FN void read_partial_sums(const char* from, Accumulators& sums, int strip) {
+  UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
+    const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(16 * strip, 8 * c, lane()));
+    UNROLL for (int i = 0; i < 4; ++i) sums[0][4 * c + i] = quad[i];
+  }
+}
+
+/// Adds the other blocks' partial sums for a strip, from the next block round to the one before this.
+FN void add_partial_sums(const Parameters& p, Accumulators& sums, const Work& work, int strip, int rows) {
+  // A read from another block is slow, so a narrow tile uses its spare registers to read from several at once.
+  constexpr int kSpare = Config::kConsumerRegisters - 72 - Config::kMmaTiles * kTileColumns / 2;
+  constexpr int kFitting = kSplitsPairs ? 1 : kSpare / (kTileColumns / 2);
+  constexpr int kAtOnce = kFitting < 1 ? 1 : kFitting > 4 ? 4 : kFitting;
   UNROLL for (int mma_tile = 0; mma_tile < Config::kMmaTiles; ++mma_tile) {
-    const int row = first_row_of(warp) + mma_tile * Config::kMmaRows;
-    UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[mma_tile][i] = 0;
-    ROLLED for (int split = 0; split < Config::kKSplits && row < rows; ++split) {
-      const char* const partial = Config::kKSplits > 1 ? shared_of_block(split) : shared;
-      UNROLL for (int column = 0; column < kTileColumns; column += 8) {
-        const Quad quad = *reinterpret_cast<const Quad*>(partial + partial_sums_offset(row, column, lane()));
-        UNROLL for (int i = 0; i < 4; ++i) sums[mma_tile][column / 2 + i] += quad.at[i];
+    const int row = first_row_of(strip) + mma_tile * Config::kMmaRows;
+    if (row + lane() / 4 >= rows) continue;
+    ROLLED for (int next = 1; next < work.splits; next += kAtOnce) {
+      Quad quads[kAtOnce][kTileColumns / 8] = {};
+      UNROLL for (int j = 0; j < kAtOnce; ++j) {
+        if (j > 0 && next + j >= work.splits) continue;
+        const int part = work.part + next + j;
+        const char* const partial = partial_sums_of(p, work, part < work.splits ? part : part - work.splits);
+        UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
+          quads[j][c] = *reinterpret_cast<const Quad*>(partial + partial_sums_offset(row, 8 * c, lane()));
+        }
+      }
+      UNROLL for (int j = 0; j < kAtOnce; ++j) {
+        UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[mma_tile][i] += quads[j][i / 4][i % 4];
       }
     }
   }
+  __syncwarp();
 }
 
-/// Calls `use` with a warp's complete `Accumulators`, in the block that runs its epilogue. Every consumer warp must
-/// call this. It is a template so that the branch whose types do not fit is discarded.
-template <class Sums, class Use>
-FN void with_complete_sums(const Parameters& p, const Tile& tile, const Sums& partial, int rank, int warp, Use use) {
-  if constexpr (kSumsThroughShared) {
-    const int rows = p.rows - tile.row + first_row_of(warp);
-    named_sync(1, 32 * Config::kConsumerWarps);  // no warp may overwrite the ring while another still reads it
-    write_partial_sums(partial, warp, rows);
-    Config::kKSplits > 1 ? cluster_sync_and_fence() : named_sync(1, 32 * Config::kConsumerWarps);
-    if (!runs_epilogue(warp, rank)) return;
-    Accumulators sums;
-    add_partial_sums(sums, warp, rows);
-    use(sums);
+/// Runs the epilogue on the complete sums of each strip that belongs to this warp. `tile` is at its first strip, whose
+/// loads have been started. Every consumer warp must call this. It is a template so that the branch whose types do not
+/// fit is discarded.
+template <class Sums>
+FN void finish_tile(const Parameters& p, Tile tile, const Work& work, Sums& partial, int warp, Epilogue& epilogue,
+                    Staging& staging) {
+  int strip = first_strip(work, warp);
+  if constexpr (Config::kSwapped) {
+    const int rows = p.rows - tile.row + 16 * strip, stride = Config::kTileWarps * work.splits;
+    publish_partial_sums(p, partial, work, warp, rows);
+    while (strip < kStrips) {
+      Accumulators sums;
+      read_partial_sums(own_partial_sums(p, work), sums, strip);
+      if (work.is_split()) add_partial_sums(p, sums, work, strip, rows);
+      epilogue.run(p, tile, staging, sums);
+      strip += stride, tile.row += 16 * stride, tile.row_slot += stride;
+      if (kStrips <= Config::kTileWarps || strip >= kStrips) break;
+      epilogue.fetch_vectors(p, tile);
+      __syncwarp();  // every lane has finished with the slots that are now loaded again
+      epilogue.start_loads(p, tile, staging);
+    }
   } else {
-    use(partial);
+    if (work.is_split()) {
+      const int rows = p.rows - tile.row + first_row_of(warp);
+      publish_partial_sums(p, partial, work, warp, rows);
+      if (strip != warp) return;
+      add_partial_sums(p, partial, work, warp, rows);
+    }
+    epilogue.run(p, tile, staging, partial);
   }
 }
 

@@ -34,19 +34,18 @@ struct PromotedAccumulation {
   }
 };
 
-/// Sums the block's tile number `iteration` over its range of K. It calls `first_issued` once the first stage's wgmmas
-/// have been issued, and `last_issued` once the last stage's have.
+/// Sums the next `steps` stages of the ring. It calls `first_issued` once the first stage's wgmmas have been issued,
+/// and `last_issued` once the last stage's have.
 template <class Accumulation, class FirstIssued, class LastIssued>
-FN void accumulate_tile(const Parameters& p, WgmmaSums& sums, int iteration, int first_mma_tile,
-                        FirstIssued first_issued, LastIssued last_issued) {
-  Ring ring = Ring::for_consumer(iteration, p.steps);
+FN void accumulate_tile(WgmmaSums& sums, Ring ring, int steps, int first_mma_tile, FirstIssued first_issued,
+                        LastIssued last_issued) {
   // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
   // the previous tile's sums in their registers throughout that tile's epilogue.
   ring.wait_until_full();
   start_multiplying<false>(sums, ring.stage, first_mma_tile);
   first_issued();
   Accumulation::after_first_stage(sums);
-  ROLLED for (int step = 1; step < p.steps; ++step) {
+  ROLLED for (int step = 1; step < steps; ++step) {
     const u32 previous = ring.stage;
     ring.advance();
     ring.wait_until_full();
@@ -55,6 +54,15 @@ FN void accumulate_tile(const Parameters& p, WgmmaSums& sums, int iteration, int
   last_issued();
   finish_multiplying(sums);
   Ring::release(ring.stage);
+}
+
+/// Releases the next `steps` stages as they arrive, for a warpgroup that has no rows to multiply.
+FN void skip_tile(Ring ring, int steps) {
+  ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait_until_full();
+    __syncwarp();  // a lane that lagged could otherwise miss this phase of the barrier
+    Ring::release(ring.stage);
+  }
 }
 
 }  // namespace kernel

@@ -57,7 +57,8 @@ FN void combine_partials(Resident& resident, u32* buffer, int peers, T identity,
   constexpr int kCount = sizeof(Resident) / sizeof(T);
   T* const rows = reinterpret_cast<T*>(&resident);
   constexpr int kWords = Partial<T>::kWords;
-  constexpr int kInFlight = kWords == 1 ? 8 : 2;
+  // Narrow tiles have many peers, and also the registers to read more of them in one round trip.
+  constexpr int kInFlight = (kWords == 1 ? 8 : 2) * (Config::kMmaTiles * kTileColumns <= 64 ? 4 : 1);
   T total = identity;
   ROLLED for (int first = 0; first < peers; first += kInFlight) {
     Partial<T> partials[kInFlight];

@@ -1,22 +1,65 @@
 #pragma once
 
-// The loader for a GPU with TMA, which one thread runs. It calls two generated functions: `load_operands` issues the
-// copies of one K block, and `lines_loaded` says how many 128-byte lines they deliver to this block.
+// The loader for a GPU with TMA, which one thread runs. It calls two generated functions: `for_each_box` passes each
+// box of one K block to a copier, and `lines_loaded` says how many 128-byte lines they deliver to this block.
 
 #include "targets/cuda/kernel/ring/mbarrier.cuh"
 #include "targets/cuda/kernel/tile.cuh"
 
 namespace kernel {
 
+/// Whether the product has so few rows that one tile holds them all. Streaming B from memory then takes most of its
+/// time.
+FN bool reads_b_once(const Parameters& p) { return kTileRows <= 64 && p.all_rows <= kTileRows; }
+
+/// Copies boxes into one K block of a stage.
+struct BoxLoader {
+  u32 at;
+  Barrier done;
+  const Work& work;
+  bool reads_b_once;
+
+  /// The blocks of a cluster take turns to load a box that both need. Blocks that split K need different boxes.
+  template <int kRank>
+  FN void copy(bool is_b, int turn, u32 offset, const TensorMap& map, const int (&corner)[kRank]) const {
+    if ((is_b ? Config::kTilesAlongM : Config::kTilesAlongN) > 1 && !(kSplitsPairs && work.is_split())) {
+      if (turn % 2 == work.member) tma_multicast(at + offset, map, corner, done);
+    } else if (is_b && reads_b_once) {
+      tma_load_evict_first(at + offset, map, corner, done);
+    } else {
+      tma_load(at + offset, map, corner, done);
+    }
+  }
+};
+
+/// Asks L2 for B's boxes. A is usually the previous kernel's result, which is still there.
+struct BoxPrefetcher {
+  template <int kRank>
+  FN void copy(bool is_b, int /*turn*/, u32 /*offset*/, const TensorMap& map, const int (&corner)[kRank]) const {
+    if (is_b) tma_prefetch(map, corner);
+  }
+};
+
+/// Starts to bring a tile's first steps into L2. Unlike a load, this is safe while the previous kernel still runs:
+/// if that kernel writes the operand, its writes go through L2 too.
+FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
+  // The first loads queue behind the prefetches, so more than 32 KiB of those cost more time than they save.
+  constexpr int kBlocks = kTileColumns <= 64 ? 4 : 256 / kTileColumns;
+  const int end = min(work.end_step * Config::kKBlocks, work.first_step * Config::kKBlocks + kBlocks);
+  ROLLED for (int block = work.first_step * Config::kKBlocks; block < end; ++block) {
+    for_each_box(p, tile, block, BoxPrefetcher{});
+  }
+}
+
 /// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.
-FN void load_tile(const Parameters& p, const Tile& tile, Ring& ring, int rank) {
+FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
   const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128;
-  const int first_step = Config::kKSplits > 1 ? rank * p.steps : 0;
-  for (int step = first_step; step < first_step + p.steps; ++step, ring.advance()) {
+  const bool once = reads_b_once(p);
+  for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
     ring.acquire(bytes);
     UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
-      load_operands(p, tile, step * Config::kKBlocks + block,
-                    ring.stage * Config::kStageBytes + block * Config::kKBlockBytes, Ring::full(ring.stage), rank);
+      const u32 at = ring.stage * Config::kStageBytes + block * Config::kKBlockBytes;
+      for_each_box(p, tile, step * Config::kKBlocks + block, BoxLoader{at, Ring::full(ring.stage), work, once});
     }
   }
 }

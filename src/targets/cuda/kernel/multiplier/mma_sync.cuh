@@ -52,6 +52,9 @@ struct MmaSyncMultiplier {
     UNROLL for (int piece = 0; piece < kAhead; ++piece) load_right(0, piece);
   }
 
+  /// Call this after the last stage.
+  FN void finish(Accumulators&) {}
+
   /// Adds the product of the stage at offset `stage` to the sums. It calls `refill(half)` at the start of each half of
   /// its work, and `done` once it has read the whole stage. `done` must return only when `next_stage` has arrived.
   template <class Refill, class Done>

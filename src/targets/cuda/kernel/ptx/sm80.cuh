@@ -42,9 +42,19 @@ FN void mma(ComputeType<Operand>* sums, const u32* a, const u32* b) {
   }
 }
 
-/// Adds an 8 x 8 product over 4 elements of K to each thread's two sums.
-FN void mma_f64(f64* sums, f64 a, f64 b) {
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-      : "+d"(sums[0]), "+d"(sums[1])
-      : "d"(a), "d"(b));
+/// Adds a 16 x 8 product over 8 elements of K to each thread's four sums. Only Hopper and later GPUs have `kAtOnce`,
+/// and Hopper needs it to reach its full speed.
+template <bool kAtOnce>
+FN void mma_f64(f64* sums, const f64 (&a)[4], f64 b0, f64 b1) {
+  if constexpr (kAtOnce) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+        : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+          : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+          : "d"(a[i]), "d"(i < 2 ? b0 : b1));
+    }
+  }
 }

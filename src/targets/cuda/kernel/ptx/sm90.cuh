@@ -36,6 +36,7 @@ struct Barrier {
   FN void initialise(u32 arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
+  FN void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   FN void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -90,7 +91,8 @@ FN void tma_load(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrie
                    "r"(shared_address(offset)), "r"(done.address));
 }
 
-/// A load with the evict-first policy, for data that no other block will read from L2.
+/// A load with the evict-first policy, for data that no other block will read from L2. Any policy, even the normal one,
+/// slows the loads of data that other blocks read at the same time.
 template <int kRank>
 FN void tma_load_evict_first(u32 offset, const TensorMap& map, const int (&c)[kRank], Barrier done) {
   u64 policy;

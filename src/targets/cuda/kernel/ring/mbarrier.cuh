@@ -4,6 +4,7 @@
 // when its operands have arrived, and `empty` when every consumer has finished reading them.
 
 #include "targets/cuda/kernel/ptx/sm90.cuh"
+#include "targets/cuda/kernel/scheduler/last_wave.cuh"
 
 namespace kernel {
 
@@ -12,9 +13,6 @@ FN Barrier barrier(int index) { return {shared_address(Config::kBarriersAt + 8 *
 
 /// One role's position in the ring.
 struct Ring {
-  /// The blocks whose loads arrive in each stage. Blocks that split K load only for themselves; others multicast.
-  static constexpr int kProducers = Config::kClusterSize / Config::kKSplits;
-
   u32 stage, parity;
 
   FN static Barrier full(int stage) { return barrier(stage); }
@@ -22,13 +20,13 @@ struct Ring {
 
   FN static void initialise(int stage) {
     full(stage).initialise(1);
-    empty(stage).initialise(Config::kTileWarps * kProducers);
+    empty(stage).initialise(Config::kTileWarps * kItemBlocks);
   }
 
   /// Waiting for parity 1 of a new barrier returns at once, so the producer finds every stage empty on its first lap.
   FN static Ring for_producer() { return {0, 1}; }
 
-  /// Where the block's tile number `iteration` starts, if each tile takes `steps` stages.
+  /// Where the block's tile number `iteration` starts, if each earlier tile took `steps` stages.
   FN static Ring for_consumer(int iteration, int steps) {
     const u32 steps_before = iteration % (2 * Config::kStages) * steps;
     return {steps_before % Config::kStages, steps_before / Config::kStages % 2};
@@ -48,9 +46,9 @@ struct Ring {
 
   FN void wait_until_full() const { full(stage).wait(parity); }
 
-  /// A consumer warp tells each of a stage's producers that it has finished reading the stage.
+  /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.
   FN static void release(int stage) {
-    if (lane() < kProducers) empty(stage).arrive_in_block(Config::kKSplits > 1 ? blockIdx.x % 2 : lane());
+    if (lane() < kItemBlocks) kMulticasts ? empty(stage).arrive_in_block(lane()) : empty(stage).arrive();
   }
 };
 

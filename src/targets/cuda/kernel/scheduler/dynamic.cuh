@@ -5,6 +5,7 @@
 // global counter just when it needs one, and passes it to the rest of the cluster through a queue in shared memory.
 
 #include "targets/cuda/kernel/ptx/sm90.cuh"
+#include "targets/cuda/kernel/scheduler/last_wave.cuh"
 
 namespace kernel {
 
@@ -23,7 +24,7 @@ struct TileQueueEntry {
     empty().wait(parity ^ 1);
     index() = tile;
     full().arrive_in_block(0);
-    if constexpr (Config::kClusterSize > 1) full().send_to_block(1, at + 16, tile);
+    if constexpr (kItemBlocks > 1) full().send_to_block(1, at + 16, tile);
   }
 
   FN int read() const {
@@ -36,7 +37,7 @@ struct TileQueueEntry {
 struct DynamicScheduler {
   FN static void initialise() {
     // An entry is read by the tile's warps in every block, and by the producers of all blocks but the first.
-    constexpr int kReaders = Config::kClusterSize * Config::kTileWarps + Config::kClusterSize - 1;
+    constexpr int kReaders = kItemBlocks * Config::kTileWarps + kItemBlocks - 1;
     for (int iteration = 0; iteration < Config::kTileQueueLength; ++iteration) {
       TileQueueEntry(iteration).full().initialise(1);
       TileQueueEntry(iteration).empty().initialise(kReaders);

@@ -8,9 +8,9 @@
 
 namespace kernel {
 
-/// `index` counts the tiles of one cluster as one, `rank` is the block's place in its cluster, and `warp` counts the
-/// warps of all the block's tiles. Successive calls with one `cursor` must not decrease `index`.
-FN Tile locate(const Parameters& p, RowGroupCursor& cursor, int index, int rank, int warp) {
+/// `index` counts the tiles of one cluster as one, `rank` is the block's place in its cluster, and `strip` counts the
+/// strips of all the block's tiles. Successive calls with one `cursor` must not decrease `index`.
+FN Tile locate(const Parameters& p, RowGroupCursor& cursor, int index, int rank, int strip) {
   Tile tile;
   const int across = p.group_tiles * p.column_tiles;
   int row_tiles = p.row_tiles;
@@ -29,10 +29,10 @@ FN Tile locate(const Parameters& p, RowGroupCursor& cursor, int index, int rank,
   const int height = min(p.band, row_tiles - first);
   const int within = index - first * across;
   const int row_tile = (first + within % height) * Config::kTilesAlongM + (Config::kTilesAlongM > 1 ? rank : 0);
-  const int beside = Config::kBlockTiles > 1 ? warp / Config::kTileWarps : Config::kTilesAlongN > 1 ? rank : 0;
-  if constexpr (Config::kBlockTiles > 1) warp %= Config::kTileWarps;
-  tile.row = cursor.first_row + row_tile * kTileRows + first_row_of(warp);
-  tile.row_slot = row_tile * Config::kTileWarps + warp;
+  const int beside = Config::kBlockTiles > 1 ? strip / kStrips : Config::kTilesAlongN > 1 ? rank : 0;
+  if constexpr (Config::kBlockTiles > 1) strip %= kStrips;
+  tile.row = cursor.first_row + row_tile * kTileRows + first_row_of(strip);
+  tile.row_slot = row_tile * kStrips + strip;
   tile.group_slot = Config::kGroupedColumns ? within / height / p.column_tiles : 0;
   tile.column_slot = (within / height - tile.group_slot * p.column_tiles) * Config::kTilesAlongN + beside;
   tile.group = tile.group_slot * Config::kGroups;

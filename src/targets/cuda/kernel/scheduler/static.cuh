@@ -1,11 +1,11 @@
 #pragma once
 
-#include "targets/cuda/kernel/scalar.cuh"
+#include "targets/cuda/kernel/scheduler/last_wave.cuh"
 
 namespace kernel {
 
-/// A tile scheduler gives the index of a cluster's tile in each `iteration` of a persistent kernel. An index of
-/// `p.tiles` or more means that none is left. This one assigns tiles round robin, which needs no communication.
+/// A tile scheduler gives the index of a block's work item in each `iteration` of a persistent kernel. An index of
+/// `p.items` or more means that none is left. This one assigns items round robin, which needs no communication.
 struct StaticScheduler {
   FN static void initialise() {}
 
@@ -14,11 +14,11 @@ struct StaticScheduler {
 
   /// Called by all lanes of each warp that computes the tile.
   FN static int consumer_tile(int iteration) {
-    return blockIdx.x / Config::kClusterSize + iteration * (gridDim.x / Config::kClusterSize);
+    return blockIdx.x / kItemBlocks + iteration * (gridDim.x / kItemBlocks);
   }
 
   /// Whether the cluster is known to have no tile after this one.
-  FN static bool is_last(const Parameters& p, int iteration) { return consumer_tile(iteration + 1) >= p.tiles; }
+  FN static bool is_last(const Parameters& p, int iteration) { return consumer_tile(iteration + 1) >= p.items; }
 };
 
 }  // namespace kernel

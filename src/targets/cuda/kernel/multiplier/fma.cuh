@@ -1,26 +1,32 @@
 #pragma once
 
-// Multiplies one stage of float64 or true float32 operands, which ldmatrix does not serve. float64 uses its own
-// mma.sync. float32 has no tensor-core instruction, so each thread computes its elements of the same layout with FMAs.
+// Multiplies one stage of true float32 operands without tensor cores. Each thread computes its elements of their usual
+// layout with FMAs.
 
 #include "targets/cuda/kernel/loader/swizzle.cuh"
-#include "targets/cuda/kernel/ptx/sm80.cuh"
 #include "targets/cuda/kernel/tile.cuh"
 
 namespace kernel {
 
-template <class T>
-FN T shared_at(u32 offset) {
-  return *reinterpret_cast<const T*>(shared + offset);
-}
+/// The lane whose float32 sums this one computes, which is the one with bits 0 and 2 exchanged. Shared memory serves a
+/// 16-byte load twice as fast if lanes that differ only in bit 0, or only in bit 1, want the same address. This makes
+/// that true of both operands.
+FN int partner_lane() { return (lane() & 0b11010) | (lane() & 1) << 2 | (lane() >> 2 & 1); }
 
 /// Has the interface of `MmaSyncMultiplier`.
 template <class T>
-struct WideMultiplier {
+struct FmaMultiplier {
   int row;
   u32 b_at;
 
   FN void start() {}
+
+  FN void finish(Accumulators& sums) {
+    UNROLL for (int i = 0; i < Config::kMmaTiles * kTileColumns / 2; ++i) {
+      T& sum = sums[i % Config::kMmaTiles][i / Config::kMmaTiles];
+      sum = __shfl_sync(~0U, sum, partner_lane());
+    }
+  }
 
   template <class Refill, class Done>
   FN void add(T (&sums)[Config::kMmaTiles][kTileColumns / 2], u32 stage, u32 /*next_stage*/, Refill refill, Done done) {
@@ -29,30 +35,18 @@ struct WideMultiplier {
     done();
   }
 
-  FN void add(f64 (&sums)[Config::kMmaTiles][kTileColumns / 2], u32 a, u32 b) {
-    ROLLED for (int slice = 0; slice < 4; ++slice) {
-      const auto element = [&](u32 base, int line) {
-        return shared_at<f64>(base + swizzled(line + lane() / 4, 2 * slice + lane() % 4 / 2) + lane() % 2 * 8);
-      };
-      UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          mma_f64(&sums[r / 2][c * 4 + r % 2 * 2], element(a, row + 8 * r), element(b, 8 * c));
-        }
-      }
-    }
-  }
-
   FN void add(f32 (&sums)[Config::kMmaTiles][kTileColumns / 2], u32 a, u32 b) {
     // Each stage is summed apart and then added in, so that a long K loses little to rounding.
-    constexpr int kAtOnce = kTileColumns % 64 == 0 ? 16 : 4;
+    constexpr int kAtOnce = kTileColumns % 64 == 0 && kRows <= 4 ? 16 : kTileColumns % 32 == 0 ? 8 : 4;
+    const int partner = partner_lane();
     UNROLL for (int first = 0; first < kTileColumns / 4; first += kAtOnce) {
       f32 partial[kAtOnce][kRows] = {};
       ROLLED for (int chunk = 0; chunk < 8; ++chunk) {
         float4 left[kRows];
         UNROLL for (int r = 0; r < kRows; ++r) left[r] =
-            shared_at<float4>(a + swizzled(row + 8 * r + lane() / 4, chunk));
+            shared_at<float4>(a + (row + 8 * r) * 128 + swizzled(partner / 4, chunk));
         UNROLL for (int c = 0; c < kAtOnce; ++c) {
-          const float4 right = shared_at<float4>(b + (first + c) / 2 * 1024 + swizzled(lane() % 4 * 2 + c % 2, chunk));
+          const float4 right = shared_at<float4>(b + (first + c) / 2 * 1024 + swizzled(partner % 4 * 2 + c % 2, chunk));
           UNROLL for (int r = 0; r < kRows; ++r) {
             f32& sum = partial[c][r];
             sum = fmaf(left[r].w, right.w,

@@ -1,0 +1,27 @@
+#include "codegen/tensor_map.hpp"
+
+#include <array>
+#include <bit>
+
+namespace postlude::codegen {
+
+TensorMapArguments tensor_map_arguments(const CopyDescriptor& descriptor) {
+  constexpr int kL2Promotion256Bytes = 3;
+  constexpr int kTf32 = 11;                         // rounding float32 to this is the only conversion that TMA makes
+  constexpr std::array kTypeBySize = {0, 1, 2, 4};  // unsigned, of 1, 2, 4 and 8 bytes
+  const int64_t element = descriptor.element_bytes();
+  TensorMapArguments arguments{};
+  arguments.byte_offset = descriptor.offset * element;
+  for (const CopyDescriptor::Dimension& dimension : descriptor.dimensions) {
+    arguments.extents.push_back(dimension.extent);
+    arguments.strides.push_back(dimension.extent == 1 ? 16 : dimension.stride * element);  // unused, but must be valid
+    arguments.box.push_back(dimension.box);
+  }
+  // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
+  const int swizzle = std::countr_zero(static_cast<std::uint64_t>(arguments.box[0].value() * element / 16));
+  const int type = descriptor.converts ? kTf32 : kTypeBySize.at(std::countr_zero(static_cast<std::uint64_t>(element)));
+  arguments.form = {type, length(arguments.box), swizzle, kL2Promotion256Bytes};
+  return arguments;
+}
+
+}  // namespace postlude::codegen

@@ -1,0 +1,80 @@
+#include "runtime/plans.hpp"
+
+#include "support/fork_safety.hpp"
+
+namespace postlude::runtime {
+namespace {
+
+constexpr int kMostPlans = 256;
+
+}  // namespace
+
+Plans::Plans(Traced traced) : traced_(std::move(traced)) {
+  for (int at = 0; at < length(traced_.pattern); ++at) {
+    if (const std::optional<Size>& size = traced_.pattern[at]) evaluator_.require_number(at, *size);
+  }
+  for (const sizes::Guard& guard : traced_.guards) evaluator_.require(guard);
+  for (const ir::Buffer& buffer : request().signature.buffers) {
+    for (const Sizes* sizes : {&buffer.shape, &buffer.strides})
+      std::ranges::copy(evaluator_.add(*sizes), std::back_inserter(slots_));
+  }
+  // A count that overflows fails as a guard does, and the new trace then refuses it.
+  for (const ir::NodeId id : request().graph.canonical_order(request().graph.results()))
+    evaluator_.add(ir::element_count(request().graph[id].shape));
+}
+
+std::optional<ir::Signature> Plans::signature_at(std::span<const int64_t> numbers) const {
+  const std::optional<Shape> values = evaluator_.run(numbers);
+  if (!values) return std::nullopt;
+  ir::Signature signature = request().signature;
+  auto slot = slots_.begin();
+  for (ir::Buffer& buffer : signature.buffers) {
+    for (Sizes* sizes : {&buffer.shape, &buffer.strides}) {
+      for (Size& size : *sizes) size = (*values)[*slot++];
+    }
+  }
+  return signature;
+}
+
+void Plans::note_differences(std::span<const int64_t> numbers, Positions& varying) const {
+  sizes::Substitution at_call = sizes::Substitution::with_constants({numbers.begin(), numbers.end()});
+  for (int at = 0; at < length(traced_.pattern); ++at) {
+    const std::optional<Size>& size = traced_.pattern[at];
+    if (size && at_call(*size) != numbers[at]) varying.insert(at);
+  }
+}
+
+Request Plans::request_at(const Shape& numbers) const {
+  if (numbers == request().numbers) return request();
+  const sizes::GuardScope unused;
+  Request resized = with_sizes(request(), sizes::Substitution::with_examples(numbers));
+  resized.numbers = numbers;
+  return resized;
+}
+
+Compiled Plans::compile(const Shape& numbers, const Aliases& aliases, int multiprocessors, const SampleCall& call) {
+  const std::shared_ptr<const Entries> known = [&] {
+    const std::lock_guard lock(memo_mutex());
+    return entries_;
+  }();
+  sizes::Choices choices;
+  for (const auto& entry : *known) {
+    if (entry->aliases != aliases || entry->multiprocessors != multiprocessors) continue;
+    if (std::optional<Compiled> compiled = entry->loaded.at(numbers, choices)) return std::move(*compiled);
+  }
+
+  Request wanted = request_at(numbers);
+  wanted.signature.aliases = aliases;
+  wanted.multiprocessors = multiprocessors;
+  const auto fresh = std::make_shared<const Entry>(Entry{aliases, multiprocessors, load(wanted, call)});
+  if (!fresh->loaded.provisional) {
+    const std::lock_guard lock(memo_mutex());
+    const auto more =
+        std::make_shared<Entries>(entries_->end() - std::min(length(*entries_), kMostPlans - 1), entries_->end());
+    more->push_back(fresh);
+    entries_ = more;
+  }
+  return fresh->loaded.at_examples(numbers);
+}
+
+}  // namespace postlude::runtime

@@ -1,0 +1,56 @@
+#pragma once
+
+// Where the blocks that split a tile's K leave their partial sums, and how they wait for each other.
+//
+// The blocks of a cluster read each other's shared memory, which is quickest and needs no workspace. But large clusters
+// leave multiprocessors unused, so a split may go through global memory instead. The launch is then cooperative, which
+// keeps all of its blocks resident.
+
+#include "targets/cuda/kernel/ptx/sm90.cuh"
+#include "targets/cuda/kernel/scheduler/last_wave.cuh"
+#include "targets/cuda/kernel/tile.cuh"
+
+namespace kernel {
+
+/// One block's part of the workspace. `split_slot_bytes` in schedule/work.hpp must match its size.
+struct SplitSlot {
+  u64 arrivals[16];  // one from each other block
+  char sums[kTileRows * kTileColumns * sizeof(Sum)];
+};
+
+FN SplitSlot& slot_of(const Parameters& p, const Work& work, int part) {
+  const int piece = (work.tile - p.whole_tiles) * work.splits + part;
+  return reinterpret_cast<SplitSlot*>(split_workspace(p))[piece * kItemBlocks + (kMulticasts ? work.member : 0)];
+}
+
+/// In a cluster, they overwrite the ring of stages.
+FN char* own_partial_sums(const Parameters& p, const Work& work) {
+  return Config::kSplitsInMemory && work.is_split() ? slot_of(p, work, work.part).sums : shared;
+}
+
+FN const char* partial_sums_of(const Parameters& p, const Work& work, int part) {
+  return Config::kSplitsInMemory ? slot_of(p, work, part).sums : shared_of_block(part);
+}
+
+/// What a word holds once its block has arrived. Its reader clears it again, and no other data is likely to match all
+/// 64 bits, so the workspace never needs a kernel to clear it.
+FN u64 arrived(const u64& word) { return reinterpret_cast<u64>(&word) * 0xA54C1E8F3B6D2097 ^ 0x7D31C9E6405FB82A; }
+
+/// Returns once the tile's other blocks have written their partial sums. All consumer warps call this.
+FN void wait_for_partial_sums(const Parameters& p, const Work& work, int warp) {
+  if constexpr (!Config::kSplitsInMemory) return cluster_sync_and_fence();
+  named_sync(1, 32 * Config::kConsumerWarps);
+  if (warp == 0 && lane() < work.splits && lane() != work.part) {
+    u64& theirs = slot_of(p, work, lane()).arrivals[work.part];
+    u64& ours = slot_of(p, work, work.part).arrivals[lane()];
+    asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(&theirs), "l"(arrived(theirs)) : "memory");
+    for (u64 seen = ~arrived(ours); seen != arrived(ours);) {
+      asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(seen) : "l"(&ours) : "memory");
+    }
+    ours = ~arrived(ours);
+  }
+  __syncwarp();
+  named_sync(1, 32 * Config::kConsumerWarps);
+}
+
+}  // namespace kernel

@@ -1,0 +1,172 @@
+#include "targets/cuda/schedule/candidates.hpp"
+
+#include <array>
+#include <bit>
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+constexpr int kBookkeepingRegisters = 20;
+constexpr int kLeastTileToSpread = 128 * 64;
+constexpr std::array kUsualColumns = {16, 32, 64, 128, 192, 256};
+
+double instructions_for(const Instruction& instruction) {
+  if (instruction.opcode == Opcode::Accumulator || instruction.opcode == Opcode::Constant) return 0;
+  if (instruction.opcode == Opcode::Load) return 0.5;
+  const double width = bytes_of(instruction.type) == 8 ? 3 : 1;
+  if (instruction.opcode != Opcode::Apply) return width;
+  const Operation& operation = info(instruction.op);
+  if (instruction.op == Op::Exp || instruction.op == Op::Div) return 2 * width * width;
+  if (instruction.op == Op::Erf) return 10 * width * width;
+  if (!operation.code.empty()) return (operation.typing == Typing::Real ? 7 : 1) * width;
+  return (operation.typing == Typing::Real || operation.typing == Typing::Number ? 30 : 1) * width;
+}
+
+// For each element. Each subtile also has a fixed cost, which weighs more on the elements of a narrow one.
+double instructions_for(const Stream& stream, const Tiling& tiling) {
+  switch (stream.intrinsic) {
+    case Intrinsic::TmaLoad:
+    case Intrinsic::TmaStore: return 0.75 + 48.0 / tiling.subtile_columns;
+    case Intrinsic::StagedVectors: return 2 + 32.0 / tiling.subtile_columns;
+    case Intrinsic::Pairs: return 5;
+    default: return 7 + 32.0 / tiling.subtile_columns;
+  }
+}
+
+int registers_needed(const ProductStage& stage, const Schedule& schedule) {
+  const Tiling& tiling = schedule.tiling;
+  const Program& program = stage.program;
+  int most = 0;
+  for (int i = 0; i < length(schedule.passes()); ++i) {
+    const EpiloguePass& pass = schedule.passes()[i];
+    const PassStreams& streams = schedule.accesses.streams[i];
+    int needed = 0;
+    for (const auto* values : {&pass.inputs, &pass.reductions}) {
+      for (const ValueId id : *values) {
+        const bool rows = program.variance(id).contains(kRow);
+        // A full value takes the place of the accumulators that it is made from.
+        const int count = program.variance(id).contains(kColumn) ? (rows ? 0 : tiling.subtile_columns / 4)
+                          : rows                                 ? 2 * tiling.mma_tiles
+                                                                 : 1;
+        needed += count * bytes_of(program[id].type) / 4;
+      }
+    }
+    const int row_addresses = 4 * tiling.mma_tiles;
+    for (const auto& [id, stream] : streams.loads)
+      needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
+    for (const Stream& stream : streams.stores) needed += stream.is_staged() ? 0 : row_addresses;
+    for (const Store& store : pass.stores) needed += store.when ? 8 * tiling.mma_tiles : 0;  // each row's gather index
+    for (const ValueId id : pass.values)
+      needed += schedule.accesses.row_vectors.contains(id) ? tiling.subtile_columns / 8 : 0;
+    // A reduction's chain keeps the compiler from finishing with one element before it starts the next.
+    if (!pass.reductions.empty()) needed += tiling.subtile_columns / 4 * length(pass.stores);
+    most = std::max(most, needed);
+  }
+  return accumulator_registers(tiling, stage.operand_dtype) + kBookkeepingRegisters + most;
+}
+
+int registers_available(const ProductStage& stage, const Tiling& tiling) {
+  if (tiling.architecture->mma == Mma::Wgmma) return consumer_registers(tiling);
+  // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
+  return stage.operand_dtype == DType::Float32 && !tiling.architecture->widens_float32 ? 160
+                                                                                       : 184 - 6 * tiling.mma_tiles;
+}
+
+// How many of a tile's subtiles are loaded only once its epilogue has begun.
+int late_subtiles(const Schedule& schedule) {
+  return std::max(0, std::popcount(schedule.accesses.loading_passes) * schedule.tiling.subtiles() - schedule.slots);
+}
+
+double penalty_of(const ProductStage& stage, const Schedule& schedule) {
+  const Tiling& tiling = schedule.tiling;
+  // Each tile shape is a kernel to compile, so an unusual width is chosen only if it is clearly faster.
+  double penalty = contains(kUsualColumns, tiling.columns()) ? 1 : 1.02;
+  // So many accumulators leave too few registers to overlap an epilogue pass's work, and the whole row waits for it.
+  if (reduces_across_blocks(stage, tiling) && accumulator_registers(tiling, stage.operand_dtype) > 160) penalty *= 1.05;
+  const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
+  return spilled > 0 ? penalty * (1.5 + spilled / 16.0) : penalty;
+}
+
+int most_k_splits(const Schedule& schedule, int64_t together, const Gpu& gpu) {
+  if (!schedule.may_split) return 1;
+  // Tiles that wait for each other must all be resident, and only clusters of two are sure to fill the GPU.
+  if (together > 1) return 2 * together <= resident_workers(schedule.tiling, 2, gpu) ? 2 : 1;
+  return schedule.tiling.multicasts() || !gpu.is_whole() ? 2 : kMostKSplits;
+}
+
+// The same kernel with its split in global memory, if its blocks could all be resident.
+std::optional<Candidate> splitting_in_memory(Candidate candidate, const Gpu& gpu) {
+  if (candidate.most_k_splits == 1 || candidate.tiling.warp_schedule != WarpSchedule::Cooperative) return std::nullopt;
+  // It pays only for tiles that are too large for a cluster's split to fill the GPU.
+  if (candidate.tiling.rows() * candidate.tiling.columns() < kLeastTileToSpread) return std::nullopt;
+  candidate.tiling.splits_in_memory = true;
+  const int64_t fitting = resident_workers(candidate.tiling, 1, gpu) / candidate.together;
+  candidate.most_k_splits = static_cast<int>(std::min<int64_t>(kMostKSplitsInMemory, fitting));
+  return candidate;
+}
+
+}  // namespace
+
+double epilogue_instructions(const ProductStage& stage, const Schedule& schedule) {
+  const Tiling& tiling = schedule.tiling;
+  double each_element = 0;
+  double each_row = 0;
+  for (int i = 0; i < length(schedule.passes()); ++i) {
+    const EpiloguePass& pass = schedule.passes()[i];
+    const PassStreams& streams = schedule.accesses.streams[i];
+    for (const ValueId id : pass.reductions) each_row += stage.program[id].over.contains(kColumn) ? 6 : 0;
+    if (!is_subtile_pass(pass)) {
+      for (const ValueId id : pass.values) each_row += instructions_for(stage.program[id]);
+      each_row += 10.0 * length(pass.stores);
+      continue;
+    }
+    for (const ValueId id : pass.values) each_element += instructions_for(stage.program[id]);
+    for (const ValueId id : pass.reductions)
+      each_element += stage.program[id].over.contains(kRow) ? 1 + 1.75 / tiling.mma_tiles : 1;
+    for (const auto& [id, stream] : streams.loads) each_element += instructions_for(stream, tiling);
+    for (int store = 0; store < length(pass.stores); ++store) {
+      // A gather and its index comparison run only in the tile that holds the index, so they are not counted for each
+      // element.
+      each_element += pass.stores[store].when ? -3 : instructions_for(streams.stores[store], tiling);
+    }
+  }
+  return std::max(each_element, 1.0) * tiling.subtiles() * tiling.subtile_columns / 2 + each_row * 2 * tiling.mma_tiles;
+}
+
+std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
+                                       const Settings& settings) {
+  AccessPlanner planner(lowering, stage, settings);
+  std::vector<Candidate> candidates;
+  for (const Tiling& tiling : candidate_tilings(stage, form, settings.gpu)) {
+    const std::optional<Schedule> schedule = fit_schedule(planner, stage, tiling, settings.gpu);
+    if (!schedule) continue;
+    const SlotCounts tiles = tile_counts(stage, tiling);
+    const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
+    candidates.push_back({.tiling = tiling,
+                          .form = form,
+                          .operand_dtype = stage.operand_dtype,
+                          .columns = stage.column_count().value(),
+                          .column_tiles = (tiles.groups * tiles.columns).value(),
+                          .together = together,
+                          .most_k_splits = most_k_splits(*schedule, together, settings.gpu),
+                          .stages = schedule->stages,
+                          .resident_blocks = settings.gpu.shared_bytes / schedule->shared_bytes(),
+                          .late_subtiles = late_subtiles(*schedule),
+                          .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
+                          .penalty = penalty_of(stage, *schedule)});
+  }
+  for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
+    if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))
+      candidates.push_back(*other);
+  }
+  return candidates;
+}
+
+Sizes sizes_of(const ProductStage& stage) {
+  return {stage.extent(kRow), stage.k_extent, stage.batch_count(), stage.ends ? stage.extent(kFirstBatch) : 0};
+}
+
+}  // namespace postlude::codegen::cuda

@@ -111,8 +111,10 @@ std::optional<RowTrace> trace_at(const detail::Exportable& exportable, Request r
 int64_t most_addressable_rows(const Graph& graph) {
   const sizes::GuardScope unused;
   sizes::Evaluator fits;
-  for (const NodeId id : graph.canonical_order(graph.results()))
+  for (const NodeId id : graph.canonical_order(graph.results())) {
     fits.require({kMostElements - element_count(graph[id].shape), Guard::Relation::NotNegative});
+    fits.add(graph[id].size);  // which fails where it overflows
+  }
   return first_passing(sizes::kLeastSymbol, kMostRows + 1, [&](int64_t m) { return !fits.run({&m, 1}); }) - 1;
 }
 

@@ -18,9 +18,9 @@ Plans::Plans(Traced traced) : traced_(std::move(traced)) {
     for (const Sizes* sizes : {&buffer.shape, &buffer.strides})
       std::ranges::copy(evaluator_.add(*sizes), std::back_inserter(slots_));
   }
-  // A count that overflows fails as a guard does, and the new trace then refuses it.
+  // A count or a number that overflows fails as a guard does, so the function is traced again at those sizes.
   for (const ir::NodeId id : request().graph.canonical_order(request().graph.results()))
-    evaluator_.add(ir::element_count(request().graph[id].shape));
+    evaluator_.add(Sizes{ir::element_count(request().graph[id].shape), request().graph[id].size});
 }
 
 std::optional<ir::Signature> Plans::signature_at(std::span<const int64_t> numbers) const {

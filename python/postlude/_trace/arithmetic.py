@@ -52,6 +52,10 @@ def compute(
     return operation, result
 
 
+def require(term: Term, condition: str) -> None:
+    _recorded.get([]).append(Operation(operator.pos, [term], condition))
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[list[Operation]]:
     token = _recorded.set([])

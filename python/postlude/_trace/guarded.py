@@ -10,7 +10,7 @@ from postlude._arrays import find_framework
 from postlude._call import Call
 from postlude._derived import Derived
 from postlude._text import Text
-from postlude._trace import arithmetic
+from postlude._trace import arithmetic, leftovers
 from postlude._trace.number import NeedsConstants
 from postlude._trace.trace import trace
 from postlude._trace.traced import Traced
@@ -37,7 +37,7 @@ def guarded_trace(
     places = {leaf.slot: place for place, leaf in enumerate(leaves) if not leaf.is_array}
     traced: Traced | NeedsConstants
     try:
-        with arithmetic.recording() as operations:
+        with arithmetic.recording() as operations, leftovers.noting() as stand_ins:
             traced = trace(function, call, leaves, buffers, watcher.holds_arrays)
         # `type` gave a stand-in's own class, so the function may have taken the wrong branch.
         numbers = {leaf.slot for leaf in leaves if find_framework(leaf.value) is None}
@@ -49,9 +49,15 @@ def guarded_trace(
     except NeedsConstants as needed:
         traced = NeedsConstants(needed.slots)  # without the frames that it was raised through
     guard = watcher.guard()
+    try:
+        changes_state = not guard.holds(call.objects)
+    except NeedsConstants:  # the guard has met a run-time number that the function stored
+        changes_state = True
+    if changes_state:
+        leftovers.replace(stand_ins)
     return GuardedTrace(
         traced,
         guard if watcher.saw_everything else None,
-        not guard.holds(call.objects),
+        changes_state,
         arithmetic.checker(operations, places),
     )

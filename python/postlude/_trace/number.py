@@ -10,7 +10,7 @@ from typing import Any
 from postlude import _core
 from postlude._core import Value
 from postlude._imported import is_instance
-from postlude._trace import arithmetic
+from postlude._trace import arithmetic, leftovers
 from postlude._trace.refusals import note
 from postlude._trace.sizes import Size, is_size, plain
 
@@ -48,6 +48,7 @@ class Number:
         self.slots = slots
         self.as_array = as_array
         self.sizes = sizes
+        leftovers.note(self)
 
     @staticmethod
     def of_size(size: Size) -> "Number":
@@ -77,6 +78,9 @@ class Number:
             return getattr(ufunc, method)(*map(known, inputs), **kwargs)
         return self.as_array(self.value).__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
+    def __reduce_ex__(self, _: Any) -> Any:
+        return type(self.example), (known(self),)
+
     def __pos__(self) -> "Number":
         return self
 
@@ -96,6 +100,18 @@ def known(x: Any) -> Any:
     for size in x.sizes:
         plain(size)
     return x.example
+
+
+def within(x: Any, least: int, most: int) -> Any:
+    """An integer as it is, for all the calls at which it is in this range, or else the plain number."""
+    if is_size(x):
+        return x if least <= x <= most else plain(x)
+    if not is_number(x) or type(x.example) is not int:
+        return x
+    if x.sizes or not least <= x.example <= most:
+        return known(x)
+    arithmetic.require(x.term, f"{least} <= {{result}} <= {most}")
+    return x
 
 
 def is_live(number: Number) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from postlude import _core
+from postlude._trace import leftovers
 from postlude._trace.location import is_library_file
 
 _LARGEST = 2**62  # past this, a formula's 64 bits could wrap where Python's integers do not
@@ -32,6 +33,7 @@ class Size:
 
     def __init__(self, formula: _core.Formula) -> None:
         self._formula = formula
+        leftovers.note(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -148,8 +150,10 @@ def _define_binary(name: str, reflected: bool) -> None:
 
     def operate(self: Size, other: Any) -> Any:
         is_integer = type(other) is int or is_size(other)
-        if not is_integer and (
-            type(other).__module__.startswith("postlude.") or hasattr(type(other), "__torch_dispatch__")
+        if (
+            not is_integer
+            and self._formula.is_live
+            and (type(other).__module__.startswith("postlude.") or hasattr(type(other), "__torch_dispatch__"))
         ):
             return NotImplemented  # a stand-in takes the operation
         left, right = (other, self) if reflected else (self, other)

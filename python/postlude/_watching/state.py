@@ -83,6 +83,7 @@ class State:
         self._open: dict[Ref, None] = {}  # the escaped objects that have attributes
         self._names = {"__call__": None}  # an ordered set, so that a guard's text is the same each time
         self._uses_any_name = False
+        self._missing: dict[tuple[Ref, str], None] = {}  # the attributes that were looked for and not found
         self._afterwards: list[str] = []  # expressions to which a tracer would give another answer
 
     def known(self, value: Any) -> Ref:
@@ -217,7 +218,10 @@ class State:
             with contextlib.suppress(Exception):  # then the function did not get an answer either
                 if is_value(writer.evaluate(expression)):
                     writer.require_unchanged(expression)
-        # A name that was missing must stay so.
+        # A name that was missing must stay so. If the function has added it, the guard fails at once.
+        for owner, name in self._missing:
+            for key in [key for key, table in self._own_tables(owner).items() if name in table]:
+                writer.require(f"{name!r} not in {key}")
         for owner in [*self._open]:
             namespaces = self._namespaces(owner)
             absent = frozenset(self._names).difference(*namespaces.values(), *map(vars, type(owner.value).__mro__))
@@ -269,6 +273,8 @@ class State:
         own = _class_attribute(value, name) if is_class else _instance_dict(value).get(name, ABSENT)
         if inherited is ABSENT and (own is ABSENT or is_instance(value, "torch.nn", "Module")):
             tables = self._own_tables(owner)
+            if tables and not any(name in table for table in tables.values()):
+                self._missing[owner, name] = None
             return next((self.read(f"{key}[{name!r}]") for key, table in tables.items() if name in table), None)
         if kinds.is_array(value) and own is ABSENT:
             return UNKNOWN

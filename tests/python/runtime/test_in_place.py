@@ -1,5 +1,7 @@
 """An operation in place writes to the argument, as it does plainly."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -204,6 +206,20 @@ def test_running_statistics_are_updated():
 
     expected = run(lambda a, b, *state: function(a @ b, *state))
     torch.testing.assert_close(run(postlude.fuse(function)), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d(4), torch.nn.InstanceNorm1d(4, track_running_stats=True)])
+def test_running_statistics_carry_no_history_into_the_next_step(norm):
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 6), norm)
+    module = copy.deepcopy(plain)
+    fused = postlude.jit(module, target="reference")
+    for batch in (5, 5, 3):
+        x = torch.randn(batch, 4, 8)
+        for call in (plain, fused):
+            call(x).relu().sum().backward()
+    assert not any(buffer.requires_grad for buffer in module.buffers())
+    torch.testing.assert_close(module.state_dict(), plain.state_dict())
+    torch.testing.assert_close(module[0].weight.grad, plain[0].weight.grad, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.usefixtures("fresh_dynamo")

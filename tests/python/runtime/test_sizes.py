@@ -1,5 +1,8 @@
 """A new size finds the trace that another left, and is right all the same."""
 
+import collections
+import copy
+import json
 import math
 
 import numpy as np
@@ -149,6 +152,52 @@ def test_a_size_that_the_function_keeps_is_the_number_that_it_was():
         a, b, _ = inputs_at(CPU, m)
         assert_same(fused(a, b), a @ b * 5 + m)
     assert seen == [5, 9, 12]
+
+
+@pytest.mark.parametrize("framework", [torch.as_tensor, np.asarray])
+def test_what_a_function_stores_is_a_plain_number_and_follows_each_call(framework):
+    class Keeper(torch.nn.Module if framework is torch.as_tensor else object):
+        def __call__(self, z, scale):
+            self.rows, self.shape, self.share, self.scale = len(z), z.shape, 1 / len(z), scale
+            self.nested = {"log": [collections.deque([(z.shape[0] + 1,)])]}
+            return z * scale
+
+    keeper = Keeper()
+    fused = postlude.fuse(keeper.__call__, target="reference")
+    for m in (5, 7, 7, 8, 5):
+        fused(*map(framework, inputs_at(CPU, m)[:2]), m / 2)
+        found = [keeper.rows, keeper.shape, keeper.share, keeper.scale, keeper.nested["log"][0][0]]
+        assert json.dumps(found) == json.dumps([m, [m, N], 1 / m, m / 2, [m + 1]])
+        assert copy.deepcopy(keeper).rows == m
+
+
+def test_a_size_kept_where_it_cannot_be_replaced_still_multiplies_a_tensor():
+    class Keeper:
+        __slots__ = ("rows",)
+
+        def __call__(self, z):
+            self.rows = len(z)
+            return z
+
+    postlude.fuse(keeper := Keeper(), target="reference")(*inputs_at(CPU, 5)[:2])
+    assert (torch.ones(2) * keeper.rows).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_a_formula_that_outgrows_64_bits_is_traced_again(name):
+    fused = postlude.fuse(lambda z: z * (12 / (len(z) ** 3 * (len(z) ** 2 - 1))), target=name)
+    for m in (8, 7000):
+        assert fused(torch.ones(m, 1), torch.ones(1, 1))[0].item() == pytest.approx(12 / (m**5 - m**3), abs=0, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, n: x * n, lambda x, n: x * (len(x) * 20), lambda x, n: x + (len(x) + n)]
+)
+def test_numpy_refuses_an_integer_that_the_dtype_cannot_hold(function):
+    fused = postlude.jit(function, target="reference")
+    np.testing.assert_array_equal(fused(np.ones(5, np.int8), 100), function(np.ones(5, np.int8), 100))
+    with pytest.raises(OverflowError):
+        fused(np.ones(7, np.int8), 140)
 
 
 def test_the_report_says_where_a_size_was_needed_as_a_number():

@@ -13,7 +13,7 @@ from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
-from postlude._trace.number import NeedsConstants, is_live, is_number, known, numbers_in
+from postlude._trace.number import NeedsConstants, is_live, is_number, known, numbers_in, within
 from postlude._trace.numpy.array import TracedArray, numpy_dtype
 from postlude._trace.numpy.rewrites import REWRITES
 from postlude._trace.numpy.table import COMBINERS, FUNCTIONS, NEVER_SCALAR, REARRANGING, REDUCTIONS, UFUNCS, VIEWS
@@ -122,7 +122,12 @@ class NumPyTracer(Tracer):
         _refuse_options(
             name, {key: value for key, value in options.items() if key not in ("casting", "order", "subok")}
         )
-        result = _ufunc_dtype(ufunc or getattr(np, name, np.hypot if len(inputs) == 2 else np.exp), inputs, dtype)
+        function = ufunc or getattr(np, name, np.hypot if len(inputs) == 2 else np.exp)
+        result = _ufunc_dtype(function, inputs, dtype)
+        if "int" in result and result != "int64":  # NumPy refuses a Python integer that the dtype cannot hold
+            limits = np.iinfo(result)
+            inputs = [within(x, int(limits.min), int(limits.max)) for x in inputs]
+            _ufunc_dtype(function, inputs, dtype)
         value = self._tested(name, inputs) if result == "bool" else self._applied(name, inputs, result).relabel(result)
         destination = (out or (None,))[0] if isinstance(out, tuple) else out
         if where is not True:

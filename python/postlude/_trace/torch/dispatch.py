@@ -99,6 +99,13 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
         if operation in _CLAMPS and not _OPEN_CLAMPS.isdisjoint(self._decomposing) and args[0].is_floating_point():
             with self:
                 return _open_clamp(*args, **kwargs)
+        if (
+            operation is torch.ops.aten.copy_.default
+            and torch.is_grad_enabled()
+            and "batch_norm" in "".join(self._decomposing)
+        ):
+            with self, torch.no_grad():  # running statistics have no history
+                return args[0].copy_(args[1].detach())
         args, kwargs = self._tracer.in_grad_mode(operation, args, kwargs)
         result = self._tracer.record(operation, args, kwargs)
         if result is not NotImplemented:

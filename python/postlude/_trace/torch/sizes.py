@@ -127,6 +127,10 @@ class _TorchSize(Size, torch.SymInt):  # type: ignore[misc]
     def node(self) -> _Node:  # type: ignore[override]
         return _Node(Size(self._formula))
 
+    def retire(self) -> None:
+        """With no mode to take the call, PyTorch would read a placeholder for a `SymInt`."""
+        vars(object)["__class__"].__set__(self, Size)
+
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

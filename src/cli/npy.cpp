@@ -8,6 +8,7 @@
 
 #include "postlude/error.hpp"
 #include "support/lexer.hpp"
+#include "support/printable.hpp"
 #include "support/text.hpp"
 
 namespace postlude::cli {
@@ -93,7 +94,8 @@ DType stored_dtype(std::string_view description, std::optional<DType> asked) {
   const std::string_view code = description.substr(has_byte_order ? 1 : 0);
   if (const auto found = std::ranges::find(kCodes, code, &Code::first); found != kCodes.end()) return found->second;
   if (code == "f1") return DType::Float8E5M2;  // as ml_dtypes saves it
-  if (code != "V1" && code != "V2") throw ArgumentError(text_of("its dtype, '", description, "', is not supported"));
+  if (code != "V1" && code != "V2")
+    throw ArgumentError(text_of("its dtype, '", printable(description), "', is not supported"));
   if (!asked || !(code == "V1" ? ir::is_float8(*asked) : *asked == DType::BFloat16))
     throw ArgumentError(
         text_of("it holds raw bytes; if they are ", code == "V1" ? "e4m3, add :e4m3" : "bfloat16, add :bf16"));

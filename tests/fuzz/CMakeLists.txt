@@ -8,7 +8,7 @@ add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all -gline-tables-only)
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
-set(parts support/* ir/* frontend/* frontend/language/* transforms/* loops/* cli/array cli/npy)
+set(parts support/* sizes/* ir/* frontend/* frontend/language/* transforms/* loops/* cli/array cli/npy)
 list(TRANSFORM parts REPLACE ".+" "${root}src/\\0.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${parts})
 add_library(parsers STATIC ${sources})

@@ -74,9 +74,8 @@ class Specialiser:
         """What runs `call`, and its kernels' arguments. Raises NeedsCopiesError if nothing can as it stands."""
         key = tuple(call.key)
         if known := self._memo.get(key):
-            (guard, agrees, _), found = known[
-                0
-            ]  # nearly every call finds this one, so it is tried with no further call
+            # Nearly every call finds the first one, so it is tried with no further call.
+            (guard, agrees, _), found = known[0]
             if guard.holds(call.objects) and (agrees is None or agrees(call.kernel_args)):
                 return found, call.kernel_args
         if recalled := self._recall(call, key):

@@ -72,10 +72,6 @@ std::pair<Request, sizes::Guards> trace_example(const detail::Exportable& export
 
 // With one row, a function that squeezes its result gives the same elements in another shape.
 bool fit_results(Graph& graph, const Signature& signature) {
-  const auto squeezed = [](Sizes shape) {
-    std::erase(shape, 1);
-    return shape;
-  };
   std::vector<NodeId> results = graph.results();
   if (length(signature.buffers) != signature.result(length(results))) return false;
   for (int i = 0; i < length(results); ++i) {
@@ -143,12 +139,7 @@ const Guard& blamed_at(int64_t m, const sizes::Guards& guards) {
 
 }  // namespace
 
-Request RowTrace::at(int64_t m) const {
-  const sizes::GuardScope unused;
-  Request resized = with_sizes(request, Substitution::with_examples({m}));
-  resized.numbers = {m};
-  return resized;
-}
+Request RowTrace::at(int64_t m) const { return runtime::with_examples(request, {m}); }
 
 const RowTrace& RowTraces::holding_at(int64_t m) const {
   const auto found = std::ranges::find_if(traces, [&](const RowTrace& trace) { return trace.range.contains(m); });

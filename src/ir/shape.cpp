@@ -25,6 +25,11 @@ Sizes contiguous_strides(const Sizes& shape) {
   return strides;
 }
 
+Sizes squeezed(Sizes shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 std::string to_string(const Sizes& shape) {
   return text_of("(", join(shape.examples()), shape.size() == 1 ? ",)" : ")");
 }

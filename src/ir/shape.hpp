@@ -8,6 +8,8 @@ namespace postlude::ir {
 
 Size element_count(const Sizes& shape);
 Sizes contiguous_strides(const Sizes& shape);
+/// Without its dimensions of extent 1.
+Sizes squeezed(Sizes shape);
 
 /// As Python prints a tuple. It shows the examples, and leaves no guard.
 std::string to_string(const Sizes& shape);

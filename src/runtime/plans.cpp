@@ -44,14 +44,6 @@ void Plans::note_differences(std::span<const int64_t> numbers, Positions& varyin
   }
 }
 
-Request Plans::request_at(const Shape& numbers) const {
-  if (numbers == request().numbers) return request();
-  const sizes::GuardScope unused;
-  Request resized = with_sizes(request(), sizes::Substitution::with_examples(numbers));
-  resized.numbers = numbers;
-  return resized;
-}
-
 Compiled Plans::compile(const Shape& numbers, const Aliases& aliases, int multiprocessors, const SampleCall& call) {
   const std::shared_ptr<const Entries> known = [&] {
     const std::lock_guard lock(memo_mutex());

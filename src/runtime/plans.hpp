@@ -18,7 +18,7 @@ class Plans {
   void note_differences(std::span<const int64_t> numbers, Positions& varying) const;
 
   /// The request whose examples are these numbers, for which the trace must hold.
-  Request request_at(const Shape& numbers) const;
+  Request request_at(const Shape& numbers) const { return with_examples(request(), numbers); }
 
   using Aliases = decltype(ir::Signature::aliases);
   Compiled compile(const Shape& numbers, const Aliases& aliases, int multiprocessors, const SampleCall& call);

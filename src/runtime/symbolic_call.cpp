@@ -115,4 +115,12 @@ Request with_sizes(Request request, sizes::Substitution substitute) {
   return request;
 }
 
+Request with_examples(const Request& request, const Shape& numbers) {
+  if (numbers == request.numbers) return request;
+  const sizes::GuardScope unused;
+  Request resized = with_sizes(request, sizes::Substitution::with_examples(numbers));
+  resized.numbers = numbers;
+  return resized;
+}
+
 }  // namespace postlude::runtime

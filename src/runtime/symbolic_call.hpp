@@ -45,4 +45,7 @@ class SymbolicCall {
 /// The same request, with each size rewritten.
 Request with_sizes(Request request, sizes::Substitution substitute);
 
+/// The same request, with these numbers as its symbols' examples. Its guards must hold for them.
+Request with_examples(const Request& request, const Shape& numbers);
+
 }  // namespace postlude::runtime

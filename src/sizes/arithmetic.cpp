@@ -12,8 +12,6 @@ using namespace sizes;
 
 namespace {
 
-bool is_never_negative(const Size& x) { return lower_bound(x).value_or(-1) >= 0; }
-
 // `x` has no term that `divisor` divides.
 Size divided_by_number(const Size& x, int64_t divisor) {
   std::vector<Term> terms = Polynomial::terms_of(x);
@@ -33,8 +31,8 @@ Size divided_by_number(const Size& x, int64_t divisor) {
 
 Size extreme(Atom::Kind kind, const Size& x, const Size& y) {
   const bool is_least = kind == Atom::Kind::Least;
-  if (is_never_negative(x - y)) return is_least ? y : x;
-  if (is_never_negative(y - x)) return is_least ? x : y;
+  if (is_at_least(x - y, 0)) return is_least ? y : x;
+  if (is_at_least(y - x, 0)) return is_least ? x : y;
   const auto pick = [&](auto first, auto second) {
     return is_least ? std::min(first, second) : std::max(first, second);
   };
@@ -59,12 +57,12 @@ Size floor_div(const Size& x, const Size& y) {
   if (y.is_constant())
     return quotient + (rest.is_constant() ? floor_div(rest, y) : divided_by_number(rest, y.example()));
   for (const int more : {0, -1}) {
-    if (is_never_negative(rest - more * y) && is_never_negative((more + 1) * y - 1 - rest)) return quotient + more;
+    if (is_at_least(rest - more * y, 0) && is_at_least((more + 1) * y - 1 - rest, 0)) return quotient + more;
   }
   return Polynomial::of({.kind = Atom::Kind::Quotient,
                          .operands = {x, y},
                          .example = floor_div(x.example(), y.example()),
-                         .lower_bound = is_never_negative(x) ? std::optional(0) : std::nullopt});
+                         .lower_bound = is_at_least(x, 0) ? std::optional(0) : std::nullopt});
 }
 
 Size ceil_div(const Size& x, const Size& y) {

@@ -11,8 +11,6 @@ namespace {
 
 thread_local GuardScope* innermost = nullptr;
 
-bool is_at_least(const Size& size, int64_t bound) { return lower_bound(size).value_or(bound - 1) >= bound; }
-
 void require(const Size& size, Guard::Relation relation) {
   if (size.is_constant()) return;
   const bool is_certain = relation == Guard::Relation::NotNegative

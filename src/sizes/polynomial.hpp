@@ -69,6 +69,9 @@ bool has_only_symbols(const Size& size);
 /// A number that the size is never below, if its formula shows one.
 std::optional<int64_t> lower_bound(const Size& size);
 
+/// Whether the formula alone shows that the size is never below `bound`. It leaves no guard.
+inline bool is_at_least(const Size& size, int64_t bound) { return lower_bound(size).value_or(bound - 1) >= bound; }
+
 /// A quotient and a remainder such that `x` is `quotient * y + remainder`, with as little left over as the terms allow.
 std::pair<Size, Size> divide_terms(const Size& x, const Size& y);
 

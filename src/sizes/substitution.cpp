@@ -98,7 +98,7 @@ Substitution solve(Guards& guards) {
     solved.insert(*solution);
     GuardScope rewritten;
     // What relied on the symbol's own bound now relies on its formula's.
-    if (lower_bound(solution->second).value_or(0) < kLeastSymbol)
+    if (!is_at_least(solution->second, kLeastSymbol))
       rewritten.add({solution->second - kLeastSymbol, Guard::Relation::NotNegative});
     for (const Guard& guard : guards) rewritten.add({eliminate(guard.size), guard.relation, guard.branch});
     guards = rewritten.guards();

@@ -8,6 +8,7 @@
 namespace postlude::language::evt {
 namespace {
 
+using ir::squeezed;
 using ir::to_string;
 
 constexpr int kProductRank = 3;
@@ -20,11 +21,6 @@ Sizes padded(Sizes shape, int rank) {
 // A call has the examples' own shapes. Only an export has extents that vary, and the examples then grow with them.
 bool same_but_for_leading_ones(const Sizes& x, const Sizes& y) {
   return padded(x, length(y)).examples() == padded(y, length(x)).examples();
-}
-
-Sizes squeezed(Sizes shape) {
-  std::erase(shape, 1);
-  return shape;
 }
 
 bool broadcasts(const Sizes& from, const Sizes& to) {

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "lowering/aliasing.hpp"
+
 namespace postlude::codegen {
 
 using namespace ir;
@@ -28,8 +30,9 @@ void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
     }
   };
   for (const ProductStage& stage : lowering.products) {
-    note(stage.a.buffer, "operand");
-    for (const Operand& part : stage.b) note(part.buffer, "operand");
+    for (const BufferId buffer : accesses_of(stage).operands) {
+      if (buffer != stage.ends) note(buffer, "operand");
+    }
     const Program& program = stage.program;
     bool source_found = false;
     record(program, [&](ValueId id) {

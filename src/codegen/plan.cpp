@@ -2,6 +2,7 @@
 
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
+#include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 
@@ -43,6 +44,9 @@ class Planner {
       } catch (const PaddingMisfit&) {
         unpadded_.insert(segment);
         return false;
+      } catch (const Undecodable& obstacle) {
+        expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
+        return false;
       }
     }
     const std::size_t copies = copied_.size();
@@ -59,6 +63,8 @@ class Planner {
   void plan_segment(Lowering& lowering, int segment) {
     OperandSupport support = general_ ? OperandSupport{} : target_.operand_support();
     support.pads = support.pads && !unpadded_.contains(segment);
+    if (undecoded_.contains(segment))
+      support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
     std::vector<Launch> products;
@@ -95,8 +101,9 @@ class Planner {
   const Target& target_;
   bool general_;
   std::vector<transforms::Segment> segments_;
-  std::set<BufferId> copied_;  // inputs that a result would overwrite too early
-  std::set<int> unpadded_;     // segments whose padded operands are stored
+  std::set<BufferId> copied_;             // inputs that a result would overwrite too early
+  std::set<int> unpadded_;                // segments whose padded operands are stored
+  std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
 };
 
 }  // namespace

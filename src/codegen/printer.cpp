@@ -39,11 +39,12 @@ std::string operation_templates() {
 }
 
 Printer::Printer(const Program& program, const lowering::Lowering& lowering, ParameterBlock& parameters,
-                 std::vector<std::string> coordinates)
+                 std::vector<std::string> coordinates, std::string prefix)
     : program_(program),
       buffers_(lowering.buffers),
       parameters_(parameters),
       coordinates_(std::move(coordinates)),
+      prefix_(std::move(prefix)),
       contracts_(!lowering.subtracts_peak),
       uses_(program.value_count()) {
   for (ValueId id = 0; id < program.value_count(); ++id) {
@@ -107,12 +108,12 @@ std::string Printer::combine(ValueId reduction, const std::string& x, const std:
 
 std::string Printer::integer_parameter(const std::string& name, const Size& value) {
   const auto [entry, fresh] = integers_.try_emplace(name);
-  if (fresh) entry->second = parameters_.add_integer(name, value);
+  if (fresh) entry->second = parameters_.add_integer(prefix_ + name, value);
   return entry->second;
 }
 
 const Printer::Fields& Printer::fields(BufferId buffer, const Affine& index) {
-  const std::string name = text_of(buffer == kNoBuffer ? "iota" : "at", fields_.size());
+  const std::string name = text_of(prefix_, buffer == kNoBuffer ? "iota" : "at", fields_.size());
   const auto [entry, fresh] = fields_.try_emplace({buffer, index});
   Fields& found = entry->second;
   if (!fresh) return found;
@@ -173,6 +174,8 @@ void Printer::define(Code& code, ValueId id, const std::function<std::string(Val
     expression = fill_in("$($)", function(instruction), operands);
   } else if (instruction.opcode == Opcode::Convert) {
     expression = fill_in("convert<$>($)", type_name(instruction.through), operands);
+  } else if (instruction.opcode == Opcode::Reinterpret) {
+    expression = fill_in("from_bits<$>($)", type_name(instruction.through), operands);
   } else if (instruction.opcode == Opcode::Load && buffers_[instruction.buffer].by_value) {
     expression = fill_in("$($)", type(id), address(instruction.buffer, {}));
   } else {

@@ -14,9 +14,10 @@ std::string operation_templates();
 /// Only strides of 0 and 1 are written into the source, so one kernel serves many shapes.
 class Printer {
  public:
-  /// `coordinates` name the variable that holds each axis.
+  /// `coordinates` name the variable that holds each axis. A kernel's second program needs a `prefix` for its
+  /// parameters.
   Printer(const ir::Program& program, const lowering::Lowering& lowering, ParameterBlock& parameters,
-          std::vector<std::string> coordinates);
+          std::vector<std::string> coordinates, std::string prefix = "");
 
   static std::vector<std::string> coordinates_of(const lowering::ProductStage& stage);
   static std::vector<std::string> coordinates_of(const lowering::LoopStage& stage);
@@ -76,6 +77,7 @@ class Printer {
   const std::vector<ir::Buffer>& buffers_;
   ParameterBlock& parameters_;
   std::vector<std::string> coordinates_;
+  std::string prefix_;
   std::map<std::pair<ir::BufferId, ir::Affine>, Fields> fields_;
   std::map<std::string, std::string> integers_;
   bool contracts_;

@@ -55,10 +55,12 @@ Value Value::view(DType dtype) const {
     const Value fields = bitwise_right_shift(frontend::unsqueeze(bits, -1), field_shifts(from / to, to, bits.dtype()));
     return same_width(reshape(fields.to(integer_like(dtype)), shape), dtype);
   }
-  Sizes grouped = shape;
-  grouped.push_back(to / from);
-  const Value fields = reshape(bits, grouped).to(DType::Int64) & ((int64_t{1} << 8 * from) - 1);
-  const Value words = sum(bitwise_left_shift(fields, field_shifts(to / from, from, DType::Int64)), {-1});
+  const auto field = [&](int index) {
+    const Value narrow = slice(bits, -1, index, shape_of(bits).back(), to / from);
+    return bitwise_left_shift(narrow.to(DType::Int64) & ((int64_t{1} << 8 * from) - 1), 8 * from * index);
+  };
+  Value words = field(0);
+  for (int index = 1; index < to / from; ++index) words = words | field(index);
   return same_width(words.to(integer_like(dtype)), dtype);
 }
 

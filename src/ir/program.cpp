@@ -22,6 +22,7 @@ std::string describe(const Instruction& instruction, const std::vector<Buffer>& 
     case Opcode::Iota: return to_string(instruction.index);
     case Opcode::Apply: return text_of(info(instruction.op).name, "(", operands, ")");
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
+    case Opcode::Reinterpret: return text_of(operands, " as ", info(instruction.through).short_name);
     case Opcode::Check: return text_of("check(", operands, ")");
     case Opcode::Reduce:
       return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", to_string(instruction.over));
@@ -68,6 +69,8 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
   const bool applies = instruction.opcode == Opcode::Apply;
   if (applies && instruction.op == Op::Where && !values.empty()) return operands[values[0].bits != 0 ? 1 : 2];
   if (values.size() < operands.size()) return std::nullopt;
+  if (instruction.opcode == Opcode::Reinterpret)
+    return constant(read_scalar(&values[0].bits, instruction.through), instruction.type);
   return constant(applies ? evaluate(instruction.op, type, values) : ir::convert(values[0], type, instruction.through),
                   instruction.type);
 }
@@ -110,6 +113,10 @@ ValueId Program::apply(Op op, std::vector<ValueId> operands) {
 
 ValueId Program::convert(ValueId x, DType through) {
   return add({.opcode = Opcode::Convert, .type = compute_dtype(through), .operands = {x}, .through = through});
+}
+
+ValueId Program::reinterpret(ValueId x, DType through) {
+  return add({.opcode = Opcode::Reinterpret, .type = compute_dtype(through), .operands = {x}, .through = through});
 }
 
 ValueId Program::reduce(Op op, ValueId x, const Axes& over) {

@@ -18,6 +18,7 @@ enum class Opcode : std::uint8_t {
   Iota,         // `index`, as an int64
   Apply,        // `op`
   Convert,      // a cast to `through`
+  Reinterpret,  // the bits of an integer, as the floating dtype `through`
   Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum
   Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
 };
@@ -61,6 +62,7 @@ class Program {
   ValueId load(BufferId buffer, DType stored, const Affine& address, std::optional<ValueId> offset = std::nullopt);
   ValueId apply(Op op, std::vector<ValueId> operands);
   ValueId convert(ValueId x, DType through);
+  ValueId reinterpret(ValueId x, DType through);
   ValueId reduce(Op op, ValueId x, const Axes& over);
   ValueId check(Fault fault, ValueId index, ValueId condition);
 

@@ -5,8 +5,18 @@ namespace postlude::lowering {
 using namespace ir;
 
 Accesses accesses_of(const ProductStage& stage) {
-  Accesses accesses{stage.program, {stage.a.buffer}};
-  for (const Operand& part : stage.b) accesses.operands.insert(part.buffer);
+  Accesses accesses{stage.program};
+  const auto add = [&](const Operand& operand) {
+    accesses.operands.insert(operand.buffer);
+    if (!operand.decoding) return;
+    for (const Program* program : {&operand.decoding->factors, &operand.decoding->table}) {
+      for (ValueId id = 0; id < program->value_count(); ++id) {
+        if ((*program)[id].opcode == Opcode::Load) accesses.operands.insert((*program)[id].buffer);
+      }
+    }
+  };
+  add(stage.a);
+  std::ranges::for_each(stage.b, add);
   if (stage.ends) accesses.operands.insert(*stage.ends);
   return accesses;
 }

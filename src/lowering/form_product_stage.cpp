@@ -169,9 +169,11 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
   ProductStage stage{
       {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {},
       {}};
+  stage.a.decoding = product.a.decoding;
   for (const Affine& read : reads) {
+    const Product::Matrix& matrix = panel_of(product, read).matrix;
     b.constant = address_in_b(product, read).constant;
-    stage.b.push_back({panel_of(product, read).matrix.buffer, b.substitute(in_role), k_stride});
+    stage.b.push_back({matrix.buffer, b.substitute(in_role), k_stride, {}, matrix.decoding});
     stage.panels.insert(static_cast<int>(&panel_of(product, read) - product.panels.data()));
   }
   stage.first_column = column.constant;

@@ -86,8 +86,9 @@ void Indexer::split_axes(const Affine& affine, const Size& divisor) {
   for (const auto& [axis, coefficient] : affine.terms) {
     const Size extent = program_.extents[axis];
     const Size inner = divisor / abs(coefficient);
-    if (divisor % coefficient != 0 || inner == 1 || inner >= extent || extent % inner != 0) continue;
-    const Axis outer_axis = program_.add_axis(extent / inner);
+    if (divisor % coefficient != 0 || inner == 1 || inner >= extent) continue;
+    if (kind_ == Splits::Even && extent % inner != 0) continue;
+    const Axis outer_axis = program_.add_axis(kind_ == Splits::Even ? extent / inner : ceil_div(extent, inner));
     splits_[axis] = Affine::of(outer_axis, inner) + Affine::of(program_.add_axis(inner));
   }
 }

@@ -18,7 +18,11 @@ using Point = std::vector<Index>;
 /// outer and an inner one can, which is how a reshape becomes nothing but strides.
 class Indexer {
  public:
-  explicit Indexer(ir::Program& program) : program_(program) {}
+  /// A ragged split's outer axis may run past the end of the axis that was split. That suits a program whose axes are
+  /// only ever set from coordinates, and never looped over.
+  enum class Splits : std::uint8_t { Even, Ragged };
+
+  explicit Indexer(ir::Program& program, Splits splits = Splits::Even) : program_(program), kind_(splits) {}
 
   /// An index that runs over a new axis. Extent 1 needs none.
   Index sweep(const Size& extent);
@@ -46,6 +50,7 @@ class Indexer {
   void split_axes(const ir::Affine& affine, const Size& divisor);
 
   ir::Program& program_;
+  Splits kind_;
   std::map<ir::Axis, ir::Affine> splits_;
 };
 

@@ -1,3 +1,4 @@
+#include "lowering/decoding/recognise.hpp"
 #include "lowering/operand_copy.hpp"
 #include "support/invariant.hpp"
 #include "transforms/panels.hpp"
@@ -31,11 +32,14 @@ bool follows_columns(const Lowering& lowering, NodeId id) {
 
 class Locator {
  public:
-  Locator(Lowering& lowering, OperandSupport support)
+  Locator(Lowering& lowering, const OperandSupport& support)
       : lowering_(lowering), graph_(lowering.graph), support_(support) {}
 
-  /// Stores the operand first, unless the mainloop can read it where it lies.
-  OperandCopy locate(NodeId operand) {
+  bool is_loadable(NodeId operand) const { return std::holds_alternative<OperandCopy>(loadable(operand)); }
+
+  /// Stores the operand first, unless the mainloop can read it where it lies. The report gives `reason`, if there is
+  /// one.
+  OperandCopy locate(NodeId operand, const std::string& reason = "") {
     auto found = loadable(operand);
     // Its source is tried first, as other products may read other views of that.
     for (const NodeId stored : {transforms::behind_views(graph_, operand), operand}) {
@@ -43,7 +47,7 @@ class Locator {
       // An input is in memory already, and so is the source of what an earlier segment computes.
       if (stored != operand && (graph_[stored].kind == NodeKind::Argument || graph_.is_from_product(stored))) continue;
       store_rounded(lowering_, stored, follows_columns(lowering_, stored),
-                    "a product reads it, and " + std::get<std::string>(found));
+                    "a product reads it, and " + (reason.empty() ? std::get<std::string>(found) : reason));
       found = loadable(operand);
     }
     expect(std::holds_alternative<OperandCopy>(found), "a stored operand is a copy");
@@ -65,7 +69,7 @@ class Locator {
 
   Lowering& lowering_;
   const Graph& graph_;
-  OperandSupport support_;
+  const OperandSupport& support_;
 };
 
 // `side` is 0 for a and 1 for b.
@@ -81,36 +85,104 @@ Product::Matrix as_matrix(const OperandCopy& copy, const Sizes& shape, int side,
   return matrix;
 }
 
-}  // namespace
+// The matrix is addressed by its lines, which follow each other from one batch or group to the next.
+Product::Matrix as_matrix(const SharedDecoding& decoding, const Sizes& shape, int side, int product_rank) {
+  Sizes lines = shape;
+  lines.end()[-1 - side] = 1;
+  Sizes strides = contiguous_strides(lines);
+  for (int dim = 0; dim < length(shape); ++dim) {
+    const bool shares_matrix = side == 1 && dim < length(shape) - 2 && decoding->extent(Coordinate::Matrix) == 1;
+    if (lines[dim] == 1 || shares_matrix) strides[dim] = 0;
+  }
+  Product::Matrix matrix = as_matrix(OperandCopy{decoding->buffer, 0, strides, shape}, shape, side, product_rank);
+  matrix.decoding = decoding;
+  return matrix;
+}
 
-Product locate_operands(Lowering& lowering, NodeId id, OperandSupport support) {
-  const Graph& graph = lowering.graph;
-  const Node& node = graph[id];
-  const Node& a = graph[node.operands[0]];
-  const int rank = length(node.shape);
-  Product product{a.dtype, node.shape, a.shape.back()};
-  product.a = as_matrix(Locator(lowering, support).locate(node.operands[0]), a.shape, 0, rank);
+class ProductLocator {
+ public:
+  ProductLocator(Lowering& lowering, NodeId id, OperandSupport support)
+      : lowering_(lowering),
+        graph_(lowering.graph),
+        node_(graph_[id]),
+        a_(node_.operands[0]),
+        panels_(transforms::panels_of(graph_, node_.operands[1])),
+        support_(std::move(support)),
+        product_{graph_[a_].dtype, node_.shape, graph_[a_].shape.back()} {}
+
+  Product run() {
+    for (const NodeId panel : panels_) {
+      const Size first = product_.panels.empty() ? 0 : product_.panels.back().end_column;
+      product_.panels.push_back({{}, first, first + graph_[panel].shape.back()});
+    }
+    if (node_.kind == NodeKind::GroupedMatMul) product_.ends = in_memory(lowering_, node_.operands[2]);
+    const OperandSupport for_panels = support_for_panels();
+    const bool decodes = try_decoding(for_panels);
+    if (!product_.a.decoding) product_.a = matrix_of(Locator(lowering_, support_).locate(a_), a_, 0);
+    for (int i = 0; i < length(panels_) && !decodes; ++i)
+      product_.panels[i].matrix =
+          matrix_of(Locator(lowering_, for_panels).locate(panels_[i], obstacle_), panels_[i], 1);
+    return std::move(product_);
+  }
+
+ private:
+  template <class Found>
+  Product::Matrix matrix_of(const Found& found, NodeId operand, int side) const {
+    return as_matrix(found, graph_[operand].shape, side, length(node_.shape));
+  }
 
   // A tile may hold columns of several panels, and loads them all in one way.
-  const std::vector<NodeId> panels = transforms::panels_of(graph, node.operands[1]);
-  if (panels.size() > 1) {
+  OperandSupport support_for_panels() const {
+    if (panels_.size() == 1) return support_;
     std::set<DType> dtypes;
-    for (const NodeId panel : panels) {
-      const auto found = as_copy(lowering, panel);
+    for (const NodeId panel : panels_) {
+      const auto found = as_copy(lowering_, panel);
       const auto* copy = std::get_if<OperandCopy>(&found);
-      dtypes.insert(copy != nullptr && copy->stored == graph[panel].shape ? lowering.buffers[copy->buffer].dtype
-                                                                          : a.dtype);
+      dtypes.insert(copy != nullptr && copy->stored == graph_[panel].shape ? lowering_.buffers[copy->buffer].dtype
+                                                                           : product_.operand_dtype);
     }
-    support = {false, support.converts && dtypes.size() == 1};
+    return {false, support_.converts && dtypes.size() == 1};
   }
-  for (const NodeId panel : panels) {
-    const Sizes& shape = graph[panel].shape;
-    const Size first = product.panels.empty() ? 0 : product.panels.back().end_column;
-    product.panels.push_back(
-        {as_matrix(Locator(lowering, support).locate(panel), shape, 1, rank), first, first + shape.back()});
+
+  // Why an operand is not decoded. That is empty if it is a copy, which needs no reason or has a better one.
+  std::optional<std::string> decode(NodeId operand, int side, const OperandSupport& support, Product::Matrix& matrix) {
+    if (graph_.is_from_product(operand) || Locator(lowering_, support).is_loadable(operand)) return "";
+    const auto found = as_decoding(lowering_, operand, side);
+    if (const auto* reason = std::get_if<std::string>(&found))
+      return std::holds_alternative<OperandCopy>(as_copy(lowering_, operand)) ? "" : *reason;
+    matrix = matrix_of(std::get<SharedDecoding>(found), operand, side);
+    return std::nullopt;
   }
-  if (node.kind == NodeKind::GroupedMatMul) product.ends = in_memory(lowering, node.operands[2]);
-  return product;
+
+  // Offers the target both operands decoded, and then b alone.
+  bool try_decoding(const OperandSupport& for_panels) {
+    if (!support_.objection_to_decoding || !is_floating(product_.operand_dtype)) return false;
+    for (int i = 0; i < length(panels_); ++i) {
+      if (const std::optional<std::string> reason = decode(panels_[i], 1, for_panels, product_.panels[i].matrix)) {
+        obstacle_ = *reason;
+        return false;
+      }
+    }
+    if (!decode(a_, 0, support_, product_.a) && !support_.objection_to_decoding(product_)) return true;
+    product_.a = {};
+    obstacle_ = support_.objection_to_decoding(product_).value_or("");
+    return obstacle_.empty();
+  }
+
+  Lowering& lowering_;
+  const Graph& graph_;
+  const Node& node_;
+  NodeId a_;
+  std::vector<NodeId> panels_;
+  OperandSupport support_;
+  Product product_;
+  std::string obstacle_;  // to decoding b, if there is more to say than that it is no copy
+};
+
+}  // namespace
+
+Product locate_operands(Lowering& lowering, NodeId id, const OperandSupport& support) {
+  return ProductLocator(lowering, id, support).run();
 }
 
 }  // namespace postlude::lowering

@@ -79,7 +79,7 @@ Lowering::Lowering(const Graph& graph, const Signature& signature, const std::se
     inputs.push_back(copied.contains(id) ? copy_of(*this, id) : id);
 }
 
-void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support) {
+void begin_segment(Lowering& lowering, const transforms::Segment& segment, const OperandSupport& support) {
   const Graph& graph = lowering.graph;
   for (const transforms::ResultPiece& piece : segment.results) {
     const BufferId buffer = lowering.signature.result(piece.result);

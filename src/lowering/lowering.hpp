@@ -53,11 +53,11 @@ struct Lowering : SegmentLowering {
 };
 
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
-void begin_segment(Lowering& lowering, const transforms::Segment& segment, OperandSupport support);
+void begin_segment(Lowering& lowering, const transforms::Segment& segment, const OperandSupport& support);
 
-/// Asks the copy pass where each of a product's operands lies, and adds stages that store those which a mainloop cannot
-/// load.
-Product locate_operands(Lowering& lowering, ir::NodeId id, OperandSupport support);
+/// Asks the copy pass where each of a product's operands lies, or else how it is decoded. Adds stages that store those
+/// which a mainloop can neither load nor decode.
+Product locate_operands(Lowering& lowering, ir::NodeId id, const OperandSupport& support);
 
 /// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
 struct PaddingMisfit {};

@@ -4,6 +4,7 @@
 
 #include "ir/dtype.hpp"
 #include "ir/signature.hpp"
+#include "lowering/decoding/decoding.hpp"
 
 namespace postlude::lowering {
 
@@ -18,6 +19,8 @@ struct Product {
     /// Where it is padded with zeros, how many of a's rows or b's columns are stored, and how much of K.
     std::optional<Size> stored_lines{};
     std::optional<Size> stored_k{};
+    /// If the mainloop decodes it, `buffer` holds its fields, and the strides count lines instead of elements.
+    SharedDecoding decoding{};
   };
 
   /// One of the matrices that lie side by side as b.
@@ -44,6 +47,10 @@ struct Product {
 struct OperandSupport {
   bool pads = false;
   bool converts = false;
+  /// Given a product whose b is decoded, and perhaps whose a is too, says why the mainloops should not do that, in
+  /// words that complete "a product reads it, and". It gives nothing if they should. If it is unset, they decode
+  /// nothing.
+  std::function<std::optional<std::string>(const Product&)> objection_to_decoding{};
 };
 
 }  // namespace postlude::lowering

@@ -67,7 +67,7 @@ void Scalariser::limit_recomputation(NodeId id) {
     return materialise(lowering_, id);
   }
   if (visits <= kMaxVisits || graph_[id].is_product()) return;
-  if (mode_ == Mode::Copy || (mode_ != Mode::Loop && lowering_.from_accumulator[id])) {
+  if (!adds_stages() || (mode_ != Mode::Loop && lowering_.from_accumulator[id])) {
     throw Unfusable{text_of(describe(graph_[id]), " is needed at more than ", kMaxVisits, " places for each element")};
   }
   materialise(lowering_, id);
@@ -113,9 +113,11 @@ ValueId Scalariser::declared(ValueId value, DType dtype) {
 
 ValueId Scalariser::moved(NodeId id, Point point) {
   const Node& node = graph_[id];
-  const bool needs_stage = node.is_product() || node.kind == NodeKind::Reduce ||
-                           (node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument);
-  if (mode_ == Mode::Copy && needs_stage) throw Unfusable{"it is computed"};
+  const bool views_computed = node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument;
+  if (views_computed && is_floating(node.dtype) && !is_floating(graph_[node.operands[0]].dtype))
+    return program_.reinterpret(value_at(node.operands[0], point), node.dtype);
+  const bool needs_stage = node.is_product() || node.kind == NodeKind::Reduce || views_computed;
+  if (!adds_stages() && needs_stage) throw Unfusable{"it is computed"};
   switch (node.kind) {
     case NodeKind::MatMul:
     case NodeKind::GroupedMatMul:
@@ -161,7 +163,7 @@ BufferId Scalariser::row_groups(NodeId id) {
   return entry->second;
 }
 
-// Kernels hold narrow floats unrounded, so a value has bits only once it is in memory.
+// Kernels hold narrow floats unrounded, so a float has bits only once it is in memory.
 BufferId Scalariser::retyped(NodeId id) {
   if (mode_ != Mode::Loop && lowering_.from_accumulator[id]) throw Unfusable{"its bits are viewed as another dtype"};
   const BufferId source = in_memory(lowering_, graph_[id].operands[0]);

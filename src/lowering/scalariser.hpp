@@ -20,6 +20,7 @@ class Scalariser {
     Product,
     ProductWithCuts,
     Copy,  // only to be shown to the copy pass: it adds no stage, and does not clamp the loads that it selects between
+    Decode,  // only to be recognised as a decoding: it adds no stage
   };
 
   Scalariser(Lowering& lowering, Mode mode, Sizes extents = {});
@@ -44,6 +45,7 @@ class Scalariser {
  private:
   std::optional<ir::BufferId> holder_of(ir::NodeId id) const;
   bool is_stored(ir::NodeId id) const { return holder_of(id).has_value(); }
+  bool adds_stages() const { return mode_ != Mode::Copy && mode_ != Mode::Decode; }
   ir::ValueId elementwise(const ir::Node& node, const std::vector<ir::ValueId>& operands);
   ir::ValueId declared(ir::ValueId value, DType dtype);
   ir::ValueId moved(ir::NodeId id, Point point);
@@ -62,7 +64,7 @@ class Scalariser {
   const ir::Graph& graph_;
   Mode mode_;
   ir::Program program_;
-  Indexer indexer_{program_};
+  Indexer indexer_{program_, mode_ == Mode::Decode ? Indexer::Splits::Ragged : Indexer::Splits::Even};
   Point domain_;
   std::optional<ir::NodeId> rounded_source_;
   std::map<Point, std::map<ir::NodeId, ir::ValueId>> values_;

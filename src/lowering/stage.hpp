@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/program.hpp"
+#include "lowering/decoding/decoding.hpp"
 
 namespace postlude::lowering {
 
@@ -29,6 +29,9 @@ struct Operand {
   /// For a padded operand, how many elements the buffer has along K, or along a's `kRow` or b's `kColumn`. The rest
   /// read as zero. Each number is at least 1 and less than the axis's extent, and all parts of b have the same.
   std::map<ir::Axis, Size> stored_extents{};
+  /// If the mainloop decodes it, `buffer` holds its fields, and `address` counts lines. Either all parts of b are
+  /// decoded or none is.
+  SharedDecoding decoding{};
 };
 
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.

@@ -79,6 +79,16 @@ FN V<Stored<S>> narrow(V<T> x) {
   }
 }
 
+/// The float of type S that has the same bits as an integer of its width.
+template <class S, class T>
+FN V<ComputeType<S>> from_bits(V<T> bits) {
+  if constexpr (kIsSmallFloat<S>) {
+    return decode<S>(cast<u32>(bits) & V<u32>(2 * S::kSign - 1));
+  } else {
+    return reinterpret<S>(cast<Either<kSame<S, f32>, i32, i64>>(bits));
+  }
+}
+
 /// The value that `x` would have if it were stored as an S and loaded again.
 template <class S, class T>
 FN V<ComputeType<S>> convert(V<T> x) {

@@ -83,6 +83,7 @@ class Maker {
       case Opcode::Load: return load(id);
       case Opcode::Convert: return cast(instruction.through, instruction.operands[0]);
       case Opcode::Apply: return apply(instruction);
+      case Opcode::Reinterpret: throw refusal("it views computed bits as another dtype");
       case Opcode::Check: throw refusal("it has indices or integer division, which must be checked");
       default: throw refusal("it needs an element's position, which no visitor gives");
     }

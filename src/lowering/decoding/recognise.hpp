@@ -1,0 +1,13 @@
+#pragma once
+
+#include <variant>
+
+#include "lowering/lowering.hpp"
+
+namespace postlude::lowering {
+
+/// Finds out whether an operand is decoded from bit fields, by what its scalar program computes. If it is not, returns
+/// the reason. `side` is 0 for a, all of whose rows are the lines of one matrix, and 1 for b.
+std::variant<SharedDecoding, std::string> as_decoding(Lowering& lowering, ir::NodeId operand, int side);
+
+}  // namespace postlude::lowering

@@ -1,6 +1,6 @@
 """Postlude compiles the code around a matrix product into the product's own kernel."""
 
-from postlude import loops, ops
+from postlude import formats, loops, ops
 from postlude._arguments import missing
 from postlude._errors import ArgumentError, Error, TargetError, UnsupportedError
 from postlude._evt import trace
@@ -15,6 +15,7 @@ __all__ = [
     "Report",
     "TargetError",
     "UnsupportedError",
+    "formats",
     "fuse",
     "grouped",
     "jit",

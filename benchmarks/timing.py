@@ -29,9 +29,11 @@ def gpu_timer(function: Callable[..., Any], input_sets: Sequence[Any], window: f
     torch.cuda.synchronize()
     with torch.cuda.stream(capture_stream()):
         graph.capture_begin()
-        for inputs in input_sets:
-            function(*inputs)
-        graph.capture_end()
+        try:
+            for inputs in input_sets:
+                function(*inputs)
+        finally:  # a capture that is left open would fail every later one
+            graph.capture_end()
 
     def replay(untimed: int, timed: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -38,8 +38,13 @@ struct SizedKernels : runtime::Compiled {
 struct SizedCall {
   std::shared_ptr<runtime::Plans> plans;
   Shape numbers;
-  ir::Signature signature;
+  std::vector<Shape> result_shapes;
+  mutable std::optional<ir::Signature> known_signature{};  // which most calls never need
 
+  const ir::Signature& signature() const {
+    if (!known_signature) known_signature = plans->signature_at(numbers);
+    return *known_signature;
+  }
   int operand_count() const { return plans->request().epilogue.operand_count; }
 };
 
@@ -130,15 +135,11 @@ std::shared_ptr<runtime::Plans> finish(OpenCall& open, const ir::Graph& graph, c
 }
 
 std::optional<SizedCall> sized_call(const std::shared_ptr<runtime::Plans>& plans, Shape numbers) {
-  std::optional<ir::Signature> signature = plans->signature_at(numbers);
-  return signature ? std::optional(SizedCall{plans, std::move(numbers), std::move(*signature)}) : std::nullopt;
-}
-
-std::vector<std::pair<DType, Shape>> results_of(const SizedCall& sized) {
-  std::vector<std::pair<DType, Shape>> specs;
-  for (ir::BufferId id = sized.signature.result(0); id < length(sized.signature.buffers); ++id)
-    specs.emplace_back(sized.signature.buffers[id].dtype, sized.signature.buffers[id].shape.values());
-  return specs;
+  std::optional<std::vector<TensorSpec>> results = plans->results_at(numbers);
+  if (!results) return std::nullopt;
+  SizedCall sized{plans, std::move(numbers), {}};
+  for (TensorSpec& result : *results) sized.result_shapes.push_back(std::move(result.shape));
+  return sized;
 }
 
 void bind_plans(nb::module_& module) {
@@ -161,19 +162,19 @@ void bind_plans(nb::module_& module) {
         return varying;
       });
   nb::class_<SizedCall>(module, "SizedCall")
-      .def_prop_ro("results", &results_of)
-      .def_prop_ro("buffers", [](const SizedCall& self) { return std::vector(self.signature.buffers); })
+      .def_ro("result_shapes", &SizedCall::result_shapes)
+      .def_prop_ro("buffers", [](const SizedCall& self) { return std::vector(self.signature().buffers); })
       .def_prop_ro("graph",
                    [](const SizedCall& self) {
                      return self.plans->request().graph.with_sizes(sizes::Substitution::with_constants(self.numbers));
                    })
       .def("find_aliases",
            [](const SizedCall& self, const nb::list& arguments) {
-             return runtime::find_aliases(self.signature, arguments_of(arguments), self.operand_count());
+             return runtime::find_aliases(self.signature(), arguments_of(arguments), self.operand_count());
            })
       .def("find_overlaps",
            [](const SizedCall& self, const nb::list& arguments, ir::BufferId input) {
-             return runtime::find_overlaps(self.signature, arguments_of(arguments), input);
+             return runtime::find_overlaps(self.signature(), arguments_of(arguments), input);
            })
       .def("request",
            [](const SizedCall& self, const runtime::Plans::Aliases& aliases) {
@@ -218,9 +219,6 @@ void bind_runtime(nb::module_& module) {
   bind_request(module);
   bind_plans(module);
   module.def("has_fast_float64", [](int gpu) { return runtime::CudaDevice::get(gpu).gpu().has_fast_float64; });
-  module.def("multiprocessors", [](int gpu, KernelArgument stream) {
-    return runtime::CudaDevice::get(gpu).multiprocessors(ir::address_in(stream));
-  });
   module.def("stats", [] {
     return std::map<std::string, int64_t>{{"compiles", stats().compiles}, {"disk_hits", stats().disk_hits}};
   });

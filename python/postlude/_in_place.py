@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from postlude._arrays.framework import Framework
+from postlude._arrays.framework import Allocator, Framework
 from postlude._derived import Derived
 from postlude._errors import ArgumentError
 from postlude._layers import Compiler, Layered, SizedTrace
@@ -18,7 +18,7 @@ class InPlace:
     def __init__(
         self,
         found: SizedTrace,
-        results: Sequence[tuple[str, Sequence[int]]],
+        results: Sequence[tuple[Allocator, Sequence[int]]],
         framework: Framework,
         inputs: Sequence[Any],
         compiler: Compiler,
@@ -31,8 +31,6 @@ class InPlace:
         if InPlace not in found.shared:
             found.shared[InPlace] = compiler._with_function(Derived(traced.graph))
         self._functional, self._results = found.shared[InPlace], results
-        like = inputs[traced.writes[0].position]
-        self._allocators = [framework.allocator(shape, dtype, like) for dtype, shape in results]
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], overwrites_operand: bool) -> Sequence[Any]:
         """`overwrites_operand` says that `a` or `b` shares memory with an argument that is written."""
@@ -45,7 +43,10 @@ class InPlace:
         else:
             places = {write.result: inputs[write.position] for write in writes} | dict(enumerate(outputs))
             places = {} if overwrites_operand else places
-            results = [places[at] if at in places else allocate() for at, allocate in enumerate(self._allocators)]
+            results = [
+                places[at] if at in places else allocate(size=shape)
+                for at, (allocate, shape) in enumerate(self._results)
+            ]
             self.compute(inputs, results)
         for write in writes:
             if results[write.result] is not inputs[write.position]:

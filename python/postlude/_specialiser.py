@@ -97,7 +97,7 @@ class Specialiser:
         family = self._families.get(outline)
         for variant in family.variants if family else ():
             if (sized := variant.trace.plans.at(numbers)) and variant.suits(call):
-                return self._remember(key, variant, Specialisation(call, variant.trace, sized, numbers))
+                return self._remember(key, variant, Specialisation(variant.trace, sized, numbers))
         return None
 
     def _remember(self, key: Hashable, variant: _Variant, found: Specialisation) -> Specialisation:
@@ -162,7 +162,7 @@ class Specialiser:
             )
         sized = plans.at(numbers)
         assert sized
-        return run, Specialisation(call, SymbolicTrace(call, traced, plans, layer), sized, numbers)
+        return run, Specialisation(SymbolicTrace(call, traced, plans, layer), sized, numbers)
 
     def _varying(
         self, call: Call, buffers: Sequence[_core.Buffer], outline: Hashable, numbers: Sequence[int]

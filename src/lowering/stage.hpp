@@ -59,11 +59,6 @@ struct ProductStage {
   Size row_tiles(const Size& rows) const {
     return min(extent(kRow), ceil_div(extent(kRow), rows) + (ends ? extent(kFirstBatch) : 0));
   }
-  /// How many groups have rows, and how many tiles cover them, if rows fall into groups evenly but at random.
-  Size likely_row_groups() const { return ends ? min(extent(kRow), extent(kFirstBatch)) : 1; }
-  Size likely_row_tiles(const Size& rows) const {
-    return max(likely_row_groups(), ceil_div(extent(kRow), rows) + likely_row_groups() / 2);
-  }
 };
 
 /// A kernel with no product. Its first `rank` axes, outermost first, are the points that it stores. The others belong

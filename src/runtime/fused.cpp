@@ -68,11 +68,7 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
 
   std::vector<TensorSpec> result_specs(const Call& call) {
     const Shape numbers = runtime::numbers_of(call.signature.buffers);
-    const ir::Signature signature = plans_for(call, numbers)->signature_at(numbers).value();
-    std::vector<TensorSpec> specs;
-    for (ir::BufferId id = signature.result(0); id < length(signature.buffers); ++id)
-      specs.push_back({signature.buffers[id].dtype, signature.buffers[id].shape.values()});
-    return specs;
+    return plans_for(call, numbers)->results_at(numbers).value();
   }
 
   Report explain(const Call& call) {
@@ -105,7 +101,7 @@ class detail::FusedState : public std::enable_shared_from_this<FusedState> {
       return families_.contains(key) ? families_.at(key) : Family{};
     }();
     for (const auto& known : family.traces) {
-      if (known->signature_at(numbers)) return known;
+      if (known->results_at(numbers)) return known;
     }
     const std::vector<ir::Buffer>& buffers = call.signature.buffers;
     const std::vector inputs(buffers.begin(), buffers.begin() + call.signature.input_count);

@@ -7,6 +7,12 @@ namespace {
 
 constexpr int kMostPlans = 256;
 
+Shape values_in(const std::vector<sizes::Evaluator::Slot>& slots, const Shape& values) {
+  Shape found(slots.size());
+  std::ranges::transform(slots, found.begin(), [&](sizes::Evaluator::Slot slot) { return values[slot]; });
+  return found;
+}
+
 }  // namespace
 
 Plans::Plans(Traced traced) : traced_(std::move(traced)) {
@@ -14,24 +20,29 @@ Plans::Plans(Traced traced) : traced_(std::move(traced)) {
     if (const std::optional<Size>& size = traced_.pattern[at]) evaluator_.require_number(at, *size);
   }
   for (const sizes::Guard& guard : traced_.guards) evaluator_.require(guard);
-  for (const ir::Buffer& buffer : request().signature.buffers) {
-    for (const Sizes* sizes : {&buffer.shape, &buffer.strides})
-      std::ranges::copy(evaluator_.add(*sizes), std::back_inserter(slots_));
-  }
+  for (const ir::Buffer& buffer : request().signature.buffers)
+    slots_.push_back({evaluator_.add(buffer.shape), evaluator_.add(buffer.strides)});
   // A count or a number that overflows fails as a guard does, so the function is traced again at those sizes.
   for (const ir::NodeId id : request().graph.canonical_order(request().graph.results()))
     evaluator_.add(Sizes{ir::element_count(request().graph[id].shape), request().graph[id].size});
 }
 
-std::optional<ir::Signature> Plans::signature_at(std::span<const int64_t> numbers) const {
+std::optional<std::vector<TensorSpec>> Plans::results_at(std::span<const int64_t> numbers) const {
   const std::optional<Shape> values = evaluator_.run(numbers);
   if (!values) return std::nullopt;
+  const ir::Signature& signature = request().signature;
+  std::vector<TensorSpec> results;
+  for (ir::BufferId id = signature.result(0); id < length(signature.buffers); ++id)
+    results.push_back({signature.buffers[id].dtype, values_in(slots_[id].shape, *values)});
+  return results;
+}
+
+ir::Signature Plans::signature_at(std::span<const int64_t> numbers) const {
+  const Shape values = evaluator_.run(numbers).value();
   ir::Signature signature = request().signature;
-  auto slot = slots_.begin();
-  for (ir::Buffer& buffer : signature.buffers) {
-    for (Sizes* sizes : {&buffer.shape, &buffer.strides}) {
-      for (Size& size : *sizes) size = (*values)[*slot++];
-    }
+  for (ir::BufferId id = 0; id < length(signature.buffers); ++id) {
+    signature.buffers[id].shape = values_in(slots_[id].shape, values);
+    signature.buffers[id].strides = values_in(slots_[id].strides, values);
   }
   return signature;
 }

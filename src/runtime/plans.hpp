@@ -12,8 +12,10 @@ class Plans {
 
   const Traced& traced() const { return traced_; }
   const Request& request() const { return traced_.request; }
-  /// With constant sizes. It is empty unless the trace holds for a call with these numbers.
-  std::optional<ir::Signature> signature_at(std::span<const int64_t> numbers) const;
+  /// It is empty unless the trace holds for a call with these numbers.
+  std::optional<std::vector<TensorSpec>> results_at(std::span<const int64_t> numbers) const;
+  /// With constant sizes. The trace must hold for these numbers.
+  ir::Signature signature_at(std::span<const int64_t> numbers) const;
   /// Adds the positions at which these numbers are not what the trace has.
   void note_differences(std::span<const int64_t> numbers, Positions& varying) const;
 
@@ -29,11 +31,15 @@ class Plans {
     int multiprocessors;
     Loaded loaded;
   };
+  struct BufferSlots {
+    std::vector<sizes::Evaluator::Slot> shape;
+    std::vector<sizes::Evaluator::Slot> strides;
+  };
   using Entries = std::vector<std::shared_ptr<const Entry>>;
 
   Traced traced_;
   sizes::Evaluator evaluator_;
-  std::vector<sizes::Evaluator::Slot> slots_;  // of the signature's own numbers
+  std::vector<BufferSlots> slots_;  // for each buffer of the signature
   std::shared_ptr<const Entries> entries_ =
       std::make_shared<Entries>();  // the oldest first, whose choosers remember the most
 };

@@ -1,6 +1,5 @@
 #include "sizes/arithmetic.hpp"
 
-#include <bit>
 #include <numeric>
 #include <ostream>
 
@@ -83,7 +82,7 @@ Size max(const Size& x, const Size& y) {
 }
 
 Size power_of_two_from(const Size& x) {
-  const auto example = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::max<int64_t>(x.example(), 1)));
+  const int64_t example = power_of_two_from(x.example());
   if (x.is_constant()) return example;
   return Polynomial::of({.kind = Atom::Kind::PowerOfTwo, .operands = {x}, .example = example, .lower_bound = 1});
 }

@@ -84,7 +84,7 @@ std::optional<Shape> Evaluator::run(std::span<const int64_t> numbers, Choices& c
         break;
       case Opcode::Least: result = std::min(values[x], values[y]); break;
       case Opcode::Greatest: result = std::max(values[x], values[y]); break;
-      case Opcode::PowerOfTwo: result = power_of_two_from(values[x]).example(); break;
+      case Opcode::PowerOfTwo: result = power_of_two_from(values[x]); break;
       case Opcode::Choice: {
         const auto [made, fresh] = choices.try_emplace(choices_[x].chooser->identity);
         if (fresh) {

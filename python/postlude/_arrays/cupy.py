@@ -1,12 +1,12 @@
 """CuPy arrays."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import cupy
 
-from postlude._arrays.framework import ALIGNMENT_MASK, overrides
+from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, overrides
 from postlude._arrays.numpy import NumPy
 from postlude._errors import ArgumentError
 from postlude._trace.numpy.array import numpy_dtype
@@ -24,20 +24,20 @@ class CuPy(NumPy):
     def gpu(self, array: Any) -> int | None:
         return int(array.device.id)
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        gpu, extents, kind = like.device.id, tuple(shape), numpy_dtype(dtype)
+    def allocator(self, dtype: str, like: Any) -> Allocator:
+        gpu, kind = like.device.id, numpy_dtype(dtype)
 
-        def allocate() -> Any:
+        def allocate(size: Sequence[int]) -> Any:
             with _on(gpu):
-                return cupy.empty(extents, kind)
+                return cupy.empty(size, kind)
 
         return allocate
 
-    def workspace_allocator(self, size: int, like: Any) -> Callable[[], Any]:
+    def workspace_allocator(self, like: Any) -> Allocator:
         # CuPy's pool knows nothing of graphs, and would lend a captured call's workspace to others between replays.
         # The library's own allocation is captured with the kernels, so the graph owns it.
-        gpu, allocate = like.device.id, super().workspace_allocator(size, like)
-        return lambda: None if _is_capturing(gpu) else allocate()
+        gpu, allocate = like.device.id, super().workspace_allocator(like)
+        return lambda size: None if _is_capturing(gpu) else allocate(size=size)
 
     def moved(self, array: Any, gpu: int | None) -> Any:
         if gpu is None:

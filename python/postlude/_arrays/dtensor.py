@@ -1,8 +1,9 @@
 """PyTorch's DTensors. A function is traced on their whole shapes, and then each rank runs its own part of the graph."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from postlude._arrays.framework import Allocator
 from postlude._arrays.torch import Torch
 from postlude._layers import Layer
 from postlude._torch import private
@@ -26,8 +27,8 @@ class DTensors(Torch):
     def strides(self, array: Any) -> Sequence[int]:
         return contiguous_strides(array.shape)
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        return lambda: None
+    def allocator(self, dtype: str, like: Any) -> Allocator:
+        return lambda size: None
 
     def check_type(self, kind: type) -> None:
         pass

@@ -3,8 +3,8 @@
 import abc
 import re
 import types
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 from postlude import _core
 from postlude._dtypes import dtype_name
@@ -34,6 +34,11 @@ def overrides(kind: type, *bases: type) -> set[str]:
     }
 
 
+class Allocator(Protocol):
+    def __call__(self, *, size: Sequence[int]) -> Any:
+        """An uninitialised dense array. The shape has a keyword, without which torch.empty is slow to parse it."""
+
+
 class Framework(abc.ABC):
     name: str
     keeps_scalar_dtypes = True  # whether a NumPy scalar promotes by its dtype, or as a Python number
@@ -56,8 +61,8 @@ class Framework(abc.ABC):
         """The index of the array's GPU, or None on the host."""
 
     @abc.abstractmethod
-    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        """A function that makes uninitialised arrays on the device of `like`."""
+    def allocator(self, dtype: str, like: Any) -> Allocator:
+        """For the device of `like`, which it does not keep."""
 
     @abc.abstractmethod
     def tracer(self) -> type[Tracer]: ...
@@ -74,9 +79,9 @@ class Framework(abc.ABC):
     def check(self, array: Any, name: str, written: bool) -> None:
         """Refuses an array for something that its description says."""
 
-    def workspace_allocator(self, size: int, like: Any) -> Callable[[], Any]:
-        """A function that gives one call its `size` bytes of workspace, or None to let the library allocate them."""
-        return self.allocator((size,), "uint8", like)
+    def workspace_allocator(self, like: Any) -> Allocator:
+        """For one call's bytes of workspace. It may give None, to let the library allocate them."""
+        return self.allocator("uint8", like)
 
     def needs_gradient(self, array: Any) -> bool:
         return False

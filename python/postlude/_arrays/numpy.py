@@ -1,13 +1,12 @@
 """NumPy arrays, with ml_dtypes for bfloat16 and fp8."""
 
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
+from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, Framework, overrides
 from postlude._errors import ArgumentError
 from postlude._trace.numpy.array import TracedArray, numpy_dtype
 from postlude._trace.numpy.dispatch import NumPyTracer
@@ -32,8 +31,9 @@ class NumPy(Framework):
     def gpu(self, array: Any) -> int | None:
         return None
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        return functools.partial(np.empty, tuple(shape), numpy_dtype(dtype))
+    def allocator(self, dtype: str, like: Any) -> Allocator:
+        kind = numpy_dtype(dtype)
+        return lambda size: np.empty(size, kind)
 
     def tracer(self) -> type[Tracer]:
         return NumPyTracer

@@ -1,14 +1,14 @@
 """PyTorch tensors."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from postlude._arguments import substituted
-from postlude._arrays.framework import ALIGNMENT_MASK, Framework, overrides
+from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, Framework, overrides
 from postlude._errors import ArgumentError, ObservedError
 from postlude._layers import Layer
 from postlude._torch import private
@@ -17,7 +17,6 @@ from postlude._torch.observers import is_observed
 from postlude._torch.private import FakeTensor, FunctionalTensor
 from postlude._trace.torch.dispatch import TorchTracer, TracedTensor
 from postlude._trace.tracer import Tracer, escaped_stand_in
-from postlude._trace.views import contiguous_strides
 
 # A subclass may define these, as parameters that carry a loader or a shard do. They compute nothing.
 _HOUSEKEEPING = frozenset({"cpu", "cuda", "detach", "to"})
@@ -63,12 +62,8 @@ class Torch(Framework):
     def gpu(self, array: Any) -> int | None:
         return int(array.device.index) if array.is_cuda else None
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Any) -> Callable[[], Any]:
-        # torch.empty takes several microseconds longer to choose among its overloads.
-        strides = tuple(contiguous_strides(shape))
-        return functools.partial(
-            torch.empty_strided, tuple(shape), strides, dtype=getattr(torch, dtype), device=like.device
-        )
+    def allocator(self, dtype: str, like: Any) -> Allocator:
+        return functools.partial(torch.empty, dtype=getattr(torch, dtype), device=like.device)
 
     def tracer(self) -> type[Tracer]:
         return TorchTracer

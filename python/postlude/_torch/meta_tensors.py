@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from postlude._arguments import substituted
 from postlude._arrays import FRAMEWORK_BY_TYPE
+from postlude._arrays.framework import Allocator
 from postlude._arrays.torch import Torch
 from postlude._call import arrays_in
 from postlude._errors import UnsupportedError
@@ -55,8 +56,8 @@ class _MetaTensors(Torch):
     def gpu(self, array: MetaTensor) -> int | None:
         return array.device.index if array.device.type == "cuda" else None
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: MetaTensor) -> Callable[[], Any]:
-        return lambda: MetaTensor(tuple(shape), tuple(contiguous_strides(shape)), getattr(torch, dtype), like.device)
+    def allocator(self, dtype: str, like: MetaTensor) -> Allocator:
+        return lambda size: MetaTensor(tuple(size), tuple(contiguous_strides(size)), getattr(torch, dtype), like.device)
 
     def moved(self, array: Any, gpu: int | None) -> Any:
         if isinstance(array, MetaTensor):

@@ -25,7 +25,7 @@ class Shortcut:
         inputs = len(call.kernel_args) - len(call.outputs)
         for at, leaf in enumerate(call.leaves or ()):
             if leaf.is_array:
-                self._order[at + len(found.constant_addresses) * (at >= inputs)] = places[id(leaf.value)]
+                self._order[at + len(found.symbolic.constants) * (at >= inputs)] = places[id(leaf.value)]
 
     @classmethod
     def of(cls, found: Specialisation, call: Call, tensors: Sequence[Tensor]) -> "Shortcut | None":

@@ -100,8 +100,7 @@ class Estimate {
     const double strips = real(std::min<int64_t>(tiling_.strips(), ceil_div(sizes_.rows, kSubtileRows)));
     const double crossing = elements * (splits - 1) * std::ceil(strips / splits) / strips;
     if (tiling_.splits_in_memory) {
-      const double written =
-          elements * real(shares.split_items * (tiling_.multicasts() ? 2 : 1)) / gpu_.multiprocessors;
+      const double written = elements * real(shares.split_items * tiling_.item_blocks()) / gpu_.multiprocessors;
       return swapping + rates_.spread + rates_.spread_peer * splits + rates_.spread_read * crossing +
              rates_.spread_write * written;
     }

@@ -107,10 +107,12 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
                                    step_count(tiling, stage.k_extent, stage.operand_dtype), best.together, fastest[2]);
   if (tiling.splits_in_memory) {
-    const Size slots = max(1, chosen.shares.split_items) * (tiling.multicasts() ? 2 : 1);
+    const Size slots = max(1, chosen.shares.split_items) * tiling.item_blocks();
     chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});
   }
   expect(chosen.k_splits == 1 || chosen.schedule.may_split, "assigning slots leaves room for a split's sums");
+  // The split-K reduction makes a kernel take about half as long again to compile.
+  chosen.schedule.may_split = chosen.k_splits > 1;
   return chosen;
 }
 

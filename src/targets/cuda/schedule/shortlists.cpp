@@ -12,8 +12,6 @@ constexpr int kSamples = 16;          // in a range
 constexpr double kTolerance = 1.015;  // a candidate suits a size at which it is this near the fastest
 constexpr std::size_t kMostRemembered = 256;
 
-int64_t power_of_two_from(int64_t x) { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(x))); }
-
 // The steps are odd, so each size visits all of its samples, and no two of them rise together.
 int64_t sample(int64_t above, int64_t most, int index, int step) {
   return most - (most - above) * (index * step % kSamples) / kSamples;

@@ -58,6 +58,8 @@ struct Tiling {
   int tiles_along_m() const { return cluster == Cluster::TwoByOne ? 2 : 1; }
   int tiles_along_n() const { return cluster == Cluster::OneByTwo ? 2 : block_tiles; }
   bool multicasts() const { return cluster != Cluster::Single; }
+  /// The blocks that take a work item together.
+  int item_blocks() const { return multicasts() ? 2 : 1; }
   int k_block_bytes() const { return (loaded_rows + block_tiles * loaded_columns) * kLineBytes; }
   int stage_bytes() const { return k_blocks * k_block_bytes(); }
   int consumer_warps() const { return warp_schedule == WarpSchedule::PingPong ? 2 * warps : block_tiles * warps; }

@@ -5,8 +5,7 @@
 namespace postlude::codegen::cuda {
 
 int64_t resident_workers(const Tiling& tiling, int64_t k_splits, const Gpu& gpu) {
-  if (tiling.multicasts()) return gpu.multiprocessors / 2;
-  if (tiling.splits_in_memory) return gpu.multiprocessors;
+  if (tiling.multicasts() || tiling.splits_in_memory) return gpu.multiprocessors / tiling.item_blocks();
   // A cluster cannot span two GPCs, which leaves some multiprocessors unused. These are how many of 132 the driver says
   // that clusters of each size can use. A card that differs only runs a split more slowly.
   constexpr std::array<int64_t, kMostKSplits> kUsable = {132, 132, 117, 120, 110, 102, 105, 120};
@@ -33,7 +32,7 @@ WorkShares<Number> share_work(const Tiling& tiling, const Number& k_splits, cons
           .split_items = split_tiles * splits,
           .items = tiles + split_tiles * (splits - 1),
           .workers = workers,
-          .blocks = workers * (tiling.multicasts() ? 2 : 1),
+          .blocks = workers * tiling.item_blocks(),
           .cluster_blocks = tiling.multicasts()       ? 2
                             : tiling.splits_in_memory ? 1
                                                       : splits};

@@ -11,7 +11,6 @@ import math
 import pathlib
 import random
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +30,6 @@ MOST_TOKENS = 16384
 LAYOUTS = ("forward", "input_gradient", "weight_gradient")
 INPUT_SETS = 4
 FINALISTS = 5  # the fastest schedules in a quick screening, which are then timed as the default is
-SCREENING_SECONDS = 0.5  # to prepare one shape's schedules, after which the less likely ones are left out
 
 Inputs = tuple[Tensor, Tensor]
 
@@ -86,11 +84,13 @@ def variants_of(shape: Shape, schedules: int) -> dict[str, Any]:
 
 
 def compile_all(variants: dict[Shape, dict[str, Any]]) -> None:
+    """Calls each variant once, on all of the host's cores."""
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = []
         for shape, named in variants.items():
-            inputs = shape.inputs(torch.empty)
-            jobs += [pool.submit(variant._request(*inputs).compile) for variant in named.values()]
+            a, b = shape.inputs(torch.empty)
+            out = a.new_empty(shape.m, shape.n)
+            jobs += [pool.submit(variant, a, b, out=out) for variant in named.values()]
         for job in jobs:
             job.result()
 
@@ -105,12 +105,7 @@ def replayed(function: Callable[..., Any], input_sets: Sequence[Inputs], out: Te
 
 def screen(variants: dict[str, Any], input_sets: Sequence[Inputs], out: Tensor) -> dict[str, float]:
     """Times many schedules briefly, one straight after another, so that the card stays at its power limit."""
-    timers = {}
-    deadline = time.monotonic() + SCREENING_SECONDS
-    for name, variant in variants.items():
-        timers[name] = replayed(variant, input_sets, out, 1e-3)
-        if time.monotonic() > deadline:
-            break
+    timers = {name: replayed(variant, input_sets, out, 1e-3) for name, variant in variants.items()}
     rounds = [{name: timers[name]() for name in random.sample(list(timers), len(timers))} for _ in range(3)]
     return {name: statistics.mean(times[name] for times in rounds[1:]) for name in timers}
 

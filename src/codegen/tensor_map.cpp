@@ -6,6 +6,7 @@
 namespace postlude::codegen {
 
 TensorMapArguments tensor_map_arguments(const CopyDescriptor& descriptor) {
+  constexpr int kL2Promotion128Bytes = 2;
   constexpr int kL2Promotion256Bytes = 3;
   constexpr int kTf32 = 11;                         // rounding float32 to this is the only conversion that TMA makes
   constexpr std::array kTypeBySize = {0, 1, 2, 4};  // unsigned, of 1, 2, 4 and 8 bytes
@@ -20,7 +21,10 @@ TensorMapArguments tensor_map_arguments(const CopyDescriptor& descriptor) {
   // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
   const int swizzle = std::countr_zero(static_cast<std::uint64_t>(arguments.box[0].value() * element / 16));
   const int type = descriptor.converts ? kTf32 : kTypeBySize.at(std::countr_zero(static_cast<std::uint64_t>(element)));
-  arguments.form = {type, length(arguments.box), swizzle, kL2Promotion256Bytes};
+  // The bytes beside a line are usually this block's next ones, so L2 should fetch them early. In an operand that is
+  // not K-major they may be another block's, and fetching them costs up to a tenth where a product has few rows.
+  const bool is_across_k = length(descriptor.dimensions) > 1 && descriptor.dimensions[1].axis == kAxisK;
+  arguments.form = {type, length(arguments.box), swizzle, is_across_k ? kL2Promotion128Bytes : kL2Promotion256Bytes};
   return arguments;
 }
 

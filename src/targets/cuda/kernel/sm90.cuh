@@ -19,6 +19,12 @@ using Accumulation = Either<Config::kPromotes, PromotedAccumulation, DirectAccum
 /// Completes when TMA has filled one of a warp's staging slots.
 FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages + warp * Config::kSlots + slot); }
 
+/// Whether all that a block's peer does to its shared memory is to fill and release stages. The block may then exit
+/// once its ring has drained, which saves half a microsecond over a barrier with a fence after the epilogue.
+FN bool ends_by_draining(const Parameters& p) {
+  return kMulticasts && !Config::kDynamicScheduler && !ends_with_split(p);
+}
+
 FN void produce(const Parameters& p, int rank) {
   // A grouped product finds its tiles by reading memory, which the previous kernel may still be writing.
   if constexpr (Config::kGroupedRows) wait_for_previous_kernel();
@@ -41,6 +47,7 @@ FN void produce(const Parameters& p, int rank) {
   if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
   if (Config::kPingPong) Scheduler::producer_tile(p, iteration + 1, rank);
+  if (ends_by_draining(p)) ring.drain();
 }
 
 /// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
@@ -124,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2
     // The warp's index is computed again, so that no register has to keep it across setmaxnreg.
     consume(p, rank, warp_index() - (kSolo ? 0 : 4));
   }
-  if (kMulticasts || ends_with_split(p)) {
+  if ((kMulticasts || ends_with_split(p)) && !ends_by_draining(p)) {
     __syncwarp();
     // A block must not exit while another may still access its shared memory. With multicast that includes arrivals
     // on its `empty` barriers, and only a barrier with a fence waits for those to land.

@@ -44,6 +44,9 @@ struct Ring {
     full(stage).arrive_expecting(bytes);
   }
 
+  /// The producer waits until every stage that it has filled has been released.
+  FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) empty(stage).wait(parity); }
+
   FN void wait_until_full() const { full(stage).wait(parity); }
 
   /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.

@@ -18,8 +18,9 @@ TensorMapArguments tensor_map_arguments(const CopyDescriptor& descriptor) {
     arguments.strides.push_back(dimension.extent == 1 ? 16 : dimension.stride * element);  // unused, but must be valid
     arguments.box.push_back(dimension.box);
   }
-  // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes.
-  const int swizzle = std::countr_zero(static_cast<std::uint64_t>(arguments.box[0].value() * element / 16));
+  // The swizzle spans a line of the box: modes 1, 2 and 3 are 32, 64 and 128 bytes. Other lines have none.
+  const int64_t line_bytes = arguments.box[0].value() * element;
+  const int swizzle = line_bytes == 32 ? 1 : line_bytes == 64 ? 2 : line_bytes == 128 ? 3 : 0;
   const int type = descriptor.converts ? kTf32 : kTypeBySize.at(std::countr_zero(static_cast<std::uint64_t>(element)));
   // The bytes beside a line are usually this block's next ones, so L2 should fetch them early. In an operand that is
   // not K-major they may be another block's, and fetching them costs up to a tenth where a product has few rows.

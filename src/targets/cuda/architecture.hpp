@@ -10,8 +10,9 @@ enum class Mma : std::uint8_t { MmaSync, Wgmma };
 
 /// A family of product kernels, and what the schedule needs to know of the hardware that they use.
 struct Architecture {
-  std::string_view name;    // of the target, in reports
-  std::string_view kernel;  // the header with its warp roles
+  std::string_view name;             // of the target, in reports
+  std::string_view kernel;           // the header with its warp roles
+  std::string_view decoding_kernel;  // the same where B is decoded
   Mma mma;
   std::string_view mma_name;  // in reports
   int mma_rows;               // the M of one instruction
@@ -26,6 +27,7 @@ struct Architecture {
 /// Runs on every GPU since Ampere.
 inline constexpr Architecture kSm80 = {.name = "sm80",
                                        .kernel = "targets/cuda/kernel/sm80.cuh",
+                                       .decoding_kernel = "targets/cuda/kernel/sm80_decoded.cuh",
                                        .mma = Mma::MmaSync,
                                        .mma_name = "mma.sync",
                                        .mma_rows = 16,
@@ -39,6 +41,7 @@ inline constexpr Architecture kSm80 = {.name = "sm80",
 /// Runs only on Hopper.
 inline constexpr Architecture kSm90 = {.name = "sm90",
                                        .kernel = "targets/cuda/kernel/sm90.cuh",
+                                       .decoding_kernel = "targets/cuda/kernel/sm90.cuh",
                                        .mma = Mma::Wgmma,
                                        .mma_name = "wgmma",
                                        .mma_rows = 64,

@@ -9,20 +9,35 @@ namespace {
 constexpr int kMostCrossBlockTiles = 66;
 constexpr int kCrossBlockColumns = 128;
 
+// With more rows, decoding each weight once into workspace costs less than decoding it for each tile of rows.
+constexpr int kMostDecodingRows = 1024;
+
+std::optional<std::string> objection_to_decoding(const lowering::Product& product) {
+  if (product.a.decoding) return "only b is decoded";
+  if (ir::bytes_of(product.operand_dtype) != 2) return "a GPU decodes weights only to bfloat16 and float16";
+  if (product.ends) return "a GPU does not decode the weights of a grouped product";
+  const Size matrices = product.panels[0].matrix.decoding->extent(lowering::Coordinate::Matrix);
+  if (ir::element_count(product.shape) > kMostDecodingRows * matrices * product.column_count())
+    return "with so many rows it is faster to decode it once";
+  return std::nullopt;
+}
+
 class CudaTarget final : public Target {
  public:
   explicit CudaTarget(Settings settings) : settings_(std::move(settings)) {}
 
   std::string name() const override { return std::string(settings_.architecture.name); }
 
-  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = false}; }
+  lowering::OperandSupport operand_support() const override {
+    return {.pads = true, .converts = false, .objection_to_decoding = objection_to_decoding};
+  }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     const DType operand_dtype = product.operand_dtype;
     const int64_t widest = widest_tile(operand_dtype, settings_.architecture);
     // Blocks that wait for each other must all be resident, which only a persistent kernel can ensure.
     const int64_t across_blocks =
-        architecture_for(operand_dtype, settings_).is_persistent
+        architecture_for(operand_dtype, settings_).is_persistent && !product.panels[0].matrix.decoding
             ? kCrossBlockColumns * std::min(settings_.gpu.multiprocessors, kMostCrossBlockTiles)
             : 0;
     return {kColumnUnit, widest, widest, across_blocks, kMostOuterAxes};

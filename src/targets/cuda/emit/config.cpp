@@ -45,7 +45,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
 
   code.line("// The block and its cluster");
   flag("kPingPong", tiling.warp_schedule == WarpSchedule::PingPong, "two warpgroups take alternate tiles");
-  flag("kSolo", tiling.warp_schedule == WarpSchedule::Solo, "one warpgroup, and no setmaxnreg");
+  flag("kSolo", tiling.warp_schedule == WarpSchedule::Solo, "one producer warp, and no setmaxnreg");
+  number("kResidentBlocks", tiling.resident_blocks, "that must fit a multiprocessor together");
   number("kThreads", tiling.threads(), "in a block");
   number("kConsumerWarps", tiling.consumer_warps(), "warps that multiply");
   number("kConsumerRegisters", consumer_registers(tiling), "for each thread, after setmaxnreg");
@@ -63,6 +64,27 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kKBlockBytes", tiling.k_block_bytes(), "A's rows, then B's columns");
   number("kLoadedRows", tiling.loaded_rows, "of A, in a K block");
   number("kBarriersAt", schedule.barriers_at(), "two for each stage, then one for each staging slot");
+
+  code.line("// The decoding of B");
+  const Decoder decoder = schedule.decoder.value_or(Decoder{});
+  std::uint32_t adjacent_parts = 0;
+  std::uint32_t shrunk_parts = 0;
+  for (int part = 0; part < length(decoder.parts); ++part) {
+    adjacent_parts |= decoder.boxes[decoder.parts[part].boxes].k_major ? 0 : 1U << part;
+    shrunk_parts |= decoder.parts[part].is_shrunk ? 1U << part : 0;
+  }
+  int packed_bytes = 0;
+  for (const PackedBoxes& boxes : decoder.boxes)
+    packed_bytes += tiling.groups * boxes.boxes_across * boxes.lines * boxes.line_bytes;
+  flag("kDecodes", tiling.decodes(), "B is decoded in registers");
+  number("kPackedBytes", packed_bytes, "of B, that arrive in each stage");
+  number("kBatchSlices", tiling.batch_slices(), "of 16 values of K, that are decoded at a time");
+  unsigned_number("kAdjacentParts", adjacent_parts, "bit i: a thread decodes neighbouring columns of part i");
+  unsigned_number("kShrunkParts", shrunk_parts, "bit i: part i's values are too small");
+  number("kShrinkage", kShrinkage, "by this factor");
+  flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
+  number("kFactorsAt", schedule.factors_at(), "each warp's tables of scales and the like");
+  number("kFactorBytes", schedule.factor_bytes(), "for each warp");
 
   code.line("// The epilogue's staging slots");
   number("kSubtileColumns", tiling.subtile_columns, "that the epilogue handles at a time");

@@ -31,6 +31,10 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
 /// Prints how A and B reach shared memory and, if the kernel uses it, the wgmma instruction.
 void emit_operands(Code& code, Printer& printer, const lowering::ProductStage& stage, const ProductSchedule& chosen);
 
+/// Prints `struct Decoder`, which turns a stage's packed bytes into an MMA's left operands.
+void emit_decoder(Code& code, Printer& printer, const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                  const Schedule& schedule);
+
 /// Prints `struct Epilogue`, which every product kernel calls.
 void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
 

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "targets/cuda/emit/emit.hpp"
+#include "targets/cuda/emit/decoding/packed_loads.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -21,6 +21,14 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   const std::string_view type = integer                                 ? "s8"
                                 : stage.operand_dtype == DType::Float32 ? "tf32"
                                                                         : type_name(stage.operand_dtype);
+  if (tiling.decodes()) {
+    code.open("FN void wgmma(Sum (&d)[$], const u32 (&a)[4], u64 b)", count);
+    code.line(R"(asm volatile("wgmma.mma_async.sync.aligned.m64n$k16.f32.$.$ ")", 2 * count, type, type);
+    code.line(R"(             "{$}, {%$,%$,%$,%$}, %$, 1, 1, 1, 0;")", join(places, ","), count, count + 1, count + 2,
+              count + 3, count + 4);
+    code.line(R"(             : $ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));)", join(operands, ","));
+    return code.close();
+  }
   std::string flags = integer ? "" : ", 1, 1";
   std::array transposed = {!form.k_major_a, !form.k_major_b};
   if (tiling.swapped) std::ranges::reverse(transposed);
@@ -39,22 +47,32 @@ class OperandEmitter {
   OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const Tiling& tiling)
       : code_(code), printer_(printer), stage_(stage), tiling_(tiling) {}
 
-  void emit_tma_loads(const std::vector<OperandLoad>& loads) {
+  void emit_tma_loads(const std::vector<OperandLoad>& loads, const std::vector<PackedBoxes>& packed) {
+    code_.open(
+        "template <class Copier> FN void for_each_packed_box(const Parameters& p, const Tile& tile, int step, const "
+        "Copier& copier)");
+    for (const PackedBoxes& boxes : packed)
+      emit_packed_tma_loads(code_, printer_, boxes, tiling_, add_map(boxes.descriptor));
+    code_.close();
     open_function("template <class Copier> FN void for_each_box", "const Copier& copier");
     for (const OperandLoad& load : loads) emit_tma_load(load);
     code_.close();
     code_.line(
         "FN int lines_loaded(const Parameters& p, const Tile& tile) { return $ + Config::kParts * Config::kGroups * $; "
         "}",
-        lines_loaded(loads.front()), lines_loaded(loads.back()));
+        lines_loaded(loads.front()), packed.empty() ? lines_loaded(loads.back()) : "0");
     code_.open("FN void prefetch_maps(const Parameters& p)");
     for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
     code_.close();
   }
 
-  void emit_block_copies(const std::vector<OperandLoad>& loads) {
-    open_function("FN void load_operands", "u32 stage");
+  void emit_block_copies(const std::vector<OperandLoad>& loads, const std::vector<PackedBoxes>& packed) {
+    open_function("FN void load_k_block", "u32 stage");
     for (const OperandLoad& load : loads) for_each_box(load, [&] { emit_block_copy(load); });
+    code_.close();
+    code_.open("FN void load_packed(const Parameters& p, const Tile& tile, int step, u32 stage)");
+    for (int i = 0; i < length(packed); ++i)
+      emit_packed_copies(code_, printer_, packed[i], tiling_, text_of("packed", i));
     code_.close();
   }
 
@@ -139,10 +157,11 @@ void emit_operands(Code& code, Printer& printer, const ProductStage& stage, cons
   const Tiling& tiling = chosen.schedule.tiling;
   if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, stage, tiling, chosen.form);
   OperandEmitter emitter(code, printer, stage, tiling);
+  const std::vector<PackedBoxes> packed = chosen.schedule.decoder.value_or(Decoder{}).boxes;
   if (tiling.architecture->has_tma) {
-    emitter.emit_tma_loads(chosen.operand_loads);
+    emitter.emit_tma_loads(chosen.operand_loads, packed);
   } else {
-    emitter.emit_block_copies(chosen.operand_loads);
+    emitter.emit_block_copies(chosen.operand_loads, packed);
   }
 }
 

@@ -45,6 +45,7 @@ std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {
   for (const OperandLoad& load : chosen.operand_loads) {
     if (load.first_line == 0) add(load);
   }
+  if (chosen.schedule.decoder) std::ranges::for_each(chosen.schedule.decoder->boxes, add);
   const Accesses& accesses = chosen.schedule.accesses;
   for (const auto& entry : accesses.row_vectors) add(entry.second);
   for (const PassStreams& streams : accesses.streams) {
@@ -68,10 +69,12 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   Code body;
   emit_scheduler_hooks(body, printer, stage, chosen);
   emit_operands(body, printer, stage, chosen);
+  if (schedule.decoder) emit_decoder(body, printer, lowering, stage, schedule);
   emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
 
   // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
   Code source;
+  if (const char* x = getenv("POSTLUDE_X")) source.line("$", x);  // TEMPORARY
   emit_config(source, stage, chosen, settings);
   source.include("targets/cuda/kernel/epilogue/row_vector.cuh");
   source.include("targets/cuda/kernel/epilogue/staging.cuh");
@@ -79,8 +82,13 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   source.include("codegen/kernel/row_groups.hpp");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
+  if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
+  if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
   append_kernel(source, lowering, settings, printer, body);
-  source.include(architecture.kernel);
+  if (architecture.mma == Mma::Wgmma)
+    source.include(schedule.decoder ? "targets/cuda/kernel/accumulate/decoded.cuh"
+                                    : "targets/cuda/kernel/accumulate/stages.cuh");
+  source.include(schedule.decoder ? architecture.decoding_kernel : architecture.kernel);
 
   launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name,
                                tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);

@@ -2,10 +2,10 @@
 
 // The warp roles of Hopper's kernel. Blocks are persistent: each stays on its multiprocessor and goes from tile to
 // tile. One producer thread fills a ring of stages by TMA. Up to three consumer warpgroups multiply with wgmma and run
-// the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they share the work.
+// the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they share the work. The `Mainloop` is from one of
+// the headers in accumulate/, which comes before this one.
 
 #include "targets/cuda/kernel/accumulate/split_k.cuh"
-#include "targets/cuda/kernel/accumulate/stages.cuh"
 #include "targets/cuda/kernel/loader/tma.cuh"
 #include "targets/cuda/kernel/scheduler/dynamic.cuh"
 #include "targets/cuda/kernel/scheduler/raster.cuh"
@@ -14,7 +14,6 @@
 namespace kernel {
 
 using Scheduler = Either<Config::kDynamicScheduler, DynamicScheduler, StaticScheduler>;
-using Accumulation = Either<Config::kPromotes, PromotedAccumulation, DirectAccumulation>;
 
 /// Completes when TMA has filled one of a warp's staging slots.
 FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages + warp * Config::kSlots + slot); }
@@ -39,8 +38,10 @@ FN void produce(const Parameters& p, int rank) {
       if (reads_b_once(p)) prefetch_tile(p, tile, work);
       wait_for_previous_kernel();
     }
-    // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+// The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+#ifndef X_LATE
     if (Config::kSolo && !work.is_split()) let_next_kernel_start();
+#endif
     if (!tile.is_zero) load_tile(p, tile, work, ring);
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
@@ -61,6 +62,7 @@ FN void consume(const Parameters& p, int rank, int warp) {
   const int warpgroup = warp / 4;
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), slot_barrier(warp, 0).address};
   RowGroupCursor cursor;
+  Mainloop mainloop(warp);
   wait_for_previous_kernel();
   for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
@@ -85,15 +87,14 @@ FN void consume(const Parameters& p, int rank, int warp) {
       }
     };
     const Ring ring = Ring::for_consumer(iteration, p.steps);
-    const int steps = work.end_step - work.first_step;
     WgmmaSums sums;
     if (tile.is_zero || has_no_rows(p, tile, warp)) {
       start_loads();
-      skip_tile(ring, tile.is_zero ? 0 : steps);
+      skip_tile(ring, tile.is_zero ? 0 : work.end_step - work.first_step);
       hand_over();
       set_to_zero(sums);
     } else {
-      accumulate_tile<Accumulation>(sums, ring, steps, kPingPong ? 0 : warpgroup * kWgmmaTiles, start_loads, hand_over);
+      mainloop.run(p, tile, work, warp, ring, sums, start_loads, hand_over);
     }
     finish_tile(p, tile, work, sums, warp, epilogue, staging);
     if constexpr (Config::kSwapped) break;  // its sums have overwritten the ring, so the host gives it one item
@@ -101,12 +102,12 @@ FN void consume(const Parameters& p, int rank, int warp) {
   if (elected()) wait_for_tma_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     postlude(const __grid_constant__ Parameters p) {
   // `warp` numbers the consumers from zero. A warpgroup must start at a multiple of four warps, so a solo block's one
   // producer warp comes after its consumers. Other blocks have a whole producer warpgroup, which comes first.
   constexpr bool kSolo = Config::kSolo;
-  constexpr int kProducer = kSolo ? 4 : -4;
+  constexpr int kProducer = kSolo ? Config::kConsumerWarps : -4;
   const int warp = warp_index() - (kSolo ? 0 : 4);
   const bool consumes = warp >= 0 && warp < Config::kConsumerWarps;
   const int rank = blockIdx.x % kItemBlocks;

@@ -12,12 +12,16 @@
 
 constexpr int kRows = 2 * Config::kMmaTiles;
 constexpr int kColumns = Config::kWidth / 4;
-constexpr int kStrips = Config::kSwapped ? Config::kLoadedRows / 16 : Config::kTileWarps;
+constexpr int kStrips = Config::kSwapped ? (Config::kLoadedRows + 15) / 16 : Config::kTileWarps;
 constexpr int kTileRows = kStrips * Config::kMmaTiles * 16;
 constexpr int kTileColumns = Config::kParts * Config::kGroups * Config::kWidth;
 
 using Sum = ComputeType<Config::Operand>;
 using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
+
+// Where the operands are swapped, each warp multiplies this many sixteens of B's columns by all of A's rows.
+constexpr int kSwappedTiles = Config::kSwapped ? kTileColumns / (16 * Config::kTileWarps) : 1;
+using SwappedSums = Sum[kSwappedTiles][Config::kLoadedRows / 2];
 
 /// Within the tile.
 FN int first_row_of(int strip) {

@@ -87,6 +87,8 @@ double penalty_of(const ProductStage& stage, const Schedule& schedule) {
   // So many accumulators leave too few registers to overlap an epilogue pass's work, and the whole row waits for it.
   if (reduces_across_blocks(stage, tiling) && accumulator_registers(tiling, stage.operand_dtype) > 160) penalty *= 1.05;
   const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
+  // A decoding kernel runs its epilogue once, after a long mainloop.
+  if (tiling.decodes()) return 1 + std::max(spilled, 0) / 256.0;
   return spilled > 0 ? penalty * (1.5 + spilled / 16.0) : penalty;
 }
 
@@ -140,8 +142,10 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                                        const Settings& settings) {
   AccessPlanner planner(lowering, stage, settings);
   std::vector<Candidate> candidates;
-  for (const Tiling& tiling : candidate_tilings(stage, form, settings.gpu)) {
-    const std::optional<Schedule> schedule = fit_schedule(planner, stage, tiling, settings.gpu);
+  for (const Tiling& tiling : stage.b[0].decoding
+                                  ? decoding_tilings(lowering, stage, *form.architecture, settings.switches)
+                                  : candidate_tilings(stage, form, settings.gpu)) {
+    const std::optional<Schedule> schedule = fit_schedule(planner, lowering, stage, tiling, settings);
     if (!schedule) continue;
     const SlotCounts tiles = tile_counts(stage, tiling);
     const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
@@ -153,10 +157,14 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                           .together = together,
                           .most_k_splits = most_k_splits(*schedule, together, settings.gpu),
                           .stages = schedule->stages,
-                          .resident_blocks = settings.gpu.shared_bytes / schedule->shared_bytes(),
+                          .resident_blocks = tiling.decodes() && tiling.architecture->has_tma
+                                                 ? tiling.resident_blocks
+                                                 : settings.gpu.shared_bytes / schedule->shared_bytes(),
                           .late_subtiles = late_subtiles(*schedule),
                           .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
-                          .penalty = penalty_of(stage, *schedule)});
+                          .penalty = penalty_of(stage, *schedule),
+                          .decoding_instructions = schedule->decoder ? schedule->decoder->instructions : 0,
+                          .decoding_shared_cycles = schedule->decoder ? schedule->decoder->shared_cycles : 0});
   }
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))

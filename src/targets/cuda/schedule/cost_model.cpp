@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "targets/cuda/schedule/decoding/cost_model.hpp"
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -205,7 +207,11 @@ std::vector<Choice> estimate_choices(std::span<const Candidate> candidates, cons
   std::vector<Choice> choices;
   for (int index = 0; index < length(candidates); ++index) {
     const Candidate& candidate = candidates[index];
-    if (!suits(candidate, sizes.rows)) continue;
+    for (int k_splits = 1; candidate.tiling.decodes() && k_splits <= candidate.most_k_splits; ++k_splits) {
+      if (const std::optional<double> cycles = estimate_decoding(candidate, k_splits, sizes, gpu))
+        choices.push_back({index, k_splits, *cycles});
+    }
+    if (candidate.tiling.decodes() || !suits(candidate, sizes.rows)) continue;
     const Estimate estimate(candidate, sizes, gpu, rates);
     for (int k_splits = 1; k_splits <= std::min<int64_t>(candidate.most_k_splits, estimate.steps()); ++k_splits) {
       const WorkShares<int64_t> shares = estimate.shares(k_splits);

@@ -25,10 +25,12 @@ struct Candidate {
   int64_t together;      // tiles of a row that wait for each other, or 1
   int most_k_splits;
   int stages;
-  int resident_blocks;  // that fit a multiprocessor's shared memory
-  int late_subtiles;    // that are loaded only once the tile's epilogue has begun
-  double epilogue;      // instructions that a thread issues for each strip
-  double penalty;       // a factor on its time, for spilled registers and the like
+  int resident_blocks;               // that fit a multiprocessor's shared memory
+  int late_subtiles;                 // that are loaded only once the tile's epilogue has begun
+  double epilogue;                   // instructions that a thread issues for each strip
+  double penalty;                    // a factor on its time, for spilled registers and the like
+  double decoding_instructions = 0;  // these two are a `Decoder`'s
+  double decoding_shared_cycles = 0;
 };
 
 /// A way to run a product.

@@ -36,7 +36,7 @@ std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const Prod
     return load;
   };
   std::vector<OperandLoad> loads = {plan(stage.a, kRow, form.k_major_a, 0)};
-  for (int tile = 0; tile < tiling.block_tiles; ++tile) {
+  for (int tile = 0; tile < tiling.block_tiles && !tiling.decodes(); ++tile) {
     for (const Operand& part : stage.b) loads.push_back(plan(part, kColumn, form.k_major_b, tile * tiling.width));
   }
   return loads;

@@ -20,7 +20,7 @@ struct OperandLoad {
   std::optional<CopyDescriptor> last_box{};
 };
 
-/// The loads of one K block, in the order of shared memory: A, and then B as [tile][part].
+/// The loads of one K block, in the order of shared memory: A, and then B as [tile][part] unless it is decoded.
 std::vector<OperandLoad> plan_operand_loads(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                             const Tiling& tiling, const OperandForm& form, const Switches& switches);
 

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "lowering/axes.hpp"
+#include "targets/cuda/schedule/decoding/decoder.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -84,6 +85,12 @@ CopyDescriptor operand_descriptor(const Lowering& lowering, const ProductStage& 
 
 OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Settings& settings) {
   const Architecture& architecture = architecture_of(stage, settings);
+  if (stage.b[0].decoding) {
+    // Only cp.async can take packed lines that do not start on 16 bytes.
+    const Architecture& decoding =
+        decoding_tilings(lowering, stage, architecture, settings.switches).empty() ? kSm80 : architecture;
+    return {&decoding, prepare(lowering, stage, {&stage.a, 1}, kRow, decoding, false), true};
+  }
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!architecture.promotes_fp8 && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
   // An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no

@@ -84,6 +84,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   ProductSchedule chosen{};
   chosen.form = prepare_operands(lowering, stage, settings);
   const std::vector<Candidate> candidates = list_candidates(lowering, stage, chosen.form, settings);
+  if (candidates.empty() && stage.b[0].decoding) throw Undecodable{"no tile of its packed fields suits the epilogue"};
   const Sizes fastest = choose_candidate(stage, candidates, settings);
   const Candidate& best = candidates[fastest[0].value()];
   const Tiling& tiling = best.tiling;
@@ -98,7 +99,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
                 chosen.tiles.columns * tiling.tiles_along_n()});
   // The accesses are planned again, because assigning slots has changed the addresses of partial results.
   AccessPlanner planner(lowering, stage, settings);
-  chosen.schedule = fit_schedule(planner, stage, tiling, settings.gpu).value();
+  chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
   chosen.operand_loads = plan_operand_loads(lowering, stage, tiling, chosen.form, settings.switches);
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)

@@ -12,15 +12,18 @@ constexpr int kMostStages = 8;
 constexpr int kMostSlots = 8;
 constexpr int kLeastRegistersToSplit = 48;  // beside the sums; with fewer, keeping track of a split causes spills
 constexpr int kDeepRingBytes = 160 << 10;   // enough to hide the latency of memory
+constexpr int kDecodingSlotBytes = 4 << 10;
 constexpr int kMostUnrolledInstructions = 12000;
 
-// A solo block takes half of the multiprocessor, less the kilobyte that the driver keeps for each block.
+// Blocks that share a multiprocessor each lose the kilobyte that the driver keeps.
 int usable_bytes(const Tiling& tiling, const Gpu& gpu) {
-  return (tiling.warp_schedule == WarpSchedule::Solo ? gpu.shared_bytes / 2 - 1024 : gpu.shared_bytes) - kBarrierBytes;
+  return (tiling.resident_blocks > 1 ? gpu.shared_bytes / tiling.resident_blocks - 1024 : gpu.shared_bytes) -
+         kBarrierBytes;
 }
 
 // The most bytes that one staging slot may take.
 int slot_budget(const Tiling& tiling, const Gpu& gpu) {
+  if (tiling.decodes()) return kDecodingSlotBytes;
   if (!tiling.architecture->is_persistent) return 2 * tiling.stage_bytes() / tiling.consumer_warps();
   return (usable_bytes(tiling, gpu) - 3 * tiling.stage_bytes()) / (2 * tiling.consumer_warps());
 }
@@ -28,6 +31,12 @@ int slot_budget(const Tiling& tiling, const Gpu& gpu) {
 // Chooses the numbers of stages and of staging slots. Returns whether enough stages fit.
 bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   const Tiling& tiling = schedule.tiling;
+  if (tiling.decodes()) {
+    schedule.slots = tiling.architecture->has_tma ? std::min(2, tiling.subtiles()) : 1;
+    const int for_ring = usable_bytes(tiling, gpu) - schedule.barriers_at();
+    schedule.stages = std::min(tiling.architecture->has_tma ? kMostStages : 4, for_ring / tiling.stage_bytes());
+    return schedule.stages >= 2;
+  }
   if (!tiling.architecture->is_persistent) {
     // Small blocks keep their rings short, so that two of them fit a multiprocessor.
     schedule.stages = std::min(tiling.consumer_warps() > 4 ? 4 : 3, gpu.shared_bytes / tiling.stage_bytes());
@@ -48,19 +57,21 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 
 }  // namespace
 
-std::optional<Schedule> fit_schedule(AccessPlanner& planner, const ProductStage& stage, const Tiling& tiling,
-                                     const Gpu& gpu) {
+std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& lowering, const ProductStage& stage,
+                                     const Tiling& tiling, const Settings& settings) {
+  const Gpu& gpu = settings.gpu;
   Schedule schedule{tiling, planner.passes(), planner.plan(tiling, slot_budget(tiling, gpu)), stage.ends.has_value()};
   // Tiles that wait for each other must run in the same iteration, which only the static scheduler ensures.
   schedule.dynamic_scheduler =
       stage.ends && tiling.architecture->is_persistent && !reduces_across_blocks(stage, tiling);
+  if (tiling.decodes()) schedule.decoder = plan_decoder(lowering, stage, tiling, settings.switches).value();
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
-  const bool holds_sums = tiling.loaded_rows * tiling.columns() * 4 <= schedule.ring_bytes();
+  const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
   if (tiling.swapped && !holds_sums) return std::nullopt;
   const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
   schedule.may_split =
-      holds_sums && spare_registers >= kLeastRegistersToSplit && !stage.ends &&
+      holds_sums && (tiling.decodes() || spare_registers >= kLeastRegistersToSplit) && !stage.ends &&
       (tiling.warp_schedule == WarpSchedule::Cooperative || tiling.warp_schedule == WarpSchedule::Solo);
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;

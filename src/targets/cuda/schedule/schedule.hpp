@@ -1,6 +1,7 @@
 #pragma once
 
 #include "targets/cuda/schedule/accesses.hpp"
+#include "targets/cuda/schedule/decoding/decoder.hpp"
 #include "targets/cuda/schedule/operands.hpp"
 
 namespace postlude::codegen::cuda {
@@ -10,7 +11,8 @@ constexpr int kTileQueueLength = 4;
 constexpr int kTileQueueEntryBytes = 24;
 
 /// A tiling, fitted into shared memory. This is the one definition of shared memory's layout, which is in order: the
-/// ring of stages, the epilogue's staging slots, their barriers, and the tile queue.
+/// ring of stages, the epilogue's staging slots, each warp's tables of factors, the look-up tables, the barriers, and
+/// the tile queue.
 struct Schedule {
   Tiling tiling;
   SharedPasses shared_passes;
@@ -21,18 +23,25 @@ struct Schedule {
   int stages = 0;
   int slots = 1;         // for each warp
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
+  std::optional<Decoder> decoder{};
 
   const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
 
   /// wgmma reads all of a tile's rows of A, loaded or not, so the last stage may need padding after it.
   int ring_bytes() const {
-    return stages * tiling.stage_bytes() + std::max(0, tiling.rows() * kLineBytes - tiling.k_block_bytes());
+    return stages * tiling.stage_bytes() +
+           (tiling.swapped ? 0 : std::max(0, tiling.rows() * kLineBytes - tiling.k_block_bytes()));
   }
   /// Without persistence there is no next tile to load, so the slots can reuse the ring's memory.
-  int staging_at() const { return tiling.architecture->is_persistent ? ring_bytes() : 0; }
-  int barriers_at() const {
-    return std::max(ring_bytes(), staging_at() + tiling.consumer_warps() * slots * accesses.slot_bytes);
+  int staging_at() const { return tiling.architecture->is_persistent || tiling.swapped ? ring_bytes() : 0; }
+  int staging_warps() const { return decoder ? std::min(tiling.warps, tiling.strips()) : tiling.consumer_warps(); }
+  int factors_at() const {
+    return std::max(ring_bytes(), staging_at() + staging_warps() * slots * accesses.slot_bytes);
   }
+  int factor_bytes() const { return decoder ? decoder->factor_bytes : 0; }
+  int look_ups_at() const { return factors_at() + tiling.consumer_warps() * factor_bytes(); }
+  int barriers_at() const { return look_ups_at() + (decoder ? decoder->look_up_bytes : 0); }
+  int table_bytes() const { return barriers_at() - factors_at(); }
   /// Only TMA needs mbarriers: two for each stage, and one for each slot.
   int barrier_count() const { return tiling.architecture->has_tma ? 2 * stages + tiling.consumer_warps() * slots : 0; }
   int tile_queue_at() const { return barriers_at() + 8 * barrier_count(); }
@@ -42,7 +51,8 @@ struct Schedule {
 };
 
 /// Empty if the tiling leaves no room for a ring.
-std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::ProductStage& stage, const Tiling& tiling,
-                                     const Gpu& gpu);
+std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::Lowering& lowering,
+                                     const lowering::ProductStage& stage, const Tiling& tiling,
+                                     const Settings& settings);
 
 }  // namespace postlude::codegen::cuda

@@ -36,6 +36,7 @@ std::vector<Tiling> warp_arrangements(const OperandForm& form) {
   const auto add = [&](Tiling tiling, int loaded_rows) {
     tiling.architecture = form.architecture;
     tiling.loaded_rows = loaded_rows;
+    tiling.resident_blocks = tiling.warp_schedule == WarpSchedule::Solo ? 2 : 1;
     found.push_back(tiling);
   };
   if (form.architecture->mma == Mma::MmaSync) {
@@ -104,7 +105,9 @@ std::string Tiling::name(int k_splits) const {
   constexpr std::array kClusters = {"", "-2x1", "-1x2"};
   return text_of(loaded_rows, "x", block_tiles > 1 ? text_of(block_tiles, "x") : "", columns(),
                  std::string_view("cpsw")[static_cast<int>(warp_schedule)], kClusters.at(static_cast<int>(cluster)),
-                 swapped ? "-swapped" : "",
+                 decodes() ? text_of("-w", warps, "k", depth(), "b", resident_blocks)
+                 : swapped ? "-swapped"
+                           : "",
                  splits_in_memory ? text_of("-spread", k_splits)
                  : k_splits > 1   ? text_of("-split", k_splits)
                                   : "",
@@ -126,6 +129,9 @@ int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
 
 int consumer_registers(const Tiling& tiling) {
   if (tiling.warp_schedule == WarpSchedule::Multistage) return 255;
+  // Each of a multiprocessor's four schedulers has 512 registers for a lane of each of its warps.
+  if (tiling.warp_schedule == WarpSchedule::Solo && tiling.loaded_columns == 0)
+    return 512 / ((tiling.resident_blocks * (tiling.warps + 1) + 3) / 4) / 8 * 8;
   return tiling.warp_schedule == WarpSchedule::Solo ? 200 : tiling.consumer_warps() > 8 ? 160 : 232;
 }
 

@@ -15,7 +15,7 @@ constexpr int kTransposedBoxLines = 64;  // in a box that is not K-major: 128 by
 enum class WarpSchedule : std::uint8_t {
   Cooperative,  // a producer, and two or three warpgroups that share each tile
   PingPong,  // a producer, and two warpgroups on alternate tiles, so that one's epilogue overlaps the other's mainloop
-  Solo,      // a producer and one warpgroup, in a block small enough that the next kernel's can start beside it
+  Solo,      // a producer and a warpgroup or two, in a block so small that the next kernel's can start beside it
   Multistage,  // no producer: every warp loads with cp.async and multiplies with mma.sync
 };
 
@@ -42,12 +42,14 @@ struct Tiling {
   int groups = 1;
   int width = kColumnUnit;
   int subtile_columns = kColumnUnit;
-  int loaded_rows = 0;     // of A, that a stage has room for: fewer than the tile's in a kernel for few rows
-  int loaded_columns = 0;  // the same for B: more than the tile's where it does not fill its last box
-  int k_blocks = 1;        // in one stage; a small tile has several, so that each stage still moves many bytes
+  int loaded_rows = 0;      // of A, that a stage has room for: fewer than the tile's in a kernel for few rows
+  int loaded_columns = 0;   // the same for B: more than the tile's where it does not fill its last box
+  int k_blocks = 1;         // in one stage; a small tile has several, so that each stage still moves many bytes
+  int packed_bytes = 0;     // that a decoded B takes in a stage, after the K blocks, which then hold only A
+  int resident_blocks = 1;  // that must fit a multiprocessor together
 
   /// A warp's epilogue works on one strip at a time. Unless the operands are swapped, that is what it has summed.
-  int strips() const { return swapped ? loaded_rows / kSubtileRows : warps; }
+  int strips() const { return swapped ? (loaded_rows + kSubtileRows - 1) / kSubtileRows : warps; }
   int rows() const { return strips() * mma_tiles * kSubtileRows; }
   /// The kernel is right for a product of up to this many rows, at any batch and K.
   int64_t most_rows() const { return loaded_rows < rows() ? loaded_rows : std::numeric_limits<int64_t>::max(); }
@@ -61,7 +63,7 @@ struct Tiling {
   /// The blocks that take a work item together.
   int item_blocks() const { return multicasts() ? 2 : 1; }
   int k_block_bytes() const { return (loaded_rows + block_tiles * loaded_columns) * kLineBytes; }
-  int stage_bytes() const { return k_blocks * k_block_bytes(); }
+  int stage_bytes() const { return k_blocks * k_block_bytes() + packed_bytes; }
   int consumer_warps() const { return warp_schedule == WarpSchedule::PingPong ? 2 * warps : block_tiles * warps; }
   /// setmaxnreg moves registers between whole warpgroups, so a producer that gives up its own must be a warpgroup.
   int producer_warps() const {
@@ -69,8 +71,23 @@ struct Tiling {
   }
   int threads() const { return 32 * (consumer_warps() + producer_warps()); }
 
+  bool decodes() const { return packed_bytes > 0; }
+  /// The values of K in a stage, if they have 16 bits.
+  int depth() const { return k_blocks * kLineBytes / 2; }
+  /// Of each part, that one warp decodes.
+  int warp_columns() const { return groups * width / warps; }
+  /// A thread's `r`-th column of a part that it decodes. `swapped_column` in kernel/accumulate/partial_sums.cuh must
+  /// agree.
+  int decoded_column(int thread, int r, bool are_adjacent) const {
+    const int quad = thread % 32 / 4;
+    return thread / 32 * warp_columns() + (are_adjacent ? quad * warp_columns() / 8 + r : 8 * r + quad);
+  }
+  /// How many slices of 16 values of K are decoded before they are multiplied.
+  int batch_slices() const { return columns() > 16 * warps ? 2 : 4; }
+
   /// Such as "128x192p-2x1/64" or "16x128s-swapped-split4/32": the tile, a letter for the warp schedule, the cluster,
-  /// the split of K ("spread" if it goes through memory), and the columns of an epilogue subtile.
+  /// the split of K ("spread" if it goes through memory), and the columns of an epilogue subtile. A kernel that decodes
+  /// B also gives its warps, a stage's K and the blocks on a multiprocessor, as in "16x128s-w4k256b3/32".
   std::string name(int k_splits) const;
   bool operator==(const Tiling&) const = default;
 };

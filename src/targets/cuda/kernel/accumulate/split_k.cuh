@@ -6,27 +6,11 @@
 //
 // A product with swapped operands takes the same path even if K is not split, in order to transpose its sums.
 
+#include "targets/cuda/kernel/accumulate/partial_sums.cuh"
 #include "targets/cuda/kernel/accumulate/split_exchange.cuh"
-#include "targets/cuda/kernel/multiplier/wgmma.cuh"
+#include "targets/cuda/kernel/multiplier/wgmma_operands.cuh"
 
 namespace kernel {
-
-/// One lane's two rows by two columns. Swapped sums lie column by column, and others row by row.
-struct alignas(16) Quad {
-  Sum at[4];
-
-  FN Sum operator[](int element) const { return at[Config::kSwapped ? element % 2 * 2 + element / 2 : element]; }
-};
-
-struct alignas(8) HalfQuad {
-  Sum at[2];
-};
-
-/// Partial sums lie as the epilogue wants them: for each 16 rows by 8 columns, a quad for each lane. The lanes are
-/// swizzled, so that transposing writes meet no bank conflicts.
-FN u32 partial_sums_offset(int first_row, int first_column, int lane) {
-  return ((first_row / 16 * kTileColumns + first_column) / 8 * 32 + (lane ^ lane / 8 * 2)) * sizeof(Quad);
-}
 
 /// The first strip whose epilogue a warp runs, or at least `kStrips` if there is none. Unless the operands are
 /// swapped, a warp can only have the strip that it has summed.
@@ -37,21 +21,13 @@ FN int first_strip(const Work& work, int warp) {
 
 /// The first `rows` rows of the tile are inside the matrix.
 FN void write_partial_sums(char* to, const WgmmaSums& partial, int warp, int rows) {
+  if constexpr (Config::kSwapped) return write_swapped_sums(to, partial, warp);
   UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
     const int left = (warp / 4 * kWgmmaTiles + mma_tile) * 64 + warp % 4 * 16;
-    const Sum* const sums = partial[mma_tile];
-    if constexpr (Config::kSwapped) {
-      UNROLL for (int i = 0; i < kWgmmaN / 4; ++i) {
-        const int first_row = i / 4 * 16, row = lane() % 4 * 2 + i % 2, column = lane() / 4;
-        const u32 quad = partial_sums_offset(first_row, left + i / 2 % 2 * 8, 4 * row + column / 2);
-        reinterpret_cast<HalfQuad*>(to + quad)[column % 2] = {sums[first_row / 2 + i % 4],
-                                                              sums[first_row / 2 + i % 4 + 4]};
-      }
-    } else if (left < rows) {
-      UNROLL for (int i = 0; i < kWgmmaN / 2; i += 4) {
-        *reinterpret_cast<Quad*>(to + partial_sums_offset(left, 2 * i, lane())) = {sums[i], sums[i + 1], sums[i + 2],
-                                                                                   sums[i + 3]};
-      }
+    if (left >= rows) continue;
+    UNROLL for (int i = 0; i < kWgmmaN / 2; i += 4) {
+      const Sum* const sums = partial[mma_tile] + i;
+      *reinterpret_cast<Quad*>(to + partial_sums_offset(left, 2 * i, lane())) = {sums[0], sums[1], sums[2], sums[3]};
     }
   }
 }
@@ -63,14 +39,6 @@ FN void publish_partial_sums(const Parameters& p, const WgmmaSums& partial, cons
   if (Config::kSwapped || first_strip(work, warp) != warp)
     write_partial_sums(own_partial_sums(p, work), partial, warp, rows);
   work.is_split() ? wait_for_partial_sums(p, work, warp) : named_sync(1, 32 * Config::kConsumerWarps);
-}
-
-/// Reads this block's own transposed sums for a strip.
-FN void read_partial_sums(const char* from, Accumulators& sums, int strip) {
-  UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
-    const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(16 * strip, 8 * c, lane()));
-    UNROLL for (int i = 0; i < 4; ++i) sums[0][4 * c + i] = quad[i];
-  }
 }
 
 /// Adds the other blocks' partial sums for a strip, from the next block round to the one before this.

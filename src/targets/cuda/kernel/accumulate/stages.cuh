@@ -34,35 +34,34 @@ struct PromotedAccumulation {
   }
 };
 
-/// Sums the next `steps` stages of the ring. It calls `first_issued` once the first stage's wgmmas have been issued,
-/// and `last_issued` once the last stage's have.
-template <class Accumulation, class FirstIssued, class LastIssued>
-FN void accumulate_tile(WgmmaSums& sums, Ring ring, int steps, int first_mma_tile, FirstIssued first_issued,
-                        LastIssued last_issued) {
-  // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
-  // the previous tile's sums in their registers throughout that tile's epilogue.
-  ring.wait_until_full();
-  start_multiplying<false>(sums, ring.stage, first_mma_tile);
-  first_issued();
-  Accumulation::after_first_stage(sums);
-  ROLLED for (int step = 1; step < steps; ++step) {
-    const u32 previous = ring.stage;
-    ring.advance();
-    ring.wait_until_full();
-    Accumulation::add_stage(sums, ring.stage, previous, first_mma_tile);
-  }
-  last_issued();
-  finish_multiplying(sums);
-  Ring::release(ring.stage);
-}
+struct Mainloop {
+  using Accumulation = Either<Config::kPromotes, PromotedAccumulation, DirectAccumulation>;
 
-/// Releases the next `steps` stages as they arrive, for a warpgroup that has no rows to multiply.
-FN void skip_tile(Ring ring, int steps) {
-  ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
+  FN explicit Mainloop(int /*warp*/) {}
+
+  /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been
+  /// issued, and `last_issued` once the last stage's have.
+  template <class FirstIssued, class LastIssued>
+  FN void run(const Parameters&, const Tile&, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+              FirstIssued first_issued, LastIssued last_issued) {
+    const int steps = work.end_step - work.first_step;
+    const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
+    // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
+    // the previous tile's sums in their registers throughout that tile's epilogue.
     ring.wait_until_full();
-    __syncwarp();  // a lane that lagged could otherwise miss this phase of the barrier
+    start_multiplying<false>(sums, ring.stage, first_mma_tile);
+    first_issued();
+    Accumulation::after_first_stage(sums);
+    ROLLED for (int step = 1; step < steps; ++step) {
+      const u32 previous = ring.stage;
+      ring.advance();
+      ring.wait_until_full();
+      Accumulation::add_stage(sums, ring.stage, previous, first_mma_tile);
+    }
+    last_issued();
+    finish_multiplying(sums);
     Ring::release(ring.stage);
   }
-}
+};
 
 }  // namespace kernel

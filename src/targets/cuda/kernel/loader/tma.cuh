@@ -1,7 +1,8 @@
 #pragma once
 
-// The loader for a GPU with TMA, which one thread runs. It calls two generated functions: `for_each_box` passes each
-// box of one K block to a copier, and `lines_loaded` says how many 128-byte lines they deliver to this block.
+// The loader for a GPU with TMA, which one thread runs. It calls generated functions: `for_each_box` passes each box of
+// one K block to a copier, and `lines_loaded` says how many 128-byte lines they deliver to this block. A decoded B's
+// boxes are for a whole stage, and `for_each_packed_box` passes those.
 
 #include "targets/cuda/kernel/ring/mbarrier.cuh"
 #include "targets/cuda/kernel/tile.cuh"
@@ -44,6 +45,16 @@ struct BoxPrefetcher {
 /// if that kernel writes the operand, its writes go through L2 too.
 FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
   // The first loads queue behind the prefetches, so more than 32 KiB of those cost more time than they save.
+  if constexpr (Config::kDecodes) {
+#ifndef X_PREFETCH
+#define X_PREFETCH 32
+#endif
+    const int steps = X_PREFETCH * 1024 / max(Config::kPackedBytes, 1);
+    ROLLED for (int step = work.first_step; step < min(work.end_step, work.first_step + steps); ++step) {
+      for_each_packed_box(p, tile, step, BoxPrefetcher{});
+    }
+    return;
+  }
   constexpr int kBlocks = kTileColumns <= 64 ? 4 : 256 / kTileColumns;
   const int end = min(work.end_step * Config::kKBlocks, work.first_step * Config::kKBlocks + kBlocks);
   ROLLED for (int block = work.first_step * Config::kKBlocks; block < end; ++block) {
@@ -53,10 +64,11 @@ FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
 
 /// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.
 FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
-  const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128;
+  const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
   const bool once = reads_b_once(p);
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
     ring.acquire(bytes);
+    for_each_packed_box(p, tile, step, BoxLoader{ring.stage * Config::kStageBytes, Ring::full(ring.stage), work, once});
     UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
       const u32 at = ring.stage * Config::kStageBytes + block * Config::kKBlockBytes;
       for_each_box(p, tile, step * Config::kKBlocks + block, BoxLoader{at, Ring::full(ring.stage), work, once});

@@ -1,29 +1,10 @@
 #pragma once
 
-// Multiplies one stage with wgmma, which reads both operands from shared memory and runs asynchronously. A stage has
-// kKBlocks K blocks, each of which is 128 bytes of K for A's rows and then for B's columns.
+// Multiplies one stage with wgmma, which reads both operands from shared memory and runs asynchronously.
 
-#include "targets/cuda/kernel/ptx/sm90.cuh"
-#include "targets/cuda/kernel/tile.cuh"
+#include "targets/cuda/kernel/multiplier/wgmma_operands.cuh"
 
 namespace kernel {
-
-static_assert(Config::kKBlockBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
-
-// A warpgroup computes kWgmmaTiles results of 64 by kWgmmaN. Where the operands are swapped, the 64 are columns of B
-// and the kWgmmaN are rows of A. Otherwise `WgmmaSums` is the same as `Accumulators`.
-constexpr int kWgmmaTiles = Config::kSwapped ? kTileColumns / (16 * Config::kTileWarps) : Config::kMmaTiles;
-constexpr int kWgmmaN = Config::kSwapped ? Config::kLoadedRows : kTileColumns;
-using WgmmaSums = Sum[kWgmmaTiles][kWgmmaN / 2];
-
-/// The matrix descriptor of the `slice`-th 32 bytes along K of an operand under the 128-byte swizzle. Groups of 8 lines
-/// lie 1,024 bytes apart. An operand that is not K-major has a box of 8,192 bytes for each 64 rows or columns.
-template <bool kKMajor>
-FN u64 matrix_descriptor(u32 offset, int slice) {
-  const u64 fields = u64(kKMajor ? 1 : 8192 >> 4) << 16 | u64(1024 >> 4) << 32 | 1ULL << 62;
-  return (fields | (shared_address(offset) & 0x3FFFF) >> 4) +
-         (slice / 4 * Config::kKBlockBytes + slice % 4 * (kKMajor ? 32 : 2048) >> 4);
-}
 
 /// Issues the wgmmas of one stage as one group. They add to `sums` if `kAdd`, and otherwise overwrite them.
 /// `first_mma_tile` is the first of the tile's MMA tiles that belongs to this warpgroup.
@@ -42,18 +23,6 @@ FN void start_multiplying(WgmmaSums& sums, int stage, int first_mma_tile) {
     }
   }
   wgmma_commit();
-}
-
-/// Waits for every wgmma, after which `sums` may be read.
-FN void finish_multiplying(WgmmaSums& sums) {
-  wgmma_wait<0>();
-  UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
-    UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) fence_register(sums[mma_tile][i]);
-  }
-}
-
-FN void set_to_zero(WgmmaSums& sums) {
-  UNROLL for (int i = 0; i < kWgmmaTiles * kWgmmaN / 2; ++i) sums[i % kWgmmaTiles][i / kWgmmaTiles] = 0;
 }
 
 }  // namespace kernel

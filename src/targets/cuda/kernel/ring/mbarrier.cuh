@@ -55,4 +55,13 @@ struct Ring {
   }
 };
 
+/// Releases the next `steps` stages as they arrive, for a warpgroup that has no rows to multiply.
+FN void skip_tile(Ring ring, int steps) {
+  ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait_until_full();
+    __syncwarp();  // a lane that lagged could otherwise miss this phase of the barrier
+    Ring::release(ring.stage);
+  }
+}
+
 }  // namespace kernel

@@ -1,0 +1,123 @@
+#include <deque>
+#include <utility>
+
+#include "targets/cuda/emit/decoding/factors.hpp"
+#include "targets/cuda/emit/decoding/pairs.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+class DecoderEmitter {
+ public:
+  DecoderEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
+                 const Schedule& schedule)
+      : code_(code),
+        printer_(printer),
+        lowering_(lowering),
+        stage_(stage),
+        schedule_(schedule),
+        tiling_(schedule.tiling),
+        decoder_(*schedule.decoder),
+        values_(32 * tiling_.warps) {
+    const std::string locate = locate_column(printer, fill_in("warp * $ + place", tiling_.warp_columns()));
+    for (int part = 0; part < stage.parts(); ++part)
+      factors_.emplace_back(code, printer, lowering, stage.b[part], tiling_, text_of("part", part), locate);
+  }
+
+  void emit() {
+    const Code decoding = decode_stage();
+    values_.emit_table(code_);
+    code_.open("struct Decoder");
+    values_.emit_members(code_, "Decoder");
+    for (const bool varies : {false, true}) for_each_table(varies, &FactorEmitter::emit_members);
+
+    code_.open("FN void prepare(const Parameters& p, const Tile& tile, int warp)");
+    code_.line("const u32 first_k = 0;");
+    for_each_table(false, &FactorEmitter::emit_fetch);
+    for (const LookUp& table : decoder_.look_ups) emit_look_up(table);
+    for_each_table(false, &FactorEmitter::emit_store);
+    code_.close();
+
+    code_.open("FN void fetch_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
+    for_each_table(true, &FactorEmitter::emit_fetch);
+    code_.close();
+
+    code_.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
+    code_.line("__syncwarp();");
+    for_each_table(true, &FactorEmitter::emit_store);
+    code_.line("__syncwarp();");
+    code_.close();
+
+    code_.open("template <class Multiply> FN void decode(u32 stage, int warp, Multiply multiply_batch) const");
+    code_.line("const u32 factors = factor_tables_of(warp);\n$", decoding.text());
+    code_.close();
+    code_.close(";");
+  }
+
+ private:
+  void for_each_table(bool varies_along_k, void (FactorEmitter::*emit)(const FactorTable&)) {
+    for (int part = 0; part < stage_.parts(); ++part) {
+      for (const FactorTable* table : decoder_.parts[part].factor_tables()) {
+        if (table->varies_along_k() == varies_along_k) (factors_[part].*emit)(*table);
+      }
+    }
+  }
+
+  void emit_look_up(const LookUp& table) {
+    const Program& program = table.decoding->table;
+    Printer printer(program, lowering_, printer_.parameters(), {}, text_of("table", table.offset, "_"));
+    code_.open("");
+    for (ValueId id = 0; id < program.value_count(); ++id)
+      printer.define(code_, id, [&](ValueId value) { return access_element(printer, value); });
+    code_.line("f32 value = 0;");
+    for (int code = 0; code < length(program.stores); ++code)
+      code_.line("if (lane() == $) value = $;", code, Printer::name(program.stores[code].value));
+    code_.line("fill_look_up<$, $, $>($, warp, value);", table.decoding->bits, table.has_floats, table.high_first,
+               schedule_.look_ups_at() + table.offset);
+    code_.close();
+  }
+
+  // Each batch's reads of shared memory are issued before the batch ahead of it is decoded.
+  Code decode_stage() {
+    const int slices = tiling_.batch_slices();
+    const int mma_tiles = tiling_.columns() / (16 * tiling_.warps);
+    Code whole;
+    Code waiting;
+    for (int first = 0; first < tiling_.depth() / 16; first += slices) {
+      Code batch;
+      batch.open("const Fragments batch$ =", first / slices);
+      for (int i = 0; i < slices * mma_tiles * 4; ++i) {
+        const int r = i / 4 % mma_tiles * 2 + i % 2;
+        const int chunk = 2 * (first + i / 4 / mma_tiles) + i / 2 % 2;
+        batch.line("$,", decoded_pair(whole, values_, schedule_, stage_.operand_dtype, r, chunk));
+      }
+      batch.close(";");
+      batch.line("multiply_batch($, batch$);", first, first / slices);
+      whole.append(std::exchange(waiting, batch).text());
+    }
+    whole.append(waiting.text());
+    return whole;
+  }
+
+  Code& code_;
+  Printer& printer_;
+  const Lowering& lowering_;
+  const ProductStage& stage_;
+  const Schedule& schedule_;
+  const Tiling& tiling_;
+  const Decoder& decoder_;
+  ThreadValues values_;
+  std::deque<FactorEmitter> factors_;  // for each part
+};
+
+}  // namespace
+
+void emit_decoder(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
+                  const Schedule& schedule) {
+  DecoderEmitter(code, printer, lowering, stage, schedule).emit();
+}
+
+}  // namespace postlude::codegen::cuda

@@ -1,0 +1,118 @@
+#include "targets/cuda/emit/decoding/factors.hpp"
+
+#include <array>
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+std::vector<std::string> digit_names(const Program& program) {
+  std::vector<std::string> names(program.extents.size());
+  for (Axis axis = 0; axis < length(names); ++axis) names[axis] = text_of("digit", axis);
+  return names;
+}
+
+}  // namespace
+
+std::string locate_column(Printer& printer, const std::string& place) {
+  return fill_in(
+      "const int group = min(tile.group + int(($) / Config::kWidth), int($) - 1);\n"
+      "const int column = min(tile.column + int(($) % Config::kWidth), int($) - 1);",
+      place, printer.extent(kGroup), place, printer.extent(kColumn));
+}
+
+FactorEmitter::FactorEmitter(Code& code, Printer& stage_printer, const Lowering& lowering, const Operand& operand,
+                             const Tiling& tiling, std::string name, std::string locate)
+    : code_(code),
+      stage_printer_(stage_printer),
+      operand_(operand),
+      decoding_(*operand.decoding),
+      tiling_(tiling),
+      name_(std::move(name)),
+      locate_(std::move(locate)),
+      printer_(decoding_.factors, lowering, stage_printer.parameters(), digit_names(decoding_.factors), name_ + "_") {}
+
+// The loads whose addresses need no other load.
+std::vector<ValueId> FactorEmitter::early_loads(const FactorTable& table) const {
+  const Program& program = decoding_.factors;
+  const auto is_load = [&](ValueId id) { return program[id].opcode == Opcode::Load; };
+  std::vector<ValueId> loads;
+  for (const ValueId id : cone_of(program, table.factor.value)) {
+    if (is_load(id) && !program.variance(id).empty() && std::ranges::count_if(cone_of(program, id), is_load) == 1)
+      loads.push_back(id);
+  }
+  return loads;
+}
+
+std::string FactorEmitter::fetched(const FactorTable& table, ValueId load) const {
+  return text_of(name_, "_", table.offset, "_fetched", load);
+}
+
+void FactorEmitter::emit_members(const FactorTable& table) {
+  for (const ValueId id : early_loads(table)) {
+    code_.line("Stored<$> $[$];", printer_.stored_type(decoding_.factors[id].buffer), fetched(table, id),
+               table.entries_per_lane());
+  }
+}
+
+// An entry past the end of K repeats the last, and multiplies only zeros.
+void FactorEmitter::open_entries(const FactorTable& table) {
+  code_.open("UNROLL for (int i = 0; i < $; ++i)", table.entries_per_lane());
+  code_.line("const FactorEntry<$, $, $> entry(i);", table.lines, table.ks, table.k_first);
+  code_.line("const u32 place = entry.line * $;\n$", table.line_run, locate_);
+  code_.line("const u32 k = min(first_k + entry.k * $, u32(p.k - 1)), line = $, matrix = $;", table.k_run,
+             stage_printer_.position(decoding_.line_in(operand_.address)),
+             stage_printer_.position(decoding_.matrix_in(operand_.address)));
+  for (const auto& [axis, digit] : decoding_.digits) {
+    code_.line("const u32 $ = $ / $$;", printer_.coordinate(axis),
+               std::array{"k", "line", "matrix"}.at(static_cast<std::size_t>(digit.coordinate)), digit.step,
+               digit.wraps ? text_of(" % ", decoding_.factors.extents[axis]) : "");
+  }
+}
+
+std::string FactorEmitter::access(ValueId id) {
+  if (decoding_.factors[id].opcode != Opcode::Check) return access_element(printer_, id);
+  return check_element(printer_, id, {}, tiling_.architecture->mma == Mma::Wgmma);
+}
+
+void FactorEmitter::emit_fetch(const FactorTable& table) {
+  const std::vector<ValueId> loads = early_loads(table);
+  std::set<ValueId> needed;
+  for (const ValueId id : loads) needed.merge(cone_of(decoding_.factors, id));
+  if (needed.empty()) return;
+  open_entries(table);
+  for (const ValueId id : needed) {
+    if (contains(loads, id)) {
+      code_.line("$[i] = *($);", fetched(table, id), address_of(printer_, id));
+    } else {
+      printer_.define(code_, id, [&](ValueId value) { return access(value); });
+    }
+  }
+  code_.close();
+}
+
+void FactorEmitter::emit_store(const FactorTable& table) {
+  const std::vector<ValueId> loads = early_loads(table);
+  open_entries(table);
+  for (const ValueId id : cone_of(decoding_.factors, table.factor.value)) {
+    printer_.define(code_, id, [&](ValueId value) {
+      if (!contains(loads, value)) return access(value);
+      return fill_in("widen<$>($[i])", printer_.stored_type(decoding_.factors[value].buffer), fetched(table, value));
+    });
+  }
+  std::string value = Printer::name(table.factor.value);
+  if (table.addend != 0) value = fill_in("($ + $F)", value, real_to_string(table.addend));
+  if (table.multiplier != 1) value = fill_in("$ * $F", value, real_to_string(table.multiplier));
+  code_.line("const u32 at = factor_tables_of(warp) + $ + entry.line * $ + entry.k * $;", table.offset, table.pitch(),
+             table.entry_bytes());
+  if (table.form == FactorTable::Form::Split) {
+    code_.line("store_split_factor(at, at + $, $);", table.table_bytes(), value);
+  } else {
+    code_.line("store_factor<$>(at, $);", table.form == FactorTable::Form::Float ? "f32" : "Config::Operand", value);
+  }
+  code_.close();
+}
+
+}  // namespace postlude::codegen::cuda

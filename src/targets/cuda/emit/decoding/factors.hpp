@@ -1,0 +1,39 @@
+#pragma once
+
+#include "targets/cuda/emit/emit.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// Prints the code that fills a warp's tables of one operand's factors. It runs where `p`, `tile`, `warp` and `first_k`
+/// are in scope.
+class FactorEmitter {
+ public:
+  /// `locate` declares the stage's own coordinates, such as `column`, of the warp's line number `place`.
+  FactorEmitter(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
+                const lowering::Operand& operand, const Tiling& tiling, std::string name, std::string locate);
+
+  /// Declares the registers that hold a table's loads between the other two.
+  void emit_members(const FactorTable& table);
+  void emit_fetch(const FactorTable& table);
+  void emit_store(const FactorTable& table);
+
+ private:
+  std::vector<ir::ValueId> early_loads(const FactorTable& table) const;
+  std::string fetched(const FactorTable& table, ir::ValueId load) const;
+  void open_entries(const FactorTable& table);
+  std::string access(ir::ValueId id);
+
+  Code& code_;
+  Printer& stage_printer_;
+  const lowering::Operand& operand_;
+  const lowering::Decoding& decoding_;
+  const Tiling& tiling_;
+  std::string name_;
+  std::string locate_;
+  Printer printer_;
+};
+
+/// Declares `group` and `column` for column `place` of a part of the tile. A column past the last is the last.
+std::string locate_column(Printer& printer, const std::string& place);
+
+}  // namespace postlude::codegen::cuda

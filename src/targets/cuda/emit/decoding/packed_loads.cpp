@@ -1,0 +1,57 @@
+#include "targets/cuda/emit/decoding/packed_loads.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace lowering;
+
+// Calls `emit_copy(offset)` in a scope that has the box's corner: `byte` of line `line` of matrix `matrix`.
+void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const Tiling& tiling,
+                  const std::function<void(int)>& emit_copy) {
+  const Decoding& decoding = *boxes.decoding;
+  const std::string k_units = text_of("step * ", tiling.depth() / decoding.along(Coordinate::K).period());
+  const std::string column_units = fill_in("int(u32($) / $)", printer.position(decoding.line_in(boxes.address)),
+                                           decoding.along(Coordinate::Line).period());
+  for (int box = 0; box < tiling.groups * boxes.boxes_across; ++box) {
+    code.open("");
+    // A group past the last is loaded again, since its address could be another part's, or past an int's range.
+    code.line("const int column = tile.column, group = min(tile.group + $, int($) - 1);", box / boxes.boxes_across,
+              printer.extent(kGroup));
+    code.line("const int byte = $ * $ + $, line = $, matrix = $;", boxes.k_major ? k_units : column_units,
+              boxes.along_lines().stride / 8, box % boxes.boxes_across * boxes.line_bytes,
+              boxes.k_major ? column_units : k_units, printer.position(decoding.matrix_in(boxes.address)));
+    emit_copy(boxes.offset + box * boxes.box_bytes());
+    code.close();
+  }
+}
+
+}  // namespace
+
+void emit_packed_tma_loads(Code& code, Printer& printer, const PackedBoxes& boxes, const Tiling& tiling,
+                           const std::string& map) {
+  for_each_box(code, printer, boxes, tiling, [&](int offset) {
+    code.line("copier.copy(true, 0, $, $, {byte / $, line$});", offset, map, boxes.descriptor.element_bytes(),
+              boxes.descriptor.dimensions.size() > 2 ? ", matrix" : "");
+  });
+}
+
+void emit_packed_copies(Code& code, Printer& printer, const PackedBoxes& boxes, const Tiling& tiling,
+                        const std::string& name) {
+  ParameterBlock& parameters = printer.parameters();
+  const CopyDescriptor& descriptor = boxes.descriptor;
+  const int64_t size = descriptor.element_bytes();
+  const std::string origin = parameters.add_argument(name, "const u8*", descriptor.buffer, descriptor.offset * size);
+  const std::string bytes = parameters.add_count(name + "_bytes", descriptor.dimensions[0].extent * size);
+  const std::string lines = parameters.add_count(name + "_lines", descriptor.dimensions[1].extent);
+  const std::string pitch = parameters.add_integer(name + "_pitch", descriptor.dimensions[1].stride * size);
+  const std::string matrix_pitch =
+      parameters.add_integer(name + "_matrix_pitch", boxes.decoding->along(Coordinate::Matrix).stride / 8);
+  const bool is_async = boxes.intrinsic == Intrinsic::AsyncCopy || boxes.alignment < ir::kFullAlignment;
+  for_each_box(code, printer, boxes, tiling, [&](int offset) {
+    code.line("copy_packed<$, $, $, $, $, $>(stage + $, $ + matrix * $ + line * $ + byte, $, $ - line, $ - byte);",
+              boxes.lines, boxes.line_bytes, boxes.pitch(), boxes.is_swizzled(), boxes.alignment, is_async, offset,
+              origin, matrix_pitch, pitch, pitch, lines, bytes);
+  });
+}
+
+}  // namespace postlude::codegen::cuda

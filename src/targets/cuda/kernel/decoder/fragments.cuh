@@ -1,0 +1,26 @@
+#pragma once
+
+// A decoded B is the left operand of the MMA, which takes it from registers. Each warp decodes an equal share of every
+// part's columns, so each thread has 2 * kSwappedTiles columns, and of every 8 values of K it has two.
+
+#include "targets/cuda/kernel/decoder/factor_table.cuh"
+#include "targets/cuda/kernel/decoder/look_up.cuh"
+#include "targets/cuda/kernel/tile.cuh"
+
+namespace kernel {
+
+constexpr int kDepth = 64 * Config::kKBlocks;  // of a stage
+
+/// The left operands of the MMAs over a few slices of 16 values of K. The decoder hands these over one at a time.
+using Fragments = u32[Config::kBatchSlices][kSwappedTiles][4];
+
+/// Undoes the factor by which some parts' values were too small (`kShrinkage` in schedule/decoding/decoder.hpp).
+FN void unshrink(SwappedSums& sums) {
+  UNROLL for (int r = 0; r < 2 * kSwappedTiles; ++r) {
+    if ((Config::kShrunkParts >> r * Config::kParts / (2 * kSwappedTiles) & 1) == 0) continue;
+    UNROLL for (int i = 0; i < Config::kLoadedRows / 4; ++i) sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *=
+        Config::kShrinkage;
+  }
+}
+
+}  // namespace kernel

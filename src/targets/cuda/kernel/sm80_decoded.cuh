@@ -1,0 +1,51 @@
+#pragma once
+
+// The kernel for a decoded B on every GPU since Ampere. A block computes one tile. Its warps fill a ring of stages with
+// cp.async, and each decodes and multiplies some of the columns. They then transpose the sums for the epilogue.
+
+#include "targets/cuda/kernel/accumulate/partial_sums.cuh"
+#include "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh"
+#include "targets/cuda/kernel/ring/cp_async.cuh"
+#include "targets/cuda/kernel/scheduler/raster.cuh"
+
+namespace kernel {
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const __grid_constant__ Parameters p) {
+  const int warp = warp_index();
+  Decoder decoder(warp);
+  wait_for_previous_kernel();
+  RowGroupCursor cursor;
+  const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
+  const auto fill = [&](int step) { Ring::fill(p, block, step, step < p.steps); };
+  ROLLED for (int step = 0; step < Config::kStages - 1; ++step) fill(step);
+  decoder.fetch_factors(p, block, warp, 0);
+  decoder.prepare(p, block, warp);
+
+  SwappedSums partial = {};
+  ROLLED for (int step = 0; step < p.steps; ++step) {
+    decoder.store_factors(p, block, warp, step * kDepth);
+    decoder.fetch_factors(p, block, warp, (step + 1) * kDepth);
+    Ring::wait_for_next();
+    fill(step + Config::kStages - 1);
+    const u32 stage = Ring::offset_of(step);
+    decoder.decode(stage, warp, [&](int first_slice, const Fragments& fragments) {
+      multiply_fragments(partial, fragments, stage, first_slice);
+    });
+  }
+  unshrink(partial);
+  __syncthreads();  // the sums overwrite the ring
+  write_swapped_sums(shared, partial, warp);
+  __syncthreads();
+
+  Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};
+  ROLLED for (int strip = warp; strip < kStrips; strip += Config::kTileWarps) {
+    const Tile tile = locate(p, cursor, blockIdx.x, 0, strip);
+    Epilogue epilogue;
+    epilogue.fetch_vectors(p, tile);
+    Accumulators sums;
+    read_partial_sums(shared, sums, strip);
+    epilogue.run(p, tile, staging, sums);
+  }
+}
+
+}  // namespace kernel

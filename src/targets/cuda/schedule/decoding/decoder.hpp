@@ -1,0 +1,58 @@
+#pragma once
+
+#include "targets/cuda/schedule/decoding/factor_table.hpp"
+#include "targets/cuda/schedule/decoding/packed_boxes.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// bfloat16's subnormal numbers turn bits into integers, but no bfloat16 is large enough to scale them all the way back
+/// (kernel/decoder/pairs.cuh). They come out this many times too small.
+constexpr int kShrinkage = 64;
+
+/// A table in shared memory from two codes to their two values (kernel/decoder/look_up.cuh).
+struct LookUp {
+  lowering::SharedDecoding decoding;
+  bool has_floats;          // or else a pair in the product's dtype
+  bool by_byte;             // each byte holds a pair's two codes, and so is its index
+  bool high_first = false;  // in that byte
+  int offset = 0;           // among the look-up tables
+
+  int bytes() const { return kLineBytes << 2 * decoding->bits; }
+};
+
+/// How one part of B becomes an MMA's left operand. A thread decodes *pairs*: two values of K in one column.
+struct DecodedPart {
+  int boxes;         // which of the decoder's
+  int first_column;  // among those that the boxes hold
+  bool in_floats;    // its factors are applied in float32, since the product's dtype would round more than once
+  bool is_shrunk;    // by `kShrinkage`, so its sums must be scaled back
+  std::optional<int> look_up{};
+  std::optional<FactorTable> offset{};
+  std::optional<FactorTable> scale{};
+  std::optional<FactorTable> bias{};
+
+  /// Those that it has.
+  std::vector<const FactorTable*> factor_tables() const;
+};
+
+/// Every choice that a kernel's `struct Decoder` is printed from.
+struct Decoder {
+  std::vector<PackedBoxes> boxes;
+  std::vector<LookUp> look_ups;
+  std::vector<DecodedPart> parts;
+  int packed_bytes = 0;      // that the boxes take in a stage
+  int factor_bytes = 0;      // for each warp
+  int look_up_bytes = 0;     // for the block
+  double instructions = 0;   // roughly, that a thread issues for each pair
+  double shared_cycles = 0;  // and that shared memory is busy for a warp's
+};
+
+/// Empty if a kernel with this tiling cannot decode the stage's B. It does not read the tiling's `packed_bytes`.
+std::optional<Decoder> plan_decoder(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                                    const Tiling& tiling, const Switches& switches);
+
+/// Every tiling that can decode the stage's B, and finish the reductions over `stage.whole` within a tile.
+std::vector<Tiling> decoding_tilings(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                                     const Architecture& architecture, const Switches& switches);
+
+}  // namespace postlude::codegen::cuda

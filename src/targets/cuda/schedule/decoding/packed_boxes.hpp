@@ -1,0 +1,47 @@
+#pragma once
+
+#include "targets/cuda/schedule/intrinsics.hpp"
+#include "targets/cuda/schedule/tiling.hpp"
+
+namespace postlude::codegen::cuda {
+
+/// How a stage's share of a decoded B reaches shared memory: as its bytes lie, in one or more boxes for each group of
+/// columns. A box's *lines* are its runs of bytes. They run along K if it is K-major, and else along the columns.
+struct PackedBoxes {
+  lowering::SharedDecoding decoding;
+  ir::Affine address;  // of the first column that they hold
+  int column_step;     // between the tile's columns, which is more than 1 if parts interleave
+  bool k_major;
+  int lead_bits = 0;   // before the first field of a line
+  int line_bytes = 0;  // of one box
+  int lines = 0;
+  int boxes_across = 0;  // that lie side by side in memory, for each group
+  int alignment = 0;     // in bytes, of the start of every line in global memory
+  CopyDescriptor descriptor{};
+  Intrinsic intrinsic{};
+  int offset = 0;  // within a stage
+
+  /// From one line to the next in shared memory.
+  int pitch() const { return static_cast<int>(round_up(int64_t{line_bytes}, int64_t{16})); }
+  /// Lines of these lengths are swizzled, which keeps a column of them out of each other's banks.
+  bool is_swizzled() const { return pitch() == 32 || pitch() == 64 || pitch() == kLineBytes; }
+  int box_bytes() const { return static_cast<int>(round_up(int64_t{pitch()} * lines, int64_t{8} * kLineBytes)); }
+  const lowering::Packing& along_lines() const {
+    return decoding->along(k_major ? lowering::Coordinate::K : lowering::Coordinate::Line);
+  }
+  const lowering::Packing& across_lines() const {
+    return decoding->along(k_major ? lowering::Coordinate::Line : lowering::Coordinate::K);
+  }
+
+  /// Where a field is in a stage, in bits. `column` counts the operand's columns from the first that the boxes hold.
+  int bit_of(int k, int group, int column) const;
+};
+
+/// The greatest number that divides the first column of every tile's every group, given the first tile's `address`.
+int64_t column_alignment(const lowering::Decoding& decoding, const ir::Affine& address, const Tiling& tiling);
+
+/// Empty if the tiling's loader cannot move those bytes.
+std::optional<PackedBoxes> plan_packed_boxes(const lowering::Lowering& lowering, const lowering::Operand& part,
+                                             const Tiling& tiling, const Switches& switches);
+
+}  // namespace postlude::codegen::cuda

@@ -5,7 +5,7 @@ import pathlib
 import sys
 import traceback
 
-from postlude._errors import Error
+from postlude._errors import ArgumentError, Error, OperandError
 
 _LIBRARIES = ("postlude", "torch", "numpy", "cupy", "cupyx", "scipy", "contextlib", "functools")
 
@@ -25,5 +25,5 @@ def located(error: Error) -> Error:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library_file(frame.filename)]
     if not frames:
         return error
-    frame = frames[-1]
-    return type(error)(f"{frame.filename}:{frame.lineno}: {error}" + (f"\n    {frame.line}" if frame.line else ""))
+    frame, kind = frames[-1], OperandError if type(error) is ArgumentError else type(error)
+    return kind(f"{frame.filename}:{frame.lineno}: {error}" + (f"\n    {frame.line}" if frame.line else ""))

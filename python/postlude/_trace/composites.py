@@ -106,6 +106,15 @@ def repeat(x: Value, counts: Sequence[int], each_element: bool = False) -> Value
     return x
 
 
+def listed(numbers: Sequence[int]) -> Value:
+    """A line of integers, computed from each one's position."""
+    positions = _core.arange(len(numbers))
+    line = _core.full([len(numbers)], numbers[0], "int64")
+    for position, number in enumerate(numbers[1:], 1):
+        line = _core.where(positions.eq(position), number, line)
+    return line
+
+
 def checked_index(indices: Value, extent: int) -> Value:
     return _core.where(_core.check(Fault.INDEX, (indices >= 0) & (indices < extent), indices), indices, 0)
 

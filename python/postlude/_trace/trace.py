@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
@@ -12,12 +13,14 @@ from postlude._arguments import Leaf, Missing, SameArray, Slot, substituted
 from postlude._arrays import find_framework
 from postlude._call import Call, too_many_arguments
 from postlude._derived import Derived
+from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
 from postlude._operands import PerGroup, parts_of
 from postlude._parameters import MEMBERS
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
+from postlude._trace.composites import listed
 from postlude._trace.location import located
 from postlude._trace.number import AS_ARRAY, NeedsConstants, Number
 from postlude._trace.refusals import uncatchable
@@ -26,6 +29,10 @@ from postlude._trace.traced import Traced
 from postlude._trace.tracer import Tracer, captured_array
 from postlude._trace.views import View
 from postlude._trace.writes import Argument, find_writes
+
+# An array that a function makes is a hidden argument, whose values the compiler cannot see. This many integers are
+# written into the graph instead, since they may be the shifts or the order of a word's bit fields.
+_MOST_LISTED = 16
 
 
 def buffer_of(call: Call, leaf: Leaf) -> _core.Buffer:
@@ -172,6 +179,9 @@ class _Tracing:
     def _embed(self, array: Any) -> _core.Value:
         if self._captures_arrays():
             raise captured_array()
+        dtype, shape = dtype_name(array.dtype), tuple(array.shape)
+        if "int" in dtype and dtype != "uint64" and 0 < math.prod(shape) <= _MOST_LISTED:
+            return _core.reshape(listed(array.flatten().tolist()).to(dtype), shape)
         framework = self._call.framework
         self._constants.append(framework.moved(array, framework.gpu(self._call.first)))
         return self._add(framework.buffer(f"constant {len(self._constants)}", self._constants[-1]))

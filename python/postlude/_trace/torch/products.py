@@ -1,6 +1,6 @@
 """ATen's matrix products as graph values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
+from postlude._trace.torch.scales import Scales, scales_by_recipe, scales_by_shape
 from postlude._trace.tracer import dtype_in_function
 
 
@@ -60,6 +61,21 @@ def _int_mm(a: Value, b: Value) -> Value:
     return _of_ranks("_int_mm", 2, 2)(a, b, torch.int32)
 
 
+def _scaled_product(
+    a: Value, b: Value, scales: tuple[Scales, Scales], bias: Value | None, out_dtype: torch.dtype | None
+) -> Value:
+    multiply, dtype = _of_ranks("_scaled_mm", 2, 2), a.dtype
+    if any(each.has_blocks for each in scales):
+        # This is how a user spells it plainly, so the compiler has only one form to recognise.
+        a, b = ((x.to("float32") * each.spread(x)).to("bfloat16") for x, each in zip((a, b), scales, strict=True))
+        sums = multiply(a, b, torch.float32)
+    else:
+        if a.dtype != b.dtype:  # float16 holds both 8-bit formats exactly
+            a, b = a.to("float16"), b.to("float16")
+        sums = multiply(a, b, torch.float32) * scales[0].values * scales[1].values
+    return _as_result(_plus(sums, bias), dtype, out_dtype)
+
+
 def _scaled_mm(
     a: Value,
     b: Value,
@@ -70,20 +86,32 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Value:
-    dtype = a.dtype
     if scale_result is not None:
         raise UnsupportedError("scale_result is not supported; scale the result yourself")
-    if a.dtype != b.dtype:  # bfloat16 holds both 8-bit formats exactly
-        a, b = a.to("bfloat16"), b.to("bfloat16")
-    sums = _of_ranks("_scaled_mm", 2, 2)(a, b, torch.float32)
-    for scale, line in ((scale_a, [a.shape[0], 1]), (scale_b, [1, b.shape[1]])):
-        if scale.dtype != "float32" or scale.shape not in (line, [], [1], [1, 1]):
-            raise UnsupportedError(
-                f"a scale is float32, for the whole operand or of shape {tuple(line)}, and not {scale.dtype} "
-                f"{tuple(scale.shape)}; multiply an operand by its blocks' scales first"
-            )
-        sums = sums * scale
-    return _as_result(_plus(sums, bias), dtype, out_dtype)
+    return _scaled_product(a, b, (scales_by_shape("a", a, scale_a), scales_by_shape("b", b, scale_b)), bias, out_dtype)
+
+
+def _scaled_mm_v2(
+    a: Value,
+    b: Value,
+    scale_a: Sequence[Value],
+    recipe_a: Sequence[int],
+    swizzle_a: Sequence[int],
+    scale_b: Sequence[Value],
+    recipe_b: Sequence[int],
+    swizzle_b: Sequence[int],
+    bias: Value | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Value:
+    """What `F.scaled_mm` calls."""
+    if any(swizzle_a) or any(swizzle_b):
+        raise UnsupportedError("swizzled scales are not supported; pass them in plain order")
+    if contraction_dim and tuple(contraction_dim) not in ((1, 0), (-1, 0), (1, -2), (-1, -2)):
+        raise UnsupportedError(f"contraction_dim={tuple(contraction_dim)} is not supported; transpose the operands")
+    scales = scales_by_recipe("a", a, scale_a, recipe_a), scales_by_recipe("b", b, scale_b, recipe_b)
+    return _scaled_product(a, b, scales, bias, out_dtype)
 
 
 def _grouped_mm(
@@ -109,5 +137,6 @@ PRODUCTS: dict[str, Callable[..., Value]] = {
     "baddbmm": _adding(_of_ranks("baddbmm", 3, 3)),
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
+    "_scaled_mm_v2": _scaled_mm_v2,
     "_grouped_mm": _grouped_mm,
 }

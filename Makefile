@@ -6,6 +6,9 @@ ENVIRONMENT := .venv/.installed
 # Only its headers are used, so it stays out of the requirements, which would bring its dependencies. Its
 # cutlass_cppgen is deleted: Inductor may import that, and importing it writes a database to the current folder.
 CUTLASS := nvidia-cutlass==4.2.0.0
+# The tests of postlude.formats load a few Python files of these, to pack and decode weights as their makers do. They
+# stay out of the requirements and of Python's path, since their packages would bring many dependencies.
+MAKERS := auto-gptq==0.7.1 autoawq==0.2.7.post3
 
 # CI also tests with these, the newest that Postlude is known to work with.
 TORCH ?= 2.16.0
@@ -168,6 +171,8 @@ $(ENVIRONMENT): requirements-dev.txt | python
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps $(CUTLASS)
 	rm -rf .venv/lib/python*/site-packages/cutlass_cppgen
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/makers --only-binary :all: \
+	  --python-version 3.11 --platform manylinux2014_x86_64 $(MAKERS)
 	touch $@
 
 # Inductor imports setuptools, which PyTorch 2.9 does not ask for.

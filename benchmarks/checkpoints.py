@@ -142,6 +142,9 @@ FORMATS = {
     ),
     "int8": Format(8, lambda r: _int8(r, 1), _in_order(formats.int8)),
     "int8_groups": Format(8, lambda r: _int8(r, r.groups), _in_order(formats.int8), whole_groups=True),
+    "int8_packed": Format(
+        8, lambda r: [r.words(r.n, r.k // 4), r.scales(74, r.n, r.groups)], _in_order(formats.int8), 1, 4, True
+    ),
     "gptq": Format(4, _gptq, _in_order(formats.gptq), 8, 8, True),
     "gptq_g_idx": Format(4, lambda r: [*_gptq(r), r.shuffled_groups()], _in_order(formats.gptq), 8, 8),
     "awq": Format(4, _awq, _in_order(formats.awq), 8, 1, True),

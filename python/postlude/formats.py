@@ -1,6 +1,6 @@
 """Quantised weights as plain PyTorch: from the tensors that a checkpoint stores, to the (N, K) weight.
 
-Each function rounds once, to `dtype`, and all but `nf4` also take a stack of weights, as experts have. The compiler
+Each function rounds once, to `dtype`, and all but NF4's also take a stack of weights, as experts have. The compiler
 knows none of them by name, so any other spelling of the same arithmetic compiles alike.
 """
 
@@ -32,22 +32,19 @@ def int4(packed: Tensor, scales: Tensor, zeros: Tensor | None = None, *, dtype: 
         scales: `weight_scale`, (N, groups), or one for the tensor.
         zeros: `weight_zero_point`, int32 (N/8 rounded up, groups), if the weight is asymmetric.
     """
-    values = _nibbles(packed).flatten(-2)
-    if zeros is None:
-        return _scale_groups(values - 8, scales, None, dtype)
-    # Weights and zero points are both stored plus 8, which cancels.
-    rows = packed.shape[-2]
-    return _scale_groups(values, scales, _trimmed(_nibbles(zeros.mT).flatten(-2), rows, 8).mT, dtype)
+    return _scale_packed(packed, 4, scales, zeros, dtype)
 
 
 def int8(weight: Tensor, scales: Tensor, zeros: Tensor | None = None, *, dtype: DType | None = None) -> Tensor:
     """Eight-bit integers, in the scales' dtype by default.
 
     Args:
-        weight: int8 or uint8 (N, K).
+        weight: int8 or uint8 (N, K); or int32 (N, K/4), as compressed-tensors packs it for 16-bit activations.
         scales: (N, groups); (N, 1) or (N,) for each channel; or one for the tensor.
-        zeros: Integers of the scales' shape, if the weight is asymmetric.
+        zeros: Integers of the scales' shape, if the weight is asymmetric. They are packed along N if it is packed.
     """
+    if weight.dtype.itemsize == 4 and not weight.is_floating_point():
+        return _scale_packed(weight, 8, scales, zeros, dtype)
     return _scale_groups(weight, scales, zeros, dtype)
 
 
@@ -62,9 +59,9 @@ def gptq(
         zeros: `qzeros`, int32 (groups, N/8).
         g_idx: The group of each k. Leave it out if the groups are equal and in order, as they are without `desc_act`.
     """
-    values = _nibbles(packed.mT).flatten(-2)
+    values = _fields(packed.mT).flatten(-2)
     # Zero points are stored less one, in four bits, so 0 is stored as 15.
-    points = ((_nibbles(zeros).flatten(-2) + 1) & 15).expand(scales.shape)
+    points = ((_fields(zeros).flatten(-2) + 1) & 15).expand(scales.shape)
     if g_idx is not None:
         g_idx = g_idx.expand(values.shape[-1])
         scales, points = scales.index_select(-2, g_idx), points.index_select(-2, g_idx)
@@ -82,7 +79,7 @@ def awq(packed: Tensor, scales: Tensor, zeros: Tensor, *, dtype: DType | None = 
 
     def unpacked(words: Tensor) -> Tensor:
         # A word's low half holds columns 0, 2, 4 and 6, and its high half the odd ones.
-        return _cut(_nibbles(words), 2, 4).mT.flatten(-3).mT
+        return _cut(_fields(words), 2, 4).mT.flatten(-3).mT
 
     return _scale_groups(unpacked(packed), scales.mT, unpacked(zeros), dtype)
 
@@ -118,9 +115,9 @@ def nvfp4(
     """
     scales = scales.to(_wide(dtype))
     if multiplier is not None:
-        scales = scales * multiplier
+        scales = scales * _for_each_weight(multiplier, scales)
     if divisor is not None:
-        scales = scales / divisor
+        scales = scales / _for_each_weight(divisor, scales)
     return _scale_e2m1(packed, scales, 16, dtype)
 
 
@@ -140,7 +137,7 @@ def nf4(
     if not peaks.is_floating_point():
         raise TypeError("these peaks are quantised themselves; decode them with formats.nf4_peaks")
     count = math.prod(list(shape))
-    indices = _nibbles(packed.flatten().view(torch.uint8)).flip(-1).flatten()  # the high nibble comes first
+    indices = _fields(packed.flatten().view(torch.uint8)).flip(-1).flatten()  # the high nibble comes first
     # The bytes may be padded to a whole element of a wider dtype, which is how sharded training stores them.
     values = table[_trimmed(indices, count, 2 * packed.dtype.itemsize).int()]
     return _rounded(_scale_blocks(values.to(_wide(dtype)), peaks, (block,)), dtype).view(*shape)
@@ -161,7 +158,7 @@ def nf4_peaks(codes: Tensor, peaks: Tensor, table: Tensor, offset: Tensor | floa
 def q4_0(blocks: Tensor, *, dtype: DType | None = None) -> Tensor:
     """GGUF's Q4_0, from uint8 (N, K/32 * 18), in bfloat16 by default."""
     scales, packed = _gguf_blocks(blocks, 16)
-    values = _nibbles(packed).mT.flatten(-2)  # byte j holds weights j and j + 16
+    values = _fields(packed).mT.flatten(-2)  # byte j holds weights j and j + 16
     return _rounded((values.to(_wide(dtype)) - 8) * scales, dtype).flatten(-2)
 
 
@@ -203,12 +200,12 @@ def _cut(x: Tensor, count: int, size: int) -> Tensor:
     return pieces
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """Adds a last dimension of each word's four-bit fields, the lowest first."""
+def _fields(words: Tensor, bits: int = 4) -> Tensor:
+    """Adds a last dimension of each word's fields, the lowest first."""
     import torch
 
-    shifts = torch.arange(0, 8 * words.dtype.itemsize, 4, dtype=words.dtype, device=words.device)
-    return (words[..., None] >> shifts) & 15
+    shifts = torch.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype, device=words.device)
+    return (words[..., None] >> shifts) & ((1 << bits) - 1)
 
 
 def _trimmed(x: Tensor, count: int, multiple: int) -> Tensor:
@@ -216,7 +213,23 @@ def _trimmed(x: Tensor, count: int, multiple: int) -> Tensor:
     return x.expand(*x.shape[:-1], (count + multiple - 1) // multiple * multiple)[..., :count]
 
 
-def _scale_groups(values: Tensor, scales: Tensor, zeros: Tensor | None, dtype: DType | None) -> Tensor:
+def _for_each_weight(scale: Tensor | float, scales: Tensor) -> Tensor | float:
+    """Lines up one scale, or one for each weight of a stack, with the scales of the weights' groups."""
+    if isinstance(scale, int | float):
+        return scale
+    return scale.reshape((*scale.shape, 1, 1) if scale.numel() > 1 else ()).expand(*scales.shape[:-2], 1, 1)
+
+
+def _scale_packed(packed: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, dtype: DType | None) -> Tensor:
+    """compressed-tensors stores weights and zero points alike with half of their range added."""
+    values = _fields(packed, bits).flatten(-2)
+    if zeros is None:
+        return _scale_groups(values, scales, 2 ** (bits - 1), dtype)
+    points = _trimmed(_fields(zeros.mT, bits).flatten(-2), packed.shape[-2], 8 * zeros.dtype.itemsize // bits)
+    return _scale_groups(values, scales, points.mT, dtype)
+
+
+def _scale_groups(values: Tensor, scales: Tensor, zeros: Tensor | int | None, dtype: DType | None) -> Tensor:
     """`(values - zeros) * scales`, where the scales' last dimension cuts the values' into equal groups."""
     import torch
 
@@ -231,7 +244,7 @@ def _scale_groups(values: Tensor, scales: Tensor, zeros: Tensor | None, dtype: D
 
     groups = _cut(values.to(held), count, -1)
     if zeros is not None:
-        groups = groups - for_each_group(zeros)
+        groups = groups - (zeros if isinstance(zeros, int) else for_each_group(zeros))
     return (groups * for_each_group(scales)).flatten(-2).to(dtype)
 
 
@@ -249,7 +262,7 @@ def _scale_blocks(values: Tensor, scales: Tensor, block: Sequence[int]) -> Tenso
 
 def _scale_e2m1(packed: Tensor, scales: Tensor, size: int, dtype: DType | None) -> Tensor:
     """The four-bit floats in `packed`, times a scale for each `size` of them."""
-    fields = _cut(_nibbles(packed).flatten(-2), -1, size)
+    fields = _cut(_fields(packed).flatten(-2), -1, size)
     # The low three bits count through 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and the fourth is the sign.
     steps = (fields & 7).to(scales.dtype)
     magnitudes = (steps * 0.5).maximum(steps - 2).maximum(steps * 2 - 8)

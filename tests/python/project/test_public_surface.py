@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import postlude
-from postlude import loops, ops
+from postlude import formats, loops, ops
 from public_surface import PARTS, ROOT, recorded, visible
 
 
@@ -18,13 +18,13 @@ def test_the_surface_is_the_recorded_one(part):
     assert list(PARTS[part]()) == recorded(part), advice
 
 
-@pytest.mark.parametrize("module", [postlude, loops, ops])
+@pytest.mark.parametrize("module", [postlude, formats, loops, ops])
 def test_a_module_shows_only_what_it_exports(module):
     assert visible(module) == sorted(module.__all__)
 
 
 def test_the_manual_names_all_of_it():
-    pages = ("api", "operations", "language", "copy-pass", "command", "export")
+    pages = ("api", "operations", "language", "copy-pass", "command", "export", "quantised")
     manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
     names = {re.search(r"(\w+)('\])?(\(.*|: .*)?$", line)[1] for line in recorded("Python")} - {"__call__"}

@@ -17,6 +17,7 @@ Accesses accesses_of(const ProductStage& stage) {
   };
   add(stage.a);
   std::ranges::for_each(stage.b, add);
+  std::ranges::for_each(stage.block_scales, add);
   if (stage.ends) accesses.operands.insert(*stage.ends);
   return accesses;
 }

@@ -48,6 +48,8 @@ struct ProductStage {
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
   ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
+  /// If the mainloop scales its sums block by block: a and then b's parts, as they were decoded with those scales.
+  std::vector<Operand> block_scales{};
 
   Size extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }

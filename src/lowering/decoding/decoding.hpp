@@ -54,7 +54,8 @@ struct Decoding {
   // A field is `bits` wide and lies within one byte. It starts `origin` bits into the buffer, plus the offset of each
   // of its coordinates.
   ir::BufferId buffer = 0;
-  int bits = 0;  // 2, 4 or 8
+  DType stored_dtype{};  // of that buffer
+  int bits = 0;          // 2, 4 or 8
   Size origin = 0;
   std::array<Packing, 3> packings;  // by `Coordinate`; a matrix's period is 1
 

@@ -114,6 +114,7 @@ std::vector<ValueId> find_packed_fields(const Program& program, const Coordinate
   }
   const BitField& first = fields.begin()->second;
   decoding.buffer = first.buffer;
+  decoding.stored_dtype = buffers[first.buffer].dtype;
   decoding.bits = first.bits;
   decoding.origin = first.position.constant;
   const PatternFinder finder(program, fields);

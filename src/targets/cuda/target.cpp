@@ -1,5 +1,6 @@
 #include "targets/cuda/target.hpp"
 
+#include "lowering/decoding/block_scales.hpp"
 #include "targets/cuda/emit/emit.hpp"
 
 namespace postlude::codegen::cuda {
@@ -12,8 +13,13 @@ constexpr int kCrossBlockColumns = 128;
 // With more rows, decoding each weight once into workspace costs less than decoding it for each tile of rows.
 constexpr int kMostDecodingRows = 1024;
 
-std::optional<std::string> objection_to_decoding(const lowering::Product& product) {
-  if (product.a.decoding) return "only b is decoded";
+std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
+  if (product.a.decoding) {
+    // The fp8 tensor cores lose a few bits of each stage's sums, which only a bfloat16 product can afford.
+    const bool suits = architecture_for(DType::Float8E4M3, settings).promotes_fp8 && !product.ends &&
+                       product.operand_dtype == DType::BFloat16 && lowering::is_scaled_by_blocks(product, kLineBytes);
+    return suits ? std::nullopt : std::optional<std::string>("it is not fp8 that is scaled by blocks");
+  }
   if (ir::bytes_of(product.operand_dtype) != 2) return "a GPU decodes weights only to bfloat16 and float16";
   if (product.ends) return "a GPU does not decode the weights of a grouped product";
   const Size matrices = product.panels[0].matrix.decoding->extent(lowering::Coordinate::Matrix);
@@ -29,15 +35,18 @@ class CudaTarget final : public Target {
   std::string name() const override { return std::string(settings_.architecture.name); }
 
   lowering::OperandSupport operand_support() const override {
-    return {.pads = true, .converts = false, .objection_to_decoding = objection_to_decoding};
+    return {.pads = true, .converts = false, .objection_to_decoding = [this](const lowering::Product& product) {
+              return objection_to_decoding(product, settings_);
+            }};
   }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     const DType operand_dtype = product.operand_dtype;
-    const int64_t widest = widest_tile(operand_dtype, settings_.architecture);
+    const int64_t widest = widest_tile(operand_dtype);
     // Blocks that wait for each other must all be resident, which only a persistent kernel can ensure.
     const int64_t across_blocks =
-        architecture_for(operand_dtype, settings_).is_persistent && !product.panels[0].matrix.decoding
+        architecture_for(operand_dtype, settings_).is_persistent &&
+                (product.a.decoding || !product.panels[0].matrix.decoding)
             ? kCrossBlockColumns * std::min(settings_.gpu.multiprocessors, kMostCrossBlockTiles)
             : 0;
     return {kColumnUnit, widest, widest, across_blocks, kMostOuterAxes};

@@ -70,8 +70,8 @@ def _scaled_product(
         a, b = ((x.to("float32") * each.spread(x)).to("bfloat16") for x, each in zip((a, b), scales, strict=True))
         sums = multiply(a, b, torch.float32)
     else:
-        if a.dtype != b.dtype:  # float16 holds both 8-bit formats exactly
-            a, b = a.to("float16"), b.to("float16")
+        if a.dtype != b.dtype:  # bfloat16 holds both 8-bit formats exactly
+            a, b = a.to("bfloat16"), b.to("bfloat16")
         sums = multiply(a, b, torch.float32) * scales[0].values * scales[1].values
     return _as_result(_plus(sums, bias), dtype, out_dtype)
 

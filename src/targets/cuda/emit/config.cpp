@@ -30,7 +30,6 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kKMajorA", chosen.form.k_major_a, "A's lines in shared memory run along K");
   flag("kKMajorB", chosen.form.k_major_b, "the same for B");
   flag("kTf32", settings.tf32 && stage.operand_dtype == DType::Float32, "float32 is multiplied as tf32");
-  flag("kPromotes", ir::is_float8(stage.operand_dtype), "each stage's sums are added in float32");
   flag("kSwapped", tiling.swapped, "B is the MMA's left operand");
   flag("kGroupedRows", schedule.grouped_rows, "each group of rows has its own B");
   flag("kGroupedColumns", stage.extent(lowering::kGroup) > 1, "there are several groups of columns");
@@ -83,6 +82,19 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   unsigned_number("kShrunkParts", shrunk_parts, "bit i: part i's values are too small");
   number("kShrinkage", kShrinkage, "by this factor");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
+
+  code.line("// The promotion and scaling of fp8's sums");
+  const BlockScales& scales = schedule.block_scales;
+  const FactorTable columns = scales.parts.empty() ? FactorTable{} : scales.parts[0];
+  number("kPieces", tiling.pieces(stage.operand_dtype), "that a stage is summed in");
+  number("kPieceColumns", tiling.wgmma_columns(stage.operand_dtype), "the N of each wgmma");
+  number("kScaleSteps", scales.steps, "that the tables of scales cover");
+  flag("kScalesRows", scales.rows.has_value(), "A has scales, whose table comes first");
+  flag("kRowScalesVary", scales.rows && scales.rows->varies_along_k(), "along K");
+  number("kColumnScaleRun", columns.line_run, "columns that share a scale, or zero if B has none");
+  flag("kColumnScalesVary", columns.varies_along_k(), "along K");
+  number("kColumnScalesAt", columns.offset, "the first part's table");
+  number("kColumnScaleBytes", columns.bytes(), "for each part");
   number("kFactorsAt", schedule.factors_at(), "each warp's tables of scales and the like");
   number("kFactorBytes", schedule.factor_bytes(), "for each warp");
 

@@ -35,6 +35,10 @@ void emit_operands(Code& code, Printer& printer, const lowering::ProductStage& s
 void emit_decoder(Code& code, Printer& printer, const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                   const Schedule& schedule);
 
+/// Prints `struct Scales`, which fills a warp's tables of the scales of an fp8 product's operands.
+void emit_block_scales(Code& code, Printer& printer, const lowering::Lowering& lowering,
+                       const lowering::ProductStage& stage, const Schedule& schedule);
+
 /// Prints `struct Epilogue`, which every product kernel calls.
 void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
 

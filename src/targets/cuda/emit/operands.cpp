@@ -9,8 +9,9 @@ using namespace ir;
 using namespace lowering;
 
 // wgmma names each register of its result, so its text depends on the tile's width.
-void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, const OperandForm& form) {
-  const int count = (tiling.swapped ? tiling.loaded_rows : tiling.columns()) / 2;
+void emit_wgmma(Code& code, const Printer& printer, const ProductStage& stage, const Tiling& tiling,
+                const OperandForm& form) {
+  const int count = tiling.wgmma_columns(stage.operand_dtype) / 2;
   const bool integer = stage.operand_dtype == DType::Int8;
   std::vector<std::string> places;
   std::vector<std::string> operands;
@@ -31,11 +32,12 @@ void emit_wgmma(Code& code, const ProductStage& stage, const Tiling& tiling, con
   }
   std::string flags = integer ? "" : ", 1, 1";
   std::array transposed = {!form.k_major_a, !form.k_major_b};
-  if (tiling.swapped) std::ranges::reverse(transposed);
+  std::array types = {type, is_float8(stage.operand_dtype) ? printer.stored_type(stage.b[0].buffer) : type};
+  if (tiling.swapped) std::ranges::reverse(transposed), std::ranges::reverse(types);
   if (bytes_of(stage.operand_dtype) == 2) flags += fill_in(", $, $", transposed[0], transposed[1]);
   code.open("FN void wgmma(Sum (&d)[$], u64 a, u64 b, int add)", count);
   code.line(R"(asm volatile("{.reg .pred p; setp.ne.b32 p, %$, 0; wgmma.mma_async.sync.aligned.m64n$k$.$.$.$ ")",
-            count + 2, 2 * count, 32 / bytes_of(stage.operand_dtype), integer ? "s32" : "f32", type, type);
+            count + 2, 2 * count, 32 / bytes_of(stage.operand_dtype), integer ? "s32" : "f32", types[0], types[1]);
   code.line(R"(             "{$}, %$, %$, p$;}")", join(places, ","), count, count + 1, flags);
   code.line(R"(             : $ : "l"(a), "l"(b), "r"(add));)", join(operands, ","));
   code.close();
@@ -155,7 +157,7 @@ class OperandEmitter {
 
 void emit_operands(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
   const Tiling& tiling = chosen.schedule.tiling;
-  if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, stage, tiling, chosen.form);
+  if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, printer, stage, tiling, chosen.form);
   OperandEmitter emitter(code, printer, stage, tiling);
   const std::vector<PackedBoxes> packed = chosen.schedule.decoder.value_or(Decoder{}).boxes;
   if (tiling.architecture->has_tma) {

@@ -62,6 +62,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   const Schedule& schedule = chosen.schedule;
   const Tiling& tiling = schedule.tiling;
   const Architecture& architecture = *tiling.architecture;
+  const bool promotes = is_float8(stage.operand_dtype);
   Launch launch;
   add_counts(launch.parameters, stage, chosen);
 
@@ -70,11 +71,13 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   emit_scheduler_hooks(body, printer, stage, chosen);
   emit_operands(body, printer, stage, chosen);
   if (schedule.decoder) emit_decoder(body, printer, lowering, stage, schedule);
+  if (promotes) emit_block_scales(body, printer, lowering, stage, schedule);
   emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
 
   // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
   Code source;
-  if (const char* x = getenv("POSTLUDE_X")) source.line("$", x);  // TEMPORARY
+  for (auto x : split_at(settings.switches.schedule, '#'))
+    if (x.starts_with("X_")) source.line("#define $", x);  // TEMPORARY
   emit_config(source, stage, chosen, settings);
   source.include("targets/cuda/kernel/epilogue/row_vector.cuh");
   source.include("targets/cuda/kernel/epilogue/staging.cuh");
@@ -82,12 +85,14 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   source.include("codegen/kernel/row_groups.hpp");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
+  if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
   if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
   append_kernel(source, lowering, settings, printer, body);
   if (architecture.mma == Mma::Wgmma)
     source.include(schedule.decoder ? "targets/cuda/kernel/accumulate/decoded.cuh"
-                                    : "targets/cuda/kernel/accumulate/stages.cuh");
+                   : promotes       ? "targets/cuda/kernel/accumulate/promoted.cuh"
+                                    : "targets/cuda/kernel/accumulate/direct.cuh");
   source.include(schedule.decoder ? architecture.decoding_kernel : architecture.kernel);
 
   launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name,

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "lowering/axes.hpp"
+#include "lowering/decoding/block_scales.hpp"
 #include "targets/cuda/schedule/decoding/decoder.hpp"
 
 namespace postlude::codegen::cuda {
@@ -16,6 +17,11 @@ bool fits_tensor_map_rank(const ProductStage& stage) {
     return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes;
   };
   return has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
+}
+
+// wgmma takes either kind of fp8 for each operand.
+DType multiplied_dtype(const Lowering& lowering, const ProductStage& stage, const Operand& operand) {
+  return is_float8(stage.operand_dtype) ? lowering.buffers[operand.buffer].dtype : stage.operand_dtype;
 }
 
 // Copies an operand into workspace, with dense, aligned lines along K or else along `axis`.
@@ -33,7 +39,8 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
     size = round_up(size * extents[next], kFullAlignment / bytes_of(stage.operand_dtype));
   }
   const Buffer source = lowering.buffers[operand.buffer];
-  const BufferId buffer = lowering.add_workspace("packed " + source.name, stage.operand_dtype, {size});
+  const BufferId buffer =
+      lowering.add_workspace("packed " + source.name, multiplied_dtype(lowering, stage, operand), {size});
   lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer,
                                        operand.address + Affine::of(k, operand.k_stride), buffer, packed));
   operand = {buffer, packed + Affine::of(k, -packed[k]), packed[k], operand.stored_extents};
@@ -61,7 +68,7 @@ const Architecture& architecture_of(const ProductStage& stage, const Settings& s
   const bool is_wide = dtype == DType::Float64 || (dtype == DType::Float32 && !settings.tf32);
   // float64 sums take twice the registers, so a float32 row that needs the widest tile keeps its own sums.
   if (is_wide && &settings.architecture == &kSm90 && settings.gpu.has_fast_float64 &&
-      held_span(stage, kColumnUnit) <= widest_tile(DType::Float64, kSm90Wide))
+      held_span(stage, kColumnUnit) <= widest_tile(DType::Float64))
     return kSm90Wide;
   return fits_tensor_map_rank(stage) ? architecture_for(dtype, settings) : kSm80;
 }
@@ -80,11 +87,13 @@ CopyDescriptor operand_descriptor(const Lowering& lowering, const ProductStage& 
                                   Axis axis, const Size& lines, bool k_major) {
   std::vector<BoxCopy::Side> box = {{axis, lines}, {kAxisK, kLineBytes / bytes_of(stage.operand_dtype)}};
   if (!k_major) std::swap(box[0], box[1]);
-  return describe_copy(operand_copy(operand, box, stage.operand_dtype), stage, lowering.buffers);
+  return describe_copy(operand_copy(operand, box, multiplied_dtype(lowering, stage, operand)), stage, lowering.buffers);
 }
 
 OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Settings& settings) {
+  if (stage.a.decoding) multiply_unscaled(stage);
   const Architecture& architecture = architecture_of(stage, settings);
+  if (!stage.block_scales.empty() && !architecture.promotes_fp8) throw Undecodable{"it has too many batch dimensions"};
   if (stage.b[0].decoding) {
     // Only cp.async can take packed lines that do not start on 16 bytes.
     const Architecture& decoding =

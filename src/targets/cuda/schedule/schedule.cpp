@@ -42,7 +42,7 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
     schedule.stages = std::min(tiling.consumer_warps() > 4 ? 4 : 3, gpu.shared_bytes / tiling.stage_bytes());
     return schedule.stages >= 2;
   }
-  const int available = usable_bytes(tiling, gpu);
+  const int available = usable_bytes(tiling, gpu) - schedule.table_bytes();
   const int one_slot = tiling.consumer_warps() * schedule.accesses.slot_bytes;
   schedule.slots = std::min(2, tiling.subtiles());
   schedule.stages =
@@ -65,6 +65,9 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   schedule.dynamic_scheduler =
       stage.ends && tiling.architecture->is_persistent && !reduces_across_blocks(stage, tiling);
   if (tiling.decodes()) schedule.decoder = plan_decoder(lowering, stage, tiling, settings.switches).value();
+  const std::optional<BlockScales> block_scales = plan_block_scales(stage, tiling);
+  if (!block_scales) return std::nullopt;
+  schedule.block_scales = *block_scales;
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
   const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();

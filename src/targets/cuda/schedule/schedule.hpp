@@ -1,6 +1,7 @@
 #pragma once
 
 #include "targets/cuda/schedule/accesses.hpp"
+#include "targets/cuda/schedule/decoding/block_scales.hpp"
 #include "targets/cuda/schedule/decoding/decoder.hpp"
 #include "targets/cuda/schedule/operands.hpp"
 
@@ -24,6 +25,7 @@ struct Schedule {
   int slots = 1;         // for each warp
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
   std::optional<Decoder> decoder{};
+  BlockScales block_scales{};
 
   const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
 
@@ -38,7 +40,7 @@ struct Schedule {
   int factors_at() const {
     return std::max(ring_bytes(), staging_at() + staging_warps() * slots * accesses.slot_bytes);
   }
-  int factor_bytes() const { return decoder ? decoder->factor_bytes : 0; }
+  int factor_bytes() const { return decoder ? decoder->factor_bytes : block_scales.bytes; }
   int look_ups_at() const { return factors_at() + tiling.consumer_warps() * factor_bytes(); }
   int barriers_at() const { return look_ups_at() + (decoder ? decoder->look_up_bytes : 0); }
   int table_bytes() const { return barriers_at() - factors_at(); }

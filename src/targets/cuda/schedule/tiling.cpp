@@ -94,7 +94,7 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
   // A swapped kernel is not persistent, so its blocks cannot wait for each other.
   if (tiling.swapped) return tiling.columns() % (16 * tiling.warps) == 0 && !reduces_across_blocks(stage, tiling);
   if (!reduces_across_blocks(stage, tiling)) return true;
-  const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype, *tiling.architecture);
+  const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype);
   return needed && tiling.tiles_along_n() == 1 &&
          tile_counts(stage, tiling).columns * tiling.tiles_along_m() <= gpu.multiprocessors;
 }
@@ -114,17 +114,12 @@ std::string Tiling::name(int k_splits) const {
                  "/", subtile_columns);
 }
 
-int widest_tile(DType operand_dtype, const Architecture& architecture) {
-  if (operand_dtype == DType::Float64) return 128;
-  return architecture.promotes_fp8 && ir::is_float8(operand_dtype) ? 192 : 256;
-}
-
 int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
+  const int sums = tiling.rows() * tiling.columns() / (32 * tiling.warps);
+  const bool is_wide = operand_dtype == DType::Float64 || tiling.architecture->widens_float32;
   // An fp8 product keeps a second set of sums, to promote from.
-  const bool doubled =
-      operand_dtype == DType::Float64 || tiling.architecture->widens_float32 || ir::is_float8(operand_dtype);
-  const int in_mainloop = tiling.rows() * tiling.columns() / (32 * tiling.warps) * (doubled ? 2 : 1);
-  return std::max(in_mainloop, tiling.mma_tiles * tiling.columns() / 2);
+  const int more = is_wide || ir::is_float8(operand_dtype) ? sums / tiling.pieces(operand_dtype) : 0;
+  return std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2);
 }
 
 int consumer_registers(const Tiling& tiling) {

@@ -71,6 +71,15 @@ struct Tiling {
   }
   int threads() const { return 32 * (consumer_warps() + producer_warps()); }
 
+  /// How many pieces a warpgroup sums each stage in: two where fp8's second set of sums would not fit its registers.
+  int pieces(DType operand_dtype) const {
+    return ir::is_float8(operand_dtype) && !swapped && mma_tiles * columns() > 192 ? 2 : 1;
+  }
+  /// The N of one wgmma.
+  int wgmma_columns(DType operand_dtype) const {
+    return swapped ? loaded_rows : columns() / (mma_tiles > 1 ? 1 : pieces(operand_dtype));
+  }
+
   bool decodes() const { return packed_bytes > 0; }
   /// The values of K in a stage, if they have 16 bits.
   int depth() const { return k_blocks * kLineBytes / 2; }
@@ -100,7 +109,7 @@ struct OperandForm {
 };
 
 /// The most columns whose sums fit a thread's registers.
-int widest_tile(DType operand_dtype, const Architecture& architecture);
+inline int widest_tile(DType operand_dtype) { return operand_dtype == DType::Float64 ? 128 : 256; }
 
 /// The registers that a thread's sums take.
 int accumulator_registers(const Tiling& tiling, DType operand_dtype);

@@ -1,4 +1,3 @@
-#include <deque>
 #include <utility>
 
 #include "targets/cuda/emit/decoding/factors.hpp"
@@ -24,7 +23,8 @@ class DecoderEmitter {
         values_(32 * tiling_.warps) {
     const std::string locate = locate_column(printer, fill_in("warp * $ + place", tiling_.warp_columns()));
     for (int part = 0; part < stage.parts(); ++part)
-      factors_.emplace_back(code, printer, lowering, stage.b[part], tiling_, text_of("part", part), locate);
+      factors_.add({code, printer, lowering, stage.b[part], tiling_, text_of("part", part), locate},
+                   decoder_.parts[part].factor_tables());
   }
 
   void emit() {
@@ -32,40 +32,17 @@ class DecoderEmitter {
     values_.emit_table(code_);
     code_.open("struct Decoder");
     values_.emit_members(code_, "Decoder");
-    for (const bool varies : {false, true}) for_each_table(varies, &FactorEmitter::emit_members);
-
-    code_.open("FN void prepare(const Parameters& p, const Tile& tile, int warp)");
-    code_.line("const u32 first_k = 0;");
-    for_each_table(false, &FactorEmitter::emit_fetch);
-    for (const LookUp& table : decoder_.look_ups) emit_look_up(table);
-    for_each_table(false, &FactorEmitter::emit_store);
-    code_.close();
-
-    code_.open("FN void fetch_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
-    for_each_table(true, &FactorEmitter::emit_fetch);
-    code_.close();
-
-    code_.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
-    code_.line("__syncwarp();");
-    for_each_table(true, &FactorEmitter::emit_store);
-    code_.line("__syncwarp();");
-    code_.close();
-
+    factors_.emit(code_, [&] {
+      for (const LookUp& table : decoder_.look_ups) emit_look_up(table);
+    });
     code_.open("template <class Multiply> FN void decode(u32 stage, int warp, Multiply multiply_batch) const");
-    code_.line("const u32 factors = factor_tables_of(warp);\n$", decoding.text());
+    code_.line("const u32 packed = shared_address(stage), factors = shared_address(factor_tables_of(warp));\n$",
+               decoding.text());
     code_.close();
     code_.close(";");
   }
 
  private:
-  void for_each_table(bool varies_along_k, void (FactorEmitter::*emit)(const FactorTable&)) {
-    for (int part = 0; part < stage_.parts(); ++part) {
-      for (const FactorTable* table : decoder_.parts[part].factor_tables()) {
-        if (table->varies_along_k() == varies_along_k) (factors_[part].*emit)(*table);
-      }
-    }
-  }
-
   void emit_look_up(const LookUp& table) {
     const Program& program = table.decoding->table;
     Printer printer(program, lowering_, printer_.parameters(), {}, text_of("table", table.offset, "_"));
@@ -110,7 +87,7 @@ class DecoderEmitter {
   const Tiling& tiling_;
   const Decoder& decoder_;
   ThreadValues values_;
-  std::deque<FactorEmitter> factors_;  // for each part
+  FactorEmitters factors_;
 };
 
 }  // namespace

@@ -115,4 +115,31 @@ void FactorEmitter::emit_store(const FactorTable& table) {
   code_.close();
 }
 
+void FactorEmitters::for_each_table(bool varies_along_k, void (FactorEmitter::*emit)(const FactorTable&)) {
+  for (auto& [emitter, tables] : operands_) {
+    for (const FactorTable* table : tables) {
+      if (table->varies_along_k() == varies_along_k) (emitter.*emit)(*table);
+    }
+  }
+}
+
+void FactorEmitters::emit(Code& code, const std::function<void()>& while_loading) {
+  for (const bool varies : {false, true}) for_each_table(varies, &FactorEmitter::emit_members);
+  const auto store = [&](bool varies) {
+    if (!operands_.empty()) code.line("__syncwarp();");
+    for_each_table(varies, &FactorEmitter::emit_store);
+    if (!operands_.empty()) code.line("__syncwarp();");
+    code.close();
+  };
+  code.open("FN void prepare(const Parameters& p, const Tile& tile, int warp, u32 first_k = 0)");
+  for_each_table(false, &FactorEmitter::emit_fetch);
+  while_loading();
+  store(false);
+  code.open("FN void fetch_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
+  for_each_table(true, &FactorEmitter::emit_fetch);
+  code.close();
+  code.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
+  store(true);
+}
+
 }  // namespace postlude::codegen::cuda

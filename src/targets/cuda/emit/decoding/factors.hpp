@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "targets/cuda/emit/emit.hpp"
 
 namespace postlude::codegen::cuda {
@@ -31,6 +33,24 @@ class FactorEmitter {
   std::string name_;
   std::string locate_;
   Printer printer_;
+};
+
+/// Prints the members of a struct that fill several operands' tables:
+/// - `prepare` fills those that are the same all along K;
+/// - `fetch_factors` starts the loads for the others, at a stretch of K;
+/// - `store_factors` fills them from those loads.
+class FactorEmitters {
+ public:
+  void add(FactorEmitter emitter, std::vector<const FactorTable*> tables) {
+    operands_.emplace_back(std::move(emitter), std::move(tables));
+  }
+  /// `while_loading` prints what else `prepare` does.
+  void emit(Code& code, const std::function<void()>& while_loading);
+
+ private:
+  void for_each_table(bool varies_along_k, void (FactorEmitter::*emit)(const FactorTable&));
+
+  std::deque<std::pair<FactorEmitter, std::vector<const FactorTable*>>> operands_;
 };
 
 /// Declares `group` and `column` for column `place` of a part of the tile. A column past the last is the last.

@@ -32,7 +32,7 @@ class PairEmitter {
         bits_.at(second).push_back(boxes_.bit_of(k_of(thread) + second, column / tiling_.width, line));
     }
     for (const int second : {0, 1})
-      words_.at(second) = values_.word(reads_, "stage", [&](int thread) { return bits_.at(second)[thread] / 8; });
+      words_.at(second) = values_.word(reads_, "packed", [&](int thread) { return bits_.at(second)[thread] / 8; });
   }
 
   std::string emit() {

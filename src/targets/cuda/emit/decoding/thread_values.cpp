@@ -33,8 +33,8 @@ std::string ThreadValues::word(Code& reads, std::string_view base, const Functio
   // What all threads have in common becomes the instruction's own offset, so that many reads share a register.
   const std::uint32_t least = std::ranges::min(bytes) / size * size;
   for (std::uint32_t& byte : bytes) byte = byte / size * size - least;
-  const std::string read = fill_in("shared_at<$>($ + $ + $)", size == 4 ? "u32" : text_of("uint", size / 4), base,
-                                   name_of(std::move(bytes)), least);
+  const std::string read = fill_in("read_shared<$, $>($ + $)", size == 4 ? "u32" : text_of("uint", size / 4), least,
+                                   base, name_of(std::move(bytes)));
   const auto [entry, fresh] = reads_.try_emplace(read, length(reads_));
   if (fresh) reads.line("const auto read$ = $;", entry->second, read);
   return text_of("read", entry->second, size == 4 ? "" : text_of(".", std::string_view("xyzw")[place]));

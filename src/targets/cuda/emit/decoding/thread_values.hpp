@@ -18,7 +18,7 @@ class ThreadValues {
   /// A literal, or a member that holds the thread's own number. Equal tables share a member.
   std::string number(const Function& function);
 
-  /// The word that holds a byte of shared memory, whose offset `byte_of` gives from the expression `base`. Unless an
+  /// The word that holds a byte of shared memory, whose offset `byte_of` gives from the address `base`. Unless an
   /// earlier read has it, this prints to `reads` the widest read in which it has the same place for all threads.
   std::string word(Code& reads, std::string_view base, const Function& byte_of);
 

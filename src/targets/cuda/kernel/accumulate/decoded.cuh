@@ -10,7 +10,7 @@
 
 namespace kernel {
 
-/// Has the interface of the `Mainloop` in stages.cuh.
+/// Has the interface of the `Mainloop` in direct.cuh.
 struct Mainloop {
   Decoder decoder;
 

@@ -14,6 +14,23 @@ constexpr int kDepth = 64 * Config::kKBlocks;  // of a stage
 /// The left operands of the MMAs over a few slices of 16 values of K. The decoder hands these over one at a time.
 using Fragments = u32[Config::kBatchSlices][kSwappedTiles][4];
 
+/// Reads `kOffset` bytes past an address in shared memory. In C++ the compiler would add the offset for each read.
+template <class T, int kOffset>
+FN T read_shared(u32 address) {
+  T x;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4+%5];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(address), "n"(kOffset)
+                 : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2+%3];" : "=r"(x.x), "=r"(x.y) : "r"(address), "n"(kOffset) : "memory");
+  } else {
+    asm volatile("ld.shared.u32 %0, [%1+%2];" : "=r"(x) : "r"(address), "n"(kOffset) : "memory");
+  }
+  return x;
+}
+
 /// Undoes the factor by which some parts' values were too small (`kShrinkage` in schedule/decoding/decoder.hpp).
 FN void unshrink(SwappedSums& sums) {
   UNROLL for (int r = 0; r < 2 * kSwappedTiles; ++r) {

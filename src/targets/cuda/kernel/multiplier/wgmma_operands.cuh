@@ -26,10 +26,11 @@ FN u64 matrix_descriptor(u32 offset, int slice) {
 }
 
 /// Waits for every wgmma, after which `sums` may be read.
-FN void finish_multiplying(WgmmaSums& sums) {
+template <int kTiles, int kCount>
+FN void finish_multiplying(Sum (&sums)[kTiles][kCount]) {
   wgmma_wait<0>();
-  UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
-    UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) fence_register(sums[mma_tile][i]);
+  UNROLL for (int mma_tile = 0; mma_tile < kTiles; ++mma_tile) {
+    UNROLL for (int i = 0; i < kCount; ++i) fence_register(sums[mma_tile][i]);
   }
 }
 

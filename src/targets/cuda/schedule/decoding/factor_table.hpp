@@ -13,14 +13,14 @@ struct FactorTable {
     Split,   // the same, and in a second table what rounding to that lost
   };
 
-  lowering::Factor factor;
-  Form form;
-  int lines;     // of entries
-  int line_run;  // of the warp's lines, that share an entry
-  int ks;        // entries in a line
-  int k_run;
-  bool k_first;       // neighbouring lanes take neighbours along K, since those are nearer in memory
-  double addend = 0;  // an entry is `(factor + addend) * multiplier`
+  lowering::Factor factor{};
+  Form form{};
+  int lines = 0;     // of entries
+  int line_run = 0;  // of the warp's lines, that share an entry
+  int ks = 0;        // entries in a line
+  int k_run = 0;
+  bool k_first = false;  // neighbouring lanes take neighbours along K, since those are nearer in memory
+  double addend = 0;     // an entry is `(factor + addend) * multiplier`
   double multiplier = 1;
   int offset = 0;  // within the warp's tables
 

@@ -1,0 +1,40 @@
+#pragma once
+
+// The usual wgmma mainloop. The tensor cores add each stage to the sums, and the next stage is issued before the
+// previous one has finished.
+
+#include "targets/cuda/kernel/multiplier/wgmma.cuh"
+#include "targets/cuda/kernel/ring/mbarrier.cuh"
+
+namespace kernel {
+
+struct Mainloop {
+  FN explicit Mainloop(int /*warp*/) {}
+
+  /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been
+  /// issued, and `last_issued` once the last stage's have.
+  template <class FirstIssued, class LastIssued>
+  FN void run(const Parameters&, const Tile&, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+              FirstIssued first_issued, LastIssued last_issued) {
+    const int steps = work.end_step - work.first_step;
+    const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
+    // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
+    // the previous tile's sums in their registers throughout that tile's epilogue.
+    ring.wait_until_full();
+    start_multiplying(sums, false, ring.stage, first_mma_tile);
+    first_issued();
+    ROLLED for (int step = 1; step < steps; ++step) {
+      const u32 previous = ring.stage;
+      ring.advance();
+      ring.wait_until_full();
+      start_multiplying(sums, true, ring.stage, first_mma_tile);
+      wgmma_wait<1>();
+      Ring::release(previous);
+    }
+    last_issued();
+    finish_multiplying(sums);
+    Ring::release(ring.stage);
+  }
+};
+
+}  // namespace kernel

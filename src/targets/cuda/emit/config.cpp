@@ -81,6 +81,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   unsigned_number("kAdjacentParts", adjacent_parts, "bit i: a thread decodes neighbouring columns of part i");
   unsigned_number("kShrunkParts", shrunk_parts, "bit i: part i's values are too small");
   number("kShrinkage", kShrinkage, "by this factor");
+  flag("kMultipliesSync", tiling.multiplies_sync(), "by mma.sync");
+  flag("kScalesSums", decoder.scales_sums, "the sums of each group are kept apart, and then scaled");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
 
   code.line("// The promotion and scaling of fp8's sums");

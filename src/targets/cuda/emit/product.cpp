@@ -89,13 +89,15 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
   append_kernel(source, lowering, settings, printer, body);
+  if (schedule.decoder)
+    source.include(tiling.multiplies_sync() ? "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh" : "targets/cuda/kernel/multiplier/decoded_wgmma.cuh");
   if (architecture.mma == Mma::Wgmma)
     source.include(schedule.decoder ? "targets/cuda/kernel/accumulate/decoded.cuh"
                    : promotes       ? "targets/cuda/kernel/accumulate/promoted.cuh"
                                     : "targets/cuda/kernel/accumulate/direct.cuh");
   source.include(schedule.decoder ? architecture.decoding_kernel : architecture.kernel);
 
-  launch.description = fill_in("$, schedule $, $ stages", architecture.mma_name,
+  launch.description = fill_in("$, schedule $, $ stages", (schedule.decoder && tiling.multiplies_sync() ? kSm80 : architecture).mma_name,
                                tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
   launch.source = source.text();
   launch.blocks = chosen.shares.blocks;

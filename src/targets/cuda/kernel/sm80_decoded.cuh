@@ -23,14 +23,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
 
   SwappedSums partial = {};
   ROLLED for (int step = 0; step < p.steps; ++step) {
-    decoder.store_factors(p, block, warp, step * kDepth);
-    decoder.fetch_factors(p, block, warp, (step + 1) * kDepth);
+    const u32 stage = Ring::offset_of(step);
     Ring::wait_for_next();
     fill(step + Config::kStages - 1);
-    const u32 stage = Ring::offset_of(step);
-    decoder.decode(stage, warp, [&](int first_slice, const Fragments& fragments) {
-      multiply_fragments(partial, fragments, stage, first_slice);
-    });
+    decoder.store_factors(p, block, warp, step * kDepth, stage);
+    decoder.fetch_factors(p, block, warp, (step + 1) * kDepth);
+    FragmentMultiplier multiplier{partial, stage};
+    decoder.decode(stage, warp, multiplier);
   }
   unshrink(partial);
   __syncthreads();  // the sums overwrite the ring

@@ -42,7 +42,9 @@ FN void produce(const Parameters& p, int rank) {
 #ifndef X_LATE
     if (Config::kSolo && !work.is_split()) let_next_kernel_start();
 #endif
+#ifndef X_NOLOAD
     if (!tile.is_zero) load_tile(p, tile, work, ring);
+#endif
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
   if (Config::kSolo) let_next_kernel_start();

@@ -104,9 +104,9 @@ int most_k_splits(const Schedule& schedule, int64_t together, const Gpu& gpu) {
 
 // The same kernel with its split in global memory, if its blocks could all be resident.
 std::optional<Candidate> splitting_in_memory(Candidate candidate, const Gpu& gpu) {
-  if (candidate.most_k_splits == 1 || candidate.tiling.warp_schedule != WarpSchedule::Cooperative) return std::nullopt;
-  // It pays only for tiles that are too large for a cluster's split to fill the GPU.
-  if (candidate.tiling.rows() * candidate.tiling.columns() < kLeastTileToSpread) return std::nullopt;
+  // It pays only for tiles that are too large for a cluster's split to fill the GPU, or where idle multiprocessors matter.
+  const bool is_large = candidate.tiling.warp_schedule == WarpSchedule::Cooperative && candidate.tiling.rows() * candidate.tiling.columns() >= kLeastTileToSpread;
+  if (candidate.most_k_splits == 1 || (!is_large && !candidate.tiling.decodes())) return std::nullopt;
   candidate.tiling.splits_in_memory = true;
   const int64_t fitting = resident_workers(candidate.tiling, 1, gpu) / candidate.together;
   candidate.most_k_splits = static_cast<int>(std::min<int64_t>(kMostKSplitsInMemory, fitting));

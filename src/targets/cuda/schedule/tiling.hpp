@@ -92,7 +92,9 @@ struct Tiling {
     return thread / 32 * warp_columns() + (are_adjacent ? quad * warp_columns() / 8 + r : 8 * r + quad);
   }
   /// How many slices of 16 values of K are decoded before they are multiplied.
-  int batch_slices() const { return columns() > 16 * warps ? 2 : 4; }
+  int batch_slices() const { return multiplies_sync() ? 1 : std::min(k_blocks, columns() > 16 * warps ? 2 : 4); }
+  /// Whether a decoded B is multiplied by mma.sync, which for few rows is as fast as wgmma.
+  bool multiplies_sync() const { return architecture->mma == Mma::MmaSync || loaded_rows <= 16; }
 
   /// Such as "128x192p-2x1/64" or "16x128s-swapped-split4/32": the tile, a letter for the warp schedule, the cluster,
   /// the split of K ("spread" if it goes through memory), and the columns of an epilogue subtile. A kernel that decodes

@@ -35,7 +35,7 @@ class DecoderEmitter {
     factors_.emit(code_, [&] {
       for (const LookUp& table : decoder_.look_ups) emit_look_up(table);
     });
-    code_.open("template <class Multiply> FN void decode(u32 stage, int warp, Multiply multiply_batch) const");
+    code_.open("template <class Multiplier> FN void decode(u32 stage, int warp, Multiplier& multiplier) const");
     code_.line("const u32 packed = shared_address(stage), factors = shared_address(factor_tables_of(warp));\n$",
                decoding.text());
     code_.close();
@@ -65,14 +65,17 @@ class DecoderEmitter {
     Code waiting;
     for (int first = 0; first < tiling_.depth() / 16; first += slices) {
       Code batch;
+      std::string scalings;
       batch.open("const Fragments batch$ =", first / slices);
       for (int i = 0; i < slices * mma_tiles * 4; ++i) {
         const int r = i / 4 % mma_tiles * 2 + i % 2;
         const int chunk = 2 * (first + i / 4 / mma_tiles) + i / 2 % 2;
-        batch.line("$,", decoded_pair(whole, values_, schedule_, stage_.operand_dtype, r, chunk));
+        const DecodedPair pair = decode_pair(whole, values_, schedule_, stage_.operand_dtype, r, chunk);
+        batch.line("$,", pair.value);
+        if (pair.scale_of_sums) scalings += fill_in("\nmultiplier.add_scaled($, $);", r, *pair.scale_of_sums);
       }
       batch.close(";");
-      batch.line("multiply_batch($, batch$);", first, first / slices);
+      batch.line("multiplier.multiply($, batch$);$", first, first / slices, scalings);
       whole.append(std::exchange(waiting, batch).text());
     }
     whole.append(waiting.text());

@@ -40,7 +40,7 @@ std::vector<ValueId> FactorEmitter::early_loads(const FactorTable& table) const 
   const auto is_load = [&](ValueId id) { return program[id].opcode == Opcode::Load; };
   std::vector<ValueId> loads;
   for (const ValueId id : cone_of(program, table.factor.value)) {
-    if (is_load(id) && !program.variance(id).empty() && std::ranges::count_if(cone_of(program, id), is_load) == 1)
+    if (is_load(id) && !table.staged_loads.contains(id) && !program.variance(id).empty() && std::ranges::count_if(cone_of(program, id), is_load) == 1)
       loads.push_back(id);
   }
   return loads;
@@ -77,6 +77,16 @@ std::string FactorEmitter::access(ValueId id) {
   return check_element(printer_, id, {}, tiling_.architecture->mma == Mma::Wgmma);
 }
 
+std::string FactorEmitter::read_staged(const FactorTable& table, ValueId id) const {
+  const StagedLoad& load = table.staged_loads.at(id);
+  const std::string place = fill_in("(warp * $ + place)", tiling_.warp_columns());
+  const std::string address = fill_in("stage + $ + entry.k * $ / $ * $ + ($ + $ % Config::kWidth * $) / $ * $ + $ / Config::kWidth * $",
+      load.offset, table.k_run, decoding_.along(Coordinate::K).period(), load.k_stride, load.first_column, place,
+      load.column_step, decoding_.along(Coordinate::Line).period(), load.column_stride, place, load.group_stride);
+  const std::string_view type = type_name(decoding_.stored_dtype);
+  return fill_in("widen<$>(shared_at<Stored<$>>($))", type, type, address);
+}
+
 void FactorEmitter::emit_fetch(const FactorTable& table) {
   const std::vector<ValueId> loads = early_loads(table);
   std::set<ValueId> needed;
@@ -98,6 +108,7 @@ void FactorEmitter::emit_store(const FactorTable& table) {
   open_entries(table);
   for (const ValueId id : cone_of(decoding_.factors, table.factor.value)) {
     printer_.define(code_, id, [&](ValueId value) {
+      if (table.staged_loads.contains(value)) return read_staged(table, value);
       if (!contains(loads, value)) return access(value);
       return fill_in("widen<$>($[i])", printer_.stored_type(decoding_.factors[value].buffer), fetched(table, value));
     });
@@ -138,7 +149,7 @@ void FactorEmitters::emit(Code& code, const std::function<void()>& while_loading
   code.open("FN void fetch_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
   for_each_table(true, &FactorEmitter::emit_fetch);
   code.close();
-  code.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
+  code.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k, u32 stage = 0)");
   store(true);
 }
 

@@ -23,6 +23,7 @@ class FactorEmitter {
   std::vector<ir::ValueId> early_loads(const FactorTable& table) const;
   std::string fetched(const FactorTable& table, ir::ValueId load) const;
   void open_entries(const FactorTable& table);
+  std::string read_staged(const FactorTable& table, ir::ValueId id) const;
   std::string access(ir::ValueId id);
 
   Code& code_;
@@ -38,7 +39,7 @@ class FactorEmitter {
 /// Prints the members of a struct that fill several operands' tables:
 /// - `prepare` fills those that are the same all along K;
 /// - `fetch_factors` starts the loads for the others, at a stretch of K;
-/// - `store_factors` fills them from those loads.
+/// - `store_factors` fills them from those loads, and from the stage of the ring at `stage`.
 class FactorEmitters {
  public:
   void add(FactorEmitter emitter, std::vector<const FactorTable*> tables) {

@@ -51,6 +51,12 @@ class PairEmitter {
     return fill_in("multiply_split($, $, $)", pair, factor(*part_.scale), rest);
   }
 
+  // The scale of the sums that end with this pair, if they do.
+  std::optional<std::string> scale_of_sums() {
+    if (8 * (chunk_ + 1) % (part_.scales_sums ? part_.scale->k_run : tiling_.depth()) != 0) return std::nullopt;
+    return part_.scales_sums ? factor(*part_.scale) + ".low" : "1";
+  }
+
  private:
   bool is_integer() const { return !part_.look_up && !decoding_.is_float8(); }
   int column_of(int thread) const { return tiling_.decoded_column(thread, r_, !boxes_.k_major); }
@@ -135,7 +141,7 @@ class PairEmitter {
   }
 
   std::string scaled(const std::string& pair) {
-    if (!part_.scale) return pair;
+    if (!part_.scale || part_.scales_sums) return pair;
     const std::string scale = factor(*part_.scale);
     return part_.bias ? fill_in("multiply_add($, $, $)", pair, scale, factor(*part_.bias))
                       : fill_in("multiply($, $)", pair, scale);
@@ -171,8 +177,9 @@ class PairEmitter {
 
 }  // namespace
 
-std::string decoded_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk) {
-  return PairEmitter(reads, values, schedule, dtype, r, chunk).emit();
+DecodedPair decode_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk) {
+  PairEmitter emitter(reads, values, schedule, dtype, r, chunk);
+  return {emitter.emit(), schedule.decoder->scales_sums ? emitter.scale_of_sums() : std::nullopt};
 }
 
 }  // namespace postlude::codegen::cuda

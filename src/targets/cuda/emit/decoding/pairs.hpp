@@ -5,9 +5,14 @@
 
 namespace postlude::codegen::cuda {
 
-/// The expression for one of a thread's pairs in a stage (kernel/decoder/pairs.cuh). It is in the thread's `r`-th
-/// column of the tile, and among the `chunk`-th eight values of K. The reads of shared memory that it needs go to
-/// `reads`.
-std::string decoded_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk);
+/// Expressions for one of a thread's pairs in a stage (kernel/decoder/pairs.cuh).
+struct DecodedPair {
+  std::string value;
+  std::optional<std::string> scale_of_sums;  // if it ends a group whose sums are scaled
+};
+
+/// The pair is in the thread's `r`-th column of the tile, and among the `chunk`-th eight values of K. The reads of shared
+/// memory that it needs go to `reads`.
+DecodedPair decode_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk);
 
 }  // namespace postlude::codegen::cuda

@@ -1,5 +1,7 @@
 #include "targets/cuda/schedule/decoding/decoder.hpp"
 
+#include <numeric>
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -8,6 +10,7 @@ using namespace lowering;
 using Form = FactorTable::Form;
 
 constexpr int kLargestExactInteger = 256;  // in bfloat16
+constexpr int kMostScaledRows = 32;  // whose sums a thread has the registers to keep twice
 constexpr int kEntryInstructions = 8;      // to find a factor's address and to store it
 
 bool is_integer(const Decoding& decoding) {
@@ -17,9 +20,9 @@ bool is_integer(const Decoding& decoding) {
 // A signed field's top bit is flipped, which adds this to it.
 int excess_of(const Decoding& decoding) { return decoding.encoding == Encoding::Signed ? 1 << (decoding.bits - 1) : 0; }
 
-// Whether pairs of the product's dtype hold each number, plus its offset, exactly.
-bool has_exact_numbers(const Decoding& decoding, DType dtype) {
-  if (decoding.encoding == Encoding::Table) return decoding.is_table_exact && !decoding.offset;
+// Whether pairs of the product's dtype hold each number, plus its offset. A table's values may be rounded if nothing else is.
+bool has_narrow_numbers(const Decoding& decoding, DType dtype, bool may_round) {
+  if (decoding.encoding == Encoding::Table) return (decoding.is_table_exact || may_round) && !decoding.offset;
   if (decoding.is_float8()) return dtype == DType::Float16 && !decoding.offset;
   if (!decoding.offset) return true;
   const std::optional<IntegerRange>& offset = decoding.offset->range;
@@ -29,10 +32,47 @@ bool has_exact_numbers(const Decoding& decoding, DType dtype) {
 }
 
 // A bfloat16 has the range to hold what rounding a scale lost, and float16 has not.
-bool needs_floats(const Decoding& decoding, DType dtype) {
-  if (!has_exact_numbers(decoding, dtype)) return true;
+bool needs_floats(const Decoding& decoding, DType dtype, bool scales_sums) {
+  if (!has_narrow_numbers(decoding, dtype, scales_sums || !decoding.scale)) return true;
   if (decoding.bias) return !decoding.bias->is_exact || !decoding.scale->is_exact;
-  return decoding.scale && !decoding.scale->is_exact && dtype != DType::BFloat16;
+  return decoding.scale && !scales_sums && !decoding.scale->is_exact && dtype != DType::BFloat16;
+}
+
+// That takes an FMA for each of a group's sums, which must be no more than scaling its weights would take.
+bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling) {
+  if (!tiling.multiplies_sync() || tiling.loaded_rows > kMostScaledRows || !decoding.scale || decoding.bias) return false;
+  // A float16 may not have the range for an unscaled value, unless it is known to hold it.
+  if (dtype == DType::Float16 && !has_narrow_numbers(decoding, dtype, false)) return false;
+  const int64_t run = std::gcd(decoding.scale->k_run, tiling.depth());
+  const int each_pair = needs_floats(decoding, dtype, false) ? 4 : decoding.scale->is_exact ? 1 : 2;
+  return run >= 16 && 2 * tiling.loaded_rows < each_pair * run;
+}
+
+// Where the scales sit inside the blocks, they arrive with the fields.
+std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const Factor& factor, int first_column) {
+  const Decoding& decoding = *boxes.decoding;
+  std::map<ValueId, StagedLoad> found;
+  if (boxes.is_swizzled() || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 || factor.k_run == Factor::kEndless) return found;
+  for (const ValueId id : cone_of(decoding.factors, factor.value)) {
+    const Instruction& load = decoding.factors[id];
+    if (load.opcode != Opcode::Load || load.buffer != decoding.buffer || !load.operands.empty()) continue;
+    const int size = bytes_of(decoding.stored_dtype);
+    // It must be the same byte of every block, so its address has one term for each coordinate that has several blocks.
+    int coordinates = 0;
+    for (const Coordinate coordinate : {Coordinate::K, Coordinate::Line, Coordinate::Matrix})
+      coordinates += decoding.extent(coordinate) > decoding.along(coordinate).period() ? 1 : 0;
+    const bool follows_blocks = std::ranges::all_of(load.index.terms, [&](const auto& term) {
+      const CoordinateDigit& digit = decoding.digits.at(term.first);
+      const Packing& packing = decoding.along(digit.coordinate);
+      return !digit.wraps && digit.step == packing.period() && 8 * size * term.second == packing.stride;
+    });
+    const int64_t byte = (size * load.index.constant - (decoding.origin - boxes.lead_bits) / 8).value();
+    if (!follows_blocks || length(load.index.terms) != coordinates || byte < 0 || 8 * (byte + size) > boxes.lead_bits) continue;
+    const int block = static_cast<int>(boxes.along_lines().stride.value() / 8);
+    found[id] = {boxes.offset + static_cast<int>(byte), boxes.k_major ? block : boxes.pitch(), boxes.k_major ? boxes.pitch() : block,
+                 boxes.box_bytes(), first_column, boxes.column_step};
+  }
+  return found;
 }
 
 bool have_same_table(const Decoding& x, const Decoding& y) {
@@ -52,11 +92,13 @@ class Planner {
     const std::optional<PackedBoxes> boxes = plan_packed_boxes(lowering_, operand, tiling_, switches_);
     if (!boxes) return false;
     const Decoding& decoding = *operand.decoding;
-    const bool in_floats = needs_floats(decoding, dtype_);
+    const bool scales_sums = may_scale_sums(decoding, dtype_, tiling_);
+    const bool in_floats = needs_floats(decoding, dtype_, scales_sums);
+    decoder.scales_sums = decoder.scales_sums || scales_sums;
     DecodedPart part{place(*boxes), static_cast<int>((operand.address.constant - boxes->address.constant).value()),
-                     in_floats, is_integer(decoding) && !in_floats && dtype_ == DType::BFloat16};
-    if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes);
-    if (!add_factors(part, *boxes)) return false;
+                     in_floats, is_integer(decoding) && !in_floats && dtype_ == DType::BFloat16, scales_sums};
+    if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, in_floats);
+    if (!add_factors(part, decoder.boxes[part.boxes])) return false;
     count_instructions(part, decoding);
     decoder.parts.push_back(part);
     return true;
@@ -76,10 +118,10 @@ class Planner {
     return length(decoder.boxes) - 1;
   }
 
-  int place_look_up(const PackedBoxes& boxes) {
+  int place_look_up(const PackedBoxes& boxes, bool in_floats) {
     const Decoding& decoding = *boxes.decoding;
     const int first = boxes.bit_of(0, 0, 0) % 8;
-    LookUp wanted{boxes.decoding, !decoding.is_table_exact, decoding.bits == 4};
+    LookUp wanted{boxes.decoding, in_floats && !decoding.is_table_exact, decoding.bits == 4};
     for (int column = 0; column < decoding.along(Coordinate::Line).period(); ++column) {
       for (int k = 0; k < decoding.along(Coordinate::K).period(); k += 2) {
         const int bit = boxes.bit_of(k, 0, column);
@@ -89,7 +131,7 @@ class Planner {
     wanted.high_first = wanted.by_byte && first != 0;
     for (int i = 0; i < length(decoder.look_ups); ++i) {
       const LookUp& known = decoder.look_ups[i];
-      if (have_same_table(*known.decoding, decoding) && known.by_byte == wanted.by_byte &&
+      if (have_same_table(*known.decoding, decoding) && known.has_floats == wanted.has_floats && known.by_byte == wanted.by_byte &&
           known.high_first == wanted.high_first)
         return i;
     }
@@ -107,11 +149,12 @@ class Planner {
          {std::pair{&decoding.offset, &part.offset}, std::pair{&decoding.scale, &part.scale},
           std::pair{&decoding.bias, &part.bias}}) {
       if (!*factor) continue;
-      const Form form = part.in_floats                                 ? Form::Float
+      const Form form = part.in_floats || (part.scales_sums && table == &part.scale)                                ? Form::Float
                         : (*factor)->is_exact || table == &part.offset ? Form::Narrow
                                                                        : Form::Split;
       *table = plan_factor_table(decoding, **factor, form, lines, tiling_.depth());
       if (!*table) return false;
+      (*table)->staged_loads = find_staged_loads(boxes, **factor, part.first_column);
       (*table)->offset = decoder.factor_bytes;
       decoder.factor_bytes += (*table)->bytes();
       if (part.is_shrunk && table != &part.scale) (*table)->multiplier = 1.0 / kShrinkage;
@@ -126,8 +169,9 @@ class Planner {
     double count = decoding.is_float8() || (look_up != nullptr && look_up->by_byte) ? 2.5
                    : look_up != nullptr                                             ? 4.5
                                                                                     : 3.5;
-    if (part.in_floats) count += (has_floats ? 1 : 3) + (part.offset ? 2 : 0) + (part.scale ? 2 : 0);
-    if (!part.in_floats && part.scale) count += part.scale->form == Form::Split ? 2 : 1;
+    if (part.in_floats) count += (has_floats ? 1 : 3) + (part.offset ? 2 : 0) + (part.scale && !part.scales_sums ? 2 : 0);
+    if (part.scales_sums) count += 2.0 * tiling_.loaded_rows / part.scale->k_run;
+    if (!part.in_floats && part.scale && !part.scales_sums) count += part.scale->form == Form::Split ? 2 : 1;
     const int pairs = tiling_.warp_columns() * tiling_.depth() / 64;
     for (const FactorTable* table : part.factor_tables()) {
       const int each = kEntryInstructions + length(cone_of(decoding.factors, table->factor.value));

@@ -26,6 +26,7 @@ struct DecodedPart {
   int first_column;  // among those that the boxes hold
   bool in_floats;    // its factors are applied in float32, since the product's dtype would round more than once
   bool is_shrunk;    // by `kShrinkage`, so its sums must be scaled back
+  bool scales_sums;  // its scale multiplies the sums of each group, and not the weights
   std::optional<int> look_up{};
   std::optional<FactorTable> offset{};
   std::optional<FactorTable> scale{};
@@ -40,6 +41,7 @@ struct Decoder {
   std::vector<PackedBoxes> boxes;
   std::vector<LookUp> look_ups;
   std::vector<DecodedPart> parts;
+  bool scales_sums = false;  // some part does
   int packed_bytes = 0;      // that the boxes take in a stage
   int factor_bytes = 0;      // for each warp
   int look_up_bytes = 0;     // for the block

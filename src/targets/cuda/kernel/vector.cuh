@@ -1,0 +1,31 @@
+#pragma once
+
+// For kernels with no product: neighbouring elements that one thread moves with one instruction.
+
+#include "targets/cuda/kernel/scalar.cuh"
+
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Vector {
+  T at[kCount];
+};
+
+template <int kCount, class T>
+FN Vector<T, kCount> load_vector(const T* first) {
+  // The compiler would load a struct one member at a time.
+  constexpr int kBytes = kCount * sizeof(T);
+  using Whole = Either<kBytes == 16, uint4, Either<kBytes == 8, uint2, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>>;
+  return reinterpret<Vector<T, kCount>>(*reinterpret_cast<const Whole*>(first));
+}
+
+template <class S, class T, int kCount>
+FN Vector<Stored<S>, kCount> narrow_all(const T (&values)[kCount]) {
+  if constexpr (kIsSmallFloat<S> && kSame<T, f32> && kCount > 1) {
+    Vector<Either<sizeof(Stored<S>) == 2, u32, u16>, kCount / 2> pairs;
+    UNROLL for (int i = 0; i < kCount / 2; ++i) pairs.at[i] = encode_pair<S>(values[2 * i], values[2 * i + 1]);
+    return reinterpret<Vector<Stored<S>, kCount>>(pairs);
+  } else {
+    Vector<Stored<S>, kCount> narrowed;
+    UNROLL for (int i = 0; i < kCount; ++i) narrowed.at[i] = narrow<S>(values[i]);
+    return narrowed;
+  }
+}

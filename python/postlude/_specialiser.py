@@ -41,6 +41,9 @@ class _Variant(NamedTuple):
         return self.guard.holds(call.objects) and (self.agrees is None or self.agrees(call.kernel_args))
 
 
+_Known = tuple[tuple[_Variant, Specialisation], ...]  # for one key, with the last used first
+
+
 @dataclasses.dataclass
 class _Family:
     """The traces of calls that differ only in their extents and strides."""
@@ -59,8 +62,7 @@ class Specialiser:
         self._switches = switches
         self._parameters = parameters
         self._families: dict[Hashable, _Family] = {}
-        # For each key, with the last used first.
-        self._memo = collections.OrderedDict[Hashable, tuple[tuple[_Variant, Specialisation], ...]]()
+        self._memo = collections.OrderedDict[Hashable, _Known]()
         self._guards: tuple[Guard, ...] = ()  # those of the families, each once
         self._kept_last_trace = True
         self._takes_objects = False
@@ -73,12 +75,12 @@ class Specialiser:
     def find(self, call: Call) -> tuple[Specialisation, list[int | float]]:
         """What runs `call`, and its kernels' arguments. Raises NeedsCopiesError if nothing can as it stands."""
         key = tuple(call.key)
-        if known := self._memo.get(key):
+        if known := self._memo.get(key, ()):
             # Nearly every call finds the first one, so it is tried with no further call.
             (guard, agrees, _), found = known[0]
             if guard.holds(call.objects) and (agrees is None or agrees(call.kernel_args)):
                 return found, call.kernel_args
-        if recalled := self._recall(call, key):
+        if recalled := self._recall(call, key, known):
             return recalled, call.kernel_args
         return self._add(call)
 
@@ -88,21 +90,21 @@ class Specialiser:
             return object()
         return tuple([guard for guard in self._guards if guard.holds(())])
 
-    def _recall(self, call: Call, key: Hashable) -> Specialisation | None:
-        """Finds a trace that holds for the call, at these sizes or at others."""
-        for variant, found in self._memo.get(key, ()):
+    def _recall(self, call: Call, key: Hashable, known: _Known) -> Specialisation | None:
+        """Finds a trace that holds for the call, at these sizes or at others. `known` is from the memo."""
+        for variant, found in known:
             if variant.suits(call):
-                return self._remember(key, variant, found)
+                return self._remember(key, variant, found, tuple(other for other in known if other[1] is not found))
         outline, numbers = call.outline()
         family = self._families.get(outline)
         for variant in family.variants if family else ():
             if (sized := variant.trace.plans.at(numbers)) and variant.suits(call):
-                return self._remember(key, variant, Specialisation(variant.trace, sized, numbers))
+                return self._remember(key, variant, Specialisation(variant.trace, sized, numbers), known)
         return None
 
-    def _remember(self, key: Hashable, variant: _Variant, found: Specialisation) -> Specialisation:
+    def _remember(self, key: Hashable, variant: _Variant, found: Specialisation, others: _Known) -> Specialisation:
         memo = self._memo
-        memo[key] = (variant, found), *[other for other in memo.get(key, ()) if other[1] is not found]
+        memo[key] = (variant, found), *others
         if len(memo) > _MEMOISED_SIZES:
             memo.popitem(last=False)
         return found
@@ -115,7 +117,8 @@ class Specialiser:
             must_settle, changes = _is_in_graph(call), 0  # whether the function runs more often than it is called
             while True:
                 call = call.with_leaves(constant_slots)
-                if found := self._recall(call, tuple(call.key)):
+                key = tuple(call.key)
+                if found := self._recall(call, key, self._memo.get(key, ())):
                     break
                 run, found = self._trace(call)
                 if isinstance(run.traced, NeedsConstants):
@@ -186,7 +189,8 @@ class Specialiser:
         family = families.pop(outline, _Family())
         family.variants = variant, *family.variants
         families[outline] = family
-        self._remember(tuple(call.key), variant, found)
+        key = tuple(call.key)
+        self._remember(key, variant, found, self._memo.get(key, ()))
         if sum(len(family.variants) for family in families.values()) > _MEMOISED_TRACES:
             self._forget_oldest()
         self._guards = tuple({kept.guard: None for family in families.values() for kept in family.variants})

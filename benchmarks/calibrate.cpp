@@ -21,8 +21,8 @@ using namespace postlude::codegen;
 using namespace postlude::codegen::cuda;
 
 constexpr double kSecondsPerCycle = 0.6e-9;  // which keeps the model's fixed constants in scale with the fitted ones
-constexpr double kInertia = 0.05;
-constexpr int kTrials = 12000;
+constexpr double kInertia = 0.1;
+constexpr int kTrials = 40000;
 
 using Numbers = std::array<double, sizeof(Rates) / sizeof(double)>;
 
@@ -170,6 +170,16 @@ double loss_of(const std::vector<Race>& races, const Numbers& numbers) {
   return total;
 }
 
+// Short races hide what a schedule costs in power, so these rates are chosen by races in the steady state instead.
+Numbers with_steady_rates(const Numbers& numbers) {
+  auto rates = copy_as<Rates>(numbers);
+  for (const auto rate :
+       {&Rates::mma_energy, &Rates::operand_energy, &Rates::fill_energy, &Rates::l2_energy, &Rates::memory_energy,
+        &Rates::idle_energy, &Rates::multicast_latency, &Rates::ping_pong_gap, &Rates::ping_pong_clock})
+    rates.*rate = Rates{}.*rate;
+  return copy_as<Numbers>(rates);
+}
+
 // Scales a few constants at random, and keeps each change that helps.
 Numbers fit(const std::vector<Race>& races, Numbers best) {
   std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same times should give the same constants
@@ -179,6 +189,7 @@ Numbers fit(const std::vector<Race>& races, Numbers best) {
     Numbers tried = best;
     const double spread = std::exp(normal(random) - 2.5);
     for (int i = 0; i <= trial % 3; ++i) tried.at(random() % tried.size()) *= std::exp(spread * normal(random));
+    tried = with_steady_rates(tried);
     if (const double loss = loss_of(races, tried); loss < least) least = loss, best = tried;
   }
   return best;

@@ -56,15 +56,18 @@ class Estimate {
     const double stored_bytes = stored_lines * kLineBytes * (rows + matrices * columns);
     const double uncached =
         stored_bytes * stored_bytes / (stored_bytes * stored_bytes + rates_.cached_bytes * rates_.cached_bytes);
-    const auto copies = [&](double readers) { return uncached + rates_.second_half * (1 - 1 / readers); };
-    const double memory_lines = stored_lines * (rows * copies(real(candidate_.column_tiles)) +
-                                                matrices * columns * copies(real(row_tiles_) / matrices));
+    const double a_copies = uncached + rates_.second_half_a * (1 - 1 / real(candidate_.column_tiles));
+    const double second_half_b = rates_.second_half + (tiling_.tiles_along_n() > 1 ? rates_.second_half_apart : 0);
+    const double b_copies = uncached + second_half_b * (1 - matrices / real(row_tiles_));
+    const double memory_lines = stored_lines * (rows * a_copies + matrices * columns * b_copies);
 
     // wgmma reads both operands from shared memory, which limits it where they are narrow.
     const int left = tiling_.swapped ? tiling_.columns() : tiling_.rows();
     const int right = tiling_.swapped ? tiling_.rows() : tiling_.columns();
     const double mma = left * std::max(right, 32 + right / 2) / 32.0;
-    const double filled = std::min<double>(tiling_.loaded_rows, rows) + tiling_.loaded_columns;
+    const int64_t boxed_rows = candidate_.form.k_major_a ? sizes_.rows : round_up(sizes_.rows, kTransposedBoxLines);
+    const double loaded_rows = rows + rates_.partial_box * (real(boxed_rows) - rows);
+    const double filled = std::min<double>(tiling_.loaded_rows, loaded_rows) + tiling_.loaded_columns;
     const int boxes = (candidate_.form.k_major_a ? 1 : tiling_.loaded_rows / kTransposedBoxLines) +
                       (candidate_.form.k_major_b ? 1 : tiling_.loaded_columns / kTransposedBoxLines);
     const double latency = rates_.cached_latency + uncached * (rates_.load_latency - rates_.cached_latency) +
@@ -81,18 +84,26 @@ class Estimate {
     const double b_lines = columns * padding * row_blocks;
     const double a_fetched = a_lines / tiling_.tiles_along_n();
     const double b_fetched = b_lines / tiling_.tiles_along_m() * (padding > 1 ? 1 + rates_.misaligned : 1);
-    const bool tall = rows / matrices > columns;
-    const double fetched =
-        tall ? a_fetched + rates_.shared_fetch * b_fetched : rates_.shared_fetch * a_fetched + b_fetched;
     energy_ = depth * (multiplied * (rates_.mma_energy + rates_.operand_energy * (0.5 + 32.0 / right)) +
                        rates_.fill_energy * (a_lines + b_lines) + rates_.l2_energy * (a_fetched + b_fetched)) +
               rates_.memory_energy * memory_lines / gpu_.multiprocessors;
+
+    const bool tall = std::min<double>(rows / matrices, kBandRows) > columns;
+    const double a_weight = loaded_rows / rows * (tall ? rates_.tall_fetch : rates_.shared_fetch) *
+                            (tiling_.tiles_along_n() > 1 ? rates_.multicast_fetch : 1);
+    const double b_weight = (tall ? rates_.shared_fetch : 1) *
+                            (candidate_.form.k_major_b ? 1 : rates_.transposed_fetch) *
+                            (tiling_.tiles_along_m() > 1 ? rates_.multicast_fetch : 1);
+    const double fetched = a_weight * a_fetched + b_weight * b_fetched;
     moving_ = overlapped(rates_.l2 * depth * fetched, rates_.memory * memory_lines * kLineBytes / gpu_.memory_gbps);
   }
 
   // Moving sums through shared memory, to transpose them or to add up a split.
   double exchange_cycles(const WorkShares<int64_t>& shares) const {
-    const double elements = real(std::min<int64_t>(tiling_.loaded_rows, round_up(sizes_.rows, 8)) * tiling_.columns());
+    // Swapped sums all move, even those of rows past M.
+    const int64_t rows =
+        tiling_.swapped ? tiling_.loaded_rows : std::min<int64_t>(tiling_.loaded_rows, round_up(sizes_.rows, 8));
+    const double elements = real(rows * tiling_.columns());
     const double swapping = tiling_.swapped ? rates_.swap + rates_.swap_element * elements : 0;
     if (shares.whole_tiles == tiles_) return swapping;
     const double splits = real(shares.k_splits);
@@ -102,7 +113,7 @@ class Estimate {
     if (tiling_.splits_in_memory) {
       const double written = elements * real(shares.split_items * tiling_.item_blocks()) / gpu_.multiprocessors;
       return swapping + rates_.spread + rates_.spread_peer * splits + rates_.spread_read * crossing +
-             rates_.spread_write * written;
+             (rates_.spread_write + (tiling_.swapped ? rates_.swapped_write : 0)) * written;
     }
     return swapping + rates_.split + rates_.split_peer * splits + rates_.split_element * crossing;
   }
@@ -121,7 +132,9 @@ class Estimate {
       steps *= pairs / waves, step *= 2, waves = pairs * (1 + rates_.crowding);
     }
     const double slowest = steps * overlapped(step, step_latency_);
-    double mainloop = overlapped(slowest, energy_ + rates_.idle_energy * slowest, moving_);
+    const double idle = std::max(0.0, 1 - real(shares.blocks) / gpu_.multiprocessors);
+    const double moving = moving_ * (shares.cluster_blocks == 1 ? 1 + rates_.uneven * idle : 1);
+    double mainloop = overlapped(slowest, energy_ + rates_.idle_energy * slowest, moving);
     // Promotion waits for each step, which only a second warpgroup on the same tile can cover.
     if (ir::is_float8(candidate_.operand_dtype))
       mainloop *= tiling_.warp_schedule == WarpSchedule::Cooperative ? 1.1 : 1.6;
@@ -129,10 +142,11 @@ class Estimate {
     // In a reduction across blocks, a load that delays one tile delays every tile of its row.
     const double waiting = rates_.tile + (candidate_.together > 1 ? 3000 + 1000.0 * candidate_.late_subtiles
                                                                   : 150.0 * candidate_.late_subtiles);
-    const double storing = rates_.column * tiling_.mma_tiles * tiling_.columns() +
-                           rates_.store * real(std::min<int64_t>(tiling_.rows(), sizes_.rows) * tiling_.columns());
+    const double stored = real(std::min<int64_t>(tiling_.rows(), sizes_.rows) * tiling_.columns());
+    const double storing = rates_.column * tiling_.mma_tiles * tiling_.columns() + rates_.store * stored;
     const double start = rates_.start + (solo ? 0 : rates_.large_start) +
-                         (tiling_.multicasts() ? rates_.multicast_start : 0) + exchange_cycles(shares);
+                         (tiling_.multicasts() ? rates_.multicast_start : 0) + exchange_cycles(shares) +
+                         rates_.last_store * stored * (1 - idle);
     const double epilogue = candidate_.epilogue;
     if (tiling_.warp_schedule == WarpSchedule::PingPong) {
       // Ping-pong hides an epilogue's latency, but not its issue slots.
@@ -140,7 +154,9 @@ class Estimate {
       const double clock = sizes_.rows > tiling_.rows() ? rates_.ping_pong_clock / tiling_.mma_tiles * each : 0;
       const double latency = 2.15 * epilogue + storing + waiting;
       const double gap = std::max(epilogue + clock + rates_.ping_pong_gap, (latency - each) / 2);
-      return start + mainloop + (waves - 1) * gap + latency;
+      // A block that waits for the rest of its row holds up the other block of its cluster too.
+      const double holding = candidate_.together > 1 && tiling_.multicasts() ? 600 : 0;
+      return start + mainloop + (waves - 1) * (gap + holding) + latency;
     }
     // Warps that share a scheduler hide some of each other's latency.
     const double issuing =

@@ -10,8 +10,6 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int kBandRows = 2048;  // of A, in one rasterisation band
-
 // For each reduction along rows, and each warp's rows, there are 32 partial results from each tile of the row. The
 // number of words in a partial result must match `Partial` in kernel/epilogue/cross_block_reduction.cuh.
 ReductionBuffer add_reduction_buffer(Lowering& lowering, const ProductStage& stage) {

@@ -8,8 +8,8 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-constexpr int kSamples = 16;          // in a range
-constexpr double kTolerance = 1.015;  // a candidate suits a size at which it is this near the fastest
+constexpr int kSamples = 32;         // in a range
+constexpr double kTolerance = 1.01;  // a candidate suits a size at which it is this near the fastest
 constexpr std::size_t kMostRemembered = 256;
 
 // The steps are odd, so each size visits all of its samples, and no two of them rise together.
@@ -32,7 +32,7 @@ Shortlists::Range Shortlists::range_of(const ProductSizes& sizes) const {
 // It takes the candidate that suits the most samples, until each sample has one.
 Shortlists::Shortlist Shortlists::draw_up(const Range& range) const {
   const auto& [above, most] = range;
-  std::vector<std::uint32_t> suited(candidates_.size());  // a bit for each sample
+  std::vector<std::uint64_t> suited(candidates_.size());  // a bit for each sample
   std::vector<double> merits(candidates_.size());
   for (int i = 0; i < kSamples; ++i) {
     const ProductSizes sizes{sample(above.rows, most.rows, i, 1), sample(above.k, most.k, i, 7),
@@ -42,12 +42,12 @@ Shortlists::Shortlist Shortlists::draw_up(const Range& range) const {
     const double least = std::ranges::min(choices, {}, &Choice::cycles).cycles;
     for (const Choice& choice : choices) {
       if (choice.cycles > kTolerance * least) continue;
-      suited[choice.candidate] |= 1U << i;
+      suited[choice.candidate] |= 1ULL << i;
       merits[choice.candidate] += least / choice.cycles;
     }
   }
   Shortlist shortlist;
-  for (std::uint32_t left = (1U << kSamples) - 1; left != 0; left &= ~suited[shortlist.places.back()]) {
+  for (std::uint64_t left = (1ULL << kSamples) - 1; left != 0; left &= ~suited[shortlist.places.back()]) {
     const auto rank = [&](int place) { return std::pair(std::popcount(suited[place] & left), merits[place]); };
     int best = 0;
     for (int place = 1; place < length(candidates_); ++place) best = rank(place) > rank(best) ? place : best;

@@ -8,6 +8,8 @@ namespace postlude::codegen::cuda {
 constexpr int kMostKSplits = 8;
 constexpr int kMostKSplitsInMemory = 16;
 
+constexpr int kBandRows = 2048;  // of A, in one rasterisation band
+
 /// The workspace for each block of a split that goes through memory (kernel/accumulate/split_exchange.cuh).
 inline int split_slot_bytes(const Tiling& tiling) {
   return 8 * kMostKSplitsInMemory + 4 * tiling.rows() * tiling.columns();

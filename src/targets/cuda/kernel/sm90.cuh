@@ -56,6 +56,9 @@ FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
   return tile.row - warp % 4 * 16 >= (Config::kGroupedRows ? tile.end_row : p.rows);
 }
 
+/// This warp's index among the consumers.
+FN int consumer_warp() { return warp_index() - (Config::kSolo ? 0 : 4); }
+
 FN void consume(const Parameters& p, int rank, int warp) {
   constexpr bool kPingPong = Config::kPingPong;
   const int warpgroup = warp / 4;
@@ -65,7 +68,8 @@ FN void consume(const Parameters& p, int rank, int warp) {
   for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
     const Work work = work_of(p, item, rank);
-    const int strip = Config::kSwapped ? first_strip(work, warp) : warp % Config::kTileWarps;
+    // Finding the warp again for each tile leaves one more register to the epilogue.
+    const int strip = Config::kSwapped ? first_strip(work, warp) : consumer_warp() % Config::kTileWarps;
     const Tile tile = locate(p, cursor, work.tile, work.member, strip);
     if (!tile.exists) break;
     Epilogue epilogue;
@@ -107,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2
   // producer warp comes after its consumers. Other blocks have a whole producer warpgroup, which comes first.
   constexpr bool kSolo = Config::kSolo;
   constexpr int kProducer = kSolo ? 4 : -4;
-  const int warp = warp_index() - (kSolo ? 0 : 4);
+  const int warp = consumer_warp();
   const bool consumes = warp >= 0 && warp < Config::kConsumerWarps;
   const int rank = blockIdx.x % kItemBlocks;
   if (elected()) {
@@ -129,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2
   } else {
     if constexpr (!kSolo) raise_registers_to<Config::kConsumerRegisters>();
     // The warp's index is computed again, so that no register has to keep it across setmaxnreg.
-    consume(p, rank, warp_index() - (kSolo ? 0 : 4));
+    consume(p, rank, consumer_warp());
   }
   if ((kMulticasts || ends_with_split(p)) && !ends_by_draining(p)) {
     __syncwarp();

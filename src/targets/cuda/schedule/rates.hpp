@@ -25,7 +25,7 @@ struct Rates {
   double tall_fetch = 1.99;        // a line of A counts as this many where a band's rows outnumber the columns
   double transposed_fetch = 1.74;  // the same for a line of an N-major B
   double multicast_fetch = 1.08;   // and for a line that is multicast
-  double partial_box = 10.4;       // and for each line of an M-major A's box that M does not fill
+  double partial_box = 10.4;       // and for a line of an M-major A's last box that lies past M
   double misaligned = 0.489;       // lines that straddle two of L2's count this much more
   double memory = 1.9;             // for each nanosecond at memory's peak bandwidth
   double uneven = 0.281;        // blocks that leave multiprocessors idle crowd into some GPCs, unless they are clusters
@@ -36,10 +36,10 @@ struct Rates {
 
   // Each tile's epilogue, beside its instructions.
   double tile = 1.17e+03;
-  double column = 1.79;           // of each strip that a warp stores
-  double store = 0.0983;          // for each of the tile's elements
-  double last_store = 0.0149;     // more for those of the last wave, which all blocks store at once
-  double ping_pong_gap = 926;     // between one warpgroup's mainloop and the other's
+  double column = 1.79;            // of each strip that a warp stores
+  double store = 0.0983;           // for each of the tile's elements
+  double last_store = 0.0149;      // more for those of the last wave, which all blocks store at once
+  double ping_pong_gap = 926;      // between one warpgroup's mainloop and the other's
   double ping_pong_clock = 0.055;  // tensor cores that never pause run this much slower
 
   // Once in a kernel.

@@ -56,7 +56,7 @@ struct Rates {
   double swapped_write = 0.0498;  // more where they are transposed on the way
   double swap = 37.4;
   double swap_element = 0.104;
-  double crowding = 1.31;  // the share of its time that a block loses when another is on its multiprocessor
+  double crowding = 1.31;  // how much more the epilogues of two solo blocks cost on one multiprocessor
 };
 
 }  // namespace postlude::codegen::cuda

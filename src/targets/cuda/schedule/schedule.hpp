@@ -17,7 +17,7 @@ struct Schedule {
   Accesses accesses;
   bool grouped_rows = false;
   bool dynamic_scheduler = false;
-  bool may_split = false;  // the kernel has the split-K reduction, which each launch may use or not
+  bool may_split = false;  // the kernel can have the split-K reduction; once it is chosen, whether it has
   int stages = 0;
   int slots = 1;         // for each warp
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile

@@ -121,7 +121,7 @@ SPELLINGS = {
     "table": lambda b: torch.tensor([0.0, 1, 2, 3, 4, 6, 8, 12, -0.5, -1, -2, -3, -4, -6, -8, -12])[nibbles(b).long()],
     "table in blocks": lambda b: (in_blocks(b).int() - 8) ** 2,
     "along N": lambda b: nibbles(b.reshape(-1, len(b) // 2)).T,
-    "along N in rows": lambda b: nibbles(words(b.reshape(len(b) // 8, -1, 4))).mT.flatten(0, 1),
+    "along N in rows": lambda b: nibbles(b.reshape(len(b) // 2, -1, 1)).mT.flatten(0, 1),
 }
 
 
@@ -132,8 +132,8 @@ def test_any_spelling_of_the_fields(name, target):
     def function(x, packed, scales):
         return F.linear(x, scale_groups(unpack(packed).to(x.dtype), scales))
 
-    dtype = target.dtype
-    check_exactly(target, function, integers(5, 640, dtype=dtype), random_bytes(160, 320), powers_of_two(160, 20, dtype=dtype))
+    x, scales = integers(5, 640, dtype=target.dtype), powers_of_two(160, 20, dtype=target.dtype)
+    check_exactly(target, function, x, random_bytes(160, 320), scales)
 
 
 def by_groups(x):

@@ -6,15 +6,17 @@ namespace {
 using namespace ir;
 using lowering::LoopStage;
 
+constexpr int64_t kNearbyElements = 32;
+
 class LoopEmitter {
  public:
   LoopEmitter(const lowering::Lowering& lowering, const LoopStage& stage, const LoopSchedule& schedule, Launch& launch)
-      : stage_(stage),
-        program_(stage.program),
+      : stage_(schedule.vectors ? schedule.vectors->stage : stage),
+        program_(stage_.program),
         lowering_(lowering),
         schedule_(schedule),
         launch_(launch),
-        printer_(program_, lowering, launch.parameters, Printer::coordinates_of(stage)) {}
+        printer_(program_, lowering, launch.parameters, Printer::coordinates_of(stage_)) {}
 
   Code emit(const Settings& settings) {
     const Size terms = stage_.most_terms();
@@ -30,6 +32,7 @@ class LoopEmitter {
     body_.close();
     Code source;
     source.include("targets/cuda/kernel/team.cuh");
+    source.include("targets/cuda/kernel/vector.cuh");
     append_kernel(source, lowering_, settings, printer_, body_);
     return source;
   }
@@ -39,10 +42,23 @@ class LoopEmitter {
     return fill_in("Index($)", launch_.parameters.add_integer(name, value));
   }
 
+  // Nearby loads share one pointer, and equal vectors are loaded once.
+  std::string element_of_vector(ValueId id) {
+    const Instruction& load = program_[id];
+    const VectorLoad& vector = schedule_.vectors->loads.at(id);
+    const std::string_view type = printer_.stored_type(load.buffer);
+    const int64_t first = vector.index.constant.value();
+    const int64_t origin = floor_div(first, kNearbyElements) * kNearbyElements;
+    return fill_in("widen<$>(load_vector<$>($ + $).at[$])", type, vector.count,
+                   printer_.address(load.buffer, {origin, vector.index.terms}), first - origin,
+                   load.index.constant - first);
+  }
+
   void emit_point() {
     print_point(
         body_, printer_, stage_,
         [&](ValueId id) {
+          if (schedule_.vectors && schedule_.vectors->loads.contains(id)) return element_of_vector(id);
           const bool is_check = program_[id].opcode == Opcode::Check;
           return is_check ? check_element(printer_, id, {}, false) : access_element(printer_, id);
         },
@@ -64,12 +80,6 @@ class LoopEmitter {
         });
   }
 
-  std::string store(const std::string& value) {
-    const Store& only = program_.stores.at(0);
-    return fill_in("*($) = narrow<$>($);", printer_.address(only.buffer, only.address),
-                   printer_.stored_type(only.buffer), value);
-  }
-
   // A thread's points are spread evenly along the innermost axis, so that a warp's are neighbours. All are loaded
   // before any is stored.
   void emit_elementwise() {
@@ -79,7 +89,10 @@ class LoopEmitter {
                index_parameter("spacing", schedule_.point_spacing), printer_.extent(inner));
     body_.line("if (item >= $) return;", index_parameter("items", schedule_.busy_threads));
     printer_.decompose(body_, "Index", "item / spacing", first_axes(inner));
-    body_.line("$ values[$];", printer_.type(program_.stores[0].value), points);
+    const Store& first = program_.stores[0];
+    const std::string_view type = printer_.stored_type(first.buffer);
+    const std::string vector = fill_in("Vector<Stored<$>, $>", type, program_.stores.size());
+    body_.line("$ values[$];", vector, points);
     const auto open_points = [&] {
       body_.open("UNROLL for (int j = 0; j < $; ++j)", points);
       body_.line("const Index place = item % spacing + j * spacing, $ = min(place, line - 1);",
@@ -87,10 +100,11 @@ class LoopEmitter {
     };
     open_points();
     emit_point();
-    body_.line("values[j] = $;", Printer::name(program_.stores[0].value));
+    body_.line("values[j] = narrow_all<$>({$});", type,
+               join(program_.stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
     body_.close();
     open_points();
-    body_.line("if (place < line) $", store("values[j]"));
+    body_.line("if (place < line) store_vector($, values[j]);", printer_.address(first.buffer, first.address));
     body_.close();
   }
 
@@ -103,7 +117,10 @@ class LoopEmitter {
                index_parameter("points", points), kLoopThreads);
     printer_.decompose(body_, "Index", "min(place, points - 1)", first_axes(stage_.rank));
     emit_point();
-    body_.line("if (place < points && team.member() == 0) $", store(Printer::name(program_.stores[0].value)));
+    const Store& store = program_.stores.at(0);
+    body_.line("if (place < points && team.member() == 0) *($) = narrow<$>($);",
+               printer_.address(store.buffer, store.address), printer_.stored_type(store.buffer),
+               Printer::name(store.value));
   }
 
   const LoopStage& stage_;

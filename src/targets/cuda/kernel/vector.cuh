@@ -9,12 +9,28 @@ struct alignas(kCount * sizeof(T)) Vector {
   T at[kCount];
 };
 
+/// The compiler would move a struct one member at a time.
+template <int kBytes>
+using Whole =
+    Either<kBytes == 16, uint4, Either<kBytes == 8, uint2, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>>;
+
 template <int kCount, class T>
 FN Vector<T, kCount> load_vector(const T* first) {
-  // The compiler would load a struct one member at a time.
-  constexpr int kBytes = kCount * sizeof(T);
-  using Whole = Either<kBytes == 16, uint4, Either<kBytes == 8, uint2, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>>;
-  return reinterpret<Vector<T, kCount>>(*reinterpret_cast<const Whole*>(first));
+  if constexpr (kCount == 1) return {*first};
+  auto whole = *reinterpret_cast<const Whole<kCount * sizeof(T)>*>(first);
+  // These keep the compiler from cutting the load up again.
+  if constexpr (sizeof whole == 16) asm("" : "+r"(whole.x), "+r"(whole.y), "+r"(whole.z), "+r"(whole.w));
+  if constexpr (sizeof whole == 8) asm("" : "+r"(whole.x), "+r"(whole.y));
+  return reinterpret<Vector<T, kCount>>(whole);
+}
+
+template <class T, int kCount>
+FN void store_vector(T* first, const Vector<T, kCount>& vector) {
+  if constexpr (kCount == 1) {
+    *first = vector.at[0];
+  } else {
+    *reinterpret_cast<Whole<sizeof vector>*>(first) = reinterpret<Whole<sizeof vector>>(vector);
+  }
 }
 
 template <class S, class T, int kCount>

@@ -7,6 +7,7 @@ using namespace ir;
 using lowering::LoopStage;
 
 constexpr int kLeastPoints = 4;  // for each thread, so that their loads overlap and they share one index division
+constexpr int kVectors = 2;      // the same, where each point is a vector
 constexpr int kTermsPerThread = 4;
 constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short enough to unroll
 constexpr int kShortProgram = 12;
@@ -21,14 +22,16 @@ bool terms_are_adjacent(const LoopStage& stage) {
   return false;
 }
 
-LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& stage) {
+LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& scalar) {
+  LoopSchedule schedule;
+  schedule.vectors = vectorise(lowering, scalar);
+  const LoopStage& stage = schedule.vectors ? schedule.vectors->stage : scalar;
   const Program& program = stage.program;
   // Narrow elements need more loads in flight to keep memory busy.
   const bool narrow =
       bytes_of(lowering.buffers[program.stores[0].buffer].dtype) < 4 && program.value_count() <= kShortProgram;
   const Size line = program.extents[stage.rank - 1];
-  LoopSchedule schedule;
-  schedule.thread_points = narrow ? 2 * kLeastPoints : kLeastPoints;
+  schedule.thread_points = schedule.vectors ? kVectors : narrow ? 2 * kLeastPoints : kLeastPoints;
   schedule.point_spacing = ceil_div(line, schedule.thread_points);
   schedule.busy_threads = stage.point_count() / line * schedule.point_spacing;
   schedule.term_batch = kTermsPerThread;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/cuda/schedule/loop_vectors.hpp"
 #include "targets/cuda/target.hpp"
 
 namespace postlude::codegen::cuda {
@@ -12,9 +13,10 @@ struct LoopSchedule {
   Size blocks = 0;
 
   // Without teams:
-  int thread_points = 0;   // that each thread computes
-  Size point_spacing = 0;  // between them, along the innermost axis
-  Size busy_threads = 0;   // in the whole grid
+  std::optional<VectorLoop> vectors;  // if it is set, its stage is run instead
+  int thread_points = 0;              // that each thread computes
+  Size point_spacing = 0;             // between them, along the innermost axis
+  Size busy_threads = 0;              // in the whole grid
 
   // With teams (kernel/team.cuh):
   Size team_size = 0;

@@ -5,6 +5,7 @@
 namespace postlude::codegen::cuda {
 
 int64_t resident_workers(const Tiling& tiling, int64_t k_splits, const Gpu& gpu) {
+  if (tiling.splits_in_memory && tiling.decodes()) return int64_t{gpu.multiprocessors} * tiling.resident_blocks;
   if (tiling.multicasts() || tiling.splits_in_memory) return gpu.multiprocessors / tiling.item_blocks();
   // A cluster cannot span two GPCs, which leaves some multiprocessors unused. These are how many of 132 the driver says
   // that clusters of each size can use. A card that differs only runs a split more slowly.

@@ -39,9 +39,11 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   if (sizes.rows > tiling.most_rows() || (k_splits > 1 ? !is_split : tiling.splits_in_memory)) return std::nullopt;
 
   // The busiest multiprocessor decides.
-  const int64_t usable = resident > 1 ? gpu.multiprocessors : resident_workers(tiling, k_splits, gpu);
-  const int64_t blocks = ceil_div(shares.blocks, usable);
-  const double waves = real(ceil_div(blocks, resident));
+  const int64_t usable = tiling.splits_in_memory ? gpu.multiprocessors : resident_workers(tiling, k_splits, gpu);
+  const double waves = real(ceil_div(shares.blocks, usable * resident));
+  // Blocks start wherever the previous kernel leaves room, so a few may share one multiprocessor while another has
+  // none.
+  const int64_t blocks = std::max(ceil_div(shares.blocks, usable), shares.blocks > usable ? resident : 1);
   const double steps = real(ceil_div(all_steps, int64_t{k_splits}));
   const double warp_pairs = real(blocks) * steps * tiling.columns() * tiling.depth() / 64;
   const double warps = real(std::min(blocks, resident)) * tiling.warps / 4;

@@ -82,6 +82,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   unsigned_number("kShrunkParts", shrunk_parts, "bit i: part i's values are too small");
   number("kShrinkage", kShrinkage, "by this factor");
   flag("kMultipliesSync", tiling.multiplies_sync(), "by mma.sync");
+  flag("kByWords", decoder.k_order != KOrder::Mma, "a thread has 8 neighbours of each 32 values of K");
+  flag("kInterleavesK", decoder.k_order == KOrder::Interleaved, "and a pair's two are four apart");
   flag("kScalesSums", decoder.scales_sums, "the sums of each group are kept apart, and then scaled");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
 
@@ -91,6 +93,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kPieces", tiling.pieces(stage.operand_dtype), "that a stage is summed in");
   number("kPieceColumns", tiling.wgmma_columns(stage.operand_dtype), "the N of each wgmma");
   number("kScaleSteps", scales.steps, "that the tables of scales cover");
+  number("kScalePitch", FactorTable{.ks = scales.steps}.pitch(), "between the lines of a table that varies along K");
   flag("kScalesRows", scales.rows.has_value(), "A has scales, whose table comes first");
   flag("kRowScalesVary", scales.rows && scales.rows->varies_along_k(), "along K");
   number("kColumnScaleRun", columns.line_run, "columns that share a scale, or zero if B has none");

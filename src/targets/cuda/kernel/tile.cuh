@@ -23,6 +23,10 @@ using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
 constexpr int kSwappedTiles = Config::kSwapped ? kTileColumns / (16 * Config::kTileWarps) : 1;
 using SwappedSums = Sum[kSwappedTiles][Config::kLoadedRows / 2];
 
+/// Which of eight rows of A is the MMA's `n`-th, where the operands are swapped. Threads that read whole words of
+/// neighbouring rows would meet in the same banks.
+FN u32 swapped_row(u32 n) { return Config::kByWords ? n / 2 + n % 2 * 4 : n; }
+
 /// Within the tile.
 FN int first_row_of(int strip) {
   constexpr int kWarpsPerMmaTile = Config::kMmaRows / 16;

@@ -1,6 +1,6 @@
 #pragma once
 
-// For kernels with no product: neighbouring elements that one thread moves with one instruction.
+// Neighbouring elements that one thread moves with one instruction.
 
 #include "targets/cuda/kernel/scalar.cuh"
 
@@ -15,9 +15,14 @@ using Whole =
     Either<kBytes == 16, uint4, Either<kBytes == 8, uint2, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>>;
 
 template <int kCount, class T>
+FN Whole<kCount * sizeof(T)> load_whole(const T* first) {
+  return *reinterpret_cast<const Whole<kCount * sizeof(T)>*>(first);
+}
+
+template <int kCount, class T>
 FN Vector<T, kCount> load_vector(const T* first) {
   if constexpr (kCount == 1) return {*first};
-  auto whole = *reinterpret_cast<const Whole<kCount * sizeof(T)>*>(first);
+  auto whole = load_whole<kCount>(first);
   // These keep the compiler from cutting the load up again.
   if constexpr (sizeof whole == 16) asm("" : "+r"(whole.x), "+r"(whole.y), "+r"(whole.z), "+r"(whole.w));
   if constexpr (sizeof whole == 8) asm("" : "+r"(whole.x), "+r"(whole.y));

@@ -39,15 +39,17 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
   return schedule;
 }
 
-LoopSchedule schedule_teams(const LoopStage& stage, const Gpu& gpu) {
+LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage& scalar, const Gpu& gpu) {
+  LoopSchedule schedule;
+  if (scalar.most_terms() > 1) schedule.vectors = vectorise(lowering, scalar);
+  const LoopStage& stage = schedule.vectors ? schedule.vectors->stage : scalar;
   const Size points = stage.point_count();
   const Size terms = stage.most_terms();
   // Loads coalesce if neighbouring threads take whichever are adjacent in memory: terms, or else points. In the second
   // case teams grow only as far as it takes to fill the GPU.
-  const bool adjacent = terms_are_adjacent(stage);
+  const bool adjacent = terms_are_adjacent(scalar);
   const Size to_fill = power_of_two_from(ceil_div(2 * kLoopThreads * gpu.multiprocessors, points));
   const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / min(power_of_two_from(points), 16));
-  LoopSchedule schedule;
   schedule.uses_teams = true;
   schedule.team_size = min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
   schedule.team_spacing = adjacent ? 1 : kLoopThreads / schedule.team_size;
@@ -60,7 +62,8 @@ LoopSchedule schedule_teams(const LoopStage& stage, const Gpu& gpu) {
 }  // namespace
 
 LoopSchedule schedule_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Gpu& gpu) {
-  return stage.most_terms() > 1 || stage.rank == 0 ? schedule_teams(stage, gpu) : schedule_elementwise(lowering, stage);
+  return stage.most_terms() > 1 || stage.rank == 0 ? schedule_teams(lowering, stage, gpu)
+                                                   : schedule_elementwise(lowering, stage);
 }
 
 }  // namespace postlude::codegen::cuda

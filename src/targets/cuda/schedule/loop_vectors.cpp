@@ -9,6 +9,7 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kMostLanes = 8;
+constexpr int kLeastTerms = 512;
 constexpr int kLongestProgram = 64;
 
 bool always_divides(int64_t divisor, const Size& x) {
@@ -22,6 +23,16 @@ bool is_aligned(const Buffer& buffer, const Affine& address, int count) {
          std::ranges::all_of(address.terms, [&](const auto& term) { return always_divides(count, term.second); });
 }
 
+int lanes_for(const Buffer& buffer) { return std::min(kMostLanes, kFullAlignment / bytes_of(buffer.dtype)); }
+
+// Has each step along an axis do the work of `count`.
+Program unroll_inner(Program program, Axis axis, int count) {
+  program.extents[axis] /= count;
+  const bool is_whole = program.extents[axis].is_constant() && program.extents[axis] == 1;
+  const Axis lane = program.add_axis(count);
+  return unroll_axis(replace_axis(program, axis, Affine::of(axis, is_whole ? 0 : count) + Affine::of(lane)), lane);
+}
+
 // Writes out the innermost `lanes` points, which may span several short axes.
 std::optional<Program> unroll_lanes(Program program, int rank, int lanes) {
   for (int done = 1; done < lanes; --rank) {
@@ -30,12 +41,11 @@ std::optional<Program> unroll_lanes(Program program, int rank, int lanes) {
       return std::nullopt;
     const Size extent = program.extents[axis];
     const int wanted = lanes / done;
-    const int count = always_divides(wanted, extent) ? wanted : extent.is_constant() ? static_cast<int>(std::min<int64_t>(extent.value(), wanted + 1)) : 0;
+    const int count = always_divides(wanted, extent) ? wanted
+                      : extent.is_constant()         ? static_cast<int>(std::min<int64_t>(extent.value(), wanted + 1))
+                                                     : 0;
     if (count == 0 || wanted % count != 0) return std::nullopt;
-    program.extents[axis] = extent / count;
-    const bool is_whole = program.extents[axis].is_constant() && program.extents[axis] == 1;
-    const Axis lane = program.add_axis(count);
-    program = unroll_axis(replace_axis(program, axis, Affine::of(axis, is_whole ? 0 : count) + Affine::of(lane)), lane);
+    program = unroll_inner(std::move(program), axis, count);
     done *= count;
   }
   std::ranges::sort(program.stores, std::less{}, [&](const Store& store) { return store.address.constant.example(); });
@@ -61,17 +71,41 @@ VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id) {
   return {load.index, 1};
 }
 
-}  // namespace
-
-std::optional<VectorLoop> vectorise(const Lowering& lowering, const LoopStage& stage) {
+std::optional<LoopStage> with_vectors_of_points(const Lowering& lowering, const LoopStage& stage) {
   const Store& store = stage.program.stores.at(0);
   const Buffer& destination = lowering.buffers[store.buffer];
-  const int lanes = std::min(kMostLanes, kFullAlignment / bytes_of(destination.dtype));
-  if (stage.program.value_count() > kLongestProgram || !always_divides(lanes, store.address.constant)) return std::nullopt;
+  const int lanes = lanes_for(destination);
+  if (!always_divides(lanes, store.address.constant)) return std::nullopt;
   const std::optional<Program> unrolled = unroll_lanes(stage.program, stage.rank, lanes);
   if (!unrolled || unrolled->stores[0].over.empty() || !is_aligned(destination, unrolled->stores[0].address, lanes))
     return std::nullopt;
-  VectorLoop loop{{*unrolled, length(unrolled->stores[0].over)}, {}};
+  return LoopStage{*unrolled, length(unrolled->stores[0].over)};
+}
+
+std::optional<LoopStage> with_vectors_of_terms(const Lowering& lowering, const LoopStage& stage) {
+  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
+    const Instruction& load = stage.program[id];
+    if (load.opcode != Opcode::Load || !load.operands.empty()) continue;
+    const int lanes = lanes_for(lowering.buffers[load.buffer]);
+    for (const auto& [axis, stride] : load.index.terms) {
+      const Size& extent = stage.program.extents[axis];
+      if (axis < stage.rank || !stride.is_constant() || stride != 1 || !extent.is_constant() || extent < kLeastTerms ||
+          extent % lanes != 0 || !is_aligned(lowering.buffers[load.buffer], load.index + Affine::of(axis, -1), lanes))
+        continue;
+      return LoopStage{unroll_inner(stage.program, axis, lanes), stage.rank};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<VectorLoop> vectorise(const Lowering& lowering, const LoopStage& stage) {
+  if (stage.program.value_count() > kLongestProgram) return std::nullopt;
+  std::optional<LoopStage> vectors =
+      stage.most_terms() > 1 ? with_vectors_of_terms(lowering, stage) : with_vectors_of_points(lowering, stage);
+  if (!vectors) return std::nullopt;
+  VectorLoop loop{std::move(*vectors), {}};
   const Program& program = loop.stage.program;
   for (ValueId id = 0; id < program.value_count(); ++id) {
     const Instruction& load = program[id];

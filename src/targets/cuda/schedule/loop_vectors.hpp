@@ -10,14 +10,15 @@ struct VectorLoad {
   int count;
 };
 
-/// A loop stage with no reduction, each of whose points stores several neighbouring elements at once.
+/// A loop stage each of whose points stores several neighbouring elements at once or, if it has reductions, each of
+/// whose terms combines several.
 struct VectorLoop {
-  lowering::LoopStage stage;  // it has a store for each of those, in order
+  lowering::LoopStage stage;  // it has a store for each element, in order
   /// For each load at a fixed place, the vector that it is in, which may have only that element.
   std::map<ir::ValueId, VectorLoad> loads;
 };
 
-/// Empty unless the stores are dense and aligned at every size. So this never makes a new size need a new kernel.
+/// Empty unless those are dense and aligned at every size. So this never makes a new size need a new kernel.
 std::optional<VectorLoop> vectorise(const lowering::Lowering& lowering, const lowering::LoopStage& stage);
 
 }  // namespace postlude::codegen::cuda

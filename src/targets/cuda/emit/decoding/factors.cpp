@@ -34,35 +34,29 @@ FactorEmitter::FactorEmitter(Code& code, Printer& stage_printer, const Lowering&
       locate_(std::move(locate)),
       printer_(decoding_.factors, lowering, stage_printer.parameters(), digit_names(decoding_.factors), name_ + "_") {}
 
-// The loads whose addresses need no other load.
-std::vector<ValueId> FactorEmitter::early_loads(const FactorTable& table) const {
-  const Program& program = decoding_.factors;
-  const auto is_load = [&](ValueId id) { return program[id].opcode == Opcode::Load; };
-  std::vector<ValueId> loads;
-  for (const ValueId id : cone_of(program, table.factor.value)) {
-    if (is_load(id) && !table.staged_loads.contains(id) && !program.variance(id).empty() && std::ranges::count_if(cone_of(program, id), is_load) == 1)
-      loads.push_back(id);
-  }
-  return loads;
-}
-
 std::string FactorEmitter::fetched(const FactorTable& table, ValueId load) const {
   return text_of(name_, "_", table.offset, "_fetched", load);
 }
 
 void FactorEmitter::emit_members(const FactorTable& table) {
-  for (const ValueId id : early_loads(table)) {
-    code_.line("Stored<$> $[$];", printer_.stored_type(decoding_.factors[id].buffer), fetched(table, id),
-               table.entries_per_lane());
+  for (const ValueId id : early_loads(decoding_, table)) {
+    const std::string_view type = printer_.stored_type(decoding_.factors[id].buffer);
+    if (is_vector(table, id)) {
+      code_.line("Whole<$ * sizeof(Stored<$>)> $;", table.entries_per_lane(), type, fetched(table, id));
+    } else {
+      code_.line("Stored<$> $[$];", type, fetched(table, id), table.entries_per_lane());
+    }
   }
 }
 
-// An entry past the end of K repeats the last, and multiplies only zeros.
+// An entry past the end of K repeats one of the last, and multiplies only zeros.
 void FactorEmitter::open_entries(const FactorTable& table) {
+  const int count = table.has_vectors ? table.entries_per_lane() : 1;
   code_.open("UNROLL for (int i = 0; i < $; ++i)", table.entries_per_lane());
-  code_.line("const FactorEntry<$, $, $> entry(i);", table.lines, table.ks, table.k_first);
+  code_.line("const FactorEntry<$, $, $, $> entry(i);", table.lines, table.ks, table.k_first, count);
   code_.line("const u32 place = entry.line * $;\n$", table.line_run, locate_);
-  code_.line("const u32 k = min(first_k + entry.k * $, u32(p.k - 1)), line = $, matrix = $;", table.k_run,
+  code_.line("const u32 k = min(first_k + (entry.k - i % $) * $, u32(p.k - $)) + i % $ * $, line = $, matrix = $;",
+             count, table.k_run, table.has_vectors ? count * table.k_run : 1, count, table.k_run,
              stage_printer_.position(decoding_.line_in(operand_.address)),
              stage_printer_.position(decoding_.matrix_in(operand_.address)));
   for (const auto& [axis, digit] : decoding_.digits) {
@@ -80,21 +74,25 @@ std::string FactorEmitter::access(ValueId id) {
 std::string FactorEmitter::read_staged(const FactorTable& table, ValueId id) const {
   const StagedLoad& load = table.staged_loads.at(id);
   const std::string place = fill_in("(warp * $ + place)", tiling_.warp_columns());
-  const std::string address = fill_in("stage + $ + entry.k * $ / $ * $ + ($ + $ % Config::kWidth * $) / $ * $ + $ / Config::kWidth * $",
-      load.offset, table.k_run, decoding_.along(Coordinate::K).period(), load.k_stride, load.first_column, place,
-      load.column_step, decoding_.along(Coordinate::Line).period(), load.column_stride, place, load.group_stride);
+  const std::string address = fill_in(
+      "stage + $ + entry.k * $ / $ * $ + ($ + $ % Config::kWidth * $) / $ * $ + $ / Config::kWidth * $", load.offset,
+      table.k_run, decoding_.along(Coordinate::K).period(), load.k_stride, load.first_column, place, load.column_step,
+      decoding_.along(Coordinate::Line).period(), load.column_stride, place, load.group_stride);
   const std::string_view type = type_name(decoding_.stored_dtype);
   return fill_in("widen<$>(shared_at<Stored<$>>($))", type, type, address);
 }
 
 void FactorEmitter::emit_fetch(const FactorTable& table) {
-  const std::vector<ValueId> loads = early_loads(table);
+  const std::vector<ValueId> loads = early_loads(decoding_, table);
   std::set<ValueId> needed;
   for (const ValueId id : loads) needed.merge(cone_of(decoding_.factors, id));
   if (needed.empty()) return;
   open_entries(table);
   for (const ValueId id : needed) {
-    if (contains(loads, id)) {
+    if (contains(loads, id) && is_vector(table, id)) {
+      code_.line("if (i == 0) $ = load_whole<$>($);", fetched(table, id), table.entries_per_lane(),
+                 address_of(printer_, id));
+    } else if (contains(loads, id)) {
       code_.line("$[i] = *($);", fetched(table, id), address_of(printer_, id));
     } else {
       printer_.define(code_, id, [&](ValueId value) { return access(value); });
@@ -104,13 +102,16 @@ void FactorEmitter::emit_fetch(const FactorTable& table) {
 }
 
 void FactorEmitter::emit_store(const FactorTable& table) {
-  const std::vector<ValueId> loads = early_loads(table);
+  const std::vector<ValueId> loads = early_loads(decoding_, table);
   open_entries(table);
   for (const ValueId id : cone_of(decoding_.factors, table.factor.value)) {
     printer_.define(code_, id, [&](ValueId value) {
       if (table.staged_loads.contains(value)) return read_staged(table, value);
       if (!contains(loads, value)) return access(value);
-      return fill_in("widen<$>($[i])", printer_.stored_type(decoding_.factors[value].buffer), fetched(table, value));
+      const std::string_view type = printer_.stored_type(decoding_.factors[value].buffer);
+      if (!is_vector(table, value)) return fill_in("widen<$>($[i])", type, fetched(table, value));
+      return fill_in("widen<$>(reinterpret<Vector<Stored<$>, $>>($).at[i])", type, type, table.entries_per_lane(),
+                     fetched(table, value));
     });
   }
   std::string value = Printer::name(table.factor.value);

@@ -20,7 +20,9 @@ class FactorEmitter {
   void emit_store(const FactorTable& table);
 
  private:
-  std::vector<ir::ValueId> early_loads(const FactorTable& table) const;
+  bool is_vector(const FactorTable& table, ir::ValueId load) const {
+    return table.has_vectors && varies_along_k(decoding_, load);
+  }
   std::string fetched(const FactorTable& table, ir::ValueId load) const;
   void open_entries(const FactorTable& table);
   std::string read_staged(const FactorTable& table, ir::ValueId id) const;

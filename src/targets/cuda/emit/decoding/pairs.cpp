@@ -29,7 +29,7 @@ class PairEmitter {
       const int column = column_of(thread);
       const int line = part_.first_column + column % tiling_.width * boxes_.column_step;
       for (const int second : {0, 1})
-        bits_.at(second).push_back(boxes_.bit_of(k_of(thread) + second, column / tiling_.width, line));
+        bits_.at(second).push_back(boxes_.bit_of(k_of(thread, second), column / tiling_.width, line));
     }
     for (const int second : {0, 1})
       words_.at(second) = values_.word(reads_, "packed", [&](int thread) { return bits_.at(second)[thread] / 8; });
@@ -60,7 +60,7 @@ class PairEmitter {
  private:
   bool is_integer() const { return !part_.look_up && !decoding_.is_float8(); }
   int column_of(int thread) const { return tiling_.decoded_column(thread, r_, !boxes_.k_major); }
-  int k_of(int thread) const { return 8 * chunk_ + thread % 4 * 2; }
+  int k_of(int thread, int second) const { return cuda::k_of(schedule_.decoder->k_order, thread, chunk_, second); }
   Word byte_of(int thread, int second) const { return bits_.at(second)[thread] / 8 % 4; }
   Word shift_of(int thread, int second) const { return bits_.at(second)[thread] % 8; }
 
@@ -77,13 +77,15 @@ class PairEmitter {
     return bits;
   }
 
-  // The pair's two bytes, as bytes `first` and `second` of a word. The others are zero if both come from one word.
+  // The pair's two bytes, as bytes `first` and `second` of a word. The others may be anything.
   std::string bytes(int first, int second) {
+    const Word others = 0x4444 & ~(0xFU << 4 * first | 0xFU << 4 * second);
     const bool is_one_word = words_[0] == words_[1];
     const std::string selector = values_.number([&](int thread) {
-      const Word others = 0x4444 & ~(0xFU << 4 * first | 0xFU << 4 * second);
       return others | byte_of(thread, 0) << 4 * first | (byte_of(thread, 1) + (is_one_word ? 0 : 4)) << 4 * second;
     });
+    if (is_one_word && selector == text_of("0x", std::hex, others | first << 4 * first | second << 4 * second))
+      return words_[0];
     return fill_in("permute($, $, $)", words_[0], is_one_word ? "0" : words_[1], selector);
   }
 
@@ -152,13 +154,12 @@ class PairEmitter {
     const auto word = [&](int second) {
       return values_.word(reads_, "factors", [&](int thread) {
         const int line = column_of(thread) % tiling_.warp_columns() / table.line_run;
-        return table.offset + further + line * table.pitch() +
-               (k_of(thread) + second) / table.k_run * table.entry_bytes();
+        return table.offset + further + line * table.pitch() + k_of(thread, second) / table.k_run * table.entry_bytes();
       });
     };
     const std::string first = word(0);
     if (table.form == FactorTable::Form::Float) return fill_in("floats_of($, $)", first, word(1));
-    return table.k_run == 1 ? first : fill_in("twice<$>($)", k_of(0) / table.k_run % 2, first);
+    return table.k_run == 1 ? first : fill_in("twice<$>($)", k_of(0, 0) / table.k_run % 2, first);
   }
 
   Code& reads_;

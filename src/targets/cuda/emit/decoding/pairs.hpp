@@ -11,7 +11,7 @@ struct DecodedPair {
   std::optional<std::string> scale_of_sums;  // if it ends a group whose sums are scaled
 };
 
-/// The pair is in the thread's `r`-th column of the tile, and among the `chunk`-th eight values of K. The reads of shared
+/// The pair is in the thread's `r`-th column of the tile, and is the `chunk`-th along K. The reads of shared
 /// memory that it needs go to `reads`.
 DecodedPair decode_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk);
 

@@ -40,7 +40,8 @@ FN void write_swapped_sums(char* to, const Sums& partial, int warp) {
     const u32 column = swapped_column(warp, r);
     UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
       const Sum* const sums = partial[r / 2] + i / 2 * 8 + r % 2 * 2 + i % 2;
-      const u32 quad = partial_sums_offset(i / 2 * 16, column / 8 * 8, 4 * (lane() % 4 * 2 + i % 2) + column % 8 / 2);
+      const u32 quad =
+          partial_sums_offset(i / 2 * 16, column / 8 * 8, 4 * swapped_row(lane() % 4 * 2 + i % 2) + column % 8 / 2);
       reinterpret_cast<HalfQuad*>(to + quad)[column % 2] = {sums[0], Config::kLoadedRows > 8 ? sums[4] : 0};
     }
   }

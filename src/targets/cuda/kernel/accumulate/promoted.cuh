@@ -22,7 +22,7 @@ struct Mainloop {
   template <bool kVarying>
   FN static f32 scale_of(int warp, int slot, int mma_tile, int element) {
     const u32 tables = factor_tables_of(warp) + 4 * slot;
-    constexpr int kPitch = kVarying ? 4 * Config::kScaleSteps : 4;
+    constexpr int kPitch = kVarying ? Config::kScalePitch : 4;
     f32 scale = 1;
     if constexpr (Config::kScalesRows && Config::kRowScalesVary == kVarying)
       scale = shared_at<f32>(tables + (mma_tile * 16 + element / 2 % 2 * 8 + lane() / 4) * kPitch);

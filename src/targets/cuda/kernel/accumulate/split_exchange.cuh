@@ -43,8 +43,11 @@ FN void wait_for_partial_sums(const Parameters& p, const Work& work, int warp) {
   if (warp == 0 && lane() < work.splits && lane() != work.part) {
     u64& theirs = slot_of(p, work, lane()).arrivals[work.part];
     u64& ours = slot_of(p, work, work.part).arrivals[lane()];
-    asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(&theirs), "l"(arrived(theirs)) : "memory");
-    for (u64 seen = ~arrived(ours); seen != arrived(ours);) {
+    // Where the operands are swapped, only the first blocks have strips to finish.
+    const int finishers = Config::kSwapped ? kStrips : work.splits;
+    if (lane() < finishers)
+      asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(&theirs), "l"(arrived(theirs)) : "memory");
+    for (u64 seen = ~arrived(ours); work.part < finishers && seen != arrived(ours);) {
       asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(seen) : "l"(&ours) : "memory");
     }
     ours = ~arrived(ours);

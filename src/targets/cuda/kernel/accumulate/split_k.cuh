@@ -68,6 +68,33 @@ FN void add_partial_sums(const Parameters& p, Accumulators& sums, const Work& wo
   __syncwarp();
 }
 
+/// Where a tile has few strips, one warp would take a long time to read all of a strip's partial sums. So all the
+/// consumer warps add up this block's strips, in the order of the blocks, and leave the totals in shared memory.
+template <int kWarpQuads = kTileColumns / 8 / Config::kTileWarps>
+FN void add_partial_sums_together(const Parameters& p, const Work& work, int warp, int rows) {
+  constexpr int kAtOnce = kWarpQuads > 4 ? 1 : kWarpQuads > 2 ? 4 : 8 / kWarpQuads;
+  ROLLED for (int strip = work.part; strip < kStrips && 16 * strip + lane() / 4 < rows; strip += work.splits) {
+    const auto offset = [&](int c) {
+      return partial_sums_offset(16 * strip, 8 * (warp + c * Config::kTileWarps), lane());
+    };
+    Quad totals[kWarpQuads] = {};
+    ROLLED for (int first = 0; first < work.splits; first += kAtOnce) {
+      Quad quads[kAtOnce][kWarpQuads];
+      UNROLL for (int i = 0; i < kAtOnce * kWarpQuads; ++i) {
+        const char* const partial = partial_sums_of(p, work, min(first + i / kWarpQuads, work.splits - 1));
+        quads[i / kWarpQuads][i % kWarpQuads] = *reinterpret_cast<const Quad*>(partial + offset(i % kWarpQuads));
+      }
+      UNROLL for (int i = 0; i < kAtOnce * kWarpQuads * 4; ++i) {
+        if (first + i / 4 / kWarpQuads < work.splits)
+          totals[i / 4 % kWarpQuads].at[i % 4] += quads[i / 4 / kWarpQuads][i / 4 % kWarpQuads].at[i % 4];
+      }
+    }
+    UNROLL for (int c = 0; c < kWarpQuads; ++c) * reinterpret_cast<Quad*>(shared + offset(c)) = totals[c];
+  }
+  __syncwarp();
+  named_sync(1, 32 * Config::kConsumerWarps);
+}
+
 /// Runs the epilogue on the complete sums of each strip that belongs to this warp. `tile` is at its first strip, whose
 /// loads have been started. Every consumer warp must call this. It is a template so that the branch whose types do not
 /// fit is discarded.
@@ -78,10 +105,12 @@ FN void finish_tile(const Parameters& p, Tile tile, const Work& work, Sums& part
   if constexpr (Config::kSwapped) {
     const int rows = p.rows - tile.row + 16 * strip, stride = Config::kTileWarps * work.splits;
     publish_partial_sums(p, partial, work, warp, rows);
+    constexpr bool kTogether = kStrips <= 2;
+    if (kTogether && work.is_split()) add_partial_sums_together(p, work, warp, rows);
     while (strip < kStrips) {
       Accumulators sums;
-      read_partial_sums(own_partial_sums(p, work), sums, strip);
-      if (work.is_split()) add_partial_sums(p, sums, work, strip, rows);
+      read_partial_sums(kTogether ? shared : own_partial_sums(p, work), sums, strip);
+      if (!kTogether && work.is_split()) add_partial_sums(p, sums, work, strip, rows);
       epilogue.run(p, tile, staging, sums);
       strip += stride, tile.row += 16 * stride, tile.row_slot += stride;
       if (kStrips <= Config::kTileWarps || strip >= kStrips) break;

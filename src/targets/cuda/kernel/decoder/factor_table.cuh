@@ -6,18 +6,19 @@
 
 #include "targets/cuda/kernel/loader/swizzle.cuh"
 #include "targets/cuda/kernel/ptx/common.cuh"
+#include "targets/cuda/kernel/vector.cuh"
 
 namespace kernel {
 
-/// A lane's `index`-th entry. Lanes that are left over repeat the work of others.
-template <int kLines, int kKs, bool kKFirst>
+/// A lane's `index`-th entry. It takes `kNeighbours` in a row. Lanes that are left over repeat the work of others.
+template <int kLines, int kKs, bool kKFirst, int kNeighbours>
 struct FactorEntry {
   u32 line, k;
 
   FN explicit FactorEntry(int index) {
-    const u32 place = (threadIdx.x % 32 + 32 * index) % (kLines * kKs);
+    const u32 place = (threadIdx.x % 32 + index / kNeighbours * 32) * kNeighbours % (kLines * kKs);
     line = kKFirst ? place / kKs : place % kLines;
-    k = kKFirst ? place % kKs : place / kLines;
+    k = (kKFirst ? place % kKs : place / kLines) + index % kNeighbours;
   }
 };
 

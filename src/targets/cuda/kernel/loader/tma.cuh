@@ -25,7 +25,11 @@ struct BoxLoader {
   FN void copy(bool is_b, int turn, u32 offset, const TensorMap& map, const int (&corner)[kRank]) const {
     if ((is_b ? Config::kTilesAlongM : Config::kTilesAlongN) > 1 && !(kSplitsPairs && work.is_split())) {
       if (turn % 2 == work.member) tma_multicast(at + offset, map, corner, done);
+#ifdef X_NOEVICT
+    } else if (false) {
+#else
     } else if (is_b && reads_b_once) {
+#endif
       tma_load_evict_first(at + offset, map, corner, done);
     } else {
       tma_load(at + offset, map, corner, done);

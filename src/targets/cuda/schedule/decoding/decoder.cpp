@@ -10,7 +10,7 @@ using namespace lowering;
 using Form = FactorTable::Form;
 
 constexpr int kLargestExactInteger = 256;  // in bfloat16
-constexpr int kMostScaledRows = 32;  // whose sums a thread has the registers to keep twice
+constexpr int kMostScaledRows = 32;        // whose sums a thread has the registers to keep twice
 constexpr int kEntryInstructions = 8;      // to find a factor's address and to store it
 
 bool is_integer(const Decoding& decoding) {
@@ -20,7 +20,8 @@ bool is_integer(const Decoding& decoding) {
 // A signed field's top bit is flipped, which adds this to it.
 int excess_of(const Decoding& decoding) { return decoding.encoding == Encoding::Signed ? 1 << (decoding.bits - 1) : 0; }
 
-// Whether pairs of the product's dtype hold each number, plus its offset. A table's values may be rounded if nothing else is.
+// Whether pairs of the product's dtype hold each number, plus its offset. A table's values may be rounded if nothing
+// else is.
 bool has_narrow_numbers(const Decoding& decoding, DType dtype, bool may_round) {
   if (decoding.encoding == Encoding::Table) return (decoding.is_table_exact || may_round) && !decoding.offset;
   if (decoding.is_float8()) return dtype == DType::Float16 && !decoding.offset;
@@ -40,7 +41,8 @@ bool needs_floats(const Decoding& decoding, DType dtype, bool scales_sums) {
 
 // That takes an FMA for each of a group's sums, which must be no more than scaling its weights would take.
 bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling) {
-  if (!tiling.multiplies_sync() || tiling.loaded_rows > kMostScaledRows || !decoding.scale || decoding.bias) return false;
+  if (!tiling.multiplies_sync() || tiling.loaded_rows > kMostScaledRows || !decoding.scale || decoding.bias)
+    return false;
   // A float16 may not have the range for an unscaled value, unless it is known to hold it.
   if (dtype == DType::Float16 && !has_narrow_numbers(decoding, dtype, false)) return false;
   const int64_t run = std::gcd(decoding.scale->k_run, tiling.depth());
@@ -52,7 +54,9 @@ bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling)
 std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const Factor& factor, int first_column) {
   const Decoding& decoding = *boxes.decoding;
   std::map<ValueId, StagedLoad> found;
-  if (boxes.is_swizzled() || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 || factor.k_run == Factor::kEndless) return found;
+  if (boxes.is_swizzled() || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 ||
+      factor.k_run == Factor::kEndless)
+    return found;
   for (const ValueId id : cone_of(decoding.factors, factor.value)) {
     const Instruction& load = decoding.factors[id];
     if (load.opcode != Opcode::Load || load.buffer != decoding.buffer || !load.operands.empty()) continue;
@@ -67,12 +71,26 @@ std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const 
       return !digit.wraps && digit.step == packing.period() && 8 * size * term.second == packing.stride;
     });
     const int64_t byte = (size * load.index.constant - (decoding.origin - boxes.lead_bits) / 8).value();
-    if (!follows_blocks || length(load.index.terms) != coordinates || byte < 0 || 8 * (byte + size) > boxes.lead_bits) continue;
+    if (!follows_blocks || length(load.index.terms) != coordinates || byte < 0 || 8 * (byte + size) > boxes.lead_bits)
+      continue;
     const int block = static_cast<int>(boxes.along_lines().stride.value() / 8);
-    found[id] = {boxes.offset + static_cast<int>(byte), boxes.k_major ? block : boxes.pitch(), boxes.k_major ? boxes.pitch() : block,
-                 boxes.box_bytes(), first_column, boxes.column_step};
+    found[id] = {boxes.offset + static_cast<int>(byte),
+                 boxes.k_major ? block : boxes.pitch(),
+                 boxes.k_major ? boxes.pitch() : block,
+                 boxes.box_bytes(),
+                 first_column,
+                 boxes.column_step};
   }
   return found;
+}
+
+// Whether eight neighbours along K share their words and their factors, and no other thread needs those words.
+bool suits_words(const DecodedPart& part, const PackedBoxes& boxes) {
+  const Packing& packing = boxes.decoding->along(Coordinate::K);
+  const auto is_shared = [](const FactorTable* table) { return table->k_run % 32 == 0; };
+  return boxes.k_major && boxes.decoding->bits >= 4 && packing.period() <= 8 && boxes.lead_bits == 0 &&
+         packing.stride == packing.period() * boxes.decoding->bits &&
+         std::ranges::all_of(part.factor_tables(), is_shared);
 }
 
 bool have_same_table(const Decoding& x, const Decoding& y) {
@@ -99,9 +117,21 @@ class Planner {
                      in_floats, is_integer(decoding) && !in_floats && dtype_ == DType::BFloat16, scales_sums};
     if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, in_floats);
     if (!add_factors(part, decoder.boxes[part.boxes])) return false;
-    count_instructions(part, decoding);
     decoder.parts.push_back(part);
     return true;
+  }
+
+  void finish() {
+    const auto all_parts = [&](auto test) {
+      return std::ranges::all_of(decoder.parts,
+                                 [&](const DecodedPart& part) { return test(part, decoder.boxes[part.boxes]); });
+    };
+    if (tiling_.multiplies_sync() && all_parts(suits_words)) {
+      const bool interleaves = all_parts(
+          [](const DecodedPart& part, const PackedBoxes& boxes) { return !part.look_up && boxes.decoding->bits == 4; });
+      decoder.k_order = interleaves ? KOrder::Interleaved : KOrder::Words;
+    }
+    for (const DecodedPart& part : decoder.parts) count_instructions(part, *decoder.boxes[part.boxes].decoding);
   }
 
   Decoder decoder;
@@ -131,8 +161,8 @@ class Planner {
     wanted.high_first = wanted.by_byte && first != 0;
     for (int i = 0; i < length(decoder.look_ups); ++i) {
       const LookUp& known = decoder.look_ups[i];
-      if (have_same_table(*known.decoding, decoding) && known.has_floats == wanted.has_floats && known.by_byte == wanted.by_byte &&
-          known.high_first == wanted.high_first)
+      if (have_same_table(*known.decoding, decoding) && known.has_floats == wanted.has_floats &&
+          known.by_byte == wanted.by_byte && known.high_first == wanted.high_first)
         return i;
     }
     wanted.offset = decoder.look_up_bytes;
@@ -149,12 +179,13 @@ class Planner {
          {std::pair{&decoding.offset, &part.offset}, std::pair{&decoding.scale, &part.scale},
           std::pair{&decoding.bias, &part.bias}}) {
       if (!*factor) continue;
-      const Form form = part.in_floats || (part.scales_sums && table == &part.scale)                                ? Form::Float
-                        : (*factor)->is_exact || table == &part.offset ? Form::Narrow
-                                                                       : Form::Split;
+      const Form form = part.in_floats || (part.scales_sums && table == &part.scale) ? Form::Float
+                        : (*factor)->is_exact || table == &part.offset               ? Form::Narrow
+                                                                                     : Form::Split;
       *table = plan_factor_table(decoding, **factor, form, lines, tiling_.depth());
       if (!*table) return false;
       (*table)->staged_loads = find_staged_loads(boxes, **factor, part.first_column);
+      (*table)->has_vectors = may_load_vectors(decoding, **table, lowering_.buffers);
       (*table)->offset = decoder.factor_bytes;
       decoder.factor_bytes += (*table)->bytes();
       if (part.is_shrunk && table != &part.scale) (*table)->multiplier = 1.0 / kShrinkage;
@@ -169,19 +200,28 @@ class Planner {
     double count = decoding.is_float8() || (look_up != nullptr && look_up->by_byte) ? 2.5
                    : look_up != nullptr                                             ? 4.5
                                                                                     : 3.5;
-    if (part.in_floats) count += (has_floats ? 1 : 3) + (part.offset ? 2 : 0) + (part.scale && !part.scales_sums ? 2 : 0);
+    if (part.in_floats)
+      count += (has_floats ? 1 : 3) + (part.offset ? 2 : 0) + (part.scale && !part.scales_sums ? 2 : 0);
     if (part.scales_sums) count += 2.0 * tiling_.loaded_rows / part.scale->k_run;
     if (!part.in_floats && part.scale && !part.scales_sums) count += part.scale->form == Form::Split ? 2 : 1;
+    // Each warp reads all of A's rows for mma.sync, and issues one for each eight of them.
+    const double eights = tiling_.multiplies_sync() ? tiling_.loaded_rows / 8.0 : 0;
+    const double reads_of_a = eights * tiling_.warps / tiling_.columns() * 2;
+    count += eights / 2 + reads_of_a * (decoder.k_order == KOrder::Interleaved ? 5 : 1);
+    if (decoder.k_order == KOrder::Interleaved) count -= 0.75;
     const int pairs = tiling_.warp_columns() * tiling_.depth() / 64;
     for (const FactorTable* table : part.factor_tables()) {
-      const int each = kEntryInstructions + length(cone_of(decoding.factors, table->factor.value));
+      const int each =
+          (table->has_vectors ? 1 : kEntryInstructions) + length(cone_of(decoding.factors, table->factor.value));
       if (table->varies_along_k()) count += 1.0 * table->entries_per_lane() * each / pairs;
     }
     decoder.instructions += count / tiling_.parts;
-    decoder.shared_cycles += ((decoding.bits == 8 ? 1 : 0.5) + (has_floats           ? 2
-                                                                : look_up != nullptr ? 1
-                                                                                     : 0)) /
-                             tiling_.parts;
+    decoder.shared_cycles +=
+        (4 * reads_of_a + (decoding.bits == 8 ? 1 : 0.5) / (decoder.k_order == KOrder::Mma ? 1 : 2) +
+         (has_floats           ? 2
+          : look_up != nullptr ? 1
+                               : 0)) /
+        tiling_.parts;
   }
 
   const Lowering& lowering_;
@@ -191,6 +231,11 @@ class Planner {
 };
 
 }  // namespace
+
+int k_of(KOrder order, int thread, int pair, int second) {
+  if (order == KOrder::Mma) return 8 * pair + thread % 4 * 2 + second;
+  return pair / 4 * 32 + thread % 4 * 8 + (order == KOrder::Words ? pair % 4 * 2 + second : pair % 4 + 4 * second);
+}
 
 std::vector<const FactorTable*> DecodedPart::factor_tables() const {
   std::vector<const FactorTable*> tables;
@@ -206,6 +251,7 @@ std::optional<Decoder> plan_decoder(const Lowering& lowering, const ProductStage
   for (const Operand& part : stage.b) {
     if (!planner.add(part)) return std::nullopt;
   }
+  planner.finish();
   return std::move(planner.decoder);
 }
 

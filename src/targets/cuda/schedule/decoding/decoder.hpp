@@ -36,11 +36,22 @@ struct DecodedPart {
   std::vector<const FactorTable*> factor_tables() const;
 };
 
+/// Which of each 32 values of K a thread decodes. mma.sync takes A from registers too, so there any order will do.
+enum class KOrder : std::uint8_t {
+  Mma,          // the MMA's own: two of every eight
+  Words,        // eight neighbours, which share a word or two
+  Interleaved,  // the same, but a pair's two are four apart, which leaves their fields in opposite halves of the word
+};
+
+/// The first (or else the `second`) value of K in a thread's pair number `pair`.
+int k_of(KOrder order, int thread, int pair, int second);
+
 /// Every choice that a kernel's `struct Decoder` is printed from.
 struct Decoder {
   std::vector<PackedBoxes> boxes;
   std::vector<LookUp> look_ups;
   std::vector<DecodedPart> parts;
+  KOrder k_order = KOrder::Mma;
   bool scales_sums = false;  // some part does
   int packed_bytes = 0;      // that the boxes take in a stage
   int factor_bytes = 0;      // for each warp

@@ -29,14 +29,16 @@ struct FactorTable {
   int line_run = 0;  // of the warp's lines, that share an entry
   int ks = 0;        // entries in a line
   int k_run = 0;
-  bool k_first = false;  // neighbouring lanes take neighbours along K, since those are nearer in memory
-  double addend = 0;     // an entry is `(factor + addend) * multiplier`
+  bool k_first = false;      // neighbouring lanes take neighbours along K, since those are nearer in memory
+  bool has_vectors = false;  // a lane's entries are neighbours along K, and it loads each tensor's at once
+  double addend = 0;         // an entry is `(factor + addend) * multiplier`
   double multiplier = 1;
   int offset = 0;  // within the warp's tables
   std::map<ir::ValueId, StagedLoad> staged_loads{};
 
   int entry_bytes() const { return form == Form::Float ? 4 : 2; }
-  int pitch() const { return (ks * entry_bytes() + 3) / 4 * 4; }
+  /// Long lines are padded, which keeps neighbouring ones out of each other's banks.
+  int pitch() const { return (ks * entry_bytes() + 3) / 4 * 4 + (ks * entry_bytes() % 32 == 0 ? 16 : 0); }
   int table_bytes() const { return (lines * pitch() + 15) / 16 * 16; }
   int bytes() const { return (form == Form::Split ? 2 : 1) * table_bytes(); }
   int entries_per_lane() const { return (lines * ks + 31) / 32; }
@@ -53,6 +55,16 @@ struct WarpLines {
 /// For each `depth` of K. Empty if there would be too many entries.
 std::optional<FactorTable> plan_factor_table(const lowering::Decoding& decoding, const lowering::Factor& factor,
                                              FactorTable::Form form, const WarpLines& lines, int depth);
+
+/// The factor's loads that can be issued a stretch early: those that need no other load, and are not in the stage.
+std::vector<ir::ValueId> early_loads(const lowering::Decoding& decoding, const FactorTable& table);
+
+/// Whether each of those is the same all along K, or else is dense and aligned along it.
+bool may_load_vectors(const lowering::Decoding& decoding, const FactorTable& table,
+                      const std::vector<ir::Buffer>& buffers);
+
+/// Whether a value of the decoding's factors changes along K.
+bool varies_along_k(const lowering::Decoding& decoding, ir::ValueId id);
 
 /// The values of a program that one of them needs, and that one, in order.
 std::set<ir::ValueId> cone_of(const ir::Program& program, ir::ValueId root);

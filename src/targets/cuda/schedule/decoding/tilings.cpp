@@ -22,10 +22,9 @@ struct Arrangement {
 };
 
 // Decoding is limited by how many instructions the warps can issue, so small blocks share a multiprocessor.
-constexpr std::array kWgmmaArrangements = {
-    Arrangement{WarpSchedule::Solo, 4, 2},        Arrangement{WarpSchedule::Solo, 4, 3},
-    Arrangement{WarpSchedule::Solo, 4, 4},        Arrangement{WarpSchedule::Solo, 8, 2},
-    Arrangement{WarpSchedule::Cooperative, 8, 1}, Arrangement{WarpSchedule::Cooperative, 12, 1}};
+constexpr std::array kWgmmaArrangements = {Arrangement{WarpSchedule::Solo, 4, 2}, Arrangement{WarpSchedule::Solo, 4, 4},
+                                           Arrangement{WarpSchedule::Cooperative, 8, 1},
+                                           Arrangement{WarpSchedule::Cooperative, 12, 1}};
 constexpr std::array kMmaSyncArrangements = {Arrangement{WarpSchedule::Multistage, 2, 1},
                                              Arrangement{WarpSchedule::Multistage, 4, 1},
                                              Arrangement{WarpSchedule::Multistage, 8, 1}};

@@ -15,7 +15,9 @@ class CpuTarget final : public Target {
 
   std::string name() const override { return "cpu"; }
 
-  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = true}; }
+  lowering::OperandSupport operand_support() const override {
+    return {.pads = true, .converts = true, .objection_to_decoding = objection_to_decoding};
+  }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     // A task can hold a panel of whole rows, however long they are.

@@ -1,4 +1,6 @@
+#include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/kernel/decoding/limits.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -17,7 +19,7 @@ Code begin_product_source(const ProductStage& stage, const Method& method) {
   return source;
 }
 
-std::string mainloop_source(const ProductStage& stage, const Method& method) {
+std::string mainloop_source(const ProductStage& stage, const Method& method, const std::optional<Decoder>& decoder) {
   Code source = begin_product_source(stage, method);
   source.line("using Operand = $;", type_name(stage.operand_dtype));
   source.line("using SourceA = $;\nusing SourceB = $;", type_name(method.a_dtype), type_name(method.b_dtype));
@@ -26,15 +28,20 @@ std::string mainloop_source(const ProductStage& stage, const Method& method) {
   source.include(amx                                               ? "targets/cpu/kernel/amx.hpp"
                  : method.instruction == Method::Instruction::Vnni ? "targets/cpu/kernel/vnni.hpp"
                                                                    : "targets/cpu/kernel/fma.hpp");
+  if (decoder) emit_decoder(source, *decoder);
   if (method.loop == Loop::Packed) {
     source.include(amx ? "targets/cpu/kernel/matrix_tile.hpp" : "targets/cpu/kernel/vector_tile.hpp");
     source.include("targets/cpu/kernel/pack.hpp");
     source.line("constexpr Packing kPackA = Packing::$, kPackB = Packing::$;", name_of(method.a), name_of(method.b));
     source.line("constexpr int kPackedRows = $;", method.packed_rows());
+    source.include(decoder ? "targets/cpu/kernel/decoding/pack_b.hpp" : "targets/cpu/kernel/pack_b.hpp");
+    source.include("targets/cpu/kernel/mainloop.hpp");
+  } else if (method.loop == Loop::Dots) {
+    source.include(decoder ? "targets/cpu/kernel/decoding/dot_mainloop.hpp" : "targets/cpu/kernel/dot_mainloop.hpp");
+  } else {
+    if (decoder) source.line("constexpr int kSteps = $;", method.k_unit);
+    source.include(decoder ? "targets/cpu/kernel/decoding/row_mainloop.hpp" : "targets/cpu/kernel/row_mainloop.hpp");
   }
-  source.include(method.loop == Loop::Packed ? "targets/cpu/kernel/mainloop.hpp"
-                 : method.loop == Loop::Dots ? "targets/cpu/kernel/dot_mainloop.hpp"
-                                             : "targets/cpu/kernel/row_mainloop.hpp");
   return source.text();
 }
 
@@ -42,7 +49,7 @@ std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage&
   const Method& method = blocking.method;
   std::vector<Transfer> transfers = {
       {descriptor_of_a(lowering, stage, method, blocking.block_k), text_of("pack.", name_of(method.a))}};
-  for (int part = 0; part < stage.parts(); ++part)
+  for (int part = 0; part < stage.parts() && !method.decodes; ++part)
     transfers.push_back(
         {descriptor_of_b(lowering, stage, method, blocking.block_k, part), text_of("pack.", name_of(method.b))});
   return transfers;
@@ -56,6 +63,13 @@ std::string describe(const Blocking& blocking) {
   if (method.loop != Loop::Packed) return tiles + (method.loop == Loop::Dots ? " of dot products" : " of scaled rows");
   return fill_in("$, $x$ blocks of b, $x$ register tiles", tiles, blocking.block_k.example(),
                  blocking.block_columns.example(), method.tile_rows, method.tile_columns);
+}
+
+std::string describe(const Decoder& decoder) {
+  return fill_in("decoding $-bit fields $", decoder.bits,
+                 decoder.is_scattered() ? "one at a time"
+                 : decoder.is_along_k() ? "along K"
+                                        : "along the columns");
 }
 
 struct SliceBuffers {
@@ -74,8 +88,9 @@ std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductS
 // Prints the entry point, which describes each tile of its task to the mainloop.
 class RunEmitter {
  public:
-  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, ScratchLayout& scratch)
-      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch) {}
+  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, ScratchLayout& scratch,
+             const std::optional<WeightEmitter>& weights)
+      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch), weights_(weights) {}
 
   void emit(const std::optional<SliceBuffers>& slices) {
     if (slices) {
@@ -143,11 +158,17 @@ class RunEmitter {
         clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
     const Size rows_of_sums = max(blocking_.epilogue_rows(), has_more_blocks * blocking_.rows);
     carve("packed_b", "char", blocking_.packed_bytes(stage_.operand_dtype));
-    carve("packed_a", "char",
-          method.a == Method::Packing::InPlace
-              ? 0
-              : method.packed_rows() * vectors_of_a * method.lanes * method.word_bytes());
+    const Size words_of_a =
+        method.decodes_in_registers()
+            ? blocking_.rows * (round_up(blocking_.slice_k, std::max(method.k_unit, method.lanes)) + method.lanes)
+        : method.a == Method::Packing::InPlace ? 0
+                                               : method.packed_rows() * vectors_of_a * method.lanes;
+    carve("packed_a", "char", words_of_a * method.word_bytes());
     carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
+    if (weights_) {
+      carve("decoding_scratch", "char", kDecodingScratchBytes);
+      code_.line("tile.first_k = 0;");
+    }
   }
 
   void emit_grouped_rows(const std::string& step) {
@@ -178,6 +199,7 @@ class RunEmitter {
     }
     code_.line("tile.width = rounded_up(tile.columns, kLanes);");
     code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
+    if (weights_) return weights_->emit_weights(code_, printer_);
     for (int part = 0; part < stage_.parts(); ++part)
       code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
   }
@@ -195,6 +217,7 @@ class RunEmitter {
     code_.line("tile.k_extent = least(p.k_extent, $ - k);", number("whole_k", stage_.k_extent));
     code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;",
                printer_.stored_type(stage_.a.buffer));
+    if (weights_) return code_.line("tile.first_k = k;");
     for (int part = 0; part < stage_.parts(); ++part)
       code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part,
                  printer_.stored_type(stage_.b[part].buffer), part);
@@ -240,12 +263,13 @@ class RunEmitter {
   const ProductStage& stage_;
   const Blocking& blocking_;
   ScratchLayout& scratch_;
+  const std::optional<WeightEmitter>& weights_;
 };
 
 }  // namespace
 
 Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
-  const Method method = choose_method(lowering, stage, processor, switches);
+  const auto [method, decoder] = choose_method(lowering, stage, processor, switches);
   const Blocking blocking =
       choose_blocking(lowering, stage, method, needs_whole_panel(stage.program), processor, switches.schedule);
   assign_slots(lowering, stage, blocking.tiles(stage));
@@ -257,24 +281,30 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   printer.outline_if_long();
   ScratchLayout scratch;
   Code body;
-  body.open("struct Tile : Task");
+  body.open("struct Tile : $", decoder ? "DecodingTask" : "Task");
   body.line("const Parameters* parameters;\nchar* scratch;");
   body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
   if (slices) body.line("Slices slices;");
   body.close(";\n");
   emit_epilogue(body, printer, blocking, scratch);
   body.line("");
-  RunEmitter(body, printer, stage, blocking, scratch).emit(slices);
+  std::optional<WeightEmitter> weights;
+  if (decoder) weights.emplace(lowering, stage, *decoder, launch.parameters).emit_functions(body);
+  RunEmitter(body, printer, stage, blocking, scratch, weights).emit(slices);
 
   Code source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
+  if (decoder) {
+    source.include("targets/cpu/kernel/decoding/digits.hpp");
+    source.include("targets/cpu/kernel/decoding/task.hpp");
+  }
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);
-  launch.library_source = mainloop_source(stage, method);
+  launch.library_source = mainloop_source(stage, method, decoder);
   launch.transfers = transfers_of(lowering, stage, blocking);
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
-  launch.description = describe(blocking);
+  launch.description = describe(blocking) + (decoder ? ", " + describe(*decoder) : "");
   launch.schedules = blocking.names;
   return launch;
 }

@@ -2,56 +2,11 @@
 
 // A thread packs a block of B into its L2 cache and streams A past it, a strip of kTileRows rows at a time. Each strip
 // of sums is still in cache when the epilogue reads it. The generator defines kPackA, kPackB and kPackedRows, and
-// includes a register tile first: vector_tile.hpp or matrix_tile.hpp.
+// first includes a register tile (vector_tile.hpp or matrix_tile.hpp) and a way to pack B (pack_b.hpp, from here or
+// from decoding/).
 
+#include "targets/cpu/kernel/block.hpp"
 #include "targets/cpu/kernel/lookahead.hpp"
-#include "targets/cpu/kernel/pack.hpp"
-#include "targets/cpu/kernel/task.hpp"
-
-/// The columns [first, first + count) of a task's sums, over `k_extent` elements of K from `k0`.
-struct Block {
-  i64 first, count, k0, k_extent;
-
-  FN i64 steps() const { return rounded_up(pieces_in(k_extent, kKPerWord), kStepUnit); }
-  /// The size of a panel: one register tile's columns of B, packed as [step][kTileColumns].
-  FN i64 panel_words() const { return pieces_in(k_extent, kKPerVector) * kLanes * kTileColumns; }
-};
-
-/// Packs zeros as kLanes columns of B, for `steps` steps.
-FN void pack_zero_columns(Word* packed, i64 steps) {
-  ROLLED for (i64 step = 0; step < steps; ++step) store_whole(packed + step * kTileColumns, with_bias(V<Word>(0)));
-}
-
-static void pack_b(const Task& task, const Block& block, Word* packed) {
-  const auto place = [&](i64 j, i64 step) ALWAYS_INLINE {
-    return packed + j / kTileColumns * block.panel_words() + step * kTileColumns + j % kTileColumns;
-  };
-  const i64 stored_k = clamped(task.b_stored_k - block.k0, block.k_extent);
-  const i64 steps = pieces_in(stored_k, kKPerWord);
-  // Where columns are neighbours in memory, a few rows are finished at a time so that each cache line is read once.
-  const i64 run = kPackB == Packing::rows ? 16 : steps;
-  const i64 first_span = block.first / task.width;
-  for (i64 step = 0; step < steps; step += run) {
-    const i64 k = step * kKPerWord;
-    i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
-    for (i64 j = 0; j < block.count; j += kLanes) {
-      const ElementOfB* const origin = static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride +
-                                       column * task.b_column_stride + (block.k0 + k) * task.b_k_stride;
-      if (column < task.b_stored_columns) {
-        pack_columns<kPackB>(place(j, step), kTileColumns, least(run, steps - step),
-                             Box<SourceB>{origin, task.b_column_stride, task.b_k_stride,
-                                          least(kLanes, task.b_stored_columns - column), stored_k - k});
-      } else {
-        pack_zero_columns(place(j, step), least(run, steps - step));
-      }
-      if ((column += kLanes) == task.width) column = 0, ++group;
-      if (group == task.groups) group = 0, ++part;
-    }
-  }
-  // The remaining steps are B's padding along K, and what rounds the block up to whole AMX tiles.
-  if (steps == block.steps()) return;
-  for (i64 j = 0; j < block.count; j += kLanes) pack_zero_columns(place(j, steps), block.steps() - steps);
-}
 
 FN const ElementOfA* corner_of_a(const Task& task, i64 row, i64 k) {
   return static_cast<const ElementOfA*>(task.a) + row * task.a_row_stride + k * task.a_k_stride;
@@ -138,7 +93,7 @@ static void multiply_block(const Task& task, const Block& block, const Word* pac
 extern "C" void mainloop(const Task& task) {
   [[maybe_unused]] const TileUnit unit;
   const i64 columns = task.parts * task.groups * task.width;
-  const PackedBlock wanted{task.b[0], task.groups, task.columns, task.k_extent, task.b_stored_columns, task.b_stored_k};
+  const PackedBlock wanted = identity_of_b(task);
   const bool already_packed = task.keeps_b && __builtin_memcmp(task.last_packed, &wanted, sizeof wanted) == 0;
   *task.last_packed = wanted;
   Word* packed = static_cast<Word*>(task.packed_b);

@@ -49,42 +49,6 @@ FN V<bool> signbit(V<T> x) {
   }
 }
 
-/// Hides from the compiler how a vector was computed, at no cost if it fills one of the processor's registers.
-template <class Native>
-FN Native opaque(Native x) {
-#if defined(__AVX512F__)
-#define POSTLUDE_VECTOR_REGISTER "+v"
-  constexpr int kRegisterBytes = 64;
-#elif defined(__AVX__)
-#define POSTLUDE_VECTOR_REGISTER "+x"
-  constexpr int kRegisterBytes = 32;
-#elif defined(__aarch64__)
-#define POSTLUDE_VECTOR_REGISTER "+w"
-  constexpr int kRegisterBytes = 16;
-#elif defined(__SSE2__)
-#define POSTLUDE_VECTOR_REGISTER "+x"
-  constexpr int kRegisterBytes = 16;
-#else
-#define POSTLUDE_VECTOR_REGISTER "+m"
-  constexpr int kRegisterBytes = 0;
-#endif
-  if constexpr (sizeof x >= 16 && sizeof x <= kRegisterBytes) {
-    asm("" : POSTLUDE_VECTOR_REGISTER(x));
-  } else {
-    asm("" : "+m"(x));
-  }
-  return x;
-}
-
-template <class T>
-FN V<T> opaque(V<T> x) {
-  if constexpr (kIsWide<T>) {
-    return {opaque(x.low), opaque(x.high)};
-  } else {
-    return opaque(x.lanes);
-  }
-}
-
 template <class T>
 FN V<T> uncontracted_add(V<T> x, V<T> y) {
   return opaque(x) + opaque(y);

@@ -101,6 +101,42 @@ FN bool any(V<Bool> x) {
   return sum_of_lanes(V<typename V<Bool>::Lane>(x.lanes)) != 0;
 }
 
+/// Hides from the compiler how a vector was computed, at no cost if it fills one of the processor's registers.
+template <class Native>
+FN Native opaque(Native x) {
+#if defined(__AVX512F__)
+#define POSTLUDE_VECTOR_REGISTER "+v"
+  constexpr int kWidestBytes = 64;
+#elif defined(__AVX__)
+#define POSTLUDE_VECTOR_REGISTER "+x"
+  constexpr int kWidestBytes = 32;
+#elif defined(__aarch64__)
+#define POSTLUDE_VECTOR_REGISTER "+w"
+  constexpr int kWidestBytes = 16;
+#elif defined(__SSE2__)
+#define POSTLUDE_VECTOR_REGISTER "+x"
+  constexpr int kWidestBytes = 16;
+#else
+#define POSTLUDE_VECTOR_REGISTER "+m"
+  constexpr int kWidestBytes = 0;
+#endif
+  if constexpr (sizeof x >= 16 && sizeof x <= kWidestBytes) {
+    asm("" : POSTLUDE_VECTOR_REGISTER(x));
+  } else {
+    asm("" : "+m"(x));
+  }
+  return x;
+}
+
+template <class T>
+FN V<T> opaque(V<T> x) {
+  if constexpr (kIsWide<T>) {
+    return {opaque(x.low), opaque(x.high)};
+  } else {
+    return opaque(x.lanes);
+  }
+}
+
 // Changes of width, which g++ would make by halves, and float16, which x86 converts in one step.
 #if defined(__AVX2__) && defined(__F16C__)
 #define POSTLUDE_CONVERSION(name, To, From, instruction, otherwise)        \

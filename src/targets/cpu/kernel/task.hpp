@@ -4,11 +4,10 @@
 
 #include "targets/cpu/kernel/vector.hpp"
 
-/// Identifies the tile of B that a thread has packed. The address alone does not: a tile in the padding of one matrix
-/// can have the address of a tile in the next.
+/// Identifies what a thread has packed, by its address and whatever else tells it from others.
 struct PackedBlock {
   const void* origin;
-  i64 groups, columns, k_extent, stored_columns, stored_k;
+  i64 key[5];
 };
 
 /// A tile that the epilogue reads or writes, dense along its columns. Strides are in bytes.

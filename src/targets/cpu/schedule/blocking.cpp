@@ -1,6 +1,7 @@
 #include "targets/cpu/schedule/blocking.hpp"
 
 #include <mutex>
+#include <numeric>
 #include <set>
 
 #include "support/fork_safety.hpp"
@@ -15,6 +16,7 @@ using namespace lowering;
 constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
+constexpr int64_t kMostCopiedRows = 16;
 constexpr int64_t kFewestSteps = 128;
 constexpr int64_t kLongestUnslicedK = 4096;
 constexpr int64_t kShortestSlice = 1024;
@@ -61,7 +63,7 @@ Pairs k_choices(const Problem& problem) {
                                   : 1;
   std::set<int64_t> slice_ks = {problem.k};
   for (int64_t slices = most_slices; slices > 1; slices /= 2)
-    slice_ks.insert(round_up(ceil_div(problem.k, slices), unit));
+    slice_ks.insert(round_up(ceil_div(problem.k, slices), std::lcm(unit, method.k_unit)));
   // Without VNNI, int8 products are summed as floats, and such a sum is exact for up to 1,024 terms.
   const int64_t longest = problem.operand_dtype == DType::Int8 ? 1024 * k_per_word : 2048;
   Pairs choices;
@@ -86,12 +88,15 @@ std::set<int64_t> row_choices(const Problem& problem, const Candidate& blocking)
   const Method& method = blocking.method;
   int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
   if (problem.reduces_rows) most = std::min(most, kMostReducedRows);
+  // These mainloops copy all of a tile's rows of A, and the row mainloop has room for one register tile's totals.
+  if (method.decodes_in_registers())
+    most = std::min<int64_t>(most, method.loop == Method::Loop::Rows ? method.tile_rows : kMostCopiedRows);
   // A reduction over rows always gets at least two tiles. With only one, the finishing kernel would have other source,
   // and a change of M could then cause a compile.
   if (problem.reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, problem.rows - 1);
   const int64_t unit = most < method.packed_rows() ? method.tile_rows : method.packed_rows();
   std::set<int64_t> choices = {even_piece(problem.rows, most, unit)};
-  for (int64_t limit = unit; limit < most; limit = round_up(limit * 4 / 3, unit))
+  for (int64_t limit = unit; limit < most; limit = round_up(std::max(limit * 4 / 3, limit + 1), unit))
     choices.insert(even_piece(problem.rows, limit, unit));
   return choices;
 }

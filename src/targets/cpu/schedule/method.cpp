@@ -15,6 +15,7 @@ using Packing = Method::Packing;
 
 // Up to this many rows or columns, any product is bound by reading its other operand.
 constexpr int64_t kFewLines = 4;
+constexpr int64_t kMostRowsOfDecodedDots = 16;
 
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
 // converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
@@ -54,6 +55,43 @@ CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage
   return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
 }
 
+// Decoding in registers is repeated for every few rows, and packing pays once it is shared among more than these.
+bool suits_registers(const ProductStage& stage, const Decoder& decoder, bool has_amx) {
+  const int64_t most_rows = decoder.is_along_k() && !has_amx ? kMostRowsOfDecodedDots : 2 * kFewLines;
+  return stage.extent(kRow) <= most_rows * stage.likely_row_groups();
+}
+
+void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {
+  if (decoder.is_along_k()) {
+    arrange_for_dots(decoder, stage, method.lanes);
+    method.loop = Loop::Dots;
+    // A product that is known to have one row compiles no taller tile.
+    const bool has_one_row = stage.extent(kRow) == 1;
+    method.tile_rows = has_one_row ? 1 : kFewLines;
+    method.tile_columns = has_one_row || processor.vector_registers > 16 ? 4 : 2;
+    method.k_unit = decoder.unit.size();
+  } else {
+    method.loop = Loop::Rows;
+    method.tile_rows = 2 * kFewLines;
+    method.tile_columns = method.lanes;
+    // With a whole period of rows at a time, their shifts are constants.
+    method.k_unit = length(decoder.row_offsets) == 16 ? 16 : 8;
+  }
+}
+
+// Completes the packing mainloop's method, apart from how it packs b.
+void pack_a(Method& method, const Lowering& lowering, const ProductStage& stage, bool has_amx,
+            const Switches& switches) {
+  if (has_amx) {
+    method.instruction = Instruction::Amx;
+    method.tile_rows = method.tile_columns = 2 * method.lanes;
+  }
+  // A float32 A of a bfloat16 product already has the registers' dtype, but must still be rounded.
+  const bool may_stay =
+      method.instruction == Instruction::Fma && method.a_dtype == stage.operand_dtype && stage.a.stored_extents.empty();
+  method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
+}
+
 }  // namespace
 
 int Method::packed_rows() const { return a == Packing::Transpose ? std::lcm(tile_rows, lanes) : tile_rows; }
@@ -76,15 +114,16 @@ CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& sta
   return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, k_extent}, {kColumn, method.lanes}});
 }
 
-Method choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,
-                     const Switches& switches) {
+MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,
+                           const Switches& switches) {
   const DType dtype = stage.operand_dtype;
   const bool has_amx = (dtype == DType::Int8 || dtype == DType::BFloat16) && processor.enable_amx != nullptr &&
                        switches.offers("amx") && processor.enable_amx();
   Method method;
+  method.decodes = stage.b[0].decoding != nullptr;
   method.real = dtype == DType::Float64 ? DType::Float64 : DType::Float32;
   method.a_dtype = lowering.buffers[stage.a.buffer].dtype;
-  method.b_dtype = lowering.buffers[stage.b[0].buffer].dtype;
+  method.b_dtype = method.decodes ? DType::Float32 : lowering.buffers[stage.b[0].buffer].dtype;
   method.lanes = processor.vector_bytes / method.word_bytes();
   if (dtype == DType::Int8 && processor.vnni && switches.offers("vnni")) method.instruction = Instruction::Vnni;
   // Three quarters of the registers hold totals.
@@ -92,6 +131,17 @@ Method choose_method(const Lowering& lowering, const ProductStage& stage, const 
   method.tile_rows = 6;
   method.tile_columns = totals / method.tile_rows * method.lanes;
 
+  if (method.decodes) {
+    Decoder decoder = choose_decoder(stage, method.lanes);
+    if (switches.offers("pack.in_place") && suits_registers(stage, decoder, has_amx)) {
+      decode_in_registers(method, decoder, stage, processor);
+    } else {
+      pack_a(method, lowering, stage, has_amx, switches);
+      const bool is_dense = stage.b[0].address[kColumn] <= 1;
+      method.b = decoder.is_along_k() ? Packing::Transpose : is_dense ? Packing::Rows : Packing::Elements;
+    }
+    return {method, std::move(decoder)};
+  }
   const CopyDescriptor a = descriptor_of_a(lowering, stage, method, stage.k_extent);
   const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
   // Only packing supplies the zeros of a padded operand.
@@ -107,17 +157,10 @@ Method choose_method(const Lowering& lowering, const ProductStage& stage, const 
     method.tile_rows = 2 * kFewLines;
     method.tile_columns = method.lanes;
   } else {
-    if (has_amx) {
-      method.instruction = Instruction::Amx;
-      method.tile_rows = method.tile_columns = 2 * method.lanes;
-    }
-    // A float32 A of a bfloat16 product already has the registers' dtype, but must still be rounded.
-    const bool a_may_stay =
-        method.instruction == Instruction::Fma && method.a_dtype == dtype && stage.a.stored_extents.empty();
-    method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), a_may_stay, switches);
+    pack_a(method, lowering, stage, has_amx, switches);
     method.b = choose_packing(b, false, switches);
   }
-  return method;
+  return {method, std::nullopt};
 }
 
 }  // namespace postlude::codegen::cpu

@@ -1,11 +1,12 @@
 #pragma once
 
+#include "targets/cpu/schedule/decoder.hpp"
 #include "targets/cpu/target.hpp"
 
 namespace postlude::codegen::cpu {
 
 /// Which mainloop runs a product stage, on which instruction, with what register tile. This alone decides the
-/// mainloop's source; all of `Blocking` is passed at run time.
+/// mainloop's source, with the `Decoder` if b is decoded; all of `Blocking` is passed at run time.
 struct Method {
   enum class Loop : std::uint8_t { Packed, Dots, Rows };  // mainloop.hpp, dot_mainloop.hpp and row_mainloop.hpp
   enum class Instruction : std::uint8_t { Fma, Vnni, Amx };
@@ -22,7 +23,10 @@ struct Method {
   int tile_columns = 0;
   Packing a = Packing::InPlace;
   Packing b = Packing::InPlace;
+  bool decodes = false;  // b, which the copy intrinsics then take as float32
+  int k_unit = 1;        // a slice of K is a multiple of this
 
+  bool decodes_in_registers() const { return decodes && loop != Loop::Packed; }
   int word_bytes() const { return ir::bytes_of(real); }
   /// How many elements along K one lane of the instruction takes.
   int k_per_word(DType operand) const {
@@ -41,7 +45,12 @@ CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowerin
 CopyDescriptor descriptor_of_b(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                const Method& method, const Size& k_extent, int part);
 
-Method choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                     const Processor& processor, const Switches& switches);
+struct MethodChoice {
+  Method method;
+  std::optional<Decoder> decoder;
+};
+
+MethodChoice choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                           const Processor& processor, const Switches& switches);
 
 }  // namespace postlude::codegen::cpu

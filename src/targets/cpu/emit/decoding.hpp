@@ -1,0 +1,36 @@
+#pragma once
+
+#include "codegen/printer.hpp"
+#include "targets/cpu/schedule/decoder.hpp"
+
+namespace postlude::codegen::cpu {
+
+/// Prints the constants that the headers of kernel/decoding need.
+void emit_decoder(Code& source, const Decoder& decoder);
+
+/// Prints what a kernel tells its mainloop about a decoded b.
+class WeightEmitter {
+ public:
+  WeightEmitter(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const Decoder& decoder,
+                ParameterBlock& parameters);
+
+  /// For each weight, the function that computes its factors, and one that describes it as a `Weight`.
+  void emit_functions(Code& code);
+  /// Fills in `tile.weights`. `printer` is the epilogue's, whose coordinates are at the tile's corner.
+  void emit_weights(Code& code, Printer& printer) const;
+
+ private:
+  void emit_description(Code& code, int index);
+
+  const lowering::Lowering& lowering_;
+  const lowering::ProductStage& stage_;
+  const Decoder& decoder_;
+  ParameterBlock& parameters_;
+  std::vector<lowering::SharedDecoding> weights_;  // several parts may read one
+};
+
+/// Prints the function `name`, which answers a `FactorRequest`. Its parameters' names start with `name` too.
+void emit_factors(Code& code, const std::string& name, const lowering::Lowering& lowering,
+                  const lowering::Decoding& decoding, const Decoder& decoder, ParameterBlock& parameters);
+
+}  // namespace postlude::codegen::cpu

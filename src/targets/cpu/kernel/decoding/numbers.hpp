@@ -1,0 +1,128 @@
+#pragma once
+
+// Turns bit fields into the numbers that they stand for. The generator defines kFieldBits, kEncoding and
+// kHasWholeOffset.
+
+#include "targets/cpu/kernel/access.hpp"
+#include "targets/cpu/kernel/decoding/encoding.hpp"
+
+constexpr u32 kFieldMask = (1U << kFieldBits) - 1;
+
+/// kLanes integers of type T, each widened to 32 bits. g++ would widen them by halves, or one by one.
+template <class T>
+FN V<u32> load_widened(const u8* address) {
+#if defined(__AVX2__)
+  constexpr int kBytes = kLanes * sizeof(T);
+  show_to_sanitizer(address, kBytes);
+  const auto* const memory = reinterpret_cast<const char(*)[kBytes]>(address);
+  V<u32> words;
+  if constexpr (kSame<T, i8>) {
+    asm("vpmovsxbd %1, %0" : "=v"(words.lanes) : "m"(*memory));
+  } else if constexpr (kSame<T, u8>) {
+    asm("vpmovzxbd %1, %0" : "=v"(words.lanes) : "m"(*memory));
+  } else {
+    asm("vpmovzxwd %1, %0" : "=v"(words.lanes) : "m"(*memory));
+  }
+  return words;
+#else
+  return cast<u32>(cast<i32>(cast<Either<kSame<T, i8>, i16, u16>>(load_whole<T>(address))));
+#endif
+}
+
+/// Up to 16 values, held in registers where there is an instruction to index those.
+class Table {
+ public:
+  FN explicit Table(const f32* values) : values_(values) {
+    UNROLL for (int i = 0; i < kVectors; ++i) vectors_[i] = load_whole<f32>(values + i * kLanes);
+  }
+
+  /// Bits above a field's are ignored.
+  FN V<f32> operator[](V<u32> codes) const {
+#if defined(__AVX2__)
+    const auto permuted = [=](V<f32> values) ALWAYS_INLINE {
+      asm("vpermps %2, %1, %0" : "=v"(values.lanes) : "v"(codes.lanes), "v"(values.lanes));
+      return values;
+    };
+    if constexpr (kFieldMask < kLanes) {
+      return permuted(vectors_[0]);
+    } else {
+      V<f32> found;
+      asm("vblendvps %3, %2, %1, %0"
+          : "=x"(found.lanes)
+          : "x"(permuted(vectors_[0]).lanes), "x"(permuted(vectors_[1]).lanes), "x"((codes << V<u32>(28)).lanes));
+      return found;
+    }
+#elif defined(__aarch64__)
+    // tbx replaces the bytes whose index is below 16, and leaves the rest.
+    const V<u32> bytes = (codes & V<u32>(kFieldMask)) * V<u32>(0x04040404) + V<u32>(0x03020100);
+    V<f32> found(0);
+    UNROLL for (u32 i = 0; i <= kFieldMask / kLanes; ++i) {
+      asm("tbx %0.16b, {%1.16b}, %2.16b"
+          : "+w"(found.lanes)
+          : "w"(vectors_[i].lanes), "w"((bytes ^ V<u32>(i * 0x10101010)).lanes));
+    }
+    return found;
+#else
+    return each_lane<f32>([&](int lane) { return values_[codes[lane] & kFieldMask]; });
+#endif
+  }
+
+ private:
+  static constexpr int kVectors = 16 / kLanes;
+
+  const f32* values_;
+  V<f32> vectors_[kVectors];
+};
+
+/// An unsigned field plus an offset, in two instructions. A mask keeps the field where it lies in a float's fraction,
+/// under an exponent that makes its lowest bit worth 1. One exact subtraction then both takes off the float's leading
+/// bit and adds the offset.
+FN V<f32> unsigned_plus_offset(V<u32> words, V<u32> shifts, V<f32> offset) {
+  using U = V<u32>;
+  const U half = words >> (shifts & U(16));
+  const U place = shifts & U(15);
+  const U exponent = (U(127 + 23) - place) << U(23);
+#if defined(POSTLUDE_AVX512)
+  const U bits = (half & U(kFieldMask) << place) | exponent;
+#else
+  // Without a ternary logic instruction, all exponent bits are set once for the fields of a half word.
+  const U bits = opaque(half | U(0x7F800000)) & (U(kFieldMask) << place | exponent);
+#endif
+  if constexpr (kHasWholeOffset) return reinterpret<f32>(bits) - (reinterpret<f32>(exponent) - offset);
+  return reinterpret<f32>(bits) - reinterpret<f32>(exponent) + offset;
+}
+
+/// The number of the field that starts `shifts` bits into each word, plus `offset`.
+FN V<f32> numbers_in(V<u32> words, V<u32> shifts, const Table& table, V<f32> offset) {
+  using U = V<u32>;
+  if constexpr (kEncoding == Encoding::unsigned_integer) {
+    return unsigned_plus_offset(words, shifts, offset);
+  } else if constexpr (kEncoding == Encoding::signed_integer) {
+    return cast<f32>(reinterpret<i32>(words << (U(32 - kFieldBits) - shifts)) >> V<i32>(32 - kFieldBits)) + offset;
+  } else if constexpr (kEncoding == Encoding::table) {
+    return table[words >> shifts] + offset;
+  } else {
+    return decode<Either<kEncoding == Encoding::e4m3, e4m3, e5m2>>((words >> shifts) & U(kFieldMask)) + offset;
+  }
+}
+
+/// The same for kLanes fields that are whole bytes, side by side.
+FN V<f32> numbers_of_bytes(const u8* address, const Table& table, V<f32> offset) {
+  if constexpr (kEncoding == Encoding::unsigned_integer || kEncoding == Encoding::signed_integer) {
+    using Byte = Either<kEncoding == Encoding::signed_integer, i8, u8>;
+    return cast<f32>(reinterpret<i32>(load_widened<Byte>(address))) + offset;
+  }
+#if defined(__AVX2__) && defined(__F16C__)
+  // Both kinds of fp8 are made into float16, which one instruction converts.
+  show_to_sanitizer(address, kLanes);
+  V<u16> x;
+  asm("vpmovsxbw %1, %0" : "=v"(x.lanes) : "m"(*reinterpret_cast<const char(*)[kLanes]>(address)));
+  if constexpr (kEncoding == Encoding::e5m2) return from_half(x << V<u16>(8)) + offset;
+  // The exponent's top bit starts as a copy of the sign. It must be clear, except in a NaN, whose magnitude is the only
+  // one that carries into it when it is incremented.
+  x = x << V<u16>(7);
+  return from_half(x ^ ((x + V<u16>(0x80)) & V<u16>(0x4000))) * V<f32>(256) + offset;
+#else
+  return numbers_in(load_widened<u8>(address), V<u32>(0), table, offset);
+#endif
+}

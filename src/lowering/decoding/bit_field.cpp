@@ -96,6 +96,11 @@ ValueId evaluate_at(const Program& program, const std::vector<Mask>& needed, Val
       values.push_back(tables.constant(id == source ? word : Scalar{}, instruction.type));
       continue;
     }
+    // A table's length is a symbol if it happens to equal M, and the check of an index against it must still fold.
+    if (instruction.opcode == Opcode::Size) {
+      values.push_back(tables.constant(Scalar::of_integer(instruction.index.constant.value()), instruction.type));
+      continue;
+    }
     if (instruction.opcode == Opcode::Load && !instruction.operands.empty() &&
         tables[instruction.operands[0]].opcode == Opcode::Constant) {
       instruction.index.constant += tables[instruction.operands[0]].value.integer();

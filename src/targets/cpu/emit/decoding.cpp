@@ -22,7 +22,8 @@ void emit_decoder(Code& source, const Decoder& decoder) {
   const UnitLayout& unit = decoder.unit;
   source.include("targets/cpu/kernel/decoding/encoding.hpp");
   source.line("constexpr Encoding kEncoding = Encoding::$;", name_of(decoder.encoding));
-  source.line("constexpr bool kLanesAlongK = $;", truth(decoder.is_along_k()));
+  source.line("constexpr bool kLanesAlongK = $, kTableHasSignBit = $;", truth(decoder.is_along_k()),
+              truth(decoder.table_has_sign_bit));
   source.line("constexpr int kFieldBits = $, kWordBytes = $, kWindowWords = $, kUnitBytes = $;", decoder.bits,
               unit.word_bytes, unit.window_words, unit.bytes);
   source.line("constexpr i64 kOffsets[] = {$}, kRowOffsets[] = {$};", join(decoder.offsets), join(decoder.row_offsets));

@@ -1,3 +1,4 @@
+#include "lowering/decoding/value_facts.hpp"
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
 
@@ -6,6 +7,8 @@ namespace {
 
 using namespace ir;
 using namespace lowering;
+
+constexpr int kLargestExponent = 252;  // that `power_of_two` takes
 
 std::vector<std::string> digit_names(const Program& program) {
   std::vector<std::string> names;
@@ -23,6 +26,7 @@ class FactorEmitter {
         decoding_(decoding),
         program_(decoding.factors),
         decoder_(decoder),
+        facts_(program_, lowering.buffers),
         printer_(program_, lowering, parameters, digit_names(program_), name + "_") {
     for (const auto& [axis, digit] : decoding.digits) {
       if (digit.coordinate == decoder.lane_coordinate) lane_digits_.insert(axis);
@@ -41,8 +45,7 @@ class FactorEmitter {
     declare_digits(decoder_.row_coordinate(), "request.first_row + i * request.row_step", 1);
     code_.open("for_each_vector(request.first_cell, request.end_cell, [&](i64 cell, int count) ALWAYS_INLINE");
     declare_digits(decoder_.lane_coordinate, "cell", decoder_.run);
-    for (ValueId id = 0; id < program_.value_count(); ++id)
-      printer_.define(code_, id, [&](ValueId value) { return access(value); });
+    for (ValueId id = 0; id < program_.value_count(); ++id) define(id);
     int count = 0;
     const auto store = [&](const std::optional<Factor>& factor, std::string_view otherwise) {
       code_.line("store_whole(factors + $ * request.pitch + cell, $);", count++,
@@ -92,6 +95,41 @@ class FactorEmitter {
     return terms;
   }
 
+  // A scale that is stored as an exponent needs no polynomial.
+  void define(ValueId id) {
+    const Instruction& instruction = program_[id];
+    if (instruction.opcode == Opcode::Apply && instruction.op == Op::Exp2 && instruction.type == DType::Float32) {
+      const std::optional<IntegerRange>& range = facts_.range(instruction.operands[0]);
+      if (range && range->low >= -kLargestExponent && range->high <= kLargestExponent)
+        return printer_.declare(code_, id, fill_in("power_of_two($)", Printer::name(instruction.operands[0])));
+    }
+    printer_.define(code_, id, [&](ValueId value) { return access(value); });
+  }
+
+  // Whether the program also makes this load of a byte, but `distance` bytes on.
+  bool loads_neighbour(Instruction load, int distance) const {
+    load.index.constant += distance;
+    for (ValueId id = 0; id < program_.value_count(); ++id) {
+      if (program_[id] == load) return true;
+    }
+    return false;
+  }
+
+  // A wider value that is viewed in a buffer of bytes is spelled as a load of each of them.
+  std::optional<std::string> load_with_neighbours(const Instruction& load, Axis lane_digit) {
+    if (load.opcode != Opcode::Load || printer_.buffer(load.buffer).dtype != DType::UInt8) return std::nullopt;
+    int before = 0;
+    int after = 0;
+    while (loads_neighbour(load, -before - 1)) ++before;
+    while (loads_neighbour(load, after + 1)) ++after;
+    const int bytes = before + 1 + after;
+    if (bytes != 2 && bytes != 4) return std::nullopt;
+    const Affine first = load.index + Affine{-before};
+    const std::string address = printer_.address(load.buffer, first);
+    return fill_in("load_neighbour<$>($, $, count, $)", bytes, address, printer_.stride(load.buffer, first, lane_digit),
+                   before);
+  }
+
   std::string access(ValueId id) {
     const Instruction& instruction = program_[id];
     const Affine& index = instruction.index;
@@ -99,7 +137,10 @@ class FactorEmitter {
     const std::optional<Axis> linear = linear_digit(index);
     const bool has_operands = !instruction.operands.empty();
     if (instruction.opcode == Opcode::Check) return access_lanes(printer_, id, *lane_digits_.begin());
-    if (linear && !has_operands) return access_lanes(printer_, id, linear);
+    if (linear && !has_operands) {
+      const std::optional<std::string> merged = load_with_neighbours(instruction, *linear);
+      return merged ? *merged : access_lanes(printer_, id, linear);
+    }
     if (instruction.opcode == Opcode::Iota) {
       const std::string first = printer_.position(index);
       return fill_in("V<i64>($) + $", first,
@@ -109,7 +150,8 @@ class FactorEmitter {
     std::vector<std::string> offsets =
         lane_offsets(index, [&](Axis axis) { return printer_.stride(instruction.buffer, index, axis); });
     if (has_operands) offsets.push_back(Printer::name(instruction.operands[0]));
-    return fill_in("gather<$>($, 0, count, $)", printer_.stored_type(instruction.buffer), first, join(offsets, " + "));
+    return fill_in("gather_cells<$>($, count, $)", printer_.stored_type(instruction.buffer), first,
+                   join(offsets, " + "));
   }
 
   Code& code_;
@@ -117,6 +159,7 @@ class FactorEmitter {
   const Decoding& decoding_;
   const Program& program_;
   const Decoder& decoder_;
+  ValueFacts facts_;
   Printer printer_;
   Axes lane_digits_;
 };

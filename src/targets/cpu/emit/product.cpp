@@ -295,7 +295,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   Code source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
   if (decoder) {
-    source.include("targets/cpu/kernel/decoding/digits.hpp");
+    source.include("targets/cpu/kernel/decoding/cells.hpp");
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");

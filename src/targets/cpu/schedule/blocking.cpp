@@ -16,7 +16,6 @@ using namespace lowering;
 constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
-constexpr int64_t kMostCopiedRows = 16;
 constexpr int64_t kFewestSteps = 128;
 constexpr int64_t kLongestUnslicedK = 4096;
 constexpr int64_t kShortestSlice = 1024;
@@ -88,9 +87,7 @@ std::set<int64_t> row_choices(const Problem& problem, const Candidate& blocking)
   const Method& method = blocking.method;
   int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
   if (problem.reduces_rows) most = std::min(most, kMostReducedRows);
-  // These mainloops copy all of a tile's rows of A, and the row mainloop has room for one register tile's totals.
-  if (method.decodes_in_registers())
-    most = std::min<int64_t>(most, method.loop == Method::Loop::Rows ? method.tile_rows : kMostCopiedRows);
+  if (method.decodes_in_registers()) most = std::min(most, kMostRowsInRegisters);
   // A reduction over rows always gets at least two tiles. With only one, the finishing kernel would have other source,
   // and a change of M could then cause a compile.
   if (problem.reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, problem.rows - 1);

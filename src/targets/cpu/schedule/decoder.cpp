@@ -128,6 +128,17 @@ void describe_factors(Decoder& decoder, const ProductStage& stage, int lanes) {
   if (decoder.run % lanes != 0) decoder.run = 1;
 }
 
+bool has_sign_bit(const ir::Program& table) {
+  const int half = length(table.stores) / 2;
+  for (int code = 0; code < half; ++code) {
+    const ir::Instruction& x = table[table.stores[code].value];
+    const ir::Instruction& y = table[table.stores[half + code].value];
+    if (x.opcode != ir::Opcode::Constant || y.opcode != ir::Opcode::Constant || x.value.real() != -y.value.real())
+      return false;
+  }
+  return half > 0;
+}
+
 // All but the unit.
 Decoder decoder_along(Coordinate coordinate, const ProductStage& stage, int lanes) {
   const Decoding& decoding = *stage.b[0].decoding;
@@ -135,6 +146,8 @@ Decoder decoder_along(Coordinate coordinate, const ProductStage& stage, int lane
   decoder.lane_coordinate = coordinate;
   decoder.bits = decoding.bits;
   decoder.encoding = decoding.encoding;
+  decoder.table_has_sign_bit =
+      std::ranges::all_of(stage.b, [](const Operand& part) { return has_sign_bit(part.decoding->table); });
   decoder.offsets = decoding.along(coordinate).offsets;
   for (int64_t& offset : decoder.offsets) offset += (decoding.origin % 8).value();
   decoder.row_offsets = decoding.along(decoder.row_coordinate()).offsets;

@@ -24,6 +24,7 @@ struct Decoder {
   lowering::Coordinate lane_coordinate{};
   int bits = 0;
   lowering::Encoding encoding{};
+  bool table_has_sign_bit = false;  // a table's second half is its first half negated
   Shape offsets;      // in bits, of the positions of one period; they include the first field's place in its byte
   Shape row_offsets;  // the same for rows
   UnitLayout unit;

@@ -15,7 +15,6 @@ using Packing = Method::Packing;
 
 // Up to this many rows or columns, any product is bound by reading its other operand.
 constexpr int64_t kFewLines = 4;
-constexpr int64_t kMostRowsOfDecodedDots = 16;
 
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
 // converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
@@ -55,10 +54,8 @@ CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage
   return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
 }
 
-// Decoding in registers is repeated for every few rows, and packing pays once it is shared among more than these.
-bool suits_registers(const ProductStage& stage, const Decoder& decoder, bool has_amx) {
-  const int64_t most_rows = decoder.is_along_k() && !has_amx ? kMostRowsOfDecodedDots : 2 * kFewLines;
-  return stage.extent(kRow) <= most_rows * stage.likely_row_groups();
+bool suits_registers(const ProductStage& stage, bool has_amx) {
+  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * stage.likely_row_groups();
 }
 
 void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {
@@ -72,7 +69,7 @@ void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& s
     method.k_unit = decoder.unit.size();
   } else {
     method.loop = Loop::Rows;
-    method.tile_rows = 2 * kFewLines;
+    method.tile_rows = kMostRowsInRegisters;
     method.tile_columns = method.lanes;
     // With a whole period of rows at a time, their shifts are constants.
     method.k_unit = length(decoder.row_offsets) == 16 ? 16 : 8;
@@ -133,7 +130,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
 
   if (method.decodes) {
     Decoder decoder = choose_decoder(stage, method.lanes);
-    if (switches.offers("pack.in_place") && suits_registers(stage, decoder, has_amx)) {
+    if (switches.offers("pack.in_place") && suits_registers(stage, has_amx)) {
       decode_in_registers(method, decoder, stage, processor);
     } else {
       pack_a(method, lowering, stage, has_amx, switches);

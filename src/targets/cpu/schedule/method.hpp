@@ -36,6 +36,9 @@ struct Method {
   int packed_rows() const;
 };
 
+/// The most rows of a tile whose b is decoded in registers. With more, packing is the faster.
+constexpr int64_t kMostRowsInRegisters = 24;
+
 std::string_view name_of(Method::Instruction instruction);
 std::string_view name_of(Method::Packing packing);
 

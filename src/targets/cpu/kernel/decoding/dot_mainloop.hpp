@@ -21,25 +21,34 @@ struct Columns {
   i64 ahead;  // in bytes, from a field to the one that is prefetched with it
 };
 
-/// Adds one column's unit, which starts at `position`, to each row's total.
+/// Adds each column's unit, which starts at `position` and lies `byte` bytes along it, to its totals. The columns take
+/// turns, so that neighbouring instructions do not wait for each other.
 template <int kRows>
-FN void add_unit(V<f32> (&totals)[kRows], const f32* const (&a)[kRows], i64 k, const u8* unit, u32 shift,
-                 const f32* factors, u64 position, const Table& table) {
+FN void add_unit(V<f32> (&totals)[kTileColumns][kRows], const f32* const (&a)[kRows], i64 k,
+                 const Row (&column)[kTileColumns], i64 byte, const f32* const (&factors)[kTileColumns], u64 position,
+                 const Table& table) {
   constexpr bool kIsOneCell = kRun % kUnit == 0;
   // Scaling the unit's sums takes an instruction for each row, and scaling its elements one for each vector.
   constexpr bool kScalesSums = kIsOneCell && kHasScale && !kHasBias && kRows < kUnitVectors;
-  V<f32> sums[kRows];
+  V<f32> sums[kTileColumns][kRows];
   for_each_vector_of_unit([&](auto index) ALWAYS_INLINE {
     constexpr int kVector = decltype(index)::value;
-    const Factors own(factors, kIsOneCell ? position : position + kVector * kLanes);
-    const V<f32> numbers = read_numbers<kVector>(unit, shift, table, own.offset);
+    V<f32> values[kTileColumns], scales[kTileColumns];
+    UNROLL for (int c = 0; c < kTileColumns; ++c) {
+      const Factors own(factors[c], kIsOneCell ? position : position + kVector * kLanes);
+      values[c] = read_numbers<kVector>(column[c].bytes + byte, column[c].shift, table, own.offset);
+      if (!kScalesSums) values[c] = own.apply(values[c]);
+      scales[c] = own.scale;
+    }
     UNROLL for (int i = 0; i < kRows; ++i) {
       const V<f32> x = load_whole<f32>(a[i] + k + kVector * kLanes);
-      if constexpr (kScalesSums) {
-        sums[i] = kVector == 0 ? x * numbers : sums[i] + x * numbers;
-        if (kVector == kUnitVectors - 1) totals[i] = totals[i] + sums[i] * own.scale;
-      } else {
-        totals[i] = totals[i] + x * own.apply(numbers);
+      UNROLL for (int c = 0; c < kTileColumns; ++c) {
+        if constexpr (kScalesSums) {
+          sums[c][i] = kVector == 0 ? opaque(x * values[c]) : multiply_add(sums[c][i], x, values[c]);
+          if (kVector == kUnitVectors - 1) totals[c][i] = multiply_add(totals[c][i], sums[c][i], scales[c]);
+        } else {
+          totals[c][i] = multiply_add(totals[c][i], x, values[c]);
+        }
       }
     }
   });
@@ -67,10 +76,10 @@ static NEVER_INLINE void dot_tile(const f32* first_row, i64 a_pitch, i64 rows, c
     const i64 ahead = b.ahead;
     ROLLED for (i64 byte = position / kUnit * kUnitBytes; position < whole_end; position += kUnit, byte += kUnitBytes) {
       UNROLL for (int c = 0; c < kTileColumns; ++c) {
-        const u8* const unit = column[c].bytes + byte;
-        UNROLL for (int line = 0; line < kUnitBytes; line += 64) __builtin_prefetch(unit + ahead + line);
-        add_unit(totals[c], a, position - b.first, unit, column[c].shift, factors[c], position, table);
+        UNROLL for (int line = 0; line < kUnitBytes; line += 64)
+            __builtin_prefetch(column[c].bytes + byte + ahead + line);
       }
+      add_unit(totals, a, position - b.first, column, byte, factors, position, table);
     }
   }
   f32 found[kTileColumns][kRows];

@@ -8,7 +8,7 @@
 #include "targets/cpu/kernel/decoding/task.hpp"
 
 constexpr int kFactors = kHasOffset + kHasScale + kHasBias;
-constexpr i64 kMostPositions = 4096;  // whose factors are held at once
+constexpr i64 kMostPositions = kLanesAlongK ? 4096 : 2048;  // whose factors are held at once
 constexpr i64 kFactorPitch = (kMostPositions + 2 * kLongestUnit) / kRun + 3 * kLanes;
 
 /// The factors of one vector of elements.

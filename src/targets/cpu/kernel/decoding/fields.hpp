@@ -53,7 +53,8 @@ template <int kVector, int... I>
 FN V<u32> load_words(const u8* unit, Lanes<I...>) {
   const u8* const window = unit + kWindowStarts[kVector];
   if constexpr (kWordBytes < 4) {
-    return load_widened<Either<kWordBytes == 1, u8, u16>>(window);
+    using Narrow = Either<kWordBytes == 1, u8, u16>;
+    return reinterpret<u32>(widen<Narrow>(load_whole<Narrow>(window)));
   } else if constexpr (kWindowWords <= 2) {
     // A broadcast from memory takes no shuffle.
     using Window = Either<kWindowWords == 1, u32, u64>;
@@ -80,7 +81,9 @@ template <int kVector, bool kIsConstant = false>
 FN V<f32> read_numbers(const u8* unit, u32 shift, const Table& table, V<f32> offset) {
   constexpr AllLanes<kLanes> kAll;
   if constexpr (kFieldBits == 8 && kWordBytes == 1) {
-    return numbers_of_bytes(unit + kWindowStarts[kVector], table, offset);
+    constexpr int kEven = kVector / 2 * 2, kOdd = kEven + 1 < kUnitVectors ? kEven + 1 : kEven;
+    constexpr bool kIsPaired = kWindowStarts[kOdd] == kWindowStarts[kEven] + kLanes;
+    return numbers_of_bytes < kIsPaired ? kVector % 2 : -1 > (unit + kWindowStarts[kVector]) + offset;
   } else if constexpr (kIsConstant || !kRowsShareWords) {
     const V<u32> shifts = shifts_of<kVector>(kAll) + V<u32>(kRowsShareWords ? shift : 0);
     return numbers_in(load_words<kVector>(unit, kAll), shifts, table, offset);

@@ -1,33 +1,16 @@
 #pragma once
 
-// Turns bit fields into the numbers that they stand for. The generator defines kFieldBits, kEncoding and
-// kHasWholeOffset.
+// Turns bit fields into the numbers that they stand for. The generator defines kFieldBits, kEncoding,
+// kHasWholeOffset and kTableHasSignBit.
 
 #include "targets/cpu/kernel/access.hpp"
 #include "targets/cpu/kernel/decoding/encoding.hpp"
 
 constexpr u32 kFieldMask = (1U << kFieldBits) - 1;
 
-/// kLanes integers of type T, each widened to 32 bits. g++ would widen them by halves, or one by one.
-template <class T>
-FN V<u32> load_widened(const u8* address) {
-#if defined(__AVX2__)
-  constexpr int kBytes = kLanes * sizeof(T);
-  show_to_sanitizer(address, kBytes);
-  const auto* const memory = reinterpret_cast<const char(*)[kBytes]>(address);
-  V<u32> words;
-  if constexpr (kSame<T, i8>) {
-    asm("vpmovsxbd %1, %0" : "=v"(words.lanes) : "m"(*memory));
-  } else if constexpr (kSame<T, u8>) {
-    asm("vpmovzxbd %1, %0" : "=v"(words.lanes) : "m"(*memory));
-  } else {
-    asm("vpmovzxwd %1, %0" : "=v"(words.lanes) : "m"(*memory));
-  }
-  return words;
-#else
-  return cast<u32>(cast<i32>(cast<Either<kSame<T, i8>, i16, u16>>(load_whole<T>(address))));
-#endif
-}
+/// The dtype of fields that are whole bytes.
+using Byte = Either<kEncoding == Encoding::e4m3, e4m3,
+                    Either<kEncoding == Encoding::e5m2, e5m2, Either<kEncoding == Encoding::signed_integer, i8, u8>>>;
 
 /// Up to 16 values, held in registers where there is an instruction to index those.
 class Table {
@@ -45,6 +28,10 @@ class Table {
     };
     if constexpr (kFieldMask < kLanes) {
       return permuted(vectors_[0]);
+    } else if constexpr (kTableHasSignBit) {
+      // The whole code is shifted into the top of the value, so the table has the low three bits flipped to match.
+      const V<f32> flipped = reinterpret<f32>(reinterpret<u32>(vectors_[0]) ^ lane_numbers<u32>() << V<u32>(28));
+      return reinterpret<f32>(reinterpret<u32>(permuted(flipped)) ^ codes << V<u32>(28));
     } else {
       V<f32> found;
       asm("vblendvps %3, %2, %1, %0"
@@ -102,27 +89,24 @@ FN V<f32> numbers_in(V<u32> words, V<u32> shifts, const Table& table, V<f32> off
   } else if constexpr (kEncoding == Encoding::table) {
     return table[words >> shifts] + offset;
   } else {
-    return decode<Either<kEncoding == Encoding::e4m3, e4m3, e5m2>>((words >> shifts) & U(kFieldMask)) + offset;
+    return decode<Either<kIsSmallFloat<Byte>, Byte, e4m3>>((words >> shifts) & U(kFieldMask)) + offset;
   }
 }
 
-/// The same for kLanes fields that are whole bytes, side by side.
-FN V<f32> numbers_of_bytes(const u8* address, const Table& table, V<f32> offset) {
-  if constexpr (kEncoding == Encoding::unsigned_integer || kEncoding == Encoding::signed_integer) {
-    using Byte = Either<kEncoding == Encoding::signed_integer, i8, u8>;
-    return cast<f32>(reinterpret<i32>(load_widened<Byte>(address))) + offset;
-  }
+/// The numbers of kLanes fields that are whole bytes, side by side. If kPair is 0 or 1, they are that half of twice as
+/// many, which share the work on their bits.
+template <int kPair>
+FN V<f32> numbers_of_bytes(const u8* address) {
 #if defined(__AVX2__) && defined(__F16C__)
-  // Both kinds of fp8 are made into float16, which one instruction converts.
-  show_to_sanitizer(address, kLanes);
-  V<u16> x;
-  asm("vpmovsxbw %1, %0" : "=v"(x.lanes) : "m"(*reinterpret_cast<const char(*)[kLanes]>(address)));
-  if constexpr (kEncoding == Encoding::e5m2) return from_half(x << V<u16>(8)) + offset;
-  // The exponent's top bit starts as a copy of the sign. It must be clear, except in a NaN, whose magnitude is the only
-  // one that carries into it when it is incremented.
-  x = x << V<u16>(7);
-  return from_half(x ^ ((x + V<u16>(0x80)) & V<u16>(0x4000))) * V<f32>(256) + offset;
-#else
-  return numbers_in(load_widened<u8>(address), V<u32>(0), table, offset);
+  if constexpr (kIsSmallFloat<Byte> && kPair >= 0) {
+    const typename NativeOf<u8, 2 * kLanes>::Type bytes =
+        *reinterpret_cast<const typename NativeOf<u8, 2 * kLanes>::Unaligned*>(address - kPair * kLanes);
+    typename NativeOf<u16, 2 * kLanes>::Type halves;
+    asm("vpmovsxbw %1, %0" : "=v"(halves) : "v"(bytes));
+    halves = float8_as_half<Byte>(halves);
+    return from_half(V<u16>(shuffle<kPair * kLanes, 1>(halves, halves, AllLanes<kLanes>{}))) *
+           V<f32>(kFloat8Scale<Byte>);
+  }
 #endif
+  return cast<f32>(widen<Byte>(load_whole<Stored<Byte>>(address)));
 }

@@ -7,8 +7,7 @@
 
 #include "targets/cpu/kernel/decoding/rows_of_a.hpp"
 
-constexpr i64 kPositionsAtOnce = 2048;
-constexpr i64 kTotalsPitch = kPositionsAtOnce + 2 * kUnit + kLanes;
+constexpr i64 kTotalsPitch = kMostPositions + 2 * kUnit + kLanes;
 constexpr i64 kKAtOnce = 1024;  // totals start afresh this often, which keeps their rounding error small
 static_assert(!kLanesAlongK && !kIsScattered && kKAtOnce % kSteps == 0);
 
@@ -115,7 +114,7 @@ extern "C" void mainloop(const Task& any_task) {
   const f32* const a = copy_rows_of_a(task);
   scratch_of<RowScratch>(task).factors.forget();
   const i64 stride = task.b_column_stride;
-  const i64 at_once = kPositionsAtOnce / (stride > 1 ? stride : 1) / kLanes * kLanes;
+  const i64 at_once = kMostPositions / (stride > 1 ? stride : 1) / kLanes * kLanes;
   for (i64 span = 0; span < task.parts * task.groups; ++span) {
     const Weight& weight = task.weights[span / task.groups];
     const i64 column = weight.first_column + span % task.groups * task.b_group_stride;

@@ -22,27 +22,33 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def on_arm(monkeypatch, tmp_path):
-    """Builds for the first inputs that it is given. Later ones may have another M."""
+def exported(monkeypatch, tmp_path, wrap):
+    """Runs `wrap(function)`'s export. It builds for the first inputs that it is given; later ones may have another M."""
     program = tmp_path / "program"
 
     def run(function, inputs, like, compiler=GCC):
         results = [torch.zeros(x.shape, dtype=x.dtype) for x in like]
         tensors = [*inputs, *results]
+        is_arm = compiler in (GCC, CLANG)
         if not program.exists():
-            monkeypatch.setenv("CXX", f"{compiler} -march=armv8-a")
-            source = postlude.fuse(function).explain(*inputs).export(tmp_path / "exported")
+            monkeypatch.setenv("CXX", f"{compiler} -march=armv8-a" if is_arm else compiler)
+            source = wrap(function).explain(*inputs).export(tmp_path / "exported")
             flags = ["-O2", "-static", "-w", f"-I{tmp_path}", f"-DTENSORS={len(tensors)}", "-o", program]
+            flags += [] if is_arm else ["-march=native"]
             subprocess.run([*compiler.split(), "-std=c++17", *flags, source, DRIVER], check=True)
         files = [tmp_path / f"tensor{index}" for index in range(len(tensors))]
         for file, tensor in zip(files, tensors, strict=True):
             torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().tofile(file)
-        subprocess.run(["qemu-aarch64", program, str(len(inputs[0])), *files], check=True)
+        subprocess.run([*["qemu-aarch64"] * is_arm, program, str(len(inputs[0])), *files], check=True)
         stored = (torch.from_numpy(np.fromfile(file, np.uint8)) for file in files[len(inputs) :])
         return [bytes_.view(x.dtype).view(x.shape) for bytes_, x in zip(stored, results, strict=True)]
 
     return run
+
+
+@pytest.fixture
+def on_arm(monkeypatch, tmp_path):
+    return exported(monkeypatch, tmp_path, postlude.fuse)
 
 
 def exact_epilogue(accum, other):

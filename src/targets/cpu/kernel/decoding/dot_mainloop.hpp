@@ -5,9 +5,11 @@
 
 #include "targets/cpu/kernel/decoding/rows_of_a.hpp"
 
-constexpr int kColumnsAtOnce = 16;  // whose factors are computed together
+// These columns' factors are computed together, and a register tile's rows of A stay in L1 for all of them.
+constexpr int kColumnsAtOnce = kTileRows == 1 ? kTileColumns : 16;
 constexpr i64 kKAtOnce = kMostPositions / kUnit * kUnit;
-constexpr int kBytesAhead = 8192;
+// Scales may lie among the fields, so prefetches should also stay ahead of the computing of factors.
+constexpr int kBytesAhead = 16384;
 static_assert(kLanesAlongK && kColumnsAtOnce % kTileColumns == 0);
 
 using ColumnFactors = FactorRows<kColumnsAtOnce>;

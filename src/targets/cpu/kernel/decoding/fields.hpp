@@ -48,23 +48,38 @@ FN void for_each_vector_of_unit(Body body) {
   for_each_index(AllLanes<kUnitVectors>{}, body);
 }
 
-/// Gives each lane of one of a unit's vectors the word that holds its field.
+/// The piece of its window that a lane gets. Where a shuffle is needed anyway, taking half of a word saves a shift.
+constexpr int kPieceBits = kWindowWords == 2 && !kRowsShareWords ? 16 : kWordBits;
+
+/// A vector that is filled with copies of a T in memory, which takes no shuffle.
+template <class T>
+FN auto broadcast(const u8* address) {
+  T bits;
+  __builtin_memcpy(&bits, address, sizeof bits);
+  return typename NativeOf<T, kLanes * 4 / sizeof(T)>::Type{} + bits;
+}
+
+/// Each 16 bytes of the result come from the same 16 of `copies`, since that is the cheapest kind of shuffle.
+template <int kVector, class Copies, int... I>
+FN V<u32> pick_halves(Copies copies, Lanes<I...>) {
+  const auto halves = (typename NativeOf<u16, 2 * kLanes>::Type) copies;
+  return (V<u32>::Native)__builtin_shufflevector(halves, halves,
+                                                 (I / 8 * 8 + kFieldStarts[kVector * kLanes + I / 2] / 16)...);
+}
+
+/// Gives each lane of one of a unit's vectors the piece that holds its field.
 template <int kVector, int... I>
-FN V<u32> load_words(const u8* unit, Lanes<I...>) {
+FN V<u32> load_pieces(const u8* unit, Lanes<I...>) {
   const u8* const window = unit + kWindowStarts[kVector];
   if constexpr (kWordBytes < 4) {
     using Narrow = Either<kWordBytes == 1, u8, u16>;
     return reinterpret<u32>(widen<Narrow>(load_whole<Narrow>(window)));
-  } else if constexpr (kWindowWords <= 2) {
-    // A broadcast from memory takes no shuffle.
-    using Window = Either<kWindowWords == 1, u32, u64>;
-    Window bits;
-    __builtin_memcpy(&bits, window, sizeof bits);
-    const auto words = (V<u32>::Native)(typename NativeOf<Window, kLanes / kWindowWords>::Type{} + bits);
-    if constexpr (kWindowWords == 1) return words;
-    return __builtin_shufflevector(words, words, (I / 4 * 4 + kFieldStarts[kVector * kLanes + I] / 32)...);
+  } else if constexpr (kWindowWords == 1) {
+    return broadcast<u32>(window);
+  } else if constexpr (kPieceBits == 16) {
+    return pick_halves<kVector>(broadcast<u64>(window), AllLanes<2 * kLanes>{});
   } else {
-    using Window = NativeOf<u32, kWindowWords>;
+    using Window = NativeOf<u32, kIsScattered ? kLanes : kWindowWords>;
     const typename Window::Type words = *reinterpret_cast<const typename Window::Unaligned*>(window);
     return __builtin_shufflevector(words, words, (kFieldStarts[kVector * kLanes + I] / 32)...);
   }
@@ -72,7 +87,7 @@ FN V<u32> load_words(const u8* unit, Lanes<I...>) {
 
 template <int kVector, int... I>
 FN V<u32> shifts_of(Lanes<I...>) {
-  return V<u32>::Native{u32(kFieldStarts[kVector * kLanes + I] % kWordBits)...};
+  return V<u32>::Native{u32(kFieldStarts[kVector * kLanes + I] % kPieceBits)...};
 }
 
 /// The numbers, plus `offset`, of one vector of a whole unit. `shift` is the row's. If it `kIsConstant`, it costs no
@@ -86,9 +101,9 @@ FN V<f32> read_numbers(const u8* unit, u32 shift, const Table& table, V<f32> off
     return numbers_of_bytes < kIsPaired ? kVector % 2 : -1 > (unit + kWindowStarts[kVector]) + offset;
   } else if constexpr (kIsConstant || !kRowsShareWords) {
     const V<u32> shifts = shifts_of<kVector>(kAll) + V<u32>(kRowsShareWords ? shift : 0);
-    return numbers_in(load_words<kVector>(unit, kAll), shifts, table, offset);
+    return numbers_in(load_pieces<kVector>(unit, kAll), shifts, table, offset);
   } else {
-    return numbers_in(load_words<kVector>(unit, kAll) >> V<u32>(shift), shifts_of<kVector>(kAll), table, offset);
+    return numbers_in(load_pieces<kVector>(unit, kAll) >> V<u32>(shift), shifts_of<kVector>(kAll), table, offset);
   }
 }
 

@@ -2,7 +2,7 @@
 
 // Loads and stores of the first `count` lanes, `stride` elements apart. None touches memory past those lanes.
 
-#include "targets/cpu/kernel/shortcuts.hpp"
+#include "targets/cpu/kernel/widen.hpp"
 
 // The lane-by-lane fallbacks for a load and a store. They are out of line, so that each use costs no compile time.
 template <class T>

@@ -166,66 +166,6 @@ template <>
 FN V<u16> narrow<f16, f32>(V<f32> x) {
   return to_half(x);
 }
-
-/// Bytes in the low end of a register, since assembly cannot take a vector of fewer than 16.
-template <class Byte>
-FN auto in_register(V<Byte> x) {
-  if constexpr (sizeof x == 8) {
-    return typename NativeOf<u64, 2>::Type{(u64)x.lanes, 0};
-  } else {
-    return x.lanes;
-  }
-}
-
-/// The float16 whose value is that of an fp8, over kFloat8Scale. Each lane of `x` is an fp8 extended by its sign.
-template <class S, class Halves>
-FN Halves float8_as_half(Halves x) {
-  if constexpr (kSame<S, e5m2>) return x << 8;
-  // The exponent's top bit starts as a copy of the sign. It must be clear, except in a NaN, whose magnitude is the only
-  // one that carries into it when it is incremented.
-  x = x << 7;
-  return x ^ ((x + 0x80) & 0x4000);
-}
-template <class S>
-constexpr f32 kFloat8Scale = kSame<S, e4m3> ? 256 : 1;
-
-// g++ would widen bytes one by one.
-template <class S, class Byte>
-FN V<ComputeType<S>> widen_bytes(V<Byte> x) {
-  if constexpr (kLanes < 8 || kLanes * sizeof(f32) > kRegisterBytes) {
-    if constexpr (kIsSmallFloat<S>) {
-      return decode<S>(cast<u32>(x));
-    } else {
-      return cast<i32>(x);
-    }
-  } else {
-    V<Either<kIsSmallFloat<S>, u16, i32>> y;
-    if constexpr (kIsSmallFloat<S>) {
-      asm("vpmovsxbw %1, %0" : "=v"(y.lanes) : "v"(in_register(x)));
-      return from_half(V<u16>(float8_as_half<S>(y.lanes))) * V<f32>(kFloat8Scale<S>);
-    } else if constexpr (kSame<S, i8>) {
-      asm("vpmovsxbd %1, %0" : "=v"(y.lanes) : "v"(in_register(x)));
-      return y;
-    } else {
-      asm("vpmovzxbd %1, %0" : "=v"(y.lanes) : "v"(in_register(x)));
-      return y;
-    }
-  }
-}
-#define POSTLUDE_WIDEN_BYTES(S)                        \
-  template <>                                          \
-  FN V<ComputeType<S>> widen<S>(V<Stored<S>> stored) { \
-    return widen_bytes<S>(stored);                     \
-  }
-POSTLUDE_WIDEN_BYTES(u8)
-POSTLUDE_WIDEN_BYTES(i8)
-POSTLUDE_WIDEN_BYTES(e4m3)
-POSTLUDE_WIDEN_BYTES(e5m2)
-
-template <>
-FN V<i32> widen<u16>(V<u16> x) {
-  return reinterpret<i32>(zero_extended(x));
-}
 #endif
 
 // bfloat16 has float32's exponent, so the sign can be rounded along with the rest.

@@ -12,7 +12,6 @@ using namespace lowering;
 
 constexpr int64_t kLargestWholeOffset = 1 << 22;
 constexpr int64_t kMostBitsPerPosition = 64;  // fields that are further apart than this share no window
-constexpr int kMostVectorsOfDots = 8;         // in a unit; more would only take longer to compile
 
 Shape in_order(int count) {
   Shape order(count);
@@ -168,6 +167,16 @@ std::optional<UnitPlanner> planner_for(const Decoder& decoder, const ProductStag
   return UnitPlanner(decoder, stride.value(), lanes);
 }
 
+bool is_one_cell(const Decoder& decoder, int size) {
+  return decoder.run == Factor::kEndless || decoder.run % size == 0;
+}
+
+// A unit that a row's end cuts short is decoded slowly.
+bool divides_rows(const Decoder& decoder, const ProductStage& stage, int size) {
+  return std::ranges::all_of(
+      stage.b, [&](const Operand& part) { return part.decoding->extent(decoder.lane_coordinate) % size == 0; });
+}
+
 bool have_one_pattern(const Decoding& x, const Decoding& y) {
   return x.bits == y.bits && x.encoding == y.encoding && x.origin % 8 == y.origin % 8 &&
          x.along(Coordinate::K).offsets == y.along(Coordinate::K).offsets &&
@@ -204,23 +213,23 @@ Decoder choose_decoder(const ProductStage& stage, int lanes) {
   return scattered;
 }
 
-void arrange_for_dots(Decoder& decoder, const ProductStage& stage, int lanes) {
-  const std::optional<UnitPlanner> planner = planner_for(decoder, stage, lanes);
-  if (!planner) return;
-  // Lanes that are out of order must share their factors. A unit that K cuts short is decoded slowly.
-  const auto is_one_cell = [&](int size) { return decoder.run == Factor::kEndless || decoder.run % size == 0; };
-  const auto divides_k = [&](int size) { return stage.k_extent % size == 0; };
-  // Whole bytes are converted as they are loaded, which is cheaper than cutting them from words.
-  for (int word_bytes = decoder.bits == 8 ? 1 : 4; word_bytes >= 1; word_bytes /= 2) {
-    std::optional<UnitLayout> unit = planner->by_words(word_bytes);
-    if (!unit || !is_one_cell(unit->size()) || (word_bytes > 1 && !divides_k(unit->size()))) continue;
-    decoder.unit = std::move(*unit);
-    break;
-  }
-  // A longer unit shares its prefetches, and its scale, among more vectors.
-  for (int size = 2 * decoder.unit.size(); !decoder.is_scattered() && size <= kMostVectorsOfDots * lanes; size *= 2) {
-    if (!divides_k(size) || (is_one_cell(size / 2) && !is_one_cell(size))) break;
+void lengthen_unit(Decoder& decoder, const ProductStage& stage, int most_fields) {
+  for (int size = 2 * decoder.unit.size(); !decoder.is_scattered() && size <= most_fields; size *= 2) {
+    if (!divides_rows(decoder, stage, size) || (is_one_cell(decoder, size / 2) && !is_one_cell(decoder, size))) break;
     decoder.unit = doubled(std::move(decoder.unit));
+  }
+}
+
+void order_by_words(Decoder& decoder, const ProductStage& stage, int lanes) {
+  const std::optional<UnitPlanner> planner = planner_for(decoder, stage, lanes);
+  // Whole bytes are converted as they are loaded, which is cheaper than cutting them from words.
+  for (int word_bytes = decoder.bits == 8 ? 1 : 4; planner && word_bytes >= 1; word_bytes /= 2) {
+    std::optional<UnitLayout> unit = planner->by_words(word_bytes);
+    // Lanes that are out of order must share their factors.
+    if (!unit || !is_one_cell(decoder, unit->size())) continue;
+    if (word_bytes > 1 && !divides_rows(decoder, stage, unit->size())) continue;
+    decoder.unit = std::move(*unit);
+    return;
   }
 }
 

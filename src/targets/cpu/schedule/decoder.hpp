@@ -51,8 +51,11 @@ std::optional<std::string> objection_to_decoding(const lowering::Product& produc
 /// A decoder whose vectors hold consecutive positions. Throws `Undecodable` if the parts of b need different ones.
 Decoder choose_decoder(const lowering::ProductStage& stage, int lanes);
 
-/// Gives a decoder along K the unit that suits dot products. Their order of K is free, so each lane keeps to its own
-/// word where it can, and the fields need no shuffle.
-void arrange_for_dots(Decoder& decoder, const lowering::ProductStage& stage, int lanes);
+/// Lets each lane take all the fields of one word in turn, where that is possible, so that they need no shuffle. This
+/// suits dot products along K, whose order is free.
+void order_by_words(Decoder& decoder, const lowering::ProductStage& stage, int lanes);
+
+/// Joins units, so that more vectors share a loop's overhead, a prefetch and a scale.
+void lengthen_unit(Decoder& decoder, const lowering::ProductStage& stage, int most_fields);
 
 }  // namespace postlude::codegen::cpu

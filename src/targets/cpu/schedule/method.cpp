@@ -16,6 +16,10 @@ using Packing = Method::Packing;
 // Up to this many rows or columns, any product is bound by reading its other operand.
 constexpr int64_t kFewLines = 4;
 
+// How many vectors a decoder's unit is lengthened to. Packing decodes whole units even where a block ends within one.
+constexpr int kVectorsForDots = 8;
+constexpr int kVectorsForPacking = 4;
+
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
 // converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
 bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
@@ -60,7 +64,8 @@ bool suits_registers(const ProductStage& stage, bool has_amx) {
 
 void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {
   if (decoder.is_along_k()) {
-    arrange_for_dots(decoder, stage, method.lanes);
+    order_by_words(decoder, stage, method.lanes);
+    lengthen_unit(decoder, stage, kVectorsForDots * method.lanes);
     method.loop = Loop::Dots;
     // A product that is known to have one row compiles no taller tile.
     const bool has_one_row = stage.extent(kRow) == 1;
@@ -134,6 +139,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
       decode_in_registers(method, decoder, stage, processor);
     } else {
       pack_a(method, lowering, stage, has_amx, switches);
+      lengthen_unit(decoder, stage, kVectorsForPacking * method.lanes);
       const bool is_dense = stage.b[0].address[kColumn] <= 1;
       method.b = decoder.is_along_k() ? Packing::Transpose : is_dense ? Packing::Rows : Packing::Elements;
     }

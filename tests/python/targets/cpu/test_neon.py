@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def exported(monkeypatch, tmp_path, wrap):
-    """Runs `wrap(function)`'s export. It builds for the first inputs that it is given; later ones may have another M."""
+    """Runs `wrap(function)`'s export. It builds for the first inputs, and later ones may have another M."""
     program = tmp_path / "program"
 
     def run(function, inputs, like, compiler=GCC):

@@ -48,6 +48,8 @@ struct ProductStage {
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
   ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
+  /// If the mainloop scales its sums block by block: a and then b's parts, as they were decoded with those scales.
+  std::vector<Operand> block_scales{};
 
   Size extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
@@ -61,11 +63,6 @@ struct ProductStage {
   /// The most tiles of `rows` that it can take to cover the rows, however they are grouped.
   Size row_tiles(const Size& rows) const {
     return min(extent(kRow), ceil_div(extent(kRow), rows) + (ends ? extent(kFirstBatch) : 0));
-  }
-  /// How many groups have rows, and how many tiles cover them, if rows fall into groups evenly but at random.
-  Size likely_row_groups() const { return ends ? min(extent(kRow), extent(kFirstBatch)) : 1; }
-  Size likely_row_tiles(const Size& rows) const {
-    return max(likely_row_groups(), ceil_div(extent(kRow), rows) + likely_row_groups() / 2);
   }
 };
 

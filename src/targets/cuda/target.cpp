@@ -1,5 +1,6 @@
 #include "targets/cuda/target.hpp"
 
+#include "lowering/decoding/block_scales.hpp"
 #include "targets/cuda/emit/emit.hpp"
 
 namespace postlude::codegen::cuda {
@@ -9,20 +10,43 @@ namespace {
 constexpr int kMostCrossBlockTiles = 66;
 constexpr int kCrossBlockColumns = 128;
 
+// With more rows, decoding each weight once into workspace costs less than decoding it for each tile of rows.
+constexpr int kMostDecodingRows = 1024;
+
+std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
+  if (product.a.decoding) {
+    // The fp8 tensor cores lose a few bits of each stage's sums, which only a bfloat16 product can afford.
+    const bool suits = architecture_for(DType::Float8E4M3, settings).promotes_fp8 && !product.ends &&
+                       product.operand_dtype == DType::BFloat16 && lowering::is_scaled_by_blocks(product, kLineBytes);
+    return suits ? std::nullopt : std::optional<std::string>("it is not fp8 that is scaled by blocks");
+  }
+  if (ir::bytes_of(product.operand_dtype) != 2) return "a GPU decodes weights only to bfloat16 and float16";
+  if (product.ends) return "a GPU does not decode the weights of a grouped product";
+  const Size matrices = product.panels[0].matrix.decoding->extent(lowering::Coordinate::Matrix);
+  if (ir::element_count(product.shape) > kMostDecodingRows * matrices * product.column_count())
+    return "with so many rows it is faster to decode it once";
+  return std::nullopt;
+}
+
 class CudaTarget final : public Target {
  public:
   explicit CudaTarget(Settings settings) : settings_(std::move(settings)) {}
 
   std::string name() const override { return std::string(settings_.architecture.name); }
 
-  lowering::OperandSupport operand_support() const override { return {.pads = true, .converts = false}; }
+  lowering::OperandSupport operand_support() const override {
+    return {.pads = true, .converts = false, .objection_to_decoding = [this](const lowering::Product& product) {
+              return objection_to_decoding(product, settings_);
+            }};
+  }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
     const DType operand_dtype = product.operand_dtype;
-    const int64_t widest = widest_tile(operand_dtype, settings_.architecture);
+    const int64_t widest = widest_tile(operand_dtype);
     // Blocks that wait for each other must all be resident, which only a persistent kernel can ensure.
     const int64_t across_blocks =
-        architecture_for(operand_dtype, settings_).is_persistent
+        architecture_for(operand_dtype, settings_).is_persistent &&
+                (product.a.decoding || !product.panels[0].matrix.decoding)
             ? kCrossBlockColumns * std::min(settings_.gpu.multiprocessors, kMostCrossBlockTiles)
             : 0;
     return {kColumnUnit, widest, widest, across_blocks, kMostOuterAxes};

@@ -2,10 +2,10 @@
 
 // The warp roles of Hopper's kernel. Blocks are persistent: each stays on its multiprocessor and goes from tile to
 // tile. One producer thread fills a ring of stages by TMA. Up to three consumer warpgroups multiply with wgmma and run
-// the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they share the work.
+// the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they share the work. The `Mainloop` is from one of
+// the headers in accumulate/, which comes before this one.
 
 #include "targets/cuda/kernel/accumulate/split_k.cuh"
-#include "targets/cuda/kernel/accumulate/stages.cuh"
 #include "targets/cuda/kernel/loader/tma.cuh"
 #include "targets/cuda/kernel/scheduler/dynamic.cuh"
 #include "targets/cuda/kernel/scheduler/raster.cuh"
@@ -14,10 +14,15 @@
 namespace kernel {
 
 using Scheduler = Either<Config::kDynamicScheduler, DynamicScheduler, StaticScheduler>;
-using Accumulation = Either<Config::kPromotes, PromotedAccumulation, DirectAccumulation>;
 
 /// Completes when TMA has filled one of a warp's staging slots.
 FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages + warp * Config::kSlots + slot); }
+
+/// Whether all that a block's peer does to its shared memory is to fill and release stages. The block may then exit
+/// once its ring has drained, which saves half a microsecond over a barrier with a fence after the epilogue.
+FN bool ends_by_draining(const Parameters& p) {
+  return kMulticasts && !Config::kDynamicScheduler && !ends_with_split(p);
+}
 
 FN void produce(const Parameters& p, int rank) {
   // A grouped product finds its tiles by reading memory, which the previous kernel may still be writing.
@@ -33,14 +38,19 @@ FN void produce(const Parameters& p, int rank) {
       if (reads_b_once(p)) prefetch_tile(p, tile, work);
       wait_for_previous_kernel();
     }
-    // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+// The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+#ifndef X_LATE
     if (Config::kSolo && !work.is_split()) let_next_kernel_start();
+#endif
+#ifndef X_NOLOAD
     if (!tile.is_zero) load_tile(p, tile, work, ring);
+#endif
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
   if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
   if (Config::kPingPong) Scheduler::producer_tile(p, iteration + 1, rank);
+  if (ends_by_draining(p)) ring.drain();
 }
 
 /// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
@@ -49,16 +59,21 @@ FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
   return tile.row - warp % 4 * 16 >= (Config::kGroupedRows ? tile.end_row : p.rows);
 }
 
+/// This warp's index among the consumers.
+FN int consumer_warp() { return warp_index() - (Config::kSolo ? 0 : 4); }
+
 FN void consume(const Parameters& p, int rank, int warp) {
   constexpr bool kPingPong = Config::kPingPong;
   const int warpgroup = warp / 4;
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), slot_barrier(warp, 0).address};
   RowGroupCursor cursor;
+  Mainloop mainloop(warp);
   wait_for_previous_kernel();
   for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
     const Work work = work_of(p, item, rank);
-    const int strip = Config::kSwapped ? first_strip(work, warp) : warp % Config::kTileWarps;
+    // Finding the warp again for each tile leaves one more register to the epilogue.
+    const int strip = Config::kSwapped ? first_strip(work, warp) : consumer_warp() % Config::kTileWarps;
     const Tile tile = locate(p, cursor, work.tile, work.member, strip);
     if (!tile.exists) break;
     Epilogue epilogue;
@@ -78,15 +93,14 @@ FN void consume(const Parameters& p, int rank, int warp) {
       }
     };
     const Ring ring = Ring::for_consumer(iteration, p.steps);
-    const int steps = work.end_step - work.first_step;
     WgmmaSums sums;
     if (tile.is_zero || has_no_rows(p, tile, warp)) {
       start_loads();
-      skip_tile(ring, tile.is_zero ? 0 : steps);
+      skip_tile(ring, tile.is_zero ? 0 : work.end_step - work.first_step);
       hand_over();
       set_to_zero(sums);
     } else {
-      accumulate_tile<Accumulation>(sums, ring, steps, kPingPong ? 0 : warpgroup * kWgmmaTiles, start_loads, hand_over);
+      mainloop.run(p, tile, work, warp, ring, sums, start_loads, hand_over);
     }
     finish_tile(p, tile, work, sums, warp, epilogue, staging);
     if constexpr (Config::kSwapped) break;  // its sums have overwritten the ring, so the host gives it one item
@@ -94,13 +108,13 @@ FN void consume(const Parameters& p, int rank, int warp) {
   if (elected()) wait_for_tma_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     postlude(const __grid_constant__ Parameters p) {
   // `warp` numbers the consumers from zero. A warpgroup must start at a multiple of four warps, so a solo block's one
   // producer warp comes after its consumers. Other blocks have a whole producer warpgroup, which comes first.
   constexpr bool kSolo = Config::kSolo;
-  constexpr int kProducer = kSolo ? 4 : -4;
-  const int warp = warp_index() - (kSolo ? 0 : 4);
+  constexpr int kProducer = kSolo ? Config::kConsumerWarps : -4;
+  const int warp = consumer_warp();
   const bool consumes = warp >= 0 && warp < Config::kConsumerWarps;
   const int rank = blockIdx.x % kItemBlocks;
   if (elected()) {
@@ -122,9 +136,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kSolo ? 2
   } else {
     if constexpr (!kSolo) raise_registers_to<Config::kConsumerRegisters>();
     // The warp's index is computed again, so that no register has to keep it across setmaxnreg.
-    consume(p, rank, warp_index() - (kSolo ? 0 : 4));
+    consume(p, rank, consumer_warp());
   }
-  if (kMulticasts || ends_with_split(p)) {
+  if ((kMulticasts || ends_with_split(p)) && !ends_by_draining(p)) {
     __syncwarp();
     // A block must not exit while another may still access its shared memory. With multicast that includes arrivals
     // on its `empty` barriers, and only a barrier with a fence waits for those to land.

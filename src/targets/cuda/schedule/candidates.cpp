@@ -29,7 +29,7 @@ double instructions_for(const Instruction& instruction) {
 double instructions_for(const Stream& stream, const Tiling& tiling) {
   switch (stream.intrinsic) {
     case Intrinsic::TmaLoad:
-    case Intrinsic::TmaStore: return 0.75 + 48.0 / tiling.subtile_columns;
+    case Intrinsic::TmaStore: return 0.75 + 64.0 / tiling.subtile_columns;
     case Intrinsic::StagedVectors: return 2 + 32.0 / tiling.subtile_columns;
     case Intrinsic::Pairs: return 5;
     default: return 7 + 32.0 / tiling.subtile_columns;
@@ -86,7 +86,12 @@ double penalty_of(const ProductStage& stage, const Schedule& schedule) {
   double penalty = contains(kUsualColumns, tiling.columns()) ? 1 : 1.02;
   // So many accumulators leave too few registers to overlap an epilogue pass's work, and the whole row waits for it.
   if (reduces_across_blocks(stage, tiling) && accumulator_registers(tiling, stage.operand_dtype) > 160) penalty *= 1.05;
+  // Each scale that a thread meets in a stage costs it a read and two multiplications, beside the promotion's own work.
+  if (const std::vector<FactorTable>& parts = schedule.block_scales.parts; !parts.empty() && parts[0].varies_along_k())
+    penalty *= 1 + 1.0 / std::max(parts[0].line_run, 2);
   const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
+  // A decoding kernel runs its epilogue once, after a long mainloop.
+  if (tiling.decodes()) return 1 + std::max(spilled, 0) / 256.0;
   return spilled > 0 ? penalty * (1.5 + spilled / 16.0) : penalty;
 }
 
@@ -99,9 +104,9 @@ int most_k_splits(const Schedule& schedule, int64_t together, const Gpu& gpu) {
 
 // The same kernel with its split in global memory, if its blocks could all be resident.
 std::optional<Candidate> splitting_in_memory(Candidate candidate, const Gpu& gpu) {
-  if (candidate.most_k_splits == 1 || candidate.tiling.warp_schedule != WarpSchedule::Cooperative) return std::nullopt;
-  // It pays only for tiles that are too large for a cluster's split to fill the GPU.
-  if (candidate.tiling.rows() * candidate.tiling.columns() < kLeastTileToSpread) return std::nullopt;
+  // It pays only for tiles that are too large for a cluster's split to fill the GPU, or where idle multiprocessors matter.
+  const bool is_large = candidate.tiling.warp_schedule == WarpSchedule::Cooperative && candidate.tiling.rows() * candidate.tiling.columns() >= kLeastTileToSpread;
+  if (candidate.most_k_splits == 1 || (!is_large && !candidate.tiling.decodes())) return std::nullopt;
   candidate.tiling.splits_in_memory = true;
   const int64_t fitting = resident_workers(candidate.tiling, 1, gpu) / candidate.together;
   candidate.most_k_splits = static_cast<int>(std::min<int64_t>(kMostKSplitsInMemory, fitting));
@@ -140,8 +145,10 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                                        const Settings& settings) {
   AccessPlanner planner(lowering, stage, settings);
   std::vector<Candidate> candidates;
-  for (const Tiling& tiling : candidate_tilings(stage, form, settings.gpu)) {
-    const std::optional<Schedule> schedule = fit_schedule(planner, stage, tiling, settings.gpu);
+  for (const Tiling& tiling : stage.b[0].decoding
+                                  ? decoding_tilings(lowering, stage, *form.architecture, settings.switches)
+                                  : candidate_tilings(stage, form, settings.gpu)) {
+    const std::optional<Schedule> schedule = fit_schedule(planner, lowering, stage, tiling, settings);
     if (!schedule) continue;
     const SlotCounts tiles = tile_counts(stage, tiling);
     const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
@@ -153,10 +160,14 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                           .together = together,
                           .most_k_splits = most_k_splits(*schedule, together, settings.gpu),
                           .stages = schedule->stages,
-                          .resident_blocks = settings.gpu.shared_bytes / schedule->shared_bytes(),
+                          .resident_blocks = tiling.decodes() && tiling.architecture->has_tma
+                                                 ? tiling.resident_blocks
+                                                 : settings.gpu.shared_bytes / schedule->shared_bytes(),
                           .late_subtiles = late_subtiles(*schedule),
                           .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
-                          .penalty = penalty_of(stage, *schedule)});
+                          .penalty = penalty_of(stage, *schedule),
+                          .decoding_instructions = schedule->decoder ? schedule->decoder->instructions : 0,
+                          .decoding_shared_cycles = schedule->decoder ? schedule->decoder->shared_cycles : 0});
   }
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))

@@ -10,8 +10,6 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int kBandRows = 2048;  // of A, in one rasterisation band
-
 // For each reduction along rows, and each warp's rows, there are 32 partial results from each tile of the row. The
 // number of words in a partial result must match `Partial` in kernel/epilogue/cross_block_reduction.cuh.
 ReductionBuffer add_reduction_buffer(Lowering& lowering, const ProductStage& stage) {
@@ -59,7 +57,9 @@ Sizes choose_candidate(const ProductStage& stage, const std::vector<Candidate>& 
   const auto shortlists = std::make_shared<Shortlists>(candidates, settings.gpu);
   return sizes::GuardScope::choose(sizes_of(stage), [shortlists, settings](std::span<const int64_t> values) {
     const ProductSizes sizes = as_product_sizes(values);
-    const std::optional<Choice> asked = find_choice(shortlists->candidates(), sizes, settings.switches.schedule);
+    const std::optional<Choice> asked =
+        find_choice(shortlists->candidates(), sizes,
+                    settings.switches.schedule.substr(0, settings.switches.schedule.find('#')));  // TEMPORARY
     const Choice choice = asked ? *asked : shortlists->fastest(sizes);
     const Tiling& tiling = shortlists->candidates()[choice.candidate].tiling;
     return Shape{choice.candidate, choice.k_splits, resident_workers(tiling, choice.k_splits, settings.gpu)};
@@ -84,6 +84,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   ProductSchedule chosen{};
   chosen.form = prepare_operands(lowering, stage, settings);
   const std::vector<Candidate> candidates = list_candidates(lowering, stage, chosen.form, settings);
+  if (candidates.empty() && stage.b[0].decoding) throw Undecodable{"no tile of its packed fields suits the epilogue"};
   const Sizes fastest = choose_candidate(stage, candidates, settings);
   const Candidate& best = candidates[fastest[0].value()];
   const Tiling& tiling = best.tiling;
@@ -98,7 +99,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
                 chosen.tiles.columns * tiling.tiles_along_n()});
   // The accesses are planned again, because assigning slots has changed the addresses of partial results.
   AccessPlanner planner(lowering, stage, settings);
-  chosen.schedule = fit_schedule(planner, stage, tiling, settings.gpu).value();
+  chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
   chosen.operand_loads = plan_operand_loads(lowering, stage, tiling, chosen.form, settings.switches);
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
@@ -107,10 +108,12 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
                                    step_count(tiling, stage.k_extent, stage.operand_dtype), best.together, fastest[2]);
   if (tiling.splits_in_memory) {
-    const Size slots = max(1, chosen.shares.split_items) * (tiling.multicasts() ? 2 : 1);
+    const Size slots = max(1, chosen.shares.split_items) * tiling.item_blocks();
     chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});
   }
   expect(chosen.k_splits == 1 || chosen.schedule.may_split, "assigning slots leaves room for a split's sums");
+  // The split-K reduction makes a kernel take about half as long again to compile.
+  chosen.schedule.may_split = chosen.k_splits > 1;
   return chosen;
 }
 

@@ -36,6 +36,7 @@ std::vector<Tiling> warp_arrangements(const OperandForm& form) {
   const auto add = [&](Tiling tiling, int loaded_rows) {
     tiling.architecture = form.architecture;
     tiling.loaded_rows = loaded_rows;
+    tiling.resident_blocks = tiling.warp_schedule == WarpSchedule::Solo ? 2 : 1;
     found.push_back(tiling);
   };
   if (form.architecture->mma == Mma::MmaSync) {
@@ -93,7 +94,7 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
   // A swapped kernel is not persistent, so its blocks cannot wait for each other.
   if (tiling.swapped) return tiling.columns() % (16 * tiling.warps) == 0 && !reduces_across_blocks(stage, tiling);
   if (!reduces_across_blocks(stage, tiling)) return true;
-  const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype, *tiling.architecture);
+  const bool needed = held_span(stage, kColumnUnit) > widest_tile(stage.operand_dtype);
   return needed && tiling.tiles_along_n() == 1 &&
          tile_counts(stage, tiling).columns * tiling.tiles_along_m() <= gpu.multiprocessors;
 }
@@ -104,28 +105,28 @@ std::string Tiling::name(int k_splits) const {
   constexpr std::array kClusters = {"", "-2x1", "-1x2"};
   return text_of(loaded_rows, "x", block_tiles > 1 ? text_of(block_tiles, "x") : "", columns(),
                  std::string_view("cpsw")[static_cast<int>(warp_schedule)], kClusters.at(static_cast<int>(cluster)),
-                 swapped ? "-swapped" : "",
+                 decodes() ? text_of("-w", warps, "k", depth(), "b", resident_blocks)
+                 : swapped ? "-swapped"
+                           : "",
                  splits_in_memory ? text_of("-spread", k_splits)
                  : k_splits > 1   ? text_of("-split", k_splits)
                                   : "",
                  "/", subtile_columns);
 }
 
-int widest_tile(DType operand_dtype, const Architecture& architecture) {
-  if (operand_dtype == DType::Float64) return 128;
-  return architecture.promotes_fp8 && ir::is_float8(operand_dtype) ? 192 : 256;
-}
-
 int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
+  const int sums = tiling.rows() * tiling.columns() / (32 * tiling.warps);
+  const bool is_wide = operand_dtype == DType::Float64 || tiling.architecture->widens_float32;
   // An fp8 product keeps a second set of sums, to promote from.
-  const bool doubled =
-      operand_dtype == DType::Float64 || tiling.architecture->widens_float32 || ir::is_float8(operand_dtype);
-  const int in_mainloop = tiling.rows() * tiling.columns() / (32 * tiling.warps) * (doubled ? 2 : 1);
-  return std::max(in_mainloop, tiling.mma_tiles * tiling.columns() / 2);
+  const int more = is_wide || ir::is_float8(operand_dtype) ? sums / tiling.pieces(operand_dtype) : 0;
+  return std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2);
 }
 
 int consumer_registers(const Tiling& tiling) {
   if (tiling.warp_schedule == WarpSchedule::Multistage) return 255;
+  // Each of a multiprocessor's four schedulers has 512 registers for a lane of each of its warps.
+  if (tiling.warp_schedule == WarpSchedule::Solo && tiling.loaded_columns == 0)
+    return 512 / ((tiling.resident_blocks * (tiling.warps + 1) + 3) / 4) / 8 * 8;
   return tiling.warp_schedule == WarpSchedule::Solo ? 200 : tiling.consumer_warps() > 8 ? 160 : 232;
 }
 

@@ -44,6 +44,9 @@ struct Ring {
     full(stage).arrive_expecting(bytes);
   }
 
+  /// The producer waits until every stage that it has filled has been released.
+  FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) empty(stage).wait(parity); }
+
   FN void wait_until_full() const { full(stage).wait(parity); }
 
   /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.
@@ -51,5 +54,14 @@ struct Ring {
     if (lane() < kItemBlocks) kMulticasts ? empty(stage).arrive_in_block(lane()) : empty(stage).arrive();
   }
 };
+
+/// Releases the next `steps` stages as they arrive, for a warpgroup that has no rows to multiply.
+FN void skip_tile(Ring ring, int steps) {
+  ROLLED for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.wait_until_full();
+    __syncwarp();  // a lane that lagged could otherwise miss this phase of the barrier
+    Ring::release(ring.stage);
+  }
+}
 
 }  // namespace kernel

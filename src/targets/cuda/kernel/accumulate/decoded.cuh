@@ -1,0 +1,49 @@
+#pragma once
+
+// Hopper's mainloop for a B that is decoded in registers. The `FragmentMultiplier` is from one of the headers in
+// multiplier/, which comes before this one.
+
+#include "targets/cuda/kernel/multiplier/wgmma_operands.cuh"
+#include "targets/cuda/kernel/ring/mbarrier.cuh"
+
+namespace kernel {
+
+/// Has the interface of the `Mainloop` in direct.cuh.
+struct Mainloop {
+  Decoder decoder;
+
+  FN explicit Mainloop(int warp) : decoder(warp) {}
+
+  template <class FirstIssued, class LastIssued, class Multiplier = FragmentMultiplier>
+  FN void run(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+              FirstIssued first_issued, LastIssued last_issued) {
+    decoder.fetch_factors(p, tile, warp, work.first_step * kDepth);
+    decoder.prepare(p, tile, warp);
+    if constexpr (Config::kLooksUp) named_sync(1, 32 * Config::kConsumerWarps);
+    first_issued();
+    set_to_zero(sums);
+    int previous = -1;
+    ROLLED for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+      const u32 stage = ring.stage * Config::kStageBytes;
+#ifndef X_NOLOAD
+      ring.wait_until_full();
+#endif
+#ifndef X_NOFACTORS
+      decoder.store_factors(p, tile, warp, step * kDepth, stage);
+      decoder.fetch_factors(p, tile, warp, (step + 1) * kDepth);
+#endif
+      Multiplier multiplier{sums, stage};
+      if constexpr (!Config::kMultipliesSync) multiplier.previous = previous;
+#ifndef X_COPY
+      decoder.decode(stage, warp, multiplier);
+#endif
+      if constexpr (Config::kMultipliesSync) Ring::release(ring.stage);
+      previous = ring.stage;
+    }
+    last_issued();
+    if constexpr (!Config::kMultipliesSync) finish_multiplying(sums);  // the block has no other tile to release it for
+    unshrink(sums);
+  }
+};
+
+}  // namespace kernel

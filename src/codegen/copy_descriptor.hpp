@@ -40,6 +40,7 @@ struct CopyDescriptor {
   bool converts;
   bool stores;
   std::vector<Dimension> dimensions;  // in the order of the local copy, innermost first
+  bool is_packed = false;             // it moves the bytes of a decoded operand
 
   int64_t element_bytes() const { return ir::bytes_of(dtype); }
   /// Whether neighbours along a dimension are neighbours in memory.

@@ -2,6 +2,7 @@
 
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
+#include "lowering/decoding/arrange_products.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
@@ -110,9 +111,16 @@ class Planner {
 
 Plan make_plan(const Graph& graph, const Signature& signature, const Target& target, bool general,
                const transforms::Dump& dump) {
-  Planner planner(graph, signature, target, general);
+  std::optional<Graph> arranged;
+  std::optional<Planner> planned;
   sizes::GuardScope& scope = sizes::GuardScope::current();
-  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] { scope.lend([&] { planner.run(); }); });
+  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
+    scope.lend([&] {
+      arranged = general ? graph : arrange_products(graph, signature);
+      planned.emplace(*arranged, signature, target, general).run();
+    });
+  });
+  Planner& planner = planned.value();
   for (int i = 0; dump && i < length(planner.stages); ++i)
     dump("stage", to_text(planner.stages[i].program, planner.plan.buffers));
   place_workspace(planner.plan, length(signature.buffers));

@@ -25,7 +25,9 @@ TensorMapArguments tensor_map_arguments(const CopyDescriptor& descriptor) {
   // The bytes beside a line are usually this block's next ones, so L2 should fetch them early. In an operand that is
   // not K-major they may be another block's, and fetching them costs up to a tenth where a product has few rows.
   const bool is_across_k = length(descriptor.dimensions) > 1 && descriptor.dimensions[1].axis == kAxisK;
-  arguments.form = {type, length(arguments.box), swizzle, is_across_k ? kL2Promotion128Bytes : kL2Promotion256Bytes};
+  // Packed weights also stream a twentieth faster without that.
+  const int promotion = is_across_k || descriptor.is_packed ? kL2Promotion128Bytes : kL2Promotion256Bytes;
+  arguments.form = {type, length(arguments.box), swizzle, promotion};
   return arguments;
 }
 

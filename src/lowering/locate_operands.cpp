@@ -1,6 +1,7 @@
 #include "lowering/decoding/recognise.hpp"
 #include "lowering/operand_copy.hpp"
 #include "support/invariant.hpp"
+#include "transforms/dequantisation.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::lowering {
@@ -153,7 +154,7 @@ class ProductLocator {
 
   // Why an operand is not decoded. That is empty if it is a copy, which needs no reason or has a better one.
   std::optional<std::string> decode(NodeId operand, int side, const OperandSupport& support, Product::Matrix& matrix) {
-    if (graph_.is_from_product(operand) || Locator(lowering_, support).is_loadable(operand)) return "";
+    if (Locator(lowering_, support).is_loadable(operand)) return "";
     const auto found = as_decoding(lowering_, operand, side);
     if (const auto* reason = std::get_if<std::string>(&found))
       return std::holds_alternative<OperandCopy>(as_copy(lowering_, operand)) ? "" : *reason;
@@ -170,6 +171,10 @@ class ProductLocator {
         return false;
       }
     }
+    if (const auto found = transforms::as_dequantisation(graph_, a_); found && support_.scales_blocks &&
+                                                                      graph_[found->codes].kind == NodeKind::Cast &&
+                                                                      product_.panels[0].matrix.decoding->is_float8())
+      store_rounded(lowering_, found->codes, false, "a product reads it, and it is computed");
     if (!decode(a_, 0, support_, product_.a) && !support_.objection_to_decoding(product_)) return true;
     product_.a = {};
     obstacle_ = support_.objection_to_decoding(product_).value_or("");

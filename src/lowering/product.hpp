@@ -47,6 +47,7 @@ struct Product {
 struct OperandSupport {
   bool pads = false;
   bool converts = false;
+  bool scales_blocks = false;  // of fp8, so that activations which a function quantises are worth storing as fp8
   /// Given a product whose b is decoded, and perhaps whose a is too, says why the mainloops should not do that, in
   /// words that complete "a product reads it, and". It gives nothing if they should. If it is unset, they decode
   /// nothing.

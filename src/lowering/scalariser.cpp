@@ -48,7 +48,10 @@ Program Scalariser::finish() const {
 
 // A product stage cannot read what product stages store, as it may be the very kernel that stores it.
 std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
-  if (id == rounded_source_) return lowering_.rounded.at(id);
+  // A cast to fp8 always rounds, so its stored value is its value.
+  const bool is_quantised =
+      graph_[id].kind == NodeKind::Cast && is_float8(graph_[id].dtype) && lowering_.rounded.contains(id);
+  if (id == rounded_source_ || (is_quantised && !lowering_.from_accumulator[id])) return lowering_.rounded.at(id);
   const bool is_readable = mode_ == Mode::Loop || !lowering_.from_accumulator[id];
   return is_readable && lowering_.stored.contains(id) ? std::optional(lowering_.stored.at(id)) : std::nullopt;
 }

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "transforms/dequantisation.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::transforms {
@@ -78,11 +79,16 @@ class Partitioner {
     const auto multiply = [&](NodeId id) {
       if (owners_[id] != kNoSegment) segments_[owners_[id]].operands.insert(id);
     };
-    multiply(worth_storing(product.operands[0]));
+    // Where both operands are fp8 and scales, those are what is stored, and the product scales its sums.
+    const std::optional<Dequantisation> a = as_dequantisation(graph_, product.operands[0]);
+    const bool keeps_codes = a && graph_[a->codes].kind == NodeKind::Cast && owners_[a->codes] != kNoSegment &&
+                             as_dequantisation(graph_, panels_of(graph_, product.operands[1])[0]);
+    multiply(keeps_codes ? a->codes : worth_storing(product.operands[0]));
     for (const NodeId panel : panels_of(graph_, product.operands[1])) multiply(worth_storing(panel));
     if (product.kind == NodeKind::GroupedMatMul) multiply(product.operands[2]);
 
     std::vector<NodeId> pending(own.shared.begin(), own.shared.end());
+    if (keeps_codes) pending.insert(pending.end(), a->scales.begin(), a->scales.end());
     pending.insert(pending.end(), own.operands.begin(), own.operands.end());
     for (const ResultPiece& piece : own.results) pending.push_back(piece.node);
     NodeSet seen = {*own.product};

@@ -117,7 +117,7 @@ ValueId find_source(const Program& program, const std::vector<Mask>& needed) {
   std::vector<ValueId> sources;
   for (ValueId id = 0; id < program.value_count(); ++id) {
     if (needed[id] == 0 || program[id].index.is_constant()) continue;
-    if (program[id].opcode != Opcode::Load) throw Unfusable{"the way that it is decoded changes from place to place"};
+    if (program[id].opcode != Opcode::Load) throw Unfusable{kDistantFields};
     if (!program[id].operands.empty()) throw Unfusable{"its elements, or their scales, are gathered"};
     sources.push_back(id);
   }

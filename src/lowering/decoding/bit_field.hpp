@@ -4,6 +4,9 @@
 
 namespace postlude::lowering {
 
+/// Why an operand is not decoded, if what is done to an element depends on its place in the whole matrix.
+inline const std::string kDistantFields = "the way that it is decoded changes from place to place";
+
 /// A value that depends on nothing but some neighbouring bits of one load, and on tables.
 struct BitField {
   ir::BufferId buffer;

@@ -16,6 +16,19 @@ constexpr int kShortestRun = 16;  // of elements that share a factor
 constexpr int kLargestTable = 16;
 constexpr int kMostInstructions = 1024;
 
+// A quick test, which spares most operands the rest, and the guards on sizes that it would leave.
+bool may_have_fields(const Graph& graph, NodeId operand) {
+  NodeSet cone = {operand};
+  for (auto id = cone.rbegin(); id != cone.rend(); ++id) {
+    const Node& node = graph[*id];
+    if (is_float8(node.dtype) || node.kind == NodeKind::Bitcast ||
+        (node.kind == NodeKind::Argument && is_integer(node.dtype) && !node.shape.empty()))
+      return true;
+    if (!node.is_product() && node.kind != NodeKind::Reduce) cone.insert(node.operands.begin(), node.operands.end());
+  }
+  return false;
+}
+
 // The operand's scalar program, with one axis for each digit of its coordinates.
 Program scalarise_operand(Lowering& lowering, NodeId operand, int side, Decoding& decoding, Coordinates& coordinates) {
   const Sizes& shape = lowering.graph[operand].shape;
@@ -80,14 +93,14 @@ class Recogniser {
     std::optional<ValueId> factor{};
   };
 
-  static int64_t run_of(const Program& program, ValueId id, const Affine& coordinate) {
-    int64_t run = Factor::kEndless;
-    for (const Axis axis : program.variance(id) & coordinate.axes()) run = std::min(run, coordinate[axis].value());
+  static Size run_of(const Program& program, ValueId id, const Affine& coordinate) {
+    Size run = Factor::kEndless;
+    for (const Axis axis : program.variance(id) & coordinate.axes()) run = min(run, coordinate[axis]);
     return run;
   }
 
   bool is_shared(ValueId id) const {
-    return std::max(run_of(program_, id, coordinates_[0]), run_of(program_, id, coordinates_[1])) >= kShortestRun;
+    return max(run_of(program_, id, coordinates_[0]), run_of(program_, id, coordinates_[1])) >= kShortestRun;
   }
 
   // Arithmetic on integers that needs only constants is left to the field's own table of values.
@@ -216,7 +229,7 @@ class Recogniser {
     for (const auto& [value, factor] : found) {
       if (!value) continue;
       const ValueId id = store++->value;
-      *factor = {id, run_of(factors, id, coordinates_[0]), run_of(factors, id, coordinates_[1]),
+      *factor = {id, run_of(factors, id, coordinates_[0]).value(), run_of(factors, id, coordinates_[1]).value(),
                  facts.is_exact_in(dtype_, id), facts.range(id)};
       if (std::max((*factor)->k_run, (*factor)->line_run) < kShortestRun)
         throw Unfusable{"it is scaled along both its rows and its columns"};
@@ -249,6 +262,7 @@ class Recogniser {
 }  // namespace
 
 std::variant<SharedDecoding, std::string> as_decoding(Lowering& lowering, NodeId operand, int side) try {
+  if (!may_have_fields(lowering.graph, operand)) return "";
   return std::make_shared<const Decoding>(Recogniser(lowering, operand, side).run());
 } catch (const Unfusable& obstacle) {
   return obstacle.reason;

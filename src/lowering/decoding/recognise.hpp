@@ -7,7 +7,8 @@
 namespace postlude::lowering {
 
 /// Finds out whether an operand is decoded from bit fields, by what its scalar program computes. If it is not, returns
-/// the reason. `side` is 0 for a, all of whose rows are the lines of one matrix, and 1 for b.
+/// the reason, which is empty if it has no integers or fp8 in it at all. `side` is 0 for a, all of whose rows are the
+/// lines of one matrix, and 1 for b.
 std::variant<SharedDecoding, std::string> as_decoding(Lowering& lowering, ir::NodeId operand, int side);
 
 }  // namespace postlude::lowering

@@ -35,7 +35,10 @@ class CudaTarget final : public Target {
   std::string name() const override { return std::string(settings_.architecture.name); }
 
   lowering::OperandSupport operand_support() const override {
-    return {.pads = true, .converts = false, .objection_to_decoding = [this](const lowering::Product& product) {
+    return {.pads = true,
+            .converts = false,
+            .scales_blocks = settings_.architecture.promotes_fp8,
+            .objection_to_decoding = [this](const lowering::Product& product) {
               return objection_to_decoding(product, settings_);
             }};
   }

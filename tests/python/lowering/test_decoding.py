@@ -8,7 +8,7 @@ import postlude
 from checkpoints import FORMATS
 from helpers import assert_same, integers
 from layers import nibbles, scale_groups, swiglu
-from peers import check_accuracy
+from peers import check_accuracy, relative_error
 from postlude import formats
 
 FUSED = [name for name in FORMATS if name != "gptq_g_idx"]
@@ -136,6 +136,44 @@ def test_any_spelling_of_the_fields(name, target):
     check_exactly(target, function, x, random_bytes(160, 320), scales)
 
 
+def halves(packed, dim):
+    return torch.cat([packed & 15, packed >> 4], dim)
+
+
+@pytest.mark.parametrize(
+    ("unpack", "shape", "kernels"),
+    [
+        (lambda b: halves(b, 1), (96, 256), 2),
+        (lambda b: halves(b, 0), (48, 512), 1),
+        (lambda b: torch.cat([(b >> shift) & 3 for shift in (6, 4, 2, 0)]), (24, 512), 1),
+        (lambda b: ((b[:, None] >> torch.arange(0, 8, 2)[:, None]) & 3).flatten(1), (96, 128), 2),
+    ],
+    ids=["halves of K", "halves of N", "quarters of N", "quarters of K"],
+)
+def test_fields_from_distant_parts_of_the_weight(unpack, shape, kernels, target):
+    def function(x, packed, scales):
+        return F.linear(x, scale_groups(unpack(packed).to(x.dtype) - 2, scales)).relu()
+
+    inputs = integers(5, 512, dtype=target.dtype), random_bytes(*shape), powers_of_two(96, 8, dtype=target.dtype)
+    fused, placed = target.jit(function), target.put(*inputs)
+    report = fused.explain(*placed)
+    assert report.kernels == kernels and report.workspace_bytes <= inputs[0].nbytes  # only `x` is permuted
+    assert_same(fused(*placed), function(*widened(inputs)).to(target.dtype))
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [lambda x, w: (w @ x.T).T, lambda x, w: w @ x[0], lambda x, w: torch.einsum("nk,mk->mn", w, x)],
+    ids=["transposed", "vector", "einsum"],
+)
+def test_the_weight_may_be_on_the_left(multiply, target):
+    def function(x, packed, scales):
+        return multiply(x, scale_groups(nibbles(packed).to(x.dtype), scales)) + 1
+
+    x, scales = integers(5, 256, dtype=target.dtype), powers_of_two(96, 4, dtype=target.dtype)
+    assert_same(decoding(target, function, x, packed := random_bytes(96, 128), scales), function(x.double(), packed, scales.double()).to(x.dtype))
+
+
 def by_groups(x):
     return x.repeat_interleave(64, 1)
 
@@ -216,6 +254,8 @@ def test_any_epilogue(epilogue, name, rows, target):
 
 @pytest.mark.parametrize("names", [("int4", "int4"), ("nf4", "nf4"), ("gptq", "int8")], ids="+".join)
 def test_sibling_products_have_their_own_weights(names, target):
+    if target.name == "cpu" and len(set(names)) > 1:
+        pytest.skip("a tile of the CPU's holds weights of one format")
     gate, up = (FORMATS[name].linear for name in names)
     tensors = [FORMATS[name].tensors(192, 256, dtype=target.dtype, seed=seed) for seed, name in enumerate(names)]
     count = len(tensors[0])
@@ -343,3 +383,41 @@ def test_fp8_that_is_scaled_by_blocks(m, n, k, rows, target):
 
     run = decoding if target.name == "sm90" else lambda target, f, *x: target.jit(f)(*target.put(*x)).cpu()
     check_accuracy(run(target, function, *inputs), function(*inputs), function(*widened(inputs)))
+
+
+def quantise(x):
+    groups = x.float().unflatten(-1, (-1, 128))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448
+    return (groups / scales).to(torch.float8_e4m3fn).flatten(-2), scales[..., 0]
+
+
+def requantised(*inputs):
+    return quantise(swiglu(block_scaled(*inputs)))
+
+
+def fp8_layer(x, gate_up, gate_up_scales, down, down_scales):
+    return block_scaled(*requantised(*quantise(x), gate_up, gate_up_scales), down, down_scales)
+
+
+def fp8_layer_inputs(rows):
+    weights = fp8(1024, 384), torch.rand(8, 3) / 20, fp8(384, 512), torch.rand(3, 4) / 20
+    return torch.randn(rows, 384).bfloat16(), *weights
+
+
+def test_swiglu_requantised_in_groups_is_one_kernel_on_hopper():
+    x, *weights = fp8_layer_inputs(300)
+    report = postlude.jit(requantised, target="sm90").explain(*quantise(x), *weights[:2])
+    assert report.kernels == 1 and report.workspace_bytes == 0 and ".e4m3.e4m3" in report.source
+
+
+def test_activations_that_a_function_quantises_stay_fp8_on_hopper():
+    report = postlude.jit(fp8_layer, target="sm90").explain(*fp8_layer_inputs(300))
+    assert report.source.count(".e4m3.e4m3") == 2 and "bfloat16" not in str(report)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_layer_that_requantises(rows, target):
+    inputs = fp8_layer_inputs(rows)
+    found = target.jit(fp8_layer)(*target.put(*inputs)).cpu()
+    expected = postlude.jit(fp8_layer, target="reference")(*inputs)
+    assert relative_error(found, expected) <= 1.1 * relative_error(fp8_layer(*inputs), expected)

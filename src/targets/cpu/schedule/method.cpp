@@ -59,7 +59,8 @@ CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage
 }
 
 bool suits_registers(const ProductStage& stage, bool has_amx) {
-  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * stage.likely_row_groups();
+  const Size matrices = stage.ends ? stage.extent(kFirstBatch) : 1;
+  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * matrices;
 }
 
 void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {

@@ -74,7 +74,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   }
   int packed_bytes = 0;
   for (const PackedBoxes& boxes : decoder.boxes)
-    packed_bytes += tiling.groups * boxes.boxes_across * boxes.lines * boxes.line_bytes;
+    packed_bytes += boxes.groups * boxes.boxes_across * boxes.lines * boxes.line_bytes;
   flag("kDecodes", tiling.decodes(), "B is decoded in registers");
   number("kPackedBytes", packed_bytes, "of B, that arrive in each stage");
   number("kBatchSlices", tiling.batch_slices(), "of 16 values of K, that are decoded at a time");

@@ -38,10 +38,8 @@ FN void produce(const Parameters& p, int rank) {
       if (reads_b_once(p)) prefetch_tile(p, tile, work);
       wait_for_previous_kernel();
     }
-// The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
-#ifndef X_LATE
-    if (Config::kSolo && !work.is_split()) let_next_kernel_start();
-#endif
+    // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+    if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
 #ifndef X_NOLOAD
     if (!tile.is_zero) load_tile(p, tile, work, ring);
 #endif

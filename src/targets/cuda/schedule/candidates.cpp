@@ -90,8 +90,8 @@ double penalty_of(const ProductStage& stage, const Schedule& schedule) {
   if (const std::vector<FactorTable>& parts = schedule.block_scales.parts; !parts.empty() && parts[0].varies_along_k())
     penalty *= 1 + 1.0 / std::max(parts[0].line_run, 2);
   const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
-  // A decoding kernel runs its epilogue once, after a long mainloop.
-  if (tiling.decodes()) return 1 + std::max(spilled, 0) / 256.0;
+  // A decoding kernel runs its epilogue once, after a long mainloop. Many small blocks spread unevenly.
+  if (tiling.decodes()) return (tiling.resident_blocks > 2 ? 1.02 : 1) + std::max(spilled, 0) / 256.0;
   return spilled > 0 ? penalty * (1.5 + spilled / 16.0) : penalty;
 }
 
@@ -104,8 +104,10 @@ int most_k_splits(const Schedule& schedule, int64_t together, const Gpu& gpu) {
 
 // The same kernel with its split in global memory, if its blocks could all be resident.
 std::optional<Candidate> splitting_in_memory(Candidate candidate, const Gpu& gpu) {
-  // It pays only for tiles that are too large for a cluster's split to fill the GPU, or where idle multiprocessors matter.
-  const bool is_large = candidate.tiling.warp_schedule == WarpSchedule::Cooperative && candidate.tiling.rows() * candidate.tiling.columns() >= kLeastTileToSpread;
+  // It pays only for tiles that are too large for a cluster's split to fill the GPU, or where idle multiprocessors
+  // matter.
+  const bool is_large = candidate.tiling.warp_schedule == WarpSchedule::Cooperative &&
+                        candidate.tiling.rows() * candidate.tiling.columns() >= kLeastTileToSpread;
   if (candidate.most_k_splits == 1 || (!is_large && !candidate.tiling.decodes())) return std::nullopt;
   candidate.tiling.splits_in_memory = true;
   const int64_t fitting = resident_workers(candidate.tiling, 1, gpu) / candidate.together;
@@ -166,8 +168,7 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                           .late_subtiles = late_subtiles(*schedule),
                           .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
                           .penalty = penalty_of(stage, *schedule),
-                          .decoding_instructions = schedule->decoder ? schedule->decoder->instructions : 0,
-                          .decoding_shared_cycles = schedule->decoder ? schedule->decoder->shared_cycles : 0});
+                          .decoding = schedule->decoder ? schedule->decoder->cost : DecodingCost{}});
   }
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))

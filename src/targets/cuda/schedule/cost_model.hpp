@@ -15,6 +15,13 @@ struct ProductSizes {
   int64_t row_groups;  // zero unless the product is grouped
 };
 
+/// What decoding B costs a kernel.
+struct DecodingCost {
+  double instructions = 0;   // roughly, that a thread issues for each pair of weights
+  double shared_cycles = 0;  // and that shared memory is busy for a warp's
+  int short_line_bytes = 0;  // of the packed boxes, if their lines do not run along K
+};
+
 /// One kernel, as the cost model sees it. Nothing here depends on `ProductSizes`.
 struct Candidate {
   Tiling tiling;
@@ -25,12 +32,11 @@ struct Candidate {
   int64_t together;      // tiles of a row that wait for each other, or 1
   int most_k_splits;
   int stages;
-  int resident_blocks;               // that fit a multiprocessor's shared memory
-  int late_subtiles;                 // that are loaded only once the tile's epilogue has begun
-  double epilogue;                   // instructions that a thread issues for each strip
-  double penalty;                    // a factor on its time, for spilled registers and the like
-  double decoding_instructions = 0;  // these two are a `Decoder`'s
-  double decoding_shared_cycles = 0;
+  int resident_blocks;  // that fit a multiprocessor's shared memory
+  int late_subtiles;    // that are loaded only once the tile's epilogue has begun
+  double epilogue;      // instructions that a thread issues for each strip
+  double penalty;       // a factor on its time, for spilled registers and the like
+  DecodingCost decoding{};
 };
 
 /// A way to run a product.

@@ -34,7 +34,10 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   if (tiling.decodes()) {
     schedule.slots = tiling.architecture->has_tma ? std::min(2, tiling.subtiles()) : 1;
     const int for_ring = usable_bytes(tiling, gpu) - schedule.barriers_at();
-    schedule.stages = std::min(tiling.architecture->has_tma ? kMostStages : 4, for_ring / tiling.stage_bytes());
+    // With more than this on its way, each block's first stage takes longer to arrive, and nothing else is gained.
+    const int on_the_way = schedule.decoder->boxes[0].k_major ? 64 << 10 : 48 << 10;
+    const int useful = std::clamp(on_the_way / tiling.packed_bytes, tiling.multiplies_sync() ? 3 : 4, kMostStages);
+    schedule.stages = std::min(tiling.architecture->has_tma ? useful : 4, for_ring / tiling.stage_bytes());
     return schedule.stages >= 2;
   }
   if (!tiling.architecture->is_persistent) {
@@ -69,6 +72,8 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   if (!block_scales) return std::nullopt;
   schedule.block_scales = *block_scales;
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
+  if (auto at = settings.switches.schedule.find("#S"); at != std::string::npos)
+    schedule.stages = std::min(schedule.stages, settings.switches.schedule[at + 2] - '0');  // TEMPORARY
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
   const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
   if (tiling.swapped && !holds_sums) return std::nullopt;

@@ -12,7 +12,7 @@ void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const 
   const std::string k_units = text_of("step * ", tiling.depth() / decoding.along(Coordinate::K).period());
   const std::string column_units = fill_in("int(u32($) / $)", printer.position(decoding.line_in(boxes.address)),
                                            decoding.along(Coordinate::Line).period());
-  for (int box = 0; box < tiling.groups * boxes.boxes_across; ++box) {
+  for (int box = 0; box < boxes.groups * boxes.boxes_across; ++box) {
     code.open("");
     // A group past the last is loaded again, since its address could be another part's, or past an int's range.
     code.line("const int column = tile.column, group = min(tile.group + $, int($) - 1);", box / boxes.boxes_across,

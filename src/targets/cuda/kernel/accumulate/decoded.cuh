@@ -37,7 +37,14 @@ struct Mainloop {
 #ifndef X_COPY
       decoder.decode(stage, warp, multiplier);
 #endif
-      if constexpr (Config::kMultipliesSync) Ring::release(ring.stage);
+      if constexpr (Config::kMultipliesSync) {
+        // Without the fence, the release can overtake the last reads of A, and TMA then overwrites what they read.
+#ifndef X_NOFENCE
+        fence_for_tma();
+#endif
+        __syncwarp();
+        Ring::release(ring.stage);
+      }
       previous = ring.stage;
     }
     last_issued();

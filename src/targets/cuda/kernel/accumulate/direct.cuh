@@ -9,6 +9,7 @@
 namespace kernel {
 
 struct Mainloop {
+  /// This runs before the previous kernel has ended.
   FN explicit Mainloop(int /*warp*/) {}
 
   /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been

@@ -5,23 +5,43 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-// In cycles, unless they say otherwise.
-constexpr double kStart = 3000;
-constexpr double kSplit = 1800;
-constexpr double kSplitElement = 0.4;
-constexpr double kLatency = 2000;  // of a load from memory, which the ring's stages cover between them
-constexpr double kStepInstructions = 40;
-constexpr double kLoneWarp = 1.0;       // a scheduler with this many warps issues in half of its cycles
-constexpr double kMemoryCycles = 1.95;  // for each nanosecond at memory's peak bandwidth
-constexpr double kL2BytesPerCycle = 30;
-constexpr double kShortestMma = 16;
+// These are fitted to an H200's times for some 350 schedules. They are in cycles, unless they say otherwise.
+constexpr double kStart = 1700;       // for each wave
+constexpr double kLargeStart = 1100;  // a block that fills its multiprocessor cannot start beside the previous kernel's
+constexpr double kSumElement = 0.03;  // to transpose it, beside the epilogue's own instructions
+constexpr double kSplit = 1950;
+constexpr double kSpread = 2400;
+constexpr double kSpreadPeer = 83;
+constexpr double kSplitElement = 0.22;  // that crosses to another block
+
+constexpr double kStepInstructions = 70;  // that each warp issues for a stage, beside its decoding
+constexpr double kIssue = 1.16;           // for each instruction
+constexpr double kLoneWarp = 0.53;        // and this more, over the warps that share a scheduler
+constexpr double kWgmma = 3.6;            // for each, beside the tensor cores' own time
+constexpr double kUnhidden = 0.69;        // the share of the shorter of decoding and wgmma that adds to the longer
+
+constexpr double kMemory = 2.15;   // for each nanosecond at memory's peak bandwidth
+constexpr double kShortLine = 32;  // a box whose lines are far apart takes as long as if each had this many more bytes
+constexpr double kFirstStage = 0.5;  // it arrives after this share of all the bytes that are asked for at the start
+constexpr double kL2 = 0.016;        // for each byte that reaches a multiprocessor
+constexpr double kLatency = 1530;    // of a load, which the ring's stages cover between them
 
 double real(int64_t x) { return static_cast<double>(x); }
 
+// A smooth maximum.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
   return std::sqrt(std::sqrt(sum));
+}
+
+// Handing partial sums to the blocks that finish them.
+double exchange_cycles(const Tiling& tiling, int k_splits, int64_t rows, int64_t neighbours) {
+  if (k_splits == 1) return 0;
+  const double share = real(std::min<int64_t>(tiling.loaded_rows, round_up(rows, int64_t{8})) * tiling.columns()) /
+                       std::min(k_splits, tiling.strips());
+  return tiling.splits_in_memory ? kSpread + (kSpreadPeer + kSplitElement * share * real(neighbours)) * k_splits
+                                 : kSplit + kSplitElement * share * (k_splits - 1);
 }
 
 }  // namespace
@@ -29,8 +49,8 @@ double overlapped(std::initializer_list<double> times) {
 std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits, const ProductSizes& sizes,
                                         const Gpu& gpu) {
   const Tiling& tiling = candidate.tiling;
-  const int64_t row_tiles = ceil_div(sizes.rows, int64_t{tiling.rows()});
-  const int64_t tiles = row_tiles * candidate.column_tiles * sizes.batch;
+  const DecodingCost& cost = candidate.decoding;
+  const int64_t tiles = ceil_div(sizes.rows, int64_t{tiling.rows()}) * candidate.column_tiles * sizes.batch;
   const int64_t all_steps = step_count(tiling, sizes.k, candidate.operand_dtype);
   const WorkShares<int64_t> shares =
       share_work<int64_t>(tiling, k_splits, tiles, all_steps, 1, resident_workers(tiling, k_splits, gpu));
@@ -40,34 +60,36 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
 
   // The busiest multiprocessor decides.
   const int64_t usable = tiling.splits_in_memory ? gpu.multiprocessors : resident_workers(tiling, k_splits, gpu);
+  if (usable == 0) return std::nullopt;
   const double waves = real(ceil_div(shares.blocks, usable * resident));
-  // Blocks start wherever the previous kernel leaves room, so a few may share one multiprocessor while another has
-  // none.
-  const int64_t blocks = std::max(ceil_div(shares.blocks, usable), shares.blocks > usable ? resident : 1);
-  const double steps = real(ceil_div(all_steps, int64_t{k_splits}));
-  const double warp_pairs = real(blocks) * steps * tiling.columns() * tiling.depth() / 64;
-  const double warps = real(std::min(blocks, resident)) * tiling.warps / 4;
-  const double issuing =
-      (warp_pairs * candidate.decoding_instructions + real(blocks) * steps * tiling.warps * kStepInstructions) / 4 *
-      (1 + kLoneWarp / warps);
-  const double slabs = warp_pairs / 16;  // of 64 columns by 16 of K
-  const double multiplying =
-      slabs * std::max(kShortestMma, tiling.loaded_rows / 2.0) * (tiling.architecture->mma == Mma::Wgmma ? 1 : 2);
-  const double activation_bytes = real(std::min<int64_t>(sizes.rows, tiling.loaded_rows)) * tiling.depth() * 2;
-  const double filled = real(blocks) * steps * (tiling.packed_bytes + activation_bytes);
-  const double sharing =
-      warp_pairs * candidate.decoding_shared_cycles + slabs * tiling.loaded_rows / 4 + filled / kLineBytes;
-  const double stored_bytes = real(candidate.column_tiles * sizes.batch * all_steps) * tiling.packed_bytes;
-  const double loading = std::max({kMemoryCycles * stored_bytes / gpu.memory_gbps, filled / kL2BytesPerCycle,
-                                   waves * steps * kLatency / (candidate.stages - 1)});
+  const int64_t blocks = ceil_div(shares.blocks, usable);
+  const int64_t neighbours = std::min(blocks, resident);
+  const int64_t block_steps = ceil_div(all_steps, int64_t{k_splits});
+  const double steps = real(blocks * block_steps);
 
-  const double elements =
-      real(std::min<int64_t>(tiling.loaded_rows, round_up(sizes.rows, int64_t{8})) * tiling.columns());
-  const double exchange =
-      k_splits > 1 ? kSplit + kSplitElement * elements * (k_splits - 1) / std::min(k_splits, tiling.strips()) : 0;
-  const double epilogue = 2.5 * candidate.epilogue * real(ceil_div(int64_t{tiling.strips()}, int64_t{tiling.warps}));
-  return candidate.penalty *
-         (overlapped({issuing, multiplying, sharing, loading}) + waves * (kStart + exchange + epilogue));
+  const double pairs = steps * tiling.columns() * tiling.depth() / 64;  // counting each warp's 32 as one
+  const double issuing = (pairs * cost.instructions + steps * tiling.warps * kStepInstructions) / 4 *
+                         (kIssue + kLoneWarp * 4 / real(neighbours * tiling.warps));
+  const double wgmmas = tiling.multiplies_sync() ? 0 : pairs / 16;
+  const double multiplying = tiling.multiplies_sync() ? pairs * tiling.loaded_rows / 20 * (tiling.loaded_rows > 16)
+                                                      : wgmmas * (tiling.loaded_rows / 2.0 + kWgmma);
+  const double computing = std::max(issuing, multiplying) + kUnhidden * std::min(issuing, multiplying);
+
+  const double filled =
+      steps * (tiling.packed_bytes + real(std::min<int64_t>(sizes.rows, tiling.loaded_rows)) * tiling.depth() * 2);
+  const double sharing = pairs * cost.shared_cycles + wgmmas * tiling.loaded_rows / 4 + filled / kLineBytes;
+  const double each_step = tiling.packed_bytes * kMemory / gpu.memory_gbps *
+                           (1 + (cost.short_line_bytes > 0 ? kShortLine / cost.short_line_bytes : 0));
+  const double mainloop =
+      overlapped({computing, sharing, real(candidate.column_tiles * sizes.batch * all_steps) * each_step, kL2 * filled,
+                  waves * real(block_steps) * kLatency / (candidate.stages - 1)});
+  const double first_stage =
+      kFirstStage * each_step *
+      real(std::min(shares.blocks, resident * gpu.multiprocessors) * std::min<int64_t>(candidate.stages, block_steps));
+  const double each_wave = kStart + kSumElement * tiling.loaded_rows * tiling.columns() +
+                           candidate.epilogue * real(ceil_div(int64_t{tiling.strips()}, int64_t{tiling.warps})) / 2;
+  return candidate.penalty * (first_stage + mainloop + waves * each_wave + (resident > 1 ? 0 : kLargeStart) +
+                              exchange_cycles(tiling, k_splits, sizes.rows, neighbours));
 }
 
 }  // namespace postlude::codegen::cuda

@@ -54,7 +54,7 @@ bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling)
 std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const Factor& factor, int first_column) {
   const Decoding& decoding = *boxes.decoding;
   std::map<ValueId, StagedLoad> found;
-  if (boxes.is_swizzled() || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 ||
+  if (boxes.is_swizzled() || boxes.group_step > 0 || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 ||
       factor.k_run == Factor::kEndless)
     return found;
   for (const ValueId id : cone_of(decoding.factors, factor.value)) {
@@ -131,6 +131,8 @@ class Planner {
           [](const DecodedPart& part, const PackedBoxes& boxes) { return !part.look_up && boxes.decoding->bits == 4; });
       decoder.k_order = interleaves ? KOrder::Interleaved : KOrder::Words;
     }
+    if (!decoder.boxes[0].k_major)
+      decoder.cost.short_line_bytes = decoder.boxes[0].line_bytes * decoder.boxes[0].boxes_across;
     for (const DecodedPart& part : decoder.parts) count_instructions(part, *decoder.boxes[part.boxes].decoding);
   }
 
@@ -143,7 +145,7 @@ class Planner {
       if (decoder.boxes[i].decoding == boxes.decoding && decoder.boxes[i].address == boxes.address) return i;
     }
     boxes.offset = tiling_.k_blocks * tiling_.k_block_bytes() + decoder.packed_bytes;
-    decoder.packed_bytes += tiling_.groups * boxes.boxes_across * boxes.box_bytes();
+    decoder.packed_bytes += boxes.groups * boxes.boxes_across * boxes.box_bytes();
     decoder.boxes.push_back(std::move(boxes));
     return length(decoder.boxes) - 1;
   }
@@ -214,9 +216,12 @@ class Planner {
       const int each =
           (table->has_vectors ? 1 : kEntryInstructions) + length(cone_of(decoding.factors, table->factor.value));
       if (table->varies_along_k()) count += 1.0 * table->entries_per_lane() * each / pairs;
+      // Each lane then reads from a different line of the cache.
+      if (table->k_run == 1 && !table->k_first && table->staged_loads.empty())
+        decoder.cost.shared_cycles += 64.0 * table->entries_per_lane() / pairs / tiling_.parts;
     }
-    decoder.instructions += count / tiling_.parts;
-    decoder.shared_cycles +=
+    decoder.cost.instructions += count / tiling_.parts;
+    decoder.cost.shared_cycles +=
         (4 * reads_of_a + (decoding.bits == 8 ? 1 : 0.5) / (decoder.k_order == KOrder::Mma ? 1 : 2) +
          (has_floats           ? 2
           : look_up != nullptr ? 1

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/cuda/schedule/cost_model.hpp"
 #include "targets/cuda/schedule/decoding/factor_table.hpp"
 #include "targets/cuda/schedule/decoding/packed_boxes.hpp"
 
@@ -56,8 +57,7 @@ struct Decoder {
   int packed_bytes = 0;      // that the boxes take in a stage
   int factor_bytes = 0;      // for each warp
   int look_up_bytes = 0;     // for the block
-  double instructions = 0;   // roughly, that a thread issues for each pair
-  double shared_cycles = 0;  // and that shared memory is busy for a warp's
+  DecodingCost cost;
 };
 
 /// Empty if a kernel with this tiling cannot decode the stage's B. It does not read the tiling's `packed_bytes`.

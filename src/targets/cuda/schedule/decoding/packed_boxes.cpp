@@ -9,6 +9,7 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kLongestBoxSide = 256;  // TMA's limit, in elements
+constexpr int kLongestStep = 8;
 constexpr int kLargestBox = 128 << 10;
 
 // The bytes from a line's start to the end of its last field, in the whole matrix.
@@ -42,19 +43,21 @@ CopyDescriptor describe(const PackedBoxes& boxes, const Size& origin) {
         boxes.across_lines().stride / 8 / size, boxes.lines}}};
   if (const Size& stride = decoding.along(Coordinate::Matrix).stride; stride != 0)
     descriptor.dimensions.push_back({kFirstBatch, decoding.extent(Coordinate::Matrix), stride / 8 / size, 1});
+  descriptor.is_packed = true;
   return descriptor;
 }
 
 }  // namespace
 
 int PackedBoxes::bit_of(int k, int group, int column) const {
+  column += group * group_step;
   const int along = k_major ? k : column;
   const int across = k_major ? column : k;
   const int period = across_lines().period();
   const int bit =
       static_cast<int>(lead_bits + along_lines().offset_of(along) + across_lines().offsets[across % period]);
   const int byte = across / period * pitch() + bit / 8 % line_bytes;
-  const int box = group * boxes_across + bit / 8 / line_bytes;
+  const int box = group % groups * boxes_across + bit / 8 / line_bytes;
   return 8 * (offset + box * box_bytes() + (is_swizzled() ? byte ^ (byte >> 3 & (pitch() - 16)) : byte)) + bit % 8;
 }
 
@@ -73,10 +76,17 @@ std::optional<PackedBoxes> plan_packed_boxes(const Lowering& lowering, const Ope
   const Packing& along_columns = decoding.along(Coordinate::Line);
   const Affine column = decoding.line_in(part.address);
   const int64_t step = column[kColumn] == 0 ? 1 : column[kColumn].value();
-  if (along_k.stride == 0 || along_columns.stride == 0 || step < 0 || step > kMaxParts) return std::nullopt;
+  if (along_k.stride == 0 || along_columns.stride == 0 || step < 0 || step > kLongestStep) return std::nullopt;
 
   PackedBoxes boxes{part.decoding, part.address + Affine{-(column.constant % step)}, static_cast<int>(step),
                     along_k.stride < along_columns.stride};
+  if (groups_interleave(part)) {
+    boxes.group_step = static_cast<int>(column[kGroup].value());
+    boxes.address.terms.erase(kGroup);
+    if (column.constant % step + (tiling.groups - 1) * boxes.group_step >= step) return std::nullopt;
+  } else {
+    boxes.groups = tiling.groups;
+  }
   const int64_t first_columns = column_alignment(decoding, boxes.address, tiling);
   if (tiling.depth() % along_k.period() != 0 || first_columns % along_columns.period() != 0) return std::nullopt;
   const int64_t k_units = tiling.depth() / along_k.period();

@@ -12,6 +12,8 @@ struct PackedBoxes {
   ir::Affine address;  // of the first column that they hold
   int column_step;     // between the tile's columns, which is more than 1 if parts interleave
   bool k_major;
+  int groups = 1;      // that have boxes of their own
+  int group_step = 0;  // between groups that interleave, and so share their boxes
   int lead_bits = 0;   // before the first field of a line
   int line_bytes = 0;  // of one box
   int lines = 0;
@@ -39,6 +41,12 @@ struct PackedBoxes {
 
 /// The greatest number that divides the first column of every tile's every group, given the first tile's `address`.
 int64_t column_alignment(const lowering::Decoding& decoding, const ir::Affine& address, const Tiling& tiling);
+
+/// Whether a part's groups lie between its columns. One tile must then hold them all.
+inline bool groups_interleave(const lowering::Operand& part) {
+  const Size step = part.address[lowering::kGroup];
+  return step > 0 && step < part.address[lowering::kColumn];
+}
 
 /// Empty if the tiling's loader cannot move those bytes.
 std::optional<PackedBoxes> plan_packed_boxes(const lowering::Lowering& lowering, const lowering::Operand& part,

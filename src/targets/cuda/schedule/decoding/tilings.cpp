@@ -41,6 +41,10 @@ bool share_out_columns(Tiling& tiling, const ProductStage& stage, int mma_tiles)
     tiling.width = width;
     break;
   }
+  if (std::ranges::any_of(stage.b, groups_interleave)) {
+    tiling.width = span / static_cast<int>(stage.extent(kGroup).value());
+    if (tiling.width * stage.extent(kGroup) != span) return false;
+  }
   tiling.groups = span / tiling.width;
   tiling.subtile_columns = tiling.width % 32 == 0 ? 32 : kColumnUnit;
   return tiling.width % (span / tiling.warps) == 0 && tiling.width % kColumnUnit == 0 &&

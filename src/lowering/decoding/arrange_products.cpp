@@ -1,0 +1,107 @@
+#include "lowering/decoding/arrange_products.hpp"
+
+#include <numeric>
+
+#include "ir/rewriter.hpp"
+#include "lowering/decoding/bit_field.hpp"
+#include "lowering/decoding/recognise.hpp"
+#include "transforms/panels.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+constexpr int kRunOfK = 32;  // that stays together, so that it still shares its scale
+
+// Views the `from_end`-th dimension from the end as `outer` by `inner` runs, and swaps those two.
+NodeId swap_runs(Graph& graph, NodeId x, int from_end, const Size& outer, const Size& inner) {
+  const Sizes shape = graph[x].shape;
+  const int dim = length(shape) - from_end;
+  Sizes split = shape;
+  split[dim] /= outer * inner;
+  split.insert(split.begin() + dim, {outer, inner});
+  std::vector<int> order(split.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[dim], order[dim + 1]);
+  return graph.reshape(graph.permute(graph.reshape(x, split), order), shape);
+}
+
+class Arranger {
+ public:
+  Arranger(Graph& graph, const Signature& signature) : graph_(graph), signature_(signature) {}
+
+  NodeId arrange(Node product) {
+    NodeId a = product.operands[0];
+    NodeId b = product.operands[1];
+    const bool transposes = !is_weight(b, 1) && is_weight(a, 0);
+    if (transposes) std::tie(a, b) = std::pair(graph_.transpose(b), graph_.transpose(a));
+    const auto multiply = [&](NodeId left, NodeId right) {
+      product.operands = {left, right};
+      product.shape.end()[-2] = graph_[left].shape.end()[-2];
+      product.shape.back() = graph_[right].shape.back();
+      return graph_.add(product);
+    };
+    const NodeId result = interleave(a, b, multiply);
+    return transposes ? graph_.transpose(result) : result;
+  }
+
+ private:
+  std::variant<SharedDecoding, std::string> recognise(NodeId operand, int side) const {
+    if (graph_.is_from_product(operand) || graph_[transforms::behind_views(graph_, operand)].operands.empty())
+      return "";
+    Lowering lowering(graph_, signature_);
+    lowering.from_accumulator.resize(graph_.node_count());
+    return as_decoding(lowering, operand, side);
+  }
+
+  bool has_distant_fields(NodeId operand, int side) const {
+    const auto found = recognise(operand, side);
+    return std::holds_alternative<std::string>(found) && std::get<std::string>(found) == kDistantFields;
+  }
+
+  // A plain cast of bytes is as likely to be data, and a mainloop may well load that as it is.
+  bool is_weight(NodeId operand, int side) const {
+    const auto found = recognise(side == 1 ? transforms::panels_of(graph_, operand)[0] : operand, side);
+    const auto* decoding = std::get_if<SharedDecoding>(&found);
+    if (decoding == nullptr) return std::get<std::string>(found) == kDistantFields;
+    return side == 1 || (*decoding)->bits < 8 ||
+           ((*decoding)->scale && !(*decoding)->factors.variance((*decoding)->scale->value).empty());
+  }
+
+  template <class Multiply>
+  NodeId interleave(NodeId a, NodeId b, Multiply multiply) {
+    const std::vector<NodeId> panels = transforms::panels_of(graph_, b);
+    if (!has_distant_fields(panels[0], 1)) return multiply(a, b);
+    const auto is_decoded = [&](NodeId id) { return std::holds_alternative<SharedDecoding>(recognise(id, 1)); };
+    const Size k = graph_[a].shape.back();
+    const Size n = graph_[b].shape.back();
+    for (const int pieces : {2, 4, 8}) {
+      if (const Size runs = k / (pieces * kRunOfK); k % (pieces * kRunOfK) == 0) {
+        std::vector<NodeId> permuted = panels;
+        for (NodeId& panel : permuted) panel = swap_runs(graph_, panel, 2, pieces, runs);
+        if (std::ranges::all_of(permuted, is_decoded))
+          return multiply(swap_runs(graph_, a, 1, pieces, runs),
+                          graph_.concatenate(permuted, length(graph_[b].shape) - 1));
+      }
+      if (panels.size() > 1 || n % pieces != 0) continue;
+      if (const NodeId permuted = swap_runs(graph_, b, 1, pieces, n / pieces); is_decoded(permuted))
+        return swap_runs(graph_, multiply(a, permuted), 1, n / pieces, pieces);
+    }
+    return multiply(a, b);
+  }
+
+  Graph& graph_;
+  const Signature& signature_;
+};
+
+}  // namespace
+
+Graph arrange_products(const Graph& graph, const Signature& signature) {
+  return rewrite(graph, [&](Graph& rewritten, Node node) {
+    const bool may_decode = node.kind == NodeKind::MatMul && is_floating(rewritten[node.operands[0]].dtype);
+    return may_decode ? Arranger(rewritten, signature).arrange(std::move(node)) : rewritten.add(std::move(node));
+  });
+}
+
+}  // namespace postlude::lowering

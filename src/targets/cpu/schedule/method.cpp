@@ -58,8 +58,11 @@ CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage
   return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
 }
 
+// Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply. The rows of a
+// grouped product are taken to be spread evenly.
 bool suits_registers(const ProductStage& stage, bool has_amx) {
-  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * stage.likely_row_groups();
+  const Size groups = stage.ends ? stage.extent(kFirstBatch) : 1;
+  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * groups;
 }
 
 void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {

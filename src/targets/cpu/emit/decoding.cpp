@@ -38,25 +38,24 @@ void emit_decoder(Code& source, const Decoder& decoder) {
               decoder.constant_offset ? text_of(*decoder.constant_offset) : "-0.0F");
 }
 
-WeightEmitter::WeightEmitter(const Lowering& lowering, const ProductStage& stage, const Decoder& decoder,
-                             ParameterBlock& parameters)
-    : lowering_(lowering), stage_(stage), decoder_(decoder), parameters_(parameters) {
-  for (const Operand& part : stage.b) {
-    if (!contains(weights_, part.decoding)) weights_.push_back(part.decoding);
-  }
+int WeightEmitter::first_reader(int part) const {
+  return static_cast<int>(std::ranges::find(stage_.b, stage_.b[part].decoding, &Operand::decoding) - stage_.b.begin());
 }
 
 void WeightEmitter::emit_functions(Code& code) {
-  for (int index = 0; index < length(weights_); ++index) {
-    emit_factors(code, text_of("factors", index), lowering_, *weights_[index], decoder_, parameters_);
-    emit_description(code, index);
+  for (int part = 0; part < stage_.parts(); ++part) {
+    if (first_reader(part) != part) continue;
+    emit_factors(code, text_of("factors", part), lowering_, *stage_.b[part].decoding, choice_.parts[part].decoder,
+                 parameters_);
+    emit_description(code, part);
   }
 }
 
 // `line` counts the columns of all of the weight's matrices.
-void WeightEmitter::emit_description(Code& code, int index) {
-  const Decoding& decoding = *weights_[index];
-  const std::string name = text_of("weight", index);
+void WeightEmitter::emit_description(Code& code, int part) {
+  const Decoding& decoding = *stage_.b[part].decoding;
+  const Decoder& decoder = choice_.parts[part].decoder;
+  const std::string name = text_of("weight", part);
   const auto number = [&](std::string_view field, const Size& value) {
     return parameters_.add_integer(text_of(name, "_", field), value);
   };
@@ -66,11 +65,11 @@ void WeightEmitter::emit_description(Code& code, int index) {
   code.line("weight.fields = $ + weight.matrix * $;",
             parameters_.add_argument(name, "const u8*", decoding.buffer, floor_div(decoding.origin, 8)),
             number("matrix_bytes", decoding.along(Coordinate::Matrix).stride / 8));
-  code.line("weight.period_bytes = $;", number("period_bytes", decoding.along(decoder_.lane_coordinate).stride / 8));
+  code.line("weight.period_bytes = $;", number("period_bytes", decoding.along(decoder.lane_coordinate).stride / 8));
   code.line("weight.row_period_bytes = $;",
-            number("row_period_bytes", decoding.along(decoder_.row_coordinate()).stride / 8));
-  code.line("weight.positions = $;", number("positions", decoding.extent(decoder_.lane_coordinate)));
-  code.line("weight.compute_factors = factors$;", index);
+            number("row_period_bytes", decoding.along(decoder.row_coordinate()).stride / 8));
+  code.line("weight.positions = $;", number("positions", decoding.extent(decoder.lane_coordinate)));
+  code.line("weight.compute_factors = factors$;", part);
   if (const Program& table = decoding.table; decoding.encoding == Encoding::Table) {
     Printer printer(table, lowering_, parameters_, {}, name + "_table_");
     for (ValueId id = 0; id < table.value_count(); ++id)
@@ -83,8 +82,7 @@ void WeightEmitter::emit_description(Code& code, int index) {
 
 void WeightEmitter::emit_weights(Code& code, Printer& printer) const {
   for (int part = 0; part < stage_.parts(); ++part) {
-    code.line("describe_weight$(tile.weights[$], p, scratch, $);",
-              std::ranges::find(weights_, stage_.b[part].decoding) - weights_.begin(), part,
+    code.line("describe_weight$(tile.weights[$], p, scratch, $);", first_reader(part), part,
               printer.position(stage_.b[part].address));
   }
 }

@@ -25,6 +25,12 @@ class ScratchLayout {
 /// The settings that every CPU source begins with.
 Code begin_source(DType real, int lanes);
 
+/// The same for a product's kernel, and for its mainloop.
+Code begin_product_source(const lowering::ProductStage& stage, const Method& method);
+
+/// The source that exports `mainloop`.
+std::string mainloop_source(const lowering::ProductStage& stage, const MethodChoice& choice);
+
 /// Puts the math, the parameters and `body` together.
 std::string finish_source(Code source, Printer& printer, const Code& body);
 

@@ -47,13 +47,11 @@ class FactorEmitter {
     declare_digits(decoder_.lane_coordinate, "cell", decoder_.run);
     for (ValueId id = 0; id < program_.value_count(); ++id) define(id);
     int count = 0;
-    const auto store = [&](const std::optional<Factor>& factor, std::string_view otherwise) {
-      code_.line("store_whole(factors + $ * request.pitch + cell, $);", count++,
-                 factor ? Printer::name(factor->value) : fill_in("V<f32>($)", otherwise));
-    };
-    if (decoder_.has_offset) store(decoding_.offset, "0");
-    if (decoder_.has_scale) store(decoding_.scale, "1");
-    if (decoder_.has_bias) store(decoding_.bias, "0");
+    for (const auto& factor :
+         {decoder_.has_offset ? decoding_.offset : std::nullopt, decoding_.scale, decoding_.bias}) {
+      if (factor)
+        code_.line("store_whole(factors + $ * request.pitch + cell, $);", count++, Printer::name(factor->value));
+    }
     code_.close(");");
     code_.line("factors += $ * request.pitch;", count);
     code_.close();

@@ -13,38 +13,6 @@ using Loop = Method::Loop;
 
 Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
-Code begin_product_source(const ProductStage& stage, const Method& method) {
-  Code source = begin_source(method.real, method.lanes);
-  source.line("using Sum = $;", type_name(compute_dtype(stage.operand_dtype)));
-  return source;
-}
-
-std::string mainloop_source(const ProductStage& stage, const Method& method, const std::optional<Decoder>& decoder) {
-  Code source = begin_product_source(stage, method);
-  source.line("using Operand = $;", type_name(stage.operand_dtype));
-  source.line("using SourceA = $;\nusing SourceB = $;", type_name(method.a_dtype), type_name(method.b_dtype));
-  source.line("constexpr int kTileRows = $, kTileColumns = $;", method.tile_rows, method.tile_columns);
-  const bool amx = method.instruction == Method::Instruction::Amx;
-  source.include(amx                                               ? "targets/cpu/kernel/amx.hpp"
-                 : method.instruction == Method::Instruction::Vnni ? "targets/cpu/kernel/vnni.hpp"
-                                                                   : "targets/cpu/kernel/fma.hpp");
-  if (decoder) emit_decoder(source, *decoder);
-  if (method.loop == Loop::Packed) {
-    source.include(amx ? "targets/cpu/kernel/matrix_tile.hpp" : "targets/cpu/kernel/vector_tile.hpp");
-    source.include("targets/cpu/kernel/pack.hpp");
-    source.line("constexpr Packing kPackA = Packing::$, kPackB = Packing::$;", name_of(method.a), name_of(method.b));
-    source.line("constexpr int kPackedRows = $;", method.packed_rows());
-    source.include(decoder ? "targets/cpu/kernel/decoding/pack_b.hpp" : "targets/cpu/kernel/pack_b.hpp");
-    source.include("targets/cpu/kernel/mainloop.hpp");
-  } else if (method.loop == Loop::Dots) {
-    source.include(decoder ? "targets/cpu/kernel/decoding/dot_mainloop.hpp" : "targets/cpu/kernel/dot_mainloop.hpp");
-  } else {
-    if (decoder) source.line("constexpr int kSteps = $;", method.k_unit);
-    source.include(decoder ? "targets/cpu/kernel/decoding/row_mainloop.hpp" : "targets/cpu/kernel/row_mainloop.hpp");
-  }
-  return source.text();
-}
-
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
   std::vector<Transfer> transfers = {
@@ -65,11 +33,16 @@ std::string describe(const Blocking& blocking) {
                  blocking.block_columns.example(), method.tile_rows, method.tile_columns);
 }
 
-std::string describe(const Decoder& decoder) {
-  return fill_in("decoding $-bit fields $", decoder.bits,
-                 decoder.is_scattered() ? "one at a time"
-                 : decoder.is_along_k() ? "along K"
-                                        : "along the columns");
+std::string describe_decoding(const MethodChoice& choice) {
+  std::vector<std::string> ways;
+  for (const auto& [method, decoder] : choice.parts) {
+    const std::string_view direction = decoder.is_scattered() ? "one at a time"
+                                       : decoder.is_along_k() ? "along K"
+                                                              : "along the columns";
+    const std::string way = fill_in("$-bit fields $", decoder.bits, direction);
+    if (!contains(ways, way)) ways.push_back(way);
+  }
+  return ways.empty() ? "" : ", decoding " + join(ways, " and ");
 }
 
 struct SliceBuffers {
@@ -112,11 +85,13 @@ class RunEmitter {
     if (slices) emit_slice(*slices);
     emit_stored_extents(slices ? "k" : "0");
     emit_streams();
+    const std::string_view call =
+        weights_ && weights_->has_mixed_parts() ? "multiply_parts_in_turn(tile, mainloop)" : "mainloop(tile)";
     if (stage_.ends) {
-      code_.line("cursor.group < groups.count ? mainloop(tile) : finish_zeros(tile, $);",
+      code_.line("cursor.group < groups.count ? $ : finish_zeros(tile, $);", call,
                  number("strip_rows", blocking_.epilogue_rows()));
     } else {
-      code_.line("mainloop(tile);");
+      code_.line("$;", call);
     }
     code_.close();
     code_.close();
@@ -269,9 +244,10 @@ class RunEmitter {
 }  // namespace
 
 Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
-  const auto [method, decoder] = choose_method(lowering, stage, processor, switches);
-  const Blocking blocking =
-      choose_blocking(lowering, stage, method, needs_whole_panel(stage.program), processor, switches.schedule);
+  const MethodChoice choice = choose_method(lowering, stage, processor, switches);
+  const Method& method = choice.method;
+  const bool whole_panel = needs_whole_panel(stage.program) || choice.has_mixed_parts();
+  const Blocking blocking = choose_blocking(lowering, stage, method, whole_panel, processor, switches.schedule);
   assign_slots(lowering, stage, blocking.tiles(stage));
   const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
 
@@ -281,7 +257,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   printer.outline_if_long();
   ScratchLayout scratch;
   Code body;
-  body.open("struct Tile : $", decoder ? "DecodingTask" : "Task");
+  body.open("struct Tile : $", method.decodes ? "DecodingTask" : "Task");
   body.line("const Parameters* parameters;\nchar* scratch;");
   body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
   if (slices) body.line("Slices slices;");
@@ -289,22 +265,22 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   emit_epilogue(body, printer, blocking, scratch);
   body.line("");
   std::optional<WeightEmitter> weights;
-  if (decoder) weights.emplace(lowering, stage, *decoder, launch.parameters).emit_functions(body);
+  if (method.decodes) weights.emplace(lowering, stage, choice, launch.parameters).emit_functions(body);
   RunEmitter(body, printer, stage, blocking, scratch, weights).emit(slices);
 
   Code source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
-  if (decoder) {
+  if (method.decodes) {
     source.include("targets/cpu/kernel/decoding/cells.hpp");
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);
-  launch.library_source = mainloop_source(stage, method, decoder);
+  launch.library_source = mainloop_source(stage, choice);
   launch.transfers = transfers_of(lowering, stage, blocking);
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
-  launch.description = describe(blocking) + (decoder ? ", " + describe(*decoder) : "");
+  launch.description = describe(blocking) + describe_decoding(choice);
   launch.schedules = blocking.names;
   return launch;
 }

@@ -100,30 +100,20 @@ int64_t common_run(int64_t x, int64_t y) {
   return x == Factor::kEndless || y == Factor::kEndless ? std::min(x, y) : std::gcd(x, y);
 }
 
-bool is_whole(const Factor& factor) {
-  return factor.range && factor.range->low >= -kLargestWholeOffset && factor.range->high <= kLargestWholeOffset;
-}
-
-void describe_factors(Decoder& decoder, const ProductStage& stage, int lanes) {
-  std::set<std::optional<int64_t>> constant_offsets;
-  for (const Operand& part : stage.b) {
-    const Decoding& decoding = *part.decoding;
-    const std::optional<Factor>& offset = decoding.offset;
-    const bool is_constant =
-        offset && is_whole(*offset) && decoding.factors[offset->value].opcode == ir::Opcode::Constant;
-    constant_offsets.insert(is_constant ? std::optional(static_cast<int64_t>(offset->range->low)) : std::nullopt);
-    decoder.has_offset = decoder.has_offset || (offset && !is_constant);
-    decoder.has_whole_offset = decoder.has_whole_offset && (!offset || is_whole(*offset));
-    decoder.has_scale = decoder.has_scale || decoding.scale;
-    decoder.has_bias = decoder.has_bias || decoding.bias;
-    for (const std::optional<Factor>& factor : {offset, decoding.scale, decoding.bias}) {
-      if (!factor) continue;
-      decoder.run = common_run(decoder.run, decoder.is_along_k() ? factor->k_run : factor->line_run);
-      decoder.row_run = common_run(decoder.row_run, decoder.is_along_k() ? factor->line_run : factor->k_run);
-    }
+void describe_factors(Decoder& decoder, const Decoding& decoding, int lanes) {
+  const std::optional<Factor>& offset = decoding.offset;
+  decoder.has_whole_offset = !offset || (offset->range && offset->range->low >= -kLargestWholeOffset &&
+                                         offset->range->high <= kLargestWholeOffset);
+  if (offset && decoder.has_whole_offset && offset->range->low == offset->range->high)
+    decoder.constant_offset = static_cast<int64_t>(offset->range->low);
+  decoder.has_offset = offset && !decoder.constant_offset;
+  decoder.has_scale = decoding.scale.has_value();
+  decoder.has_bias = decoding.bias.has_value();
+  for (const std::optional<Factor>& factor : {offset, decoding.scale, decoding.bias}) {
+    if (!factor) continue;
+    decoder.run = common_run(decoder.run, decoder.is_along_k() ? factor->k_run : factor->line_run);
+    decoder.row_run = common_run(decoder.row_run, decoder.is_along_k() ? factor->line_run : factor->k_run);
   }
-  decoder.has_offset = decoder.has_offset || constant_offsets.size() > 1;
-  if (!decoder.has_offset) decoder.constant_offset = *constant_offsets.begin();
   if (decoder.run % lanes != 0) decoder.run = 1;
 }
 
@@ -139,31 +129,25 @@ bool has_sign_bit(const ir::Program& table) {
 }
 
 // All but the unit.
-Decoder decoder_along(Coordinate coordinate, const ProductStage& stage, int lanes) {
-  const Decoding& decoding = *stage.b[0].decoding;
+Decoder decoder_along(Coordinate coordinate, const Decoding& decoding, int lanes) {
   Decoder decoder;
   decoder.lane_coordinate = coordinate;
   decoder.bits = decoding.bits;
   decoder.encoding = decoding.encoding;
-  decoder.table_has_sign_bit =
-      std::ranges::all_of(stage.b, [](const Operand& part) { return has_sign_bit(part.decoding->table); });
+  decoder.table_has_sign_bit = has_sign_bit(decoding.table);
   decoder.offsets = decoding.along(coordinate).offsets;
   for (int64_t& offset : decoder.offsets) offset += (decoding.origin % 8).value();
   decoder.row_offsets = decoding.along(decoder.row_coordinate()).offsets;
-  describe_factors(decoder, stage, lanes);
+  describe_factors(decoder, decoding, lanes);
   return decoder;
 }
 
-// There is none unless every part's fields are close together along the lanes, and equally so.
-std::optional<UnitPlanner> planner_for(const Decoder& decoder, const ProductStage& stage, int lanes) {
-  const Size& stride = stage.b[0].decoding->along(decoder.lane_coordinate).stride;
-  const auto suits = [&](const Operand& part) {
-    // A window may hold the fields of a whole period of rows, so all of those must exist.
-    return part.decoding->along(decoder.lane_coordinate).stride == stride &&
-           part.decoding->extent(decoder.row_coordinate()) % length(decoder.row_offsets) == 0;
-  };
-  if (stride == 0 || stride > kMostBitsPerPosition * length(decoder.offsets) || !std::ranges::all_of(stage.b, suits))
-    return std::nullopt;
+// There is none unless the fields are close together along the lanes.
+std::optional<UnitPlanner> planner_for(const Decoder& decoder, const Decoding& decoding, int lanes) {
+  const Size& stride = decoding.along(decoder.lane_coordinate).stride;
+  if (stride == 0 || stride > kMostBitsPerPosition * length(decoder.offsets)) return std::nullopt;
+  // A window may hold the fields of a whole period of rows, so all of those must exist.
+  if (decoding.extent(decoder.row_coordinate()) % length(decoder.row_offsets) != 0) return std::nullopt;
   return UnitPlanner(decoder, stride.value(), lanes);
 }
 
@@ -172,15 +156,8 @@ bool is_one_cell(const Decoder& decoder, int size) {
 }
 
 // A unit that a row's end cuts short is decoded slowly.
-bool divides_rows(const Decoder& decoder, const ProductStage& stage, int size) {
-  return std::ranges::all_of(
-      stage.b, [&](const Operand& part) { return part.decoding->extent(decoder.lane_coordinate) % size == 0; });
-}
-
-bool have_one_pattern(const Decoding& x, const Decoding& y) {
-  return x.bits == y.bits && x.encoding == y.encoding && x.origin % 8 == y.origin % 8 &&
-         x.along(Coordinate::K).offsets == y.along(Coordinate::K).offsets &&
-         x.along(Coordinate::Line).offsets == y.along(Coordinate::Line).offsets;
+bool divides_rows(const Decoder& decoder, const Decoding& decoding, int size) {
+  return decoding.extent(decoder.lane_coordinate) % size == 0;
 }
 
 }  // namespace
@@ -193,41 +170,37 @@ std::optional<std::string> objection_to_decoding(const Product& product) {
   return std::nullopt;
 }
 
-Decoder choose_decoder(const ProductStage& stage, int lanes) {
-  for (const Operand& part : stage.b) {
-    if (!have_one_pattern(*part.decoding, *stage.b[0].decoding))
-      throw Undecodable{"one tile would hold weights that are packed in different ways"};
-  }
-  const Size column_stride = stage.b[0].address[kColumn];
+Decoder choose_decoder(const Decoding& decoding, const Size& column_stride, int lanes) {
   for (const Coordinate coordinate : {Coordinate::K, Coordinate::Line}) {
     if (coordinate == Coordinate::Line && (column_stride < 0 || column_stride > kMostColumnStride)) break;
-    Decoder decoder = decoder_along(coordinate, stage, lanes);
-    const std::optional<UnitPlanner> planner = planner_for(decoder, stage, lanes);
+    Decoder decoder = decoder_along(coordinate, decoding, lanes);
+    const std::optional<UnitPlanner> planner = planner_for(decoder, decoding, lanes);
     if (std::optional<UnitLayout> unit = planner ? planner->consecutive() : std::nullopt) {
       decoder.unit = std::move(*unit);
       return decoder;
     }
   }
-  Decoder scattered = decoder_along(Coordinate::K, stage, lanes);
+  Decoder scattered = decoder_along(Coordinate::K, decoding, lanes);
   scattered.unit = {in_order(lanes), 1, 0, {0}, Shape(lanes), 0};
   return scattered;
 }
 
-void lengthen_unit(Decoder& decoder, const ProductStage& stage, int most_fields) {
+void lengthen_unit(Decoder& decoder, const Decoding& decoding, int most_fields) {
   for (int size = 2 * decoder.unit.size(); !decoder.is_scattered() && size <= most_fields; size *= 2) {
-    if (!divides_rows(decoder, stage, size) || (is_one_cell(decoder, size / 2) && !is_one_cell(decoder, size))) break;
+    if (!divides_rows(decoder, decoding, size) || (is_one_cell(decoder, size / 2) && !is_one_cell(decoder, size)))
+      break;
     decoder.unit = doubled(std::move(decoder.unit));
   }
 }
 
-void order_by_words(Decoder& decoder, const ProductStage& stage, int lanes) {
-  const std::optional<UnitPlanner> planner = planner_for(decoder, stage, lanes);
+void order_by_words(Decoder& decoder, const Decoding& decoding, int lanes) {
+  const std::optional<UnitPlanner> planner = planner_for(decoder, decoding, lanes);
   // Whole bytes are converted as they are loaded, which is cheaper than cutting them from words.
   for (int word_bytes = decoder.bits == 8 ? 1 : 4; planner && word_bytes >= 1; word_bytes /= 2) {
     std::optional<UnitLayout> unit = planner->by_words(word_bytes);
     // Lanes that are out of order must share their factors.
     if (!unit || !is_one_cell(decoder, unit->size())) continue;
-    if (word_bytes > 1 && !divides_rows(decoder, stage, unit->size())) continue;
+    if (word_bytes > 1 && !divides_rows(decoder, decoding, unit->size())) continue;
     decoder.unit = std::move(*unit);
     return;
   }

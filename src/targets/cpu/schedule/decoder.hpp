@@ -1,7 +1,6 @@
 #pragma once
 
 #include "lowering/product.hpp"
-#include "lowering/stage.hpp"
 
 namespace postlude::codegen::cpu {
 
@@ -16,10 +15,11 @@ struct UnitLayout {
   int64_t bytes = 0;     // from one unit to the next
 
   int size() const { return length(order); }
+  bool operator==(const UnitLayout&) const = default;
 };
 
-/// How a mainloop reads the decoded b of a stage. The lanes of a vector run along one coordinate, which *positions*
-/// count, and *rows* count the other. This is part of the mainloop's source, and all parts of b share it.
+/// How a mainloop reads a decoded weight. The lanes of a vector run along one coordinate, which *positions*
+/// count, and *rows* count the other. This is part of the mainloop's source.
 struct Decoder {
   lowering::Coordinate lane_coordinate{};
   int bits = 0;
@@ -43,19 +43,20 @@ struct Decoder {
     return is_along_k() ? lowering::Coordinate::Line : lowering::Coordinate::K;
   }
   bool is_scattered() const { return unit.window_words == 0; }
+  bool operator==(const Decoder&) const = default;
 };
 
 /// Why the mainloops do not decode this product's operands, if they do not.
 std::optional<std::string> objection_to_decoding(const lowering::Product& product);
 
-/// A decoder whose vectors hold consecutive positions. Throws `Undecodable` if the parts of b need different ones.
-Decoder choose_decoder(const lowering::ProductStage& stage, int lanes);
+/// A decoder whose vectors hold consecutive positions. A tile reads every `column_stride`th of the weight's columns.
+Decoder choose_decoder(const lowering::Decoding& decoding, const Size& column_stride, int lanes);
 
 /// Lets each lane take all the fields of one word in turn, where that is possible, so that they need no shuffle. This
 /// suits dot products along K, whose order is free.
-void order_by_words(Decoder& decoder, const lowering::ProductStage& stage, int lanes);
+void order_by_words(Decoder& decoder, const lowering::Decoding& decoding, int lanes);
 
 /// Joins units, so that more vectors share a loop's overhead, a prefetch and a scale.
-void lengthen_unit(Decoder& decoder, const lowering::ProductStage& stage, int most_fields);
+void lengthen_unit(Decoder& decoder, const lowering::Decoding& decoding, int most_fields);
 
 }  // namespace postlude::codegen::cpu

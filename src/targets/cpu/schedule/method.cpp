@@ -65,10 +65,12 @@ bool suits_registers(const ProductStage& stage, bool has_amx) {
   return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * groups;
 }
 
-void decode_in_registers(Method& method, Decoder& decoder, const ProductStage& stage, const Processor& processor) {
+void decode_in_registers(DecodingMethod& part, const Decoding& decoding, const ProductStage& stage,
+                         const Processor& processor) {
+  auto& [method, decoder] = part;
   if (decoder.is_along_k()) {
-    order_by_words(decoder, stage, method.lanes);
-    lengthen_unit(decoder, stage, kVectorsForDots * method.lanes);
+    order_by_words(decoder, decoding, method.lanes);
+    lengthen_unit(decoder, decoding, kVectorsForDots * method.lanes);
     method.loop = Loop::Dots;
     // A product that is known to have one row compiles no taller tile.
     const bool has_one_row = stage.extent(kRow) == 1;
@@ -95,6 +97,31 @@ void pack_a(Method& method, const Lowering& lowering, const ProductStage& stage,
   const bool may_stay =
       method.instruction == Instruction::Fma && method.a_dtype == stage.operand_dtype && stage.a.stored_extents.empty();
   method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
+}
+
+MethodChoice choose_for_decoding(Method common, const Lowering& lowering, const ProductStage& stage,
+                                 const Processor& processor, bool has_amx, const Switches& switches) {
+  const bool in_registers = switches.offers("pack.in_place") && suits_registers(stage, has_amx);
+  if (!in_registers) pack_a(common, lowering, stage, has_amx, switches);
+  std::vector<DecodingMethod> parts;
+  int k_unit = 1;
+  for (const Operand& b : stage.b) {
+    const Size column_stride = b.address[kColumn];
+    DecodingMethod& part =
+        parts.emplace_back(DecodingMethod{common, choose_decoder(*b.decoding, column_stride, common.lanes)});
+    if (in_registers) {
+      decode_in_registers(part, *b.decoding, stage, processor);
+    } else {
+      lengthen_unit(part.decoder, *b.decoding, kVectorsForPacking * common.lanes);
+      part.method.b = part.decoder.is_along_k() ? Packing::Transpose
+                      : column_stride <= 1      ? Packing::Rows
+                                                : Packing::Elements;
+    }
+    k_unit = std::lcm(k_unit, part.method.k_unit);
+  }
+  common = parts[0].method;
+  common.k_unit = k_unit;
+  return {common, std::move(parts)};
 }
 
 }  // namespace
@@ -136,18 +163,8 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
   method.tile_rows = 6;
   method.tile_columns = totals / method.tile_rows * method.lanes;
 
-  if (method.decodes) {
-    Decoder decoder = choose_decoder(stage, method.lanes);
-    if (switches.offers("pack.in_place") && suits_registers(stage, has_amx)) {
-      decode_in_registers(method, decoder, stage, processor);
-    } else {
-      pack_a(method, lowering, stage, has_amx, switches);
-      lengthen_unit(decoder, stage, kVectorsForPacking * method.lanes);
-      const bool is_dense = stage.b[0].address[kColumn] <= 1;
-      method.b = decoder.is_along_k() ? Packing::Transpose : is_dense ? Packing::Rows : Packing::Elements;
-    }
-    return {method, std::move(decoder)};
-  }
+  if (method.decodes) return choose_for_decoding(method, lowering, stage, processor, has_amx, switches);
+
   const CopyDescriptor a = descriptor_of_a(lowering, stage, method, stage.k_extent);
   const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
   // Only packing supplies the zeros of a padded operand.
@@ -166,7 +183,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
     pack_a(method, lowering, stage, has_amx, switches);
     method.b = choose_packing(b, false, switches);
   }
-  return {method, std::nullopt};
+  return {method, {}};
 }
 
 }  // namespace postlude::codegen::cpu

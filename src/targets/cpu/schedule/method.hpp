@@ -34,6 +34,8 @@ struct Method {
   }
   /// How many rows of A are packed at a time.
   int packed_rows() const;
+
+  bool operator==(const Method&) const = default;
 };
 
 /// The most rows of a tile whose b is decoded in registers. With more, packing is the faster.
@@ -48,9 +50,20 @@ CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowerin
 CopyDescriptor descriptor_of_b(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                const Method& method, const Size& k_extent, int part);
 
-struct MethodChoice {
+/// The mainloop that one part of a decoded b needs.
+struct DecodingMethod {
   Method method;
-  std::optional<Decoder> decoder;
+  Decoder decoder;
+
+  bool operator==(const DecodingMethod&) const = default;
+};
+
+struct MethodChoice {
+  Method method;                      // for which the stage is cut into blocks
+  std::vector<DecodingMethod> parts;  // if b is decoded
+
+  /// Whether the parts are packed in different ways, so that each has a mainloop of its own.
+  bool has_mixed_parts() const { return std::ranges::adjacent_find(parts, std::not_equal_to{}) != parts.end(); }
 };
 
 MethodChoice choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,

@@ -285,24 +285,28 @@ def test_groups_of_rows(rows):
     assert_same(fused(*inputs), postlude.jit(function, target="reference")(*inputs))
 
 
-def test_siblings_with_their_own_weights_and_factors():
-    def function(x, gate, gate_scales, up, up_scales, up_zeros):
-        return (x @ formats.int4(gate, gate_scales).T) * (x @ formats.int4(up, up_scales, up_zeros).T)
+def siblings(first, second):
+    """A layer over two weights, and their tensors."""
+    gate, up = LAYOUTS[first], LAYOUTS[second]
+    tensors = gate.draw(88, 192), up.draw(88, 192)
+    count = len(tensors[0])
 
-    inputs = integers(3, 192, bound=1), words(21, 24), scales(21, 3), words(21, 24), scales(21, 2), words(3, 2)
-    fused = postlude.jit(function)
-    assert_decodes(fused, *inputs)
-    assert_same(fused(*inputs), function(*inputs))
+    def function(x, *tensors):
+        return product_with(gate, False)(x, *tensors[:count]) - product_with(up, False)(x, *tensors[count:])
+
+    return function, [*tensors[0], *tensors[1]]
 
 
-def test_siblings_that_are_packed_differently_are_stored():
-    def function(x, gate, up, scale):
-        return (x @ formats.int4(gate, scale).T) * (x @ formats.int8(up, scale).T)
-
-    inputs = integers(3, 64, bound=1), words(21, 8), bits(21, 64, dtype=I8), scales(21, 1)
-    fused = postlude.jit(function)
-    assert "packed in different ways" in str(fused.explain(*inputs))
-    assert_same(fused(*inputs), function(*inputs))
+@pytest.mark.parametrize(
+    ("first", "second", "rows"),
+    [("int4", "int4", 3), ("gptq", "int4", 7), ("int4", "q4_0", 1), ("int8", "awq", 40)],
+)
+def test_siblings_have_their_own_weights(first, second, rows):
+    function, tensors = siblings(first, second)
+    fused, x = postlude.jit(function), integers(rows, 192)
+    assert_decodes(fused, x, *tensors)
+    for found in under_each_blocking(fused, x, *tensors):
+        assert_same(found, exactly(function, x, *tensors))
 
 
 def test_only_the_weight_of_two_scaled_operands_is_decoded():
@@ -324,21 +328,20 @@ def test_a_float64_product_stores_its_weight():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "name", "transposed"),
+    ("compiler", "first", "second"),
     [
-        ("g++", "int4", False),
-        pytest.param(test_neon.GCC, "table", False, marks=test_neon.pytestmark),
-        pytest.param(test_neon.CLANG, "awq", False, marks=test_neon.pytestmark),
+        ("g++", "int4", "awq"),
+        pytest.param(test_neon.GCC, "table", "int8", marks=test_neon.pytestmark),
+        pytest.param(test_neon.CLANG, "awq", "nvfp4", marks=test_neon.pytestmark),
     ],
 )
-def test_exports_and_neon(monkeypatch, tmp_path, compiler, name, transposed):
+def test_exports_and_neon(monkeypatch, tmp_path, compiler, first, second):
     if not shutil.which(compiler.split()[0]):
         pytest.skip("needs that compiler")
-    layout = LAYOUTS[name]
-    function, tensors = product_with(layout, transposed), layout.draw(layout.n, layout.k)
+    function, tensors = siblings(first, second)
     run = test_neon.exported(monkeypatch, tmp_path, postlude.jit)
     for m in (40, 1, 7):
-        x = integers(m, layout.n if transposed else layout.k)
+        x = integers(m, 192)
         expected = exactly(function, x, *tensors)
         assert_same(run(function, [x, *tensors], [expected], compiler)[0], expected)
     assert "decode_by_fields" in (tmp_path / "exported.cpp").read_text()

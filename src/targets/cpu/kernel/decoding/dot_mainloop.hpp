@@ -132,7 +132,8 @@ extern "C" void mainloop(const Task& any_task) {
   const f32* const a = copy_rows_of_a(task);
   ColumnFactors& factors = scratch_of<ColumnFactors>(task);
   factors.forget();
-  __builtin_memset(task.sums, 0, task.rows * task.pitch * sizeof(Sum));
+  for (i64 i = 0; i < task.rows; ++i)
+    __builtin_memset(task.sums + i * task.pitch, 0, task.parts * task.groups * task.width * sizeof(Sum));
   const i64 stride = task.b_column_stride;
   for (i64 span = 0; span < task.parts * task.groups; ++span) {
     const Weight& weight = task.weights[span / task.groups];

@@ -33,5 +33,21 @@ struct Weight {
 struct DecodingTask : Task {
   Weight weights[4];
   i64 first_k;
+  i64 only_part;           // where each part has a mainloop of its own, the one that this task is for
   void* decoding_scratch;  // kDecodingScratchBytes
 };
+
+/// For parts that are packed in different ways. Each becomes a task of its own, and the epilogue runs after them all.
+template <class Tile>
+FN void multiply_parts_in_turn(const Tile& tile, Mainloop mainloop) {
+  Tile part = tile;
+  part.parts = 1;
+  part.keeps_b = false;
+  part.epilogue = [](const Task&, i64, i64, const Sum*) {};
+  for (part.only_part = 0; part.only_part < tile.parts; ++part.only_part, part.sums += tile.groups * tile.width) {
+    part.weights[0] = tile.weights[part.only_part];
+    *part.last_packed = {};  // the last part's copy of A may have K in another order
+    mainloop(part);
+  }
+  tile.epilogue(tile, 0, tile.rows, tile.sums);
+}

@@ -18,6 +18,7 @@ constexpr int64_t kFewLines = 4;
 
 // How many vectors a decoder's unit is lengthened to. Packing decodes whole units even where a block ends within one.
 constexpr int kVectorsForDots = 8;
+constexpr int kVectorsForRows = 4;
 constexpr int kVectorsForPacking = 4;
 
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
@@ -78,6 +79,7 @@ void decode_in_registers(DecodingMethod& part, const Decoding& decoding, const P
     method.tile_columns = has_one_row || processor.vector_registers > 16 ? 4 : 2;
     method.k_unit = decoder.unit.size();
   } else {
+    lengthen_unit(decoder, decoding, kVectorsForRows * method.lanes);
     method.loop = Loop::Rows;
     method.tile_rows = kMostRowsInRegisters;
     method.tile_columns = method.lanes;

@@ -45,24 +45,43 @@ static NEVER_INLINE void add_rows(const f32* a, i64 a_pitch, i64 rows, const Wei
   ROLLED for (u64 unit = first / kUnit; unit * kUnit < end; ++unit, totals += kUnit) {
     UNROLL for (int i = 0; i < kPrefetches; ++i) __builtin_prefetch(
         coming + (unit * kPrefetches + i) % kPeriods * period_bytes + unit * kUnitBytes + i / kPeriods * 64, 0, 2);
-    for_each_vector_of_unit([&](auto index) ALWAYS_INLINE {
+    const auto factors_of = [&](int vector, int step)
+                                ALWAYS_INLINE { return Factors(factors[step], unit * kUnit + vector * kLanes); };
+    const auto read = [&](auto index, int step) ALWAYS_INLINE {
       constexpr int kVector = decltype(index)::value;
-      const u64 position = unit * kUnit + kVector * kLanes;
-      const Factors shared(factors[0], position);
-      V<f32> values[kCount];
+      const Factors own = factors_of(kVector, step);
+      const V<f32> numbers =
+          read_numbers<kVector, kKnowsShifts>(row[step].bytes + unit * kUnitBytes, row[step].shift, table, own.offset);
+      return kScalesSums ? numbers : own.apply(numbers);
+    };
+    const auto add = [&](i64 i, int vector, V<f32> sum, V<f32> scale) ALWAYS_INLINE {
+      f32* const place = totals + i * kTotalsPitch + vector * kLanes;
+      store_whole(place, load_whole<f32>(place) + (kScalesSums ? sum * scale : sum));
+    };
+    if constexpr (kIsOneRow) {
+      // The unit's vectors take turns, so that neighbouring instructions do not wait for each other.
+      V<f32> sums[kUnitVectors];
       UNROLL for (int step = 0; step < kCount; ++step) {
-        const Factors own = kIsOneCell ? shared : Factors(factors[step], position);
-        values[step] = read_numbers<kVector, kKnowsShifts>(row[step].bytes + unit * kUnitBytes, row[step].shift, table,
-                                                           own.offset);
-        if (!kScalesSums) values[step] = own.apply(values[step]);
+        const V<f32> factor(x[0][step]);
+        for_each_vector_of_unit([&](auto index) ALWAYS_INLINE {
+          V<f32>& sum = sums[index.value];
+          sum = step == 0 ? opaque(factor * read(index, step)) : multiply_add(sum, factor, read(index, step));
+        });
       }
-      ROLLED for (i64 i = 0; i < rows; ++i) {
-        V<f32> sum = V<f32>(x[i][0]) * values[0];
-        UNROLL for (int step = 1; step < kCount; ++step) sum = sum + V<f32>(x[i][step]) * values[step];
-        f32* const place = totals + i * kTotalsPitch + kVector * kLanes;
-        store_whole(place, load_whole<f32>(place) + (kScalesSums ? sum * shared.scale : sum));
-      }
-    });
+      UNROLL for (int vector = 0; vector < kUnitVectors; ++vector)
+          add(0, vector, sums[vector], factors_of(vector, 0).scale);
+    } else {
+      for_each_vector_of_unit([&](auto index) ALWAYS_INLINE {
+        const V<f32> scale = factors_of(index.value, 0).scale;
+        V<f32> values[kCount];
+        UNROLL for (int step = 0; step < kCount; ++step) values[step] = read(index, step);
+        ROLLED for (i64 i = 0; i < rows; ++i) {
+          V<f32> sum = V<f32>(x[i][0]) * values[0];
+          UNROLL for (int step = 1; step < kCount; ++step) sum = sum + V<f32>(x[i][step]) * values[step];
+          add(i, index.value, sum, scale);
+        }
+      });
+    }
   }
 }
 

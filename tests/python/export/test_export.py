@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import layers
 import postlude
 import workloads
 from exports import Export, aligned_bytes, build_command, nvcc
@@ -125,6 +126,18 @@ def test_a_whole_layer_holds_at_any_m(target):
         expected = [x.to(target.dtype) for x in layer(*(x.double() for x in inputs))]
         for found, truth in zip(call(target, export, inputs, expected), expected, strict=True):
             assert_same(found, truth)
+
+
+def test_a_quantised_layer_holds_at_any_m(gpu):
+    def layer(x, packed, scales, table):
+        return F.linear(x, layers.scale_groups(table[layers.nibbles(packed).int()], scales)).relu()
+
+    weight = torch.randint(256, (96, 128), dtype=torch.uint8), integers(96, 4, dtype=gpu.dtype), integers(16, dtype=gpu.dtype)
+    export = Export(gpu.jit(layer).explain(integers(5, 256, dtype=gpu.dtype), *weight))
+    for m in (1, 16, 70, 700, 1100):
+        inputs = integers(m, 256, dtype=gpu.dtype), *weight
+        expected = layer(*(x.double() if x.is_floating_point() else x for x in inputs)).to(gpu.dtype)
+        assert_same(call(gpu, export, inputs, [expected])[0], expected)
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])

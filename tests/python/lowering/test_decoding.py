@@ -254,8 +254,6 @@ def test_any_epilogue(epilogue, name, rows, target):
 
 @pytest.mark.parametrize("names", [("int4", "int4"), ("nf4", "nf4"), ("gptq", "int8")], ids="+".join)
 def test_sibling_products_have_their_own_weights(names, target):
-    if target.name == "cpu" and len(set(names)) > 1:
-        pytest.skip("a tile of the CPU's holds weights of one format")
     gate, up = (FORMATS[name].linear for name in names)
     tensors = [FORMATS[name].tensors(192, 256, dtype=target.dtype, seed=seed) for seed, name in enumerate(names)]
     count = len(tensors[0])

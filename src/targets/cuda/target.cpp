@@ -12,6 +12,7 @@ constexpr int kCrossBlockColumns = 128;
 
 // With more rows, decoding each weight once into workspace costs less than decoding it for each tile of rows.
 constexpr int kMostDecodingRows = 1024;
+constexpr int kMostTransposedRows = 256;  // where each value of K has scales of its own, which take longer to fetch
 
 std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
   if (product.a.decoding) {
@@ -22,8 +23,10 @@ std::optional<std::string> objection_to_decoding(const lowering::Product& produc
   }
   if (ir::bytes_of(product.operand_dtype) != 2) return "a GPU decodes weights only to bfloat16 and float16";
   if (product.ends) return "a GPU does not decode the weights of a grouped product";
-  const Size matrices = product.panels[0].matrix.decoding->extent(lowering::Coordinate::Matrix);
-  if (ir::element_count(product.shape) > kMostDecodingRows * matrices * product.column_count())
+  const lowering::Decoding& decoding = *product.panels[0].matrix.decoding;
+  const int most_rows = decoding.scale && decoding.scale->k_run == 1 ? kMostTransposedRows : kMostDecodingRows;
+  if (ir::element_count(product.shape) >
+      most_rows * decoding.extent(lowering::Coordinate::Matrix) * product.column_count())
     return "with so many rows it is faster to decode it once";
   return std::nullopt;
 }

@@ -292,6 +292,21 @@ def test_sizes_that_fit_no_tile(name, n, k, group, target):
     check(target, layout.linear, target.normal(21, k), *layout.tensors(n, k, dtype=target.dtype, group=group))
 
 
+@pytest.mark.parametrize(("name", "k"), [("q4_0", 576), ("q8_0", 416), ("int4", 296), ("awq", 256)])
+@pytest.mark.parametrize("rows", [2, 50])
+def test_rows_that_do_not_start_on_16_bytes(name, k, rows, target):
+    layout = FORMATS[name]
+    tensors = layout.tensors(264, k, dtype=target.dtype, group=k)
+    check(target, layout.linear, target.normal(rows, k), *tensors)
+    check(target, lambda x, *tensors: x @ layout.decode(k, x.dtype, *tensors), target.normal(rows, 264), *tensors)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_a_table_may_lie_outside_the_range_of_float16(size, target):
+    packed, peaks, table = FORMATS["nf4"].tensors(64, 256)
+    check(target, FORMATS["nf4"].linear, target.normal(3, 256, dtype=torch.float16), packed, peaks / size, table * size)
+
+
 @pytest.mark.parametrize("offset", [1, 2, 4, 16])
 def test_a_view_at_any_alignment(offset, target):
     def function(x, packed, scales):

@@ -67,20 +67,15 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   code.line("// The decoding of B");
   const Decoder decoder = schedule.decoder.value_or(Decoder{});
   std::uint32_t adjacent_parts = 0;
-  std::uint32_t shrunk_parts = 0;
   for (int part = 0; part < length(decoder.parts); ++part) {
     adjacent_parts |= decoder.boxes[decoder.parts[part].boxes].k_major ? 0 : 1U << part;
-    shrunk_parts |= decoder.parts[part].is_shrunk ? 1U << part : 0;
   }
   int packed_bytes = 0;
-  for (const PackedBoxes& boxes : decoder.boxes)
-    packed_bytes += boxes.groups * boxes.boxes_across * boxes.lines * boxes.line_bytes;
+  for (const PackedBoxes& boxes : decoder.boxes) packed_bytes += boxes.count() * boxes.lines * boxes.line_bytes;
   flag("kDecodes", tiling.decodes(), "B is decoded in registers");
   number("kPackedBytes", packed_bytes, "of B, that arrive in each stage");
   number("kBatchSlices", tiling.batch_slices(), "of 16 values of K, that are decoded at a time");
   unsigned_number("kAdjacentParts", adjacent_parts, "bit i: a thread decodes neighbouring columns of part i");
-  unsigned_number("kShrunkParts", shrunk_parts, "bit i: part i's values are too small");
-  number("kShrinkage", kShrinkage, "by this factor");
   flag("kMultipliesSync", tiling.multiplies_sync(), "by mma.sync");
   flag("kByWords", decoder.k_order != KOrder::Mma, "a thread has 8 neighbours of each 32 values of K");
   flag("kInterleavesK", decoder.k_order == KOrder::Interleaved, "and a pair's two are four apart");

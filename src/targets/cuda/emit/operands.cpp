@@ -53,8 +53,12 @@ class OperandEmitter {
     code_.open(
         "template <class Copier> FN void for_each_packed_box(const Parameters& p, const Tile& tile, int step, const "
         "Copier& copier)");
-    for (const PackedBoxes& boxes : packed)
-      emit_packed_tma_loads(code_, printer_, boxes, tiling_, add_map(boxes.descriptor));
+    for (const PackedBoxes& boxes : packed) {
+      std::vector<std::string> maps(boxes.phases);
+      std::ranges::transform(boxes.descriptors, maps.begin(),
+                             [&](const CopyDescriptor& each) { return add_map(each); });
+      emit_packed_tma_loads(code_, printer_, boxes, tiling_, maps);
+    }
     code_.close();
     open_function("template <class Copier> FN void for_each_box", "const Copier& copier");
     for (const OperandLoad& load : loads) emit_tma_load(load);

@@ -45,7 +45,10 @@ std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {
   for (const OperandLoad& load : chosen.operand_loads) {
     if (load.first_line == 0) add(load);
   }
-  if (chosen.schedule.decoder) std::ranges::for_each(chosen.schedule.decoder->boxes, add);
+  if (chosen.schedule.decoder) {
+    for (const PackedBoxes& boxes : chosen.schedule.decoder->boxes)
+      transfers.push_back({boxes.descriptors[0], name_of(boxes.intrinsic)});
+  }
   const Accesses& accesses = chosen.schedule.accesses;
   for (const auto& entry : accesses.row_vectors) add(entry.second);
   for (const PassStreams& streams : accesses.streams) {
@@ -76,8 +79,6 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
 
   // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
   Code source;
-  for (auto x : split_at(settings.switches.schedule, '#'))
-    if (x.starts_with("X_")) source.line("#define $", x);  // TEMPORARY
   emit_config(source, stage, chosen, settings);
   source.include("targets/cuda/kernel/epilogue/row_vector.cuh");
   source.include("targets/cuda/kernel/epilogue/staging.cuh");
@@ -90,15 +91,17 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
   append_kernel(source, lowering, settings, printer, body);
   if (schedule.decoder)
-    source.include(tiling.multiplies_sync() ? "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh" : "targets/cuda/kernel/multiplier/decoded_wgmma.cuh");
+    source.include(tiling.multiplies_sync() ? "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh"
+                                            : "targets/cuda/kernel/multiplier/decoded_wgmma.cuh");
   if (architecture.mma == Mma::Wgmma)
     source.include(schedule.decoder ? "targets/cuda/kernel/accumulate/decoded.cuh"
                    : promotes       ? "targets/cuda/kernel/accumulate/promoted.cuh"
                                     : "targets/cuda/kernel/accumulate/direct.cuh");
   source.include(schedule.decoder ? architecture.decoding_kernel : architecture.kernel);
 
-  launch.description = fill_in("$, schedule $, $ stages", (schedule.decoder && tiling.multiplies_sync() ? kSm80 : architecture).mma_name,
-                               tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
+  launch.description =
+      fill_in("$, schedule $, $ stages", (schedule.decoder && tiling.multiplies_sync() ? kSm80 : architecture).mma_name,
+              tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
   launch.source = source.text();
   launch.blocks = chosen.shares.blocks;
   launch.cluster_blocks = chosen.shares.cluster_blocks;

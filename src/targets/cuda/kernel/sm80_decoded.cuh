@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     FragmentMultiplier multiplier{partial, stage};
     decoder.decode(stage, warp, multiplier);
   }
-  unshrink(partial);
+  rescale(partial, decoder);
   __syncthreads();  // the sums overwrite the ring
   write_swapped_sums(shared, partial, warp);
   __syncthreads();

@@ -40,9 +40,7 @@ FN void produce(const Parameters& p, int rank) {
     }
     // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
     if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
-#ifndef X_NOLOAD
     if (!tile.is_zero) load_tile(p, tile, work, ring);
-#endif
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
   if (Config::kSolo) let_next_kernel_start();

@@ -57,9 +57,7 @@ Sizes choose_candidate(const ProductStage& stage, const std::vector<Candidate>& 
   const auto shortlists = std::make_shared<Shortlists>(candidates, settings.gpu);
   return sizes::GuardScope::choose(sizes_of(stage), [shortlists, settings](std::span<const int64_t> values) {
     const ProductSizes sizes = as_product_sizes(values);
-    const std::optional<Choice> asked =
-        find_choice(shortlists->candidates(), sizes,
-                    settings.switches.schedule.substr(0, settings.switches.schedule.find('#')));  // TEMPORARY
+    const std::optional<Choice> asked = find_choice(shortlists->candidates(), sizes, settings.switches.schedule);
     const Choice choice = asked ? *asked : shortlists->fastest(sizes);
     const Tiling& tiling = shortlists->candidates()[choice.candidate].tiling;
     return Shape{choice.candidate, choice.k_splits, resident_workers(tiling, choice.k_splits, settings.gpu)};

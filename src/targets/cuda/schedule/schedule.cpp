@@ -72,8 +72,6 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   if (!block_scales) return std::nullopt;
   schedule.block_scales = *block_scales;
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
-  if (auto at = settings.switches.schedule.find("#S"); at != std::string::npos)
-    schedule.stages = std::min(schedule.stages, settings.switches.schedule[at + 2] - '0');  // TEMPORARY
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
   const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
   if (tiling.swapped && !holds_sums) return std::nullopt;

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "targets/cuda/emit/decoding/factors.hpp"
+#include "targets/cuda/emit/decoding/packed_loads.hpp"
 #include "targets/cuda/emit/decoding/pairs.hpp"
 
 namespace postlude::codegen::cuda {
@@ -21,10 +22,18 @@ class DecoderEmitter {
         tiling_(schedule.tiling),
         decoder_(*schedule.decoder),
         values_(32 * tiling_.warps) {
-    const std::string locate = locate_column(printer, fill_in("warp * $ + place", tiling_.warp_columns()));
-    for (int part = 0; part < stage.parts(); ++part)
-      factors_.add({code, printer, lowering, stage.b[part], tiling_, text_of("part", part), locate},
-                   decoder_.parts[part].factor_tables());
+    const std::string column = fill_in("warp * $ + place", tiling_.warp_columns());
+    const std::string locate = locate_column(printer, column);
+    for (int index = 0; index < stage.parts(); ++index) {
+      const DecodedPart& part = decoder_.parts[index];
+      FactorEmitter emitter(code, printer, lowering, stage.b[index], tiling_, text_of("part", index), locate);
+      emitter.block_address = [this, &part, column](const FactorTable& table) {
+        return staged_block(
+            decoder_.boxes[part.boxes], text_of("entry.k * ", table.k_run), fill_in("($) / Config::kWidth", column),
+            fill_in("$ + ($) % Config::kWidth * $", part.first_column, column, decoder_.boxes[part.boxes].column_step));
+      };
+      factors_.add(std::move(emitter), part.factor_tables());
+    }
   }
 
   void emit() {
@@ -32,6 +41,7 @@ class DecoderEmitter {
     values_.emit_table(code_);
     code_.open("struct Decoder");
     values_.emit_members(code_, "Decoder");
+    emit_units();
     factors_.emit(code_, [&] {
       for (const LookUp& table : decoder_.look_ups) emit_look_up(table);
     });
@@ -43,6 +53,17 @@ class DecoderEmitter {
   }
 
  private:
+  // What a one in each part's fragments stands for.
+  void emit_units() {
+    for (const LookUp& table : decoder_.look_ups) code_.line("f32 unit$ = 1;", table.offset);
+    const auto unit = [&](const DecodedPart& part) {
+      return part.look_up ? text_of("unit", decoder_.look_ups[*part.look_up].offset)
+                          : text_of(part.is_shrunk ? kShrinkage : 1);
+    };
+    code_.line("FN f32 unit_of(int part) const { const f32 units[] = {$}; return units[part]; }",
+               join(decoder_.parts, ", ", unit));
+  }
+
   void emit_look_up(const LookUp& table) {
     const Program& program = table.decoding->table;
     Printer printer(program, lowering_, printer_.parameters(), {}, text_of("table", table.offset, "_"));
@@ -52,6 +73,7 @@ class DecoderEmitter {
     code_.line("f32 value = 0;");
     for (int code = 0; code < length(program.stores); ++code)
       code_.line("if (lane() == $) value = $;", code, Printer::name(program.stores[code].value));
+    if (table.is_normalised) code_.line("unit$ = normalise(value);", table.offset);
     code_.line("fill_look_up<$, $, $>($, warp, value);", table.decoding->bits, table.has_floats, table.high_first,
                schedule_.look_ups_at() + table.offset);
     code_.close();

@@ -72,12 +72,7 @@ std::string FactorEmitter::access(ValueId id) {
 }
 
 std::string FactorEmitter::read_staged(const FactorTable& table, ValueId id) const {
-  const StagedLoad& load = table.staged_loads.at(id);
-  const std::string place = fill_in("(warp * $ + place)", tiling_.warp_columns());
-  const std::string address = fill_in(
-      "stage + $ + entry.k * $ / $ * $ + ($ + $ % Config::kWidth * $) / $ * $ + $ / Config::kWidth * $", load.offset,
-      table.k_run, decoding_.along(Coordinate::K).period(), load.k_stride, load.first_column, place, load.column_step,
-      decoding_.along(Coordinate::Line).period(), load.column_stride, place, load.group_stride);
+  const std::string address = text_of(block_address(table), " + ", table.staged_loads.at(id));
   const std::string_view type = type_name(decoding_.stored_dtype);
   return fill_in("widen<$>(shared_at<Stored<$>>($))", type, type, address);
 }

@@ -14,6 +14,9 @@ class FactorEmitter {
   FactorEmitter(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
                 const lowering::Operand& operand, const Tiling& tiling, std::string name, std::string locate);
 
+  /// For tables with staged loads, where in shared memory the block of the entry at `place` starts.
+  std::function<std::string(const FactorTable&)> block_address;
+
   /// Declares the registers that hold a table's loads between the other two.
   void emit_members(const FactorTable& table);
   void emit_fetch(const FactorTable& table);

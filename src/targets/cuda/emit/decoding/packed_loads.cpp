@@ -20,7 +20,7 @@ void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const 
     code.line("const int byte = $ * $ + $, line = $, matrix = $;", boxes.k_major ? k_units : column_units,
               boxes.along_lines().stride / 8, box % boxes.boxes_across * boxes.line_bytes,
               boxes.k_major ? column_units : k_units, printer.position(decoding.matrix_in(boxes.address)));
-    emit_copy(boxes.offset + box * boxes.box_bytes());
+    emit_copy(boxes.offset + box * boxes.phases * boxes.box_bytes());
     code.close();
   }
 }
@@ -28,17 +28,20 @@ void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const 
 }  // namespace
 
 void emit_packed_tma_loads(Code& code, Printer& printer, const PackedBoxes& boxes, const Tiling& tiling,
-                           const std::string& map) {
+                           const std::vector<std::string>& maps) {
   for_each_box(code, printer, boxes, tiling, [&](int offset) {
-    code.line("copier.copy(true, 0, $, $, {byte / $, line$});", offset, map, boxes.descriptor.element_bytes(),
-              boxes.descriptor.dimensions.size() > 2 ? ", matrix" : "");
+    for (int phase = 0; phase < boxes.phases; ++phase) {
+      const CopyDescriptor& descriptor = boxes.descriptors[phase];
+      code.line("copier.copy(true, 0, $, $, {byte / $, line / $$});", offset + phase * boxes.box_bytes(), maps[phase],
+                descriptor.element_bytes(), boxes.phases, descriptor.dimensions.size() > 2 ? ", matrix" : "");
+    }
   });
 }
 
 void emit_packed_copies(Code& code, Printer& printer, const PackedBoxes& boxes, const Tiling& tiling,
                         const std::string& name) {
   ParameterBlock& parameters = printer.parameters();
-  const CopyDescriptor& descriptor = boxes.descriptor;
+  const CopyDescriptor& descriptor = boxes.descriptors[0];
   const int64_t size = descriptor.element_bytes();
   const std::string origin = parameters.add_argument(name, "const u8*", descriptor.buffer, descriptor.offset * size);
   const std::string bytes = parameters.add_count(name + "_bytes", descriptor.dimensions[0].extent * size);
@@ -52,6 +55,15 @@ void emit_packed_copies(Code& code, Printer& printer, const PackedBoxes& boxes, 
               boxes.lines, boxes.line_bytes, boxes.pitch(), boxes.is_swizzled(), boxes.alignment, is_async, offset,
               origin, matrix_pitch, pitch, pitch, lines, bytes);
   });
+}
+
+std::string staged_block(const PackedBoxes& boxes, const std::string& k, const std::string& group,
+                         const std::string& column) {
+  const std::string line = text_of("(", boxes.k_major ? column : k, ")");
+  const std::string phase = fill_in("$ % $", line, boxes.phases);
+  return fill_in("stage + $ + ($ * $ + $) * $ + $ / $ * $ + $ * $ % 16 + ($) / $ * $", boxes.offset, group,
+                 boxes.phases, phase, boxes.box_bytes(), line, boxes.phases, boxes.pitch(), phase, boxes.misalignment,
+                 boxes.k_major ? k : column, boxes.along_lines().period(), boxes.along_lines().stride / 8);
 }
 
 }  // namespace postlude::codegen::cuda

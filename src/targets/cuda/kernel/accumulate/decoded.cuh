@@ -25,23 +25,15 @@ struct Mainloop {
     int previous = -1;
     ROLLED for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
       const u32 stage = ring.stage * Config::kStageBytes;
-#ifndef X_NOLOAD
       ring.wait_until_full();
-#endif
-#ifndef X_NOFACTORS
       decoder.store_factors(p, tile, warp, step * kDepth, stage);
       decoder.fetch_factors(p, tile, warp, (step + 1) * kDepth);
-#endif
       Multiplier multiplier{sums, stage};
       if constexpr (!Config::kMultipliesSync) multiplier.previous = previous;
-#ifndef X_COPY
       decoder.decode(stage, warp, multiplier);
-#endif
       if constexpr (Config::kMultipliesSync) {
         // Without the fence, the release can overtake the last reads of A, and TMA then overwrites what they read.
-#ifndef X_NOFENCE
         fence_for_tma();
-#endif
         __syncwarp();
         Ring::release(ring.stage);
       }
@@ -49,7 +41,7 @@ struct Mainloop {
     }
     last_issued();
     if constexpr (!Config::kMultipliesSync) finish_multiplying(sums);  // the block has no other tile to release it for
-    unshrink(sums);
+    rescale(sums, decoder);
   }
 };
 

@@ -31,12 +31,12 @@ FN T read_shared(u32 address) {
   return x;
 }
 
-/// Undoes the factor by which some parts' values were too small (`kShrinkage` in schedule/decoding/decoder.hpp).
-FN void unshrink(SwappedSums& sums) {
+/// A part's values may all have been decoded too small or too large, by a power of two. This scales its sums back.
+template <class Decoder>
+FN void rescale(SwappedSums& sums, const Decoder& decoder) {
   UNROLL for (int r = 0; r < 2 * kSwappedTiles; ++r) {
-    if ((Config::kShrunkParts >> r * Config::kParts / (2 * kSwappedTiles) & 1) == 0) continue;
-    UNROLL for (int i = 0; i < Config::kLoadedRows / 4; ++i) sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *=
-        Config::kShrinkage;
+    const f32 unit = decoder.unit_of(r * Config::kParts / (2 * kSwappedTiles));
+    UNROLL for (int i = 0; i < Config::kLoadedRows / 4; ++i) sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2] *= unit;
   }
 }
 

@@ -8,6 +8,15 @@
 
 namespace kernel {
 
+/// Scales the lanes' values by the power of two that takes the largest finite one near the top of float16's range, and
+/// returns the factor that undoes that.
+FN f32 normalise(f32& value) {
+  const u32 exponent = reinterpret<u32>(value) >> 23 & 0xFF;
+  const u32 largest = max(__reduce_max_sync(~0U, exponent == 0xFF ? 0 : exponent), 15U);
+  value *= reinterpret<f32>((268 - largest) << 23);
+  return reinterpret<f32>((largest - 14) << 23);
+}
+
 /// All consumer warps call this, and must synchronise before any reads the table. Lane l has the value of code l.
 template <int kBits, bool kHasFloats, bool kHighFirst>
 FN void fill_look_up(u32 at, int warp, f32 value) {

@@ -13,9 +13,6 @@ namespace kernel {
 constexpr bool kBfloatPairs = kSame<Config::Operand, bf16>;
 
 FN u32 multiply_add(u32 x, u32 y, u32 z) {
-#ifdef X_NOFMA
-  return x;
-#endif
   if constexpr (kBfloatPairs) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
   } else {
@@ -43,9 +40,6 @@ FN u32 twice(u32 word) {
 
 /// Each four bits of `selector` choose one of the eight bytes. Unlike `__byte_perm`, this does not mask it first.
 FN u32 permute(u32 low, u32 high, u32 selector) {
-#ifdef X_NOPRMT
-  return low;
-#endif
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
   return low;
 }

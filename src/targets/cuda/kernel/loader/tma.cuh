@@ -25,11 +25,7 @@ struct BoxLoader {
   FN void copy(bool is_b, int turn, u32 offset, const TensorMap& map, const int (&corner)[kRank]) const {
     if ((is_b ? Config::kTilesAlongM : Config::kTilesAlongN) > 1 && !(kSplitsPairs && work.is_split())) {
       if (turn % 2 == work.member) tma_multicast(at + offset, map, corner, done);
-#ifdef X_NOEVICT
-    } else if (false) {
-#else
     } else if (is_b && reads_b_once) {
-#endif
       tma_load_evict_first(at + offset, map, corner, done);
     } else {
       tma_load(at + offset, map, corner, done);
@@ -50,10 +46,7 @@ struct BoxPrefetcher {
 FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
   // The first loads queue behind the prefetches, so more than 32 KiB of those cost more time than they save.
   if constexpr (Config::kDecodes) {
-#ifndef X_PREFETCH
-#define X_PREFETCH 32
-#endif
-    const int steps = X_PREFETCH * 1024 / max(Config::kPackedBytes, 1);
+    const int steps = (32 << 10) / max(Config::kPackedBytes, 1);
     ROLLED for (int step = work.first_step; step < min(work.end_step, work.first_step + steps); ++step) {
       for_each_packed_box(p, tile, step, BoxPrefetcher{});
     }

@@ -14,17 +14,17 @@ constexpr double kSpread = 2400;
 constexpr double kSpreadPeer = 83;
 constexpr double kSplitElement = 0.22;  // that crosses to another block
 
-constexpr double kStepInstructions = 70;  // that each warp issues for a stage, beside its decoding
-constexpr double kIssue = 1.16;           // for each instruction
-constexpr double kLoneWarp = 0.53;        // and this more, over the warps that share a scheduler
-constexpr double kWgmma = 3.6;            // for each, beside the tensor cores' own time
-constexpr double kUnhidden = 0.69;        // the share of the shorter of decoding and wgmma that adds to the longer
+constexpr double kStepInstructions = 100;  // that each warp issues for a stage, beside its decoding
+constexpr double kIssue = 1.16;            // for each instruction
+constexpr double kLoneWarp = 0.3;          // and this more, over the warps that share a scheduler and hide its reads
+constexpr double kWgmma = 3.6;             // for each, beside the tensor cores' own time
+constexpr double kUnhidden = 0.69;         // the share of the shorter of decoding and wgmma that adds to the longer
 
 constexpr double kMemory = 2.15;   // for each nanosecond at memory's peak bandwidth
 constexpr double kShortLine = 32;  // a box whose lines are far apart takes as long as if each had this many more bytes
 constexpr double kFirstStage = 0.5;  // it arrives after this share of all the bytes that are asked for at the start
 constexpr double kL2 = 0.016;        // for each byte that reaches a multiprocessor
-constexpr double kLatency = 1530;    // of a load, which the ring's stages cover between them
+constexpr double kLatency = 2000;    // of a load, which the ring's stages cover between them
 
 double real(int64_t x) { return static_cast<double>(x); }
 
@@ -69,7 +69,7 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
 
   const double pairs = steps * tiling.columns() * tiling.depth() / 64;  // counting each warp's 32 as one
   const double issuing = (pairs * cost.instructions + steps * tiling.warps * kStepInstructions) / 4 *
-                         (kIssue + kLoneWarp * 4 / real(neighbours * tiling.warps));
+                         (kIssue + kLoneWarp * (1 + cost.shared_cycles) * 4 / real(neighbours * tiling.warps));
   const double wgmmas = tiling.multiplies_sync() ? 0 : pairs / 16;
   const double multiplying = tiling.multiplies_sync() ? pairs * tiling.loaded_rows / 20 * (tiling.loaded_rows > 16)
                                                       : wgmmas * (tiling.loaded_rows / 2.0 + kWgmma);

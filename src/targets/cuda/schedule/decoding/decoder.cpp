@@ -43,17 +43,17 @@ bool needs_floats(const Decoding& decoding, DType dtype, bool scales_sums) {
 bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling) {
   if (!tiling.multiplies_sync() || tiling.loaded_rows > kMostScaledRows || !decoding.scale || decoding.bias)
     return false;
-  // A float16 may not have the range for an unscaled value, unless it is known to hold it.
-  if (dtype == DType::Float16 && !has_narrow_numbers(decoding, dtype, false)) return false;
+  // A float16 may not have the range for an unscaled value, unless it is a small number or comes from a table.
+  if (dtype == DType::Float16 && !has_narrow_numbers(decoding, dtype, true)) return false;
   const int64_t run = std::gcd(decoding.scale->k_run, tiling.depth());
   const int each_pair = needs_floats(decoding, dtype, false) ? 4 : decoding.scale->is_exact ? 1 : 2;
   return run >= 16 && 2 * tiling.loaded_rows < each_pair * run;
 }
 
 // Where the scales sit inside the blocks, they arrive with the fields.
-std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const Factor& factor, int first_column) {
+std::map<ValueId, int> find_staged_loads(const PackedBoxes& boxes, const Factor& factor) {
   const Decoding& decoding = *boxes.decoding;
-  std::map<ValueId, StagedLoad> found;
+  std::map<ValueId, int> found;
   if (boxes.is_swizzled() || boxes.group_step > 0 || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 ||
       factor.k_run == Factor::kEndless)
     return found;
@@ -73,13 +73,7 @@ std::map<ValueId, StagedLoad> find_staged_loads(const PackedBoxes& boxes, const 
     const int64_t byte = (size * load.index.constant - (decoding.origin - boxes.lead_bits) / 8).value();
     if (!follows_blocks || length(load.index.terms) != coordinates || byte < 0 || 8 * (byte + size) > boxes.lead_bits)
       continue;
-    const int block = static_cast<int>(boxes.along_lines().stride.value() / 8);
-    found[id] = {boxes.offset + static_cast<int>(byte),
-                 boxes.k_major ? block : boxes.pitch(),
-                 boxes.k_major ? boxes.pitch() : block,
-                 boxes.box_bytes(),
-                 first_column,
-                 boxes.column_step};
+    found[id] = static_cast<int>(byte);
   }
   return found;
 }
@@ -89,7 +83,7 @@ bool suits_words(const DecodedPart& part, const PackedBoxes& boxes) {
   const Packing& packing = boxes.decoding->along(Coordinate::K);
   const auto is_shared = [](const FactorTable* table) { return table->k_run % 32 == 0; };
   return boxes.k_major && boxes.decoding->bits >= 4 && packing.period() <= 8 && boxes.lead_bits == 0 &&
-         packing.stride == packing.period() * boxes.decoding->bits &&
+         boxes.misalignment % 4 == 0 && packing.stride == packing.period() * boxes.decoding->bits &&
          std::ranges::all_of(part.factor_tables(), is_shared);
 }
 
@@ -115,7 +109,7 @@ class Planner {
     decoder.scales_sums = decoder.scales_sums || scales_sums;
     DecodedPart part{place(*boxes), static_cast<int>((operand.address.constant - boxes->address.constant).value()),
                      in_floats, is_integer(decoding) && !in_floats && dtype_ == DType::BFloat16, scales_sums};
-    if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, in_floats);
+    if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, part);
     if (!add_factors(part, decoder.boxes[part.boxes])) return false;
     decoder.parts.push_back(part);
     return true;
@@ -145,26 +139,29 @@ class Planner {
       if (decoder.boxes[i].decoding == boxes.decoding && decoder.boxes[i].address == boxes.address) return i;
     }
     boxes.offset = tiling_.k_blocks * tiling_.k_block_bytes() + decoder.packed_bytes;
-    decoder.packed_bytes += boxes.groups * boxes.boxes_across * boxes.box_bytes();
+    decoder.packed_bytes +=
+        static_cast<int>(round_up(int64_t{boxes.count()} * boxes.box_bytes(), int64_t{8} * kLineBytes));
     decoder.boxes.push_back(std::move(boxes));
     return length(decoder.boxes) - 1;
   }
 
-  int place_look_up(const PackedBoxes& boxes, bool in_floats) {
+  int place_look_up(const PackedBoxes& boxes, const DecodedPart& part) {
     const Decoding& decoding = *boxes.decoding;
     const int first = boxes.bit_of(0, 0, 0) % 8;
-    LookUp wanted{boxes.decoding, in_floats && !decoding.is_table_exact, decoding.bits == 4};
+    LookUp wanted{boxes.decoding, part.in_floats && !decoding.is_table_exact, decoding.bits == 4};
     for (int column = 0; column < decoding.along(Coordinate::Line).period(); ++column) {
       for (int k = 0; k < decoding.along(Coordinate::K).period(); k += 2) {
         const int bit = boxes.bit_of(k, 0, column);
         wanted.by_byte = wanted.by_byte && bit % 8 == first && boxes.bit_of(k + 1, 0, column) == (bit ^ 4);
       }
     }
+    wanted.is_normalised = part.scales_sums && dtype_ == DType::Float16 && !decoding.is_table_exact;
     wanted.high_first = wanted.by_byte && first != 0;
     for (int i = 0; i < length(decoder.look_ups); ++i) {
       const LookUp& known = decoder.look_ups[i];
       if (have_same_table(*known.decoding, decoding) && known.has_floats == wanted.has_floats &&
-          known.by_byte == wanted.by_byte && known.high_first == wanted.high_first)
+          known.is_normalised == wanted.is_normalised && known.by_byte == wanted.by_byte &&
+          known.high_first == wanted.high_first)
         return i;
     }
     wanted.offset = decoder.look_up_bytes;
@@ -186,7 +183,7 @@ class Planner {
                                                                                      : Form::Split;
       *table = plan_factor_table(decoding, **factor, form, lines, tiling_.depth());
       if (!*table) return false;
-      (*table)->staged_loads = find_staged_loads(boxes, **factor, part.first_column);
+      (*table)->staged_loads = find_staged_loads(boxes, **factor);
       (*table)->has_vectors = may_load_vectors(decoding, **table, lowering_.buffers);
       (*table)->offset = decoder.factor_bytes;
       decoder.factor_bytes += (*table)->bytes();

@@ -13,10 +13,11 @@ constexpr int kShrinkage = 64;
 /// A table in shared memory from two codes to their two values (kernel/decoder/look_up.cuh).
 struct LookUp {
   lowering::SharedDecoding decoding;
-  bool has_floats;          // or else a pair in the product's dtype
-  bool by_byte;             // each byte holds a pair's two codes, and so is its index
-  bool high_first = false;  // in that byte
-  int offset = 0;           // among the look-up tables
+  bool has_floats;             // or else a pair in the product's dtype
+  bool by_byte;                // each byte holds a pair's two codes, and so is its index
+  bool high_first = false;     // in that byte
+  bool is_normalised = false;  // to the range of float16, where the scales are applied later
+  int offset = 0;              // among the look-up tables
 
   int bytes() const { return kLineBytes << 2 * decoding->bits; }
 };

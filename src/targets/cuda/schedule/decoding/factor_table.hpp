@@ -4,16 +4,6 @@
 
 namespace postlude::codegen::cuda {
 
-/// A load of a block's header, which is in the stage with the block's fields. These are all in bytes.
-struct StagedLoad {
-  int offset;
-  int k_stride;       // between blocks
-  int column_stride;  // the same
-  int group_stride;
-  int first_column;  // the tile's columns are these of the operand, from the first in the stage
-  int column_step;
-};
-
 /// Where a warp keeps one factor, such as a scale, for its own lines and a stretch of K. Its lanes share the work of
 /// computing the entries, and each then reads those that it needs (kernel/decoder/factor_table.cuh).
 struct FactorTable {
@@ -34,7 +24,9 @@ struct FactorTable {
   double addend = 0;         // an entry is `(factor + addend) * multiplier`
   double multiplier = 1;
   int offset = 0;  // within the warp's tables
-  std::map<ir::ValueId, StagedLoad> staged_loads{};
+  /// The loads from the header of a block of fields, which is in the stage with them, and the byte of it that each
+  /// reads.
+  std::map<ir::ValueId, int> staged_loads{};
 
   int entry_bytes() const { return form == Form::Float ? 4 : 2; }
   /// Long lines are padded, which keeps neighbouring ones out of each other's banks.

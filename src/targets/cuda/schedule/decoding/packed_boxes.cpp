@@ -1,6 +1,7 @@
 #include "targets/cuda/schedule/decoding/packed_boxes.hpp"
 
 #include <numeric>
+#include <utility>
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -9,6 +10,7 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kLongestBoxSide = 256;  // TMA's limit, in elements
+constexpr int kMostPhases = 8;
 constexpr int kLongestStep = 8;
 constexpr int kLargestBox = 128 << 10;
 
@@ -21,26 +23,44 @@ Size stored_bytes(const PackedBoxes& boxes, const Size& fields) {
   return (fields - 1) / packing.period() * (packing.stride / 8) + last_bit / 8 + 1;
 }
 
+Size line_count(const PackedBoxes& boxes) {
+  return ceil_div(boxes.decoding->extent(boxes.k_major ? Coordinate::Line : Coordinate::K),
+                  boxes.across_lines().period());
+}
+
+// `first_line` divides the first line of every box.
+void split_into_phases(PackedBoxes& boxes, int64_t first_line) {
+  const Size pitch = boxes.across_lines().stride / 8;
+  const int phases = kFullAlignment / alignment_of(pitch, kFullAlignment);
+  if (phases == 1 || phases > kMostPhases || first_line % phases != 0 || pitch < kFullAlignment ||
+      line_count(boxes) < phases)
+    return;
+  boxes.phases = phases;
+  boxes.misalignment = static_cast<int>((pitch % kFullAlignment).value());
+  boxes.lines /= phases;
+  boxes.line_bytes = boxes.line_bytes * std::exchange(boxes.boxes_across, 1) + kFullAlignment;
+}
+
 // A box that is too long for TMA in bytes may not be in wider elements.
-CopyDescriptor describe(const PackedBoxes& boxes, const Size& origin) {
+CopyDescriptor describe(const PackedBoxes& boxes, const Size& origin, int phase) {
   const Decoding& decoding = *boxes.decoding;
   const Size& k = decoding.extent(Coordinate::K);
   const Size& columns = decoding.extent(Coordinate::Line);
-  const Size bytes = stored_bytes(boxes, boxes.k_major ? k : columns);
+  const Size bytes = boxes.early_bytes(phase) + stored_bytes(boxes, boxes.k_major ? k : columns);
+  const Size pitch = boxes.across_lines().stride / 8;
   const bool widens = boxes.alignment == kFullAlignment && boxes.line_bytes > kLongestBoxSide;
   const int size = widens ? alignment_of(bytes, 4) : 1;
-  CopyDescriptor descriptor{
-      decoding.buffer,
-      size == 1   ? DType::UInt8
-      : size == 2 ? DType::UInt16
-                  : DType::Int32,
-      origin / size,
-      boxes.alignment,
-      false,
-      false,
-      {{boxes.k_major ? kAxisK : kColumn, bytes / size, 1, boxes.line_bytes / size},
-       {boxes.k_major ? kColumn : kAxisK, ceil_div(boxes.k_major ? columns : k, boxes.across_lines().period()),
-        boxes.across_lines().stride / 8 / size, boxes.lines}}};
+  CopyDescriptor descriptor{decoding.buffer,
+                            size == 1   ? DType::UInt8
+                            : size == 2 ? DType::UInt16
+                                        : DType::Int32,
+                            (origin + phase * pitch - boxes.early_bytes(phase)) / size,
+                            boxes.alignment,
+                            false,
+                            false,
+                            {{boxes.k_major ? kAxisK : kColumn, bytes / size, 1, boxes.line_bytes / size},
+                             {boxes.k_major ? kColumn : kAxisK, ceil_div(line_count(boxes) - phase, boxes.phases),
+                              boxes.phases * pitch / size, boxes.lines}}};
   if (const Size& stride = decoding.along(Coordinate::Matrix).stride; stride != 0)
     descriptor.dimensions.push_back({kFirstBatch, decoding.extent(Coordinate::Matrix), stride / 8 / size, 1});
   descriptor.is_packed = true;
@@ -54,10 +74,11 @@ int PackedBoxes::bit_of(int k, int group, int column) const {
   const int along = k_major ? k : column;
   const int across = k_major ? column : k;
   const int period = across_lines().period();
-  const int bit =
-      static_cast<int>(lead_bits + along_lines().offset_of(along) + across_lines().offsets[across % period]);
-  const int byte = across / period * pitch() + bit / 8 % line_bytes;
-  const int box = group % groups * boxes_across + bit / 8 / line_bytes;
+  const int line = across / period;
+  const int bit = static_cast<int>(8 * early_bytes(line % phases) + lead_bits + along_lines().offset_of(along) +
+                                   across_lines().offsets[across % period]);
+  const int byte = line / phases * pitch() + bit / 8 % line_bytes;
+  const int box = (group % groups * boxes_across + bit / 8 / line_bytes) * phases + line % phases;
   return 8 * (offset + box * box_bytes() + (is_swizzled() ? byte ^ (byte >> 3 & (pitch() - 16)) : byte)) + bit % 8;
 }
 
@@ -110,15 +131,18 @@ std::optional<PackedBoxes> plan_packed_boxes(const Lowering& lowering, const Ope
   const Size origin = (decoding.origin - boxes.lead_bits) / 8;
   const int64_t between_tiles = boxes.k_major ? bytes : first_columns / along_columns.period() * unit_bits / 8;
   boxes.alignment = lowering.buffers[decoding.buffer].alignment;
-  for (const Size& offset :
-       {origin, Size(between_tiles), boxes.across_lines().stride / 8, decoding.along(Coordinate::Matrix).stride / 8})
+  for (const Size& offset : {origin, Size(between_tiles), decoding.along(Coordinate::Matrix).stride / 8})
     boxes.alignment = alignment_of(offset, boxes.alignment);
+  if (tiling.architecture->has_tma)
+    split_into_phases(boxes, boxes.k_major ? first_columns / along_columns.period() : k_units);
+  boxes.alignment = alignment_of(boxes.phases * (boxes.across_lines().stride / 8), boxes.alignment);
 
-  boxes.descriptor = describe(boxes, origin);
-  boxes.intrinsic = choose_intrinsic(boxes.descriptor, {operand_intrinsic(*tiling.architecture)}, switches);
-  const auto is_short = [](const CopyDescriptor::Dimension& side) { return side.box <= kLongestBoxSide; };
-  const bool suits_tma =
-      boxes.intrinsic == Intrinsic::TmaLoad && std::ranges::all_of(boxes.descriptor.dimensions, is_short);
+  for (int phase = 0; phase < boxes.phases; ++phase) boxes.descriptors.push_back(describe(boxes, origin, phase));
+  boxes.intrinsic = choose_intrinsic(boxes.descriptors[0], {operand_intrinsic(*tiling.architecture)}, switches);
+  const auto is_short = [](const CopyDescriptor& box) {
+    return max(box.dimensions[0].box, box.dimensions[1].box) <= kLongestBoxSide;
+  };
+  const bool suits_tma = boxes.intrinsic == Intrinsic::TmaLoad && std::ranges::all_of(boxes.descriptors, is_short);
   return !tiling.architecture->has_tma || suits_tma ? std::optional(boxes) : std::nullopt;
 }
 

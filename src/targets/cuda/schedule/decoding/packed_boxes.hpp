@@ -19,7 +19,11 @@ struct PackedBoxes {
   int lines = 0;
   int boxes_across = 0;  // that lie side by side in memory, for each group
   int alignment = 0;     // in bytes, of the start of every line in global memory
-  CopyDescriptor descriptor{};
+  /// TMA needs lines that start on 16 bytes. Where only every second, fourth or eighth does, each of those *phases* has
+  /// a box of its own, whose lines start a few bytes early.
+  int phases = 1;
+  int misalignment = 0;                       // of each line from the last
+  std::vector<CopyDescriptor> descriptors{};  // for each phase
   Intrinsic intrinsic{};
   int offset = 0;  // within a stage
 
@@ -27,7 +31,12 @@ struct PackedBoxes {
   int pitch() const { return static_cast<int>(round_up(int64_t{line_bytes}, int64_t{16})); }
   /// Lines of these lengths are swizzled, which keeps a column of them out of each other's banks.
   bool is_swizzled() const { return pitch() == 32 || pitch() == 64 || pitch() == kLineBytes; }
-  int box_bytes() const { return static_cast<int>(round_up(int64_t{pitch()} * lines, int64_t{8} * kLineBytes)); }
+  int box_bytes() const {
+    return static_cast<int>(round_up(int64_t{pitch()} * lines, int64_t{is_swizzled() ? 8 : 1} * kLineBytes));
+  }
+  /// They lie as [group][across][phase].
+  int count() const { return groups * boxes_across * phases; }
+  int early_bytes(int phase) const { return phase * misalignment % ir::kFullAlignment; }
   const lowering::Packing& along_lines() const {
     return decoding->along(k_major ? lowering::Coordinate::K : lowering::Coordinate::Line);
   }

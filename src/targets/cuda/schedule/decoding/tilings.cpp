@@ -21,10 +21,11 @@ struct Arrangement {
   int resident_blocks;
 };
 
-// Decoding is limited by how many instructions the warps can issue, so small blocks share a multiprocessor.
-constexpr std::array kWgmmaArrangements = {Arrangement{WarpSchedule::Solo, 4, 2}, Arrangement{WarpSchedule::Solo, 4, 4},
-                                           Arrangement{WarpSchedule::Cooperative, 8, 1},
-                                           Arrangement{WarpSchedule::Cooperative, 12, 1}};
+// Decoding is limited by how many instructions the warps can issue, so small blocks share a multiprocessor. Models'
+// widths are often multiples of seven.
+constexpr std::array kWgmmaArrangements = {
+    Arrangement{WarpSchedule::Solo, 4, 2}, Arrangement{WarpSchedule::Solo, 4, 4}, Arrangement{WarpSchedule::Solo, 7, 2},
+    Arrangement{WarpSchedule::Cooperative, 8, 1}, Arrangement{WarpSchedule::Cooperative, 12, 1}};
 constexpr std::array kMmaSyncArrangements = {Arrangement{WarpSchedule::Multistage, 2, 1},
                                              Arrangement{WarpSchedule::Multistage, 4, 1},
                                              Arrangement{WarpSchedule::Multistage, 8, 1}};
@@ -71,6 +72,8 @@ std::vector<Tiling> decoding_tilings(const Lowering& lowering, const ProductStag
     tiling.packed_bytes = decoder->packed_bytes;
     for (const int rows : kRows) {
       tiling.loaded_rows = rows;
+      // wgmma needs whole warpgroups, and three of them gain only where it is what takes the time.
+      if (tiling.multiplies_sync() ? tiling.warps > 8 : tiling.warps % 4 != 0) continue;
       if (fits_registers(tiling, mma_tiles)) found.push_back(tiling);
     }
   };

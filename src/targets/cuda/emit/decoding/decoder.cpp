@@ -38,7 +38,6 @@ class DecoderEmitter {
 
   void emit() {
     const Code decoding = decode_stage();
-    values_.emit_table(code_);
     code_.open("struct Decoder");
     values_.emit_members(code_, "Decoder");
     emit_units();

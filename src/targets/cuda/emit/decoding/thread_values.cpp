@@ -40,16 +40,13 @@ std::string ThreadValues::word(Code& reads, std::string_view base, const Functio
   return text_of("read", entry->second, size == 4 ? "" : text_of(".", std::string_view("xyzw")[place]));
 }
 
-void ThreadValues::emit_table(Code& code) const {
-  if (members_.empty()) return;
-  code.open("__device__ const u32 kThreadValues[] =");
-  for (const auto& [table, member] : members_) code.line("$,", join(table, ","));
-  code.close(";");
-}
-
 void ThreadValues::emit_members(Code& code, std::string_view type) const {
   for (int member = 0; member < length(members_); ++member) code.line("u32 own$;", member);
   code.open("FN explicit $(int warp)", type);
+  // A table outside any function would have to be declared to the host too, which sees none of an exported kernel.
+  code.open("static const u32 kThreadValues[] =");
+  for (const auto& [table, member] : members_) code.line("$,", join(table, ","));
+  code.close(";");
   code.line("const u32 thread = 32 * warp + lane();");
   int first = 0;
   for (const auto& [table, member] : members_) {

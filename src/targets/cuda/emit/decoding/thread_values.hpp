@@ -22,8 +22,6 @@ class ThreadValues {
   /// earlier read has it, this prints to `reads` the widest read in which it has the same place for all threads.
   std::string word(Code& reads, std::string_view base, const Function& byte_of);
 
-  /// Prints the table of all the numbers, which must come before the struct.
-  void emit_table(Code& code) const;
   /// Prints the members, and the struct's constructor.
   void emit_members(Code& code, std::string_view type) const;
 

@@ -5,26 +5,28 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-// These are fitted to an H200's times for some 350 schedules. They are in cycles, unless they say otherwise.
-constexpr double kStart = 1700;       // for each wave
-constexpr double kLargeStart = 1100;  // a block that fills its multiprocessor cannot start beside the previous kernel's
-constexpr double kSumElement = 0.03;  // to transpose it, beside the epilogue's own instructions
-constexpr double kSplit = 1950;
-constexpr double kSpread = 2400;
-constexpr double kSpreadPeer = 83;
-constexpr double kSplitElement = 0.22;  // that crosses to another block
+// These are fitted to an H200's times for some 450 schedules. They are in cycles, unless they say otherwise.
+constexpr double kStart = 1450;      // for each wave
+constexpr double kLargeStart = 700;  // a block that fills its multiprocessor cannot start beside the previous kernel's
+constexpr double kSumElement = 0.024;  // to transpose it, beside the epilogue's own instructions
+constexpr double kSplit = 3450;
+constexpr double kSpread = 3650;
+constexpr double kSpreadPeer = 100;
+constexpr double kSplitElement = 0.32;  // that crosses to another block
 
-constexpr double kStepInstructions = 100;  // that each warp issues for a stage, beside its decoding
-constexpr double kIssue = 1.16;            // for each instruction
-constexpr double kLoneWarp = 0.3;          // and this more, over the warps that share a scheduler and hide its reads
-constexpr double kWgmma = 3.6;             // for each, beside the tensor cores' own time
-constexpr double kUnhidden = 0.69;         // the share of the shorter of decoding and wgmma that adds to the longer
+constexpr double kCrowding =
+    0.25;  // blocks start where the previous kernel leaves room, and so fill this much of what is spare
+constexpr double kStepInstructions = 130;  // that each warp issues for a stage, beside its decoding
+constexpr double kIssue = 0.94;            // for each instruction
+constexpr double kLoneWarp = 0.53;         // and this more, over the warps that share a scheduler and hide its reads
+constexpr double kWgmma = 6.4;             // for each, beside the tensor cores' own time
+constexpr double kUnhidden = 0.57;         // the share of the shorter of decoding and wgmma that adds to the longer
 
-constexpr double kMemory = 2.15;   // for each nanosecond at memory's peak bandwidth
-constexpr double kShortLine = 32;  // a box whose lines are far apart takes as long as if each had this many more bytes
-constexpr double kFirstStage = 0.5;  // it arrives after this share of all the bytes that are asked for at the start
-constexpr double kL2 = 0.016;        // for each byte that reaches a multiprocessor
-constexpr double kLatency = 2000;    // of a load, which the ring's stages cover between them
+constexpr double kMemory = 2.16;   // for each nanosecond at memory's peak bandwidth
+constexpr double kShortLine = 35;  // a box whose lines are far apart takes as long as if each had this many more bytes
+constexpr double kFirstStage = 0.24;  // it arrives after this share of all the bytes that are asked for at the start
+constexpr double kL2 = 0.0166;        // for each byte that reaches a multiprocessor
+constexpr double kLatency = 1570;     // of a load, which the ring's stages cover between them
 
 double real(int64_t x) { return static_cast<double>(x); }
 
@@ -65,11 +67,12 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const int64_t blocks = ceil_div(shares.blocks, usable);
   const int64_t neighbours = std::min(blocks, resident);
   const int64_t block_steps = ceil_div(all_steps, int64_t{k_splits});
-  const double steps = real(blocks * block_steps);
+  const bool may_crowd = shares.blocks > usable && blocks < resident;
+  const double steps = (real(blocks) + (may_crowd ? kCrowding * real(resident - blocks) : 0)) * real(block_steps);
 
   const double pairs = steps * tiling.columns() * tiling.depth() / 64;  // counting each warp's 32 as one
   const double issuing = (pairs * cost.instructions + steps * tiling.warps * kStepInstructions) / 4 *
-                         (kIssue + kLoneWarp * (1 + cost.shared_cycles) * 4 / real(neighbours * tiling.warps));
+                         (kIssue + kLoneWarp * (1 + cost.shared_cycles / 2) * 4 / real(neighbours * tiling.warps));
   const double wgmmas = tiling.multiplies_sync() ? 0 : pairs / 16;
   const double multiplying = tiling.multiplies_sync() ? pairs * tiling.loaded_rows / 20 * (tiling.loaded_rows > 16)
                                                       : wgmmas * (tiling.loaded_rows / 2.0 + kWgmma);

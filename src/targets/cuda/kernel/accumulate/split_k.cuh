@@ -19,9 +19,8 @@ FN int first_strip(const Work& work, int warp) {
   return !work.is_split() || warp * work.splits / Config::kTileWarps == work.part ? warp : kStrips;
 }
 
-/// The first `rows` rows of the tile are inside the matrix.
+/// For operands that are not swapped. The first `rows` rows of the tile are inside the matrix.
 FN void write_partial_sums(char* to, const WgmmaSums& partial, int warp, int rows) {
-  if constexpr (Config::kSwapped) return write_swapped_sums(to, partial, warp);
   UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
     const int left = (warp / 4 * kWgmmaTiles + mma_tile) * 64 + warp % 4 * 16;
     if (left >= rows) continue;
@@ -36,8 +35,11 @@ FN void write_partial_sums(char* to, const WgmmaSums& partial, int warp, int row
 FN void publish_partial_sums(const Parameters& p, const WgmmaSums& partial, const Work& work, int warp, int rows) {
   // No warp may overwrite the ring while another still reads it.
   if (!Config::kSplitsInMemory || !work.is_split()) named_sync(1, 32 * Config::kConsumerWarps);
-  if (Config::kSwapped || first_strip(work, warp) != warp)
+  if constexpr (Config::kSwapped) {
+    write_swapped_sums(own_partial_sums(p, work), partial, warp);
+  } else if (first_strip(work, warp) != warp) {
     write_partial_sums(own_partial_sums(p, work), partial, warp, rows);
+  }
   work.is_split() ? wait_for_partial_sums(p, work, warp) : named_sync(1, 32 * Config::kConsumerWarps);
 }
 

@@ -5,28 +5,30 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-// These are fitted to an H200's times for some 450 schedules. They are in cycles, unless they say otherwise.
-constexpr double kStart = 1450;      // for each wave
-constexpr double kLargeStart = 700;  // a block that fills its multiprocessor cannot start beside the previous kernel's
-constexpr double kSumElement = 0.024;  // to transpose it, beside the epilogue's own instructions
-constexpr double kSplit = 3450;
-constexpr double kSpread = 3650;
-constexpr double kSpreadPeer = 100;
+// These are fitted to an H200's times for some 500 schedules. They are in cycles, unless they say otherwise.
+constexpr double kStart = 1050;       // for each wave
+constexpr double kLargeStart = 600;   // a block that fills its multiprocessor cannot start beside the previous kernel's
+constexpr double kSumElement = 0.05;  // to transpose it, beside the epilogue's own instructions
+constexpr double kSplit = 2950;
+constexpr double kSpread = 2800;
+constexpr double kSpreadPeer = 200;
 constexpr double kSplitElement = 0.32;  // that crosses to another block
 
-constexpr double kCrowding =
-    0.25;  // blocks start where the previous kernel leaves room, and so fill this much of what is spare
-constexpr double kStepInstructions = 130;  // that each warp issues for a stage, beside its decoding
-constexpr double kIssue = 0.94;            // for each instruction
-constexpr double kLoneWarp = 0.53;         // and this more, over the warps that share a scheduler and hide its reads
-constexpr double kWgmma = 6.4;             // for each, beside the tensor cores' own time
-constexpr double kUnhidden = 0.57;         // the share of the shorter of decoding and wgmma that adds to the longer
+// Blocks start where the previous kernel leaves room, and so unevenly.
+constexpr double kCrowding = 0.2;        // the busiest multiprocessor fills this share of its spare places
+constexpr double kLargeClusters = 1.13;  // and has this many times its share of clusters of more than two
 
-constexpr double kMemory = 2.16;   // for each nanosecond at memory's peak bandwidth
-constexpr double kShortLine = 35;  // a box whose lines are far apart takes as long as if each had this many more bytes
-constexpr double kFirstStage = 0.24;  // it arrives after this share of all the bytes that are asked for at the start
-constexpr double kL2 = 0.0166;        // for each byte that reaches a multiprocessor
-constexpr double kLatency = 1570;     // of a load, which the ring's stages cover between them
+constexpr double kStepInstructions = 125;  // that each warp issues for a stage, beside its decoding
+constexpr double kIssue = 0.96;            // for each instruction
+constexpr double kLoneWarp = 0.5;          // and this more, over the warps that share a scheduler and hide its reads
+constexpr double kWgmma = 5.9;             // for each, beside the tensor cores' own time
+constexpr double kUnhidden = 0.51;         // the share of the shorter of decoding and wgmma that adds to the longer
+
+constexpr double kMemory = 2.04;   // for each nanosecond at memory's peak bandwidth
+constexpr double kShortLine = 32;  // a box whose lines are far apart takes as long as if each had this many more bytes
+constexpr double kFirstStage = 0.34;  // it arrives after this share of all the bytes that are asked for at the start
+constexpr double kL2 = 0.017;         // for each byte that reaches a multiprocessor
+constexpr double kLatency = 1450;     // of a load, which the ring's stages cover between them
 
 double real(int64_t x) { return static_cast<double>(x); }
 
@@ -68,7 +70,10 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const int64_t neighbours = std::min(blocks, resident);
   const int64_t block_steps = ceil_div(all_steps, int64_t{k_splits});
   const bool may_crowd = shares.blocks > usable && blocks < resident;
-  const double steps = (real(blocks) + (may_crowd ? kCrowding * real(resident - blocks) : 0)) * real(block_steps);
+  const bool has_large_clusters = k_splits > 2 && !tiling.splits_in_memory && resident > 1;
+  const double steps = (real(blocks) * (has_large_clusters ? kLargeClusters : 1) +
+                        (may_crowd ? kCrowding * real(resident - blocks) : 0)) *
+                       real(block_steps);
 
   const double pairs = steps * tiling.columns() * tiling.depth() / 64;  // counting each warp's 32 as one
   const double issuing = (pairs * cost.instructions + steps * tiling.warps * kStepInstructions) / 4 *

@@ -68,7 +68,8 @@ std::vector<Tiling> decoding_tilings(const Lowering& lowering, const ProductStag
   std::vector<Tiling> found;
   const auto add_rows = [&](Tiling tiling, int mma_tiles) {
     const std::optional<Decoder> decoder = plan_decoder(lowering, stage, tiling, switches);
-    if (!decoder) return;
+    // Lines that run along the columns should be whole lines of the cache.
+    if (!decoder || (tiling.warps == 7 && !decoder->boxes[0].k_major)) return;
     tiling.packed_bytes = decoder->packed_bytes;
     for (const int rows : kRows) {
       tiling.loaded_rows = rows;

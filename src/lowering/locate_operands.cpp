@@ -105,6 +105,7 @@ class ProductLocator {
   ProductLocator(Lowering& lowering, NodeId id, OperandSupport support)
       : lowering_(lowering),
         graph_(lowering.graph),
+        id_(id),
         node_(graph_[id]),
         a_(node_.operands[0]),
         panels_(transforms::panels_of(graph_, node_.operands[1])),
@@ -162,6 +163,26 @@ class ProductLocator {
     return std::nullopt;
   }
 
+  // Whether plain code may never round the product to 16 bits, as with `out_dtype`.
+  bool is_widened() const {
+    for (NodeId id = id_; id < graph_.node_count(); ++id) {
+      const Node& node = graph_[id];
+      if (node.kind == NodeKind::Relabel && bytes_of(node.dtype) > 2 &&
+          transforms::behind_views(graph_, node.operands[0]) == id_)
+        return true;
+    }
+    return false;
+  }
+
+  // The fp8 tensor cores lose a few bits of each block's sum, which only a product that is rounded anyway can afford.
+  bool try_scaling_blocks() {
+    if (!support_.scales_blocks || !product_.panels[0].matrix.decoding->is_float8() || is_widened()) return false;
+    const auto found = transforms::as_dequantisation(graph_, a_);
+    if (found && graph_[found->codes].kind == NodeKind::Cast)
+      store_rounded(lowering_, found->codes, false, "a product reads it, and it is computed");
+    return !decode(a_, 0, support_, product_.a) && !support_.objection_to_decoding(product_);
+  }
+
   // Offers the target both operands decoded, and then b alone.
   bool try_decoding(const OperandSupport& for_panels) {
     if (!support_.objection_to_decoding || !is_floating(product_.operand_dtype)) return false;
@@ -171,11 +192,7 @@ class ProductLocator {
         return false;
       }
     }
-    if (const auto found = transforms::as_dequantisation(graph_, a_); found && support_.scales_blocks &&
-                                                                      graph_[found->codes].kind == NodeKind::Cast &&
-                                                                      product_.panels[0].matrix.decoding->is_float8())
-      store_rounded(lowering_, found->codes, false, "a product reads it, and it is computed");
-    if (!decode(a_, 0, support_, product_.a) && !support_.objection_to_decoding(product_)) return true;
+    if (try_scaling_blocks()) return true;
     product_.a = {};
     obstacle_ = support_.objection_to_decoding(product_).value_or("");
     return obstacle_.empty();
@@ -183,6 +200,7 @@ class ProductLocator {
 
   Lowering& lowering_;
   const Graph& graph_;
+  NodeId id_;
   const Node& node_;
   NodeId a_;
   std::vector<NodeId> panels_;

@@ -47,7 +47,7 @@ struct Product {
 struct OperandSupport {
   bool pads = false;
   bool converts = false;
-  bool scales_blocks = false;  // of fp8, so that activations which a function quantises are worth storing as fp8
+  bool scales_blocks = false;  // of fp8 on both sides; only then is it offered a product whose a is decoded
   /// Given a product whose b is decoded, and perhaps whose a is too, says why the mainloops should not do that, in
   /// words that complete "a product reads it, and". It gives nothing if they should. If it is unset, they decode
   /// nothing.

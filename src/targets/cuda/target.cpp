@@ -16,7 +16,7 @@ constexpr int kMostTransposedRows = 256;  // where each value of K has scales of
 
 std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
   if (product.a.decoding) {
-    // The fp8 tensor cores lose a few bits of each stage's sums, which only a bfloat16 product can afford.
+    // A float16 product is too exact for the fp8 tensor cores.
     const bool suits = architecture_for(DType::Float8E4M3, settings).promotes_fp8 && !product.ends &&
                        product.operand_dtype == DType::BFloat16 && lowering::is_scaled_by_blocks(product, kLineBytes);
     return suits ? std::nullopt : std::optional<std::string>("it is not fp8 that is scaled by blocks");

@@ -132,7 +132,11 @@ def test_a_quantised_layer_holds_at_any_m(gpu):
     def layer(x, packed, scales, table):
         return F.linear(x, layers.scale_groups(table[layers.nibbles(packed).int()], scales)).relu()
 
-    weight = torch.randint(256, (96, 128), dtype=torch.uint8), integers(96, 4, dtype=gpu.dtype), integers(16, dtype=gpu.dtype)
+    weight = (
+        torch.randint(256, (96, 128), dtype=torch.uint8),
+        integers(96, 4, dtype=gpu.dtype),
+        integers(16, dtype=gpu.dtype),
+    )
     export = Export(gpu.jit(layer).explain(integers(5, 256, dtype=gpu.dtype), *weight))
     for m in (1, 16, 70, 700, 1100):
         inputs = integers(m, 256, dtype=gpu.dtype), *weight

@@ -171,7 +171,10 @@ def test_the_weight_may_be_on_the_left(multiply, target):
         return multiply(x, scale_groups(nibbles(packed).to(x.dtype), scales)) + 1
 
     x, scales = integers(5, 256, dtype=target.dtype), powers_of_two(96, 4, dtype=target.dtype)
-    assert_same(decoding(target, function, x, packed := random_bytes(96, 128), scales), function(x.double(), packed, scales.double()).to(x.dtype))
+    assert_same(
+        decoding(target, function, x, packed := random_bytes(96, 128), scales),
+        function(x.double(), packed, scales.double()).to(x.dtype),
+    )
 
 
 def by_groups(x):
@@ -434,3 +437,17 @@ def test_a_layer_that_requantises(rows, target):
     found = target.jit(fp8_layer)(*target.put(*inputs)).cpu()
     expected = postlude.jit(fp8_layer, target="reference")(*inputs)
     assert relative_error(found, expected) <= 1.1 * relative_error(fp8_layer(*inputs), expected)
+
+
+def test_only_a_product_that_is_rounded_anyway_takes_the_fp8_tensor_cores():
+    a, b = fp8(64, 256), fp8(128, 256, dtype=torch.float8_e5m2).T
+    one, blocks = torch.ones(()), (torch.ones(64, 2), torch.ones(2, 1))
+
+    def takes_them(function, *scales):
+        return ".e4m3.e5m2" in postlude.jit(function, target="sm90").explain(a, b, *scales).source
+
+    assert takes_them(lambda a, b: a.bfloat16() @ b.bfloat16())
+    for scales in ((one, one), blocks):
+        assert takes_them(lambda *x: torch._scaled_mm(*x, out_dtype=torch.float32), *scales)
+    assert not takes_them(lambda a, b: torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32))
+    assert not takes_them(lambda a, b: a.half() @ b.half())

@@ -65,14 +65,19 @@ def _scaled_product(
     a: Value, b: Value, scales: tuple[Scales, Scales], bias: Value | None, out_dtype: torch.dtype | None
 ) -> Value:
     multiply, dtype = _of_ranks("_scaled_mm", 2, 2), a.dtype
+
+    def sums_of(a: Value, b: Value) -> Value:
+        # A cast, unlike `out_dtype`, leaves the compiler free to use the fp8 tensor cores, as PyTorch's kernel does.
+        return multiply(a, b).to("float32") if a.dtype == "bfloat16" else multiply(a, b, torch.float32)
+
     if any(each.has_blocks for each in scales):
         # This is how a user spells it plainly, so the compiler has only one form to recognise.
         a, b = ((x.to("float32") * each.spread(x)).to("bfloat16") for x, each in zip((a, b), scales, strict=True))
-        sums = multiply(a, b, torch.float32)
+        sums = sums_of(a, b)
     else:
         if a.dtype != b.dtype:  # bfloat16 holds both 8-bit formats exactly
             a, b = a.to("bfloat16"), b.to("bfloat16")
-        sums = multiply(a, b, torch.float32) * scales[0].values * scales[1].values
+        sums = sums_of(a, b) * scales[0].values * scales[1].values
     return _as_result(_plus(sums, bias), dtype, out_dtype)
 
 

@@ -81,6 +81,12 @@ class _InFloat64(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def in_float64(function: Callable[..., Any], inputs: Inputs) -> Any:
+    """fp8 arguments keep their dtype, since a layer may quantise to it. Nothing else is rounded."""
+    with _InFloat64():
+        return function(*(x.double() if x.is_floating_point() and x.dtype.itemsize > 1 else x for x in inputs))
+
+
 def _outcome(function: Callable[..., Any], inputs: Inputs, written: Sequence[int]) -> tuple[Tensor, ...]:
     """The results, and the new contents of the arguments that the function writes. The caller's stay as they are."""
     inputs = [x.clone() if position in written else x for position, x in enumerate(inputs)]
@@ -98,10 +104,7 @@ class Truth:
         self._plain = (*results, *(copies[position] for position in self._written))
         self._exact: tuple[Tensor, ...] | None = None
         if not layer.random:
-            # fp8 arguments keep their dtype, since a layer may quantise to it.
-            widened = [x.double() if x.is_floating_point() and x.dtype.itemsize > 1 else x for x in inputs]
-            with _InFloat64():
-                self._exact = _outcome(layer.function, widened, self._written)
+            self._exact = in_float64(lambda *widened: _outcome(layer.function, widened, self._written), inputs)
 
     def check(self, function: Callable[..., Any], inputs: Inputs) -> None:
         """Holds Postlude to its promise. Random results can only be of the right kind, and finite."""

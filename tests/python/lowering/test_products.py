@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+import layer_peers
 import layers
 import postlude
 from helpers import assert_same, integers
@@ -190,6 +191,15 @@ def test_whole_layers(target, function, monkeypatch):
         error = (ours - theirs).norm() / ours.norm()
         is_narrow = 2 in (theirs.dtype.itemsize, target.dtype.itemsize) or function is layers.dynamic_fp8
         assert error < (3e-2 if is_narrow else 1e-5)
+    if function in (
+        layers.int4_swiglu,
+        layers.int8_swiglu,
+        layers.awq_residual,
+        layers.block_fp8,
+        layers.mxfp4_experts,
+    ):
+        # The reference rounds a quantised operand as eager PyTorch does, and a kernel need not round it at all.
+        exact = as_tuple(layer_peers.in_float64(function, inputs))
     check_accuracy(tuple(x.cpu() for x in found), plain, exact)
 
 

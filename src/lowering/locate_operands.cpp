@@ -122,14 +122,12 @@ class ProductLocator {
     const bool decodes = try_decoding(for_panels);
     if (!product_.a.decoding) product_.a = matrix_of(Locator(lowering_, support_).locate(a_), a_, 0);
     for (int i = 0; i < length(panels_) && !decodes; ++i) {
-      Product::Matrix& matrix = product_.panels[i].matrix;
-      // A weight that could have been decoded is stored in the order of its fields, so that no transposing is needed.
-      if (matrix.decoding && !obstacle_.empty()) {
-        const bool by_columns =
-            matrix.decoding->along(Coordinate::K).stride < matrix.decoding->along(Coordinate::Line).stride;
-        store_rounded(lowering_, panels_[i], by_columns, "a product reads it, and " + obstacle_);
+      if (!obstacle_.empty() && !Locator(lowering_, for_panels).is_loadable(panels_[i])) {
+        if (const std::optional<bool> by_columns = is_packed_along_k(lowering_, panels_[i]))
+          store_rounded(lowering_, panels_[i], *by_columns, "a product reads it, and " + obstacle_);
       }
-      matrix = matrix_of(Locator(lowering_, for_panels).locate(panels_[i], obstacle_), panels_[i], 1);
+      product_.panels[i].matrix =
+          matrix_of(Locator(lowering_, for_panels).locate(panels_[i], obstacle_), panels_[i], 1);
     }
     return std::move(product_);
   }

@@ -268,4 +268,23 @@ std::variant<SharedDecoding, std::string> as_decoding(Lowering& lowering, NodeId
   return obstacle.reason;
 }
 
+std::optional<bool> is_packed_along_k(Lowering& lowering, NodeId b) try {
+  Decoding decoding;
+  Coordinates coordinates;
+  const Program program = scalarise_operand(lowering, b, 1, decoding, coordinates);
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    const Affine& address = program[id].index;
+    const Axes along_k = address.axes() & coordinates[0].axes();
+    const Axes along_lines = address.axes() & coordinates[1].axes();
+    if (program[id].opcode != Opcode::Load || along_k.empty() || along_lines.empty()) continue;
+    const auto nearest = [&](const Axes& axes) {
+      return abs(address[*std::ranges::min_element(axes, std::less{}, [&](Axis axis) { return abs(address[axis]); })]);
+    };
+    return nearest(along_k) < nearest(along_lines);
+  }
+  return std::nullopt;
+} catch (const Unfusable&) {
+  return std::nullopt;
+}
+
 }  // namespace postlude::lowering

@@ -90,8 +90,9 @@ double penalty_of(const ProductStage& stage, const Schedule& schedule) {
   if (const std::vector<FactorTable>& parts = schedule.block_scales.parts; !parts.empty() && parts[0].varies_along_k())
     penalty *= 1 + 1.0 / std::max(parts[0].line_run, 2);
   const int spilled = registers_needed(stage, schedule) - registers_available(stage, tiling);
-  // A decoding kernel runs its epilogue once, after a long mainloop. Many small blocks spread unevenly.
-  if (tiling.decodes()) return (tiling.resident_blocks > 2 ? 1.02 : 1) + std::max(spilled, 0) / 256.0;
+  // A decoding kernel runs its epilogue once, after a long mainloop. Many warps with few registers gain less than they
+  // seem to.
+  if (tiling.decodes()) return (tiling.resident_blocks * tiling.warps > 12 ? 1.03 : 1) + std::max(spilled, 0) / 256.0;
   return spilled > 0 ? penalty * (1.5 + spilled / 16.0) : penalty;
 }
 

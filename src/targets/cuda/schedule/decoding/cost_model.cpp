@@ -27,6 +27,7 @@ constexpr double kUnhidden = 0.51;         // the share of the shorter of decodi
 constexpr double kMemory = 2.04;   // for each nanosecond at memory's peak bandwidth
 constexpr double kShortLine = 32;  // a box whose lines are far apart takes as long as if each had this many more bytes
 constexpr double kFirstStage = 0.34;  // it arrives after this share of all the bytes that are asked for at the start
+constexpr double kTwoStages = 1.07;   // memory idles while the one stage that is not being read waits to be refilled
 constexpr double kL2 = 0.017;         // for each byte that reaches a multiprocessor
 constexpr double kLatency = 1450;     // of a load, which the ring's stages cover between them
 
@@ -88,9 +89,10 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const double sharing = pairs * cost.shared_cycles + wgmmas * tiling.loaded_rows / 4 + filled / kLineBytes;
   const double each_step = tiling.packed_bytes * kMemory / gpu.memory_gbps *
                            (1 + (cost.short_line_bytes > 0 ? kShortLine / cost.short_line_bytes : 0));
-  const double mainloop =
-      overlapped({computing, sharing, real(candidate.column_tiles * sizes.batch * all_steps) * each_step, kL2 * filled,
-                  waves * real(block_steps) * kLatency / (candidate.stages - 1)});
+  const double mainloop = overlapped(
+      {computing, sharing,
+       real(candidate.column_tiles * sizes.batch * all_steps) * each_step * (candidate.stages > 2 ? 1 : kTwoStages),
+       kL2 * filled, waves * real(block_steps) * kLatency / (candidate.stages - 1)});
   const double first_stage =
       kFirstStage * each_step *
       real(std::min(shares.blocks, resident * gpu.multiprocessors) * std::min<int64_t>(candidate.stages, block_steps));

@@ -122,6 +122,8 @@ std::vector<ValueId> find_packed_fields(const Program& program, const Coordinate
   for (int i = 0; i < length(coordinates); ++i)
     decoding.packings.at(i) = finder.packing_along(coordinates.at(i), decoding.origin);
   if (decoding.along(Coordinate::Matrix).period() > 1) throw Unfusable{kIrregular};
+  // A flip of a NumPy view with a negative stride runs forwards, but from before the buffer's first element.
+  if (decoding.origin < 0) throw Unfusable{"it is a view with a negative stride"};
   return first.values;
 }
 

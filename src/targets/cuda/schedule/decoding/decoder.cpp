@@ -50,13 +50,23 @@ bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling)
   return run >= 16 && 2 * tiling.loaded_rows < each_pair * run;
 }
 
+// Whether a factor is finite where all that it loads is zero.
+bool is_finite_at_zero(const Program& program, ValueId factor) {
+  constexpr std::array kHarmless = {Op::Add, Op::Sub, Op::Mul, Op::Neg, Op::Exp2, Op::Where};
+  return std::ranges::all_of(cone_of(program, factor), [&](ValueId id) {
+    return program[id].opcode != Opcode::Apply || !is_floating(program[id].type) || contains(kHarmless, program[id].op);
+  });
+}
+
 // Where the scales sit inside the blocks, they arrive with the fields.
-std::map<ValueId, int> find_staged_loads(const PackedBoxes& boxes, const Factor& factor) {
+std::map<ValueId, int> find_staged_loads(const PackedBoxes& boxes, const Factor& factor, int depth) {
   const Decoding& decoding = *boxes.decoding;
   std::map<ValueId, int> found;
   if (boxes.is_swizzled() || boxes.group_step > 0 || boxes.boxes_across > 1 || boxes.across_lines().period() > 1 ||
       factor.k_run == Factor::kEndless)
     return found;
+  // Blocks past the end of K arrive as zeros, and an infinite factor from one would turn the sums into NaN.
+  if (!is_finite_at_zero(decoding.factors, factor.value) && decoding.extent(Coordinate::K) % depth != 0) return found;
   for (const ValueId id : cone_of(decoding.factors, factor.value)) {
     const Instruction& load = decoding.factors[id];
     if (load.opcode != Opcode::Load || load.buffer != decoding.buffer || !load.operands.empty()) continue;
@@ -183,7 +193,7 @@ class Planner {
                                                                                      : Form::Split;
       *table = plan_factor_table(decoding, **factor, form, lines, tiling_.depth());
       if (!*table) return false;
-      (*table)->staged_loads = find_staged_loads(boxes, **factor);
+      (*table)->staged_loads = find_staged_loads(boxes, **factor, tiling_.depth());
       (*table)->has_vectors = may_load_vectors(decoding, **table, lowering_.buffers);
       (*table)->offset = decoder.factor_bytes;
       decoder.factor_bytes += (*table)->bytes();

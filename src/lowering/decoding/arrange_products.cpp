@@ -31,7 +31,8 @@ class Arranger {
  public:
   Arranger(Graph& graph, const Signature& signature) : graph_(graph), signature_(signature) {}
 
-  NodeId arrange(Node product) {
+  NodeId arrange(const Node& original) {
+    Node product = original;
     NodeId a = product.operands[0];
     NodeId b = product.operands[1];
     const bool transposes = !is_weight(b, 1) && is_weight(a, 0);
@@ -42,8 +43,11 @@ class Arranger {
       product.shape.back() = graph_[right].shape.back();
       return graph_.add(product);
     };
-    const NodeId result = interleave(a, b, multiply);
-    return transposes ? graph_.transpose(result) : result;
+    const std::optional<NodeId> result =
+        has_distant_fields(transforms::panels_of(graph_, b)[0], 1) ? interleave(a, b, multiply) : multiply(a, b);
+    // What no order makes decodable is no weight after all. It may be activations under a mask.
+    if (!result) return graph_.add(original);
+    return transposes ? graph_.transpose(*result) : *result;
   }
 
  private:
@@ -70,9 +74,8 @@ class Arranger {
   }
 
   template <class Multiply>
-  NodeId interleave(NodeId a, NodeId b, Multiply multiply) {
+  std::optional<NodeId> interleave(NodeId a, NodeId b, Multiply multiply) {
     const std::vector<NodeId> panels = transforms::panels_of(graph_, b);
-    if (!has_distant_fields(panels[0], 1)) return multiply(a, b);
     const auto is_decoded = [&](NodeId id) { return std::holds_alternative<SharedDecoding>(recognise(id, 1)); };
     const Size k = graph_[a].shape.back();
     const Size n = graph_[b].shape.back();
@@ -88,7 +91,7 @@ class Arranger {
       if (const NodeId permuted = swap_runs(graph_, b, 1, pieces, n / pieces); is_decoded(permuted))
         return swap_runs(graph_, multiply(a, permuted), 1, n / pieces, pieces);
     }
-    return multiply(a, b);
+    return std::nullopt;
   }
 
   Graph& graph_;
@@ -100,7 +103,7 @@ class Arranger {
 Graph arrange_products(const Graph& graph, const Signature& signature) {
   return rewrite(graph, [&](Graph& rewritten, Node node) {
     const bool may_decode = node.kind == NodeKind::MatMul && is_floating(rewritten[node.operands[0]].dtype);
-    return may_decode ? Arranger(rewritten, signature).arrange(std::move(node)) : rewritten.add(std::move(node));
+    return may_decode ? Arranger(rewritten, signature).arrange(node) : rewritten.add(std::move(node));
   });
 }
 

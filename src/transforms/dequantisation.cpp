@@ -31,4 +31,16 @@ std::optional<Dequantisation> as_dequantisation(const Graph& graph, NodeId opera
   return follow(graph, operand, 0);
 }
 
+bool may_be_quantised(const Graph& graph, NodeId operand) {
+  NodeSet cone = {operand};
+  for (auto id = cone.rbegin(); id != cone.rend(); ++id) {
+    const Node& node = graph[*id];
+    if (is_float8(node.dtype) || node.kind == NodeKind::Bitcast ||
+        (node.kind == NodeKind::Argument && is_integer(node.dtype) && !node.shape.empty()))
+      return true;
+    if (!node.is_product() && node.kind != NodeKind::Reduce) cone.insert(node.operands.begin(), node.operands.end());
+  }
+  return false;
+}
+
 }  // namespace postlude::transforms

@@ -12,4 +12,7 @@ struct Dequantisation {
 
 std::optional<Dequantisation> as_dequantisation(const ir::Graph& graph, ir::NodeId operand);
 
+/// Whether an operand is computed from fp8, from an array of integers, or from the bits of another dtype.
+bool may_be_quantised(const ir::Graph& graph, ir::NodeId operand);
+
 }  // namespace postlude::transforms

@@ -1,5 +1,6 @@
 #include <tuple>
 
+#include "transforms/dequantisation.hpp"
 #include "transforms/graph_passes.hpp"
 #include "transforms/panels.hpp"
 
@@ -111,6 +112,9 @@ class Merger {
       return node;
     };
     if (all_but_columns(family[0]) != all_but_columns(product)) return false;
+    // A mainloop decodes all of its panels or none, so an adapter would force the weight beside it to be stored.
+    const auto is_quantised = [&](NodeId id) { return may_be_quantised(source_, source_[id].operands[1]); };
+    if (is_floating(source_[product].dtype) && is_quantised(family[0]) != is_quantised(product)) return false;
     int count = length(panels(product));
     for (const NodeId sibling : family) count += length(panels(sibling));
     return count <= kMaxPanels;

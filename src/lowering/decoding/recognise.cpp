@@ -6,6 +6,7 @@
 #include "lowering/decoding/value_facts.hpp"
 #include "lowering/scalariser.hpp"
 #include "support/text.hpp"
+#include "transforms/dequantisation.hpp"
 
 namespace postlude::lowering {
 namespace {
@@ -15,19 +16,6 @@ using namespace ir;
 constexpr int kShortestRun = 16;  // of elements that share a factor
 constexpr int kLargestTable = 16;
 constexpr int kMostInstructions = 1024;
-
-// A quick test, which spares most operands the rest, and the guards on sizes that it would leave.
-bool may_have_fields(const Graph& graph, NodeId operand) {
-  NodeSet cone = {operand};
-  for (auto id = cone.rbegin(); id != cone.rend(); ++id) {
-    const Node& node = graph[*id];
-    if (is_float8(node.dtype) || node.kind == NodeKind::Bitcast ||
-        (node.kind == NodeKind::Argument && is_integer(node.dtype) && !node.shape.empty()))
-      return true;
-    if (!node.is_product() && node.kind != NodeKind::Reduce) cone.insert(node.operands.begin(), node.operands.end());
-  }
-  return false;
-}
 
 // The operand's scalar program, with one axis for each digit of its coordinates.
 Program scalarise_operand(Lowering& lowering, NodeId operand, int side, Decoding& decoding, Coordinates& coordinates) {
@@ -175,6 +163,7 @@ class Recogniser {
       throw Unfusable{"its bytes are not integers or fp8, and a table has at most 16 values"};
     decoding_.encoding = Encoding::Table;
     decoding_.is_table_exact = std::ranges::all_of(values, [&](ValueId id) { return facts.is_exact_in(dtype_, id); });
+    is_table_float32_ = std::ranges::all_of(values, [&](ValueId id) { return facts.is_exact_in(DType::Float32, id); });
     table = table.transformed({}, {});
   }
 
@@ -184,6 +173,9 @@ class Recogniser {
     const bool is_cast = instruction.opcode == Opcode::Convert;
     const DType dtype = is_cast ? instruction.through : instruction.type;
     if (step.factor) {
+      // Factors and tables are kept in float32, which may have neither the range nor the digits that these need.
+      if (dtype == DType::Float64 && !(is_table_float32_ && facts_.is_exact_in(DType::Float32, *step.factor)))
+        throw Unfusable{"it is computed from float64 values"};
       const std::optional<IntegerRange>& factor = facts_.range(*step.factor);
       const bool is_first = instruction.operands[0] == step.input;
       number_ = number_ && factor
@@ -254,6 +246,7 @@ class Recogniser {
   Program factors_;  // the same program, to which the factors are added
   ValueFacts facts_;
   std::optional<IntegerRange> number_;  // of the value so far, while that is a whole number
+  bool is_table_float32_ = true;
   std::optional<ValueId> offset_;
   std::optional<ValueId> scale_;
   std::optional<ValueId> bias_;
@@ -262,7 +255,8 @@ class Recogniser {
 }  // namespace
 
 std::variant<SharedDecoding, std::string> as_decoding(Lowering& lowering, NodeId operand, int side) try {
-  if (!may_have_fields(lowering.graph, operand)) return "";
+  // A quick test spares most operands the rest, and the guards on sizes that it would leave.
+  if (!transforms::may_be_quantised(lowering.graph, operand)) return "";
   return std::make_shared<const Decoding>(Recogniser(lowering, operand, side).run());
 } catch (const Unfusable& obstacle) {
   return obstacle.reason;

@@ -132,6 +132,13 @@ Axis Program::add_axis(const Size& extent) {
   return length(extents) - 1;
 }
 
+IdSet Program::cone(ValueId root) const {
+  IdSet found = {root};
+  for (auto id = found.rbegin(); id != found.rend(); ++id)
+    found.insert(instructions_[*id].operands.begin(), instructions_[*id].operands.end());
+  return found;
+}
+
 Program Program::transformed(Sizes new_extents, const std::function<void(Instruction&)>& change) const {
   std::vector<bool> needed(instructions_.size());
   for (const Store& store : stores) needed[store.value] = needed[store.when.value_or(store.value)] = true;

@@ -73,6 +73,9 @@ class Program {
   /// The axes along which a value changes.
   const Axes& variance(ValueId id) const { return variances_.at(id); }
 
+  /// A value, and all that it is computed from.
+  IdSet cone(ValueId root) const;
+
   /// The same program over axes of the given extents, less whatever no store needs.
   /// `change` may edit each instruction, whose operands are already translated.
   Program transformed(Sizes new_extents, const std::function<void(Instruction&)>& change) const;

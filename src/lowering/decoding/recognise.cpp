@@ -110,12 +110,8 @@ class Recogniser {
   }
 
   bool reads_memory(ValueId id) const {
-    std::set<ValueId> cone = {id};
-    for (auto next = cone.rbegin(); next != cone.rend(); ++next) {
-      if (program_[*next].opcode == Opcode::Load) return true;
-      cone.insert(program_[*next].operands.begin(), program_[*next].operands.end());
-    }
-    return false;
+    return std::ranges::any_of(program_.cone(id),
+                               [&](ValueId value) { return program_[value].opcode == Opcode::Load; });
   }
 
   // Chooses the encoding that gives the codes these values.

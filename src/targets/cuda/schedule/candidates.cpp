@@ -3,6 +3,8 @@
 #include <array>
 #include <bit>
 
+#include "targets/cuda/schedule/decoding/cost_model.hpp"
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -169,7 +171,7 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                           .late_subtiles = late_subtiles(*schedule),
                           .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
                           .penalty = penalty_of(stage, *schedule),
-                          .decoding = schedule->decoder ? schedule->decoder->cost : DecodingCost{}});
+                          .decoding = schedule->decoder ? cost_of(*schedule->decoder, tiling) : DecodingCost{}});
   }
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))

@@ -80,7 +80,7 @@ std::string FactorEmitter::read_staged(const FactorTable& table, ValueId id) con
 void FactorEmitter::emit_fetch(const FactorTable& table) {
   const std::vector<ValueId> loads = early_loads(decoding_, table);
   std::set<ValueId> needed;
-  for (const ValueId id : loads) needed.merge(cone_of(decoding_.factors, id));
+  for (const ValueId id : loads) needed.merge(decoding_.factors.cone(id));
   if (needed.empty()) return;
   open_entries(table);
   for (const ValueId id : needed) {
@@ -99,7 +99,7 @@ void FactorEmitter::emit_fetch(const FactorTable& table) {
 void FactorEmitter::emit_store(const FactorTable& table) {
   const std::vector<ValueId> loads = early_loads(decoding_, table);
   open_entries(table);
-  for (const ValueId id : cone_of(decoding_.factors, table.factor.value)) {
+  for (const ValueId id : decoding_.factors.cone(table.factor.value)) {
     printer_.define(code_, id, [&](ValueId value) {
       if (table.staged_loads.contains(value)) return read_staged(table, value);
       if (!contains(loads, value)) return access(value);

@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "targets/cuda/schedule/decoding/arithmetic.hpp"
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -58,7 +60,7 @@ class PairEmitter {
   }
 
  private:
-  bool is_integer() const { return !part_.look_up && !decoding_.is_float8(); }
+  bool is_integer() const { return has_integers(decoding_); }
   int column_of(int thread) const { return tiling_.decoded_column(thread, r_, !boxes_.k_major); }
   int k_of(int thread, int second) const { return cuda::k_of(schedule_.decoder->k_order, thread, chunk_, second); }
   Word byte_of(int thread, int second) const { return bits_.at(second)[thread] / 8 % 4; }
@@ -94,7 +96,7 @@ class PairEmitter {
   // The exact numbers, plus an offset if there is one.
   std::string integers(const std::optional<FactorTable>& offset) {
     const bool is_bfloat = dtype_ == DType::BFloat16;
-    const Word excess = decoding_.encoding == Encoding::Signed ? 1U << (decoding_.bits - 1) : 0;
+    const Word excess = excess_of(decoding_);
     const std::string mask = by_shifts(16, [&](Word shift, int) { return field_mask() << shift; });
     const std::string flips =
         by_shifts(16, [&](Word shift, int) { return excess << shift | (is_bfloat ? 0 : kHalves1024 >> 16); });

@@ -18,6 +18,7 @@ constexpr double kSplitElement = 0.32;  // that crosses to another block
 constexpr double kCrowding = 0.2;        // the busiest multiprocessor fills this share of its spare places
 constexpr double kLargeClusters = 1.13;  // and has this many times its share of clusters of more than two
 
+constexpr int kEntryInstructions = 8;      // to find a factor's address and to store it
 constexpr double kStepInstructions = 125;  // that each warp issues for a stage, beside its decoding
 constexpr double kIssue = 0.96;            // for each instruction
 constexpr double kLoneWarp = 0.5;          // and this more, over the warps that share a scheduler and hide its reads
@@ -49,7 +50,51 @@ double exchange_cycles(const Tiling& tiling, int k_splits, int64_t rows, int64_t
                                  : kSplit + kSplitElement * share * (k_splits - 1);
 }
 
+// For each pair: to make its numbers and to apply its factors. Reading its bytes takes half an instruction.
+DecodingCost cost_of_pair(const Decoder& decoder, const DecodedPart& part, const Tiling& tiling) {
+  const lowering::Decoding& decoding = *decoder.boxes[part.boxes].decoding;
+  DecodingCost cost{decoding.is_float8() ? 2.5 : 3.5, decoding.bits == 8 ? 1 : 0.5};
+  if (decoder.k_order != KOrder::Mma) cost.shared_cycles /= 2;
+  if (decoder.k_order == KOrder::Interleaved) cost.instructions -= 0.75;
+  bool has_floats = false;
+  if (part.look_up) {
+    has_floats = decoder.look_ups[*part.look_up].has_floats;
+    cost.instructions += decoder.look_ups[*part.look_up].by_byte ? -1 : 1;
+    cost.shared_cycles += has_floats ? 2 : 1;
+  }
+  if (part.in_floats) cost.instructions += (has_floats ? 1 : 3) + (part.offset ? 2 : 0);
+  if (part.scales_sums) {
+    cost.instructions += 2.0 * tiling.loaded_rows / part.scale->k_run;
+  } else if (part.scale) {
+    cost.instructions += part.scale->form == FactorTable::Form::Narrow ? 1 : 2;
+  }
+  for (const FactorTable* table : part.factor_tables()) {
+    if (!table->varies_along_k()) continue;
+    const double entries = 64.0 * table->entries_per_lane() / (tiling.warp_columns() * tiling.depth());
+    cost.instructions +=
+        entries * ((table->has_vectors ? 1 : kEntryInstructions) + length(decoding.factors.cone(table->factor.value)));
+    // Each lane then reads from a different line of the cache.
+    if (table->k_run == 1 && !table->k_first && table->staged_loads.empty()) cost.shared_cycles += 64 * entries;
+  }
+  return cost;
+}
+
 }  // namespace
+
+DecodingCost cost_of(const Decoder& decoder, const Tiling& tiling) {
+  // For mma.sync each warp reads all of A's rows, and issues an MMA for each eight of them.
+  const double eights = tiling.multiplies_sync() ? tiling.loaded_rows / 8.0 : 0;
+  const double reads_of_a = 2 * eights * tiling.warps / tiling.columns();
+  const PackedBoxes& boxes = decoder.boxes[0];
+  DecodingCost cost{eights / 2 + reads_of_a * (decoder.k_order == KOrder::Interleaved ? 5 : 1), 4 * reads_of_a,
+                    boxes.k_major ? 0 : boxes.line_bytes * boxes.boxes_across};
+  for (const DecodedPart& part : decoder.parts) {
+    const DecodingCost own = cost_of_pair(decoder, part, tiling);
+    cost.instructions += own.instructions / tiling.parts;
+    cost.shared_cycles += own.shared_cycles / tiling.parts;
+  }
+  return cost;
+}
 
 std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits, const ProductSizes& sizes,
                                         const Gpu& gpu) {

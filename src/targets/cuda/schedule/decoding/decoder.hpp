@@ -1,6 +1,5 @@
 #pragma once
 
-#include "targets/cuda/schedule/cost_model.hpp"
 #include "targets/cuda/schedule/decoding/factor_table.hpp"
 #include "targets/cuda/schedule/decoding/packed_boxes.hpp"
 
@@ -58,7 +57,6 @@ struct Decoder {
   int packed_bytes = 0;      // that the boxes take in a stage
   int factor_bytes = 0;      // for each warp
   int look_up_bytes = 0;     // for the block
-  DecodingCost cost;
 };
 
 /// Empty if a kernel with this tiling cannot decode the stage's B. It does not read the tiling's `packed_bytes`.

@@ -13,7 +13,7 @@ constexpr int kShortestKRun = 8;  // a thread's place among eight values of K de
 
 bool is_nearer_along_k(const Decoding& decoding, const Factor& factor) {
   std::optional<std::pair<Size, Coordinate>> nearest;
-  for (const ValueId id : cone_of(decoding.factors, factor.value)) {
+  for (const ValueId id : decoding.factors.cone(factor.value)) {
     if (decoding.factors[id].opcode != Opcode::Load) continue;
     for (const auto& [axis, stride] : decoding.factors[id].index.terms) {
       const CoordinateDigit& digit = decoding.digits.at(axis);
@@ -26,13 +26,6 @@ bool is_nearer_along_k(const Decoding& decoding, const Factor& factor) {
 
 }  // namespace
 
-std::set<ValueId> cone_of(const Program& program, ValueId root) {
-  std::set<ValueId> cone = {root};
-  for (auto next = cone.rbegin(); next != cone.rend(); ++next)
-    cone.insert(program[*next].operands.begin(), program[*next].operands.end());
-  return cone;
-}
-
 bool varies_along_k(const Decoding& decoding, ValueId id) {
   return std::ranges::any_of(decoding.factors.variance(id),
                              [&](Axis axis) { return decoding.digits.at(axis).coordinate == Coordinate::K; });
@@ -42,9 +35,9 @@ std::vector<ValueId> early_loads(const Decoding& decoding, const FactorTable& ta
   const Program& program = decoding.factors;
   const auto is_load = [&](ValueId id) { return program[id].opcode == Opcode::Load; };
   std::vector<ValueId> loads;
-  for (const ValueId id : cone_of(program, table.factor.value)) {
+  for (const ValueId id : program.cone(table.factor.value)) {
     if (is_load(id) && !table.staged_loads.contains(id) && !program.variance(id).empty() &&
-        std::ranges::count_if(cone_of(program, id), is_load) == 1)
+        std::ranges::count_if(program.cone(id), is_load) == 1)
       loads.push_back(id);
   }
   return loads;

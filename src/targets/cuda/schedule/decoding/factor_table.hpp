@@ -58,7 +58,4 @@ bool may_load_vectors(const lowering::Decoding& decoding, const FactorTable& tab
 /// Whether a value of the decoding's factors changes along K.
 bool varies_along_k(const lowering::Decoding& decoding, ir::ValueId id);
 
-/// The values of a program that one of them needs, and that one, in order.
-std::set<ir::ValueId> cone_of(const ir::Program& program, ir::ValueId root);
-
 }  // namespace postlude::codegen::cuda

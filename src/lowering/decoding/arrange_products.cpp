@@ -12,7 +12,8 @@ namespace {
 
 using namespace ir;
 
-constexpr int kRunOfK = 32;  // that stays together, so that it still shares its scale
+constexpr int kFewColumns = 64;  // beside more, scaled bytes on the left are more likely activations than a weight
+constexpr int kRunOfK = 32;      // that stays together, so that it still shares its scale
 
 // Views the `from_end`-th dimension from the end as `outer` by `inner` runs, and swaps those two.
 NodeId swap_runs(Graph& graph, NodeId x, int from_end, const Size& outer, const Size& inner) {
@@ -35,7 +36,8 @@ class Arranger {
     Node product = original;
     NodeId a = product.operands[0];
     NodeId b = product.operands[1];
-    const bool transposes = !is_weight(b, 1) && is_weight(a, 0);
+    const bool transposes =
+        !is_weight(b, 1) && is_weight(a, 0) && (graph_[b].shape.back() <= kFewColumns || !has_bytes(a));
     if (transposes) std::tie(a, b) = std::pair(graph_.transpose(b), graph_.transpose(a));
     const auto multiply = [&](NodeId left, NodeId right) {
       product.operands = {left, right};
@@ -62,6 +64,11 @@ class Arranger {
   bool has_distant_fields(NodeId operand, int side) const {
     const auto found = recognise(operand, side);
     return std::holds_alternative<std::string>(found) && std::get<std::string>(found) == kDistantFields;
+  }
+
+  bool has_bytes(NodeId a) const {
+    const auto found = recognise(a, 0);
+    return std::holds_alternative<SharedDecoding>(found) && std::get<SharedDecoding>(found)->bits == 8;
   }
 
   // A plain cast of bytes is as likely to be data, and a mainloop may well load that as it is.

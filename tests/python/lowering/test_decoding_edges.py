@@ -91,3 +91,22 @@ def test_masked_activations_are_not_taken_for_a_weight_on_the_left():
     x, weight = torch.empty(4096, 512, dtype=torch.bfloat16), torch.empty(512, 1024, dtype=torch.bfloat16)
     report = postlude.jit(function, target="sm90").explain(x, weight, torch.zeros(4096, 1, dtype=torch.int32))
     assert report.kernels == 2, report
+
+
+@pytest.mark.parametrize(("rows", "k"), [(3, 352), (1000, 352), (3, 72)])
+def test_a_nan_that_no_field_looks_up(rows, k, target):
+    def function(x, packed, table):
+        return F.linear(x, table[nibbles(packed).long()])
+
+    table = integers(16, dtype=target.dtype)
+    table[0] = torch.nan
+    inputs = integers(rows, k, dtype=target.dtype), torch.randint(256, (1024, k // 2), dtype=torch.uint8) | 0x11, table
+    assert_same(target.jit(function)(*target.put(*inputs)), function(*inputs))
+
+
+def test_scaled_activations_keep_their_rows_together():
+    def function(x, scales, weight):
+        return ((x.to(weight.dtype) * scales) @ weight).softmax(-1)
+
+    inputs = torch.ones(300, 128, dtype=torch.int8), torch.ones(300, 1).bfloat16(), torch.ones(128, 192).bfloat16()
+    assert postlude.jit(function, target="sm90", strict=True).explain(*inputs).kernels == 2

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     fill(step + Config::kStages - 1);
     decoder.store_factors(p, block, warp, step * kDepth, stage);
     decoder.fetch_factors(p, block, warp, (step + 1) * kDepth);
-    FragmentMultiplier multiplier{partial, stage};
+    FragmentMultiplier multiplier{partial, stage, p.k - step * kDepth};
     decoder.decode(stage, warp, multiplier);
   }
   rescale(partial, decoder);

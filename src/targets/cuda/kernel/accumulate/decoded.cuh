@@ -28,7 +28,7 @@ struct Mainloop {
       ring.wait_until_full();
       decoder.store_factors(p, tile, warp, step * kDepth, stage);
       decoder.fetch_factors(p, tile, warp, (step + 1) * kDepth);
-      Multiplier multiplier{sums, stage};
+      Multiplier multiplier{sums, stage, p.k - step * kDepth};
       if constexpr (!Config::kMultipliesSync) multiplier.previous = previous;
       decoder.decode(stage, warp, multiplier);
       if constexpr (Config::kMultipliesSync) {

@@ -14,6 +14,7 @@ struct FragmentMultiplier {
 
   SwappedSums& sums;
   u32 stage;
+  int k_left;                 // from the start of the stage
   SwappedSums unscaled = {};  // since the last call of `add_scaled`
   u32 rows[kEights][4];       // of A, over two slices
 
@@ -34,6 +35,7 @@ struct FragmentMultiplier {
   FN void multiply(int slice, const Fragments& fragments) {
     UNROLL for (int i = 0; i < kEights; ++i) {
       if (slice % 2 == 0) load_rows(rows[i], stage + slice / 4 * Config::kKBlockBytes + 8 * i * 128, slice % 4 * 32);
+      if (Config::kSkipsPadding && slice / 2 * 32 >= k_left) continue;
       UNROLL for (int mma_tile = 0; mma_tile < kSwappedTiles; ++mma_tile) {
         mma<Config::Operand>((Config::kScalesSums ? unscaled : sums)[mma_tile] + 4 * i, fragments[0][mma_tile],
                              rows[i] + slice % 2 * 2);

@@ -16,12 +16,19 @@ static_assert(kDepth >= 3 * 16 * Config::kBatchSlices);
 struct FragmentMultiplier {
   SwappedSums& sums;
   u32 stage;
+  int k_left;         // from the start of the stage
   int previous = -1;  // the stage to release once its wgmmas have ended, if there is one
 
   FN void multiply(int first_slice, const Fragments& fragments) {
+    Fragments kept;
+    UNROLL for (int i = 0; i < Config::kBatchSlices * kWgmmaTiles * 4; ++i) {
+      const int slice = i / 4 / kWgmmaTiles;
+      const bool is_padding = Config::kSkipsPadding && (first_slice + slice) / 2 * 32 >= k_left;
+      kept[slice][i / 4 % kWgmmaTiles][i % 4] = is_padding ? 0 : fragments[slice][i / 4 % kWgmmaTiles][i % 4];
+    }
     wgmma_fence();
     UNROLL for (int i = 0; i < Config::kBatchSlices * kWgmmaTiles; ++i) {
-      wgmma(sums[i % kWgmmaTiles], fragments[i / kWgmmaTiles][i % kWgmmaTiles],
+      wgmma(sums[i % kWgmmaTiles], kept[i / kWgmmaTiles][i % kWgmmaTiles],
             matrix_descriptor<true>(stage, first_slice + i / kWgmmaTiles));
     }
     wgmma_commit();

@@ -1,5 +1,7 @@
 #include "targets/cuda/schedule/decoding/decoder.hpp"
 
+#include <cmath>
+
 #include "targets/cuda/schedule/decoding/arithmetic.hpp"
 #include "targets/cuda/schedule/decoding/staged_loads.hpp"
 
@@ -10,6 +12,8 @@ using namespace ir;
 using namespace lowering;
 using Form = FactorTable::Form;
 
+constexpr double kLargestHalf = 65504;
+
 // Whether eight neighbours along K share their words and their factors, and no other thread needs those words.
 bool suits_words(const DecodedPart& part, const PackedBoxes& boxes) {
   const Packing& packing = boxes.decoding->along(Coordinate::K);
@@ -17,6 +21,13 @@ bool suits_words(const DecodedPart& part, const PackedBoxes& boxes) {
   return boxes.k_major && boxes.decoding->bits >= 4 && packing.period() <= 8 && boxes.lead_bits == 0 &&
          boxes.misalignment % 4 == 0 && packing.stride == packing.period() * boxes.decoding->bits &&
          std::ranges::all_of(part.factor_tables(), is_shared);
+}
+
+// A stage is filled up with zeros, which A's zeros cancel only if that code stands for a finite number.
+bool may_pad_with_nan(const Decoding& decoding) {
+  if (decoding.encoding != Encoding::Table) return false;
+  const Instruction& first = decoding.table[decoding.table.stores[0].value];
+  return first.opcode != Opcode::Constant || !(std::abs(first.value.real()) < kLargestHalf);
 }
 
 bool have_same_table(const Decoding& x, const Decoding& y) {
@@ -36,6 +47,11 @@ class Planner {
     const std::optional<PackedBoxes> boxes = plan_packed_boxes(lowering_, operand, tiling_, switches_);
     if (!boxes) return false;
     const Decoding& decoding = *operand.decoding;
+    if (may_pad_with_nan(decoding) && decoding.extent(Coordinate::K) % tiling_.depth() != 0) {
+      // Only whole runs of 32 can be skipped, since within those each thread may have its own order.
+      if (decoding.extent(Coordinate::K) % 32 != 0) return false;
+      decoder.skips_padding = true;
+    }
     const bool scales_sums = may_scale_sums(decoding, dtype_, tiling_);
     const bool in_floats = needs_floats(decoding, dtype_, scales_sums);
     decoder.scales_sums = decoder.scales_sums || scales_sums;

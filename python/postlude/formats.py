@@ -94,7 +94,9 @@ def mxfp4(blocks: Tensor, exponents: Tensor, *, dtype: DType | None = None) -> T
     import torch
 
     packed = blocks.flatten(-2) if blocks.ndim > exponents.ndim else blocks
-    return _scale_e2m1(packed, (exponents.view(torch.uint8).to(_wide(dtype)) - 127).exp2(), 32, dtype)
+    # The scale is built from its bits, since a GPU's exp2 is not exact for the exponent 0, which is a subnormal number.
+    scales = (exponents.view(torch.uint8).to(torch.int16) << 7).clamp(min=64).view(torch.bfloat16)
+    return _scale_e2m1(packed, scales.to(_wide(dtype)), 32, dtype)
 
 
 def nvfp4(

@@ -25,6 +25,11 @@ def integers(*shape, dtype=torch.float32, bound=3):
     return torch.randint(-bound, bound + 1, shape).to(dtype)
 
 
+def random_bytes(*shape, dtype=torch.uint8):
+    """Elements of `dtype` whose bytes are uniform."""
+    return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
+
+
 def plain_product(a, b):
     if a.dtype == torch.int8:
         return (a.double() @ b.double()).int()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import postlude
 from checkpoints import FORMATS
-from helpers import assert_same, integers
+from helpers import assert_same, integers, random_bytes
 from layers import nibbles, scale_groups, swiglu
 from peers import check_accuracy, relative_error
 from postlude import formats
@@ -33,10 +33,6 @@ def check(target, function, *inputs):
 
 def powers_of_two(*shape, dtype):
     return (2.0 ** torch.randint(-2, 2, shape)).to(dtype)
-
-
-def random_bytes(*shape):
-    return torch.randint(256, shape, dtype=torch.uint8)
 
 
 def check_exactly(target, function, *inputs):

@@ -6,12 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import postlude
-from helpers import assert_same, integers
+from helpers import assert_same, integers, random_bytes
 from layers import nibbles, scale_groups
-
-
-def random_bytes(*shape):
-    return torch.randint(256, shape, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

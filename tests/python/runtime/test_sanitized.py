@@ -16,6 +16,7 @@ from helpers import SANITIZED, Target, assert_same, integers
 from postlude import _core
 from random_calls import compare, results_of_pytorch, run, seeds
 from random_graphs import RandomGraph
+from targets.cpu.test_cpu_decoding import LAYOUTS, assert_decodes, exactly, product_with
 
 pytestmark = pytest.mark.skipif(not SANITIZED, reason="needs `make sanitize`")
 
@@ -65,6 +66,15 @@ def test_each_instruction_on_ragged_tiles(monkeypatch, processor, dtype, shape, 
     assert words in str(fused.explain(a, b, residual))
     for found, expected in zip(fused(a, b, residual), function(a.float() @ b.float(), residual), strict=True):
         assert_same(found, expected)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("from an odd nibble", 3), ("awq", 3), ("q4_0", 40)])
+def test_each_decoding_mainloop_on_a_ragged_weight(name, rows):
+    layout = LAYOUTS[name]
+    function, inputs = product_with(layout, False), (integers(rows, layout.k), *layout.draw(layout.n, layout.k))
+    fused = postlude.jit(function)
+    assert_decodes(fused, *inputs)
+    assert_same(fused(*inputs), exactly(function, *inputs))
 
 
 def test_math_and_casts_on_edge_values():

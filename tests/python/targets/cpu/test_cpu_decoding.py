@@ -9,7 +9,7 @@ import torch
 
 import postlude
 import processors
-from helpers import assert_same, integers
+from helpers import assert_same, integers, random_bytes
 from postlude import formats
 from targets.cpu import test_neon
 from targets.cpu.test_cpu_mainloops import at_the_end_of_memory, under_each_blocking
@@ -18,12 +18,8 @@ F32, F16, BF16, U8, I8 = torch.float32, torch.float16, torch.bfloat16, torch.uin
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def bits(*shape, dtype=U8):
-    return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=U8).view(dtype)
-
-
 def words(*shape):
-    return bits(*shape, dtype=torch.int32)
+    return random_bytes(*shape, dtype=torch.int32)
 
 
 def scales(*shape, dtype=F32):
@@ -40,7 +36,7 @@ def in_groups(x, factors):
 
 
 def gguf(n, k, size):
-    return [torch.cat([scales(n, k // 32, 1, dtype=F16).view(U8), bits(n, k // 32, size)], -1).flatten(1)]
+    return [torch.cat([scales(n, k // 32, 1, dtype=F16).view(U8), random_bytes(n, k // 32, size)], -1).flatten(1)]
 
 
 def two_bits_with_a_bias(packed, scale, bias):
@@ -78,7 +74,7 @@ LAYOUTS = {
     "int4 in groups of 24": Layout(
         35, 216, lambda n, k: [words(n, k // 8), scales(n, 9), words((n + 7) // 8, 9)], formats.int4
     ),
-    "int8": Layout(83, 301, lambda n, k: [bits(n, k, dtype=I8), scales(n, 1)], formats.int8),
+    "int8": Layout(83, 301, lambda n, k: [random_bytes(n, k, dtype=I8), scales(n, 1)], formats.int8),
     "gptq": Layout(
         88, 192, lambda n, k: [words(k // 8, n), scales(3, n), words(3, n // 8)], formats.gptq, "along the columns"
     ),
@@ -88,13 +84,13 @@ LAYOUTS = {
     "mxfp4": Layout(
         37,
         608,
-        lambda n, k: [bits(n, k // 2), torch.randint(126, 129, (n, k // 32), dtype=U8)],
+        lambda n, k: [random_bytes(n, k // 2), torch.randint(126, 129, (n, k // 32), dtype=U8)],
         lambda *tensors: formats.mxfp4(*tensors, dtype=F32),
     ),
     "nvfp4": Layout(
         21,
         304,
-        lambda n, k: [bits(n, k // 2), scales(n, k // 16, dtype=E4M3)],
+        lambda n, k: [random_bytes(n, k // 2), scales(n, k // 16, dtype=E4M3)],
         lambda *tensors: formats.nvfp4(*tensors, dtype=F32),
     ),
     "q4_0": Layout(19, 608, lambda n, k: gguf(n, k, 16), lambda blocks: formats.q4_0(blocks, dtype=F32)),
@@ -115,22 +111,22 @@ LAYOUTS = {
     "signed": Layout(
         29,
         192,
-        lambda n, k: [bits(n, k // 2, dtype=I8), integers(n, 3) / 2, scales(n, 1)],
+        lambda n, k: [random_bytes(n, k // 2, dtype=I8), integers(n, 3) / 2, scales(n, 1)],
         signed_with_a_fractional_offset,
     ),
     "table": Layout(
         27,
         1088,
-        lambda n, k: [bits(n, k // 2), integers(16), bits(n, k // 64), scales(256)],
+        lambda n, k: [random_bytes(n, k // 2), integers(16), random_bytes(n, k // 64), scales(256)],
         table_with_nested_scales,
     ),
     "from an odd nibble": Layout(
-        23, 203, lambda n, k: [bits(n, k // 2 + 1), scales(n, 1)], lambda x, scale: fields(x, 4)[:, 1:] * scale
+        23, 203, lambda n, k: [random_bytes(n, k // 2 + 1), scales(n, 1)], lambda x, scale: fields(x, 4)[:, 1:] * scale
     ),
     "scattered": Layout(
         23,
         75,
-        lambda n, k: [bits(n, 9 * k - 8, dtype=I8), scales(n, 1)],
+        lambda n, k: [random_bytes(n, 9 * k - 8, dtype=I8), scales(n, 1)],
         lambda x, scale: x[:, ::9] * scale,
         "one at a time",
     ),
@@ -213,10 +209,17 @@ def test_every_fp8_value(monkeypatch, processor, dtype):
     assert_same(fused(*inputs), (weight.float() * inputs[2]).diag()[None])
 
 
-def test_every_power_of_two_as_a_scale():
+def scaled_by_exp2(x, packed, exponents):
+    """As MXFP4 is usually spelled. Its fields of 2 stand for 1."""
+    values = fields(packed, 4) / 2
+    return x @ (values * in_groups(values, (exponents - 127.0).exp2())).T
+
+
+@pytest.mark.parametrize("function", [product_with(LAYOUTS["mxfp4"], False), scaled_by_exp2], ids=["bits", "exp2"])
+def test_every_power_of_two_as_a_scale(function):
     exponents = torch.arange(256, dtype=U8)[:, None].expand(-1, 2).contiguous()
     ones = torch.full((256, 32), 0x22, dtype=U8)
-    fused = postlude.jit(product_with(LAYOUTS["mxfp4"], False))
+    fused = postlude.jit(function)
     x = torch.full((1, 64), 1 / 64)
     assert_decodes(fused, x, ones, exponents)
     assert_same(fused(x, ones, exponents), (exponents[:, 0] - 127.0).exp2()[None])

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import assert_same, integers
+from helpers import assert_same, integers, random_bytes
 from layers import awq_residual, nibbles, scale_groups
-from lowering.test_decoding import block_scaled, powers_of_two, random_bytes, widened
+from lowering.test_decoding import block_scaled, powers_of_two, widened
 
 SHARES = 4
 

@@ -121,6 +121,7 @@ Value index_select(const Value& x, int dim, const Value& indices);
 /// Follows PyTorch's rules for batches and vectors.
 Value matmul(const Value& a, const Value& b);
 /// Rows `ends[g - 1]` to `ends[g]` of `a`, which is (M, K), meet `b[g]`. `b` is (G, K, N), and `ends` is int32.
+/// If `b` is (K, N) the groups divide K instead, and the result is (G, M, N), as a weight's gradient needs.
 Value grouped_matmul(const Value& a, const Value& b, const Value& ends);
 
 // Reductions.

@@ -33,6 +33,7 @@ void bind_node(nb::module_& module) {
       .value("GATHER", NodeKind::Gather)
       .value("MATMUL", NodeKind::MatMul)
       .value("GROUPED_MATMUL", NodeKind::GroupedMatMul)
+      .value("K_GROUPED_MATMUL", NodeKind::KGroupedMatMul)
       .value("ROW_GROUP", NodeKind::RowGroup)
       .value("CHECK", NodeKind::Check)
       .value("COMPOSITE", NodeKind::Composite);

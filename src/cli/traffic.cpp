@@ -32,6 +32,7 @@ Traffic traffic_of(const Graph& graph, int operand_count, int64_t workspace_byte
       case NodeKind::Broadcast: memory[id] = std::min(read, bytes_in(id)); break;
       case NodeKind::MatMul:
       case NodeKind::GroupedMatMul:
+      case NodeKind::KGroupedMatMul:
       case NodeKind::Pointwise:
       case NodeKind::Cast:
       case NodeKind::Concatenate:

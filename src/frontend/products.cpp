@@ -89,6 +89,17 @@ NodeId multiply_groups(const Value& a, const Value& b, const Value& ends) {
   return trace.graph().grouped_matmul(trace.node_of(a), trace.node_of(b), trace.node_of(ends));
 }
 
+NodeId multiply_groups_of_k(const Value& a, const Value& b, const Value& ends) {
+  if (ends.dtype() != DType::Int32 || length(shape_of(ends)) != 1) {
+    throw ArgumentError(text_of("ends must be int32, with one dimension; it is ", name_of(ends.dtype()), " of shape ",
+                                to_string(shape_of(ends))));
+  }
+  if (shape_of(a)[1] != shape_of(b)[0]) throw misfit(shape_of(a), shape_of(b), "the inner dimensions differ");
+  require_multiplier(a, b);
+  Trace& trace = Trace::current();
+  return trace.graph().k_grouped_matmul(trace.node_of(a), trace.node_of(b), trace.node_of(ends));
+}
+
 Value side_by_side(const std::vector<Value>& matrices) {
   if (matrices.empty()) throw ArgumentError("b has no matrices");
   if (length(matrices) > kMaxPanels)
@@ -124,7 +135,8 @@ Value matmul(const Value& a, const Value& b) {
 }
 
 Value grouped_matmul(const Value& a, const Value& b, const Value& ends) {
-  return Trace::current().record(multiply_groups(a, b, ends));
+  const bool groups_k = length(shape_of(a)) == 2 && length(shape_of(b)) == 2;
+  return Trace::current().record(groups_k ? multiply_groups_of_k(a, b, ends) : multiply_groups(a, b, ends));
 }
 
 Value frontend::accumulator(const Value& a, const std::vector<Value>& matrices, const std::optional<Value>& ends) {

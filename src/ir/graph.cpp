@@ -6,10 +6,10 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"argument", "constant",       "size",      "iota",    "pointwise",
-                                 "cast",     "relabel",        "bitcast",   "reshape", "permute",
-                                 "slice",    "concatenate",    "broadcast", "reduce",  "gather",
-                                 "matmul",   "grouped_matmul", "row_group", "check",   "composite"};
+  constexpr std::array kNames = {"argument",  "constant", "size",     "iota",    "pointwise",      "cast",
+                                 "relabel",   "bitcast",  "reshape",  "permute", "slice",          "concatenate",
+                                 "broadcast", "reduce",   "gather",   "matmul",  "grouped_matmul", "k_grouped_matmul",
+                                 "row_group", "check",    "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -158,6 +158,12 @@ NodeId Graph::matmul(NodeId a, NodeId b) {
 NodeId Graph::grouped_matmul(NodeId a, NodeId b, NodeId ends) {
   const Sizes shape = {nodes_[a].shape.at(0), nodes_[b].shape.back()};
   return add({NodeKind::GroupedMatMul, accumulator_dtype(nodes_[a].dtype), shape, {a, b, ends}});
+}
+
+NodeId Graph::k_grouped_matmul(NodeId a, NodeId b, NodeId ends) {
+  const auto as_batch = [&](NodeId x) { return reshape(x, {1, nodes_[x].shape.at(0), nodes_[x].shape.at(1)}); };
+  const Sizes shape = {nodes_[ends].shape.at(0), nodes_[a].shape.at(0), nodes_[b].shape.back()};
+  return add({NodeKind::KGroupedMatMul, accumulator_dtype(nodes_[a].dtype), shape, {as_batch(a), as_batch(b), ends}});
 }
 
 Graph Graph::with_sizes(sizes::Substitution substitute) const {

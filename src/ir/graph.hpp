@@ -33,17 +33,18 @@ enum class NodeKind : std::uint8_t {
   Relabel,    // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
   Bitcast,    // the same bits as another dtype of the same width. One of the two is floating
   Reshape,
-  Permute,        // result dimension i is the operand's `dims[i]`
-  Slice,          // the operand at `start + i * step` along `dims[0]`
-  Concatenate,    // along `dims[0]`
-  Broadcast,      // stretches dimensions of extent 1
-  Reduce,         // `reduction` over `dims`, which stay with extent 1
-  Gather,         // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
-  MatMul,         // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
-  GroupedMatMul,  // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
-  RowGroup,       // from those ends, each row's group; the last, for rows past every end
-  Check,          // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
-  Composite,      // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
+  Permute,         // result dimension i is the operand's `dims[i]`
+  Slice,           // the operand at `start + i * step` along `dims[0]`
+  Concatenate,     // along `dims[0]`
+  Broadcast,       // stretches dimensions of extent 1
+  Reduce,          // `reduction` over `dims`, which stay with extent 1
+  Gather,          // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  MatMul,          // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
+  GroupedMatMul,   // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
+  KGroupedMatMul,  // of (1, M, K) by (1, K, N), giving (G, M, N): the third operand says where each group's K ends
+  RowGroup,        // from the ends of groups of rows, each row's group; the last, for rows past every end
+  Check,           // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
+  Composite,       // the first operand. Its gradient goes to the others instead, by the framework's rule number `value`
 };
 
 /// The shifted reductions are over `x - shift`. The shift is the greatest `x`, or zero if that is infinite, and counts
@@ -88,7 +89,8 @@ struct Node {
     return kind == NodeKind::Reshape || kind == NodeKind::Permute || kind == NodeKind::Slice ||
            kind == NodeKind::Broadcast;
   }
-  bool is_product() const { return kind == NodeKind::MatMul || kind == NodeKind::GroupedMatMul; }
+  bool is_product() const { return kind == NodeKind::MatMul || is_grouped(); }
+  bool is_grouped() const { return kind == NodeKind::GroupedMatMul || kind == NodeKind::KGroupedMatMul; }
   /// Whether it gathers one element from each line, which a kernel folds as it does a reduction.
   bool is_single_gather() const { return kind == NodeKind::Gather && shape[dims[0]] == 1; }
   auto operator<=>(const Node&) const = default;
@@ -130,6 +132,8 @@ class Graph {
   NodeId check(Fault fault, NodeId index, NodeId condition);
   NodeId matmul(NodeId a, NodeId b);
   NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);
+  /// `a` is (M, K) and `b` is (K, N).
+  NodeId k_grouped_matmul(NodeId a, NodeId b, NodeId ends);
 
   /// The same nodes under the same ids, with each size rewritten.
   Graph with_sizes(sizes::Substitution substitute) const;

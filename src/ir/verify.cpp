@@ -57,7 +57,8 @@ void verify_product(const Graph& graph, const Node& node) {
          "a product's operands are matrices with one K");
   for (int dim = 0; dim < length(a.shape) - 2; ++dim)
     expect(a.shape[dim] == b.shape[dim] || a.shape[dim] == 1 || b.shape[dim] == 1, "a product's batches broadcast");
-  expect(!grouped || graph[node.operands.at(2)].shape == Sizes{b.shape[0]}, "each group has an end");
+  expect(!node.is_grouped() || graph[node.operands.at(2)].shape == Sizes{(grouped ? b : node).shape[0]},
+         "each group has an end");
 }
 
 }  // namespace
@@ -77,6 +78,7 @@ void verify(const Graph& graph, const Node& node) {
     case NodeKind::Iota: expect(node.operands.empty(), "a source has no operands"); break;
     case NodeKind::Pointwise: verify_pointwise(graph, node); break;
     case NodeKind::MatMul:
+    case NodeKind::KGroupedMatMul:
     case NodeKind::GroupedMatMul: verify_product(graph, node); break;
     case NodeKind::RowGroup: expect(graph[node.operands.at(0)].dtype == DType::Int32, "ends are int32"); break;
     case NodeKind::Bitcast:

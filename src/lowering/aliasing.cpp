@@ -6,19 +6,21 @@ using namespace ir;
 
 Accesses accesses_of(const ProductStage& stage) {
   Accesses accesses{stage.program};
+  const auto add_loads = [&](const Program& program) {
+    for (ValueId id = 0; id < program.value_count(); ++id) {
+      if (program[id].opcode == Opcode::Load) accesses.operands.insert(program[id].buffer);
+    }
+  };
   const auto add = [&](const Operand& operand) {
     accesses.operands.insert(operand.buffer);
-    if (!operand.decoding) return;
-    for (const Program* program : {&operand.decoding->factors, &operand.decoding->table}) {
-      for (ValueId id = 0; id < program->value_count(); ++id) {
-        if ((*program)[id].opcode == Opcode::Load) accesses.operands.insert((*program)[id].buffer);
-      }
-    }
+    if (operand.gather) add_loads(operand.gather->offsets);
+    if (operand.decoding) add_loads(operand.decoding->factors), add_loads(operand.decoding->table);
   };
   add(stage.a);
   std::ranges::for_each(stage.b, add);
   std::ranges::for_each(stage.block_scales, add);
   if (stage.ends) accesses.operands.insert(*stage.ends);
+  if (stage.k_groups) accesses.operands.insert(stage.k_groups->ends);
   return accesses;
 }
 

@@ -40,10 +40,25 @@ Affine address_in_b(const Product& product, const Affine& read) {
   return restrided(product, panel.matrix.strides, read + Affine{-panel.first_column}) + Affine{panel.matrix.offset};
 }
 
-// The row that a read is in. It is left at zero unless `a` is padded there, so that it keeps no other axes apart.
-Affine padded_row(const Product& product, const Affine& read) {
+// The row of `a` that a read is in. It is left at zero unless the rows are padded or gathered, so that it keeps no
+// other axes apart.
+Affine row_of(const Lowering& lowering, const Affine& read) {
+  const Product& product = lowering.product;
   Sizes strides(product.shape.size());
   strides.end()[-2] = product.a.stored_lines ? 1 : 0;
+  if (product.a.gather && !product.a.gather->is_along_k) {
+    Sizes rows = lowering.graph[lowering.graph[lowering.accumulator.value()].operands[0]].shape;
+    rows.back() = 1;
+    strides = contiguous_strides(rows);
+    for (int dim = 0; dim < length(rows); ++dim) strides[dim] = rows[dim] == 1 ? 0 : strides[dim];
+  }
+  return restrided(product, strides, read);
+}
+
+// The group of K that a read is in, or zero if the product has none.
+Affine k_group_of(const Product& product, const Affine& read) {
+  Sizes strides(product.shape.size());
+  strides[0] = product.k_ends ? 1 : 0;
   return restrided(product, strides, read);
 }
 
@@ -99,7 +114,7 @@ std::optional<Axis> take_best(std::vector<Axis>& candidates, Score score) {
 
 // The stage's number for each axis. Any axis along which b is constant can serve as the rows; what is left over is
 // walked as a batch, so that every address stays affine.
-std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, const Size& column_count,
+std::map<Axis, Axis> assign_roles(const Program& program, const Axes& along_b, const Size& column_count,
                                   const Axes& whole) {
   const Affine position = accumulator_reads(program).at(0);
   const Axes reduced = reduced_axes(program);
@@ -108,7 +123,7 @@ std::map<Axis, Axis> assign_roles(const Program& program, const Affine& b, const
   for (const auto& [axis, step] : position.terms) {
     if (step < column_count) {
       columns.push_back(axis);
-    } else if (b[axis] == 0) {
+    } else if (!along_b.contains(axis)) {
       rows.push_back(axis);
     }
   }
@@ -139,10 +154,11 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
   }
   Affine a = address_in_a(product, reads.at(0));
   Affine b = address_in_b(product, reads.at(0));
-  Affine row = padded_row(product, reads.at(0));
+  Affine row = row_of(lowering, reads.at(0));
+  Affine k_group = k_group_of(product, reads.at(0));
   const Size k_stride = panel_of(product, reads[0]).matrix.k_stride;
   for (const Affine& read : reads) {
-    if (address_in_a(product, read) != a || padded_row(product, read) != row)
+    if (address_in_a(product, read) != a || row_of(lowering, read) != row || k_group_of(product, read) != k_group)
       throw Unfusable{"one element needs several rows of the accumulator"};
     if (address_in_b(product, read).terms != b.terms || panel_of(product, read).matrix.k_stride != k_stride)
       throw Unfusable{"one element needs matrices of b that have different strides"};
@@ -154,11 +170,11 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     column.terms[axis] = step;
     last_column += step * (program.extents[axis] - 1);
   }
-  program = merge_axes(std::move(program), {&a, &b, &row, &column});
+  program = merge_axes(std::move(program), {&a, &b, &row, &column, &k_group});
 
   Axes whole;
   for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
-  const std::map<Axis, Axis> roles = assign_roles(program, b, column_count, whole);
+  const std::map<Axis, Axis> roles = assign_roles(program, b.axes() | k_group.axes(), column_count, whole);
   const auto in_role = [&](Axis axis) { return Affine::of(roles.at(axis)); };
   Sizes extents(kFirstBatch, 1);
   for (const auto& [axis, role] : roles) {
@@ -170,10 +186,13 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
       {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {},
       {}};
   stage.a.decoding = product.a.decoding;
+  stage.a.gather = product.a.gather;
+  if (product.a.gather) stage.a.gathered_row = row.substitute(in_role);
+  if (product.k_ends) stage.k_groups = {*product.k_ends, k_group.substitute(in_role)};
   for (const Affine& read : reads) {
     const Product::Matrix& matrix = panel_of(product, read).matrix;
     b.constant = address_in_b(product, read).constant;
-    stage.b.push_back({matrix.buffer, b.substitute(in_role), k_stride, {}, matrix.decoding});
+    stage.b.push_back({matrix.buffer, b.substitute(in_role), k_stride, {}, matrix.decoding, matrix.gather});
     stage.panels.insert(static_cast<int>(&panel_of(product, read) - product.panels.data()));
   }
   stage.first_column = column.constant;

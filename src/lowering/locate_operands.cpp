@@ -1,7 +1,9 @@
 #include "lowering/decoding/recognise.hpp"
 #include "lowering/operand_copy.hpp"
+#include "lowering/operand_gather.hpp"
 #include "support/invariant.hpp"
 #include "transforms/dequantisation.hpp"
+#include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::lowering {
@@ -118,16 +120,20 @@ class ProductLocator {
       product_.panels.push_back({{}, first, first + graph_[panel].shape.back()});
     }
     if (node_.kind == NodeKind::GroupedMatMul) product_.ends = in_memory(lowering_, node_.operands[2]);
+    if (node_.kind == NodeKind::KGroupedMatMul) {
+      product_.k_ends = in_memory(lowering_, node_.operands[2]);
+      support_.pads = false;
+      support_.objection_to_decoding = {};
+    }
     const OperandSupport for_panels = support_for_panels();
     const bool decodes = try_decoding(for_panels);
-    if (!product_.a.decoding) product_.a = matrix_of(Locator(lowering_, support_).locate(a_), a_, 0);
+    if (!product_.a.decoding) product_.a = locate(a_, 0, support_, "");
     for (int i = 0; i < length(panels_) && !decodes; ++i) {
       if (!obstacle_.empty() && !Locator(lowering_, for_panels).is_loadable(panels_[i])) {
         if (const std::optional<bool> by_columns = is_packed_along_k(lowering_, panels_[i]))
           store_rounded(lowering_, panels_[i], *by_columns, "a product reads it, and " + obstacle_);
       }
-      product_.panels[i].matrix =
-          matrix_of(Locator(lowering_, for_panels).locate(panels_[i], obstacle_), panels_[i], 1);
+      product_.panels[i].matrix = locate(panels_[i], 1, for_panels, obstacle_);
     }
     return std::move(product_);
   }
@@ -136,6 +142,36 @@ class ProductLocator {
   template <class Found>
   Product::Matrix matrix_of(const Found& found, NodeId operand, int side) const {
     return as_matrix(found, graph_[operand].shape, side, length(node_.shape));
+  }
+
+  // Gives the matrix, or else why it is not gathered. That is empty if there is nothing to say.
+  std::variant<Product::Matrix, std::string> gathered(NodeId operand, int side, const OperandSupport& support) {
+    const std::optional<OperandGather> found = as_gather(lowering_, operand, side);
+    if (!found || (product_.k_ends && !found->rows->is_along_k)) return "";
+    const Buffer& buffer = lowering_.buffers[found->copy.buffer];
+    if (buffer.dtype != product_.operand_dtype && (!support.converts || buffer.dtype == DType::Bool)) return "";
+    Product::Matrix matrix = matrix_of(found->copy, operand, side);
+    matrix.gather = found->rows;
+    if (found->rows->is_along_k) matrix.k_stride = 0;
+    if (const std::optional<std::string> reason = support.objection_to_gathering(product_, matrix, buffer, side))
+      return *reason;
+    return matrix;
+  }
+
+  Product::Matrix locate(NodeId operand, int side, const OperandSupport& support, std::string reason) {
+    Locator locator(lowering_, support);
+    const std::optional<transforms::GatheredRows> rows = transforms::as_gathered_rows(graph_, operand);
+    if (rows && support.objection_to_gathering && !locator.is_loadable(operand)) {
+      // A source that is computed is stored in place of its gathered rows, if it is the smaller of the two.
+      const NodeId source = transforms::behind_views(graph_, rows->source);
+      const bool is_computed = !graph_[source].operands.empty() && !graph_.is_from_product(source);
+      if (is_computed && element_count(graph_[source].shape) < element_count(graph_[operand].shape))
+        store_rounded(lowering_, source, false, "a product gathers its rows, and it is computed");
+      auto found = gathered(operand, side, support);
+      if (auto* matrix = std::get_if<Product::Matrix>(&found)) return std::move(*matrix);
+      if (!std::get<std::string>(found).empty()) reason = std::get<std::string>(found);
+    }
+    return matrix_of(locator.locate(operand, reason), operand, side);
   }
 
   // A tile may hold columns of several panels, and loads them all in one way.

@@ -5,6 +5,7 @@
 #include "ir/dtype.hpp"
 #include "ir/signature.hpp"
 #include "lowering/decoding/decoding.hpp"
+#include "lowering/row_gather.hpp"
 
 namespace postlude::lowering {
 
@@ -21,6 +22,7 @@ struct Product {
     std::optional<Size> stored_k{};
     /// If the mainloop decodes it, `buffer` holds its fields, and the strides count lines instead of elements.
     SharedDecoding decoding{};
+    SharedGather gather{};
   };
 
   /// One of the matrices that lie side by side as b.
@@ -35,7 +37,8 @@ struct Product {
   Size k_extent = 0;
   Matrix a{};
   std::vector<Panel> panels{};
-  std::optional<ir::BufferId> ends{};  // of a grouped product
+  std::optional<ir::BufferId> ends{};    // of a grouped product
+  std::optional<ir::BufferId> k_ends{};  // of one that is grouped along K. The first dimension counts the groups
 
   Size column_count() const { return shape.back(); }
   const Panel& panel_at(const Size& column) const {
@@ -52,6 +55,9 @@ struct OperandSupport {
   /// words that complete "a product reads it, and". It gives nothing if they should. If it is unset, they decode
   /// nothing.
   std::function<std::optional<std::string>(const Product&)> objection_to_decoding{};
+  /// The same for a matrix whose rows are gathered from a buffer. `side` is 0 for a and 1 for b.
+  std::function<std::optional<std::string>(const Product&, const Product::Matrix&, const ir::Buffer&, int side)>
+      objection_to_gathering{};
 };
 
 }  // namespace postlude::lowering

@@ -4,6 +4,7 @@
 #include "lowering/program_algebra.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
+#include "transforms/gathered_rows.hpp"
 
 namespace postlude::lowering {
 namespace {
@@ -58,7 +59,11 @@ std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
 
 void Scalariser::read_rounded_source(NodeId node) {
   while (!lowering_.rounded.contains(node) && graph_[node].is_layout()) node = graph_[node].operands[0];
-  if (lowering_.rounded.contains(node)) rounded_source_ = node;
+  if (lowering_.rounded.contains(node)) {
+    rounded_source_ = node;
+  } else if (const auto rows = transforms::as_gathered_rows(graph_, node)) {
+    read_rounded_source(rows->source);
+  }
 }
 
 void Scalariser::limit_recomputation(NodeId id) {
@@ -123,6 +128,7 @@ ValueId Scalariser::moved(NodeId id, Point point) {
   if (!adds_stages() && needs_stage) throw Unfusable{"it is computed"};
   switch (node.kind) {
     case NodeKind::MatMul:
+    case NodeKind::KGroupedMatMul:
     case NodeKind::GroupedMatMul:
       expect(id == lowering_.accumulator, "an earlier product is stored before a later segment needs it");
       return accumulator(node, point);

@@ -33,7 +33,7 @@ class Scalariser {
   /// Says which points the program will store; call it before `value_at`.
   void set_domain(Point domain) { domain_ = std::move(domain); }
 
-  /// Reads `node`, or the value that it is a view of, from where that is stored in its declared dtype, if it is.
+  /// Reads `node`, or the value that it views or gathers from, where that is stored in its declared dtype, if it is.
   void read_rounded_source(ir::NodeId node);
 
   ir::ValueId value_at(ir::NodeId node, const Point& point);

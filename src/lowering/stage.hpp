@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lowering/decoding/decoding.hpp"
+#include "lowering/row_gather.hpp"
 
 namespace postlude::lowering {
 
@@ -32,6 +33,15 @@ struct Operand {
   /// If the mainloop decodes it, `buffer` holds its fields, and `address` counts lines. Either all parts of b are
   /// decoded or none is.
   SharedDecoding decoding{};
+  /// If its rows are gathered, each one's offset is added to `address`. A b of several parts gathers all of them alike.
+  SharedGather gather{};
+  ir::Affine gathered_row{};  // which of the gather's rows a line of a is, unless it is gathered along K
+};
+
+/// In a product that is grouped along K, each matrix of sums has its own range of K, and is zero if that is empty.
+struct KGroups {
+  ir::BufferId ends;
+  ir::Affine group;  // over the batch axes
 };
 
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
@@ -47,7 +57,8 @@ struct ProductStage {
   /// In a grouped product, where each group of rows ends. The only batch axis then counts the groups, and is not
   /// walked: a tile lies within one group, which gives its place along that axis.
   std::optional<ir::BufferId> ends{};
-  ir::IdSet panels{};  // the positions, among b's matrices, of those that the stage reads
+  std::optional<KGroups> k_groups{};  // its operands are never padded or decoded
+  ir::IdSet panels{};                 // the positions, among b's matrices, of those that the stage reads
   /// If the mainloop scales its sums block by block: a and then b's parts, as they were decoded with those scales.
   std::vector<Operand> block_scales{};
 

@@ -153,11 +153,14 @@ class Interpreter {
     const Shape b_offsets = operand_offsets(node, 1);
     const int64_t k_extent = graph_[node.operands[0]].shape.back().value();
     const int64_t width = node.shape.back().value();
+    const bool groups_k = node.kind == NodeKind::KGroupedMatMul;
+    const Shape k_groups = groups_k ? row_groups(node.operands[2], k_extent) : Shape();
     Tensor result;
-    for (std::size_t row = 0; row < a_offsets.size(); ++row) {
+    for (int64_t row = 0; row < std::ssize(a_offsets); ++row) {
       // A whole row is summed at once, so that b is read in order. One that is in no group stays zero.
       std::vector<double> sums(width);
       for (int64_t k = 0; k < k_extent && b_offsets[row] < std::ssize(b); ++k) {
+        if (groups_k && k_groups[k] != row / node.shape[1].value()) continue;
         const double factor = a[a_offsets[row] + k];
         const double* b_row = &b[b_offsets[row] + k * width];
         for (int64_t n = 0; n < width; ++n) sums[n] += factor * b_row[n];
@@ -264,6 +267,7 @@ class Interpreter {
   Tensor compute(const Node& node) const {
     switch (node.kind) {
       case NodeKind::MatMul:
+      case NodeKind::KGroupedMatMul:
       case NodeKind::GroupedMatMul: return multiply(node);
       case NodeKind::Argument: return load(node.index, node.dtype);
       case NodeKind::Bitcast: return reinterpret(node);

@@ -24,6 +24,7 @@ std::vector<int> dims_behind(const Graph& graph, const Node& node, int position,
     }
     case NodeKind::MatMul: has_it = dim != length(source) - 1 - position && source[dim] == node.shape[dim]; break;
     case NodeKind::GroupedMatMul: has_it = position == 0 && dim == 0; break;
+    case NodeKind::KGroupedMatMul: has_it = dim == position + 1; break;
     case NodeKind::RowGroup: has_it = false; break;
     case NodeKind::Broadcast: has_it = source[dim] == node.shape[dim]; break;
     case NodeKind::Concatenate: has_it = !is_along || position == 0; break;

@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "transforms/dequantisation.hpp"
+#include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::transforms {
@@ -83,11 +84,16 @@ class Partitioner {
     const std::optional<Dequantisation> a = as_dequantisation(graph_, product.operands[0]);
     const bool keeps_codes = a && graph_[a->codes].kind == NodeKind::Cast && owners_[a->codes] != kNoSegment &&
                              as_dequantisation(graph_, panels_of(graph_, product.operands[1])[0]);
-    multiply(keeps_codes ? a->codes : worth_storing(product.operands[0]));
-    for (const NodeId panel : panels_of(graph_, product.operands[1])) multiply(worth_storing(panel));
-    if (product.kind == NodeKind::GroupedMatMul) multiply(product.operands[2]);
-
     std::vector<NodeId> pending(own.shared.begin(), own.shared.end());
+    const auto multiply_source = [&](NodeId id) {
+      const GatheredRows rows = as_gathered_rows(graph_, id).value_or(GatheredRows{id, {}});
+      multiply(worth_storing(rows.source));
+      pending.insert(pending.end(), rows.selectors.begin(), rows.selectors.end());
+    };
+    keeps_codes ? multiply(a->codes) : multiply_source(product.operands[0]);
+    std::ranges::for_each(panels_of(graph_, product.operands[1]), multiply_source);
+    if (product.is_grouped()) multiply(product.operands[2]);
+
     if (keeps_codes) pending.insert(pending.end(), a->scales.begin(), a->scales.end());
     pending.insert(pending.end(), own.operands.begin(), own.operands.end());
     for (const ResultPiece& piece : own.results) pending.push_back(piece.node);

@@ -60,6 +60,7 @@ class Simplifier {
       case NodeKind::Bitcast: return bitcast(values[0], last.dtype, node.dtype);
       case NodeKind::MatMul:
       case NodeKind::GroupedMatMul:
+      case NodeKind::KGroupedMatMul:
       case NodeKind::RowGroup:
       case NodeKind::Concatenate: return std::nullopt;
       case NodeKind::Check: return values[1].bits != 0 ? std::optional(values[1]) : std::nullopt;

@@ -70,8 +70,7 @@ void require_safe_aliases(const Lowering& lowering) {
 Lowering lower(const Graph& graph, const Signature& signature) {
   const std::vector<transforms::Segment> segments = transforms::partition(graph, false);
   if (segments.size() > 1) throw refusal("it has several products");
-  if (segments[0].product && graph[*segments[0].product].kind == NodeKind::GroupedMatMul)
-    throw refusal("its product is grouped");
+  if (segments[0].product && graph[*segments[0].product].is_grouped()) throw refusal("its product is grouped");
   Lowering lowering(graph, signature);
   begin_segment(lowering, segments.front(), {});
   if (lowering.product.panels.size() > 1) throw refusal("its b is several matrices");

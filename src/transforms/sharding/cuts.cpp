@@ -85,6 +85,7 @@ std::optional<Cut> Cutting::inherited(NodeId id, int axis) const {
   const bool is_along = contains(node.dims, cut.dim);
   switch (node.kind) {
     case NodeKind::GroupedMatMul:
+    case NodeKind::KGroupedMatMul:
     case NodeKind::RowGroup: throw in_groups(axis);
     case NodeKind::Reshape: return reshaped(cut, axis, graph_[node.operands[0]].shape, node.shape);
     case NodeKind::Permute:
@@ -146,6 +147,7 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
   const bool is_along = contains(node.dims, cut.dim);
   switch (node.kind) {
     case NodeKind::GroupedMatMul:
+    case NodeKind::KGroupedMatMul:
     case NodeKind::RowGroup: throw in_groups(axis);
     case NodeKind::Reshape: return reshaped(cut, axis, node.shape, source);
     case NodeKind::Permute: return Cut{node.dims[cut.dim], cut.runs};

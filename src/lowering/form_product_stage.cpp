@@ -188,7 +188,7 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
   stage.a.decoding = product.a.decoding;
   stage.a.gather = product.a.gather;
   if (product.a.gather) stage.a.gathered_row = row.substitute(in_role);
-  if (product.k_ends) stage.k_groups = {*product.k_ends, k_group.substitute(in_role)};
+  if (product.k_ends) stage.k_groups = {*product.k_ends, product.shape[0], k_group.substitute(in_role)};
   for (const Affine& read : reads) {
     const Product::Matrix& matrix = panel_of(product, read).matrix;
     b.constant = address_in_b(product, read).constant;

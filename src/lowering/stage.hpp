@@ -41,6 +41,7 @@ struct Operand {
 /// In a product that is grouped along K, each matrix of sums has its own range of K, and is zero if that is empty.
 struct KGroups {
   ir::BufferId ends;
+  Size count;
   ir::Affine group;  // over the batch axes
 };
 

@@ -31,3 +31,23 @@ struct RowGroupCursor {
     return tile < end_tile;
   }
 };
+
+struct KRange {
+  int first, count;
+};
+
+/// In a product that is grouped along K, finds each group's range of K. That is quickest for groups in rising order.
+struct KGroupCursor {
+  int group = -1;
+  int first = 0, end = 0;
+
+  FN KRange seek(const i32* ends, i64 stride, int k_extent, int wanted) {
+    if (wanted < group) *this = {};
+    while (group < wanted) {
+      const int next = ends[++group * stride];
+      first = end;
+      end = next < first ? first : next < k_extent ? next : k_extent;
+    }
+    return {first, end - first};
+  }
+};

@@ -17,12 +17,11 @@ constexpr int kMostTransposedRows = 256;  // where each value of K has scales of
 std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
   if (product.a.decoding) {
     // A float16 product is too exact for the fp8 tensor cores.
-    const bool suits = architecture_for(DType::Float8E4M3, settings).promotes_fp8 && !product.ends &&
+    const bool suits = architecture_for(DType::Float8E4M3, settings).promotes_fp8 &&
                        product.operand_dtype == DType::BFloat16 && lowering::is_scaled_by_blocks(product, kLineBytes);
     return suits ? std::nullopt : std::optional<std::string>("it is not fp8 that is scaled by blocks");
   }
   if (ir::bytes_of(product.operand_dtype) != 2) return "a GPU decodes weights only to bfloat16 and float16";
-  if (product.ends) return "a GPU does not decode the weights of a grouped product";
   const lowering::Decoding& decoding = *product.panels[0].matrix.decoding;
   const int most_rows = decoding.scale && decoding.scale->k_run == 1 ? kMostTransposedRows : kMostDecodingRows;
   if (ir::element_count(product.shape) >
@@ -41,9 +40,9 @@ class CudaTarget final : public Target {
     return {.pads = true,
             .converts = false,
             .scales_blocks = settings_.architecture.promotes_fp8,
-            .objection_to_decoding = [this](const lowering::Product& product) {
-              return objection_to_decoding(product, settings_);
-            }};
+            .objection_to_decoding =
+                [this](const lowering::Product& product) { return objection_to_decoding(product, settings_); },
+            .objection_to_gathering = [](const auto&...) { return std::nullopt; }};
   }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {

@@ -25,6 +25,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kHasStmatrix", architecture.has_stmatrix, "the epilogue may stage results by stmatrix");
   flag("kWidens", architecture.widens_float32, "float64's MMA is 16 rows high, and multiplies float32 too");
 
+  for (const char* x : {"kX1", "kX2", "kX3"}) flag(x, settings.switches.offers(x), "TEMPORARY");
   code.line("// The product");
   code.line("using Operand = $;", type_name(stage.operand_dtype));
   flag("kKMajorA", chosen.form.k_major_a, "A's lines in shared memory run along K");
@@ -32,6 +33,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kTf32", settings.tf32 && stage.operand_dtype == DType::Float32, "float32 is multiplied as tf32");
   flag("kSwapped", tiling.swapped, "B is the MMA's left operand");
   flag("kGroupedRows", schedule.grouped_rows, "each group of rows has its own B");
+  flag("kGroupedK", stage.k_groups.has_value(), "each matrix of sums has its own range of K");
+  flag("kInterleavedParts", chosen.form.interleaves_parts, "B's two parts alternate in shared memory");
   flag("kGroupedColumns", stage.extent(lowering::kGroup) > 1, "there are several groups of columns");
   number("kBatchRank", stage.batch_rank(), "batch axes");
 
@@ -48,6 +51,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kResidentBlocks", tiling.resident_blocks, "that must fit a multiprocessor together");
   number("kThreads", tiling.threads(), "in a block");
   number("kConsumerWarps", tiling.consumer_warps(), "warps that multiply");
+  number("kGatherWarps", tiling.gather_warps(), "warps that copy rows which indices choose");
   number("kConsumerRegisters", consumer_registers(tiling), "for each thread, after setmaxnreg");
   number("kProducerRegisters", producer_registers(tiling), "the same for the producer warpgroup");
   number("kBlockTiles", tiling.block_tiles, "tiles side by side in one block");

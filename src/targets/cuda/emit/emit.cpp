@@ -37,6 +37,7 @@ std::string check_element(Printer& printer, ValueId id, const std::vector<std::s
 std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further) {
   const auto coordinate = [&](const CopyDescriptor::Dimension& dimension) -> std::string {
     if (dimension.axis == kAxisK) return "k";
+    if (dimension.axis == kAxisKStart) return "k_start";
     const bool moved = dimension.axis == lowering::kColumn && columns_further > 0;
     return moved ? fill_in("column + $", columns_further) : printer.coordinate(dimension.axis);
   };

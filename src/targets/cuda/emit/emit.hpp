@@ -29,7 +29,12 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
                  const Settings& settings);
 
 /// Prints how A and B reach shared memory and, if the kernel uses it, the wgmma instruction.
-void emit_operands(Code& code, Printer& printer, const lowering::ProductStage& stage, const ProductSchedule& chosen);
+void emit_operands(Code& code, Printer& printer, const lowering::Lowering& lowering,
+                   const lowering::ProductStage& stage, const ProductSchedule& chosen);
+
+/// Prints a struct of that `name`, which finds where an operand's gathered rows are (kernel/loader/gather.cuh).
+void emit_row_index(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
+                    const lowering::Operand& operand, const Tiling& tiling, const std::string& name);
 
 /// Prints `struct Decoder`, which turns a stage's packed bytes into an MMA's left operands.
 void emit_decoder(Code& code, Printer& printer, const lowering::Lowering& lowering, const lowering::ProductStage& stage,

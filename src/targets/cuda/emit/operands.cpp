@@ -60,13 +60,12 @@ class OperandEmitter {
       emit_packed_tma_loads(code_, printer_, boxes, tiling_, maps);
     }
     code_.close();
-    open_function("template <class Copier> FN void for_each_box", "const Copier& copier");
-    for (const OperandLoad& load : loads) emit_tma_load(load);
+    open_function("template <class Copier> FN void for_each_box", "const Copier& copier", stage_.k_groups.has_value());
+    for (const OperandLoad& load : loads) load.operand.gather ? skip(load) : emit_tma_load(load);
     code_.close();
-    code_.line(
-        "FN int lines_loaded(const Parameters& p, const Tile& tile) { return $ + Config::kParts * Config::kGroups * $; "
-        "}",
-        lines_loaded(loads.front()), packed.empty() ? lines_loaded(loads.back()) : "0");
+    code_.line("FN int lines_loaded(const Parameters& p, const Tile& tile) { return $; }",
+               join(loads, " + ",
+                    [&](const OperandLoad& load) { return text_of(groups_of(load), " * ", lines_loaded(load)); }));
     code_.open("FN void prefetch_maps(const Parameters& p)");
     for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
     code_.close();
@@ -74,7 +73,8 @@ class OperandEmitter {
 
   void emit_block_copies(const std::vector<OperandLoad>& loads, const std::vector<PackedBoxes>& packed) {
     open_function("FN void load_k_block", "u32 stage");
-    for (const OperandLoad& load : loads) for_each_box(load, [&] { emit_block_copy(load); });
+    for (const OperandLoad& load : loads)
+      load.operand.gather ? skip(load) : for_each_box(load, [&] { emit_block_copy(load); });
     code_.close();
     code_.open("FN void load_packed(const Parameters& p, const Tile& tile, int step, u32 stage)");
     for (int i = 0; i < length(packed); ++i)
@@ -82,20 +82,49 @@ class OperandEmitter {
     code_.close();
   }
 
- private:
-  void open_function(std::string_view head, std::string_view last_parameter) {
-    code_.open("$(const Parameters& p, const Tile& tile, int block, $)", head, last_parameter);
-    code_.line("const int k = block * $;", kLineBytes / bytes_of(stage_.operand_dtype));
+  // Prints `struct Gathers`, which copies the operands that the functions above leave out.
+  void emit_gathers(const Lowering& lowering, const std::vector<OperandLoad>& loads) {
+    std::vector<std::string> members;
+    std::string declarations;
+    for (const auto& [operand, name] : {std::pair{&stage_.a, "a"}, {stage_.b.data(), "b"}}) {
+      if (!operand->gather) continue;
+      emit_row_index(code_, printer_, lowering, *operand, tiling_, text_of("index_of_", name));
+      declarations += fill_in("$<index_of_$> $;\n", operand->gather->is_along_k ? "GatheredAlongK" : "GatheredLines",
+                              name, members.emplace_back(name));
+    }
+    code_.open("struct Gathers");
+    code_.line("$", declarations);
+    code_.open("FN void start(const Parameters& p, const Tile& tile, int block)");
+    for (const std::string& member : members) code_.line("$.start(p, tile, block);", member);
+    code_.close();
+    open_function("FN void copy", "u32 stage");
+    for (const std::string& member : members) code_.line("$.advance(p, tile, block);", member);
+    for (const OperandLoad& load : loads)
+      load.operand.gather ? for_each_box(load, [&] { emit_gather(load); }) : skip(load);
+    code_.close();
+    code_.close(";");
   }
+
+ private:
+  void open_function(std::string_view head, std::string_view last_parameter, bool has_k_start = false) {
+    code_.open("$(const Parameters& p, const Tile& tile, int block, $)", head, last_parameter);
+    code_.line(has_k_start
+                   ? "const int k_start = max(k_of(tile, block), tile.first_k), k = k_of(tile, block) - k_start;"
+                   : "const int k = k_of(tile, block);");
+    offset_ = 0;
+  }
+
+  int groups_of(const OperandLoad& load) const { return load.axis == kRow ? 1 : tiling_.groups; }
+  void skip(const OperandLoad& load) { offset_ += groups_of(load) * load.lines * kLineBytes; }
 
   // Calls `emit_copy` in a scope that has each box's coordinates, with `offset_` at the box's place in the K block.
   void for_each_box(const OperandLoad& load, const std::function<void()>& emit_copy) {
     const std::string& coordinate = printer_.coordinate(load.axis);
-    for (int group = 0; group < (load.axis == kRow ? 1 : tiling_.groups); ++group) {
+    for (int group = 0; group < groups_of(load); ++group) {
       for (int first = 0; first < load.lines; first += load.box_lines, offset_ += load.box_lines * kLineBytes) {
         code_.open("");
-        code_.line("const int $ = tile.$ + $, group = tile.group + $;", coordinate, coordinate, load.first_line + first,
-                   group);
+        code_.line("const int $ = $ * tile.$ + $, group = tile.group + $;", coordinate, load.parts, coordinate,
+                   load.parts * load.first_line + first, group);
         emit_copy();
         code_.close();
       }
@@ -103,11 +132,13 @@ class OperandEmitter {
   }
 
   // How many of the stage's rows or columns there are from a box's corner on.
-  std::string lines_left(Axis axis) { return fill_in("int($) - $", printer_.extent(axis), printer_.coordinate(axis)); }
+  std::string lines_left(const OperandLoad& load) {
+    return fill_in("$ * int($) - $", load.parts, printer_.extent(load.axis), printer_.coordinate(load.axis));
+  }
 
   std::string lines_loaded(const OperandLoad& load) {
-    if (!load.skips_boxes) return text_of(load.lines);
-    const std::string inside = fill_in("max(0, min(int($) - tile.$, $))", printer_.extent(load.axis),
+    if (!load.skips_boxes) return text_of(load.operand.gather ? 0 : load.lines);
+    const std::string inside = fill_in("max(0, min($ * (int($) - tile.$), $))", load.parts, printer_.extent(load.axis),
                                        printer_.coordinate(load.axis), load.lines);
     return load.last_box ? inside : fill_in("(($ + $) & -$)", inside, load.box_lines - 1, load.box_lines);
   }
@@ -118,7 +149,7 @@ class OperandEmitter {
 
   void emit_tma_load(const OperandLoad& load) {
     std::string map = add_map(load.descriptor);
-    const std::string left = load.skips_boxes ? lines_left(load.axis) : "";
+    const std::string left = load.skips_boxes ? lines_left(load) : "";
     if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
     for_each_box(load, [&] {
       code_.line("$copier.copy($, block + $, $, $, $);", load.skips_boxes ? fill_in("if ($ > 0) ", left) : "",
@@ -128,23 +159,37 @@ class OperandEmitter {
   }
 
   // How many elements a block's own copy may read along an axis, from a box's corner on. It writes zeros after them.
-  std::string readable(const Operand& operand, Axis axis) {
+  std::string readable(const OperandLoad& load, Axis axis) {
+    const Operand& operand = load.operand;
     const auto stored = operand.stored_extents.find(axis);
-    if (stored == operand.stored_extents.end()) return axis == kAxisK ? "p.k - k" : lines_left(axis);
+    if (stored == operand.stored_extents.end())
+      return axis != kAxisK ? lines_left(load) : stage_.k_groups ? "tile.end_k - k" : "p.k - k";
     return fill_in("$ - $", printer_.parameters().add_count(text_of("stored", stored_count_++), stored->second),
                    axis == kAxisK ? "k" : printer_.coordinate(axis));
   }
 
+  Affine address_of(const OperandLoad& load) const {
+    return operand_copy(load.operand, {}, stage_.operand_dtype).address;
+  }
+
+  std::string corner_address(const OperandLoad& load) {
+    const std::string at_zero = printer_.address(load.operand.buffer, address_of(load), {kAxisK});
+    return fill_in("$ + k * i64($)", at_zero, printer_.stride(load.operand.buffer, address_of(load), kAxisK));
+  }
+
+  void emit_gather(const OperandLoad& load) {
+    const std::string corner = corner_address(load);
+    code_.line("$.copy(stage + $, $, group < $ ? $ : 0);", load.axis == kRow ? "a" : "b", offset_, corner,
+               printer_.extent(kGroup), readable(load, load.descriptor.dimensions[0].axis));
+  }
+
   void emit_block_copy(const OperandLoad& load) {
-    const BufferId buffer = load.operand.buffer;
-    const Affine address = operand_copy(load.operand, {}, stage_.operand_dtype).address;
     const CopyDescriptor::Dimension& lines = load.descriptor.dimensions[1];
-    const std::string corner = fill_in("$ + k * i64($)", printer_.address(buffer, address, {kAxisK}),
-                                       printer_.stride(buffer, address, kAxisK));
+    const std::string corner = corner_address(load);
     code_.line("$<$>(stage + $, $, $, group < $ ? $ : 0, $);",
                load.intrinsic == Intrinsic::AsyncCopy ? "copy_async" : "copy_elements", lines.box, offset_, corner,
-               printer_.stride(buffer, address, lines.axis), printer_.extent(kGroup),
-               readable(load.operand, lines.axis), readable(load.operand, load.descriptor.dimensions[0].axis));
+               printer_.stride(load.operand.buffer, address_of(load), lines.axis), printer_.extent(kGroup),
+               readable(load, lines.axis), readable(load, load.descriptor.dimensions[0].axis));
   }
 
   Code& code_;
@@ -159,7 +204,8 @@ class OperandEmitter {
 
 }  // namespace
 
-void emit_operands(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
+void emit_operands(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
+                   const ProductSchedule& chosen) {
   const Tiling& tiling = chosen.schedule.tiling;
   if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, printer, stage, tiling, chosen.form);
   OperandEmitter emitter(code, printer, stage, tiling);
@@ -169,6 +215,7 @@ void emit_operands(Code& code, Printer& printer, const ProductStage& stage, cons
   } else {
     emitter.emit_block_copies(chosen.operand_loads, packed);
   }
+  emitter.emit_gathers(lowering, chosen.operand_loads);
 }
 
 }  // namespace postlude::codegen::cuda

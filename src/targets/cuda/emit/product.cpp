@@ -12,6 +12,15 @@ constexpr int64_t kManyRows = 1 << 16;  // a kernel only asks whether the rows o
 void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
   code.line("FN RowGroups row_groups(const Parameters& p) { return $; }",
             stage.ends ? printer.row_groups(*stage.ends, "kTileRows", "p.group_tiles * p.column_tiles") : "{}");
+  code.open("FN KRange k_range(const Parameters& p, const Tile& tile, KGroupCursor& cursor)");
+  if (const std::optional<KGroups>& groups = stage.k_groups) {
+    const std::string ends = printer.address(groups->ends, {});
+    const std::string stride = printer.parameters().add_integer("ends_stride", printer.buffer(groups->ends).strides[0]);
+    code.line("return cursor.seek($, $, p.k, int($));", ends, stride, printer.position(groups->group));
+  } else {
+    code.line("return {};");
+  }
+  code.close();
   code.open("FN void locate_batch(const Parameters& p, Tile& tile, int flat)");
   for (Axis axis = kFirstBatch; axis < kFirstBatch + stage.batch_rank(); ++axis) {
     code.line("$ = flat % int($), flat /= int($);", printer.coordinate(axis), printer.extent(axis),
@@ -32,7 +41,11 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("items", chosen.shares.items);
   parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
   parameters.add_count("k_splits", chosen.shares.k_splits);
-  parameters.add_count("all_rows", min(kManyRows, stage.extent(kRow) * stage.batch_count()));
+  // Few groups have more than twice the average number of rows.
+  const Size rows = stage.extent(kRow);
+  const Size all_rows =
+      stage.ends ? min(rows, ceil_div(2 * rows, stage.extent(kFirstBatch))) : rows * stage.batch_count();
+  parameters.add_count("all_rows", min(kManyRows, all_rows));
   parameters.add_count("row_tiles", chosen.tiles.rows);
   parameters.add_count("group_tiles", chosen.tiles.groups);
   parameters.add_count("column_tiles", chosen.tiles.columns);
@@ -72,7 +85,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   Code body;
   emit_scheduler_hooks(body, printer, stage, chosen);
-  emit_operands(body, printer, stage, chosen);
+  emit_operands(body, printer, lowering, stage, chosen);
   if (schedule.decoder) emit_decoder(body, printer, lowering, stage, schedule);
   if (promotes) emit_block_scales(body, printer, lowering, stage, schedule);
   emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
@@ -86,6 +99,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   source.include("codegen/kernel/row_groups.hpp");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
+  if (tiling.gathers) source.include("targets/cuda/kernel/loader/gather.cuh");
   if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
   if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");

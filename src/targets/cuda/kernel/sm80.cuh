@@ -20,12 +20,14 @@ using Multiplier =
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const __grid_constant__ Parameters p) {
   const int warp = warp_index();
   wait_for_previous_kernel();
-  RowGroupCursor cursor;
+  GroupCursor cursor;
   const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
   if (!block.exists) return;
   const Tile tile = locate(p, cursor, blockIdx.x, 0, warp);
-  const int steps = tile.is_zero ? 0 : p.steps;
-  const auto fill = [&](int step) { Ring::fill(p, block, step, step < steps); };
+  const int steps = tile.is_zero ? 0 : Config::kGroupedK ? tile.steps : p.steps;
+  Gathers gathers;
+  gathers.start(p, block, 0);
+  const auto fill = [&](int step) { Ring::fill(p, block, gathers, step, step < steps); };
   ROLLED for (int step = 0; step < Config::kStages - 1; ++step) fill(step);
   Epilogue epilogue;
   epilogue.fetch_vectors(p, tile);

@@ -14,15 +14,19 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
   const int warp = warp_index();
   Decoder decoder(warp);
   wait_for_previous_kernel();
-  RowGroupCursor cursor;
+  GroupCursor cursor;
   const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
-  const auto fill = [&](int step) { Ring::fill(p, block, step, step < p.steps); };
+  if (!block.exists) return;
+  const int steps = block.is_zero ? 0 : p.steps;
+  Gathers gathers;
+  gathers.start(p, block, 0);
+  const auto fill = [&](int step) { Ring::fill(p, block, gathers, step, step < steps); };
   ROLLED for (int step = 0; step < Config::kStages - 1; ++step) fill(step);
   decoder.fetch_factors(p, block, warp, 0);
   decoder.prepare(p, block, warp);
 
   SwappedSums partial = {};
-  ROLLED for (int step = 0; step < p.steps; ++step) {
+  ROLLED for (int step = 0; step < steps; ++step) {
     const u32 stage = Ring::offset_of(step);
     Ring::wait_for_next();
     fill(step + Config::kStages - 1);
@@ -31,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     FragmentMultiplier multiplier{partial, stage, p.k - step * kDepth};
     decoder.decode(stage, warp, multiplier);
   }
-  rescale(partial, decoder);
+  if (!block.is_zero) rescale(partial, decoder);
   __syncthreads();  // the sums overwrite the ring
   write_swapped_sums(shared, partial, warp);
   __syncthreads();

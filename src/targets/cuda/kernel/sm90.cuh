@@ -1,12 +1,13 @@
 #pragma once
 
 // The warp roles of Hopper's kernel. Blocks are persistent: each stays on its multiprocessor and goes from tile to
-// tile. One producer thread fills a ring of stages by TMA. Up to three consumer warpgroups multiply with wgmma and run
-// the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they share the work. The `Mainloop` is from one of
-// the headers in accumulate/, which comes before this one.
+// tile. One producer thread fills a ring of stages by TMA, and the producer's warps gather any rows. Up to three
+// consumer warpgroups multiply with wgmma and run the epilogue; `WarpSchedule` in schedule/tiling.hpp says how they
+// share the work. The `Mainloop` is from one of the headers in accumulate/, which comes before this one.
 
 #include "targets/cuda/kernel/accumulate/split_k.cuh"
 #include "targets/cuda/kernel/loader/tma.cuh"
+#include "targets/cuda/kernel/ptx/sm80.cuh"
 #include "targets/cuda/kernel/scheduler/dynamic.cuh"
 #include "targets/cuda/kernel/scheduler/raster.cuh"
 #include "targets/cuda/kernel/scheduler/static.cuh"
@@ -24,29 +25,44 @@ FN bool ends_by_draining(const Parameters& p) {
   return kMulticasts && !Config::kDynamicScheduler && !ends_with_split(p);
 }
 
+/// Leaves a tile's own steps in its work, where they depend on its group.
+FN void set_steps(Work& work, const Tile& tile) {
+  if (Config::kGroupedK) work.end_step = tile.steps;
+  if (tile.is_zero) work.end_step = work.first_step;
+}
+
+FN int next_item(const Parameters& p, int iteration, int rank) {
+  int item = 0;
+  as_leader([&] { item = Scheduler::producer_tile(p, iteration, rank); });
+  return kWarpsProduce ? Scheduler::consumer_tile(iteration) : item;
+}
+
 FN void produce(const Parameters& p, int rank) {
   // A grouped product finds its tiles by reading memory, which the previous kernel may still be writing.
-  if constexpr (Config::kGroupedRows) wait_for_previous_kernel();
+  constexpr bool kGrouped = Config::kGroupedRows || Config::kGroupedK;
+  if constexpr (kGrouped) wait_for_previous_kernel();
   Ring ring = Ring::for_producer();
-  RowGroupCursor cursor;
+  GroupCursor cursor;
   int iteration = 0;
-  for (int item; (item = Scheduler::producer_tile(p, iteration, rank)) < p.items; ++iteration) {
-    const Work work = work_of(p, item, rank);
+  for (int item; (item = next_item(p, iteration, rank)) < p.items; ++iteration) {
+    Work work = work_of(p, item, rank);
     const Tile tile = locate(p, cursor, work.tile, work.member, 0);
     if (!tile.exists) break;
-    if (!Config::kGroupedRows && iteration == 0) {
-      if (reads_b_once(p)) prefetch_tile(p, tile, work);
+    set_steps(work, tile);
+    if (!kGrouped && iteration == 0) {
+      if (reads_b_once(p)) as_leader([&] { prefetch_tile(p, tile, work); });
       wait_for_previous_kernel();
     }
     // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
     if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
-    if (!tile.is_zero) load_tile(p, tile, work, ring);
+    load_tile(p, tile, work, ring);
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
   if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
-  if (Config::kPingPong) Scheduler::producer_tile(p, iteration + 1, rank);
+  if (Config::kPingPong) as_leader([&] { Scheduler::producer_tile(p, iteration + 1, rank); });
   if (ends_by_draining(p)) ring.drain();
+  if constexpr (Config::kGatherWarps > 0) cp_async_commit(), cp_async_wait<0>();
 }
 
 /// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
@@ -62,16 +78,20 @@ FN void consume(const Parameters& p, int rank, int warp) {
   constexpr bool kPingPong = Config::kPingPong;
   const int warpgroup = warp / 4;
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), slot_barrier(warp, 0).address};
-  RowGroupCursor cursor;
+  GroupCursor cursor;
+  u32 grouped_steps = 0;  // that the block's tiles have taken so far, if they are grouped along K
   Mainloop mainloop(warp);
   wait_for_previous_kernel();
   for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
-    const Work work = work_of(p, item, rank);
+    if (Config::kGroupedK && kPingPong && iteration > 0)
+      grouped_steps += locate(p, cursor, Scheduler::consumer_tile(iteration - 1), rank, 0).steps;
+    Work work = work_of(p, item, rank);
     // Finding the warp again for each tile leaves one more register to the epilogue.
     const int strip = Config::kSwapped ? first_strip(work, warp) : consumer_warp() % Config::kTileWarps;
     const Tile tile = locate(p, cursor, work.tile, work.member, strip);
     if (!tile.exists) break;
+    set_steps(work, tile);
     Epilogue epilogue;
     epilogue.fetch_vectors(p, tile);
     // Wait until the other warpgroup has issued its last wgmma.
@@ -88,11 +108,13 @@ FN void consume(const Parameters& p, int rank, int warp) {
         named_arrive(2 - warpgroup, 256);
       }
     };
-    const Ring ring = Ring::for_consumer(iteration, p.steps);
+    const Ring ring =
+        Ring::for_consumer(Config::kGroupedK ? grouped_steps : iteration % (2 * Config::kStages) * p.steps);
+    if (Config::kGroupedK) grouped_steps = (grouped_steps + tile.steps) % (2 * Config::kStages);
     WgmmaSums sums;
     if (tile.is_zero || has_no_rows(p, tile, warp)) {
       start_loads();
-      skip_tile(ring, tile.is_zero ? 0 : work.end_step - work.first_step);
+      skip_tile(ring, work.end_step - work.first_step);
       hand_over();
       set_to_zero(sums);
     } else {
@@ -126,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
 
   if (!consumes) {
     if constexpr (!kSolo) lower_registers_to<Config::kProducerRegisters>();
-    if (warp == kProducer && elected()) produce(p, rank);
+    if (Config::kGatherWarps > 0 || (warp == kProducer && (kWarpsProduce || elected()))) produce(p, rank);
     __syncwarp();
     if (ends_with_split(p)) cluster_sync();  // the split-K reduction's barrier waits for every thread of the cluster
   } else {

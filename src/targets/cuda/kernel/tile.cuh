@@ -41,8 +41,20 @@ struct Tile {
   // Only in a grouped product:
   int end_row;           // of its group of rows
   bool exists = true;    // the host counts the most tiles that the groups could need, so some indices have none
-  bool is_zero = false;  // its rows come after the last group, so its sums are zero
+  bool is_zero = false;  // its rows come after the last group, or its group of K is empty, so its sums are zero
+  // Only in a product that is grouped along K:
+  int first_k, end_k;
+  int steps;
 
   FN int row_of(int r) const { return row + r / 2 * Config::kMmaRows + r % 2 * 8 + lane() / 4; }
   FN int column_of(int c) const { return column + c / 2 * 8 + lane() % 4 * 2 + c % 2; }
 };
+
+constexpr int kBlockDepth = 128 / sizeof(Stored<Config::Operand>);
+
+/// Where one of a tile's K blocks starts. TMA can pad a group of K only in front, so its first block starts early.
+FN int k_of(const Tile& tile, int block) {
+  if constexpr (!Config::kGroupedK) return block * kBlockDepth;
+  return (Config::kHasTma ? tile.end_k - tile.steps * Config::kKBlocks * kBlockDepth : tile.first_k) +
+         block * kBlockDepth;
+}

@@ -73,8 +73,9 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
 int registers_available(const ProductStage& stage, const Tiling& tiling) {
   if (tiling.architecture->mma == Mma::Wgmma) return consumer_registers(tiling);
   // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
-  return stage.operand_dtype == DType::Float32 && !tiling.architecture->widens_float32 ? 160
-                                                                                       : 184 - 6 * tiling.mma_tiles;
+  const bool has_stage_sums = stage.operand_dtype == DType::Float32 && !tiling.architecture->widens_float32;
+  const int for_gathering = tiling.gathers ? 4 + tiling.rows() / (4 * tiling.gather_warps()) : 0;
+  return (has_stage_sums ? 160 : 184 - 6 * tiling.mma_tiles) - for_gathering;
 }
 
 // How many of a tile's subtiles are loaded only once its epilogue has begun.
@@ -181,7 +182,8 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
 }
 
 Sizes sizes_of(const ProductStage& stage) {
-  return {stage.extent(kRow), stage.k_extent, stage.batch_count(), stage.ends ? stage.extent(kFirstBatch) : 0};
+  const Size k = stage.k_groups ? ceil_div(stage.k_extent, stage.k_groups->count) : stage.k_extent;
+  return {stage.extent(kRow), k, stage.batch_count(), stage.ends ? stage.extent(kFirstBatch) : 0};
 }
 
 }  // namespace postlude::codegen::cuda

@@ -7,8 +7,6 @@
 namespace postlude::codegen::cuda {
 namespace {
 
-double real(int64_t x) { return static_cast<double>(x); }
-
 // A smooth maximum. Overlapped activities of similar length interfere, so together they take longer than the longest.
 template <class... Times>
 double overlapped(Times... times) {
@@ -25,10 +23,8 @@ class Estimate {
         sizes_(sizes),
         gpu_(gpu),
         rates_(rates),
-        // Rows are taken to fall into groups evenly but at random.
-        matrices_(std::clamp<int64_t>(sizes.row_groups, 1, sizes.rows)),
-        row_tiles_(std::max(matrices_,
-                            ceil_div(sizes.rows, int64_t{tiling_.rows()} * tiling_.tiles_along_m()) + matrices_ / 2)),
+        matrices_(sizes.matrices()),
+        row_tiles_(sizes.row_tiles(int64_t{tiling_.rows()} * tiling_.tiles_along_m())),
         tiles_(row_tiles_ * candidate.column_tiles * sizes.batch),
         steps_(step_count(tiling_, sizes.k, candidate.operand_dtype)) {
     if (tiling_.architecture->mma == Mma::Wgmma) count_mainloop();
@@ -191,7 +187,7 @@ class Estimate {
   const ProductSizes& sizes_;
   const Gpu& gpu_;
   const Rates& rates_;
-  int64_t matrices_;  // of B, that some row is multiplied by
+  int64_t matrices_;
   int64_t row_tiles_;
   int64_t tiles_;
   int64_t steps_;
@@ -231,7 +227,9 @@ std::vector<Choice> estimate_choices(std::span<const Candidate> candidates, cons
     const Estimate estimate(candidate, sizes, gpu, rates);
     for (int k_splits = 1; k_splits <= std::min<int64_t>(candidate.most_k_splits, estimate.steps()); ++k_splits) {
       const WorkShares<int64_t> shares = estimate.shares(k_splits);
-      if (candidate.tiling.architecture->is_persistent && shares.blocks > int64_t{2} * gpu.multiprocessors) break;
+      // Many waves of blocks pay only where a short, swapped tile fits each group of rows.
+      const bool may_have_waves = !candidate.tiling.architecture->is_persistent || sizes.row_groups > 0;
+      if (!may_have_waves && shares.blocks > int64_t{2} * gpu.multiprocessors) break;
       const bool is_split = shares.split_items > 0 && shares.k_splits == k_splits;
       if (!is_split && (k_splits > 1 || candidate.tiling.splits_in_memory)) continue;
       choices.push_back({index, k_splits, estimate.cycles(shares)});

@@ -7,12 +7,21 @@
 
 namespace postlude::codegen::cuda {
 
+inline double real(int64_t x) { return static_cast<double>(x); }
+
 /// The sizes of a product that may vary between calls.
 struct ProductSizes {
   int64_t rows;
-  int64_t k;
+  int64_t k;  // of the average group, if it is grouped
   int64_t batch;
-  int64_t row_groups;  // zero unless the product is grouped
+  int64_t row_groups;  // zero unless the rows are grouped
+
+  /// Of B, that some row of a batch is multiplied by. Rows are taken to fall into groups evenly but at random.
+  int64_t matrices() const { return std::clamp<int64_t>(row_groups, 1, rows); }
+  /// A group's last tile is half empty on average.
+  int64_t row_tiles(int64_t tile_rows) const {
+    return std::max(matrices(), ceil_div(rows, tile_rows) + matrices() / 2);
+  }
 };
 
 /// What decoding B costs a kernel.

@@ -27,6 +27,7 @@ bool accepts(Intrinsic intrinsic, const CopyDescriptor& descriptor) {
     case Intrinsic::TmaLoad: return fits_tensor_map(descriptor);
     case Intrinsic::TmaStore: return fits_tensor_map(descriptor) && has_whole_units(descriptor, 16);
     case Intrinsic::AsyncCopy: return descriptor.rows_start_on(16);
+    case Intrinsic::Gather:
     case Intrinsic::StagedVectors: return has_whole_units(descriptor, 16);
     case Intrinsic::Pairs: return has_whole_units(descriptor, 2 * descriptor.element_bytes());
     case Intrinsic::StagedElements:
@@ -38,8 +39,8 @@ bool accepts(Intrinsic intrinsic, const CopyDescriptor& descriptor) {
 }  // namespace
 
 std::string name_of(Intrinsic intrinsic) {
-  constexpr std::array kNames = {"tma.load",        "tma.store", "cp.async", "staged.vectors",
-                                 "staged.elements", "pairs",     "elements"};
+  constexpr std::array kNames = {"tma.load",       "tma.store",       "cp.async", "cp.async.gather",
+                                 "staged.vectors", "staged.elements", "pairs",    "elements"};
   return kNames.at(static_cast<std::size_t>(intrinsic));
 }
 

@@ -9,6 +9,7 @@ enum class Intrinsic : std::uint8_t {
   TmaLoad,
   TmaStore,
   AsyncCopy,       // an operand, 16 bytes a thread
+  Gather,          // the same, from rows that indices choose
   StagedVectors,   // a result, from shared memory, 16 bytes a thread
   StagedElements,  // the same, an element a thread
   Pairs,           // between registers and global memory, two elements a thread

@@ -15,14 +15,26 @@ bool needs_last_box(const ProductStage& stage, const Tiling& tiling, ir::Axis ax
 std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
                                             const OperandForm& form, const Switches& switches) {
   const auto plan = [&](const Operand& operand, ir::Axis axis, bool k_major, int first_line) {
-    const int lines = axis == kRow ? tiling.loaded_rows : tiling.loaded_columns / (tiling.parts * tiling.groups);
+    const int parts = axis == kColumn && form.interleaves_parts ? tiling.parts : 1;
+    const int lines =
+        axis == kRow ? tiling.loaded_rows : parts * tiling.loaded_columns / (tiling.parts * tiling.groups);
     const bool multicast = tiling.cluster == (axis == kRow ? Cluster::OneByTwo : Cluster::TwoByOne);
     // An odd number of boxes is halved, so that each block of the cluster loads the same amount.
     const bool halved = multicast && (axis == kRow || tiling.parts * tiling.groups % 2 == 1);
     const int box_lines = k_major ? lines / (halved ? 2 : 1) : kTransposedBoxLines;
     const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, box_lines, k_major);
-    const Intrinsic intrinsic = choose_intrinsic(descriptor, {operand_intrinsic(*tiling.architecture)}, switches);
-    OperandLoad load{operand, axis, first_line, lines, box_lines, descriptor, intrinsic};
+    // A group of K may start at any element, and only plain loads can start a line there.
+    const Intrinsic intrinsic = operand.gather ? Intrinsic::Gather
+                                : stage.k_groups && k_major
+                                    ? Intrinsic::Elements
+                                    : choose_intrinsic(descriptor, {operand_intrinsic(*tiling.architecture)}, switches);
+    OperandLoad load{operand, axis, first_line, lines, box_lines, descriptor, intrinsic, parts};
+    if (operand.gather) return load;
+    if (stage.k_groups && intrinsic == Intrinsic::TmaLoad) {
+      const CopyDescriptor::Dimension& k = descriptor.dimensions[1];
+      load.descriptor.dimensions[1].extent = min(k.extent, k.box);
+      load.descriptor.dimensions.push_back({kAxisKStart, k.extent, k.stride, 1});
+    }
     load.skips_boxes = tiling.architecture->has_tma && (!k_major || needs_last_box(stage, tiling, axis));
     if (load.skips_boxes && k_major) {
       const Size last_lines = (stage.extent(axis) - 1) % box_lines + 1;
@@ -37,7 +49,8 @@ std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const Prod
   };
   std::vector<OperandLoad> loads = {plan(stage.a, kRow, form.k_major_a, 0)};
   for (int tile = 0; tile < tiling.block_tiles && !tiling.decodes(); ++tile) {
-    for (const Operand& part : stage.b) loads.push_back(plan(part, kColumn, form.k_major_b, tile * tiling.width));
+    for (const Operand& part : form.interleaves_parts ? std::vector{interleaved_parts(stage).value()} : stage.b)
+      loads.push_back(plan(part, kColumn, form.k_major_b, tile * tiling.width));
   }
   return loads;
 }

@@ -4,6 +4,10 @@
 
 namespace postlude::codegen::cuda {
 
+/// In a product that is grouped along K, a tensor map has K twice: once for where a box starts, under this name, and
+/// once within the box. A box that begins below zero in the second is padded in front, wherever its group starts.
+constexpr ir::Axis kAxisKStart = -2;
+
 /// How one tile's share of A, or of one part of B, reaches shared memory in each K block.
 struct OperandLoad {
   lowering::Operand operand;
@@ -13,6 +17,7 @@ struct OperandLoad {
   int box_lines;   // that one copy moves
   CopyDescriptor descriptor;
   Intrinsic intrinsic;
+  int parts = 1;  // whose columns alternate in these lines
   /// TMA fills lines with zeros several times more slowly than it loads them, so boxes past the matrix's edge are
   /// skipped. The shared memory there is then stale, but it reaches only sums that are never used.
   bool skips_boxes = false;

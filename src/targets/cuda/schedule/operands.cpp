@@ -4,6 +4,7 @@
 
 #include "lowering/axes.hpp"
 #include "lowering/decoding/block_scales.hpp"
+#include "support/text.hpp"
 #include "targets/cuda/schedule/decoding/decoder.hpp"
 
 namespace postlude::codegen::cuda {
@@ -12,9 +13,15 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
+constexpr int64_t kFarthestRowBytes = int64_t{1} << 34;  // kernel/loader/gather.cuh counts 16 bytes in an int
+
+Axes outer_axes(const Operand& operand, Axis axis) {
+  return (operand.address.axes() | operand.gathered_row.axes()) - Axes{axis};
+}
+
 bool fits_tensor_map_rank(const ProductStage& stage) {
   const auto has_few_axes = [](const Operand& operand, Axis axis) {
-    return length(operand.address.axes() - Axes{axis}) <= kMostOuterAxes;
+    return length(outer_axes(operand, axis)) <= kMostOuterAxes;
   };
   return has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
 }
@@ -24,6 +31,21 @@ DType multiplied_dtype(const Lowering& lowering, const ProductStage& stage, cons
   return is_float8(stage.operand_dtype) ? lowering.buffers[operand.buffer].dtype : stage.operand_dtype;
 }
 
+// `k` is the axis of `extents` that stands for K.
+LoopStage gathering_stage(const Sizes& extents, Axis k, const Operand& operand, DType dtype, BufferId destination,
+                          const Affine& destination_address) {
+  const Affine row = operand.gather->is_along_k ? Affine::of(k) : operand.gathered_row;
+  Program program = operand.gather->offsets.substituted(extents, [&](Axis) { return row; });
+  const Store found = program.stores[0];
+  const ValueId element =
+      program.load(operand.buffer, dtype, operand.address + Affine::of(k, operand.k_stride), found.value);
+  const ValueId value =
+      program.apply(Op::Where, {found.when.value(), element, program.number(0, compute_dtype(dtype))});
+  program.stores = {{destination, destination_address, value, destination_address.axes()}};
+  return as_loop_stage(
+      program.substituted(extents, [&](Axis axis) { return extents[axis] > 1 ? Affine::of(axis) : Affine{}; }));
+}
+
 // Copies an operand into workspace, with dense, aligned lines along K or else along `axis`.
 void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axis axis, bool k_major) {
   Sizes extents = stage.program.extents;
@@ -31,7 +53,7 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
   extents.push_back(stage.k_extent);
   for (const auto& [padded, stored] : operand.stored_extents) extents[padded == kAxisK ? k : padded] = stored;
   std::vector<Axis> order = {k_major ? k : axis, k_major ? axis : k};
-  for (const Axis outer : operand.address.axes() - Axes{axis}) order.push_back(outer);
+  for (const Axis outer : outer_axes(operand, axis)) order.push_back(outer);
   Affine packed;
   Size size = 1;
   for (const Axis next : order) {
@@ -41,26 +63,72 @@ void repack(Lowering& lowering, const ProductStage& stage, Operand& operand, Axi
   const Buffer source = lowering.buffers[operand.buffer];
   const BufferId buffer =
       lowering.add_workspace("packed " + source.name, multiplied_dtype(lowering, stage, operand), {size});
-  lowering.before.push_back(copy_stage(extents, source.dtype, operand.buffer,
-                                       operand.address + Affine::of(k, operand.k_stride), buffer, packed));
+  lowering.before.push_back(operand.gather
+                                ? gathering_stage(extents, k, operand, source.dtype, buffer, packed)
+                                : copy_stage(extents, source.dtype, operand.buffer,
+                                             operand.address + Affine::of(k, operand.k_stride), buffer, packed));
   operand = {buffer, packed + Affine::of(k, -packed[k]), packed[k], operand.stored_extents};
 }
 
-// Repacks an operand if it must, and returns whether it is K-major. The tensor cores can read only 16-bit operands
-// M-major or N-major.
+bool is_loadable(const Lowering& lowering, const ProductStage& stage, const Operand& operand, Axis axis,
+                 const Architecture& architecture, bool k_major) {
+  const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, 64, k_major);
+  // The switches are ignored here: a test that switches an instruction off should not cause a repack.
+  return choose_intrinsic(descriptor, {operand.gather ? Intrinsic::Gather : operand_intrinsic(architecture)}, {}) !=
+         Intrinsic::Elements;
+}
+
+std::optional<std::string> obstacle_to_gathering(const Lowering& lowering, const ProductStage& stage,
+                                                 const Operand& operand, Axis axis, const Architecture& architecture,
+                                                 bool k_major) {
+  const Buffer& source = lowering.buffers[operand.buffer];
+  const int bytes = bytes_of(source.dtype);
+  if (k_major == operand.gather->is_along_k) return "this product needs them transposed";
+  if (source.dtype != multiplied_dtype(lowering, stage, operand) || (architecture.has_tma && bytes == 4))
+    return "this product needs them converted";
+  const auto is_aligned = [&](const Size& step) { return step * bytes % kFullAlignment == 0; };
+  if (!is_loadable(lowering, stage, operand, axis, architecture, k_major) ||
+      !std::ranges::all_of(operand.gather->steps, is_aligned))
+    return "they are not dense runs of whole, aligned 16 bytes";
+  Size span = 0;
+  for (int dim = 0; dim < length(source.shape); ++dim) span += source.shape[dim] * abs(source.strides[dim]);
+  return span * bytes < kFarthestRowBytes ? std::nullopt : std::optional<std::string>("they span over 16 GiB");
+}
+
+// The tensor cores can read only 16-bit operands M-major or N-major.
+bool is_k_major(const ProductStage& stage, const Operand& operand, Axis axis, bool may_transpose) {
+  if (!may_transpose || bytes_of(stage.operand_dtype) != 2) return true;
+  // A group of K may start at any element, but a K-major copy must start on 16 bytes.
+  if (stage.k_groups) return false;
+  if (operand.gather) return !operand.gather->is_along_k;
+  const Size line_stride = abs(operand.address[axis]);
+  return line_stride == 0 || line_stride >= abs(operand.k_stride);
+}
+
+// Repacks an operand if it must, and returns whether it is K-major.
 bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
              const Architecture& architecture, bool may_transpose) {
-  const Size line_stride = abs(parts[0].address[axis]);
-  const bool k_major =
-      !may_transpose || bytes_of(stage.operand_dtype) != 2 || line_stride == 0 || line_stride >= abs(parts[0].k_stride);
+  const bool k_major = is_k_major(stage, parts[0], axis, may_transpose);
+  std::optional<std::string> obstacle;
+  for (const Operand& operand : parts) {
+    if (operand.gather && !obstacle)
+      obstacle = obstacle_to_gathering(lowering, stage, operand, axis, architecture, k_major);
+  }
+  if (obstacle) {
+    lowering.intermediates.push_back(
+        text_of("the gathered rows of ", lowering.buffers[parts[0].buffer].name, ": ", *obstacle));
+  }
   for (Operand& operand : parts) {
-    const CopyDescriptor descriptor = operand_descriptor(lowering, stage, operand, axis, 64, k_major);
-    // The switches are ignored here: a test that switches an instruction off should not cause a repack.
-    if (choose_intrinsic(descriptor, {operand_intrinsic(architecture)}, {}) == Intrinsic::Elements) {
+    if (obstacle || !is_loadable(lowering, stage, operand, axis, architecture, k_major))
       repack(lowering, stage, operand, axis, k_major);
-    }
   }
   return k_major;
+}
+
+// An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no tiling
+// that holds a whole reduction.
+bool is_wide_enough(const ProductStage& stage, const OperandForm& form, const Gpu& gpu) {
+  return (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) && !candidate_tilings(stage, form, gpu).empty();
 }
 
 const Architecture& architecture_of(const ProductStage& stage, const Settings& settings) {
@@ -70,6 +138,9 @@ const Architecture& architecture_of(const ProductStage& stage, const Settings& s
   if (is_wide && &settings.architecture == &kSm90 && settings.gpu.has_fast_float64 &&
       held_span(stage, kColumnUnit) <= widest_tile(DType::Float64))
     return kSm90Wide;
+  // TMA can load a group of K only from operands that are not K-major.
+  if (stage.k_groups && (bytes_of(dtype) != 2 || !is_wide_enough(stage, {&kSm90, false, false}, settings.gpu)))
+    return kSm80;
   return fits_tensor_map_rank(stage) ? architecture_for(dtype, settings) : kSm80;
 }
 
@@ -81,6 +152,17 @@ const Architecture& architecture_for(DType operand_dtype, const Settings& settin
   const bool can_multiply =
       bytes_of(operand_dtype) <= best.widest_operand_bytes || (operand_dtype == DType::Float32 && settings.tf32);
   return can_load && can_multiply ? best : kSm80;
+}
+
+std::optional<Operand> interleaved_parts(const ProductStage& stage) {
+  Operand even = stage.b[0];
+  const Operand& odd = stage.b.back();
+  if (stage.parts() != 2 || stage.extent(kGroup) != 1 || even.buffer != odd.buffer || even.address[kColumn] != 2 ||
+      odd.address != even.address + Affine{1} || even.gather)
+    return std::nullopt;
+  even.address.terms[kColumn] = 1;
+  even.stored_extents[kColumn] = 2 * stage.extent(kColumn);
+  return even;
 }
 
 CopyDescriptor operand_descriptor(const Lowering& lowering, const ProductStage& stage, const Operand& operand,
@@ -102,13 +184,15 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
   }
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!architecture.promotes_fp8 && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
-  // An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no
-  // tiling that holds a whole reduction.
-  const bool wide_enough = (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) &&
-                           !candidate_tilings(stage, {&architecture, true, false}, settings.gpu).empty();
   // A grouped product's A must be K-major: a group may start at any row, but an M-major copy must start on 16 bytes.
-  return {&architecture, prepare(lowering, stage, {&stage.a, 1}, kRow, architecture, !stage.ends),
-          prepare(lowering, stage, stage.b, kColumn, architecture, wide_enough)};
+  const bool k_major_a = prepare(lowering, stage, {&stage.a, 1}, kRow, architecture, !stage.ends);
+  if (const std::optional<Operand> both = interleaved_parts(stage); both && bytes_of(stage.operand_dtype) == 2) {
+    const OperandForm form{&architecture, k_major_a, false, true};
+    if (is_wide_enough(stage, form, settings.gpu) && is_loadable(lowering, stage, *both, kColumn, architecture, false))
+      return form;
+  }
+  const bool may_transpose = is_wide_enough(stage, {&architecture, k_major_a, false}, settings.gpu);
+  return {&architecture, k_major_a, prepare(lowering, stage, stage.b, kColumn, architecture, may_transpose)};
 }
 
 }  // namespace postlude::codegen::cuda

@@ -14,6 +14,9 @@ const Architecture& architecture_for(DType operand_dtype, const Settings& settin
 /// Chooses the kernel, and repacks each operand whose layout or dtype that kernel cannot load.
 OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
 
+/// B's two parts as one matrix, if they are its even and its odd columns and those are neighbours in memory.
+std::optional<lowering::Operand> interleaved_parts(const lowering::ProductStage& stage);
+
 /// The box in which an operand arrives: `lines` rows or columns by one K block.
 CopyDescriptor operand_descriptor(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                   const lowering::Operand& operand, ir::Axis axis, const Size& lines, bool k_major);

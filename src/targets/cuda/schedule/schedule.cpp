@@ -65,8 +65,8 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   const Gpu& gpu = settings.gpu;
   Schedule schedule{tiling, planner.passes(), planner.plan(tiling, slot_budget(tiling, gpu)), stage.ends.has_value()};
   // Tiles that wait for each other must run in the same iteration, which only the static scheduler ensures.
-  schedule.dynamic_scheduler =
-      stage.ends && tiling.architecture->is_persistent && !reduces_across_blocks(stage, tiling);
+  schedule.dynamic_scheduler = settings.switches.offers("kX4") && stage.ends && tiling.architecture->is_persistent &&
+                               !tiling.swapped && !reduces_across_blocks(stage, tiling);
   if (tiling.decodes()) schedule.decoder = plan_decoder(lowering, stage, tiling, settings.switches).value();
   const std::optional<BlockScales> block_scales = plan_block_scales(stage, tiling);
   if (!block_scales) return std::nullopt;
@@ -77,7 +77,7 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   if (tiling.swapped && !holds_sums) return std::nullopt;
   const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
   schedule.may_split =
-      holds_sums && (tiling.decodes() || spare_registers >= kLeastRegistersToSplit) && !stage.ends &&
+      holds_sums && (tiling.decodes() || spare_registers >= kLeastRegistersToSplit) && !stage.ends && !stage.k_groups &&
       (tiling.warp_schedule == WarpSchedule::Cooperative || tiling.warp_schedule == WarpSchedule::Solo);
   schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
   return schedule;

@@ -67,11 +67,13 @@ std::vector<Tiling> warp_arrangements(const OperandForm& form) {
 std::optional<Tiling> with_columns(Tiling tiling, const ProductStage& stage, int columns, const OperandForm& form) {
   // An N-major B is loaded in whole boxes. wgmma may leave half of the tile's last box unread, but no gap before that.
   const bool is_one_range = tiling.architecture->has_tma && stage.parts() * stage.extent(kGroup) == 1;
-  const int unit = form.k_major_b ? kColumnUnit : kTransposedBoxLines / (is_one_range ? 2 : 1);
+  const int unit =
+      form.k_major_b ? kColumnUnit : kTransposedBoxLines / (is_one_range || form.interleaves_parts ? 2 : 1);
   const int64_t least_groups = stage.least_groups().value();
   const int64_t width =
       std::min(round_up(stage.extent(kColumn).value(), unit), columns / stage.parts() / least_groups / unit * unit);
   if (width == 0) return std::nullopt;
+  tiling.gathers = stage.a.gather || stage.b[0].gather;
   tiling.parts = stage.parts();
   tiling.width = static_cast<int>(width);
   tiling.groups = static_cast<int>(std::min(stage.extent(kGroup).value(), columns / stage.parts() / width));
@@ -90,7 +92,12 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
   if (tiling.warps > 8 && std::max(tiling.columns(), tiling.swapped ? tiling.rows() : 0) > 192) return false;
   if (tiling.swapped && tiling.warp_schedule == WarpSchedule::Solo && tiling.columns() > 128) return false;
   if (tiling.tiles_along_n() > 1 && stage.extent(kColumn) <= tiling.width) return false;
-  if (stage.ends && (tiling.tiles_along_m() > 1 || tiling.swapped)) return false;
+  if (stage.ends && tiling.tiles_along_m() > 1) return false;
+  // Only TMA multicasts, and one warp is too few to gather new rows for each K block.
+  if ((stage.a.gather && tiling.cluster == Cluster::OneByTwo) ||
+      (stage.b[0].gather && tiling.cluster == Cluster::TwoByOne))
+    return false;
+  if (tiling.gather_warps() == 1 && (stage.b[0].gather || stage.a.gather->is_along_k)) return false;
   // A swapped kernel is not persistent, so its blocks cannot wait for each other.
   if (tiling.swapped) return tiling.columns() % (16 * tiling.warps) == 0 && !reduces_across_blocks(stage, tiling);
   if (!reduces_across_blocks(stage, tiling)) return true;
@@ -127,10 +134,11 @@ int consumer_registers(const Tiling& tiling) {
   // Each of a multiprocessor's four schedulers has 512 registers for a lane of each of its warps.
   if (tiling.warp_schedule == WarpSchedule::Solo && tiling.loaded_columns == 0)
     return 512 / ((tiling.resident_blocks * (tiling.warps + 1) + 3) / 4) / 8 * 8;
-  return tiling.warp_schedule == WarpSchedule::Solo ? 200 : tiling.consumer_warps() > 8 ? 160 : 232;
+  if (tiling.warp_schedule == WarpSchedule::Solo) return 200;
+  return (tiling.consumer_warps() > 8 ? 160 : 232) - (tiling.gathers ? 8 : 0);
 }
 
-int producer_registers(const Tiling& tiling) { return tiling.consumer_warps() > 8 ? 32 : 40; }
+int producer_registers(const Tiling& tiling) { return tiling.gathers ? 56 : tiling.consumer_warps() > 8 ? 32 : 40; }
 
 std::vector<Tiling> candidate_tilings(const ProductStage& stage, const OperandForm& form, const Gpu& gpu) {
   std::vector<Tiling> candidates;

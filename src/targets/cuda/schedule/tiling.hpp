@@ -38,6 +38,7 @@ struct Tiling {
 
   bool swapped = false;           // B is wgmma's left operand, so that the tile's rows need not be a multiple of 64
   bool splits_in_memory = false;  // the blocks that share a tile's K are no cluster, so there may be any number of them
+  bool gathers = false;           // the rows of an operand, which takes all of the producer's warps
   int parts = 1;
   int groups = 1;
   int width = kColumnUnit;
@@ -69,6 +70,7 @@ struct Tiling {
   int producer_warps() const {
     return warp_schedule == WarpSchedule::Multistage ? 0 : warp_schedule == WarpSchedule::Solo ? 1 : 4;
   }
+  int gather_warps() const { return !gathers ? 0 : producer_warps() > 0 ? producer_warps() : consumer_warps(); }
   int threads() const { return 32 * (consumer_warps() + producer_warps()); }
 
   /// How many pieces a warpgroup sums each stage in: two where fp8's second set of sums would not fit its registers.
@@ -108,6 +110,7 @@ struct OperandForm {
   const Architecture* architecture;
   bool k_major_a;
   bool k_major_b;
+  bool interleaves_parts = false;  // B's two parts alternate along its N-major lines, and are loaded as one matrix
 };
 
 /// The most columns whose sums fit a thread's registers.

@@ -15,8 +15,22 @@ struct Mainloop {
   /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been
   /// issued, and `last_issued` once the last stage's have.
   template <class FirstIssued, class LastIssued>
-  FN void run(const Parameters&, const Tile&, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+  FN void run(const Parameters&, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
+    // Half of all groups end within the first half of a tile. The second half is then not multiplied.
+    if (Config::kX2 && Config::kGroupedRows && Config::kMmaTiles == 2 &&
+        tile.row - warp % 4 * 16 + 64 >= tile.end_row) {
+      Sum first_half[1][kWgmmaN / 2];
+      add_up(work, warp, ring, first_half, first_issued, last_issued);
+      UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) sums[kWgmmaTiles - 1][i] = 0, sums[0][i] = first_half[0][i];
+    } else {
+      add_up(work, warp, ring, sums, first_issued, last_issued);
+    }
+  }
+
+  template <class Sums, class FirstIssued, class LastIssued>
+  FN static void add_up(const Work& work, int warp, Ring ring, Sums& sums, FirstIssued first_issued,
+                        LastIssued last_issued) {
     const int steps = work.end_step - work.first_step;
     const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
     // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep

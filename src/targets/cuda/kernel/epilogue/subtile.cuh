@@ -42,7 +42,23 @@ struct Fragment {
   }
 };
 
+/// Where two parts alternate column by column, a thread has summed both parts of columns q and q + 4 of every eight,
+/// and needs columns 2 q and 2 q + 1. The four lanes that share a row exchange them.
+FN Fragment<Sum> interleaved_fragment_of(const Accumulators& sums, int part, Subtile subtile) {
+  const int q = lane() % 4;
+  const bool is_odd = q % 2 != 0, is_late = q >= 2;
+  Fragment<Sum> fragment;
+  UNROLL for (int e = 0; e < kFragment; e += 2) {
+    const Sum* const own = sums[subtile.mma_tile] + subtile.first_column + e / 4 * 8 + e % 4 + part;
+    const Sum x = __shfl_sync(~0U, is_odd ? own[4] : own[0], 2 * is_odd + is_late, 4);
+    const Sum y = __shfl_sync(~0U, is_odd ? own[0] : own[4], 2 * is_odd + !is_late, 4);
+    fragment[e] = is_late ? y : x, fragment[e + 1] = is_late ? x : y;
+  }
+  return fragment;
+}
+
 FN Fragment<Sum> fragment_of(const Accumulators& sums, int part, Subtile subtile) {
+  if constexpr (Config::kInterleavedParts) return interleaved_fragment_of(sums, part, subtile);
   Fragment<Sum> fragment;
   UNROLL for (int e = 0; e < kFragment; ++e) fragment[e] =
       sums[subtile.mma_tile][((part * Config::kGroups + subtile.g) * Config::kWidth + subtile.first_column) / 2 + e];

@@ -1,6 +1,6 @@
 #pragma once
 
-// The loader for a GPU with TMA, which one thread runs. It calls generated functions: `for_each_box` passes each box of
+// The loader for a GPU with TMA. It calls generated functions: `for_each_box` passes each box of
 // one K block to a copier, and `lines_loaded` says how many 128-byte lines they deliver to this block. A decoded B's
 // boxes are for a whole stage, and `for_each_packed_box` passes those.
 
@@ -9,9 +9,23 @@
 
 namespace kernel {
 
-/// Whether the product has so few rows that one tile holds them all. Streaming B from memory then takes most of its
-/// time.
-FN bool reads_b_once(const Parameters& p) { return kTileRows <= 64 && p.all_rows <= kTileRows; }
+/// Whether whole warps run the producer's code, in order to gather rows or to find a tile's group together.
+constexpr bool kWarpsProduce = Config::kGatherWarps > 0 || (Config::kGroupedRows && Config::kSwapped);
+
+/// Has just one of the producer's threads do something.
+template <class Action>
+FN void as_leader(Action action) {
+  if constexpr (kWarpsProduce) {
+    if ((Config::kSolo || warp_index() == 0) && elected()) action();
+    __syncwarp();
+  } else {
+    action();
+  }
+}
+
+/// Whether the product has so few rows that one tile holds them all, or all of most groups'. Streaming B from memory
+/// then takes most of its time.
+FN bool reads_b_once(const Parameters& p) { return Config::kX3 && kTileRows <= 64 && p.all_rows <= kTileRows; }
 
 /// Copies boxes into one K block of a stage.
 struct BoxLoader {
@@ -63,12 +77,23 @@ FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
 FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
   const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
   const bool once = reads_b_once(p);
+  Gathers gathers;
+  gathers.start(p, tile, work.first_step * Config::kKBlocks);
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
-    ring.acquire(bytes);
-    for_each_packed_box(p, tile, step, BoxLoader{ring.stage * Config::kStageBytes, Ring::full(ring.stage), work, once});
-    UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
-      const u32 at = ring.stage * Config::kStageBytes + block * Config::kKBlockBytes;
-      for_each_box(p, tile, step * Config::kKBlocks + block, BoxLoader{at, Ring::full(ring.stage), work, once});
+    const auto offset_of = [&](int block) { return ring.stage * Config::kStageBytes + block * Config::kKBlockBytes; };
+    ring.wait_until_empty();
+    as_leader([&] {
+      Ring::full(ring.stage).arrive_expecting(bytes);
+      for_each_packed_box(p, tile, step, BoxLoader{offset_of(0), Ring::full(ring.stage), work, once});
+      UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
+        for_each_box(p, tile, step * Config::kKBlocks + block,
+                     BoxLoader{offset_of(block), Ring::full(ring.stage), work, once});
+      }
+    });
+    if constexpr (Config::kGatherWarps > 0) {
+      UNROLL for (int block = 0; block < Config::kKBlocks; ++block)
+          gathers.copy(p, tile, step * Config::kKBlocks + block, offset_of(block));
+      Ring::full(ring.stage).arrive_after_copies();
     }
   }
 }

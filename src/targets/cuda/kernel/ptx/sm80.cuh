@@ -9,6 +9,12 @@ FN void cp_async_16_bytes(u32 address, const T* source) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
 }
 
+/// The same if `reads`. Otherwise it writes zeros, and `source` may be any address.
+FN void cp_async_16_bytes_or_zeros(u32 address, const void* source, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(reads ? 16 : 0)
+               : "memory");
+}
+
 FN void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's committed groups of copies are still in flight.

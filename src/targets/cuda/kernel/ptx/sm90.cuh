@@ -40,6 +40,10 @@ struct Barrier {
   FN void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  /// Arrives once all that this thread has so far asked of cp.async is in shared memory.
+  FN void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   FN void arrive_in_block(u32 rank) const {
     asm volatile(
         "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(address),

@@ -13,11 +13,13 @@ struct Ring {
 
   /// Starts loading a step, if it `exists`. Past the end of K it commits an empty group, so that the number of groups
   /// to wait for never changes.
-  FN static void fill(const Parameters& p, const Tile& tile, int step, bool exists) {
+  FN static void fill(const Parameters& p, const Tile& tile, Gathers& gathers, int step, bool exists) {
     if (exists) {
       load_packed(p, tile, step, offset_of(step));
       ROLLED for (int block = 0; block < Config::kKBlocks; ++block) {
-        load_k_block(p, tile, step * Config::kKBlocks + block, offset_of(step) + block * Config::kKBlockBytes);
+        const u32 at = offset_of(step) + block * Config::kKBlockBytes;
+        load_k_block(p, tile, step * Config::kKBlocks + block, at);
+        gathers.copy(p, tile, step * Config::kKBlocks + block, at);
       }
     }
     cp_async_commit();

@@ -19,16 +19,15 @@ struct Ring {
   FN static Barrier empty(int stage) { return barrier(Config::kStages + stage); }
 
   FN static void initialise(int stage) {
-    full(stage).initialise(1);
+    full(stage).initialise(1 + 32 * Config::kGatherWarps);
     empty(stage).initialise(Config::kTileWarps * kItemBlocks);
   }
 
   /// Waiting for parity 1 of a new barrier returns at once, so the producer finds every stage empty on its first lap.
   FN static Ring for_producer() { return {0, 1}; }
 
-  /// Where the block's tile number `iteration` starts, if each earlier tile took `steps` stages.
-  FN static Ring for_consumer(int iteration, int steps) {
-    const u32 steps_before = iteration % (2 * Config::kStages) * steps;
+  /// Where a tile starts, if the block's earlier tiles took so many stages, less any pairs of laps.
+  FN static Ring for_consumer(u32 steps_before) {
     return {steps_before % Config::kStages, steps_before / Config::kStages % 2};
   }
 
@@ -38,16 +37,16 @@ struct Ring {
     parity ^= 1;
   }
 
-  /// The producer waits until the stage is empty, and announces how many bytes will fill it.
-  FN void acquire(int bytes) const {
-    empty(stage).wait(parity);
-    full(stage).arrive_expecting(bytes);
-  }
+  FN void wait_until_empty() const { empty(stage).wait(parity); }
 
   /// The producer waits until every stage that it has filled has been released.
-  FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) empty(stage).wait(parity); }
+  FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) wait_until_empty(); }
 
-  FN void wait_until_full() const { full(stage).wait(parity); }
+  FN void wait_until_full() const {
+    full(stage).wait(parity);
+    if constexpr (Config::kX1 && Config::kGatherWarps > 0)
+      fence_for_tma();  // wgmma reads as TMA does, and cp.async writes plainly
+  }
 
   /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.
   FN static void release(int stage) {

@@ -36,8 +36,9 @@ struct TileQueueEntry {
 /// Has the interface of `StaticScheduler`.
 struct DynamicScheduler {
   FN static void initialise() {
-    // An entry is read by the tile's warps in every block, and by the producers of all blocks but the first.
-    constexpr int kReaders = kItemBlocks * Config::kTileWarps + kItemBlocks - 1;
+    // An entry is read by the tile's warps and the gathering warps in every block, and by the producers of all blocks
+    // but the first.
+    constexpr int kReaders = kItemBlocks * (Config::kTileWarps + Config::kGatherWarps) + kItemBlocks - 1;
     for (int iteration = 0; iteration < Config::kTileQueueLength; ++iteration) {
       TileQueueEntry(iteration).full().initialise(1);
       TileQueueEntry(iteration).empty().initialise(kReaders);

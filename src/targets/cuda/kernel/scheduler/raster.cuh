@@ -10,21 +10,20 @@ namespace kernel {
 
 /// `index` counts the tiles of one cluster as one, `rank` is the block's place in its cluster, and `strip` counts the
 /// strips of all the block's tiles. Successive calls with one `cursor` must not decrease `index`.
-FN Tile locate(const Parameters& p, RowGroupCursor& cursor, int index, int rank, int strip) {
+FN Tile locate(const Parameters& p, GroupCursor& cursor, int index, int rank, int strip) {
   Tile tile;
   const int across = p.group_tiles * p.column_tiles;
   int row_tiles = p.row_tiles;
   if constexpr (Config::kGroupedRows) {
-    const RowGroups groups = row_groups(p);
-    tile.exists = cursor.seek(groups, index);
+    tile.exists = enter_row_group(p, tile, cursor, index);
     if (!tile.exists) return tile;
-    enter_row_group(tile, groups, cursor);
     index -= cursor.first_tile;
     row_tiles = (cursor.end_row - cursor.first_row + kTileRows - 1) / kTileRows;
   } else if constexpr (Config::kBatchRank > 0) {
     locate_batch(p, tile, index / (p.row_tiles * across));
     index %= p.row_tiles * across;
   }
+  if constexpr (Config::kGroupedK) enter_k_group(p, tile, cursor);
   const int first = index / (p.band * across) * p.band;
   const int height = min(p.band, row_tiles - first);
   const int within = index - first * across;

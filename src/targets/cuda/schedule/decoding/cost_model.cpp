@@ -32,8 +32,6 @@ constexpr double kTwoStages = 1.07;   // memory idles while the one stage that i
 constexpr double kL2 = 0.017;         // for each byte that reaches a multiprocessor
 constexpr double kLatency = 1450;     // of a load, which the ring's stages cover between them
 
-double real(int64_t x) { return static_cast<double>(x); }
-
 // A smooth maximum.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
@@ -100,7 +98,7 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
                                         const Gpu& gpu) {
   const Tiling& tiling = candidate.tiling;
   const DecodingCost& cost = candidate.decoding;
-  const int64_t tiles = ceil_div(sizes.rows, int64_t{tiling.rows()}) * candidate.column_tiles * sizes.batch;
+  const int64_t tiles = sizes.row_tiles(tiling.rows()) * candidate.column_tiles * sizes.batch;
   const int64_t all_steps = step_count(tiling, sizes.k, candidate.operand_dtype);
   const WorkShares<int64_t> shares =
       share_work<int64_t>(tiling, k_splits, tiles, all_steps, 1, resident_workers(tiling, k_splits, gpu));
@@ -134,10 +132,10 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const double sharing = pairs * cost.shared_cycles + wgmmas * tiling.loaded_rows / 4 + filled / kLineBytes;
   const double each_step = tiling.packed_bytes * kMemory / gpu.memory_gbps *
                            (1 + (cost.short_line_bytes > 0 ? kShortLine / cost.short_line_bytes : 0));
-  const double mainloop = overlapped(
-      {computing, sharing,
-       real(candidate.column_tiles * sizes.batch * all_steps) * each_step * (candidate.stages > 2 ? 1 : kTwoStages),
-       kL2 * filled, waves * real(block_steps) * kLatency / (candidate.stages - 1)});
+  const double mainloop = overlapped({computing, sharing,
+                                      real(candidate.column_tiles * sizes.batch * sizes.matrices() * all_steps) *
+                                          each_step * (candidate.stages > 2 ? 1 : kTwoStages),
+                                      kL2 * filled, waves * real(block_steps) * kLatency / (candidate.stages - 1)});
   const double first_stage =
       kFirstStage * each_step *
       real(std::min(shares.blocks, resident * gpu.multiprocessors) * std::min<int64_t>(candidate.stages, block_steps));

@@ -84,6 +84,7 @@ std::vector<Tiling> decoding_tilings(const Lowering& lowering, const ProductStag
     Tiling tiling{arrangement.warp_schedule, arrangement.warps, 1};
     tiling.architecture = &architecture;
     tiling.swapped = true;
+    tiling.gathers = stage.a.gather != nullptr;
     tiling.resident_blocks = arrangement.resident_blocks;
     for (int mma_tiles = 1; mma_tiles <= (stage.parts() == 3 ? 3 : 2); ++mma_tiles) {
       if (!share_out_columns(tiling, stage, mma_tiles)) continue;

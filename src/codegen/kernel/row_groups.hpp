@@ -11,6 +11,11 @@ struct RowGroups {
   i64 stride;
   int count, rows;
   int tile_rows, tiles_across;
+  int tiles_together = 1;  // that count as one, as a GPU's cluster takes them at once
+
+  FN int tiles_of(int group_rows) const {
+    return ((group_rows + tile_rows - 1) / tile_rows * tiles_across + tiles_together - 1) / tiles_together;
+  }
 };
 
 /// The group that holds a tile. It only moves forwards.
@@ -26,7 +31,7 @@ struct RowGroupCursor {
       first_row = end_row;
       end_row = end < first_row ? first_row : end < groups.rows ? end : groups.rows;
       first_tile = end_tile;
-      end_tile += (end_row - first_row + groups.tile_rows - 1) / groups.tile_rows * groups.tiles_across;
+      end_tile += groups.tiles_of(end_row - first_row);
     }
     return tile < end_tile;
   }

@@ -25,7 +25,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kHasStmatrix", architecture.has_stmatrix, "the epilogue may stage results by stmatrix");
   flag("kWidens", architecture.widens_float32, "float64's MMA is 16 rows high, and multiplies float32 too");
 
-  for (const char* x : {"kX1", "kX2", "kX3"}) flag(x, settings.switches.offers(x), "TEMPORARY");
+  for (const char* x : {"kX1", "kX2", "kX3", "kX5", "kX6", "kX7", "kX8", "kX9"})
+    flag(x, settings.switches.offers(x), "TEMPORARY");
   code.line("// The product");
   code.line("using Operand = $;", type_name(stage.operand_dtype));
   flag("kKMajorA", chosen.form.k_major_a, "A's lines in shared memory run along K");

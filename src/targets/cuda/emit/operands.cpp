@@ -94,11 +94,12 @@ class OperandEmitter {
     }
     code_.open("struct Gathers");
     code_.line("$", declarations);
-    code_.open("FN void start(const Parameters& p, const Tile& tile, int block)");
-    for (const std::string& member : members) code_.line("$.start(p, tile, block);", member);
-    code_.close();
+    for (const char* function : {"start", "advance"}) {
+      code_.open("FN void $(const Parameters& p, const Tile& tile, int block)", function);
+      for (const std::string& member : members) code_.line("$.$(p, tile, block);", member, function);
+      code_.close();
+    }
     open_function("FN void copy", "u32 stage");
-    for (const std::string& member : members) code_.line("$.advance(p, tile, block);", member);
     for (const OperandLoad& load : loads)
       load.operand.gather ? for_each_box(load, [&] { emit_gather(load); }) : skip(load);
     code_.close();

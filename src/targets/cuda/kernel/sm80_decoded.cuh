@@ -33,6 +33,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     decoder.store_factors(p, block, warp, step * kDepth, stage);
     decoder.fetch_factors(p, block, warp, (step + 1) * kDepth);
     FragmentMultiplier multiplier{partial, stage, p.k - step * kDepth};
+    if constexpr (Config::kGroupedRows) multiplier.rows_left = block.rows_left;
     decoder.decode(stage, warp, multiplier);
   }
   if (!block.is_zero) rescale(partial, decoder);

@@ -40,6 +40,8 @@ struct Tile {
   int batch[Config::kBatchRank + 1];
   // Only in a grouped product:
   int end_row;           // of its group of rows
+  int rows_left;         // in that group, from the whole tile's first row on
+  bool shares_b = true;  // with the tile below or above it in its cluster
   bool exists = true;    // the host counts the most tiles that the groups could need, so some indices have none
   bool is_zero = false;  // its rows come after the last group, or its group of K is empty, so its sums are zero
   // Only in a product that is grouped along K:

@@ -24,7 +24,7 @@ class Estimate {
         gpu_(gpu),
         rates_(rates),
         matrices_(sizes.matrices()),
-        row_tiles_(sizes.row_tiles(int64_t{tiling_.rows()} * tiling_.tiles_along_m())),
+        row_tiles_(ceil_div(sizes.row_tiles(tiling_.rows()), int64_t{tiling_.tiles_along_m()})),
         tiles_(row_tiles_ * candidate.column_tiles * sizes.batch),
         steps_(step_count(tiling_, sizes.k, candidate.operand_dtype)) {
     if (tiling_.architecture->mma == Mma::Wgmma) count_mainloop();
@@ -56,7 +56,7 @@ class Estimate {
         stored_bytes * stored_bytes / (stored_bytes * stored_bytes + rates_.cached_bytes * rates_.cached_bytes);
     const double a_copies = uncached + rates_.second_half_a * (1 - 1 / real(candidate_.column_tiles));
     const double second_half_b = rates_.second_half + (tiling_.tiles_along_n() > 1 ? rates_.second_half_apart : 0);
-    const double b_copies = uncached + second_half_b * (1 - matrices / real(row_tiles_));
+    const double b_copies = uncached + second_half_b * std::max(0.0, 1 - matrices / real(row_tiles_));
     const double memory_lines = stored_lines * (rows * a_copies + matrices * columns * b_copies);
 
     // wgmma reads both operands from shared memory, which limits it where they are narrow.
@@ -198,10 +198,11 @@ class Estimate {
 };
 
 // Whether a tile could be the best for so many rows. This only saves time, once `most_rows` is met.
-bool suits(const Candidate& candidate, int64_t rows) {
+bool suits(const Candidate& candidate, const ProductSizes& sizes) {
   const Tiling& tiling = candidate.tiling;
+  const int64_t rows = sizes.rows;
   if (rows > tiling.most_rows()) return false;
-  if (tiling.tiles_along_m() > 1) return rows > tiling.rows();
+  if (tiling.tiles_along_m() > 1) return rows > tiling.rows() * sizes.matrices();
   const bool has_shorter = tiling.warp_schedule == WarpSchedule::Solo && candidate.form.k_major_a;
   return !has_shorter || tiling.loaded_rows == kSubtileRows || 2 * rows > tiling.loaded_rows;
 }
@@ -223,7 +224,7 @@ std::vector<Choice> estimate_choices(std::span<const Candidate> candidates, cons
       if (const std::optional<double> cycles = estimate_decoding(candidate, k_splits, sizes, gpu))
         choices.push_back({index, k_splits, *cycles});
     }
-    if (candidate.tiling.decodes() || !suits(candidate, sizes.rows)) continue;
+    if (candidate.tiling.decodes() || !suits(candidate, sizes)) continue;
     const Estimate estimate(candidate, sizes, gpu, rates);
     for (int k_splits = 1; k_splits <= std::min<int64_t>(candidate.most_k_splits, estimate.steps()); ++k_splits) {
       const WorkShares<int64_t> shares = estimate.shares(k_splits);

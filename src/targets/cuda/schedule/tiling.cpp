@@ -92,7 +92,7 @@ bool is_feasible(const ProductStage& stage, const Tiling& tiling, const Gpu& gpu
   if (tiling.warps > 8 && std::max(tiling.columns(), tiling.swapped ? tiling.rows() : 0) > 192) return false;
   if (tiling.swapped && tiling.warp_schedule == WarpSchedule::Solo && tiling.columns() > 128) return false;
   if (tiling.tiles_along_n() > 1 && stage.extent(kColumn) <= tiling.width) return false;
-  if (stage.ends && tiling.tiles_along_m() > 1) return false;
+  if (stage.ends && tiling.tiles_along_m() > 1 && tiling.swapped) return false;
   // Only TMA multicasts, and one warp is too few to gather new rows for each K block.
   if ((stage.a.gather && tiling.cluster == Cluster::OneByTwo) ||
       (stage.b[0].gather && tiling.cluster == Cluster::TwoByOne))

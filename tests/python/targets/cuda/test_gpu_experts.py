@@ -57,6 +57,24 @@ def schedules(*cases):
     return pytest.mark.parametrize("pattern", cases, indirect=True, ids="-".join)
 
 
+@pytest.mark.parametrize("schedule", ["128x192p-2x1/64", "128x256c-2x1/64", "64x256p-2x1/64"])
+def test_a_cluster_takes_successive_tiles_of_a_group(hopper, schedule):
+    """Groups have odd and even numbers of tiles down and across, and one has more than a band of them."""
+    ends = torch.tensor([100, 100, 350, 710, 1222, 3400, 3405], dtype=torch.int32)
+    x, index, w = integers(90, 72, dtype=HALF), torch.randint(90, (3500,)), integers(7, 1288, 72, dtype=HALF)
+    for n in (1288, 1280):
+        found = run(
+            hopper,
+            lambda x, index, w, ends: torch._grouped_mm(x[index], w.mT, offs=ends),
+            schedule,
+            x,
+            index,
+            w[:, :n],
+            ends,
+        )
+        assert_same(found, by_groups(x[index], w[:, :n].mT, ends).to(HALF))
+
+
 @schedules(*GROUPED, *SWAPPED)
 def test_experts_gather_their_rows(gpu, pattern):
     def layer(x, order, w, ends):
@@ -121,7 +139,10 @@ def test_quantised_experts_are_decoded_beside_gathered_rows(gpu, pattern):
         return torch._grouped_mm(x[index], weights.mT, offs=ends).float()
 
     x, index = integers(40, 384, dtype=HALF), torch.randint(40, (ROWS,))
-    packed, scales = random_bytes(GROUPS, 264, 48, dtype=torch.int32), 2 ** integers(GROUPS, 264, 3, dtype=HALF, bound=1)
+    packed, scales = (
+        random_bytes(GROUPS, 264, 48, dtype=torch.int32),
+        2 ** integers(GROUPS, 264, 3, dtype=HALF, bound=1),
+    )
     weights = formats.int4(packed.flatten(0, 1), scales.flatten(0, 1)).unflatten(0, (GROUPS, -1))
     assert_same(run(gpu, layer, pattern, x, index, packed, scales, ENDS), by_groups(x[index], weights.mT))
 

@@ -18,25 +18,28 @@ struct Mainloop {
   FN void run(const Parameters&, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
     // Half of all groups end within the first half of a tile. The second half is then not multiplied.
-    if (Config::kX2 && Config::kGroupedRows && Config::kMmaTiles == 2 &&
-        tile.row - warp % 4 * 16 + 64 >= tile.end_row) {
+    if (Config::kX2 && Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
       Sum first_half[1][kWgmmaN / 2];
-      add_up(work, warp, ring, first_half, first_issued, last_issued);
+      add_up(tile, work, warp, ring, first_half, first_issued, last_issued);
       UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) sums[kWgmmaTiles - 1][i] = 0, sums[0][i] = first_half[0][i];
     } else {
-      add_up(work, warp, ring, sums, first_issued, last_issued);
+      add_up(tile, work, warp, ring, sums, first_issued, last_issued);
     }
   }
 
   template <class Sums, class FirstIssued, class LastIssued>
-  FN static void add_up(const Work& work, int warp, Ring ring, Sums& sums, FirstIssued first_issued,
+  FN static void add_up(const Tile& tile, const Work& work, int warp, Ring ring, Sums& sums, FirstIssued first_issued,
                         LastIssued last_issued) {
     const int steps = work.end_step - work.first_step;
     const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
     // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
     // the previous tile's sums in their registers throughout that tile's epilogue.
     ring.wait_until_full();
-    start_multiplying(sums, false, ring.stage, first_mma_tile);
+    if constexpr (Config::kX7 && Config::kGroupedK) {
+      start_multiplying_past_padding(sums, ring.stage, first_mma_tile, (tile.first_k - k_of(tile, 0)) / 16);
+    } else {
+      start_multiplying(sums, false, ring.stage, first_mma_tile);
+    }
     first_issued();
     ROLLED for (int step = 1; step < steps; ++step) {
       const u32 previous = ring.stage;

@@ -33,11 +33,13 @@ struct BoxLoader {
   Barrier done;
   const Work& work;
   bool reads_b_once;
+  bool shares_b;
 
   /// The blocks of a cluster take turns to load a box that both need. Blocks that split K need different boxes.
   template <int kRank>
   FN void copy(bool is_b, int turn, u32 offset, const TensorMap& map, const int (&corner)[kRank]) const {
-    if ((is_b ? Config::kTilesAlongM : Config::kTilesAlongN) > 1 && !(kSplitsPairs && work.is_split())) {
+    if ((is_b ? Config::kTilesAlongM > 1 && shares_b : Config::kTilesAlongN > 1) &&
+        !(kSplitsPairs && work.is_split())) {
       if (turn % 2 == work.member) tma_multicast(at + offset, map, corner, done);
     } else if (is_b && reads_b_once) {
       tma_load_evict_first(at + offset, map, corner, done);
@@ -73,26 +75,35 @@ FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
   }
 }
 
-/// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.
-FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
+/// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages. The leader calls
+/// `nearly_done` once, a few stages before the end.
+template <class NearlyDone>
+FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring, NearlyDone nearly_done) {
   const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
   const bool once = reads_b_once(p);
   Gathers gathers;
   gathers.start(p, tile, work.first_step * Config::kKBlocks);
+  if (work.first_step == work.end_step) as_leader(nearly_done);
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
     const auto offset_of = [&](int block) { return ring.stage * Config::kStageBytes + block * Config::kKBlockBytes; };
+    gathers.advance(p, tile, step * Config::kKBlocks);
     ring.wait_until_empty();
     as_leader([&] {
       Ring::full(ring.stage).arrive_expecting(bytes);
-      for_each_packed_box(p, tile, step, BoxLoader{offset_of(0), Ring::full(ring.stage), work, once});
+      for_each_packed_box(p, tile, step, BoxLoader{offset_of(0), Ring::full(ring.stage), work, once, true});
       UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
         for_each_box(p, tile, step * Config::kKBlocks + block,
-                     BoxLoader{offset_of(block), Ring::full(ring.stage), work, once});
+                     BoxLoader{offset_of(block), Ring::full(ring.stage), work, once, tile.shares_b});
       }
+      if (step == max(work.first_step, work.end_step - (Config::kX5 ? 3 : 1))) nearly_done();
+      if (!Config::kX6 && step + 5 < work.end_step && (Config::kGroupedK || tile.row_slot == 0))
+        for_each_box(p, tile, (step + 5) * Config::kKBlocks, BoxPrefetcher{});
     });
     if constexpr (Config::kGatherWarps > 0) {
-      UNROLL for (int block = 0; block < Config::kKBlocks; ++block)
-          gathers.copy(p, tile, step * Config::kKBlocks + block, offset_of(block));
+      UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {
+        if (block > 0) gathers.advance(p, tile, step * Config::kKBlocks + block);
+        gathers.copy(p, tile, step * Config::kKBlocks + block, offset_of(block));
+      }
       Ring::full(ring.stage).arrive_after_copies();
     }
   }

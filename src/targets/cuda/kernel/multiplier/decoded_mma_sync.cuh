@@ -14,9 +14,10 @@ struct FragmentMultiplier {
 
   SwappedSums& sums;
   u32 stage;
-  int k_left;                 // from the start of the stage
-  SwappedSums unscaled = {};  // since the last call of `add_scaled`
-  u32 rows[kEights][4];       // of A, over two slices
+  int k_left;                           // from the start of the stage
+  int rows_left = Config::kLoadedRows;  // in the tile's group, which may end within its first eight
+  SwappedSums unscaled = {};            // since the last call of `add_scaled`
+  u32 rows[kEights][4];                 // of A, over two slices
 
   /// Loads 32 values of K from eight rows of A, in the order in which the thread decodes B's.
   FN static void load_rows(u32 (&to)[4], u32 first_row, u32 byte) {
@@ -34,6 +35,7 @@ struct FragmentMultiplier {
 
   FN void multiply(int slice, const Fragments& fragments) {
     UNROLL for (int i = 0; i < kEights; ++i) {
+      if (i > 0 && 8 * i >= rows_left) continue;
       if (slice % 2 == 0) load_rows(rows[i], stage + slice / 4 * Config::kKBlockBytes + 8 * i * 128, slice % 4 * 32);
       if (Config::kSkipsPadding && slice / 2 * 32 >= k_left) continue;
       UNROLL for (int mma_tile = 0; mma_tile < kSwappedTiles; ++mma_tile) {

@@ -19,6 +19,7 @@ struct Ring {
       ROLLED for (int block = 0; block < Config::kKBlocks; ++block) {
         const u32 at = offset_of(step) + block * Config::kKBlockBytes;
         load_k_block(p, tile, step * Config::kKBlocks + block, at);
+        gathers.advance(p, tile, step * Config::kKBlocks + block);
         gathers.copy(p, tile, step * Config::kKBlocks + block, at);
       }
     }

@@ -44,7 +44,7 @@ struct Ring {
 
   FN void wait_until_full() const {
     full(stage).wait(parity);
-    if constexpr (Config::kX1 && Config::kGatherWarps > 0)
+    if constexpr (Config::kX1 && Config::kGatherWarps > 0 && !(Config::kDecodes && Config::kMultipliesSync))
       fence_for_tma();  // wgmma reads as TMA does, and cp.async writes plainly
   }
 

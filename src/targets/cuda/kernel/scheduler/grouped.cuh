@@ -20,7 +20,7 @@ struct GroupCursor : RowGroupCursor {
       int end = max(end_row, own < groups.count ? min(groups.ends[own * groups.stride], groups.rows) : groups.rows);
       UNROLL for (int by = 1; by < 32; by *= 2) end = max(end, __shfl_up_sync(~0U, end, by));
       const int before = __shfl_up_sync(~0U, end, 1), first = lane() == 0 ? end_row : before;
-      const int tiles = (end - first + groups.tile_rows - 1) / groups.tile_rows * groups.tiles_across;
+      const int tiles = groups.tiles_of(end - first);
       int total = tiles;
       UNROLL for (int by = 1; by < 32; by *= 2) {
         const int earlier = __shfl_up_sync(~0U, total, by);
@@ -38,7 +38,8 @@ struct GroupCursor : RowGroupCursor {
 
 /// Fills in what a tile needs to know of its group of rows, and returns whether there is such a tile.
 FN bool enter_row_group(const Parameters& p, Tile& tile, GroupCursor& cursor, int index) {
-  const RowGroups groups = row_groups(p);
+  RowGroups groups = row_groups(p);
+  groups.tiles_together = Config::kTilesAlongM;
   const bool has_one_tile = Config::kSwapped || !Config::kHasTma;
   if (!(has_one_tile ? cursor.seek_together(groups, index) : cursor.seek(groups, index))) return false;
   tile.is_zero = cursor.group == groups.count;

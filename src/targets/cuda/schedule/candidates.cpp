@@ -172,7 +172,9 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                           .late_subtiles = late_subtiles(*schedule),
                           .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
                           .penalty = penalty_of(stage, *schedule),
-                          .decoding = schedule->decoder ? cost_of(*schedule->decoder, tiling) : DecodingCost{}});
+                          .decoding = schedule->decoder ? cost_of(*schedule->decoder, tiling) : DecodingCost{},
+                          .gathers_a = stage.a.gather != nullptr,
+                          .gathers_b = stage.b[0].gather != nullptr});
   }
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))

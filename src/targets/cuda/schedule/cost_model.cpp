@@ -70,7 +70,10 @@ class Estimate {
                       (candidate_.form.k_major_b ? 1 : tiling_.loaded_columns / kTransposedBoxLines);
     const double latency = rates_.cached_latency + uncached * (rates_.load_latency - rates_.cached_latency) +
                            (tiling_.multicasts() ? rates_.multicast_latency : 0);
-    step_ = tiling_.k_blocks * overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes);
+    const double gathered = (candidate_.gathers_a ? std::min<double>(tiling_.loaded_rows, rows / matrices) : 0) +
+                            (candidate_.gathers_b ? tiling_.loaded_columns : 0);
+    step_ = tiling_.k_blocks *
+            overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes, rates_.gather * gathered);
     step_latency_ = latency / (candidate_.stages - 1);
 
     // A warpgroup with no rows multiplies nothing.

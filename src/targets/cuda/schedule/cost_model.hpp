@@ -46,6 +46,8 @@ struct Candidate {
   double epilogue;      // instructions that a thread issues for each strip
   double penalty;       // a factor on its time, for spilled registers and the like
   DecodingCost decoding{};
+  bool gathers_a = false;
+  bool gathers_b = false;
 };
 
 /// A way to run a product.

@@ -62,7 +62,8 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 
 std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& lowering, const ProductStage& stage,
                                      const Tiling& tiling, const Settings& settings) {
-  const Gpu& gpu = settings.gpu;
+  Gpu gpu = settings.gpu;
+  if (!settings.switches.offers("kX1")) gpu.shared_bytes = 195 << 10;
   Schedule schedule{tiling, planner.passes(), planner.plan(tiling, slot_budget(tiling, gpu)), stage.ends.has_value()};
   // Tiles that wait for each other must run in the same iteration, which only the static scheduler ensures.
   schedule.dynamic_scheduler = settings.switches.offers("kX4") && stage.ends && tiling.architecture->is_persistent &&

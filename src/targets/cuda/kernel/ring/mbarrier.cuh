@@ -42,11 +42,7 @@ struct Ring {
   /// The producer waits until every stage that it has filled has been released.
   FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) wait_until_empty(); }
 
-  FN void wait_until_full() const {
-    full(stage).wait(parity);
-    if constexpr (Config::kX1 && Config::kGatherWarps > 0 && !(Config::kDecodes && Config::kMultipliesSync))
-      fence_for_tma();  // wgmma reads as TMA does, and cp.async writes plainly
-  }
+  FN void wait_until_full() const { full(stage).wait(parity); }
 
   /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.
   FN static void release(int stage) {

@@ -19,13 +19,16 @@ struct Arrangement {
   WarpSchedule warp_schedule;
   int warps;
   int resident_blocks;
+  bool is_for_look_ups = false;  // whose tables leave no room for four blocks
 };
 
 // Decoding is limited by how many instructions the warps can issue, so small blocks share a multiprocessor. Models'
 // widths are often multiples of seven.
 constexpr std::array kWgmmaArrangements = {
-    Arrangement{WarpSchedule::Solo, 4, 2}, Arrangement{WarpSchedule::Solo, 4, 4}, Arrangement{WarpSchedule::Solo, 7, 2},
-    Arrangement{WarpSchedule::Cooperative, 8, 1}, Arrangement{WarpSchedule::Cooperative, 12, 1}};
+    Arrangement{WarpSchedule::Solo, 4, 2},        Arrangement{WarpSchedule::Solo, 4, 4},
+    Arrangement{WarpSchedule::Solo, 7, 2},        Arrangement{WarpSchedule::Solo, 4, 3, true},
+    Arrangement{WarpSchedule::Solo, 6, 2, true},  Arrangement{WarpSchedule::Cooperative, 8, 1},
+    Arrangement{WarpSchedule::Cooperative, 12, 1}};
 constexpr std::array kMmaSyncArrangements = {Arrangement{WarpSchedule::Multistage, 2, 1},
                                              Arrangement{WarpSchedule::Multistage, 4, 1},
                                              Arrangement{WarpSchedule::Multistage, 8, 1}};
@@ -81,6 +84,7 @@ std::vector<Tiling> decoding_tilings(const Lowering& lowering, const ProductStag
   using Arrangements = std::span<const Arrangement>;
   for (const Arrangement& arrangement :
        architecture.mma == Mma::Wgmma ? Arrangements(kWgmmaArrangements) : Arrangements(kMmaSyncArrangements)) {
+    if (arrangement.is_for_look_ups && stage.b[0].decoding->encoding != Encoding::Table) continue;
     Tiling tiling{arrangement.warp_schedule, arrangement.warps, 1};
     tiling.architecture = &architecture;
     tiling.swapped = true;

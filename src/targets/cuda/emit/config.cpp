@@ -25,8 +25,6 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kHasStmatrix", architecture.has_stmatrix, "the epilogue may stage results by stmatrix");
   flag("kWidens", architecture.widens_float32, "float64's MMA is 16 rows high, and multiplies float32 too");
 
-  for (const char* x : {"kX1", "kX2", "kX3", "kX5", "kX6", "kX7", "kX8", "kX9"})
-    flag(x, settings.switches.offers(x), "TEMPORARY");
   code.line("// The product");
   code.line("using Operand = $;", type_name(stage.operand_dtype));
   flag("kKMajorA", chosen.form.k_major_a, "A's lines in shared memory run along K");
@@ -85,7 +83,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kByWords", decoder.k_order != KOrder::Mma, "a thread has 8 neighbours of each 32 values of K");
   flag("kInterleavesK", decoder.k_order == KOrder::Interleaved, "and a pair's two are four apart");
   flag("kSkipsPadding", decoder.skips_padding, "slices past the end of K are not multiplied");
-  flag("kScalesSums", decoder.scales_sums, "the sums of each group are kept apart, and then scaled");
+  flag("kScalesSums", std::ranges::any_of(decoder.parts, &DecodedPart::scales_sums), "the sums of each group are kept apart, and then scaled");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
 
   code.line("// The promotion and scaling of fp8's sums");

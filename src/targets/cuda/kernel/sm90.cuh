@@ -31,9 +31,9 @@ FN void set_steps(Work& work, const Tile& tile) {
   if (tile.is_zero) work.end_step = work.first_step;
 }
 
-FN int next_item(Scheduler& scheduler, int iteration, int rank) {
+FN int next_item(const Parameters& p, int iteration, int rank) {
   int item = 0;
-  as_leader([&] { item = scheduler.producer_tile(iteration, rank); });
+  as_leader([&] { item = Scheduler::producer_tile(p, iteration, rank); });
   return kWarpsProduce ? Scheduler::consumer_tile(iteration) : item;
 }
 
@@ -43,11 +43,8 @@ FN void produce(const Parameters& p, int rank) {
   if constexpr (kGrouped) wait_for_previous_kernel();
   Ring ring = Ring::for_producer();
   GroupCursor cursor;
-  Scheduler scheduler{};
-  const auto claim = [&] { scheduler.claim(p, rank); };
-  as_leader(claim);
   int iteration = 0;
-  for (int item; (item = next_item(scheduler, iteration, rank)) < p.items; ++iteration) {
+  for (int item; (item = next_item(p, iteration, rank)) < p.items; ++iteration) {
     Work work = work_of(p, item, rank);
     const Tile tile = locate(p, cursor, work.tile, work.member, 0);
     if (!tile.exists) break;
@@ -58,12 +55,12 @@ FN void produce(const Parameters& p, int rank) {
     }
     // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
     if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
-    load_tile(p, tile, work, ring, claim);
+    load_tile(p, tile, work, ring);
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
   if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
-  if (Config::kPingPong) as_leader([&] { scheduler.producer_tile(iteration + 1, rank); });
+  if (Config::kPingPong) as_leader([&] { Scheduler::producer_tile(p, iteration + 1, rank); });
   if (ends_by_draining(p)) ring.drain();
   if constexpr (Config::kGatherWarps > 0) cp_async_commit(), cp_async_wait<0>();
 }

@@ -89,6 +89,8 @@ double penalty_of(const ProductStage& stage, const Schedule& schedule) {
   double penalty = contains(kUsualColumns, tiling.columns()) ? 1 : 1.02;
   // So many accumulators leave too few registers to overlap an epilogue pass's work, and the whole row waits for it.
   if (reduces_across_blocks(stage, tiling) && accumulator_registers(tiling, stage.operand_dtype) > 160) penalty *= 1.05;
+  // Ping-pong leaves the gathering warps no pause between tiles in which to find the next one's rows.
+  if (tiling.gathers && tiling.warp_schedule == WarpSchedule::PingPong) penalty *= 1.12;
   // Each scale that a thread meets in a stage costs it a read and two multiplications, beside the promotion's own work.
   if (const std::vector<FactorTable>& parts = schedule.block_scales.parts; !parts.empty() && parts[0].varies_along_k())
     penalty *= 1 + 1.0 / std::max(parts[0].line_run, 2);

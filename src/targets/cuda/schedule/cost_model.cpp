@@ -76,9 +76,11 @@ class Estimate {
             overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes, rates_.gather * gathered);
     step_latency_ = latency / (candidate_.stages - 1);
 
-    // A warpgroup with no rows multiplies nothing.
-    const double warpgroup_rows = tiling_.swapped ? tiling_.rows() : 64 * tiling_.mma_tiles;
+    // A warpgroup with no rows multiplies nothing, and a ping-pong one skips the empty half of a group's last tile.
+    const bool skips_halves = sizes_.row_groups > 0 && tiling_.warp_schedule == WarpSchedule::PingPong;
+    const double warpgroup_rows = tiling_.swapped ? tiling_.rows() : skips_halves ? 64 : 64 * tiling_.mma_tiles;
     const double multiplied_rows = warpgroup_rows * (std::ceil(rows / warpgroup_rows) + (matrices - 1) / 2);
+    if (skips_halves && !tiling_.multicasts()) step_ *= std::min(1.0, multiplied_rows / (row_blocks * tiling_.rows()));
     const double multiplied = multiplied_rows * column_blocks * tiling_.columns() / 32;
     const double padding = 1.0 * tiling_.loaded_columns / tiling_.columns();
     const double a_lines = rows * column_blocks;

@@ -9,7 +9,7 @@ struct Rates {
   double mma = 1.04;              // for each cycle of the tensor cores
   double fill = 0.197;            // for each line that reaches its shared memory
   double box = 88.7;              // for each TMA copy that it issues
-  double gather = 4.9;            // for each line that it gathers
+  double gather = 6.5;            // for each line that it gathers
   double load_latency = 1.9e+03;  // which the ring's stages cover between them
   double cached_latency = 411;
   double multicast_latency = 192;

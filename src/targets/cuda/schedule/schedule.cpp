@@ -12,6 +12,7 @@ constexpr int kMostStages = 8;
 constexpr int kMostSlots = 8;
 constexpr int kLeastRegistersToSplit = 48;  // beside the sums; with fewer, keeping track of a split causes spills
 constexpr int kDeepRingBytes = 160 << 10;   // enough to hide the latency of memory
+constexpr int kSmallExpertBytes = 4 << 20;  // L2 keeps several of these, however far apart the blocks drift
 constexpr int kDecodingSlotBytes = 4 << 10;
 constexpr int kMostUnrolledInstructions = 12000;
 
@@ -62,12 +63,12 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
 
 std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& lowering, const ProductStage& stage,
                                      const Tiling& tiling, const Settings& settings) {
-  Gpu gpu = settings.gpu;
-  if (!settings.switches.offers("kX1")) gpu.shared_bytes = 195 << 10;
+  const Gpu& gpu = settings.gpu;
   Schedule schedule{tiling, planner.passes(), planner.plan(tiling, slot_budget(tiling, gpu)), stage.ends.has_value()};
   // Tiles that wait for each other must run in the same iteration, which only the static scheduler ensures.
-  schedule.dynamic_scheduler = settings.switches.offers("kX4") && stage.ends && tiling.architecture->is_persistent &&
-                               !tiling.swapped && !reduces_across_blocks(stage, tiling);
+  schedule.dynamic_scheduler =
+      stage.ends && stage.column_count() * stage.k_extent * ir::bytes_of(stage.operand_dtype) > kSmallExpertBytes &&
+      tiling.architecture->is_persistent && !tiling.swapped && !reduces_across_blocks(stage, tiling);
   if (tiling.decodes()) schedule.decoder = plan_decoder(lowering, stage, tiling, settings.switches).value();
   const std::optional<BlockScales> block_scales = plan_block_scales(stage, tiling);
   if (!block_scales) return std::nullopt;

@@ -75,6 +75,14 @@ def test_a_cluster_takes_successive_tiles_of_a_group(hopper, schedule):
         assert_same(found, by_groups(x[index], w[:, :n].mT, ends).to(HALF))
 
 
+@pytest.mark.parametrize("pattern", [r"^128x\d+p/", r"^128x\d+p-2x1/", r"c-2x1/", r"^64x\d+s/"])
+def test_large_experts_take_their_tiles_from_a_counter(hopper, pattern):
+    ends = torch.tensor([700, 700, 2100], dtype=torch.int32)
+    x, index, w = integers(90, 1032, dtype=HALF), torch.randint(90, (2150,)), integers(3, 2056, 1032, dtype=HALF)
+    found = run(hopper, lambda x, i, w, ends: torch._grouped_mm(x[i], w.mT, offs=ends), pattern, x, index, w, ends)
+    assert_same(found, by_groups(x[index], w.mT, ends).to(HALF))
+
+
 @schedules(*GROUPED, *SWAPPED)
 def test_experts_gather_their_rows(gpu, pattern):
     def layer(x, order, w, ends):

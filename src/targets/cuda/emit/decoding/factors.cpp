@@ -84,10 +84,11 @@ void FactorEmitter::emit_fetch(const FactorTable& table) {
   if (needed.empty()) return;
   open_entries(table);
   for (const ValueId id : needed) {
-    if (contains(loads, id)) {
-      const bool as_vector = is_vector(table, id);
-      code_.line("$fetch_factor<$>($$, $);", as_vector ? "if (i == 0) " : "", table.k_first && table.varies_along_k(),
-                 fetched(table, id), as_vector ? "" : "[i]", address_of(printer_, id));
+    if (contains(loads, id) && is_vector(table, id)) {
+      code_.line("if (i == 0) $ = load_whole<$>($);", fetched(table, id), table.entries_per_lane(),
+                 address_of(printer_, id));
+    } else if (contains(loads, id)) {
+      code_.line("$[i] = *($);", fetched(table, id), address_of(printer_, id));
     } else {
       printer_.define(code_, id, [&](ValueId value) { return access(value); });
     }

@@ -30,8 +30,7 @@ struct Mainloop {
       decoder.fetch_factors(p, tile, warp, (step + 1) * kDepth);
       Multiplier multiplier{sums, stage, p.k - step * kDepth};
       if constexpr (!Config::kMultipliesSync) multiplier.previous = previous;
-      if constexpr (Config::kX8 && Config::kMultipliesSync && Config::kGroupedRows)
-        multiplier.rows_left = tile.rows_left;
+      if constexpr (Config::kMultipliesSync && Config::kGroupedRows) multiplier.rows_left = tile.rows_left;
       decoder.decode(stage, warp, multiplier);
       if constexpr (Config::kMultipliesSync) {
         // Without the fence, the release can overtake the last reads of A, and TMA then overwrites what they read.

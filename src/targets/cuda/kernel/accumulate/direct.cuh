@@ -18,7 +18,7 @@ struct Mainloop {
   FN void run(const Parameters&, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
     // Half of all groups end within the first half of a tile. The second half is then not multiplied.
-    if (Config::kX2 && Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
+    if (Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
       Sum first_half[1][kWgmmaN / 2];
       add_up(tile, work, warp, ring, first_half, first_issued, last_issued);
       UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) sums[kWgmmaTiles - 1][i] = 0, sums[0][i] = first_half[0][i];
@@ -35,7 +35,7 @@ struct Mainloop {
     // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
     // the previous tile's sums in their registers throughout that tile's epilogue.
     ring.wait_until_full();
-    if constexpr (Config::kX7 && Config::kGroupedK) {
+    if constexpr (Config::kGroupedK) {
       start_multiplying_past_padding(sums, ring.stage, first_mma_tile, (tile.first_k - k_of(tile, 0)) / 16);
     } else {
       start_multiplying(sums, false, ring.stage, first_mma_tile);

@@ -10,21 +10,6 @@
 
 namespace kernel {
 
-/// If later steps' factors come next in memory, this has L2 fetch their whole line. Otherwise some lane of a warp would
-/// have to wait for memory at almost every step.
-template <bool kLaterAreNext, class T>
-FN void fetch_factor(T& factor, const void* address) {
-  if constexpr (Config::kX9 && kLaterAreNext && sizeof(T) <= 4) {
-    u32 bits;
-    if constexpr (sizeof(T) == 1) asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(bits) : "l"(address));
-    if constexpr (sizeof(T) == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(bits) : "l"(address));
-    if constexpr (sizeof(T) == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(bits) : "l"(address));
-    factor = reinterpret<T>(bits);
-  } else {
-    factor = *static_cast<const T*>(address);
-  }
-}
-
 /// A lane's `index`-th entry. It takes `kNeighbours` in a row. Lanes that are left over repeat the work of others.
 template <int kLines, int kKs, bool kKFirst, int kNeighbours>
 struct FactorEntry {

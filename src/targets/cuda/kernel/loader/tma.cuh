@@ -25,7 +25,7 @@ FN void as_leader(Action action) {
 
 /// Whether the product has so few rows that one tile holds them all, or all of most groups'. Streaming B from memory
 /// then takes most of its time.
-FN bool reads_b_once(const Parameters& p) { return Config::kX3 && kTileRows <= 64 && p.all_rows <= kTileRows; }
+FN bool reads_b_once(const Parameters& p) { return kTileRows <= 64 && p.all_rows <= kTileRows; }
 
 /// Copies boxes into one K block of a stage.
 struct BoxLoader {
@@ -75,15 +75,12 @@ FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
   }
 }
 
-/// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages. The leader calls
-/// `nearly_done` once, a few stages before the end.
-template <class NearlyDone>
-FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring, NearlyDone nearly_done) {
+/// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.
+FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
   const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
   const bool once = reads_b_once(p);
   Gathers gathers;
   gathers.start(p, tile, work.first_step * Config::kKBlocks);
-  if (work.first_step == work.end_step) as_leader(nearly_done);
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
     const auto offset_of = [&](int block) { return ring.stage * Config::kStageBytes + block * Config::kKBlockBytes; };
     gathers.advance(p, tile, step * Config::kKBlocks);
@@ -95,9 +92,6 @@ FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring&
         for_each_box(p, tile, step * Config::kKBlocks + block,
                      BoxLoader{offset_of(block), Ring::full(ring.stage), work, once, tile.shares_b});
       }
-      if (step == max(work.first_step, work.end_step - (Config::kX5 ? 3 : 1))) nearly_done();
-      if (!Config::kX6 && step + 5 < work.end_step && (Config::kGroupedK || tile.row_slot == 0))
-        for_each_box(p, tile, (step + 5) * Config::kKBlocks, BoxPrefetcher{});
     });
     if constexpr (Config::kGatherWarps > 0) {
       UNROLL for (int block = 0; block < Config::kKBlocks; ++block) {

@@ -1,8 +1,8 @@
 #pragma once
 
-// The tile scheduler for grouped products. Under a static one, blocks drift apart, until each loads from memory the
+// The tile scheduler for large experts. Under a static one, blocks drift apart, until each loads from memory the
 // weights that they could have shared in L2. Here the producer of a cluster's first block takes the next index from a
-// global counter just before it needs one, and passes it to the rest of the cluster through a queue in shared memory.
+// global counter just when it needs one, and passes it to the rest of the cluster through a queue in shared memory.
 
 #include "targets/cuda/kernel/ptx/sm90.cuh"
 #include "targets/cuda/kernel/scheduler/last_wave.cuh"
@@ -35,8 +35,6 @@ struct TileQueueEntry {
 
 /// Has the interface of `StaticScheduler`.
 struct DynamicScheduler {
-  u32 claimed;
-
   FN static void initialise() {
     // An entry is read by the tile's warps and the gathering warps in every block, and by the producers of all blocks
     // but the first.
@@ -47,18 +45,14 @@ struct DynamicScheduler {
     }
   }
 
-  FN void claim(const Parameters& p, int rank) {
-    if (rank == 0) claimed = atomicAdd(tile_counter(p), 1U);
-  }
-
-  FN int producer_tile(int iteration, int rank) const {
+  FN static int producer_tile(const Parameters& p, int iteration, int rank) {
     const TileQueueEntry entry(iteration);
     if (rank > 0) {
       const int tile = entry.read();
       entry.empty().arrive_in_block(0);
       return tile;
     }
-    const int tile = claimed + 1;  // the host sets the counter to -1 before each launch
+    const int tile = atomicAdd(tile_counter(p), 1U) + 1;  // the host sets the counter to -1 before each launch
     entry.write(tile);
     return tile;
   }

@@ -9,9 +9,8 @@ namespace kernel {
 struct StaticScheduler {
   FN static void initialise() {}
 
-  /// Each block's producer thread calls `claim` shortly before it needs the next item from `producer_tile`.
-  FN void claim(const Parameters&, int /*rank*/) {}
-  FN int producer_tile(int iteration, int /*rank*/) { return consumer_tile(iteration); }
+  /// Called by each block's producer thread.
+  FN static int producer_tile(const Parameters&, int iteration, int /*rank*/) { return consumer_tile(iteration); }
 
   /// Called by all lanes of each warp that computes the tile.
   FN static int consumer_tile(int iteration) {

@@ -54,7 +54,6 @@ class Planner {
     }
     const bool scales_sums = may_scale_sums(decoding, dtype_, tiling_);
     const bool in_floats = needs_floats(decoding, dtype_, scales_sums);
-    decoder.scales_sums = decoder.scales_sums || scales_sums;
     DecodedPart part{place(*boxes), static_cast<int>((operand.address.constant - boxes->address.constant).value()),
                      in_floats, has_integers(decoding) && !in_floats && dtype_ == DType::BFloat16, scales_sums};
     if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, part);

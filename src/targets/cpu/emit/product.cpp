@@ -83,13 +83,14 @@ class RunEmitter {
                number("tiles", blocking_.tile_count(stage_)));
     emit_position();
     if (slices) emit_slice(*slices);
-    emit_stored_extents(slices ? "k" : "0");
+    if (slices || stage_.k_groups) emit_range_of_k(slices.has_value());
+    emit_stored_extents();
     emit_streams();
     const std::string_view call =
         weights_ && weights_->has_mixed_parts() ? "multiply_parts_in_turn(tile, mainloop)" : "mainloop(tile)";
-    if (stage_.ends) {
-      code_.line("cursor.group < groups.count ? $ : finish_zeros(tile, $);", call,
-                 number("strip_rows", blocking_.epilogue_rows()));
+    if (stage_.ends || stage_.k_groups) {
+      code_.line("$ ? $ : finish_zeros(tile, $);", stage_.ends ? "cursor.group < groups.count" : "tile.k_extent > 0",
+                 call, number("strip_rows", blocking_.epilogue_rows()));
     } else {
       code_.line("$;", call);
     }
@@ -130,7 +131,9 @@ class RunEmitter {
         made_odd(ceil_div(blocking_.block_k, method.lanes * method.k_per_word(stage_.operand_dtype)));
     // With one block, a strip's sums are finished at once. This is a formula, as a guard would often fail.
     const Size has_more_blocks =
-        clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
+        stage_.k_groups
+            ? 1
+            : clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
     const Size rows_of_sums = max(blocking_.epilogue_rows(), has_more_blocks * blocking_.rows);
     carve("packed_b", "char", blocking_.packed_bytes(stage_.operand_dtype));
     const Size words_of_a =
@@ -140,10 +143,8 @@ class RunEmitter {
                                                : method.packed_rows() * vectors_of_a * method.lanes;
     carve("packed_a", "char", words_of_a * method.word_bytes());
     carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
-    if (weights_) {
-      carve("decoding_scratch", "char", kDecodingScratchBytes);
-      code_.line("tile.first_k = 0;");
-    }
+    if (weights_) carve("decoding_scratch", "char", kDecodingScratchBytes);
+    code_.line("tile.first_k = 0;");
   }
 
   void emit_grouped_rows(const std::string& step) {
@@ -179,27 +180,42 @@ class RunEmitter {
       code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
   }
 
-  // Narrows the tile to one slice of K. The slice's index is what `emit_position` left in `rest`.
+  // Finds where the tile's slices meet. The slice's index is what `emit_position` left in `rest`.
   void emit_slice(const SliceBuffers& buffers) {
     const auto start = [&](const std::string& name, BufferId buffer) {
       return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
     };
     const std::string count = number("slices", blocking_.slices);
     const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
-    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.k_extent;", count);
+    code_.line("const i64 which = next - rest * (p.tiles / $);", count);
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
                size, start("arrivals", buffers.arrivals), count, size);
-    code_.line("tile.k_extent = least(p.k_extent, $ - k);", number("whole_k", stage_.k_extent));
-    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;",
+  }
+
+  // Narrows the tile to its group of K, and to its slice of that.
+  void emit_range_of_k(bool is_sliced) {
+    const std::string whole_k = number("whole_k", stage_.k_extent);
+    if (const std::optional<KGroups>& groups = stage_.k_groups) {
+      const Method& method = blocking_.method;
+      code_.line("const i64 k_group = $;", printer_.position(groups->group));
+      code_.line("enter_k_group(tile, $, $, $, k_group, rest, $);", printer_.address(groups->ends, {}),
+                 number("ends_stride", printer_.buffer(groups->ends).strides[0]), whole_k,
+                 is_sliced ? "p.slices" : "1");
+      code_.line("fit_blocks_to_k(tile, $, p.block_k, p.keeps_b * p.k_extent);",
+                 method.lanes * method.k_per_word(stage_.operand_dtype));
+    } else {
+      code_.line("tile.first_k = rest * p.k_extent;");
+      code_.line("tile.k_extent = least(p.k_extent, $ - tile.first_k);", whole_k);
+    }
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + tile.first_k * tile.a_k_stride;",
                printer_.stored_type(stage_.a.buffer));
-    if (weights_) return code_.line("tile.first_k = k;");
-    for (int part = 0; part < stage_.parts(); ++part)
-      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part,
+    for (int part = 0; part < stage_.parts() && !weights_; ++part)
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + tile.first_k * tile.b_k_stride;", part,
                  printer_.stored_type(stage_.b[part].buffer), part);
   }
 
-  // Tells the mainloop how much of the tile is in memory. `first_k` is where the tile starts along K.
-  void emit_stored_extents(std::string_view first_k) {
+  // Tells the mainloop how much of the tile is in memory.
+  void emit_stored_extents() {
     const auto emit = [&](const std::string& field, const Operand& operand, Axis axis, std::string_view first,
                           std::string_view size) {
       if (const auto stored = operand.stored_extents.find(axis); stored != operand.stored_extents.end()) {
@@ -209,9 +225,9 @@ class RunEmitter {
       }
     };
     emit("a_stored_rows", stage_.a, kRow, "row", "tile.rows");
-    emit("a_stored_k", stage_.a, kAxisK, first_k, "tile.k_extent");
+    emit("a_stored_k", stage_.a, kAxisK, "tile.first_k", "tile.k_extent");
     emit("b_stored_columns", stage_.b[0], kColumn, "column", "tile.columns");
-    emit("b_stored_k", stage_.b[0], kAxisK, first_k, "tile.k_extent");
+    emit("b_stored_k", stage_.b[0], kAxisK, "tile.first_k", "tile.k_extent");
   }
 
   void emit_streams() {
@@ -275,6 +291,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
+  if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);
   launch.library_source = mainloop_source(stage, choice);
   launch.transfers = transfers_of(lowering, stage, blocking);

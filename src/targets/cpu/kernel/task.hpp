@@ -23,6 +23,7 @@ struct Task {
   const void* b[4];
   i64 b_group_stride, b_column_stride, b_k_stride;
   i64 rows, parts, groups, columns, k_extent;
+  i64 first_k;  // where the task starts along the whole product's K
   /// How many of those rows, columns and elements of K are in memory, which may be none. The rest are padding, and read
   /// as zero. Only mainloop.hpp takes padded operands.
   i64 a_stored_rows, a_stored_k, b_stored_columns, b_stored_k;

@@ -7,6 +7,7 @@
 #include "support/fork_safety.hpp"
 #include "support/text.hpp"
 #include "targets/cpu/schedule/cost_model.hpp"
+#include "targets/cpu/schedule/groups.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -16,6 +17,7 @@ using namespace lowering;
 constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
+constexpr int64_t kMostUnpackedGroupRows = 48;
 constexpr int64_t kFewestSteps = 128;
 constexpr int64_t kLongestUnslicedK = 4096;
 constexpr int64_t kShortestSlice = 1024;
@@ -88,6 +90,10 @@ std::set<int64_t> row_choices(const Problem& problem, const Candidate& blocking)
   int64_t most = std::min(kMostRows, kMostKeptBytes / method.word_bytes() / blocking.columns);
   if (problem.reduces_rows) most = std::min(most, kMostReducedRows);
   if (method.decodes_in_registers()) most = std::min(most, kMostRowsInRegisters);
+  if (method.loop == Method::Loop::Rows) most = std::min<int64_t>(most, method.tile_rows);
+  // Without packing, a tall tile costs nothing where a group has few rows, and reads b once where it has more.
+  if (problem.groups_rows && method.loop != Method::Loop::Packed)
+    return {std::clamp<int64_t>(most, 1, kMostUnpackedGroupRows)};
   // A reduction over rows always gets at least two tiles. With only one, the finishing kernel would have other source,
   // and a change of M could then cause a compile.
   if (problem.reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, problem.rows - 1);
@@ -166,8 +172,8 @@ class Search {
 
   Pairs::value_type width_for(const Problem& problem, const Pairs& widths) {
     Shape key = problem.stream_row_bytes;
-    key.insert(key.end(), {problem.rows, problem.groups, problem.columns, problem.k, problem.batches,
-                           problem.row_groups, problem.a_row_bytes});
+    key.insert(key.end(),
+               {problem.rows, problem.groups, problem.columns, problem.k, problem.batches, problem.a_row_bytes});
     {
       const std::lock_guard lock(memo_mutex());
       if (const auto found = known_.find(key); found != known_.end()) return found->second;
@@ -187,7 +193,7 @@ Shape numbers_of(const Candidate& x) {
 }
 
 // Whatever must follow the stage's extents is worked out from them, so the choice is right at any size.
-Blocking blocking_of(const Sizes& chosen, const Problem& problem, const ProductStage& stage) {
+Blocking blocking_of(const Sizes& chosen, const Problem& problem, const ProductStage& stage, const Size& k) {
   const Method& method = problem.method;
   const bool packs = method.loop == Method::Loop::Packed;
   const bool is_sliced = chosen[3] != 0;
@@ -196,8 +202,8 @@ Blocking blocking_of(const Sizes& chosen, const Problem& problem, const ProductS
   blocking.groups = problem.whole_groups ? stage.extent(kGroup) : stage.extent(kGroup) == 1 ? 1 : chosen[1];
   blocking.width = problem.whole_columns ? round_up(stage.extent(kColumn), method.lanes) : chosen[2];
   blocking.columns = problem.parts * blocking.groups * blocking.width;
-  blocking.slice_k = is_sliced ? chosen[3] : stage.k_extent;
-  blocking.slices = is_sliced ? ceil_div(stage.k_extent, blocking.slice_k) : 1;
+  blocking.slice_k = is_sliced ? chosen[3] : k;
+  blocking.slices = is_sliced ? ceil_div(k, blocking.slice_k) : 1;
   blocking.block_columns = packs ? chosen[4] : blocking.columns;
   const int unit = method.lanes * method.k_per_word(stage.operand_dtype);
   blocking.block_k = packs ? min(blocking.slice_k, round_up(chosen[5], unit)) : blocking.slice_k;
@@ -225,7 +231,7 @@ Blocking choose_blocking(const Lowering& lowering, const ProductStage& stage, co
     return search->best(sized);
   };
   const Sizes chosen = sizes::GuardScope::choose(sizes, [choose](auto values) { return numbers_of(choose(values)); });
-  Blocking blocking = blocking_of(chosen, problem, stage);
+  Blocking blocking = blocking_of(chosen, problem, stage, planned_k(lowering, stage));
   blocking.names = {name_of(choose(sizes.examples()))};
   for (int i = 0; i < std::min(length(ranked), kListedBlockings); ++i) {
     if (name_of(ranked[i].second) != blocking.names[0]) blocking.names.push_back(name_of(ranked[i].second));

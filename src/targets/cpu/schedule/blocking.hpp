@@ -15,7 +15,9 @@ struct Blocks {
   Number groups = 0;
   Number width = 0;
   Number columns = 0;  // of a whole tile: parts * groups * width
-  Number slice_k = 0;  // the part of K that one task multiplies: all of it, unless K is split (see slices.hpp)
+  /// The part of K that one task multiplies: all of it, unless K is split (see slices.hpp). Where K is grouped, this is
+  /// only the most that the thread can keep packed, and a task may have more.
+  Number slice_k = 0;
   Number slices = 1;
   Number block_columns = 0;  // a block is the piece of B that is packed to stay in L2
   Number block_k = 0;

@@ -128,8 +128,8 @@ double CostModel::tile_cycles(const Candidate& blocking) const {
 double CostModel::cycles(Candidate& blocking) const {
   const struct {
     int64_t rows, groups, columns;
-  } counts{std::min(problem_.rows, ceil_div(problem_.rows, blocking.rows) + problem_.row_groups),
-           ceil_div(problem_.groups, blocking.groups), ceil_div(problem_.columns, blocking.width)};
+  } counts{ceil_div(problem_.rows, blocking.rows), ceil_div(problem_.groups, blocking.groups),
+           ceil_div(problem_.columns, blocking.width)};
   const int64_t tiles = counts.rows * counts.groups * counts.columns * problem_.batches * blocking.slices;
   const double tile = tile_cycles(blocking);
   const double packing = blocking.keeps_b != 0 ? packing_cycles(blocking) : 0;

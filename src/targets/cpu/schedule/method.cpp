@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "support/text.hpp"
+#include "targets/cpu/schedule/groups.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -23,25 +24,23 @@ constexpr int kVectorsForPacking = 4;
 
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
 // converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
-bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
+bool suits_dots(const ProductStage& stage, const Size& k, const Method& method, bool has_amx) {
   constexpr int64_t kMostLines = 32;
   constexpr int64_t kKPerLine = 16;
-  const Size rows = stage.extent(kRow);
   const Size columns = stage.column_count();
   const bool converts = method.a_dtype != stage.operand_dtype || method.b_dtype != stage.operand_dtype ||
                         (method.instruction == Instruction::Fma && stage.operand_dtype != method.real);
-  const Size most = has_amx ? 0
-                            : min(converts ? 2 * kFewLines : kMostLines,
-                                  stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
-  return rows <= max(kFewLines, most) ||
-         (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && stage.k_extent >= 4 * method.lanes);
+  const Size most =
+      has_amx ? 0 : min(converts ? 2 * kFewLines : kMostLines, k / kKPerLine / method.k_per_word(stage.operand_dtype));
+  return has_few_rows(stage, max(kFewLines, most)) ||
+         (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && k >= 4 * method.lanes);
 }
 
 // The row mainloop adds to each sum once for every eight elements of K. K is limited so that this chain of additions
 // is no longer, and so no less accurate, than the packed mainloop's.
 bool suits_rows(const ProductStage& stage, bool has_amx) {
   constexpr int64_t kLongestK = 16384;
-  return stage.extent(kRow) <= (has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kLongestK;
+  return has_few_rows(stage, has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kLongestK;
 }
 
 // The fastest way to pack that the copy descriptor allows. Its innermost dimension becomes the lanes of a vector.
@@ -59,11 +58,9 @@ CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage
   return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
 }
 
-// Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply. The rows of a
-// grouped product are taken to be spread evenly.
+// Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply.
 bool suits_registers(const ProductStage& stage, bool has_amx) {
-  const Size groups = stage.ends ? stage.extent(kFirstBatch) : 1;
-  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * groups;
+  return has_few_rows(stage, has_amx ? 2 * kFewLines : kMostRowsInRegisters);
 }
 
 void decode_in_registers(DecodingMethod& part, const Decoding& decoding, const ProductStage& stage,
@@ -172,7 +169,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
   // Only packing supplies the zeros of a padded operand.
   const bool is_padded = !stage.a.stored_extents.empty() || !stage.b[0].stored_extents.empty();
   const bool may_stay = !is_padded && switches.offers("pack.in_place");
-  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, method, has_amx)) {
+  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, planned_k(lowering, stage), method, has_amx)) {
     method.loop = Loop::Dots;
     method.tile_columns = 4;
     method.tile_rows = totals > 16 ? 4 : 3;

@@ -4,14 +4,15 @@
 #include <bit>
 
 #include "lowering/unify_digits.hpp"
+#include "targets/cpu/schedule/groups.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
 
 using namespace lowering;
 
-constexpr std::array kSizes = {&Problem::rows,    &Problem::groups,     &Problem::columns,    &Problem::k,
-                               &Problem::batches, &Problem::row_groups, &Problem::a_row_bytes};
+constexpr std::array kSizes = {&Problem::rows, &Problem::groups,  &Problem::columns,
+                               &Problem::k,    &Problem::batches, &Problem::a_row_bytes};
 
 // An exponential or a trigonometric function does. That is ignored for operands narrower than float32, whose product
 // eager execution rounds anyway.
@@ -43,13 +44,13 @@ Problem::Problem(const Lowering& lowering, const ProductStage& stage, const Meth
       whole_columns(stage.whole.contains(kColumn)),
       whole_panel(whole_panel || method.loop != Method::Loop::Packed),
       reduces_rows(reduced_axes(stage.program).contains(kRow)),
+      groups_rows(stage.ends.has_value()),
       magnifies_errors(has_magnifying_function(lowering)) {
-  sizes = {stage.extent(kRow),
+  sizes = {planned_rows(stage),
            stage.extent(kGroup),
            stage.extent(kColumn),
-           stage.k_extent,
-           stage.batch_count(),
-           stage.ends ? stage.extent(kFirstBatch) : 0,
+           planned_k(lowering, stage),
+           stage.batch_count() * busy_groups(stage),
            stage.a.address[kRow] * ir::bytes_of(method.a_dtype)};
   const auto add_stream = [&](ir::BufferId buffer, const ir::Affine& address) {
     if (address[kRow] != 0 && address[kColumn] != 0)

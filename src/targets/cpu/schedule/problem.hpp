@@ -22,6 +22,7 @@ struct Problem {
   bool whole_columns;  // and all of each group
   bool whole_panel;
   bool reduces_rows;
+  bool groups_rows;
   bool magnifies_errors;  // the epilogue turns the product's absolute error into a relative one
 
   // How many of the epilogue's instructions...
@@ -29,12 +30,12 @@ struct Problem {
   int row_reductions = 0;     // reduce along a row
   int column_reductions = 0;  // reduce down a column
 
+  // A grouped product counts as a batch of its groups, with the sizes that groups.hpp gives them.
   int64_t rows = 0;
   int64_t groups = 0;
   int64_t columns = 0;
   int64_t k = 0;
   int64_t batches = 0;
-  int64_t row_groups = 0;  // of a grouped product, and otherwise zero
   int64_t a_row_bytes = 0;
   Shape stream_row_bytes;  // the same distance between rows, for each tile that the epilogue reads or writes
 };

@@ -32,7 +32,6 @@ struct Weight {
 /// `Task::b` is unused, and B's strides count columns of the weight.
 struct DecodingTask : Task {
   Weight weights[4];
-  i64 first_k;
   i64 only_part;           // where each part has a mainloop of its own, the one that this task is for
   void* decoding_scratch;  // kDecodingScratchBytes
 };

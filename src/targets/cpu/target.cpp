@@ -16,7 +16,10 @@ class CpuTarget final : public Target {
   std::string name() const override { return "cpu"; }
 
   lowering::OperandSupport operand_support() const override {
-    return {.pads = true, .converts = true, .objection_to_decoding = objection_to_decoding};
+    return {.pads = true,
+            .converts = true,
+            .objection_to_decoding = objection_to_decoding,
+            .objection_to_gathering = objection_to_gathering};
   }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {

@@ -3,6 +3,7 @@
 #include "codegen/printer.hpp"
 #include "targets/cpu/kernel/scratch.hpp"
 #include "targets/cpu/schedule/blocking.hpp"
+#include "targets/cpu/schedule/interleaving.hpp"
 
 namespace postlude::codegen::cpu {
 
@@ -43,7 +44,8 @@ void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::opti
 bool needs_whole_panel(const ir::Program& program);
 
 /// Prints the function `epilogue`, which runs a product stage's program on a strip of sums.
-void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, ScratchLayout& scratch);
+void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, const Interleaving& interleaving,
+                   ScratchLayout& scratch);
 
 Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor,
                     const Switches& switches);

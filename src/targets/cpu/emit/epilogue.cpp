@@ -36,13 +36,21 @@ std::vector<bool> wait_for_rows(const Program& program, const std::vector<Epilog
 // value in every lane.
 class EpilogueEmitter {
  public:
-  EpilogueEmitter(Code& code, Printer& printer, const Blocking& blocking, ScratchLayout& scratch)
-      : code_(code), printer_(printer), program_(printer.program()), blocking_(blocking), scratch_(scratch) {}
+  EpilogueEmitter(Code& code, Printer& printer, const Blocking& blocking, const Interleaving& interleaving,
+                  ScratchLayout& scratch)
+      : code_(code),
+        printer_(printer),
+        program_(printer.program()),
+        blocking_(blocking),
+        interleaving_(interleaving),
+        scratch_(scratch) {}
 
   void emit() {
     code_.open("static void epilogue(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
     code_.line("// Copies, so that the compiler knows that no store changes them.");
-    code_.line("const Tile tile = static_cast<const Tile&>(task);");
+    code_.line("Tile tile = static_cast<const Tile&>(task);");
+    if (const int period = interleaving_.period(); period > 1)
+      code_.line("tile.columns /= $, tile.width /= $;", period, period);
     code_.line("const Parameters p = *tile.parameters;");
     code_.line("const i64 vectors = tile.width / kLanes;");
     code_.line("const bool last_strip = first_row + rows == tile.rows;");
@@ -97,12 +105,18 @@ class EpilogueEmitter {
     }
   }
 
+  std::string sums_of(int part) const {
+    const int period = interleaving_.period();
+    if (period == 1) return fill_in("load<Sum>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width + c)", part);
+    return fill_in("load_turn<$, $>(sums + r * tile.pitch + (g * tile.width + c) * $)", period,
+                   interleaving_.turn_of(part), period);
+  }
+
   void emit_point(const EpiloguePass& pass) {
     const std::optional<Axis> lane_axis = pass.domain.contains(kColumn) ? std::optional(kColumn) : std::nullopt;
     const auto access = [&](ValueId id) {
-      if (program_[id].opcode != Opcode::Accumulator) return access_lanes(printer_, id, lane_axis);
-      return fill_in("load<Sum>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width + c)",
-                     program_[id].index.constant);
+      return program_[id].opcode == Opcode::Accumulator ? sums_of(static_cast<int>(program_[id].index.constant.value()))
+                                                        : access_lanes(printer_, id, lane_axis);
     };
     for (const ValueId id : pass.values) printer_.define(code_, id, access);
     for (const ValueId id : pass.kept) code_.line("$ = $;", element(id), Printer::name(id));
@@ -165,6 +179,7 @@ class EpilogueEmitter {
   Printer& printer_;
   const Program& program_;
   const Blocking& blocking_;
+  const Interleaving& interleaving_;
   ScratchLayout& scratch_;
   std::map<ValueId, std::string> offsets_;  // of resident values, in scratch memory
 };
@@ -180,8 +195,9 @@ bool needs_whole_panel(const Program& program) {
   return false;
 }
 
-void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, ScratchLayout& scratch) {
-  EpilogueEmitter(code, printer, blocking, scratch).emit();
+void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, const Interleaving& interleaving,
+                   ScratchLayout& scratch) {
+  EpilogueEmitter(code, printer, blocking, interleaving, scratch).emit();
 }
 
 }  // namespace postlude::codegen::cpu

@@ -8,6 +8,10 @@ using namespace ir;
 using namespace lowering;
 using Loop = Method::Loop;
 
+std::string_view gather_of(const Operand& operand) {
+  return !operand.gather ? "none" : operand.gather->is_along_k ? "k" : "lines";
+}
+
 std::string source_for(const ProductStage& stage, const Method& method, const Decoder* decoder) {
   Code source = begin_product_source(stage, method);
   source.line("using Operand = $;", type_name(stage.operand_dtype));
@@ -17,6 +21,9 @@ std::string source_for(const ProductStage& stage, const Method& method, const De
   source.include(amx                                               ? "targets/cpu/kernel/amx.hpp"
                  : method.instruction == Method::Instruction::Vnni ? "targets/cpu/kernel/vnni.hpp"
                                                                    : "targets/cpu/kernel/fma.hpp");
+  source.include("targets/cpu/kernel/gather.hpp");
+  source.line("constexpr Gather kGatherA = Gather::$, kGatherB = Gather::$;", gather_of(stage.a),
+              gather_of(stage.b[0]));
   if (decoder != nullptr) emit_decoder(source, *decoder);
   if (method.loop == Loop::Packed) {
     source.include(amx ? "targets/cpu/kernel/matrix_tile.hpp" : "targets/cpu/kernel/vector_tile.hpp");

@@ -1,5 +1,6 @@
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/emit/gather.hpp"
 #include "targets/cpu/kernel/decoding/limits.hpp"
 
 namespace postlude::codegen::cpu {
@@ -15,11 +16,14 @@ Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
+  const auto intrinsic = [](const Operand& operand, Method::Packing packing) {
+    return text_of(operand.gather ? "gather." : "pack.", name_of(packing));
+  };
   std::vector<Transfer> transfers = {
-      {descriptor_of_a(lowering, stage, method, blocking.block_k), text_of("pack.", name_of(method.a))}};
+      {descriptor_of_a(lowering, stage, method, blocking.block_k), intrinsic(stage.a, method.a)}};
   for (int part = 0; part < stage.parts() && !method.decodes; ++part)
     transfers.push_back(
-        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), text_of("pack.", name_of(method.b))});
+        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), intrinsic(stage.b[part], method.b)});
   return transfers;
 }
 
@@ -58,14 +62,22 @@ std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductS
                       lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
 }
 
-// Prints the entry point, which describes each tile of its task to the mainloop.
+// Prints the entry point, which describes each tile of its task to the mainloop. `stage` has its interleaved parts
+// merged, `period` of them into one.
 class RunEmitter {
  public:
-  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, ScratchLayout& scratch,
-             const std::optional<WeightEmitter>& weights)
-      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch), weights_(weights) {}
+  RunEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage, int period,
+             const Blocking& blocking, ScratchLayout& scratch, const std::optional<WeightEmitter>& weights)
+      : code_(code),
+        printer_(printer),
+        lowering_(lowering),
+        stage_(stage),
+        period_(period),
+        blocking_(blocking),
+        scratch_(scratch),
+        weights_(weights) {}
 
-  void emit(const std::optional<SliceBuffers>& slices) {
+  void emit(const Size& tiles, const std::optional<SliceBuffers>& slices) {
     if (slices) {
       code_.open("static void finish_slice(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
       code_.line(
@@ -80,12 +92,14 @@ class RunEmitter {
     emit_constants();
     const std::string each = number("tiles_per_task", blocking_.tiles_per_task);
     code_.open("for (i64 next = task * $, end = least(next + $, $); next < end; ++next)", each, each,
-               number("tiles", blocking_.tile_count(stage_)));
+               number("tiles", tiles));
     emit_position();
+    emit_streams();
+    emit_operands();
     if (slices) emit_slice(*slices);
     if (slices || stage_.k_groups) emit_range_of_k(slices.has_value());
     emit_stored_extents();
-    emit_streams();
+    emit_gathers(code_, printer_, lowering_, stage_, blocking_, scratch_);
     const std::string_view call =
         weights_ && weights_->has_mixed_parts() ? "multiply_parts_in_turn(tile, mainloop)" : "mainloop(tile)";
     if (stage_.ends || stage_.k_groups) {
@@ -144,7 +158,7 @@ class RunEmitter {
     carve("packed_a", "char", words_of_a * method.word_bytes());
     carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
     if (weights_) carve("decoding_scratch", "char", kDecodingScratchBytes);
-    code_.line("tile.first_k = 0;");
+    code_.line("tile.first_k = tile.first_gathered_row = 0, tile.a_offsets = tile.b_offsets = nullptr;");
   }
 
   void emit_grouped_rows(const std::string& step) {
@@ -155,9 +169,11 @@ class RunEmitter {
     code_.line("tile.batch[0] = least(cursor.group, groups.count - 1);");
   }
 
-  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed.
+  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed. Groups
+  // of few rows share nothing with each other, so there a thread stays with one group's A and streams its B in order.
   void emit_position() {
     std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
+    if (stage_.ends && blocking_.method.loop != Loop::Packed) counters = {kColumnSlot, kGroupSlot, kRowSlot};
     for (int batch = 0; batch < stage_.batch_rank() && !stage_.ends; ++batch) counters.push_back(kFirstBatch + batch);
     code_.line("i64 rest = next;");
     for (const Axis axis : counters)
@@ -174,10 +190,20 @@ class RunEmitter {
       code_.line("tile.$s = least($, $ - $);", name, step, printer_.extent(axis), name);
     }
     code_.line("tile.width = rounded_up(tile.columns, kLanes);");
+  }
+
+  void emit_operands() {
     code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
-    if (weights_) return weights_->emit_weights(code_, printer_);
-    for (int part = 0; part < stage_.parts(); ++part)
+    const int depth = code_.depth();
+    if (period_ > 1) {
+      code_.line("tile.columns *= $, tile.width *= $;", period_, period_);
+      code_.open("");
+      code_.line("const i64 column = tile.column * $;", period_);
+    }
+    if (weights_) weights_->emit_weights(code_, printer_);
+    for (int part = 0; part < stage_.parts() && !weights_; ++part)
       code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
+    code_.close_to(depth);
   }
 
   // Finds where the tile's slices meet. The slice's index is what `emit_position` left in `rest`.
@@ -235,11 +261,11 @@ class RunEmitter {
     const auto add = [&](BufferId buffer, const Affine& address) {
       if (address[kRow] == 0 || address[kColumn] != 1) return;
       const int bytes = bytes_of(printer_.buffer(buffer).dtype);
-      streams.push_back(fill_in("{$, $ * $, $ * $, $}", printer_.address(buffer, address),
+      streams.push_back(fill_in("{$, $ * $, $ * $, tile.columns * $}", printer_.address(buffer, address),
                                 printer_.stride(buffer, address, kRow), bytes, printer_.stride(buffer, address, kGroup),
                                 bytes, bytes));
     };
-    const Program& program = stage_.program;
+    const Program& program = printer_.program();
     for (ValueId id = 0; id < program.value_count(); ++id) {
       if (program[id].opcode == Opcode::Load && program[id].operands.empty())
         add(program[id].buffer, program[id].index);
@@ -251,7 +277,9 @@ class RunEmitter {
 
   Code& code_;
   Printer& printer_;
+  const Lowering& lowering_;
   const ProductStage& stage_;
+  int period_;
   const Blocking& blocking_;
   ScratchLayout& scratch_;
   const std::optional<WeightEmitter>& weights_;
@@ -260,7 +288,9 @@ class RunEmitter {
 }  // namespace
 
 Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
-  const MethodChoice choice = choose_method(lowering, stage, processor, switches);
+  const Interleaving interleaving(stage);
+  const ProductStage merged = interleaving.merged(stage);
+  const MethodChoice choice = choose_method(lowering, merged, processor, switches);
   const Method& method = choice.method;
   const bool whole_panel = needs_whole_panel(stage.program) || choice.has_mixed_parts();
   const Blocking blocking = choose_blocking(lowering, stage, method, whole_panel, processor, switches.schedule);
@@ -278,11 +308,12 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
   if (slices) body.line("Slices slices;");
   body.close(";\n");
-  emit_epilogue(body, printer, blocking, scratch);
+  emit_epilogue(body, printer, blocking, interleaving, scratch);
   body.line("");
   std::optional<WeightEmitter> weights;
-  if (method.decodes) weights.emplace(lowering, stage, choice, launch.parameters).emit_functions(body);
-  RunEmitter(body, printer, stage, blocking, scratch, weights).emit(slices);
+  if (method.decodes) weights.emplace(lowering, merged, choice, launch.parameters).emit_functions(body);
+  RunEmitter(body, printer, lowering, merged, interleaving.period(), blocking, scratch, weights)
+      .emit(blocking.tile_count(stage), slices);
 
   Code source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
@@ -290,11 +321,12 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
     source.include("targets/cpu/kernel/decoding/cells.hpp");
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
+  if (interleaving.period() > 1) source.include("targets/cpu/kernel/interleaving.hpp");
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);
-  launch.library_source = mainloop_source(stage, choice);
-  launch.transfers = transfers_of(lowering, stage, blocking);
+  launch.library_source = mainloop_source(merged, choice);
+  launch.transfers = transfers_of(lowering, merged, blocking);
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
   launch.description = describe(blocking) + describe_decoding(choice);

@@ -6,16 +6,17 @@
 #include "targets/cpu/kernel/operand.hpp"
 #include "targets/cpu/kernel/task.hpp"
 
+static_assert(kGatherA != Gather::k && kGatherB == Gather::none);
+
 constexpr int kStreams = 8;  // with one row (or column), this many of the other operand's are read at once
 
 /// Fills a tile of sums, or as much of it as the boxes have lines for. It prefetches the lines `ahead` elements on.
 template <int kRows, int kColumns>
-static __attribute__((noinline)) void dot_tile(const Box<SourceA>& a, const Box<SourceB>& b, i64 ahead, Sum* sums,
-                                               i64 pitch) {
+static __attribute__((noinline)) void dot_tile(const BoxOfA& a, const BoxOfB& b, i64 ahead, Sum* sums, i64 pitch) {
   const ElementOfA* row[kRows];
   const ElementOfB* column[kColumns];
-  UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.origin + least(i, a.lines - 1) * a.line_stride;
-  UNROLL for (int j = 0; j < kColumns; ++j) column[j] = b.origin + least(j, b.lines - 1) * b.line_stride;
+  UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.at(least(i, a.lines - 1), 0);
+  UNROLL for (int j = 0; j < kColumns; ++j) column[j] = b.at(least(j, b.lines - 1), 0);
   Sum found[kRows][kColumns] = {};
   // A float holds a sum of int8 products exactly for up to 1,024 terms, so longer sums are made in runs.
   constexpr i64 kRun = kSame<Sum, Total> ? 1LL << 40 : 1024;
@@ -58,15 +59,16 @@ static __attribute__((noinline)) void dot_tile(const Box<SourceA>& a, const Box<
 }
 
 template <int kRows, int kColumns>
-static void dot_tiles(const Task& task, const ElementOfB* b, Sum* sums) {
-  const ElementOfA* const a = static_cast<const ElementOfA*>(task.a);
+static void dot_tiles(const Task& task, const BoxOfB& b, Sum* sums) {
+  const BoxOfA a = box_of_a(task);
   for (i64 j = 0; j < task.columns; j += kColumns) {
-    const Box<SourceB> columns{b + j * task.b_column_stride, task.b_column_stride, 1, task.columns - j, task.k_extent};
+    const BoxOfB columns = b.part(j, 0, task.columns - j, task.k_extent);
     for (i64 i = 0; i < task.rows; i += kRows) {
-      const Box<SourceA> rows{a + i * task.a_row_stride, task.a_row_stride, 1, task.rows - i, task.k_extent};
+      const BoxOfA rows = a.part(i, 0, task.rows - i, task.k_extent);
       // The last rows find these columns in the cache, and fetch the next ones.
-      const i64 ahead = i > 0 && kColumns > 1 && i + kRows >= task.rows ? kColumns * task.b_column_stride
-                                                                        : 512 / (kColumns > 1 ? sizeof *b : sizeof *a);
+      const i64 ahead = i > 0 && kColumns > 1 && i + kRows >= task.rows
+                            ? kColumns * task.b_column_stride
+                            : 512 / (kColumns > 1 ? sizeof(ElementOfB) : sizeof(ElementOfA));
       dot_tile<kRows, kColumns>(rows, columns, ahead, sums + i * task.pitch + j, task.pitch);
     }
   }
@@ -79,11 +81,10 @@ extern "C" void mainloop(const Task& task) {
   Sum* sums = task.sums;
   for (i64 part = 0; part < task.parts; ++part) {
     for (i64 group = 0; group < task.groups; ++group, sums += task.width)
-      tiles(task, static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride, sums);
+      tiles(task, box_of_b(task, part, group), sums);
   }
   for (i64 i = 0; kBiasOfB != 0 && i < task.rows; ++i) {
-    const V<Sum> start(cancelling_total<Total, SourceA>(static_cast<const ElementOfA*>(task.a) + i * task.a_row_stride,
-                                                        task.k_extent));
+    const V<Sum> start(cancelling_total<Total, SourceA>(box_of_a(task).at(i, 0), task.k_extent));
     for (Sum* place = task.sums + i * task.pitch; place < sums + i * task.pitch; place += kLanes)
       store_whole(place, load_whole<Sum>(place) + start);
   }

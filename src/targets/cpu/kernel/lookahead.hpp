@@ -3,7 +3,7 @@
 // What the next steps will need from memory, as a list of cache lines. Register tiles fetch a few at a time while
 // they multiply, since a burst would stall them and the hardware's prefetcher does not follow short rows.
 
-#include "targets/cpu/kernel/vector.hpp"
+#include "targets/cpu/kernel/gather.hpp"
 
 constexpr int kLineBytes = 64;
 
@@ -26,13 +26,17 @@ class Lookahead {
  public:
   FN void clear() { count_ = taken_ = 0; }
 
-  /// Adds `runs` runs of `bytes`, `stride` bytes apart, or as many as there is room for.
-  __attribute__((noinline)) void add(const void* origin, i64 stride, i64 runs, i64 bytes) {
+  /// Adds `runs` runs of `bytes`, `stride` bytes apart, or as many as there is room for. Each is moved by its own
+  /// one of `gathered`, if that is a table of gather.hpp.
+  __attribute__((noinline)) void add(const void* origin, i64 stride, i64 runs, i64 bytes,
+                                     const i64* gathered = nullptr) {
     typedef u64 Addresses __attribute__((vector_size(kAtOnce * 8), aligned(8), may_alias));
     Addresses offsets;
     UNROLL for (int i = 0; i < kAtOnce; ++i) offsets[i] = i * kLineBytes;
     i64 count = count_;
-    for (u64 first = reinterpret_cast<u64>(origin); runs > 0; --runs, first += stride) {
+    for (i64 run = 0; run < runs; ++run) {
+      if (gathered != nullptr && gathered[run] == kMaskedRow) continue;
+      const u64 first = reinterpret_cast<u64>(origin) + run * stride + (gathered != nullptr ? gathered[run] : 0);
       const i64 lines = least((first % kLineBytes + bytes + kLineBytes - 1) / kLineBytes, kCapacity - count);
       ROLLED for (i64 i = 0; i < lines; i += kAtOnce) * reinterpret_cast<Addresses*>(lines_ + count + i) =
           offsets + (first + i * kLineBytes);

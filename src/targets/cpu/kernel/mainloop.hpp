@@ -8,24 +8,21 @@
 #include "targets/cpu/kernel/block.hpp"
 #include "targets/cpu/kernel/lookahead.hpp"
 
-FN const ElementOfA* corner_of_a(const Task& task, i64 row, i64 k) {
-  return static_cast<const ElementOfA*>(task.a) + row * task.a_row_stride + k * task.a_k_stride;
-}
-
 /// Packs kPackedRows rows at a time, when the first of their strips is asked for.
+template <Packing kMethod>
 FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
-  const ElementOfA* const a = corner_of_a(task, row, block.k0);
+  const BoxOfA a = box_of_a(task);
   const i64 rows = task.rows - row;
-  if constexpr (kPackA == Packing::in_place)
-    return {reinterpret_cast<const Word*>(a), task.a_row_stride, rows, block.k_extent};
+  if constexpr (kMethod == Packing::in_place)
+    return {[&](i64 r) ALWAYS_INLINE { return a.at(row + r, block.k0); }, rows, block.k_extent};
   Word* const packed = static_cast<Word*>(task.packed_a);
   const i64 vectors = pieces_in(block.k_extent, kKPerVector);
   const i64 pitch = (vectors | 1) * kLanes;  // odd, to spread rows over the cache's sets
   if (row % kPackedRows == 0) {
     const auto place = [=](i64 r, i64 vector) ALWAYS_INLINE { return packed + place_in_a(r, vector, pitch); };
-    const Box<SourceA> stored{a, task.a_row_stride, task.a_k_stride, clamped(task.a_stored_rows - row, kPackedRows),
-                              clamped(task.a_stored_k - block.k0, block.k_extent)};
-    pack_rows<kPackA>(place, stored);
+    const BoxOfA stored = a.part(row, block.k0, clamped(task.a_stored_rows - row, kPackedRows),
+                                 clamped(task.a_stored_k - block.k0, block.k_extent));
+    pack_rows<kMethod>(place, stored);
     // Padding is packed as zeros and multiplied like the rest, so that an infinity in B gives NaN, as in plain code.
     const i64 stored_vectors = pieces_in(stored.k_extent, kKPerVector);
     ROLLED for (i64 r = stored_vectors < vectors ? 0 : stored.lines; r < least(kPackedRows, rows); ++r) {
@@ -40,22 +37,26 @@ FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
 FN void look_ahead_in_a(Lookahead& ahead, const Task& task, const Block& block, i64 row, bool more_blocks) {
   constexpr i64 kBytes = sizeof(ElementOfA);
   i64 next = row - row % kPackedRows + kPackedRows, k0 = block.k0;
-  // After the last block come the next task's rows.
+  // After the last block come the next task's rows, unless only its own table will say where they are.
   if (next >= task.rows)
     next = more_blocks ? 0 : task.rows, k0 = k0 + block.k_extent < task.k_extent ? k0 + block.k_extent : 0;
   if constexpr (kPackA == Packing::transpose) {
     const i64 share = pieces_in(block.k_extent, kPackedRows / kTileRows);
-    ahead.add(corner_of_a(task, next, k0 + row % kPackedRows / kTileRows * share), task.a_k_stride * kBytes, share,
-              kPackedRows * kBytes);
+    const i64 k = k0 + row % kPackedRows / kTileRows * share;
+    const BoxOfA a =
+        box_of_a(task).part(next, k, kPackedRows, kGatherA == Gather::k ? clamped(task.k_extent - k, share) : share);
+    ahead.add(a.origin, a.k_stride * kBytes, a.k_extent, a.lines * kBytes, a.offsets);
   } else if constexpr (kPackA != Packing::elements) {
-    ahead.add(corner_of_a(task, next, k0), task.a_row_stride * kBytes, kTileRows, block.k_extent * kBytes);
+    const i64 rows = kGatherA == Gather::lines ? least(kTileRows, task.rows - next) : kTileRows;
+    const BoxOfA a = box_of_a(task).part(next, k0, rows, block.k_extent);
+    ahead.add(a.origin, a.line_stride * kBytes, a.lines, a.k_extent * kBytes, a.offsets);
   }
 }
 
 FN void look_ahead_in_streams(Lookahead& ahead, const Task& task, i64 row, i64 rows) {
   for (const Stream* stream = task.streams; stream < task.streams + task.stream_count; ++stream) {
     const char* const origin = static_cast<const char*>(stream->origin) + row * stream->row_stride;
-    const i64 bytes = task.columns * stream->element_bytes;
+    const i64 bytes = stream->run_bytes;
     const bool joined = stream->group_stride == bytes;
     for (i64 group = 0; group < (joined ? 1 : task.groups); ++group)
       ahead.add(origin + group * stream->group_stride, stream->row_stride, rows, joined ? bytes * task.groups : bytes);
@@ -73,7 +74,7 @@ FN void multiply_columns(i64 columns, const Arguments&... arguments) {
 static void multiply_block(const Task& task, const Block& block, const Word* packed, bool only, bool last) {
   Lookahead ahead;
   for (i64 row = 0; row < task.rows; row += kTileRows) {
-    const Strip strip = strip_of_a(task, block, row);
+    const Strip strip = strip_of_a<kPackA>(task, block, row);
     const i64 rows = least(kTileRows, task.rows - row);
     Sum* const sums = task.sums + (only && !task.whole_panel ? 0 : row * task.pitch);
     ahead.clear();

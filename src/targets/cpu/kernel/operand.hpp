@@ -4,21 +4,59 @@
 // word further along K. The header of the instruction in use (fma.hpp, vnni.hpp or amx.hpp) comes first.
 //
 // The generator defines Operand, the dtype that is multiplied, and SourceA and SourceB, the dtypes that A and B have in
-// memory. Every read casts from the source dtype to Operand.
+// memory. Every read casts from the source dtype to Operand. kGatherA and kGatherB say how each is gathered.
 
 #include "targets/cpu/kernel/access.hpp"
+#include "targets/cpu/kernel/task.hpp"
 
 using Element = Stored<Operand>;
 using ElementOfA = Stored<SourceA>;
 using ElementOfB = Stored<SourceB>;
 
 /// Some *lines*, which are rows of A or columns of B, with the dtype S. Whatever lies outside reads as zero.
-template <class S>
+template <class S, Gather kGather = Gather::none>
 struct Box {
   const Stored<S>* origin;
   i64 line_stride, k_stride;
   i64 lines, k_extent;
+  const i64* offsets = nullptr;  // these take the place of the stride along which it is gathered
+
+  FN const Stored<S>* at(i64 line, i64 k) const {
+    if constexpr (kGather == Gather::lines) return moved_by(origin + k * k_stride, offsets[line]);
+    if constexpr (kGather == Gather::k) return moved_by(origin + line * line_stride, offsets[k]);
+    return origin + line * line_stride + k * k_stride;
+  }
+  FN bool is_masked(i64 k) const { return kGather == Gather::k && offsets[k] == kMaskedRow; }
+
+  /// The box of that size whose corner is at `line` and `k`.
+  FN Box part(i64 line, i64 k, i64 part_lines, i64 part_k) const {
+    const i64 skipped = (kGather == Gather::lines ? 0 : line * line_stride) + (kGather == Gather::k ? 0 : k * k_stride);
+    const i64* const rest = kGather == Gather::none ? nullptr : offsets + (kGather == Gather::lines ? line : k);
+    return {origin + skipped, line_stride, k_stride, part_lines, part_k, rest};
+  }
+
+  /// Starts to bring an element into L2. It may lie past the box's end along K.
+  FN void prefetch(i64 line, i64 k) const {
+    __builtin_prefetch(at(line, kGather == Gather::k ? least(k, k_extent - 1) : k), 0, 2);
+  }
 };
+
+using BoxOfA = Box<SourceA, kGatherA>;
+using BoxOfB = Box<SourceB, kGatherB>;
+
+FN BoxOfA box_of_a(const Task& task) {
+  return {static_cast<const ElementOfA*>(task.a),
+          task.a_row_stride,
+          task.a_k_stride,
+          task.rows,
+          task.k_extent,
+          task.a_offsets};
+}
+
+FN BoxOfB box_of_b(const Task& task, i64 part, i64 group) {
+  const ElementOfB* const origin = static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride;
+  return {origin, task.b_column_stride, task.b_k_stride, task.columns, task.k_extent, task.b_offsets};
+}
 
 constexpr int kKPerVector = kLanes * kKPerWord;
 
@@ -77,16 +115,32 @@ FN V<W> read_along_k(const Stored<S>* address, i64 stride = 1, int count = kKPer
   }
 }
 
-/// One word, of `k_extent` elements, from each of `count` lines.
-template <class S, class W = Word>
-FN V<W> read_across_lines(const Stored<S>* address, i64 line_stride, i64 k_stride, int count, i64 k_extent) {
+/// The same from one line of a box.
+template <class S, Gather kGather>
+FN V<Word> read_line(const Box<S, kGather>& box, i64 line, i64 k, int count) {
+  if constexpr (kGather == Gather::k) {
+    Stored<S> elements[kKPerVector] = {};
+    ROLLED for (int i = 0; i < count; ++i) {
+      if (!box.is_masked(k + i)) elements[i] = *box.at(line, k + i);
+    }
+    return read_along_k<S>(elements);
+  } else {
+    return read_along_k<S>(box.at(line, k), box.k_stride, count);
+  }
+}
+
+/// One word, of `k_extent` elements from `k`, from each of `count` lines of a box.
+template <class S, Gather kGather, class W = Word>
+FN V<W> read_across_lines(const Box<S, kGather>& box, i64 line, i64 k, int count, i64 k_extent) {
+  static_assert(kGather != Gather::lines);
   if constexpr (kKPerWord == 1) {
-    return cast<W>(load_values<S>(address, line_stride, count));
+    return box.is_masked(k) ? V<W>(0) : cast<W>(load_values<S>(box.at(line, k), box.line_stride, count));
   } else {
     V<W> words(0);
     UNROLL for (int i = 0; i < kKPerWord; ++i) {
       if (i >= k_extent) break;
-      const V<W> bits = cast<W>(load_bits<S>(address + i * k_stride, line_stride, count));
+      if (box.is_masked(k + i)) continue;
+      const V<W> bits = cast<W>(load_bits<S>(box.at(line, k + i), box.line_stride, count));
       words = words | bits << V<W>(8 * sizeof(Element) * i);
     }
     return words;

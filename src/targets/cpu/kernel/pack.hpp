@@ -58,9 +58,10 @@ FN void move_square(bool inside, Read read, Write write) {
 
 /// Packs up to kLanes columns of B as a vector for each of `steps`, `pitch` words apart. A transposition fills whole
 /// squares of steps.
-template <Packing kMethod, class S>
-__attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, const Box<S> box) {
+template <Packing kMethod, class S, Gather kGather>
+__attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, Box<S, kGather> box) {
   if constexpr (kMethod == Packing::transpose) {
+    static_assert(kGather == Gather::none);
     for (i64 k = 0; k < box.k_extent; k += kKPerVector, packed += kLanes * pitch) {
       const int count = least(kKPerVector, box.k_extent - k);
       const auto read = [&](int line, bool inside) ALWAYS_INLINE {
@@ -73,36 +74,34 @@ __attribute__((noinline)) void pack_columns(Word* packed, i64 pitch, i64 steps, 
                   [&](int step, V<Word> words) ALWAYS_INLINE { store_whole(packed + step * pitch, with_bias(words)); });
     }
   } else {
-    const i64 line_stride = kMethod == Packing::rows ? 1 : box.line_stride;
+    if (kMethod == Packing::rows) box.line_stride = 1;  // as a constant
     for (i64 step = 0, k = 0; step < steps; ++step, k += kKPerWord) {
-      const Stored<S>* const address = box.origin + k * box.k_stride;
-      UNROLL for (int i = 0; i < kKPerWord; ++i)
-          __builtin_prefetch(address + (steps * kKPerWord + i) * box.k_stride, 0, 2);
-      store_whole(packed + step * pitch,
-                  with_bias(read_across_lines<S>(address, line_stride, box.k_stride, box.lines, box.k_extent - k)));
+      UNROLL for (int i = 0; i < kKPerWord; ++i) box.prefetch(0, k + steps * kKPerWord + i);
+      store_whole(packed + step * pitch, with_bias(read_across_lines(box, 0, k, box.lines, box.k_extent - k)));
     }
   }
 }
 
 /// Packs rows of A as whole vectors of steps. A transposition fills whole squares of rows.
-template <Packing kMethod, class Place, class S>
-__attribute__((noinline)) void pack_rows(Place place, const Box<S> box) {
+template <Packing kMethod, class Place, class S, Gather kGather>
+__attribute__((noinline)) void pack_rows(Place place, Box<S, kGather> box) {
+  // The stride that the method implies becomes a constant.
+  if (kMethod == Packing::transpose) box.line_stride = 1;
+  if (kMethod == Packing::rows) box.k_stride = 1;
   for (i64 row = 0; row < box.lines; row += kMethod == Packing::transpose ? kLanes : 1) {
     for (i64 vector = 0, k = 0; k < box.k_extent; ++vector, k += kKPerVector) {
-      const Stored<S>* const corner = box.origin + row * box.line_stride + k * box.k_stride;
       const int k_extent = least(kKPerVector, box.k_extent - k);
       if constexpr (kMethod == Packing::transpose) {
         const int count = least(kLanes, box.lines - row);
         const auto read = [&](int step, bool inside) ALWAYS_INLINE {
-          const Stored<S>* const address = corner + step * kKPerWord * box.k_stride;
-          if (inside) return read_across_lines<S>(address, 1, box.k_stride, kLanes, kKPerWord);
+          if (inside) return read_across_lines(box, row, k + step * kKPerWord, kLanes, kKPerWord);
           const int left = k_extent - step * kKPerWord;
-          return left > 0 ? read_across_lines<S>(address, 1, box.k_stride, count, left) : V<Word>(0);
+          return left > 0 ? read_across_lines(box, row, k + step * kKPerWord, count, left) : V<Word>(0);
         };
         move_square(count == kLanes && k_extent == kKPerVector, read,
                     [&](int i, V<Word> words) ALWAYS_INLINE { store_whole(place(row + i, vector), words); });
       } else {
-        store_whole(place(row, vector), read_along_k<S>(corner, kMethod == Packing::rows ? 1 : box.k_stride, k_extent));
+        store_whole(place(row, vector), read_line(box, row, k, k_extent));
       }
     }
   }

@@ -14,12 +14,11 @@ static void pack_b(const Task& task, const Block& block, Word* packed) {
     const i64 k = step * kKPerWord;
     i64 part = first_span / task.groups, group = first_span % task.groups, column = block.first % task.width;
     for (i64 j = 0; j < block.count; j += kLanes) {
-      const ElementOfB* const origin = static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride +
-                                       column * task.b_column_stride + (block.k0 + k) * task.b_k_stride;
       if (column < task.b_stored_columns) {
-        pack_columns<kPackB>(packed + block.place(j, step), kTileColumns, least(run, steps - step),
-                             Box<SourceB>{origin, task.b_column_stride, task.b_k_stride,
-                                          least(kLanes, task.b_stored_columns - column), stored_k - k});
+        pack_columns<kPackB>(
+            packed + block.place(j, step), kTileColumns, least(run, steps - step),
+            box_of_b(task, part, group)
+                .part(column, block.k0 + k, least(kLanes, task.b_stored_columns - column), stored_k - k));
       } else {
         pack_zero_columns(packed + block.place(j, step), least(run, steps - step));
       }
@@ -31,6 +30,8 @@ static void pack_b(const Task& task, const Block& block, Word* packed) {
 }
 
 /// The address alone does not identify a tile: one in the padding of a matrix can have the address of one in the next.
+/// A B that is gathered has one address all along K, and is never padded.
 FN PackedBlock identity_of_b(const Task& task) {
-  return {task.b[0], {task.groups, task.columns, task.k_extent, task.b_stored_columns, task.b_stored_k}};
+  const i64 along_k = kGatherB == Gather::k ? task.first_k : task.b_stored_k;
+  return {task.b[0], {task.groups, task.columns, task.k_extent, task.b_stored_columns, along_k}};
 }

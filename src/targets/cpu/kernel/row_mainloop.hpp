@@ -9,24 +9,22 @@
 /// Adds the products of the kSteps rows of B that start at `k` to the sums.
 template <int kSteps>
 static void add_rows(const Task& task, i64 k) {
-  const i64 rows = task.rows, pitch = task.pitch, stride = task.b_k_stride;
+  const i64 rows = task.rows, pitch = task.pitch;
   Word factors[kTileRows][kSteps + kLanes];
   for (i64 i = 0; i < rows; ++i) {
-    const ElementOfA* const a = static_cast<const ElementOfA*>(task.a) + i * task.a_row_stride + k * task.a_k_stride;
     UNROLL for (int step = 0; step < kSteps; step += kLanes)
-        store_whole(factors[i] + step,
-                    read_along_k<SourceA>(a + step * task.a_k_stride, task.a_k_stride, least(kLanes, kSteps - step)));
+        store_whole(factors[i] + step, read_line(box_of_a(task), i, k + step, least(kLanes, kSteps - step)));
   }
   Sum* sums = task.sums;
   for (i64 part = 0; part < task.parts; ++part) {
     for (i64 group = 0; group < task.groups; ++group, sums += task.width) {
-      const ElementOfB* const b =
-          static_cast<const ElementOfB*>(task.b[part]) + group * task.b_group_stride + k * stride;
+      BoxOfB b = box_of_b(task, part, group).part(0, k, task.columns, task.k_extent - k);
+      b.line_stride = 1;  // as a constant
       for_each_vector(0, task.columns, [&](i64 j, int count) ALWAYS_INLINE {
         V<Word> words[kSteps];
         UNROLL for (int step = 0; step < kSteps; ++step) {
-          __builtin_prefetch(b + (kSteps + step) * stride + j, 0, 2);
-          words[step] = read_across_lines<SourceB>(b + step * stride + j, 1, stride, count, 1);
+          b.prefetch(j, kSteps + step);
+          words[step] = read_across_lines(b, j, step, count, 1);
         }
         ROLLED for (i64 i = 0; i < rows; ++i) {
           V<Total> total = V<Word>(factors[i][0]) * words[0];

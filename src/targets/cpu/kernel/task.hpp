@@ -2,7 +2,7 @@
 
 // The interface between a generated kernel and its mainloop, which is compiled separately and shared by many kernels.
 
-#include "targets/cpu/kernel/vector.hpp"
+#include "targets/cpu/kernel/gather.hpp"
 
 /// Identifies what a thread has packed, by its address and whatever else tells it from others.
 struct PackedBlock {
@@ -13,7 +13,7 @@ struct PackedBlock {
 /// A tile that the epilogue reads or writes, dense along its columns. Strides are in bytes.
 struct Stream {
   const void* origin;
-  i64 row_stride, group_stride, element_bytes;
+  i64 row_stride, group_stride, run_bytes;
 };
 
 /// One tile of the product. Its sums lie in rows of `pitch`, each of them [part][group][`width` columns].
@@ -27,6 +27,10 @@ struct Task {
   /// How many of those rows, columns and elements of K are in memory, which may be none. The rest are padding, and read
   /// as zero. Only mainloop.hpp takes padded operands.
   i64 a_stored_rows, a_stored_k, b_stored_columns, b_stored_k;
+  /// For a gathered operand, the table of gather.hpp, from the task's first row or its `first_k`.
+  const i64* a_offsets;
+  const i64* b_offsets;
+  i64 first_gathered_row;  // where A's rows are gathered, this tells them from those of other tasks
   i64 width, pitch;
   i64 block_columns, block_k;  // the size of a block, which is the piece of B that is packed at a time
   bool keeps_b;                // whether `packed_b` has room for all of the tile's blocks

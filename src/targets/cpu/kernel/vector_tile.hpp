@@ -17,9 +17,13 @@ FN i64 place_in_a(i64 row, i64 vector, i64 pitch) { return row * pitch + vector 
 
 /// Up to kTileRows rows of A.
 struct Strip {
-  FN Strip(const Word* a, i64 pitch, i64 rows, i64 steps) : steps(steps) {
+  FN Strip(const Word* a, i64 pitch, i64 rows, i64 steps)
+      : Strip([=](i64 r) ALWAYS_INLINE { return a + r * pitch; }, rows, steps) {}
+
+  template <class AddressOf>
+  FN Strip(AddressOf address_of, i64 rows, i64 steps) : steps(steps) {
     UNROLL for (int r = 0; r < kTileRows; ++r) {
-      row[r] = a + least(r, rows - 1) * pitch;  // a ragged edge repeats its last row
+      row[r] = reinterpret_cast<const Word*>(address_of(least(r, rows - 1)));  // a ragged edge repeats its last row
       start[r] = cancelling_total<Total, Operand>(reinterpret_cast<const Element*>(row[r]), steps * kKPerWord);
     }
   }

@@ -55,7 +55,13 @@ Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Sw
 CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage, const Method& method,
                              const Operand& operand, const std::vector<BoxCopy::Side>& box) {
   const DType local = method.instruction == Instruction::Fma ? method.real : stage.operand_dtype;
-  return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
+  CopyDescriptor descriptor = describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
+  // Even a single gathered row has an offset of its own, so that axis must never count as dense.
+  for (CopyDescriptor::Dimension& dimension : descriptor.dimensions) {
+    if (operand.gather && dimension.axis == (operand.gather->is_along_k ? kAxisK : kRow))
+      dimension.extent = max(dimension.extent, 2);
+  }
+  return descriptor;
 }
 
 // Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply.
@@ -143,6 +149,17 @@ CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& sta
 CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method,
                                const Size& k_extent, int part) {
   return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, k_extent}, {kColumn, method.lanes}});
+}
+
+// A mainloop gathers again for each tile, which is only cheap a whole vector at a time.
+std::optional<std::string> objection_to_gathering(const Product& product, const Product::Matrix& matrix,
+                                                  const ir::Buffer& /*buffer*/, int side) {
+  const int lines = length(product.shape) - 2 + side;
+  const bool is_dense = matrix.gather->is_along_k
+                            ? matrix.strides[lines] == 1 || (side == 1 && product.column_count() == 1)
+                            : matrix.k_stride == 1;
+  if (is_dense) return std::nullopt;
+  return "its gathered rows are not dense in memory";
 }
 
 MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,

@@ -66,6 +66,10 @@ struct MethodChoice {
   bool has_mixed_parts() const { return std::ranges::adjacent_find(parts, std::not_equal_to{}) != parts.end(); }
 };
 
+std::optional<std::string> objection_to_gathering(const lowering::Product& product,
+                                                  const lowering::Product::Matrix& matrix, const ir::Buffer& buffer,
+                                                  int side);
+
 MethodChoice choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                            const Processor& processor, const Switches& switches);
 

@@ -51,7 +51,8 @@ Problem::Problem(const Lowering& lowering, const ProductStage& stage, const Meth
            stage.extent(kColumn),
            planned_k(lowering, stage),
            stage.batch_count() * busy_groups(stage),
-           stage.a.address[kRow] * ir::bytes_of(method.a_dtype)};
+           (stage.a.gather && !stage.a.gather->is_along_k ? stage.k_extent : stage.a.address[kRow]) *
+               ir::bytes_of(method.a_dtype)};
   const auto add_stream = [&](ir::BufferId buffer, const ir::Affine& address) {
     if (address[kRow] != 0 && address[kColumn] != 0)
       sizes.push_back(address[kRow] * ir::bytes_of(lowering.buffers[buffer].dtype));

@@ -20,20 +20,21 @@ FN i64 pitch_of_a(const Task& task) { return rounded_up(task.k_extent, kUnitOfK)
 
 static const f32* copy_rows_of_a(const DecodingTask& task) {
   f32* const copy = static_cast<f32*>(task.packed_a);
-  const PackedBlock wanted{task.a, {task.rows, task.k_extent, task.a_stored_rows, task.a_stored_k}};
+  // An A that is gathered has one address for all of its rows, or all along K, and is never padded.
+  const PackedBlock wanted =
+      kGatherA == Gather::none ? PackedBlock{task.a, {task.rows, task.k_extent, task.a_stored_rows, task.a_stored_k}}
+                               : PackedBlock{task.a, {task.rows, task.k_extent, task.first_gathered_row, task.first_k}};
   if (__builtin_memcmp(task.last_packed, &wanted, sizeof wanted) == 0) return copy;
   *task.last_packed = wanted;
+  const BoxOfA a = box_of_a(task);
   for (i64 row = 0; row < task.rows; ++row) {
-    const ElementOfA* const a = static_cast<const ElementOfA*>(task.a) + row * task.a_row_stride;
     const i64 stored_k = row < task.a_stored_rows ? task.a_stored_k : 0;
     for (i64 first = 0; first < task.k_extent; first += kUnitOfK) {
       f32* const place = copy + row * pitch_of_a(task) + first;
       f32 unit[kUnitOfK];
       ROLLED for (int i = 0; i < kUnitOfK; i += kLanes) {
         const int count = clamped(stored_k - first - i, kLanes);
-        store_whole(
-            (is_in_order() ? place : unit) + i,
-            count > 0 ? read_along_k<SourceA>(a + (first + i) * task.a_k_stride, task.a_k_stride, count) : V<f32>(0));
+        store_whole((is_in_order() ? place : unit) + i, count > 0 ? read_line(a, row, first + i, count) : V<f32>(0));
       }
       if constexpr (!is_in_order()) {
         ROLLED for (int i = 0; i < kUnit; ++i) place[i] = unit[kOrder[i]];

@@ -70,9 +70,7 @@ std::vector<Mask> needed_bits(const Program& program, const std::vector<Buffer>&
   for (ValueId id = program.value_count() - 1; id >= 0; --id) {
     const Instruction& instruction = program[id];
     const bool is_cast = instruction.opcode == Opcode::Convert;
-    const DType stored = instruction.opcode == Opcode::Load ? buffers[instruction.buffer].dtype
-                         : is_cast                          ? instruction.through
-                                                            : instruction.type;
+    const DType stored = stored_dtype(instruction, buffers);
     needed[id] = within(stored, within(instruction.type, needed[id]));
     for (int side = 0; side < length(instruction.operands) && needed[id] != 0; ++side) {
       needed[instruction.operands[side]] |= !is_integer(stored) ? kAll

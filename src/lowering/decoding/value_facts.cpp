@@ -35,13 +35,16 @@ std::optional<IntegerRange> range_of(Op op, const IntegerRange& x, const Integer
   return IntegerRange{low, high};
 }
 
+DType stored_dtype(const Instruction& instruction, const std::vector<Buffer>& buffers) {
+  if (instruction.opcode == Opcode::Load) return buffers[instruction.buffer].dtype;
+  return instruction.opcode == Opcode::Convert ? instruction.through : instruction.type;
+}
+
 ValueFacts::ValueFacts(const Program& program, const std::vector<Buffer>& buffers)
     : program_(program), buffers_(buffers) {
   for (ValueId id = 0; id < program.value_count(); ++id) {
     const Instruction& instruction = program[id];
-    const DType dtype = instruction.opcode == Opcode::Convert ? instruction.through
-                        : instruction.opcode == Opcode::Load  ? buffers[instruction.buffer].dtype
-                                                              : instruction.type;
+    const DType dtype = stored_dtype(instruction, buffers);
     std::optional<IntegerRange> range = find_range(instruction);
     if (!range || !holds(dtype, *range)) range = is_floating(dtype) ? std::nullopt : std::optional(range_of(dtype));
     ranges_.push_back(range);

@@ -13,6 +13,9 @@ bool holds(DType wide, DType narrow);
 /// The range of a sum, a difference or a product, before it wraps or rounds.
 std::optional<IntegerRange> range_of(ir::Op op, const IntegerRange& x, const IntegerRange& y);
 
+/// The dtype that bounds an instruction's value: a load's in memory, the one that a cast rounds to, or else its own.
+DType stored_dtype(const ir::Instruction& instruction, const std::vector<ir::Buffer>& buffers);
+
 /// What can be proved about the values of a program, whatever its buffers hold.
 class ValueFacts {
  public:

@@ -1,3 +1,4 @@
+#include "codegen/digit_names.hpp"
 #include "lowering/decoding/value_facts.hpp"
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
@@ -10,12 +11,6 @@ using namespace lowering;
 
 constexpr int kLargestExponent = 252;  // that `power_of_two` takes
 
-std::vector<std::string> digit_names(const Program& program) {
-  std::vector<std::string> names;
-  for (const Axis axis : first_axes(length(program.extents))) names.push_back(text_of("digit", axis));
-  return names;
-}
-
 // The lanes of a vector are consecutive cells of one row. The printer's coordinates are the first lane's digits.
 class FactorEmitter {
  public:
@@ -27,7 +22,7 @@ class FactorEmitter {
         program_(decoding.factors),
         decoder_(decoder),
         facts_(program_, lowering.buffers),
-        printer_(program_, lowering, parameters, digit_names(program_), name + "_") {
+        printer_(program_, lowering, parameters, digit_names(decoding), name + "_") {
     for (const auto& [axis, digit] : decoding.digits) {
       if (digit.coordinate == decoder.lane_coordinate) lane_digits_.insert(axis);
     }

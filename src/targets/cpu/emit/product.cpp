@@ -224,9 +224,9 @@ class RunEmitter {
     if (const std::optional<KGroups>& groups = stage_.k_groups) {
       const Method& method = blocking_.method;
       code_.line("const i64 k_group = $;", printer_.position(groups->group));
-      code_.line("enter_k_group(tile, $, $, $, k_group, rest, $);", printer_.address(groups->ends, {}),
-                 number("ends_stride", printer_.buffer(groups->ends).strides[0]), whole_k,
-                 is_sliced ? "p.slices" : "1");
+      code_.line("enter_k_group(tile, KGroupCursor().seek($, $, int($), int(k_group)), rest, $);",
+                 printer_.address(groups->ends, {}), number("ends_stride", printer_.buffer(groups->ends).strides[0]),
+                 whole_k, is_sliced ? "p.slices" : "1");
       code_.line("fit_blocks_to_k(tile, $, p.block_k, p.keeps_b * p.k_extent);",
                  method.lanes * method.k_per_word(stage_.operand_dtype));
     } else {

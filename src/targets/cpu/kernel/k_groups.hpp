@@ -2,19 +2,14 @@
 
 // In a product that is grouped along K, each tile learns its range of K as it starts.
 
+#include "codegen/kernel/row_groups.hpp"
 #include "targets/cpu/kernel/task.hpp"
 
-/// Narrows a task to one of `slices` equal slices of a group's K. Ends are clamped to rise, and to stay within
-/// `whole_k`.
-FN void enter_k_group(Task& task, const i32* ends, i64 stride, i64 whole_k, i64 group, i64 slice, i64 slices) {
-  i64 first = 0, end = 0;
-  for (i64 i = 0; i <= group; ++i) {
-    first = end;
-    end += clamped(ends[i * stride] - first, whole_k - first);
-  }
-  const i64 each = pieces_in(end - first, slices);
-  task.first_k = least(first + slice * each, end);
-  task.k_extent = least(each, end - task.first_k);
+/// Narrows a task to one of `slices` equal slices of a group's K.
+FN void enter_k_group(Task& task, KRange range, i64 slice, i64 slices) {
+  const i64 each = pieces_in(range.count, slices), skipped = least(slice * each, range.count);
+  task.first_k = range.first + skipped;
+  task.k_extent = least(each, range.count - skipped);
 }
 
 /// Cuts the task's K into equal blocks of whole `unit`s. The thread has room for blocks of `most_block_k`, and can keep

@@ -158,15 +158,20 @@ class ProductLocator {
     return matrix;
   }
 
+  // A source that is computed is stored in place of its gathered rows, if it is the smaller of the two.
+  void store_computed_source(NodeId operand) {
+    const std::optional<transforms::GatheredRows> rows = transforms::as_gathered_rows(graph_, operand);
+    if (!rows) return;
+    const NodeId source = transforms::behind_views(graph_, rows->source);
+    const bool is_computed = !graph_[source].operands.empty() && !graph_.is_from_product(source);
+    if (is_computed && element_count(graph_[source].shape) < element_count(graph_[operand].shape))
+      store_rounded(lowering_, source, false, "a product gathers its rows, and it is computed");
+  }
+
   Product::Matrix locate(NodeId operand, int side, const OperandSupport& support, std::string reason) {
     Locator locator(lowering_, support);
-    const std::optional<transforms::GatheredRows> rows = transforms::as_gathered_rows(graph_, operand);
-    if (rows && support.objection_to_gathering && !locator.is_loadable(operand)) {
-      // A source that is computed is stored in place of its gathered rows, if it is the smaller of the two.
-      const NodeId source = transforms::behind_views(graph_, rows->source);
-      const bool is_computed = !graph_[source].operands.empty() && !graph_.is_from_product(source);
-      if (is_computed && element_count(graph_[source].shape) < element_count(graph_[operand].shape))
-        store_rounded(lowering_, source, false, "a product gathers its rows, and it is computed");
+    if (support.objection_to_gathering && !locator.is_loadable(operand)) {
+      store_computed_source(operand);
       auto found = gathered(operand, side, support);
       if (auto* matrix = std::get_if<Product::Matrix>(&found)) return std::move(*matrix);
       if (!std::get<std::string>(found).empty()) reason = std::get<std::string>(found);

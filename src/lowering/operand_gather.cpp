@@ -54,6 +54,12 @@ void add_steps(const Program& program, ValueId offset, Sizes& steps) {
   }
 }
 
+NodeId behind_casts(const Graph& graph, NodeId id) {
+  while (graph[id].is_layout() || graph[id].kind == NodeKind::Cast || graph[id].kind == NodeKind::Relabel)
+    id = graph[id].operands[0];
+  return id;
+}
+
 // Tries dimensions `first` to `end` of the operand as its rows.
 std::optional<OperandGather> match(Lowering& lowering, NodeId operand, int first, int end, bool is_along_k) try {
   const Node& node = lowering.graph[operand];
@@ -101,7 +107,7 @@ std::optional<OperandGather> match(Lowering& lowering, NodeId operand, int first
 }  // namespace
 
 std::optional<OperandGather> as_gather(Lowering& lowering, NodeId operand, int side) {
-  if (!transforms::as_gathered_rows(lowering.graph, operand)) return std::nullopt;
+  if (!transforms::as_gathered_rows(lowering.graph, behind_casts(lowering.graph, operand))) return std::nullopt;
   const int k = length(lowering.graph[operand].shape) - 1 - side;
   const std::optional<OperandGather> by_lines = side == 0 ? match(lowering, operand, 0, k, false) : std::nullopt;
   return by_lines ? by_lines : match(lowering, operand, k, k + 1, true);

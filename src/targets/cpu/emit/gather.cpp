@@ -62,9 +62,8 @@ class GatherEmitter {
     std::string count = "tile.k_extent";
     if (stage_.k_groups) {
       // Nothing reads the rows past the last end, but plain code would refuse a bad index among them.
-      const Size groups = lowering_.buffers[stage_.k_groups->ends].shape[0];
       count = fill_in("k_group == $ ? p.whole_k - tile.first_k : $",
-                      printer_.parameters().add_integer(name + "_last_group", groups - 1), count);
+                      printer_.parameters().add_integer(name + "_last_group", stage_.k_groups->count - 1), count);
     }
     declare_table(name, stage_.k_groups ? stage_.k_extent : blocking_.slice_k);
     fill_table(operand, Printer(operand.gather->offsets, lowering_, printer_.parameters(), {"k"}, name + "_"), 0,

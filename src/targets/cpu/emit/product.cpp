@@ -16,14 +16,11 @@ Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
-  const auto intrinsic = [](const Operand& operand, Method::Packing packing) {
-    return text_of(operand.gather ? "gather." : "pack.", name_of(packing));
-  };
   std::vector<Transfer> transfers = {
-      {descriptor_of_a(lowering, stage, method, blocking.block_k), intrinsic(stage.a, method.a)}};
+      {descriptor_of_a(lowering, stage, method, blocking.block_k), intrinsic_of(stage.a, method.a)}};
   for (int part = 0; part < stage.parts() && !method.decodes; ++part)
     transfers.push_back(
-        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), intrinsic(stage.b[part], method.b)});
+        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), intrinsic_of(stage.b[part], method.b)});
   return transfers;
 }
 

@@ -17,7 +17,8 @@ using namespace lowering;
 constexpr int64_t kMostKeptBytes = 4 << 20;  // of packed B, and of sums, for each thread
 constexpr int64_t kMostRows = 1024;
 constexpr int64_t kMostReducedRows = 256;  // a tile adds its rows up one by one, which loses accuracy
-constexpr int64_t kMostUnpackedGroupRows = 48;
+constexpr int64_t kUnpackedGroupRows = 48;
+constexpr int64_t kPackedGroupRows = 192;
 constexpr int64_t kFewestSteps = 128;
 constexpr int64_t kLongestUnslicedK = 4096;
 constexpr int64_t kShortestSlice = 1024;
@@ -91,13 +92,16 @@ std::set<int64_t> row_choices(const Problem& problem, const Candidate& blocking)
   if (problem.reduces_rows) most = std::min(most, kMostReducedRows);
   if (method.decodes_in_registers()) most = std::min(most, kMostRowsInRegisters);
   if (method.loop == Method::Loop::Rows) most = std::min<int64_t>(most, method.tile_rows);
-  // Without packing, a tall tile costs nothing where a group has few rows, and reads b once where it has more.
-  if (problem.groups_rows && method.loop != Method::Loop::Packed)
-    return {std::clamp<int64_t>(most, 1, kMostUnpackedGroupRows)};
   // A reduction over rows always gets at least two tiles. With only one, the finishing kernel would have other source,
   // and a change of M could then cause a compile.
   if (problem.reduces_rows && method.loop == Method::Loop::Packed) most = std::min(most, problem.rows - 1);
   const int64_t unit = most < method.packed_rows() ? method.tile_rows : method.packed_rows();
+  // A tall tile costs nothing where a group has few rows, and reads b only once where it has more than was planned.
+  // Short ones are only needed to share out a few groups among the threads.
+  if (problem.groups_rows && method.loop != Method::Loop::Packed)
+    return {std::clamp<int64_t>(most, 1, kUnpackedGroupRows)};
+  if (problem.groups_rows && problem.batches >= int64_t{2} * problem.processor.threads)
+    return {even_piece(std::max(problem.rows, kPackedGroupRows), most, unit)};
   std::set<int64_t> choices = {even_piece(problem.rows, most, unit)};
   for (int64_t limit = unit; limit < most; limit = round_up(std::max(limit * 4 / 3, limit + 1), unit))
     choices.insert(even_piece(problem.rows, limit, unit));
@@ -231,7 +235,7 @@ Blocking choose_blocking(const Lowering& lowering, const ProductStage& stage, co
     return search->best(sized);
   };
   const Sizes chosen = sizes::GuardScope::choose(sizes, [choose](auto values) { return numbers_of(choose(values)); });
-  Blocking blocking = blocking_of(chosen, problem, stage, planned_k(lowering, stage));
+  Blocking blocking = blocking_of(chosen, problem, stage, planned_k(stage));
   blocking.names = {name_of(choose(sizes.examples()))};
   for (int i = 0; i < std::min(length(ranked), kListedBlockings); ++i) {
     if (name_of(ranked[i].second) != blocking.names[0]) blocking.names.push_back(name_of(ranked[i].second));

@@ -109,7 +109,8 @@ double CostModel::row_cycles(const Candidate& blocking) const {
                              real(blocking.slice_k * ir::bytes_of(method.a_dtype)) * cycles_per_byte_of_a(method.a));
   if (blocking.slices > 1) cycles += columns * method.word_bytes() * kPacked;
   if (blocking.whole_panel || k_blocks * column_blocks > 1) {
-    const bool spills = blocking.rows * blocking.columns * method.word_bytes() > problem_.processor.l2_bytes / 4;
+    const bool spills = multiplied_rows(blocking, problem_.rows) * blocking.columns * method.word_bytes() >
+                        problem_.processor.l2_bytes / 4;
     cycles += k_blocks * columns * method.word_bytes() * (spills ? 2 : 1) * kStreamed;
   }
   return cycles;

@@ -24,9 +24,8 @@ Size planned_rows(const ProductStage& stage) {
   return stage.ends ? generous_share(stage.extent(kRow), stage.extent(kFirstBatch)) : stage.extent(kRow);
 }
 
-Size planned_k(const Lowering& lowering, const ProductStage& stage) {
-  return stage.k_groups ? generous_share(stage.k_extent, lowering.buffers[stage.k_groups->ends].shape[0])
-                        : stage.k_extent;
+Size planned_k(const ProductStage& stage) {
+  return stage.k_groups ? generous_share(stage.k_extent, stage.k_groups->count) : stage.k_extent;
 }
 
 }  // namespace postlude::codegen::cpu

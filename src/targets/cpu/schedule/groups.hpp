@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowering/lowering.hpp"
+#include "lowering/stage.hpp"
 
 namespace postlude::codegen::cpu {
 
@@ -15,6 +15,6 @@ bool has_few_rows(const lowering::ProductStage& stage, const Size& most);
 
 /// The rows, and the K, that few groups exceed. Each is the whole extent if that is not grouped.
 Size planned_rows(const lowering::ProductStage& stage);
-Size planned_k(const lowering::Lowering& lowering, const lowering::ProductStage& stage);
+Size planned_k(const lowering::ProductStage& stage);
 
 }  // namespace postlude::codegen::cpu

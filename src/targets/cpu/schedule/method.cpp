@@ -44,8 +44,9 @@ bool suits_rows(const ProductStage& stage, bool has_amx) {
 }
 
 // The fastest way to pack that the copy descriptor allows. Its innermost dimension becomes the lanes of a vector.
-Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Switches& switches) {
-  const auto offered = [&](Packing packing) { return switches.offers(text_of("pack.", name_of(packing))); };
+Packing choose_packing(const Operand& operand, const CopyDescriptor& descriptor, bool may_stay,
+                       const Switches& switches) {
+  const auto offered = [&](Packing packing) { return switches.offers(intrinsic_of(operand, packing)); };
   if (may_stay && descriptor.is_dense(0) && !descriptor.converts && offered(Packing::InPlace)) return Packing::InPlace;
   if (descriptor.is_dense(0) && offered(Packing::Rows)) return Packing::Rows;
   if (descriptor.is_dense(1) && offered(Packing::Transpose)) return Packing::Transpose;
@@ -101,12 +102,12 @@ void pack_a(Method& method, const Lowering& lowering, const ProductStage& stage,
   // A float32 A of a bfloat16 product already has the registers' dtype, but must still be rounded.
   const bool may_stay =
       method.instruction == Instruction::Fma && method.a_dtype == stage.operand_dtype && stage.a.stored_extents.empty();
-  method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
+  method.a = choose_packing(stage.a, descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
 }
 
 MethodChoice choose_for_decoding(Method common, const Lowering& lowering, const ProductStage& stage,
                                  const Processor& processor, bool has_amx, const Switches& switches) {
-  const bool in_registers = switches.offers("pack.in_place") && suits_registers(stage, has_amx);
+  const bool in_registers = switches.offers(intrinsic_of(stage.a, Packing::InPlace)) && suits_registers(stage, has_amx);
   if (!in_registers) pack_a(common, lowering, stage, has_amx, switches);
   std::vector<DecodingMethod> parts;
   int k_unit = 1;
@@ -139,6 +140,10 @@ std::string_view name_of(Instruction instruction) {
 
 std::string_view name_of(Packing packing) {
   return std::array{"in_place", "rows", "transpose", "elements"}.at(static_cast<int>(packing));
+}
+
+std::string intrinsic_of(const Operand& operand, Packing packing) {
+  return text_of(operand.gather ? "gather." : "pack.", name_of(packing));
 }
 
 CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& stage, const Method& method,
@@ -185,8 +190,9 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
   const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
   // Only packing supplies the zeros of a padded operand.
   const bool is_padded = !stage.a.stored_extents.empty() || !stage.b[0].stored_extents.empty();
-  const bool may_stay = !is_padded && switches.offers("pack.in_place");
-  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, planned_k(lowering, stage), method, has_amx)) {
+  const bool may_stay = !is_padded && switches.offers(intrinsic_of(stage.a, Packing::InPlace)) &&
+                        switches.offers(intrinsic_of(stage.b[0], Packing::InPlace));
+  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, planned_k(stage), method, has_amx)) {
     method.loop = Loop::Dots;
     method.tile_columns = 4;
     method.tile_rows = totals > 16 ? 4 : 3;
@@ -197,7 +203,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
     method.tile_columns = method.lanes;
   } else {
     pack_a(method, lowering, stage, has_amx, switches);
-    method.b = choose_packing(b, false, switches);
+    method.b = choose_packing(stage.b[0], b, false, switches);
   }
   return {method, {}};
 }

@@ -43,6 +43,8 @@ constexpr int64_t kMostRowsInRegisters = 24;
 
 std::string_view name_of(Method::Instruction instruction);
 std::string_view name_of(Method::Packing packing);
+/// The name that reports and `Switches` give to that way of reading an operand.
+std::string intrinsic_of(const lowering::Operand& operand, Method::Packing packing);
 
 /// The copy of a box of A or B into a strip or a panel, as the copy pass sees it.
 CopyDescriptor descriptor_of_a(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
@@ -66,6 +68,7 @@ struct MethodChoice {
   bool has_mixed_parts() const { return std::ranges::adjacent_find(parts, std::not_equal_to{}) != parts.end(); }
 };
 
+/// See `OperandSupport`.
 std::optional<std::string> objection_to_gathering(const lowering::Product& product,
                                                   const lowering::Product::Matrix& matrix, const ir::Buffer& buffer,
                                                   int side);

@@ -49,7 +49,7 @@ Problem::Problem(const Lowering& lowering, const ProductStage& stage, const Meth
   sizes = {planned_rows(stage),
            stage.extent(kGroup),
            stage.extent(kColumn),
-           planned_k(lowering, stage),
+           planned_k(stage),
            stage.batch_count() * busy_groups(stage),
            (stage.a.gather && !stage.a.gather->is_along_k ? stage.k_extent : stage.a.address[kRow]) *
                ir::bytes_of(method.a_dtype)};

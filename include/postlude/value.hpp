@@ -115,6 +115,8 @@ Value arange(const Size& count);
 Value gather(const Value& x, int dim, const Value& indices);
 /// Puts the whole shape of `indices` in the place of `dim`.
 Value index_select(const Value& x, int dim, const Value& indices);
+/// `x`, plus each slice of `values` along `dim` at its index in the line `indices`. The sums repeat their bits.
+Value index_add(const Value& x, int dim, const Value& indices, const Value& values);
 
 // Products. The operands share a dtype. Those of 8-bit floats give float32, and those of int8 give int32.
 

@@ -1,6 +1,5 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/set.h>
-#include <nanobind/stl/tuple.h>
 
 #include "binding.hpp"
 #include "sizes/evaluator.hpp"
@@ -35,19 +34,18 @@ std::pair<GradientPlan, sizes::Evaluator> plan_gradients(const ir::Graph& traced
   return {std::move(plan), sizes::Evaluator(scope.guards())};
 }
 
-std::tuple<BackwardPass, ir::Graph, sizes::Evaluator> plan_backward(const GradientPlan& plan, const Shape& numbers,
-                                                                    const std::vector<bool>& present,
-                                                                    bool uses_reductions) {
+std::pair<BackwardPass, sizes::Evaluator> plan_backward(const GradientPlan& plan, const Shape& numbers,
+                                                        const std::vector<bool>& present, bool uses_reductions) {
   const sizes::GuardScope scope;
   GradientPlan resized = plan.with_examples(numbers);
   BackwardPass pass = resized.backward(present, uses_reductions);
-  return {std::move(pass), resized.graph(), sizes::Evaluator(scope.guards())};
+  return {std::move(pass), sizes::Evaluator(scope.guards())};
 }
 
 }  // namespace
 
 void bind_gradients(nb::module_& module) {
-  module.attr("SURROGATE_RULE") = kSurrogateRule;
+  module.attr("SURROGATE_RULE") = ir::kSurrogateRule;
   module.def("has_gradient", &has_gradient).def("as_derivative", &as_derivative);
   module.def("inputs_with_gradients", &inputs_with_gradients);
   nb::class_<Conventions>(module, "Conventions")
@@ -57,14 +55,6 @@ void bind_gradients(nb::module_& module) {
       .def_rw("smallest", &ChunkSizes::smallest)
       .def_rw("tile", &ChunkSizes::tile)
       .def_rw("deep", &ChunkSizes::deep);
-  nb::class_<ExternalSum>(module, "ExternalSum")
-      .def_prop_ro("is_scatter", [](const ExternalSum& sum) { return sum.kind == ExternalSum::Kind::Scatter; })
-      .def_ro("result", &ExternalSum::result)
-      .def_ro("operands", &ExternalSum::operands)
-      .def_ro("dim", &ExternalSum::dim);
-  nb::class_<BackwardPass::Round>(module, "BackwardRound")
-      .def_ro("external_sums", &BackwardPass::Round::external_sums)
-      .def_ro("kernels", &BackwardPass::Round::kernels);
   nb::class_<BackwardPass::Gradient>(module, "Gradient")
       .def_ro("input", &BackwardPass::Gradient::input)
       .def_ro("node", &BackwardPass::Gradient::node)

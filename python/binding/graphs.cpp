@@ -31,6 +31,8 @@ void bind_node(nb::module_& module) {
       .value("BROADCAST", NodeKind::Broadcast)
       .value("REDUCE", NodeKind::Reduce)
       .value("GATHER", NodeKind::Gather)
+      .value("SCATTER", NodeKind::Scatter)
+      .value("LAST_WRITER", NodeKind::LastWriter)
       .value("MATMUL", NodeKind::MatMul)
       .value("GROUPED_MATMUL", NodeKind::GroupedMatMul)
       .value("K_GROUPED_MATMUL", NodeKind::KGroupedMatMul)
@@ -99,10 +101,6 @@ void bind_graphs(nb::module_& module) {
       .def("at",
            [](const Graph& graph, Shape numbers) {
              return graph.with_sizes(sizes::Substitution::with_constants(std::move(numbers)));
-           })
-      .def("shape_at",
-           [](const Graph& graph, NodeId id, const Shape& numbers) {
-             return sizes::Substitution::with_constants(numbers)(graph[id].shape).values();
            })
       .def("origins", &transforms::origins_of)
       .def("extract", [](const Graph& graph, const std::vector<NodeId>& outputs) {

@@ -1,6 +1,7 @@
 #include <memory>
 
 #include "binding.hpp"
+#include "frontend/indices.hpp"
 #include "frontend/pointwise.hpp"
 #include "frontend/products.hpp"
 #include "frontend/trace.hpp"
@@ -78,6 +79,7 @@ void bind_value(nb::module_& module) {
       .def("to", &Value::to)
       .def("view", &Value::view)
       .def("relabel", &frontend::relabel)
+      .def("with_out_dtype", &frontend::with_out_dtype)
       .def("detach", &frontend::detach)
       .def("__neg__", &neg)
       .def("__invert__", &bitwise_not);
@@ -124,7 +126,9 @@ void bind_operations(nb::module_& module) {
       .def("stack", &stack)
       .def("arange", &arange)
       .def("gather", &gather)
-      .def("index_select", &index_select);
+      .def("index_select", &index_select)
+      .def("index_add", &index_add)
+      .def("scatter", &frontend::scatter);
   module.def("sum", &sum).def("prod", &prod).def("mean", &mean).def("var", &var).def("amax", &amax).def("amin", &amin);
   module.def("argmax", &argmax).def("argmin", &argmin).def("any", &any).def("all", &all).def("logsumexp", &logsumexp);
   module.def("softmax", &softmax).def("log_softmax", &log_softmax);

@@ -76,13 +76,19 @@ class Planner {
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
-    for (const LoopStage& stage : lowering.before)
-      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (const LoopStage& stage : lowering.before) add_loop(lowering, stage);
     for (int i = 0; i < length(products); ++i)
       add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
-    for (const LoopStage& stage : lowering.after)
-      add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    for (const LoopStage& stage : lowering.after) add_loop(lowering, stage);
     end_segment(lowering, segments_[segment]);
+  }
+
+  void add_loop(Lowering& lowering, const LoopStage& stage) {
+    add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    if (const std::optional<KeyIndex>& index = stage.key_index) {
+      plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
+                                                 lowering.buffers[index->order.value_or(index->by_key)].name);
+    }
   }
 
   void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {

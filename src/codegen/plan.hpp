@@ -13,7 +13,7 @@ struct Plan {
   Size workspace_bytes = 0;
   std::vector<Launch> launches;
   std::vector<std::string> splits;         // why an accumulator-sized intermediate is stored
-  std::vector<std::string> intermediates;  // what is stored for a later product, and why
+  std::vector<std::string> intermediates;  // what is stored for a later kernel, and why
   LoadKinds loads;
   Size product_elements = 0;  // that the launches compute between them, which may be some more than once
 };

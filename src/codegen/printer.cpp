@@ -213,30 +213,44 @@ std::vector<Axis> first_axes(int count) {
 }
 
 void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage,
-                 const std::function<std::string(ValueId)>& access,
-                 const std::function<void(ValueId, const std::function<void()>&)>& print_reduction) {
+                 const std::function<std::string(ValueId)>& access, const ReductionPrinter& print_reductions) {
   const Program& program = stage.program;
   const auto is_term = [&](ValueId id) {
     return !program.variance(id).empty() && *program.variance(id).rbegin() >= stage.rank;
   };
+  // A level's reductions come first, and then what is computed from them.
+  struct Level {
+    std::map<std::pair<Axes, std::optional<ValueId>>, std::vector<ValueId>> loops;
+    std::vector<ValueId> values;
+  };
+  std::map<int, Level> levels;
+  std::vector<int> depths(program.value_count());
   for (ValueId id = 0; id < program.value_count(); ++id) {
-    if (is_term(id)) continue;
-    if (program[id].opcode != Opcode::Reduce) {
-      printer.define(code, id, access);
-      continue;
+    const Instruction& instruction = program[id];
+    for (const ValueId operand : instruction.operands) depths[id] = std::max(depths[id], depths[operand]);
+    if (instruction.opcode == Opcode::Reduce) {
+      levels[++depths[id]].loops[{instruction.over, instruction.term_count()}].push_back(id);
+    } else if (!is_term(id)) {
+      levels[depths[id]].values.push_back(id);
     }
-    code.line("$ $ = $;", printer.type(id), Printer::name(id), printer.identity(id));
-    print_reduction(id, [&] {
-      std::set<ValueId> needed = {program[id].operands[0]};
+  }
+  for (const auto& [depth, level] : levels) {
+    for (const auto& loop : level.loops) {
+      std::set<ValueId> needed;
+      for (const ValueId id : loop.second) {
+        code.line("$ $ = $;", printer.type(id), Printer::name(id), printer.identity(id));
+        needed.insert(program[id].operands[0]);
+      }
       for (auto term = needed.rbegin(); term != needed.rend(); ++term) {
         if (is_term(*term)) needed.insert(program[*term].operands.begin(), program[*term].operands.end());
       }
-      for (const ValueId term : needed) {
-        if (is_term(term)) printer.define(code, term, access);
-      }
-      code.line("$ = $;", Printer::name(id),
-                printer.combine(id, Printer::name(id), Printer::name(program[id].operands[0])));
-    });
+      print_reductions(loop.second, [&] {
+        for (const ValueId term : needed) {
+          if (is_term(term)) printer.define(code, term, access);
+        }
+      });
+    }
+    for (const ValueId id : level.values) printer.define(code, id, access);
   }
 }
 

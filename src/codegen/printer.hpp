@@ -37,7 +37,11 @@ class Printer {
   std::string type(ir::ValueId id) const { return text_of("V<", type_name(program_[id].type), ">"); }
   std::string identity(ir::ValueId reduction) const;
   std::string combine(ir::ValueId reduction, const std::string& x, const std::string& y) const;
-  /// The same, as a lambda.
+  /// A reduction's total so far, combined with its term.
+  std::string with_term(ir::ValueId reduction) const {
+    return combine(reduction, name(reduction), name(program_[reduction].operands[0]));
+  }
+  /// `combine`, as a lambda.
   std::string combiner(ir::ValueId reduction) const;
 
   /// A pointer to the current point, but at zero along the axes `except`.
@@ -88,10 +92,12 @@ class Printer {
 
 std::vector<ir::Axis> first_axes(int count);
 
-/// Prints what a loop stage computes at one point. `print_reduction` prints a reduction's loop, given a function that
-/// prints its body.
+/// Prints the loop of some reductions that run over the same terms' axes, given a function that defines their terms.
+/// Each total is already declared, with its identity.
+using ReductionPrinter = std::function<void(const std::vector<ir::ValueId>&, const std::function<void()>&)>;
+
+/// Prints what a loop stage computes at one point. Reductions that do not need each other share a loop.
 void print_point(Code& code, Printer& printer, const lowering::LoopStage& stage,
-                 const std::function<std::string(ir::ValueId)>& access,
-                 const std::function<void(ir::ValueId, const std::function<void()>&)>& print_reduction);
+                 const std::function<std::string(ir::ValueId)>& access, const ReductionPrinter& print_reductions);
 
 }  // namespace postlude::codegen

@@ -51,7 +51,8 @@ class Target {
   virtual lowering::TileLimits limits(const lowering::Product& product) const = 0;
   /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first.
   virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
-  virtual Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
+  /// It may add workspace.
+  virtual Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
 };
 
 }  // namespace postlude::codegen

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "frontend/dimensions.hpp"
+#include "frontend/indices.hpp"
 #include "frontend/pointwise.hpp"
 #include "frontend/promotion.hpp"
 #include "frontend/trace.hpp"
@@ -17,9 +18,7 @@ namespace {
 // `indices` has the rank of `x`, and broadcasts to `shape`. Kernels read only at clamped indices, so a bad one
 // is reported without any memory outside `x` being touched.
 Value guarded_gather(const Value& x, int dim, const Value& indices, const Sizes& shape) {
-  if (!ir::is_integer(indices.dtype())) {
-    throw ArgumentError(text_of("indices must be integers, not ", ir::name_of(indices.dtype())));
-  }
+  const Value wide = frontend::compact_indices(indices, dim);
   const double fill = ir::is_floating(x.dtype()) ? std::numeric_limits<double>::quiet_NaN() : 0;
   const Size extent = shape_of(x)[dim];
   if (extent == 0 && ir::element_count(shape) > 0)
@@ -28,7 +27,6 @@ Value guarded_gather(const Value& x, int dim, const Value& indices, const Sizes&
   if (extent == 0) return frontend::full(shape, fill, x.dtype());
   Trace& trace = Trace::current();
   ir::Graph& graph = trace.graph();
-  const Value wide = frontend::relabel(indices, DType::Int64);
   const Value clamped = minimum(maximum(wide, 0), trace.wrap(graph.size(extent - 1)));
   const Value found = trace.record(graph.gather(trace.node_of(x), dim, graph.broadcast(trace.node_of(clamped), shape)));
   return where(frontend::check(ir::Fault::Index, clamped == wide, wide), found, Value(fill).to(x.dtype()));

@@ -69,6 +69,14 @@ Value relabel(const Value& x, DType dtype) {
   return trace.wrap(trace.graph().relabel(trace.node_of(x), dtype));
 }
 
+Value with_out_dtype(const Value& sums, DType dtype) {
+  if (sums.dtype() == dtype) return relabel(sums, dtype);
+  Trace& trace = Trace::current();
+  Node node{NodeKind::Relabel, dtype, shape_of(sums), {trace.node_of(sums)}};
+  node.is_out_dtype = true;
+  return trace.wrap(trace.graph().add(std::move(node)));
+}
+
 Value detach(const Value& x) {
   Trace& trace = Trace::current();
   return trace.wrap(trace.graph().detach(trace.node_of(x)), Trace::is_weak(x));

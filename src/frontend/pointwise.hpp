@@ -14,6 +14,9 @@ Value apply(ir::Op op, const std::vector<Value>& operands, std::optional<DType> 
 /// Changes the declared dtype as promotion would, without rounding a float.
 Value relabel(const Value& x, DType dtype);
 
+/// The same for a product's `out_dtype`, whose sums must then never be rounded to the operands' dtype.
+Value with_out_dtype(const Value& sums, DType dtype);
+
 /// The same values, through which no gradient flows.
 Value detach(const Value& x);
 

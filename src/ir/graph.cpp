@@ -6,10 +6,11 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"argument",  "constant", "size",     "iota",    "pointwise",      "cast",
-                                 "relabel",   "bitcast",  "reshape",  "permute", "slice",          "concatenate",
-                                 "broadcast", "reduce",   "gather",   "matmul",  "grouped_matmul", "k_grouped_matmul",
-                                 "row_group", "check",    "composite"};
+  constexpr std::array kNames = {"argument",  "constant",    "size",      "iota",           "pointwise",
+                                 "cast",      "relabel",     "bitcast",   "reshape",        "permute",
+                                 "slice",     "concatenate", "broadcast", "reduce",         "gather",
+                                 "scatter",   "last_writer", "matmul",    "grouped_matmul", "k_grouped_matmul",
+                                 "row_group", "check",       "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -133,6 +134,20 @@ NodeId Graph::reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::
 
 NodeId Graph::gather(NodeId x, int dim, NodeId indices) {
   Node node{NodeKind::Gather, nodes_[x].dtype, nodes_[indices].shape, {x, indices}};
+  node.dims = {dim};
+  return add(std::move(node));
+}
+
+NodeId Graph::scatter(NodeId terms, int dim, NodeId indices, const Size& extent) {
+  Node node{NodeKind::Scatter, nodes_[terms].dtype, nodes_[terms].shape, {terms, indices}};
+  node.shape.at(dim) = extent;
+  node.dims = {dim};
+  return add(std::move(node));
+}
+
+NodeId Graph::last_writer(NodeId indices, int dim, const Size& extent) {
+  Node node{NodeKind::LastWriter, DType::Int64, nodes_[indices].shape, {indices}};
+  node.shape.at(dim) = extent;
   node.dims = {dim};
   return add(std::move(node));
 }

@@ -20,6 +20,9 @@ constexpr int kMaxResults = 32;
 constexpr int kMaxRank = 8;
 constexpr int kMaxPanels = 16;  // matrices that lie side by side as one product's b
 
+/// The rule of a composite node that is computed in one way, and differentiated as if it were its only other operand.
+constexpr int64_t kSurrogateRule = 0;
+
 using NodeId = int;
 using NodeSet = std::set<NodeId>;
 
@@ -39,6 +42,8 @@ enum class NodeKind : std::uint8_t {
   Broadcast,       // stretches dimensions of extent 1
   Reduce,          // `reduction` over `dims`, which stay with extent 1
   Gather,          // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  Scatter,         // the sums of the first operand, each at its index in the second along `dims[0]`. See `scatter`
+  LastWriter,      // for each place that its operand's indices could name, the last position that names it, or -1
   MatMul,          // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
   GroupedMatMul,   // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
   KGroupedMatMul,  // of (1, M, K) by (1, K, N), giving (G, M, N): the third operand says where each group's K ends
@@ -75,7 +80,8 @@ struct Node {
   std::vector<int> dims{};
   Size start = 0;
   int64_t step = 0;
-  int index = 0;  // for a product, its phase: lower phases run first, and two phases never share a launch
+  int index = 0;              // for a product, its phase: lower phases run first, and two phases never share a launch
+  bool is_out_dtype = false;  // for a relabel: plain code gives a product in this dtype, and never rounds it first
   Scalar value{};
   Fault fault{};
   Size size{};
@@ -91,6 +97,7 @@ struct Node {
   }
   bool is_product() const { return kind == NodeKind::MatMul || is_grouped(); }
   bool is_grouped() const { return kind == NodeKind::GroupedMatMul || kind == NodeKind::KGroupedMatMul; }
+  bool is_scatter() const { return kind == NodeKind::Scatter || kind == NodeKind::LastWriter; }
   /// Whether it gathers one element from each line, which a kernel folds as it does a reduction.
   bool is_single_gather() const { return kind == NodeKind::Gather && shape[dims[0]] == 1; }
   auto operator<=>(const Node&) const = default;
@@ -129,6 +136,10 @@ class Graph {
   NodeId broadcast(NodeId x, const Sizes& shape);
   NodeId reduce(Reduction reduction, NodeId x, std::vector<int> dims, std::optional<DType> dtype = std::nullopt);
   NodeId gather(NodeId x, int dim, NodeId indices);
+  /// `indices` broadcast to `terms` along the other dimensions, and the result has `extent` along `dim`. A term whose
+  /// index is out of range is left out.
+  NodeId scatter(NodeId terms, int dim, NodeId indices, const Size& extent);
+  NodeId last_writer(NodeId indices, int dim, const Size& extent);
   NodeId check(Fault fault, NodeId index, NodeId condition);
   NodeId matmul(NodeId a, NodeId b);
   NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);

@@ -54,6 +54,8 @@ std::string describe(const Node& node) {
     case NodeKind::Permute: return text_of(kind, " ", to_string(dims));
     case NodeKind::Slice: return text_of(kind, " dim ", dims[0], " from ", node.start.example(), " by ", node.step);
     case NodeKind::Concatenate:
+    case NodeKind::Scatter:
+    case NodeKind::LastWriter:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
     case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", to_string(dims));
     case NodeKind::Check: return text_of(kind, " (else ", name_of(node.fault), ")");

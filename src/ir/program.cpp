@@ -123,6 +123,14 @@ ValueId Program::reduce(Op op, ValueId x, const Axes& over) {
   return add({.opcode = Opcode::Reduce, .type = instructions_.at(x).type, .operands = {x}, .op = op, .over = over});
 }
 
+ValueId Program::sum_of(ValueId x, Axis axis, ValueId count) {
+  return add({.opcode = Opcode::Reduce,
+              .type = instructions_.at(x).type,
+              .operands = {x, count},
+              .op = Op::Add,
+              .over = {axis}});
+}
+
 ValueId Program::check(Fault fault, ValueId index, ValueId condition) {
   return add({.opcode = Opcode::Check, .type = DType::Bool, .operands = {index, condition}, .fault = fault});
 }

@@ -19,7 +19,7 @@ enum class Opcode : std::uint8_t {
   Apply,        // `op`
   Convert,      // a cast to `through`
   Reinterpret,  // the bits of an integer, as the floating dtype `through`
-  Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum
+  Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum. See `sum_of`
   Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
 };
 
@@ -35,6 +35,10 @@ struct Instruction {
   Scalar value{};
   Fault fault{};
 
+  /// For a reduction whose number of terms depends on the data, that number.
+  std::optional<ValueId> term_count() const {
+    return opcode == Opcode::Reduce && operands.size() > 1 ? std::optional(operands[1]) : std::nullopt;
+  }
   auto operator<=>(const Instruction&) const = default;
 };
 
@@ -64,6 +68,9 @@ class Program {
   ValueId convert(ValueId x, DType through);
   ValueId reinterpret(ValueId x, DType through);
   ValueId reduce(Op op, ValueId x, const Axes& over);
+  /// The sum of `x` over the first `count` steps of `axis`. The axis's extent is only the usual count, for scheduling.
+  /// `x` must be safe to compute at later steps too, unless no point has any terms.
+  ValueId sum_of(ValueId x, Axis axis, ValueId count);
   ValueId check(Fault fault, ValueId index, ValueId condition);
 
   Axis add_axis(const Size& extent);

@@ -47,6 +47,19 @@ void verify_layout(const Node& node, const Node& operand) {
   }
 }
 
+void verify_scatter(const Graph& graph, const Node& node) {
+  const Node& terms = graph[node.operands.at(0)];
+  const Node& indices = graph[node.operands.back()];
+  expect(indices.dtype == DType::Int64, "indices are int64");
+  expect(node.dtype == terms.dtype && node.dtype != DType::Bool, "a scatter is of numbers, and keeps their dtype");
+  expect(agree_beside(terms.shape, node.shape, node.dims.at(0)) && indices.shape.size() == node.shape.size(),
+         "a scatter's shapes agree");
+  for (int dim = 0; dim < length(node.shape); ++dim) {
+    expect((dim != node.dims[0] && indices.shape[dim] == 1) || indices.shape[dim] == terms.shape[dim],
+           "a scatter's indices broadcast to its terms");
+  }
+}
+
 void verify_product(const Graph& graph, const Node& node) {
   const Node& a = graph[node.operands.at(0)];
   const Node& b = graph[node.operands.at(1)];
@@ -104,6 +117,8 @@ void verify(const Graph& graph, const Node& node) {
       expect(graph[node.operands.at(1)].dtype == DType::Int64, "indices are int64");
       expect(agree_beside(graph[node.operands[0]].shape, node.shape, node.dims.at(0)), "a gather's shapes agree");
       break;
+    case NodeKind::Scatter:
+    case NodeKind::LastWriter: verify_scatter(graph, node); break;
     case NodeKind::Check:
       expect(graph[node.operands.at(0)].dtype == DType::Int64 && graph[node.operands.at(1)].dtype == DType::Bool,
              "a check takes an index and a condition");

@@ -76,6 +76,21 @@ void share_partials(Program& program, std::map<NodeId, std::vector<BufferId>>& p
   }
 }
 
+// Whether a node gathers or scatters whole rows of its first operand.
+bool moves_rows(const Graph& graph, const Node& node) {
+  if (node.kind != NodeKind::Scatter && (node.kind != NodeKind::Gather || node.is_single_gather())) return false;
+  const Node& indices = graph[node.operands[1]];
+  const Sizes& shape = indices.kind == NodeKind::Broadcast ? graph[indices.operands[0]].shape : indices.shape;
+  return node.dims[0] < length(shape) - 1 && shape.back() == 1;
+}
+
+// A value that a loop stage reads.
+struct Need {
+  NodeId node;
+  std::string reason;
+  bool is_moved = false;  // whether it is read through a gather or a scatter of its rows
+};
+
 class Fuser {
  public:
   Fuser(Lowering& lowering, const TileLimits& limits)
@@ -91,14 +106,19 @@ class Fuser {
     for (const bool full : {true, false}) {
       for (const Output& output : lowering_.outputs) {
         if (unreduced_[output.node] != full) continue;
+        if (output.is_beside && place_beside(output)) continue;
         const bool needs_product = lowering_.from_accumulator[output.node];
         const auto scalarise = [&] { return scalarise_store(lowering_, output); };
         if (needs_product && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
         lowering_.pending.push_back(output);
-        if (needs_product) supply(output.node, text_of(name_of(output), ": ", obstacle_));
+        if (needs_product) supply({output.node, text_of(name_of(output), ": ", obstacle_)});
       }
     }
-    if (!spilled_.empty()) spill(common_source());
+    supply_moved_outputs();
+    if (spilled_.empty()) return;
+    if (spills_only_rows_) return spill_rows(common_source());
+    for (const std::string& reason : row_reasons_) note_split(reason);
+    spill(common_source());
   }
 
   void fuse_nothing() {
@@ -112,6 +132,9 @@ class Fuser {
       Program& program = kernel.stage.program;
       for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node], partials);
       share_partials(program, lowering_.partials);
+      for (Store& store : program.stores) {
+        if (beside_.contains(store.buffer)) store.when.reset();
+      }
       program = program.transformed(program.extents, {});
       lowering_.products.push_back(std::move(kernel.stage));
     }
@@ -179,12 +202,24 @@ class Fuser {
     }
   }
 
+  // It is worth no product of its own, so it joins one that is there or none.
+  bool place_beside(const Output& output) {
+    const std::vector<Kernel> before = kernels_;
+    if (before.empty() ||
+        !attempt([&] { return std::vector{scalarise_beside(lowering_, output)}; }, limits_.cheapest_span))
+      return false;
+    if (kernels_.size() == before.size()) return beside_.insert(output.buffer).second;
+    kernels_ = before;
+    return false;
+  }
+
   BufferId workspace_for(NodeId id) {
     return lowering_.add_workspace(text_of("%", id), compute_dtype(graph_[id].dtype), graph_[id].shape);
   }
 
-  bool store_whole(NodeId id, const Size& span) {
-    const BufferId buffer = workspace_for(id);
+  bool store_whole(NodeId id, const Size& span) { return store_whole(id, span, workspace_for(id)); }
+
+  bool store_whole(NodeId id, const Size& span, BufferId buffer) {
     const auto scalarise = [&] {
       return graph_[id].is_single_gather() ? std::vector{scalarise_gather(lowering_, id, buffer)}
                                            : scalarise_store(lowering_, {id, buffer});
@@ -222,24 +257,83 @@ class Fuser {
 
   // Has product stages store what a loop stage needs in order to compute `root`: reductions if that will do, and
   // else the elements themselves.
-  void supply(NodeId root, const std::string& reason) {
-    std::vector<std::pair<NodeId, std::string>> pending = {{root, reason}};
+  void supply(const Need& root) {
+    std::vector<Need> pending = {root};
     while (!pending.empty()) {
-      auto [id, why] = std::move(pending.back());
+      Need need = std::move(pending.back());
       pending.pop_back();
+      const NodeId id = need.node;
       const Node& node = graph_[id];
-      if (is_aligned(id)) {
-        spilled_.insert(id);
-        note_split(why);
+      if (!lowering_.from_accumulator[id]) continue;
+      if (need.is_moved && id != root.node && output_holding(lowering_, id, node.dtype)) {
+        moved_outputs_.push_back(std::move(need));
         continue;
       }
-      if (!lowering_.from_accumulator[id] || !supplied_.insert(id).second) continue;
-      if (node.kind == NodeKind::Reduce || node.is_single_gather()) {
-        if (store_reduction(id)) continue;
-        why = text_of(describe(node), ": ", obstacle_);
+      if (is_aligned(id)) {
+        spilled_.insert(id);
+        spills_only_rows_ = spills_only_rows_ && need.is_moved;
+        need.is_moved ? row_reasons_.push_back(need.reason) : note_split(need.reason);
+        continue;
       }
-      for (const NodeId operand : node.operands) pending.emplace_back(operand, why);
+      if (!supplied_.emplace(id, need.is_moved).second) continue;
+      if (node.kind == NodeKind::Reduce || node.is_single_gather()) {
+        if (lowering_.stored.contains(id) || lowering_.partials.contains(id) || store_reduction(id)) continue;
+        need = {id, text_of(describe(node), ": ", obstacle_)};
+      }
+      for (int position = 0; position < length(node.operands); ++position)
+        pending.push_back(
+            {node.operands[position], need.reason, need.is_moved || (position == 0 && moves_rows(graph_, node))});
     }
+  }
+
+  // Rows are moved from an output that holds them, if a product stage writes it. That is known only once every output
+  // has been tried.
+  void supply_moved_outputs() {
+    while (!moved_outputs_.empty()) {
+      const Need need = std::move(moved_outputs_.back());
+      moved_outputs_.pop_back();
+      const BufferId buffer = output_holding(lowering_, need.node, graph_[need.node].dtype).value();
+      const bool is_coarse = bytes_of(graph_[need.node].dtype) == 1 && is_floating(graph_[need.node].dtype);
+      if (is_coarse || std::ranges::count(lowering_.pending, buffer, &Output::buffer) > 0) {
+        supply(need);
+      } else {
+        lowering_.stored.try_emplace(need.node, buffer);
+      }
+    }
+  }
+
+  // The last value on the way to `id` that plain code holds in 16 bits.
+  std::optional<NodeId> narrow_source(NodeId id) const {
+    for (NodeId later = *lowering_.accumulator; later < graph_.node_count(); ++later) {
+      if (graph_[later].is_out_dtype && lowering_.from_accumulator[later]) return std::nullopt;
+    }
+    while (!is_floating(graph_[id].dtype) || bytes_of(graph_[id].dtype) != 2) {
+      NodeSet sources;
+      for (const NodeId operand : graph_[id].operands) {
+        if (lowering_.from_accumulator[operand]) sources.insert(operand);
+      }
+      if (sources.size() != 1) return std::nullopt;
+      id = *sources.begin();
+    }
+    return id;
+  }
+
+  // No tile could hold the rows that meet in a gather or a scatter, so storing them is no failure to fuse.
+  void spill_rows(NodeId source) {
+    const std::optional<NodeId> narrow = narrow_source(source);
+    for (const NodeId id : {narrow.value_or(source), *lowering_.accumulator}) {
+      if (lowering_.stored.contains(id)) return;
+      const DType dtype = narrow ? graph_[id].dtype : compute_dtype(graph_[id].dtype);
+      const std::optional<BufferId> held = output_holding(lowering_, id, dtype);
+      if (held && std::ranges::count(lowering_.pending, *held, &Output::buffer) == 0) {
+        lowering_.stored[id] = *held;
+        return;
+      }
+      if (store_whole(id, kAnySpan, add_intermediate(lowering_, id, dtype, "its rows are gathered or scattered")))
+        return;
+      lowering_.intermediates.pop_back();
+    }
+    expect(false, "the accumulator itself can be stored");
   }
 
   // The last node from which all that is to be spilled can be computed, so that one intermediate serves.
@@ -264,8 +358,12 @@ class Fuser {
   std::vector<bool> unreduced_;  // whether a node depends on the accumulator other than through reductions
   std::vector<bool> aligned_;
   std::vector<Kernel> kernels_;
-  std::set<NodeId> supplied_;
+  std::set<std::pair<NodeId, bool>> supplied_;
   std::set<NodeId> spilled_;
+  bool spills_only_rows_ = true;  // whether all that is spilled is only gathered or scattered, a row at a time
+  std::vector<std::string> row_reasons_;
+  std::vector<Need> moved_outputs_;
+  std::set<BufferId> beside_;
   int reductions_ = 0;
   int failed_reductions_ = 0;
   std::string obstacle_;  // why the last attempt failed

@@ -1,5 +1,7 @@
 #include "lowering/indexer.hpp"
 
+#include <bit>
+
 namespace postlude::lowering {
 
 using namespace ir;
@@ -93,7 +95,7 @@ void Indexer::split_axes(const Affine& affine, const Size& divisor) {
   }
 }
 
-std::pair<Index, Index> Indexer::divide(const Index& index, const Size& divisor) {
+std::pair<Index, Index> Indexer::divide(const Index& index, const Size& divisor, const std::optional<Size>& bound) {
   if (divisor == 1) return {index, {}};
   if (!index.computed) {
     if (auto exact = divide_affine(resolve(index.affine), divisor)) return *exact;
@@ -101,6 +103,16 @@ std::pair<Index, Index> Indexer::divide(const Index& index, const Size& divisor)
     if (auto exact = divide_affine(resolve(index.affine), divisor)) return *exact;
   }
   const std::vector operands = {value_of(index), program_.size(divisor)};
+  constexpr int kIndexBits = 31;
+  if (multiplies_ && divisor.is_constant() && bound && *bound <= int64_t{1} << kIndexBits) {
+    // The reciprocal is rounded up to 32 bits. Its error then never reaches a 31-bit index's quotient.
+    const int shift = kIndexBits + static_cast<int>(std::bit_width(static_cast<std::uint64_t>(divisor.value() - 1)));
+    const ValueId reciprocal = program_.size(ceil_div(int64_t{1} << shift, divisor.value()));
+    const ValueId quotient =
+        program_.apply(Op::ShiftRight, {program_.apply(Op::Mul, {operands[0], reciprocal}), program_.size(shift)});
+    return {{{}, quotient},
+            {{}, program_.apply(Op::Sub, {operands[0], program_.apply(Op::Mul, {quotient, operands[1]})})}};
+  }
   return {{{}, program_.apply(Op::TruncDivide, operands)}, {{}, program_.apply(Op::Fmod, operands)}};
 }
 
@@ -128,7 +140,7 @@ Point Indexer::before_reshape(const Point& point, const Sizes& shape, const Size
     }
     Index flat = dot(point, strides);
     for (int inner = source_end - 1; inner > source_dim; --inner)
-      std::tie(flat, result[inner]) = divide(flat, source[inner]);
+      std::tie(flat, result[inner]) = divide(flat, source[inner], count);
     result[source_dim] = flat;
   }
   return result;

@@ -22,7 +22,9 @@ class Indexer {
   /// only ever set from coordinates, and never looped over.
   enum class Splits : std::uint8_t { Even, Ragged };
 
-  explicit Indexer(ir::Program& program, Splits splits = Splits::Even) : program_(program), kind_(splits) {}
+  /// With `multiplies`, it divides by a constant by multiplying, which is faster and is harder to recognise.
+  explicit Indexer(ir::Program& program, Splits splits = Splits::Even, bool multiplies = false)
+      : program_(program), kind_(splits), multiplies_(multiplies) {}
 
   /// An index that runs over a new axis. Extent 1 needs none.
   Index sweep(const Size& extent);
@@ -38,8 +40,9 @@ class Indexer {
   ir::ValueId value_of(const Index& index);
   Index scaled(const Index& index, const Size& factor, const Size& offset = 0);
   Index dot(const Point& point, const Sizes& strides);
-  /// Quotient and remainder of an index that is never negative.
-  std::pair<Index, Index> divide(const Index& index, const Size& divisor);
+  /// Quotient and remainder of an index that is never negative, and is below `bound` if that is known.
+  std::pair<Index, Index> divide(const Index& index, const Size& divisor,
+                                 const std::optional<Size>& bound = std::nullopt);
   Index clamped(const Index& index, const Size& extent);
 
   /// Where `point` of a tensor of `shape` lies in the tensor of `source` shape that it was reshaped from.
@@ -51,6 +54,7 @@ class Indexer {
 
   ir::Program& program_;
   Splits kind_;
+  bool multiplies_;
   std::map<ir::Axis, ir::Affine> splits_;
 };
 

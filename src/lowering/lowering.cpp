@@ -54,6 +54,19 @@ void add_stage(Lowering& lowering, NodeId node, const Program& program) {
   (lowering.from_accumulator[node] ? lowering.after : lowering.before).push_back(as_loop_stage(program));
 }
 
+// The result that a node is, if that depends on no product and is still to be written.
+std::optional<BufferId> take_result(Lowering& lowering, NodeId node) {
+  const std::vector<NodeId>& results = lowering.graph.results();
+  if (lowering.graph.is_from_product(node) || std::ranges::count(results, node) != 1) return std::nullopt;
+  const BufferId buffer =
+      lowering.signature.result(static_cast<int>(std::ranges::find(results, node) - results.begin()));
+  if (!lowering.placed_results.insert(buffer).second) return std::nullopt;
+  std::erase_if(lowering.outputs, [&](const Output& output) { return output.buffer == buffer; });
+  return buffer;
+}
+
+}  // namespace
+
 BufferId add_intermediate(Lowering& lowering, NodeId id, DType dtype, const std::string& reason) {
   const Node& node = lowering.graph[id];
   lowering.intermediates.push_back(
@@ -61,8 +74,7 @@ BufferId add_intermediate(Lowering& lowering, NodeId id, DType dtype, const std:
   return lowering.add_workspace(text_of("%", id), dtype, node.shape);
 }
 
-// The output that holds all of a node in that dtype. A result serves as well as workspace does.
-std::optional<BufferId> holder_of(const Lowering& lowering, NodeId node, DType dtype) {
+std::optional<BufferId> output_holding(const Lowering& lowering, NodeId node, DType dtype) {
   for (const Output& output : lowering.outputs) {
     const Buffer& buffer = lowering.buffers[output.buffer];
     if (output.node == node && buffer.dtype == dtype && buffer.shape == lowering.graph[node].shape)
@@ -70,8 +82,6 @@ std::optional<BufferId> holder_of(const Lowering& lowering, NodeId node, DType d
   }
   return std::nullopt;
 }
-
-}  // namespace
 
 Lowering::Lowering(const Graph& graph, const Signature& signature, const std::set<BufferId>& copied)
     : graph(graph), signature(signature), buffers(signature.buffers) {
@@ -85,10 +95,12 @@ void begin_segment(Lowering& lowering, const transforms::Segment& segment, const
     const BufferId buffer = lowering.signature.result(piece.result);
     const Sizes& strides = lowering.buffers[buffer].strides;
     const Size offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), Size());
-    if (element_count(graph[piece.node].shape) > 0) lowering.outputs.push_back({piece.node, buffer, offset});
+    const bool is_written = lowering.rounded.contains(piece.node) && lowering.rounded.at(piece.node) == buffer;
+    if (!is_written && element_count(graph[piece.node].shape) > 0)
+      lowering.outputs.push_back({piece.node, buffer, offset, piece.is_beside});
   }
   const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
-    if (!holder_of(lowering, id, dtype))
+    if (!output_holding(lowering, id, dtype))
       lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
   };
   for (const NodeId id : segment.operands) hand_on(id, graph[id].dtype, "a later product reads it");
@@ -99,13 +111,14 @@ void begin_segment(Lowering& lowering, const transforms::Segment& segment, const
   lowering.from_accumulator = graph.descendants(segment.product ? NodeSet{*segment.product} : NodeSet{});
   lowering.subtracts_peak = subtracts_peak(lowering);
   if (segment.product) lowering.product = locate_operands(lowering, *segment.product, support);
+  for (const Output& output : lowering.outputs) lowering.placed_results.insert(output.buffer);
 }
 
 void end_segment(Lowering& lowering, const transforms::Segment& segment) {
   const Graph& graph = lowering.graph;
-  for (const NodeId id : segment.operands) lowering.rounded[id] = holder_of(lowering, id, graph[id].dtype).value();
+  for (const NodeId id : segment.operands) lowering.rounded[id] = output_holding(lowering, id, graph[id].dtype).value();
   for (const NodeId id : segment.shared)
-    lowering.stored[id] = holder_of(lowering, id, compute_dtype(graph[id].dtype)).value();
+    lowering.stored[id] = output_holding(lowering, id, compute_dtype(graph[id].dtype)).value();
   static_cast<SegmentLowering&>(lowering) = {};
 }
 
@@ -160,7 +173,8 @@ void materialise(Lowering& lowering, NodeId node) {
 
 void store_rounded(Lowering& lowering, NodeId node, bool by_columns, const std::string& reason) {
   if (lowering.rounded.contains(node)) return;
-  const BufferId buffer = add_intermediate(lowering, node, lowering.graph[node].dtype, reason);
+  const std::optional<BufferId> result = by_columns ? std::nullopt : take_result(lowering, node);
+  const BufferId buffer = result ? *result : add_intermediate(lowering, node, lowering.graph[node].dtype, reason);
   if (by_columns) {
     Buffer& transposed = lowering.buffers[buffer];
     transposed.strides.end()[-2] = 1;

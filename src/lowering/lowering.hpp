@@ -11,6 +11,7 @@ struct Output {
   ir::NodeId node;
   ir::BufferId buffer;
   Size offset = 0;
+  bool is_beside = false;  // see `ResultPiece`
 };
 
 /// The part of a lowering that each segment has to itself. Its stages run in the order `before`, `products`, `after`.
@@ -48,8 +49,12 @@ struct Lowering : SegmentLowering {
   std::map<ir::NodeId, ir::BufferId> rounded;    // and in their declared dtype
   std::map<ir::BufferId, ir::BufferId> retyped;  // buffers that are another's memory, read as another dtype
 
+  /// By the indices' node, their extents before, along and after the scatter's dimension, the scatter's extent there,
+  /// and its kind.
+  std::map<std::tuple<ir::NodeId, Sizes, ir::NodeKind>, KeyIndex> key_indices;
+  std::set<ir::BufferId> placed_results;   // those that some stage writes, or is about to
   std::vector<std::string> splits;         // each reason why an accumulator-sized intermediate is stored
-  std::vector<std::string> intermediates;  // each value that is stored for a later product, and why
+  std::vector<std::string> intermediates;  // each value that is stored for a later kernel, and why
 };
 
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
@@ -93,6 +98,12 @@ void materialise(Lowering& lowering, ir::NodeId node);
 
 /// The same in its declared dtype. `by_columns` swaps the order of its last two dimensions in memory.
 void store_rounded(Lowering& lowering, ir::NodeId node, bool by_columns, const std::string& reason);
+
+/// Workspace for a node, which the report names with `reason`.
+ir::BufferId add_intermediate(Lowering& lowering, ir::NodeId id, DType dtype, const std::string& reason);
+
+/// The segment's output that holds all of a node in that dtype. A result serves as well as workspace does.
+std::optional<ir::BufferId> output_holding(const Lowering& lowering, ir::NodeId node, DType dtype);
 
 /// A buffer that holds a node in its declared dtype.
 ir::BufferId in_memory(Lowering& lowering, ir::NodeId id);

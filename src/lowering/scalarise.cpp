@@ -81,6 +81,15 @@ std::vector<Program> scalarise_store(Lowering& lowering, const Output& output) {
   return pieces;
 }
 
+Program scalarise_beside(Lowering& lowering, const Output& output) {
+  Scalariser scalariser(lowering, Mode::Product);
+  const Point point = scalariser.sweep(lowering.graph[output.node].shape);
+  store_points(scalariser, lowering, output, point);
+  const ValueId sum = scalariser.value_at(lowering.accumulator.value(), point);
+  scalariser.program().stores[0].when = sum;
+  return scalariser.finish();
+}
+
 Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<BufferId>& partials) {
   const Node& node = lowering.graph[reduction];
   Scalariser scalariser(lowering, Mode::Product);

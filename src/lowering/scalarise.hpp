@@ -16,6 +16,10 @@ ir::Program scalarise_rounded(Lowering& lowering, const Output& output);
 /// For a product stage: one program for each piece of a concatenation. This and the next two throw `Unfusable`.
 std::vector<ir::Program> scalarise_store(Lowering& lowering, const Output& output);
 
+/// An output of the accumulator's shape that does not depend on it. Its store's `when` reads the accumulator at the
+/// same point, only so that the program has a place in a tile; take that away once it has.
+ir::Program scalarise_beside(Lowering& lowering, const Output& output);
+
 /// Stores each term of a reduction to the first of `partials`, and its position to the last if that is needed.
 ir::Program scalarise_terms(Lowering& lowering, ir::NodeId reduction, const std::vector<ir::BufferId>& partials);
 

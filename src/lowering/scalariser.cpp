@@ -1,6 +1,7 @@
 #include "lowering/scalariser.hpp"
 
 #include "ir/print.hpp"
+#include "lowering/index_keys.hpp"
 #include "lowering/program_algebra.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
@@ -17,12 +18,15 @@ constexpr int kMaxVisits = 32;
 constexpr int kLongCone = 32;
 constexpr int kMaxStages = 4;
 
+// A sum of up to this many terms loses too little in float32 to need float64.
+constexpr int kShortSum = 32;
+
 bool has_long_cone(const Lowering& lowering, NodeId root) {
   std::set<NodeId> cone = {root};
   for (auto id = cone.rbegin(); id != cone.rend() && length(cone) < kLongCone; ++id) {
     for (const NodeId operand : lowering.graph[*id].operands) {
       const Node& node = lowering.graph[operand];
-      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_product() &&
+      if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_scatter() && !node.is_product() &&
           !lowering.stored.contains(operand))
         cone.insert(operand);
     }
@@ -52,7 +56,11 @@ std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
   // A cast to fp8 always rounds, so its stored value is its value.
   const bool is_quantised =
       graph_[id].kind == NodeKind::Cast && is_float8(graph_[id].dtype) && lowering_.rounded.contains(id);
-  if (id == rounded_source_ || (is_quantised && !lowering_.from_accumulator[id])) return lowering_.rounded.at(id);
+  // Plain code rounds a scatter's sums, and adding them up again would cost a pass over the terms.
+  const bool is_summed = graph_[id].kind == NodeKind::Scatter && bytes_of(graph_[id].dtype) > 1 &&
+                         lowering_.rounded.contains(id) && (mode_ == Mode::Loop || !lowering_.from_accumulator[id]);
+  if (id == rounded_source_ || is_summed || (is_quantised && !lowering_.from_accumulator[id]))
+    return lowering_.rounded.at(id);
   const bool is_readable = mode_ == Mode::Loop || !lowering_.from_accumulator[id];
   return is_readable && lowering_.stored.contains(id) ? std::optional(lowering_.stored.at(id)) : std::nullopt;
 }
@@ -124,8 +132,10 @@ ValueId Scalariser::moved(NodeId id, Point point) {
   const bool views_computed = node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument;
   if (views_computed && is_floating(node.dtype) && !is_floating(graph_[node.operands[0]].dtype))
     return program_.reinterpret(value_at(node.operands[0], point), node.dtype);
-  const bool needs_stage = node.is_product() || node.kind == NodeKind::Reduce || views_computed;
+  const bool needs_stage = node.is_product() || node.kind == NodeKind::Reduce || node.is_scatter() || views_computed;
   if (!adds_stages() && needs_stage) throw Unfusable{"it is computed"};
+  if (node.is_scatter() && mode_ != Mode::Loop && lowering_.from_accumulator[id])
+    throw Unfusable{"the accumulator is scattered"};
   switch (node.kind) {
     case NodeKind::MatMul:
     case NodeKind::KGroupedMatMul:
@@ -140,6 +150,8 @@ ValueId Scalariser::moved(NodeId id, Point point) {
     case NodeKind::RowGroup: return load(row_groups(id), point);
     case NodeKind::Concatenate: return concatenation(node, std::move(point));
     case NodeKind::Reduce: return reduction(id, std::move(point));
+    case NodeKind::Scatter: return scatter(id, std::move(point));
+    case NodeKind::LastWriter: return last_writer(id, point);
     default: break;
   }
   const Sizes& source = graph_[node.operands[0]].shape;
@@ -237,7 +249,7 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
   const bool even = mode_ != Mode::Copy && std::ranges::all_of(node.operands, [&](NodeId piece) {
                       return graph_[piece].shape[dim] == starts[1];
                     });
-  const auto [selector, within] = even ? indexer_.divide(index, starts[1]) : std::pair{index, Index{}};
+  const auto [selector, within] = even ? indexer_.divide(index, starts[1], starts.back()) : std::pair{index, Index{}};
   ValueId chosen = 0;
   for (int piece = first; piece <= last; ++piece) {
     point[dim] = even ? within : indexer_.scaled(index, 1, -starts[piece]);
@@ -285,13 +297,67 @@ ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
   return Combiner(algebra, compute_dtype(node.dtype)).merge(node.reduction, partial).back();
 }
 
+// A loop stage reduces on the spot only what no other point would reduce again.
+bool Scalariser::is_once_a_point(const Point& point) const {
+  return open_reductions_ == 0 && (indexer_.axes_of(domain_) - indexer_.axes_of(point)).empty() &&
+         std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
+}
+
+// Where the element of `shape` that has the int32 row-major `number` is along one dimension.
+Index Scalariser::position_along(int dim, const Sizes& shape, ValueId number) {
+  const Index flat{{}, program_.convert(number, DType::Int64)};
+  const Sizes runs = {element_count({shape.begin(), shape.begin() + dim}), shape[dim],
+                      element_count({shape.begin() + dim + 1, shape.end()})};
+  if (runs[1] == 1) return {};
+  const Index line = indexer_.divide(flat, runs[2], element_count(shape)).first;
+  return runs[0] == 1 ? line : indexer_.divide(line, runs[1], element_count(shape)).second;
+}
+
+ValueId Scalariser::scatter(NodeId id, Point point) {
+  const Node& node = graph_[id];
+  if (mode_ != Mode::Loop || !is_once_a_point(point)) {
+    if (bytes_of(node.dtype) > 1) {
+      store_rounded(lowering_, id, false, "its sums are read more than once");
+    } else {
+      materialise(lowering_, id);
+    }
+    return load(holder_of(id).value(), point);
+  }
+  const int dim = node.dims[0];
+  const Destinations found = index_keys(lowering_, id);
+  const Index key = indexer_.dot(point, found.key_strides);
+  const auto bound = [&](int which) {
+    return program_.convert(load(found.index.by_key, {key, {{which}}}), DType::Int64);
+  };
+  const ValueId start = bound(0);
+  const ValueId end = bound(1);
+  const Axis axis = program_.add_axis(ceil_div(found.index_shape[dim], node.shape[dim]));
+  // A lane that has run out of terms still loads with its neighbours, so it must stay at a place that was written.
+  const ValueId one = program_.number(1, DType::Int64);
+  const ValueId last = program_.apply(Op::Sub, {program_.apply(Op::Maximum, {end, one}), one});
+  const ValueId place = program_.apply(Op::Minimum, {indexer_.value_of({Affine::of(axis), start}), last});
+  point[dim] = position_along(dim, found.index_shape, load(found.index.order.value(), {{{}, place}}));
+  ++open_reductions_;
+  const ValueId term = value_at(node.operands[0], point);
+  --open_reductions_;
+  return declared(program_.sum_of(term, axis, program_.apply(Op::Sub, {end, start})), node.dtype);
+}
+
+ValueId Scalariser::last_writer(NodeId id, const Point& point) {
+  const Destinations found = index_keys(lowering_, id);
+  const ValueId number = load(found.index.by_key, {indexer_.dot(point, found.key_strides)});
+  const int dim = graph_[id].dims[0];
+  if (element_count(found.index_shape) == found.index_shape[dim]) return program_.convert(number, DType::Int64);
+  const ValueId zero = program_.number(0, DType::Int32);
+  const Index position = position_along(dim, found.index_shape, program_.apply(Op::Maximum, {number, zero}));
+  return program_.apply(Op::Where, {program_.apply(Op::Lt, {number, zero}), program_.number(-1, DType::Int64),
+                                    indexer_.value_of(position)});
+}
+
 ValueId Scalariser::reduction(NodeId id, Point point) {
   const Node& node = graph_[id];
   const Axes in_use = indexer_.axes_of(point);
-  // A loop stage reduces on the spot only what no other point would reduce again.
-  const bool once_a_point = open_reductions_ == 0 && (indexer_.axes_of(domain_) - in_use).empty() &&
-                            std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
-  if (mode_ == Mode::Loop ? !once_a_point : !lowering_.from_accumulator[id]) {
+  if (mode_ == Mode::Loop ? !is_once_a_point(point) : !lowering_.from_accumulator[id]) {
     materialise(lowering_, id);
     return load(lowering_.stored.at(id), point);
   }
@@ -307,7 +373,8 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
   const Term term = term_at(node, point);
   --open_reductions_;
   const Size count = element_count(shape) / element_count(node.shape);
-  ProgramAlgebra algebra(program_, over, mode_ == Mode::Loop);
+  const bool is_short = count.is_constant() && count <= kShortSum;
+  ProgramAlgebra algebra(program_, over, mode_ == Mode::Loop && !is_short);
   const Summary summary = Combiner(algebra, compute_dtype(node.dtype)).summarise(node.reduction, {term}, count);
   return declared(summary.back(), node.dtype);
 }

@@ -36,6 +36,9 @@ class Scalariser {
   /// Reads `node`, or the value that it views or gathers from, where that is stored in its declared dtype, if it is.
   void read_rounded_source(ir::NodeId node);
 
+  /// Has earlier stages store every reduction, so that the program has none.
+  void store_reductions() { ++open_reductions_; }
+
   ir::ValueId value_at(ir::NodeId node, const Point& point);
   /// One term of a reduction, at a point of its operand.
   ir::Term term_at(const ir::Node& reduction, const Point& point);
@@ -55,6 +58,10 @@ class Scalariser {
   ir::BufferId retyped(ir::NodeId id);
   ir::ValueId concatenation(const ir::Node& node, Point point);
   void request_cut(const ir::Affine& index, const Size& boundary) const;
+  bool is_once_a_point(const Point& point) const;
+  ir::ValueId scatter(ir::NodeId id, Point point);
+  ir::ValueId last_writer(ir::NodeId id, const Point& point);
+  Index position_along(int dim, const Sizes& shape, ir::ValueId number);
   ir::ValueId reduction(ir::NodeId id, Point point);
   ir::ValueId merged_partials(ir::NodeId id, const Point& point);
   Index reduction_index(const Sizes& shape, int dim, const ir::Axes& in_use);
@@ -64,7 +71,8 @@ class Scalariser {
   const ir::Graph& graph_;
   Mode mode_;
   ir::Program program_;
-  Indexer indexer_{program_, mode_ == Mode::Decode ? Indexer::Splits::Ragged : Indexer::Splits::Even};
+  Indexer indexer_{program_, mode_ == Mode::Decode ? Indexer::Splits::Ragged : Indexer::Splits::Even,
+                   mode_ == Mode::Loop};
   Point domain_;
   std::optional<ir::NodeId> rounded_source_;
   std::map<Point, std::map<ir::NodeId, ir::ValueId>> values_;

@@ -77,17 +77,35 @@ struct ProductStage {
   }
 };
 
+/// What a loop stage goes on to do with the int32 keys that it computes, one for each point. A key is below
+/// `key_count`, or is negative if its point is left out. Points are numbered in row-major order.
+struct KeyIndex {
+  Size key_count;
+  /// If set, it gets the points' numbers, stably sorted by key.
+  std::optional<ir::BufferId> order;
+  /// For each key, the start and the end of its points in `order`. Without an order, its last point, or else -1.
+  ir::BufferId by_key;
+};
+
 /// A kernel with no product. Its first `rank` axes, outermost first, are the points that it stores. The others belong
 /// to reductions, each of which gives one value a point.
 struct LoopStage {
   ir::Program program;
   int rank = 0;
+  std::optional<KeyIndex> key_index{};  // if it is set, the buffer that the program stores to is only scratch memory
 
   Size point_count() const { return ir::element_count({program.extents.begin(), program.extents.begin() + rank}); }
   Size term_count(ir::ValueId id) const {
     Size count = 1;
     for (const ir::Axis axis : program[id].over) count *= program.extents[axis];
     return count;
+  }
+  /// Whether the data decides how many terms some reduction has.
+  bool counts_terms() const {
+    for (ir::ValueId id = 0; id < program.value_count(); ++id) {
+      if (program[id].term_count()) return true;
+    }
+    return false;
   }
   /// Of any one reduction.
   Size most_terms() const {

@@ -257,6 +257,43 @@ class Interpreter {
     return result;
   }
 
+  // Calls `visit(position, destination)` for each element of a scatter's first operand whose index is in range.
+  template <class Visit>
+  void for_each_destination(const Node& node, Visit visit) const {
+    const int dim = node.dims[0];
+    const Shape shape = graph_[node.operands[0]].shape.values();
+    const Shape index_shape = graph_[node.operands.back()].shape.values();
+    Shape index_strides = contiguous_strides(index_shape).values();
+    for (int other = 0; other < length(shape); ++other) index_strides[other] *= index_shape[other] == 1 ? 0 : 1;
+    const Tensor indices = restride(values_[node.operands.back()], shape, index_strides);
+    Shape strides = contiguous_strides(node.shape).values();
+    const int64_t stride = std::exchange(strides[dim], 0);
+    int64_t position = 0;
+    for_each_offset(shape, strides, 0, [&](int64_t at) {
+      const int64_t index = indices[position].integer();
+      if (index >= 0 && index < node.shape[dim].value()) visit(position, at + index * stride);
+      ++position;
+    });
+  }
+
+  Tensor scatter(const Node& node) const {
+    Tensor result(element_count(node.shape).value(), scalar_of(0, node.dtype));
+    for_each_destination(node, [&](int64_t position, int64_t at) {
+      result[at] = evaluate(Op::Add, node.dtype, std::array{result[at], values_[node.operands[0]][position]});
+    });
+    return result;
+  }
+
+  Tensor last_writers(const Node& node) const {
+    const Sizes& shape = graph_[node.operands[0]].shape;
+    const int64_t stride = contiguous_strides(shape)[node.dims[0]].value();
+    Tensor result(element_count(node.shape).value(), Scalar::of_integer(-1));
+    for_each_destination(node, [&](int64_t position, int64_t at) {
+      result[at] = Scalar::of_integer(position / stride % shape[node.dims[0]].value());
+    });
+    return result;
+  }
+
   Tensor check(const Node& node) const {
     const Tensor& conditions = values_[node.operands[1]];
     const auto failed = std::ranges::find(conditions, Scalar{});
@@ -297,6 +334,8 @@ class Interpreter {
       case NodeKind::Concatenate: return concatenate(node);
       case NodeKind::Reduce: return reduce(node);
       case NodeKind::Gather: return gather(node);
+      case NodeKind::Scatter: return scatter(node);
+      case NodeKind::LastWriter: return last_writers(node);
     }
     return {};
   }

@@ -29,6 +29,8 @@ std::vector<int> dims_behind(const Graph& graph, const Node& node, int position,
     case NodeKind::Broadcast: has_it = source[dim] == node.shape[dim]; break;
     case NodeKind::Concatenate: has_it = !is_along || position == 0; break;
     case NodeKind::Reduce: has_it = !is_along; break;
+    case NodeKind::Scatter:
+    case NodeKind::LastWriter: has_it = !is_along && source[dim] == node.shape[dim]; break;
     case NodeKind::Gather: has_it = !is_along || position == 1; break;
     default: break;
   }

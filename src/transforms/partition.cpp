@@ -53,9 +53,34 @@ class Partitioner {
   }
 
  private:
+  // The first segment whose epilogue a value that depends on no product should be computed in.
+  int segment_beside(NodeId id) const {
+    for (int segment = 0; segment < length(segments_); ++segment) {
+      const std::optional<NodeId> product = segments_[segment].product;
+      if (!product || graph_[*product].shape != graph_[id].shape) continue;
+      NodeSet large;
+      for (const NodeId source : graph_.canonical_order({id})) {
+        const Node& node = graph_[source];
+        if (node.kind == NodeKind::Argument && element_count(node.shape) >= element_count(graph_[id].shape))
+          large.insert(source);
+      }
+      const std::vector<bool> reads = graph_.descendants(large, [](const Node& node) { return !node.is_product(); });
+      for (NodeId user = *product; user < graph_.node_count(); ++user) {
+        if (owners_[user] == segment && reads[user]) return segment;
+      }
+    }
+    return kNoSegment;
+  }
+
   void place(ResultPiece piece, bool splits) {
     const Node& node = graph_[piece.node];
     const int owner = owners_[piece.node];
+    if (const int beside = owner == kNoSegment && splits ? segment_beside(piece.node) : kNoSegment;
+        beside != kNoSegment) {
+      piece.is_beside = true;
+      segments_[beside].results.push_back(std::move(piece));
+      return;
+    }
     const auto is_earlier = [&](NodeId operand) { return owners_[operand] != kNoSegment && owners_[operand] < owner; };
     if (!splits || node.kind != NodeKind::Concatenate || std::ranges::none_of(node.operands, is_earlier)) {
       (owner == kNoSegment ? segments_.back() : segments_[owner]).results.push_back(std::move(piece));

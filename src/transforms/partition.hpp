@@ -9,6 +9,9 @@ struct ResultPiece {
   ir::NodeId node;
   int result;
   Sizes corner;
+  /// Whether it depends on no product, but has its segment's product's shape and reads an argument that the epilogue
+  /// reads too. Computing it in that epilogue spares a pass over the argument.
+  bool is_beside = false;
 };
 
 /// One product, with all that is computed from it and from no later one. What depends on no product belongs to no

@@ -4,8 +4,7 @@ namespace postlude::transforms {
 
 using namespace ir;
 
-Rounds::Rounds(const Graph& graph, const std::vector<NodeId>& targets, const Dependences& dependences,
-               const NodeSet& given)
+Rounds::Rounds(const Graph& graph, const std::vector<NodeId>& targets, const Dependences& dependences)
     : of_node(graph.node_count()), computed(1) {
   for (NodeId id = 0; id < length(of_node); ++id) {
     const auto outside = dependences.find(id);
@@ -14,8 +13,8 @@ Rounds::Rounds(const Graph& graph, const std::vector<NodeId>& targets, const Dep
       of_node[id] = std::max(of_node[id], of_node[source] + (is_outside ? 1 : 0));
   }
   std::vector<NodeId> wanted = targets;
-  NodeSet seen = given;
-  NodeSet placed = given;
+  NodeSet seen;
+  NodeSet placed;
   for (int i = 0; i < length(wanted); ++i) {
     const NodeId target = wanted[i];
     for (const NodeId id : graph.canonical_order({target}, seen)) {

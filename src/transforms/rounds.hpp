@@ -9,9 +9,8 @@ using Dependences = std::map<ir::NodeId, std::vector<ir::NodeId>>;
 
 /// A computation in rounds of kernels. Between two rounds, the caller fills in the placeholders that have become ready.
 struct Rounds {
-  /// Orders `targets`, and all that their placeholders are made from. Nodes that are `given` need no computing.
-  Rounds(const ir::Graph& graph, const std::vector<ir::NodeId>& targets, const Dependences& dependences,
-         const ir::NodeSet& given = {});
+  /// Orders `targets`, and all that their placeholders are made from.
+  Rounds(const ir::Graph& graph, const std::vector<ir::NodeId>& targets, const Dependences& dependences);
 
   std::vector<int> of_node;                       // the first round in which each node can be had
   std::vector<std::vector<ir::NodeId>> computed;  // for each round, what it must store

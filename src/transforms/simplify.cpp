@@ -57,6 +57,9 @@ class Simplifier {
         return convert(values[0], last.dtype, is_floating(node.dtype) ? compute_dtype(node.dtype) : node.dtype);
       case NodeKind::Reduce:
         return element_count(last.shape) == 0 ? std::optional(empty_reduction(node)) : std::nullopt;
+      case NodeKind::Scatter: return element_count(last.shape) == 0 ? std::optional(Scalar{}) : std::nullopt;
+      case NodeKind::LastWriter:
+        return element_count(last.shape) == 0 ? std::optional(Scalar::of_integer(-1)) : std::nullopt;
       case NodeKind::Bitcast: return bitcast(values[0], last.dtype, node.dtype);
       case NodeKind::MatMul:
       case NodeKind::GroupedMatMul:

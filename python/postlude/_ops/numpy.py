@@ -79,6 +79,12 @@ def _split(x: Any, sizes: int | Sequence[int], dim: int) -> tuple[Any, ...]:
     return tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), dim))
 
 
+def _index_add(x: Any, dim: int, index: Any, source: Any) -> Any:
+    total = x.copy()
+    np.add.at(total, (slice(None),) * (dim % x.ndim) + (index,), source)
+    return total
+
+
 def _gather(x: Any, dim: int, index: Any) -> Any:
     used = tuple(slice(None if axis == dim % x.ndim else extent) for axis, extent in enumerate(index.shape))
     return np.take_along_axis(x[used], index, dim)
@@ -122,6 +128,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "repeat_interleave": np.repeat,
     "pad": _pad,
     "gather": _gather,
+    "index_add": _index_add,
     "index_select": lambda x, dim, index: np.take(x, index, dim),
 }
 

@@ -92,6 +92,11 @@ def has_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets a backward pass free what was saved for it before it ends, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 

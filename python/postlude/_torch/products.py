@@ -45,25 +45,47 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     if a.dim() != 2 or b.dim() != 3 or ends.shape != b.shape[:1]:
         shapes = f"{tuple(a.shape)}, {tuple(b.shape)} and {tuple(ends.shape)}"
         raise ArgumentError(f"a grouped product takes a as (M, K), b as (G, K, N) and ends as (G,), not {shapes}")
-    row_count, group_count = a.shape[0], b.shape[0]
-    # Fewer than G blocks are then full, and each group has at most one more. A height of 1 would cost tracers a guard.
-    height = row_count // group_count + 2
-    ends = _clamped(ends, row_count)
-    starts = F.pad(ends[:-1], (1, 0))
-    block_counts = (ends - starts + height - 1) // height
-    block_ends = block_counts.cumsum(0)
-    shifts = (block_ends - block_counts) * height - starts  # from a row's place in `a` to its place in the blocks
+    blocks = _Blocks(ends, a.shape[0])
+    return blocks.to_rows(_matmul(blocks.of(a), b[blocks.owners]))
 
-    owners = _run_of(torch.arange(2 * group_count, device=a.device), block_ends)
-    places = torch.arange(2 * group_count, device=a.device)[:, None] * height + torch.arange(height, device=a.device)
-    sources = places - shifts[owners][:, None]
-    padded = torch.cat([a, a.new_zeros(1, a.shape[1])])
-    blocks = _matmul(padded[torch.where(sources < ends[owners][:, None], sources, row_count)], b[owners])
 
-    rows = torch.arange(row_count, device=a.device)
-    is_used = rows < ends[-1]
-    places = torch.where(is_used, rows + shifts[_run_of(rows, ends)], 0)
-    return torch.where(is_used[:, None], blocks[places // height, places % height], 0)
+def k_grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """For each group of K, its part of `a @ b`."""
+    blocks = _Blocks(ends, b.shape[0])
+    left, right = (x.to(compute_dtype(x.dtype)) if x.dtype.itemsize == 2 else x for x in (a.T, b))
+    partials = _matmul(blocks.of(left).mT, blocks.of(right))
+    return partials.new_zeros(ends.shape[0], *partials.shape[1:]).index_add(0, blocks.owners, partials)
+
+
+class _Blocks:
+    """Groups of rows, cut into blocks of one height. `owners` has each block's group."""
+
+    def __init__(self, ends: Tensor, row_count: int) -> None:
+        group_count = ends.shape[0]
+        # Fewer than G blocks are then full, and each group has at most one more. A height of 1 would cost a guard.
+        height = row_count // group_count + 2
+        ends = _clamped(ends, row_count)
+        starts = F.pad(ends[:-1], (1, 0))
+        block_counts = (ends - starts + height - 1) // height
+        block_ends = block_counts.cumsum(0)
+        shifts = (block_ends - block_counts) * height - starts  # from a row's own place to its place in the blocks
+
+        numbers = torch.arange(2 * group_count, device=ends.device)
+        self.owners = _run_of(numbers, block_ends)
+        sources = numbers[:, None] * height + torch.arange(height, device=ends.device) - shifts[self.owners][:, None]
+        self._sources = torch.where(sources < ends[self.owners][:, None], sources, row_count)
+        self._ends, self._shifts, self._height, self._row_count = ends, shifts, height, row_count
+
+    def of(self, rows: Tensor) -> Tensor:
+        """Padded with zeros."""
+        return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])[self._sources]
+
+    def to_rows(self, blocks: Tensor) -> Tensor:
+        """Rows that are in no group are zero."""
+        rows = torch.arange(self._row_count, device=blocks.device)
+        is_used = rows < self._ends[-1]
+        places = torch.where(is_used, rows + self._shifts[_run_of(rows, self._ends)], 0)
+        return torch.where(is_used[:, None], blocks[places // self._height, places % self._height], 0)
 
 
 def _clamped(ends: Tensor, row_count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from postlude import _core
@@ -150,31 +150,39 @@ def index(x: Value, indices: Sequence[Value | None], apart: bool = False, wraps:
     ):
         return _core.reshape(_core.gather(x, 1, _core.reshape(given[1], [rows, 1])), [rows])
 
-    # Several indices are one, into their dimensions flattened together.
-    position = checked_index(position, x.shape[first])
-    for dim, item in others:
-        position = position * x.shape[dim] + checked_index(item, x.shape[dim])
-    rest = [dim for dim in range(len(x.shape)) if dim not in given]
-    at = first if max(given) - first == len(others) and not apart else 0
-    kept = [x.shape[dim] for dim in rest]
-    moved = _core.permute(x, [*rest[:at], *given, *rest[at:]])
-    flat = _core.reshape(moved, [*kept[:at], math.prod(x.shape[dim] for dim in given), *kept[at:]])
-    return _core.index_select(flat, at, position)
+    flat = Flattened(x.shape, given, apart)
+    return _core.index_select(flat.of(x), flat.dim, flat.position)
+
+
+class Flattened:
+    """Several indices as one `position`, along the dimension `dim` that theirs are flattened into."""
+
+    def __init__(self, shape: Sequence[int], given: Mapping[int, Value], apart: bool) -> None:
+        (first, position), *others = given.items()
+        if others:
+            position = checked_index(position, shape[first])
+        for dim, item in others:
+            position = position * shape[dim] + checked_index(item, shape[dim])
+        rest = [dim for dim in range(len(shape)) if dim not in given]
+        self.position = position
+        self.dim = first if max(given) - first == len(others) and not apart else 0
+        self._order = [*rest[: self.dim], *given, *rest[self.dim :]]
+        self._moved = [shape[dim] for dim in self._order]
+        self._end, self._count = self.dim + len(given), math.prod(shape[dim] for dim in given)
+
+    def shape_with(self, *extents: int) -> list[int]:
+        return [*self._moved[: self.dim], *extents, *self._moved[self._end :]]
+
+    def of(self, x: Value) -> Value:
+        return _core.reshape(_core.permute(x, self._order), self.shape_with(self._count))
+
+    def undone(self, flat: Value) -> Value:
+        inverse = sorted(range(len(self._order)), key=self._order.__getitem__)
+        return _core.permute(_core.reshape(flat, self._moved), inverse)
 
 
 def _is_iota(x: Value | None, count: int) -> bool:
     return x is not None and x.is_iota and x.shape == [count]
-
-
-def masked_assignment(x: Value, indices: Sequence[Value | None], value: Value) -> Value:
-    """`x[mask] = value` or `x[:, mask] = value`, for one value."""
-    (first, mask), *others = ((dim, item) for dim, item in enumerate(indices) if item is not None)
-    if others or mask.dtype != "bool" or math.prod(value.shape) != 1:
-        raise UnsupportedError("assigning through indices is not supported, but for `x[mask] = number`; use where")
-    if mask.shape != x.shape[first : first + len(mask.shape)]:
-        raise ArgumentError(f"a mask of shape {tuple(mask.shape)} does not match {tuple(x.shape)} at dimension {first}")
-    mask = _core.reshape(mask, mask.shape + [1] * (len(x.shape) - first - len(mask.shape)))
-    return _core.where(mask, _core.reshape(value, []).to(x.dtype), x)
 
 
 # The pointwise operations that PyTorch and NumPy call by one name.

@@ -40,7 +40,9 @@ void require_plain_reductions(const Lowering& lowering) {
 void require_light_finishing(const Lowering& lowering) {
   if (!lowering.retyped.empty()) throw refusal("it views an argument as another dtype");
   if (!lowering.before.empty()) throw refusal("an argument needs a kernel of its own before the product");
+  if (!lowering.intermediates.empty()) throw refusal("it gathers or scatters rows of the product");
   for (const LoopStage& stage : lowering.after) {
+    if (stage.key_index) throw refusal("it scatters by an index");
     if (length(stage.program.extents) > stage.rank)
       throw refusal("it reduces something other than the product's own elements");
   }

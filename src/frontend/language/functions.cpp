@@ -179,6 +179,9 @@ std::vector<Function> composites() {
       {"index_select",
        {{"x"}, {"dim"}, {"index"}},
        [](const Data& x) { return index_select(x[0].value(), x[1].dim(), x[2].value()); }},
+      {"index_add",
+       {{"x"}, {"dim"}, {"index"}, {"source"}},
+       [](const Data& x) { return index_add(x[0].value(), x[1].dim(), x[2].value(), x[3].value()); }},
   };
 }
 

@@ -31,7 +31,7 @@ class CpuTarget final : public Target {
     return emit_product(lowering, stage, processor_, switches_);
   }
 
-  Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+  Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
     return emit_loop(lowering, stage, processor_);
   }
 

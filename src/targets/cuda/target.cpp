@@ -63,7 +63,9 @@ class CudaTarget final : public Target {
     return emit_product(lowering, stage, chosen, settings_);
   }
 
-  Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+  Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    if (stage.key_index)
+      return emit_key_index(lowering, stage, schedule_key_index(lowering, stage, settings_), settings_);
     return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);
   }
 

@@ -5,6 +5,8 @@
 #include "support/invariant.hpp"
 #include "transforms/autodiff/pull_back.hpp"
 #include "transforms/graph_passes.hpp"
+#include "transforms/panels.hpp"
+#include "transforms/patterns.hpp"
 
 namespace postlude::transforms {
 namespace {
@@ -20,6 +22,12 @@ Graph with_shape(const Graph& derivative, const Sizes& shape) {
     }
     return rewritten.add(std::move(node));
   });
+}
+
+bool is_checked_gather(const Expr& node) {
+  const Graph& graph = node.graph();
+  return is_pointwise(graph[node.id()], Op::Where) && node.operand(1)->kind == NodeKind::Gather &&
+         graph[behind_views(graph, node->operands[0])].fault == Fault::Index;
 }
 
 class Differentiator {
@@ -40,7 +48,8 @@ class Differentiator {
     const Expr node(graph_, id);
     const Expr g = gradients.at(id);
     if (node->kind == NodeKind::Composite) return through_composite(node, g);
-    if (node->kind == NodeKind::Gather && !node->is_single_gather()) return through_gather(node, g);
+    // The forward pass has failed wherever an index was bad, so the gradient needs no mask there.
+    if (is_checked_gather(node)) return accumulate(node->operands[1], g);
     if (node->is_product()) return through_product(node, g);
     for (int position = 0; position < length(node->operands); ++position) {
       if (active_[node->operands[position]])
@@ -49,42 +58,18 @@ class Differentiator {
   }
 
   std::map<NodeId, Expr> gradients;
-  std::vector<ExternalSum> external_sums;
 
  private:
-  Expr external(ExternalSum sum, DType dtype, const Sizes& shape) {
-    sum.result = graph_.placeholder(dtype, shape);
-    return {graph_, external_sums.emplace_back(std::move(sum)).result};
-  }
-
-  void through_gather(const Expr& node, const Expr& g) {
-    const Expr source = node.operand(0);
-    const Expr indices = node.operand(1)->kind == NodeKind::Broadcast ? node.operand(1).operand(0) : node.operand(1);
-    const Expr terms = g.unrounded();
-    const Expr total = external({ExternalSum::Kind::Scatter, 0, {indices.id(), terms.id()}, node->dims[0]},
-                                terms->dtype, source->shape);
-    accumulate(source.id(), total.relabel(source->dtype));
-  }
-
   void through_product(const Expr& node, const Expr& g) {
     const Expr a = node.operand(0);
     const Expr b = node.operand(1);
     if (active_[a.id()]) accumulate(a.id(), gradient_of_a(node, g, conventions_));
     if (!active_[b.id()]) return;
-    if (node->kind == NodeKind::GroupedMatMul) {
-      std::vector<NodeId> operands = {a.id(), for_multiplying(g, a->dtype).id(), node->operands[2]};
-      Sizes shape = b->shape;
-      const bool by_columns = is_stored_by_columns(b, conventions_);
-      if (by_columns) std::swap(operands[0], operands[1]);
-      if (by_columns) std::swap(shape[1], shape[2]);
-      const Expr sums = external({ExternalSum::Kind::Grouped, 0, operands}, b->dtype, shape);
-      return accumulate(b.id(), by_columns ? sums.transposed() : sums);
-    }
     // Each matrix of b takes a product of its own, which can then be written straight to that matrix's gradient.
     Size start = 0;
-    for (const Expr& matrix : matrices_of(b)) {
+    for (const Expr& matrix : matrices_of(node)) {
       const Expr columns = g.slice(g.rank() - 1, start, matrix->shape.back());
-      if (active_[matrix.id()]) accumulate(matrix.id(), gradient_of_b(a, matrix, columns, conventions_));
+      if (active_[matrix.id()]) accumulate(matrix.id(), gradient_of_b(node, matrix, columns, conventions_));
       start += matrix->shape.back();
     }
   }
@@ -120,13 +105,6 @@ class Differentiator {
 std::vector<NodeId> Derivatives::roots() const {
   std::vector<NodeId> all;
   for (const auto& entry : gradients) all.push_back(entry.second);
-  for (const ExternalSum& sum : external_sums) std::ranges::copy(sum.operands, std::back_inserter(all));
-  return all;
-}
-
-Dependences Derivatives::dependences() const {
-  Dependences all;
-  for (const ExternalSum& sum : external_sums) all[sum.result] = sum.operands;
   return all;
 }
 
@@ -138,7 +116,7 @@ Derivatives differentiate(Graph& graph, const std::vector<std::pair<NodeId, Node
   const std::vector<NodeId> order = graph.canonical_order(results);
   std::for_each(order.rbegin(), order.rend(), [&](NodeId id) { differentiator.pass_back(id); });
 
-  Derivatives derivatives{{}, std::move(differentiator.external_sums)};
+  Derivatives derivatives;
   const NodeSet receiving = receiving_from(graph, results);
   for (const NodeId source : sources) {
     const auto found = differentiator.gradients.find(source);

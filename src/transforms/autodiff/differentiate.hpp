@@ -1,12 +1,8 @@
 #pragma once
 
 #include "ir/expr.hpp"
-#include "transforms/rounds.hpp"
 
 namespace postlude::transforms {
-
-/// The rule of a composite node that is computed in one way, and differentiated as if it were its only other operand.
-constexpr int64_t kSurrogateRule = 0;
 
 /// What only the calling framework knows about gradients.
 struct Conventions {
@@ -21,26 +17,11 @@ struct Conventions {
   std::set<int> transposed_inputs{};
 };
 
-/// A part of a gradient that no kernel computes. The framework fills in the placeholder `result`.
-struct ExternalSum {
-  enum class Kind : std::uint8_t {
-    Scatter,  // of operand 1, at the indices in operand 0 along `dim`, which broadcast to it
-    Grouped,  // for each group of rows that operand 2 ends, the transpose of operand 0 times operand 1
-  };
-
-  Kind kind;
-  ir::NodeId result;
-  std::vector<ir::NodeId> operands;
-  int dim = 0;
-};
-
 struct Derivatives {
   std::map<ir::NodeId, ir::NodeId> gradients;  // of each source that the results depend on
-  std::vector<ExternalSum> external_sums;
 
   /// All that must be computed.
   std::vector<ir::NodeId> roots() const;
-  Dependences dependences() const;
 };
 
 /// Reverse-mode differentiation, which adds its nodes to `graph`. `seeds` pairs results with their gradients.

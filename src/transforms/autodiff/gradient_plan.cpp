@@ -1,5 +1,7 @@
 #include "transforms/autodiff/gradient_plan.hpp"
 
+#include "transforms/autodiff/move_row_factors.hpp"
+#include "transforms/autodiff/order_backward.hpp"
 #include "transforms/graph_passes.hpp"
 #include "transforms/panels.hpp"
 
@@ -11,7 +13,7 @@ using namespace ir;
 // Whether a result or another product reads the product other than through a reduction. Chunks do not follow groups.
 bool is_used_whole(const Graph& graph, const std::vector<NodeId>& forward, NodeId product) {
   const std::vector<bool> whole = graph.descendants({product}, [&](const Node& node) { return !graph.reduces(node); });
-  return graph[product].kind == NodeKind::GroupedMatMul || std::ranges::any_of(forward, [&](NodeId id) {
+  return graph[product].is_grouped() || std::ranges::any_of(forward, [&](NodeId id) {
            return whole[id] && (contains(graph.results(), id) || (id != product && graph[id].is_product()));
          });
 }
@@ -24,7 +26,7 @@ bool swaps_last_two(Graph& graph, NodeId id) {
 
 GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted, Conventions conventions,
                            const ChunkSizes& sizes)
-    : graph_(for_deriving(traced)),
+    : graph_(move_row_factors(for_deriving(traced))),
       forward_node_count_(graph_.node_count()),
       sources_(sources_of(graph_, wanted)),
       conventions_(std::move(conventions)),
@@ -149,30 +151,6 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   }
 }
 
-// A later round reads what an earlier one's backward products gave, and does not multiply again.
-void GradientPlan::hand_on_products(Rounds& rounds, const NodeSet& given, std::map<NodeId, NodeId>& stored) {
-  const std::vector<bool> is_costly = [&] {
-    NodeSet products;
-    for (NodeId id = forward_node_count_; id < length(rounds.of_node); ++id) {
-      if (graph_[id].is_product()) products.insert(id);
-    }
-    return graph_.descendants(products);
-  }();
-  for (int round = length(rounds.computed) - 1; round > 0; --round) {
-    std::vector<NodeId> targets = rounds.computed[round];
-    for (NodeId& id : targets) id = id < length(rounds.of_node) ? id : graph_[id].operands[0];
-    for (const NodeId id : graph_.canonical_order(targets, given)) {
-      for (const NodeId operand : graph_[id].operands) {
-        const NodeId source = behind_views(graph_, operand);
-        if (rounds.of_node[id] != round || rounds.of_node[source] == round || !is_costly[source]) continue;
-        const NodeId unrounded = stored[source] = Expr(graph_, source).unrounded().id();
-        std::vector<NodeId>& earlier = rounds.computed[rounds.of_node[source]];
-        if (!contains(earlier, unrounded)) earlier.push_back(unrounded);
-      }
-    }
-  }
-}
-
 BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_reductions) {
   const Derivatives derivatives = derive(present);
   BackwardPass pass;
@@ -184,31 +162,19 @@ BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_
         {input, targets.emplace_back(is_transposed ? graph_[gradient].operands[0] : gradient), is_transposed});
   }
 
-  // For each node that is stored in its compute dtype, the node under which the caller has it.
-  std::map<NodeId, NodeId> stored = uses_reductions ? reductions_ : std::map<NodeId, NodeId>{};
+  // For each node that is kept in its compute dtype, the node under which the caller has it.
+  const std::map<NodeId, NodeId> stored = uses_reductions ? reductions_ : std::map<NodeId, NodeId>{};
   NodeSet given = values_;
   for (const auto& entry : stored) given.insert(entry.first);
-  Rounds rounds(graph_, targets, derivatives.dependences(), given);
-  hand_on_products(rounds, given, stored);
-  const auto rename = [&](std::vector<NodeId>& ids) {
-    for (NodeId& id : ids) id = given.contains(id) && stored.contains(id) ? stored.at(id) : id;
-  };
-
-  for (int index = 0; index < length(rounds.computed); ++index) {
-    BackwardPass::Round& round = pass.rounds.emplace_back();
-    for (const ExternalSum& sum : derivatives.external_sums) {
-      if (rounds.of_node[sum.result] == index) rename(round.external_sums.emplace_back(sum).operands);
-    }
-    std::vector<NodeId> computed = rounds.computed[index];
+  for (const std::vector<NodeId>& outputs : order_backward(graph_, targets, given)) {
+    std::vector<NodeId> computed = outputs;
     for (const auto& [product, leading] : recomputed_) {
       if (uses_reductions) computed = chunk(graph_, computed, product, leading, given, sizes_);
     }
-    round.kernels = extract(graph_, computed, given);
-    round.kernels.outputs = rounds.computed[index];
-    rename(round.kernels.inputs);
-    for (const auto& [id, unrounded] : stored) {
-      if (contains(rounds.computed[index], unrounded)) given.insert(id);
-    }
+    Subgraph& round = pass.rounds.emplace_back(extract(graph_, computed, given));
+    round.outputs = outputs;
+    for (NodeId& id : round.inputs) id = stored.contains(id) ? stored.at(id) : id;
+    given.insert(outputs.begin(), outputs.end());
   }
   return pass;
 }

@@ -9,17 +9,13 @@ namespace postlude::transforms {
 /// A backward pass. Its caller keeps a table of arrays by node, which starts with the inputs, the seeds and what is
 /// kept.
 struct BackwardPass {
-  struct Round {
-    std::vector<ExternalSum> external_sums;  // these come first
-    ir::Subgraph kernels;                    // it may have no outputs
-  };
   struct Gradient {
     int input;
     ir::NodeId node;
     bool is_transposed;  // whether the node has the gradient's last two dimensions swapped
   };
 
-  std::vector<Round> rounds;
+  std::vector<ir::Subgraph> rounds;  // the caller frees what no later one reads
   std::vector<Gradient> gradients;
 };
 
@@ -58,7 +54,6 @@ class GradientPlan {
   void choose_values(const std::vector<ir::NodeId>& roots);
   ir::NodeId best_value_for(ir::NodeId product, const std::vector<ir::NodeId>& roots);
   void choose_reductions(const Derivatives& derivatives);
-  void hand_on_products(Rounds& rounds, const ir::NodeSet& given, std::map<ir::NodeId, ir::NodeId>& stored);
 
   ir::Graph graph_;
   int forward_node_count_;

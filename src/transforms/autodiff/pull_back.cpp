@@ -97,6 +97,35 @@ Expr through_reduction(const Expr& node, int position, const Expr& g) {
   }
 }
 
+// A few indices on each line are compared with every position, which fuses into the kernels on both sides.
+Expr through_gather(const Expr& node, const Expr& g) {
+  constexpr int kFewIndices = 8;
+  const int dim = node->dims[0];
+  const Expr x = node.operand(0);
+  const Expr indices = node.operand(1);
+  const Size& count = node->shape[dim];
+  const bool is_spread = indices->kind == NodeKind::Broadcast;
+  if (node->is_single_gather() || (!is_spread && count.is_constant() && count <= kFewIndices)) {
+    const auto term = [&](int64_t i) {
+      return where(eq(x.positions(dim), indices.slice(dim, i, 1)), g.slice(dim, i, 1), 0);
+    };
+    Expr sum = term(0);
+    for (int64_t i = 1; i < count.value(); ++i) sum = sum + term(i);
+    return sum;
+  }
+  const Expr compact = is_spread ? indices.operand(0) : indices;
+  const Expr lines = compact.broadcast(with_extents(compact->shape, dim, {count}));
+  return {x.graph(), x.graph().scatter(g.id(), dim, lines.id(), x->shape[dim])};
+}
+
+Expr through_scatter(const Expr& node, const Expr& g) {
+  const int dim = node->dims[0];
+  const Expr indices = node.operand(1);
+  const Expr clamped = minimum(maximum(indices, 0), indices.size(node->shape[dim] - 1));
+  const NodeId found = g.graph().gather(g.id(), dim, clamped.broadcast(node.operand(0)->shape).id());
+  return where(eq(clamped, indices), {g.graph(), found}, 0);
+}
+
 }  // namespace
 
 Expr pull_back(const Expr& node, int position, const Expr& g, const Conventions& conventions) {
@@ -113,7 +142,8 @@ Expr pull_back(const Expr& node, int position, const Expr& g, const Conventions&
       for (int earlier = 0; earlier < position; ++earlier) start += node.operand(earlier)->shape[dim];
       return g.slice(dim, start, x->shape[dim]);
     }
-    case NodeKind::Gather: return where(eq(x.positions(node->dims[0]), node.operand(1)), g, 0);
+    case NodeKind::Gather: return through_gather(node, g);
+    case NodeKind::Scatter: return through_scatter(node, g);
     case NodeKind::Reduce: return through_reduction(node, position, g.relabel(x->dtype));
     default: return g.relabel(x->dtype);
   }

@@ -1,5 +1,7 @@
 #include "transforms/autodiff/pull_back.hpp"
+#include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
+#include "transforms/patterns.hpp"
 
 namespace postlude::transforms {
 namespace {
@@ -13,22 +15,24 @@ bool has_same_matrices(const Node& x, const Node& y) {
 
 Sizes batch_of(const Expr& x) { return {x->shape.begin(), x->shape.end() - 2}; }
 
-// `left` times `right`, as the gradient of `operand`: summed over the batches that share it, and laid out as it is.
-Expr multiply_for(const Expr& operand, const Expr& left, const Expr& right, const Conventions& conventions) {
-  const bool by_columns = is_stored_by_columns(operand, conventions);
-  const Expr a = for_multiplying(by_columns ? right.transposed() : left, operand->dtype);
-  const Expr b = for_multiplying(by_columns ? left.transposed() : right, operand->dtype);
-  Sizes shape(operand->shape.end() - a.rank(), operand->shape.end());
-  if (by_columns) std::swap(shape.end()[-1], shape.end()[-2]);
-  const Expr sums = Expr(a.graph(), a.graph().matmul(a.id(), b.id())).sum_to(shape).relabel(operand->dtype);
-  return (by_columns ? sums.transposed() : sums).reshape(operand->shape);
+// Relabels the source of gathered rows instead of the rows, so that a product can still gather them as it loads.
+Expr relabelled(const Expr& x, DType dtype) {
+  Graph& graph = x.graph();
+  const Expr bare(graph, behind_labels(graph, x.id()));
+  if (!as_gathered_rows(graph, bare.id())) return x.relabel(dtype);
+  if (bare->dtype == dtype) return bare;
+  Node node = graph[bare.id()];
+  for (NodeId& operand : node.operands) {
+    if (graph[operand].dtype == bare->dtype) operand = relabelled({graph, behind_labels(graph, operand)}, dtype).id();
+  }
+  node.dtype = dtype;
+  return {graph, graph.add(std::move(node))};
 }
 
-}  // namespace
-
-// Eight bits cannot hold a gradient that has not been scaled.
+// `x` in the dtype that the backward products take, for a product of such `operands`. Eight bits cannot hold a gradient
+// that has not been scaled.
 Expr for_multiplying(const Expr& x, DType operands) {
-  return x.relabel(bytes_of(operands) == 1 ? DType::BFloat16 : operands);
+  return relabelled(x, bytes_of(operands) == 1 ? DType::BFloat16 : operands);
 }
 
 bool is_stored_by_columns(Expr matrix, const Conventions& conventions) {
@@ -47,9 +51,44 @@ bool is_stored_by_columns(Expr matrix, const Conventions& conventions) {
   return swapped != conventions.transposed_inputs.contains(matrix->index);
 }
 
-std::vector<Expr> matrices_of(const Expr& b) {
+// `left` times `right`, as the gradient of `operand`: summed over the batches that share it, and laid out as it is.
+Expr multiply_for(const Expr& operand, const Expr& left, const Expr& right, const Conventions& conventions) {
+  const bool by_columns = is_stored_by_columns(operand, conventions);
+  const Expr a = for_multiplying(by_columns ? right.transposed() : left, operand->dtype);
+  const Expr b = for_multiplying(by_columns ? left.transposed() : right, operand->dtype);
+  Sizes shape(operand->shape.end() - a.rank(), operand->shape.end());
+  if (by_columns) std::swap(shape.end()[-1], shape.end()[-2]);
+  const Expr sums = Expr(a.graph(), a.graph().matmul(a.id(), b.id())).sum_to(shape).relabel(operand->dtype);
+  return (by_columns ? sums.transposed() : sums).reshape(operand->shape);
+}
+
+// The rows of `left` times their groups' matrices of `right`, as a gradient in `dtype`.
+Expr multiply_groups(const Expr& left, const Expr& right, const Expr& ends, DType dtype) {
+  Graph& graph = left.graph();
+  const NodeId sums =
+      graph.grouped_matmul(for_multiplying(left, dtype).id(), for_multiplying(right, dtype).id(), ends.id());
+  return Expr(graph, sums).relabel(dtype);
+}
+
+// For each group of rows, the transpose of `left` times `right`, as the gradient of `weights` and laid out as they are.
+Expr sum_groups_for(const Expr& weights, const Expr& left, const Expr& right, const Expr& ends,
+                    const Conventions& conventions) {
+  Graph& graph = left.graph();
+  const bool by_columns = is_stored_by_columns(weights, conventions);
+  const Expr a = for_multiplying(by_columns ? right : left, weights->dtype).transposed();
+  const Expr b = for_multiplying(by_columns ? left : right, weights->dtype);
+  const Expr sums = Expr(graph, graph.k_grouped_matmul(a.id(), b.id(), ends.id())).relabel(weights->dtype);
+  return by_columns ? sums.transposed() : sums;
+}
+
+Expr without_batch(const Expr& x) { return x.reshape({x->shape.at(1), x->shape.at(2)}); }
+
+}  // namespace
+
+std::vector<Expr> matrices_of(const Expr& product) {
+  const Expr b = product.operand(1);
   Graph& graph = b.graph();
-  const bool is_padded_in_rank = b->kind == NodeKind::Reshape && b.operand(0).rank() == 2 &&
+  const bool is_padded_in_rank = !product->is_grouped() && b->kind == NodeKind::Reshape && b.operand(0).rank() == 2 &&
                                  has_same_matrices(graph[b.id()], graph[b->operands[0]]);
   std::vector<Expr> matrices;
   for (const NodeId panel : panels_of(graph, is_padded_in_rank ? b->operands[0] : b.id()))
@@ -59,15 +98,17 @@ std::vector<Expr> matrices_of(const Expr& b) {
 
 Expr gradient_of_a(const Expr& product, const Expr& g, const Conventions& conventions) {
   const Expr a = product.operand(0);
-  const Expr b = product.operand(1).transposed();
-  if (product->kind == NodeKind::MatMul) return multiply_for(a, g, b, conventions);
-  Graph& graph = a.graph();
-  const NodeId sums =
-      graph.grouped_matmul(for_multiplying(g, a->dtype).id(), for_multiplying(b, a->dtype).id(), product->operands[2]);
-  return Expr(graph, sums).relabel(a->dtype);
+  const Expr b = product.operand(1);
+  if (product->kind == NodeKind::MatMul) return multiply_for(a, g, b.transposed(), conventions);
+  if (product->kind == NodeKind::GroupedMatMul) return multiply_groups(g, b.transposed(), product.operand(2), a->dtype);
+  return multiply_groups(without_batch(b), g.transposed(), product.operand(2), a->dtype).transposed().reshape(a->shape);
 }
 
-Expr gradient_of_b(const Expr& a, const Expr& matrix, const Expr& g, const Conventions& conventions) {
+Expr gradient_of_b(const Expr& product, const Expr& matrix, const Expr& g, const Conventions& conventions) {
+  const Expr a = product.operand(0);
+  if (product->kind == NodeKind::GroupedMatMul) return sum_groups_for(matrix, a, g, product.operand(2), conventions);
+  if (product->kind == NodeKind::KGroupedMatMul)
+    return multiply_groups(without_batch(a).transposed(), g, product.operand(2), matrix->dtype).reshape(matrix->shape);
   if (element_count(batch_of(matrix)) != 1) return multiply_for(matrix, a.transposed(), g, conventions);
   // One matrix serves every batch, so the batches' rows are all terms of one sum.
   const Size rows = element_count(batch_of(g)) * g->shape.end()[-2];

@@ -90,6 +90,10 @@ std::optional<Cut> Cutting::inherited(NodeId id, int axis) const {
     case NodeKind::Reshape: return reshaped(cut, axis, graph_[node.operands[0]].shape, node.shape);
     case NodeKind::Permute:
       return Cut{static_cast<int>(std::ranges::find(node.dims, cut.dim) - node.dims.begin()), cut.runs};
+    case NodeKind::LastWriter:
+      if (is_along) throw NotLocal{axis, "the indices of an assignment are sharded"};
+      return cut;
+    case NodeKind::Scatter:
     case NodeKind::Reduce: return is_along ? std::nullopt : *first;
     case NodeKind::Slice: return is_along ? sliced(cut, axis, node.start, node.shape[cut.dim], node.step) : cut;
     case NodeKind::Concatenate:
@@ -112,9 +116,9 @@ std::optional<Cut> Cutting::consumed(NodeId id, int position, int axis) const {
     const std::optional<Sizes> runs = k_runs(id, axis);
     return runs ? std::optional(Cut{k_dim(node, position), *runs}) : std::nullopt;
   }
-  const int spanned = node.kind == NodeKind::Reduce                    ? length(node.operands)
-                      : node.kind == NodeKind::Gather && position == 0 ? 1
-                                                                       : 0;
+  const int spanned = node.kind == NodeKind::Reduce || node.kind == NodeKind::Scatter ? length(node.operands)
+                      : node.kind == NodeKind::Gather && position == 0                ? 1
+                                                                                      : 0;
   for (int i = 0; i < spanned; ++i) {
     if (const std::optional<Cut> cut = own_cut(node.operands[i], axis))
       return contains(node.dims, cut->dim) ? cut : std::nullopt;
@@ -156,6 +160,8 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
       [[fallthrough]];
     case NodeKind::Broadcast: return source[cut.dim] == 1 ? std::nullopt : std::optional(cut);
     case NodeKind::Gather: return is_along && position == 0 ? std::nullopt : std::optional(cut);
+    case NodeKind::Scatter:
+    case NodeKind::LastWriter: return is_along || source[cut.dim] == 1 ? std::nullopt : std::optional(cut);
     case NodeKind::Concatenate: {
       if (!is_along) return cut;
       Size start = 0;

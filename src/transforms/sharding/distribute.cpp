@@ -5,6 +5,7 @@
 #include "transforms/graph_passes.hpp"
 #include "transforms/panels.hpp"
 #include "transforms/partition.hpp"
+#include "transforms/rounds.hpp"
 
 namespace postlude::transforms {
 namespace {

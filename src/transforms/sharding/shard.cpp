@@ -69,8 +69,12 @@ class Localiser {
       node.operands[position] = locals_.at({node.operands[position], demand.of_operands[position]});
     Along along;
     for (int axis = 0; axis < length(demand.cuts); ++axis) {
-      if (const std::optional<Cut>& cut = demand.cuts[axis])
+      if (const std::optional<Cut>& cut = demand.cuts[axis]) {
         node.shape[cut->dim] = window(axis, node.shape[cut->dim]).count;
+        // Indices of other shards' places fall out of range, and so are left out.
+        if (node.is_scatter() && cut->dim == node.dims[0])
+          node.operands.back() = (Expr(graph_, node.operands.back()) - offset(axis, *cut)).id();
+      }
       const std::optional<Cut>& source = node.operands.empty() ? demand.cuts[axis] : demand.of_operands[0][axis];
       const bool is_k = node.is_product() && source && source->dim == length(node.shape) - 1;
       if (source && (is_k || node.operands.empty() || contains(node.dims, source->dim))) along.emplace(axis, *source);
@@ -83,6 +87,7 @@ class Localiser {
     const Expr local(graph_, graph_.add(node));
     switch (node.kind) {
       case NodeKind::Iota: return (local + offset(axis, cut)).id();
+      case NodeKind::Scatter:
       case NodeKind::MatMul: return exchanged(local.unrounded(), along, true).relabel(node.dtype).id();
       case NodeKind::Gather: return gathered(local, along).relabel(node.dtype).reshape(node.shape).id();
       case NodeKind::Reduce: return reduced(demand.node, local, along).relabel(node.dtype).reshape(node.shape).id();

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from postlude._layers import Compiler, SizedTrace
+from postlude._torch import private
 from postlude._torch.autograd.gradients import Gradients
 
 
@@ -23,9 +24,12 @@ class FusedCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        saved = list(ctx.saved_tensors)
+        private.release_saved_tensors(ctx)
         inputs = [number if tensor is None else tensor for tensor, number in zip(saved, ctx.numbers, strict=False)]
-        return None, None, *ctx.gradients.backward(inputs, saved[len(inputs) :], seeds, torch.is_grad_enabled())
+        # The list gives up each kept tensor as it hands it on, so that the pass can free it after its last use.
+        kept = (saved.pop(len(inputs)) for _ in range(len(saved) - len(inputs)))
+        return None, None, *ctx.gradients.backward(inputs, kept, seeds, torch.is_grad_enabled())
 
 
 class Differentiable:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +11,6 @@ from torch import Tensor
 from postlude import _core
 from postlude._errors import UnsupportedError
 from postlude._layers import Compiler, SizedTrace
-from postlude._torch import private
-from postlude._torch.autograd import external_sums
 from postlude._torch.autograd.conventions import share_at_bound
 from postlude._torch.program import Program, arguments_of
 from postlude._trace.torch.derivatives import derivative_of
@@ -110,7 +108,7 @@ class Gradients:
         return position in self._plan.needed or position in self._plan.connected
 
     def backward(
-        self, inputs: Sequence[Any], kept: Sequence[Tensor], seeds: Sequence[Tensor | None], is_differentiated: bool
+        self, inputs: Sequence[Any], kept: Iterable[Tensor], seeds: Sequence[Tensor | None], is_differentiated: bool
     ) -> list[Tensor | None]:
         """If it `is_differentiated` in turn, it uses only those kept tensors that have a history."""
         key = is_differentiated, *[seed is not None for seed in seeds]
@@ -130,30 +128,21 @@ class Gradients:
 
 
 class _Backward:
-    """Rounds of generated kernels, with a sum by PyTorch between two wherever the forward pass gathered or grouped."""
+    """Rounds of generated kernels. Each value is dropped after the last round that reads it."""
 
-    def __init__(
-        self, plan: _core.BackwardPass, graph: _core.Graph, guards: _core.SizeGuards, compiler: Compiler
-    ) -> None:
+    def __init__(self, plan: _core.BackwardPass, guards: _core.SizeGuards, compiler: Compiler) -> None:
         self.guards = guards
-        self._graph = graph
         self._gradients = [(x.input, x.node, x.is_transposed) for x in plan.gradients]
-        # Storing the gradient of a product is what a backward pass is for, so `strict` does not apply.
-        self._rounds = [(x.external_sums, Program(x.kernels, compiler, strict=False)) for x in plan.rounds]
-        self._multiply = compiler._with_function(external_sums.unrounded_product, strict=False)
+        self._rounds: list[tuple[Program, set[int]]] = []
+        needed = {x.node for x in plan.gradients}
+        for part in reversed(plan.rounds):
+            # Storing the gradient of a product is what a backward pass is for, so `strict` does not apply.
+            self._rounds.insert(0, (Program(part, compiler, strict=False), set(part.inputs) - needed))
+            needed.update(part.inputs)
 
     def __call__(self, values: dict[int, Any], device: torch.device, numbers: Sequence[int]) -> dict[int, Tensor]:
-        for sums, kernels in self._rounds:
-            for external in sums:
-                values[external.result] = self._sum(external, [values[node] for node in external.operands], numbers)
+        for kernels, last_read in self._rounds:
             kernels.update(values, device, numbers)
+            for node in last_read:
+                del values[node]
         return {at: values[node].mT if is_transposed else values[node] for at, node, is_transposed in self._gradients}
-
-    def _sum(self, external: _core.ExternalSum, operands: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:
-        if external.is_scatter:
-            indices, terms = operands
-            return external_sums.scatter(indices, terms, external.dim, self._graph.shape_at(external.result, numbers))
-        left, right, ends = operands
-        dtype = getattr(torch, self._graph[external.result].dtype)
-        with private.DisableAutocast():
-            return external_sums.grouped_sums(left, right, ends, self._multiply).to(dtype)

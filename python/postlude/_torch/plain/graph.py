@@ -17,10 +17,10 @@ from postlude._ops import torch as operations
 from postlude._torch import private
 from postlude._torch.fake_calls import symbolic_sizes, traced
 from postlude._torch.meta_tensors import hidden_from_tracers
-from postlude._torch.products import compute_dtype, product, row_groups
+from postlude._torch.products import compute_dtype, k_grouped_matmul, product, row_groups
 from postlude._trace.torch.derivatives import derivative_of
 
-_PRODUCTS = (NodeKind.MATMUL, NodeKind.GROUPED_MATMUL)
+_PRODUCTS = (NodeKind.MATMUL, NodeKind.GROUPED_MATMUL, NodeKind.K_GROUPED_MATMUL)
 _LAYOUTS = (NodeKind.RESHAPE, NodeKind.PERMUTE, NodeKind.SLICE, NodeKind.BROADCAST, NodeKind.CONCATENATE)
 _IN_THE_LANGUAGE = {
     Reduction.SUM: "sum",
@@ -96,6 +96,9 @@ def _compute(node: Node, operands: Sequence[Tensor], sizes: _core.ForeignSizes, 
         case NodeKind.MATMUL | NodeKind.GROUPED_MATMUL:
             with private.DisableAutocast():
                 return product(operands[0], operands[1:2], *operands[2:])
+        case NodeKind.K_GROUPED_MATMUL:
+            with private.DisableAutocast():
+                return k_grouped_matmul(operands[0][0], operands[1][0], operands[2])
         case NodeKind.ROW_GROUP:
             return row_groups(operands[0], extents[0])
         case NodeKind.BITCAST:
@@ -123,6 +126,8 @@ def _compute(node: Node, operands: Sequence[Tensor], sizes: _core.ForeignSizes, 
             return operands[0].expand(extents)
         case NodeKind.GATHER:
             return operands[0].gather(node.dims[0], operands[1].long())
+        case NodeKind.SCATTER | NodeKind.LAST_WRITER:
+            return _scattered(node, operands, extents)
         case NodeKind.CHECK:
             return _checked(operands[1], node.fault)
         case NodeKind.REDUCE:
@@ -130,6 +135,22 @@ def _compute(node: Node, operands: Sequence[Tensor], sizes: _core.ForeignSizes, 
                 return _reduced(node, [x.unsqueeze(0) for x in operands], [0]).squeeze(0)
             return _reduced(node, operands, node.dims)
     raise UnsupportedError(f"another tracer cannot be shown the function's {node.kind.name.lower()}")
+
+
+def _scattered(node: Node, operands: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
+    """Indices that are out of range go to a spare place at the end, which is then cut off."""
+    dim, terms = node.dims[0], operands[0]
+    count, indices = extents[dim], operands[-1].long()
+    indices = torch.where((indices >= 0) & (indices < count), indices, count).expand(terms.shape)
+    shape = [*extents[:dim], count + 1, *extents[dim + 1 :]]
+    if node.kind is NodeKind.SCATTER:
+        return terms.new_zeros(shape).scatter_add(dim, indices, terms).narrow(dim, 0, count)
+    positions = torch.arange(terms.shape[dim], device=terms.device).reshape(-1, *[1] * (terms.dim() - dim - 1))
+    return (
+        indices.new_full(shape, -1)
+        .scatter_reduce(dim, indices, positions.expand(terms.shape), "amax")
+        .narrow(dim, 0, count)
+    )
 
 
 def _checked(condition: Tensor, fault: Fault) -> Tensor:

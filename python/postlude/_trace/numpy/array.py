@@ -10,7 +10,7 @@ import numpy as np
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._trace import composites
+from postlude._trace import composites, scatters
 from postlude._trace.numpy.table import REDUCTIONS, UFUNC_REDUCTIONS
 from postlude._trace.tracer import dtype_in_function, mixed_frameworks, needs_data
 from postlude._trace.views import View, as_size, contiguous_strides
@@ -122,6 +122,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "reduce" and ufunc.__name__ in UFUNC_REDUCTIONS:
             return self._tracer.call(UFUNC_REDUCTIONS[ufunc.__name__], *inputs, **{"axis": 0, **options})
+        if method == "at" and ufunc.__name__.removeprefix("cupy_") == "add" and isinstance(inputs[0], TracedArray):
+            return inputs[0]._put(*inputs[1:], adds=True)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return self._tracer.ufunc(name, inputs, ufunc if isinstance(ufunc, np.ufunc) else None, **options)
 
@@ -197,25 +199,24 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> "TracedArray":
         view, indices = self._indexed(key)
-        items = key if isinstance(key, tuple) else [key]
-        ellipsis = next((at for at, item in enumerate(items) if item is ...), None)
         if indices is not None:
-            # An ellipsis parts the indices on either side of it even if it stands for no dimension.
-            given = [
-                at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))
-            ]
-            apart = ellipsis is not None and given[0] < ellipsis < given[-1]
-            return self._tracer.computed(composites.index(view.read(), indices, apart, self._tracer.wraps_indices))
-        is_element = not view.shape and ellipsis is None
+            gathered = composites.index(view.read(), indices, _are_apart(key), self._tracer.wraps_indices)
+            return self._tracer.computed(gathered)
+        is_element = not view.shape and not any(item is ... for item in (key if isinstance(key, tuple) else [key]))
         return (
             self._tracer.computed(view.read()) if is_element and self._tracer.has_scalars else self._tracer.wrap(view)
         )
 
     def __setitem__(self, key: Any, new: Any) -> None:
+        self._put(key, new, adds=False)
+
+    def _put(self, key: Any, new: Any, adds: bool) -> None:
         view, indices = self._indexed(key)
         value = self._tracer.value_of(new).to(view.dtype)
         if indices is not None:
-            value = composites.masked_assignment(view.read(), indices, value)
+            value = scatters.index_put(view.read(), indices, value, adds, _are_apart(key), self._tracer.wraps_indices)
+        elif adds:
+            value = view.read() + value
         while len(value.shape) > len(view.shape) and value.shape[0] == 1:
             value = _core.reshape(value, value.shape[1:])
         view.write(value)
@@ -249,6 +250,13 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             else:
                 view = view.select(len(indices), as_size(item))
         return view, indices if any(advanced) else None
+
+
+def _are_apart(key: Any) -> bool:
+    """An ellipsis parts the indices on either side of it even if it stands for no dimension."""
+    items = key if isinstance(key, tuple) else [key]
+    given = [at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    return any(item is ... for item in items[given[0] : given[-1]])
 
 
 def _rebinding_scalars(in_place: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -9,7 +9,7 @@ import torch
 
 from postlude import _core
 from postlude._core import Value
-from postlude._errors import ArgumentError, UnsupportedError
+from postlude._errors import ArgumentError
 from postlude._trace import composites
 from postlude._trace.sizes import plain
 from postlude._trace.tracer import dtype_in_function
@@ -64,23 +64,23 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = N
     return _core.where(index < max(steps // 2, 1), start + step * index, end - step * (steps - 1 - index)).relabel(name)
 
 
-def _as_line(x: Value) -> Value:
+def as_line(x: Value) -> Value:
     """Where it indexes, PyTorch takes a 0-d tensor for one of shape (1,)."""
     return _core.reshape(x, x.shape or [1])
 
 
 def _gather(x: Value, dim: int, index: Value, **_: Any) -> Value:
-    return _core.reshape(_core.gather(_as_line(x), dim, _as_line(index)), index.shape)
+    return _core.reshape(_core.gather(as_line(x), dim, as_line(index)), index.shape)
 
 
 def _index_select(x: Value, dim: int, index: Value) -> Value:
-    selected = _core.index_select(_as_line(x), dim, _core.reshape(index, [-1]))
+    selected = _core.index_select(as_line(x), dim, _core.reshape(index, [-1]))
     return selected if x.shape else _core.reshape(selected, [])
 
 
-def _index(x: Value, indices: Sequence[Value | None]) -> Value:
+def as_indices(indices: Sequence[Value | None]) -> list[Value | None]:
     """To PyTorch, bytes are a mask too."""
-    return composites.index(x, [composites.truth(at) if at and at.dtype == "uint8" else at for at in indices])
+    return [composites.truth(at) if at and at.dtype == "uint8" else at for at in indices]
 
 
 def _embedding(table: Value, index: Value, padding_idx: int = -1, *_: Any) -> Value:
@@ -105,12 +105,6 @@ def _roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     return functools.reduce(lambda y, move: composites.roll(y, *move), zip(shifts, dims, strict=True), x)
 
 
-def _index_put(x: Value, indices: Sequence[Value], value: Value, accumulate: bool = False) -> Value:
-    if accumulate:
-        raise UnsupportedError("scattering is not supported")
-    return composites.masked_assignment(x, indices, value)
-
-
 def _filled(fill: float) -> dict[str, Callable[..., Value]]:
     return {
         "{}": lambda shape, **options: _full(shape, fill, **options),
@@ -130,10 +124,9 @@ LAYOUTS: dict[str, Callable[..., Any]] = {
     "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, True),
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, False),
     "gather": _gather,
-    "index": _index,
+    "index": lambda x, indices: composites.index(x, as_indices(indices)),
     "index_select": _index_select,
     "embedding": _embedding,
-    "index_put": _index_put,
     # Tensors from nothing.
     "arange": _arange,
     "linspace": _linspace,

@@ -20,7 +20,7 @@ def _transposed(x: Value) -> Value:
 def _as_result(sums: Value, operands: str, out_dtype: torch.dtype | None = None) -> Value:
     """Eight bits always round. A wider result keeps its sums unrounded until it is stored."""
     dtype = operands if out_dtype is None else dtype_in_function(out_dtype)
-    return sums.to(dtype) if dtype.startswith("float8") else sums.relabel(dtype)
+    return sums.to(dtype) if dtype.startswith("float8") else sums.with_out_dtype(dtype)
 
 
 def _matmul(a: Value, b: Value, out_dtype: torch.dtype | None = None) -> Value:

@@ -19,6 +19,7 @@ from postlude._trace.composites import clamp, op
 from postlude._trace.torch.layouts import LAYOUTS, full_like
 from postlude._trace.torch.products import PRODUCTS
 from postlude._trace.torch.reductions import REDUCTIONS, relabelled
+from postlude._trace.torch.scatters import SCATTERS
 from postlude._trace.views import Span, resolve_dim, take
 
 
@@ -148,4 +149,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **PRODUCTS,
     **REDUCTIONS,
     **LAYOUTS,
+    **SCATTERS,
 }

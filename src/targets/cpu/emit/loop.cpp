@@ -1,23 +1,96 @@
+#include "lowering/axes.hpp"
 #include "targets/cpu/emit/emit.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
 
 using namespace ir;
+using lowering::LoopStage;
 
 // Roughly how many elements make a task worth handing to a thread.
 constexpr int64_t kTaskElements = 1 << 14;
 
+// Where a reduction's terms are gathered rows, this many vectors share the work of finding each row.
+constexpr int kRowVectors = 4;
+constexpr int kLongestUnrolledProgram = 96;
+
+bool reduces_gathered_rows(const LoopStage& stage, Axis lane_axis) {
+  const Program& program = stage.program;
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    const Instruction& load = program[id];
+    if (load.opcode != Opcode::Load || load.operands.empty() || !program.variance(id).contains(lane_axis)) continue;
+    const Axes& rows = program.variance(load.operands[0]);
+    if (!rows.empty() && !rows.contains(lane_axis) && *rows.rbegin() >= stage.rank) return true;
+  }
+  return false;
+}
+
+int vectors_per_item(const LoopStage& stage, int lanes) {
+  if (stage.rank == 0 || stage.program.value_count() > kLongestUnrolledProgram) return 1;
+  const Size& line = stage.program.extents[stage.rank - 1];
+  const bool suits =
+      reduces_gathered_rows(stage, stage.rank - 1) && line.is_constant() && line % (kRowVectors * lanes) == 0;
+  return suits ? kRowVectors : 1;
+}
+
+// Has each point do the work of `vectors` points, which are a vector apart.
+LoopStage with_vectors(LoopStage stage, int vectors, int lanes) {
+  if (vectors == 1) return stage;
+  const Axis lane_axis = stage.rank - 1;
+  const Axis vector = stage.program.add_axis(vectors);
+  stage.program = lowering::unroll_axis(
+      lowering::replace_axis(stage.program, lane_axis, Affine::of(lane_axis) + Affine::of(vector, lanes)), vector);
+  return stage;
+}
+
+void emit_reductions(Code& body, Printer& printer, const std::vector<ValueId>& totals, std::optional<Axis> lane_axis,
+                     const std::function<void()>& define_terms) {
+  const Instruction& first = printer.program()[totals[0]];
+  const std::optional<ValueId> count = first.term_count();
+  const bool is_ragged = count && lane_axis && printer.program().variance(*count).contains(*lane_axis);
+  const int depth = body.depth();
+  for (const Axis axis : first.over) {
+    const std::string& counter = printer.coordinate(axis);
+    const std::string end =
+        count ? fill_in("greatest_lane($, $)", Printer::name(*count), is_ragged ? "count" : "1") : printer.extent(axis);
+    body.open("for (i64 $ = 0, $_end = $; $ < $_end; ++$)", counter, counter, end, counter, counter, counter);
+    if (is_ragged) body.line("const V<bool> has_term = lt(V<i64>($), $);", counter, Printer::name(*count));
+  }
+  define_terms();
+  for (const ValueId id : totals) {
+    const std::string total = Printer::name(id);
+    body.line("$ = $;", total,
+              is_ragged ? fill_in("where(has_term, $, $)", printer.with_term(id), total) : printer.with_term(id));
+  }
+  body.close_to(depth);
+}
+
+void emit_key_index(Code& body, Printer& printer, const LoopStage& stage, const lowering::KeyIndex& index) {
+  const std::string keys = printer.address(stage.program.stores.at(0).buffer, {});
+  const std::string count = printer.parameters().add_integer("points", stage.point_count());
+  const std::string key_count = printer.parameters().add_integer("key_count", index.key_count);
+  const std::string by_key = printer.address(index.by_key, {});
+  if (index.order) {
+    body.line("sort_by_key($, $, $, $, $);", keys, count, key_count, by_key, printer.address(*index.order, {}));
+  } else {
+    body.line("find_last_writers($, $, $, $);", keys, count, key_count, by_key);
+  }
+}
+
 }  // namespace
 
-// Lanes run along the innermost axis. An item is one vector of points, and a task is a run of items.
-Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor) {
-  const Program& program = stage.program;
+// Lanes run along the innermost axis. An item is one vector of points, or a few, and a task is a run of items.
+Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& given, const Processor& processor) {
   const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
+  const int vectors = vectors_per_item(given, lanes);
+  const LoopStage stage = with_vectors(given, vectors, lanes);
+  const Program& program = stage.program;
   const std::optional<Axis> lane_axis = stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
   const Size line = lane_axis ? program.extents[*lane_axis] : 1;
-  const Size items = stage.point_count() / line * ceil_div(line, lanes);
-  const Size items_per_task = ceil_div(kTaskElements, stage.most_terms() * lanes);
+  const int item_points = vectors * lanes;
+  const Size items = stage.point_count() / line * ceil_div(line, item_points);
+  // One task must have all of the keys before it can sort them.
+  const Size items_per_task = stage.key_index ? items : ceil_div(kTaskElements, stage.most_terms() * item_points);
 
   Launch launch;
   Printer printer(program, lowering, launch.parameters, Printer::coordinates_of(stage));
@@ -25,30 +98,31 @@ Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& 
   Code body;
   body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, void*)");
   body.line("const Parameters p = *parameters;");
-  body.line("const i64 line = $, vectors = rounded_up(line, kLanes) / kLanes;",
-            lane_axis ? printer.extent(*lane_axis) : "1");
+  body.line("const i64 line = $, step = $ * kLanes, steps = rounded_up(line, step) / step;",
+            lane_axis ? printer.extent(*lane_axis) : "1", vectors);
   const std::string each = launch.parameters.add_integer("items_per_task", items_per_task);
   body.open("for (i64 item = task * $, end = least(item + $, $); item < end;)", each, each,
             launch.parameters.add_integer("items", items));
-  printer.decompose(body, "i64", "item / vectors", first_axes(std::max(stage.rank - 1, 0)));
-  body.open("for (i64 first = item % vectors * kLanes; first < line && item < end; first += kLanes, ++item)");
-  if (lane_axis) body.line("const i64 $ = first, count = least(kLanes, line - first);", printer.coordinate(*lane_axis));
+  printer.decompose(body, "i64", "item / steps", first_axes(std::max(stage.rank - 1, 0)));
+  body.open("for (i64 first = item % steps * step; first < line && item < end; first += step, ++item)");
+  if (lane_axis) {
+    body.line("const i64 $ = first, count = $;", printer.coordinate(*lane_axis),
+              vectors > 1 ? "kLanes" : "least(kLanes, line - first)");
+  }
   print_point(
       body, printer, stage, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
-      [&](ValueId id, const std::function<void()>& print_term) {
-        const int depth = body.depth();
-        for (const Axis axis : program[id].over) {
-          const std::string& counter = printer.coordinate(axis);
-          body.open("for (i64 $ = 0; $ < $; ++$)", counter, counter, printer.extent(axis), counter);
-        }
-        print_term();
-        body.close_to(depth);
+      [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
+        emit_reductions(body, printer, totals, lane_axis, define_terms);
       });
   for (const Store& store : program.stores) store_lanes(body, printer, store, lane_axis);
-  body.close_to(0);
+  body.close_to(1);
+  if (stage.key_index) emit_key_index(body, printer, stage, *stage.key_index);
+  body.close();
 
-  launch.source = finish_source(begin_source(DType::Float32, lanes), printer, body);
-  launch.blocks = ceil_div(items, items_per_task);
+  Code source = begin_source(DType::Float32, lanes);
+  if (stage.key_index) source.include("targets/cpu/kernel/index_keys.hpp");
+  launch.source = finish_source(std::move(source), printer, body);
+  launch.blocks = stage.key_index ? 1 : ceil_div(items, items_per_task);
   launch.local_bytes = ScratchLayout().used();
   return launch;
 }

@@ -68,4 +68,11 @@ FN V<bool> check(V<i64> index, V<bool> holds, int count, char* record, i64 fault
   return holds;
 }
 
+/// The greatest of the first `count` lanes.
+FN i64 greatest_lane(V<i64> x, int count) {
+  i64 greatest = x[0];
+  for (int lane = 1; lane < count; ++lane) greatest = x[lane] > greatest ? x[lane] : greatest;
+  return greatest;
+}
+
 FN V<i64> iota(i64 first, i64 step) { return V<i64>(first) + lane_numbers<i64>() * V<i64>(step); }

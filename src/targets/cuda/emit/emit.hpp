@@ -2,6 +2,7 @@
 
 #include "codegen/printer.hpp"
 #include "targets/cuda/emit/fast_forms.hpp"
+#include "targets/cuda/schedule/key_index.hpp"
 #include "targets/cuda/schedule/loop.hpp"
 #include "targets/cuda/schedule/product.hpp"
 
@@ -44,6 +45,8 @@ void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, 
 
 Launch emit_product(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                     const ProductSchedule& chosen, const Settings& settings);
+Launch emit_key_index(const lowering::Lowering& lowering, const lowering::LoopStage& stage,
+                      const KeyIndexSchedule& schedule, const Settings& settings);
 Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const LoopSchedule& schedule,
                  const Settings& settings);
 

@@ -24,6 +24,7 @@ class LoopEmitter {
     body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
                kLoopThreads);
     body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+    for (const Fault fault : faults()) body_.line("bool $ = true;", flag_of(fault));
     if (schedule_.uses_teams) {
       emit_with_teams();
     } else {
@@ -49,35 +50,93 @@ class LoopEmitter {
     const std::string_view type = printer_.stored_type(load.buffer);
     const int64_t first = vector.index.constant.value();
     const int64_t origin = floor_div(first, kNearbyElements) * kNearbyElements;
-    return fill_in("widen<$>(load_vector<$>($ + $).at[$])", type, vector.count,
-                   printer_.address(load.buffer, {origin, vector.index.terms}), first - origin,
+    std::string address = printer_.address(load.buffer, {origin, vector.index.terms});
+    for (const ValueId offset : load.operands) address += " + " + Printer::name(offset);
+    return fill_in("widen<$>(load_vector<$>($ + $).at[$])", type, vector.count, address, first - origin,
                    load.index.constant - first);
+  }
+
+  // PyTorch lets a GPU divide by zero.
+  std::set<Fault> faults() const {
+    std::set<Fault> found;
+    for (ValueId id = 0; id < program_.value_count(); ++id) {
+      if (program_[id].opcode == Opcode::Check && program_[id].fault != Fault::Divisor)
+        found.insert(program_[id].fault);
+    }
+    return found;
+  }
+
+  static std::string flag_of(Fault fault) { return text_of("passed", static_cast<int>(fault)); }
+
+  // A branch to the assertion would keep the loads after it from starting early. Loads are safe at any index, so checks
+  // only clear a flag, and this asserts the flags before anything is stored.
+  void emit_checks() {
+    for (const Fault fault : faults()) body_.line("check($, true, \"postlude: $\");", flag_of(fault), name_of(fault));
+  }
+
+  std::string access(ValueId id) {
+    const Instruction& instruction = program_[id];
+    if (schedule_.vectors && schedule_.vectors->loads.contains(id)) return element_of_vector(id);
+    if (instruction.opcode != Opcode::Check) return access_element(printer_, id);
+    std::string holds = Printer::name(instruction.operands[1]);
+    if (instruction.fault != Fault::Divisor) body_.line("$ &= $;", flag_of(instruction.fault), holds);
+    return holds;
+  }
+
+  // No load is behind a branch, so all of a batch are in flight together.
+  void emit_fixed_terms(const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
+    const Size count = stage_.term_count(totals[0]);
+    const std::string terms = index_parameter(text_of("terms", totals[0]), count);
+    const Axes& over = program_[totals[0]].over;
+    body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms, schedule_.term_batch);
+    body_.open("UNROLL for (int j = 0; j < $; ++j)", schedule_.term_batch);
+    body_.line("const Index term = first + j * team.size;");
+    printer_.decompose(body_, "Index", fill_in("min(term, $ - 1)", terms), {over.begin(), over.end()});
+    define_terms();
+    for (const ValueId id : totals)
+      body_.line("$ = where(term < $, $, $);", Printer::name(id), terms, printer_.with_term(id), Printer::name(id));
+    body_.close();
+    body_.close();
+  }
+
+  // Many points have one term or none, so what is left after the whole batches is taken one term at a time.
+  void emit_counted_terms(const std::vector<ValueId>& totals, ValueId count,
+                          const std::function<void()>& define_terms) {
+    const int depth = body_.depth();
+    body_.open("");
+    body_.line("Index first = team.member();");
+    for (const int batch : {schedule_.term_batch, 1}) {
+      body_.open("ROLLED for (; first + $ * team.size < Index($); first += $ * team.size)", batch - 1,
+                 Printer::name(count), batch);
+      body_.open("UNROLL for (int j = 0; j < $; ++j)", batch);
+      body_.line("const Index $ = first + j * team.size;", printer_.coordinate(*program_[totals[0]].over.begin()));
+      define_terms();
+      for (const ValueId id : totals) body_.line("$ = $;", Printer::name(id), printer_.with_term(id));
+      body_.close_to(depth + 1);
+    }
+    body_.close();
   }
 
   void emit_point() {
     print_point(
-        body_, printer_, stage_,
-        [&](ValueId id) {
-          if (schedule_.vectors && schedule_.vectors->loads.contains(id)) return element_of_vector(id);
-          const bool is_check = program_[id].opcode == Opcode::Check;
-          return is_check ? check_element(printer_, id, {}, false) : access_element(printer_, id);
-        },
-        [&](ValueId id, const std::function<void()>& print_term) {
-          const std::string total = Printer::name(id);
-          const std::string terms = index_parameter(text_of("terms", id), stage_.term_count(id));
-          // No load is behind a branch, so all of a batch are in flight together.
-          body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms,
-                     schedule_.term_batch);
-          body_.open("UNROLL for (int j = 0; j < $; ++j)", schedule_.term_batch);
-          body_.line("const Index term = first + j * team.size;\nconst auto before = $;", total);
-          printer_.decompose(body_, "Index", fill_in("min(term, $ - 1)", terms),
-                             {program_[id].over.begin(), program_[id].over.end()});
-          print_term();
-          body_.line("$ = term < $ ? $ : before;", total, terms, total);
+        body_, printer_, stage_, [&](ValueId id) { return access(id); },
+        [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
+          if (const std::optional<ValueId> count = program_[totals[0]].term_count()) {
+            emit_counted_terms(totals, *count, define_terms);
+          } else {
+            emit_fixed_terms(totals, define_terms);
+          }
+          body_.open("if (team.size > 1)");
+          for (const ValueId id : totals)
+            body_.line("$ = team.reduce($, $);", Printer::name(id), Printer::name(id), printer_.combiner(id));
           body_.close();
-          body_.close();
-          body_.line("$ = team.reduce($, $);", total, total, printer_.combiner(id));
         });
+  }
+
+  std::string vector_to_store(int first, int lanes) const {
+    const std::span stores = std::span(program_.stores).subspan(first, lanes);
+    return fill_in("narrow_all<$>({$})", printer_.stored_type(stores[0].buffer),
+                   join(stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
   }
 
   // A thread's points are spread evenly along the innermost axis, so that a warp's are neighbours. All are loaded
@@ -100,9 +159,9 @@ class LoopEmitter {
     };
     open_points();
     emit_point();
-    body_.line("values[j] = narrow_all<$>({$});", type,
-               join(program_.stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
+    body_.line("values[j] = $;", vector_to_store(0, length(program_.stores)));
     body_.close();
+    emit_checks();
     open_points();
     body_.line("if (place < line) store_vector($, values[j]);", printer_.address(first.buffer, first.address));
     body_.close();
@@ -117,10 +176,13 @@ class LoopEmitter {
                index_parameter("points", points), kLoopThreads);
     printer_.decompose(body_, "Index", "min(place, points - 1)", first_axes(stage_.rank));
     emit_point();
-    const Store& store = program_.stores.at(0);
-    body_.line("if (place < points && team.member() == 0) *($) = narrow<$>($);",
-               printer_.address(store.buffer, store.address), printer_.stored_type(store.buffer),
-               Printer::name(store.value));
+    emit_checks();
+    body_.line("if (place >= points || team.member() != 0) return;");
+    const int lanes = schedule_.vectors ? schedule_.vectors->lanes : 1;
+    for (int first = 0; first < length(program_.stores); first += lanes) {
+      const Store& store = program_.stores[first];
+      body_.line("store_vector($, $);", printer_.address(store.buffer, store.address), vector_to_store(first, lanes));
+    }
   }
 
   const LoopStage& stage_;

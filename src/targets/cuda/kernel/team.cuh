@@ -8,14 +8,14 @@ struct Team {
   int size;     // a power of two
   int spacing;  // between its threads: 1 where terms are neighbours in memory, and else the number of teams
 
-  FN int member() const { return threadIdx.x / spacing % size; }
-  FN int number() const { return spacing == 1 ? threadIdx.x / size : threadIdx.x % spacing; }
+  FN static int over(u32 x, int power_of_two) { return x >> (31 - __clz(power_of_two)); }
+  FN int member() const { return over(threadIdx.x, spacing) & (size - 1); }
+  FN int number() const { return spacing == 1 ? over(threadIdx.x, size) : threadIdx.x & (spacing - 1); }
 
   /// Combines the members' values in a fixed tree, and gives each the result. The whole block must call it, with
   /// shared memory for a value from each thread.
   template <class T, class Combine>
   FN T reduce(T value, Combine combine) const {
-    if (size == 1) return value;
     T* const values = reinterpret_cast<T*>(shared);
     __syncthreads();
     values[threadIdx.x] = value;

@@ -11,10 +11,12 @@ constexpr int kVectors = 2;      // the same, where each point is a vector
 constexpr int kTermsPerThread = 4;
 constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short enough to unroll
 constexpr int kShortProgram = 12;
+constexpr int kFewTerms = 32;  // which one thread adds up sooner than a team could share them
 
-// Whether some load finds its next term nearer than its next point.
+// Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
 bool terms_are_adjacent(const LoopStage& stage) {
   for (ValueId id = 0; id < stage.program.value_count(); ++id) {
+    if (stage.rank > 1 && !stage.program.variance(id).contains(stage.rank - 1)) continue;
     for (const auto& [axis, stride] : stage.program[id].index.terms) {
       if (stage.program[id].opcode == Opcode::Load && axis >= stage.rank && abs(stride) == 1) return true;
     }
@@ -24,7 +26,7 @@ bool terms_are_adjacent(const LoopStage& stage) {
 
 LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& scalar) {
   LoopSchedule schedule;
-  schedule.vectors = vectorise(lowering, scalar);
+  schedule.vectors = vectorise_points(lowering, scalar);
   const LoopStage& stage = schedule.vectors ? schedule.vectors->stage : scalar;
   const Program& program = stage.program;
   // Narrow elements need more loads in flight to keep memory busy.
@@ -41,19 +43,22 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
 
 LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage& scalar, const Gpu& gpu) {
   LoopSchedule schedule;
-  if (scalar.most_terms() > 1) schedule.vectors = vectorise(lowering, scalar);
+  const bool adjacent = terms_are_adjacent(scalar);
+  const bool has_few_terms =
+      (scalar.counts_terms() || scalar.most_terms().is_constant()) && scalar.most_terms() <= kFewTerms;
+  const bool sums_rows = !adjacent && scalar.rank > 1 && (has_few_terms || scalar.counts_terms());
+  schedule.vectors = sums_rows ? vectorise_points(lowering, scalar) : vectorise_terms(lowering, scalar);
   const LoopStage& stage = schedule.vectors ? schedule.vectors->stage : scalar;
   const Size points = stage.point_count();
   const Size terms = stage.most_terms();
   // Loads coalesce if neighbouring threads take whichever are adjacent in memory: terms, or else points. In the second
   // case teams grow only as far as it takes to fill the GPU.
-  const bool adjacent = terms_are_adjacent(scalar);
   const Size to_fill = power_of_two_from(ceil_div(2 * kLoopThreads * gpu.multiprocessors, points));
   const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / min(power_of_two_from(points), 16));
   schedule.uses_teams = true;
-  schedule.team_size = min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
+  schedule.team_size = sums_rows && has_few_terms ? 1 : min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
   schedule.team_spacing = adjacent ? 1 : kLoopThreads / schedule.team_size;
-  const bool has_many_terms = terms >= schedule.team_size * kLongBatch * 3 / 4;
+  const bool has_many_terms = !sums_rows && terms >= schedule.team_size * kLongBatch * 3 / 4;
   schedule.term_batch = has_many_terms && stage.program.value_count() <= kShortProgram ? kLongBatch : kTermsPerThread;
   schedule.blocks = ceil_div(points, kLoopThreads / schedule.team_size);
   return schedule;
@@ -62,8 +67,8 @@ LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage&
 }  // namespace
 
 LoopSchedule schedule_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Gpu& gpu) {
-  return stage.most_terms() > 1 || stage.rank == 0 ? schedule_teams(lowering, stage, gpu)
-                                                   : schedule_elementwise(lowering, stage);
+  return stage.counts_terms() || stage.most_terms() > 1 || stage.rank == 0 ? schedule_teams(lowering, stage, gpu)
+                                                                           : schedule_elementwise(lowering, stage);
 }
 
 }  // namespace postlude::codegen::cuda

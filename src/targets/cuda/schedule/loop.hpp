@@ -11,12 +11,12 @@ constexpr int kLoopThreads = 512;
 struct LoopSchedule {
   bool uses_teams = false;  // a team of threads computes each point, as reductions need; else a thread has several
   Size blocks = 0;
+  std::optional<VectorLoop> vectors;  // if it is set, its stage is run instead
 
   // Without teams:
-  std::optional<VectorLoop> vectors;  // if it is set, its stage is run instead
-  int thread_points = 0;              // that each thread computes
-  Size point_spacing = 0;             // between them, along the innermost axis
-  Size busy_threads = 0;              // in the whole grid
+  int thread_points = 0;   // that each thread computes
+  Size point_spacing = 0;  // between them, along the innermost axis
+  Size busy_threads = 0;   // in the whole grid
 
   // With teams (kernel/team.cuh):
   Size team_size = 0;

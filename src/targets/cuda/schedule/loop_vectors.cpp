@@ -12,6 +12,10 @@ constexpr int kMostLanes = 8;
 constexpr int kLeastTerms = 512;
 constexpr int kLongestProgram = 64;
 
+// A thread that reduces takes two vectors if its program is short, and each half of the line fills a warp.
+constexpr int kShortProgram = 12;
+constexpr int kLeastHalfLine = 32;
+
 bool always_divides(int64_t divisor, const Size& x) {
   const Size rest = x % divisor;
   return rest.is_constant() && rest == 0;
@@ -23,6 +27,29 @@ bool is_aligned(const Buffer& buffer, const Affine& address, int count) {
          std::ranges::all_of(address.terms, [&](const auto& term) { return always_divides(count, term.second); });
 }
 
+// The indexer writes a gathered offset as a sum of indices times strides.
+bool always_divides(int64_t divisor, const Program& program, ValueId offset) {
+  const Instruction& instruction = program[offset];
+  if (instruction.opcode == Opcode::Size) return always_divides(divisor, instruction.index.constant);
+  if (instruction.opcode != Opcode::Apply) return false;
+  const auto divides = [&](ValueId operand) { return always_divides(divisor, program, operand); };
+  if (instruction.op == Op::Add) return std::ranges::all_of(instruction.operands, divides);
+  return instruction.op == Op::Mul && program[instruction.operands[1]].opcode == Opcode::Size &&
+         divides(instruction.operands[1]);
+}
+
+bool is_aligned(const Buffer& buffer, const Program& program, const Instruction& load, int count) {
+  return is_aligned(buffer, load.index, count) &&
+         (load.operands.empty() || always_divides(count, program, load.operands[0]));
+}
+
+// How many values there is a copy of for each lane along an axis.
+int count_along(const Program& program, Axis axis) {
+  int count = 0;
+  for (ValueId id = 0; id < program.value_count(); ++id) count += program.variance(id).contains(axis) ? 1 : 0;
+  return count;
+}
+
 int lanes_for(const Buffer& buffer) { return std::min(kMostLanes, kFullAlignment / bytes_of(buffer.dtype)); }
 
 // Has each step along an axis do the work of `count`.
@@ -31,6 +58,10 @@ Program unroll_inner(Program program, Axis axis, int count) {
   const bool is_whole = program.extents[axis].is_constant() && program.extents[axis] == 1;
   const Axis lane = program.add_axis(count);
   return unroll_axis(replace_axis(program, axis, Affine::of(axis, is_whole ? 0 : count) + Affine::of(lane)), lane);
+}
+
+void sort_stores(Program& program) {
+  std::ranges::sort(program.stores, std::less{}, [](const Store& store) { return store.address.constant.example(); });
 }
 
 // Writes out the innermost `lanes` points, which may span several short axes.
@@ -48,7 +79,7 @@ std::optional<Program> unroll_lanes(Program program, int rank, int lanes) {
     program = unroll_inner(std::move(program), axis, count);
     done *= count;
   }
-  std::ranges::sort(program.stores, std::less{}, [&](const Store& store) { return store.address.constant.example(); });
+  sort_stores(program);
   return program;
 }
 
@@ -56,13 +87,13 @@ std::optional<Program> unroll_lanes(Program program, int rank, int lanes) {
 VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id) {
   const Instruction& load = program[id];
   for (int count = kFullAlignment / bytes_of(buffer.dtype); count > 1; count /= 2) {
-    if (!is_aligned(buffer, load.index, count)) continue;
+    if (!is_aligned(buffer, program, load, count)) continue;
     const Affine first{load.index.constant - (load.index.constant % count + count) % count, load.index.terms};
     int found = 0;
     for (ValueId other = 0; other < program.value_count(); ++other) {
       const Instruction& near = program[other];
       const Affine distance = near.index + first * -1;
-      found += near.opcode == Opcode::Load && near.buffer == load.buffer && near.operands.empty() &&
+      found += near.opcode == Opcode::Load && near.buffer == load.buffer && near.operands == load.operands &&
                distance.is_constant() && distance.constant.is_constant() && distance.constant >= 0 &&
                distance.constant < count;
     }
@@ -71,49 +102,63 @@ VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id) {
   return {load.index, 1};
 }
 
-std::optional<LoopStage> with_vectors_of_points(const Lowering& lowering, const LoopStage& stage) {
-  const Store& store = stage.program.stores.at(0);
-  const Buffer& destination = lowering.buffers[store.buffer];
-  const int lanes = lanes_for(destination);
-  if (!always_divides(lanes, store.address.constant)) return std::nullopt;
-  const std::optional<Program> unrolled = unroll_lanes(stage.program, stage.rank, lanes);
-  if (!unrolled || unrolled->stores[0].over.empty() || !is_aligned(destination, unrolled->stores[0].address, lanes))
-    return std::nullopt;
-  return LoopStage{*unrolled, length(unrolled->stores[0].over)};
+VectorLoop with_loads(const Lowering& lowering, LoopStage stage, int lanes) {
+  VectorLoop loop{std::move(stage), lanes, {}};
+  const Program& program = loop.stage.program;
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    const Instruction& load = program[id];
+    if (load.opcode == Opcode::Load && !lowering.buffers[load.buffer].by_value && load.index.constant.is_constant())
+      loop.loads[id] = vector_of(program, lowering.buffers[load.buffer], id);
+  }
+  return loop;
 }
 
-std::optional<LoopStage> with_vectors_of_terms(const Lowering& lowering, const LoopStage& stage) {
-  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
-    const Instruction& load = stage.program[id];
-    if (load.opcode != Opcode::Load || !load.operands.empty()) continue;
-    const int lanes = lanes_for(lowering.buffers[load.buffer]);
-    for (const auto& [axis, stride] : load.index.terms) {
-      const Size& extent = stage.program.extents[axis];
-      if (axis < stage.rank || !stride.is_constant() || stride != 1 || !extent.is_constant() || extent < kLeastTerms ||
-          extent % lanes != 0 || !is_aligned(lowering.buffers[load.buffer], load.index + Affine::of(axis, -1), lanes))
-        continue;
-      return LoopStage{unroll_inner(stage.program, axis, lanes), stage.rank};
-    }
-  }
-  return std::nullopt;
+// Has each point do the same place in both halves of its line, so that they share the work of finding each term's row.
+Program with_both_halves(Program program, Axis axis) {
+  const Size half = program.extents[axis] / 2;
+  program.extents[axis] = half;
+  const Axis which = program.add_axis(2);
+  program = unroll_axis(replace_axis(program, axis, Affine::of(axis) + Affine::of(which, half)), which);
+  sort_stores(program);
+  return program;
 }
 
 }  // namespace
 
-std::optional<VectorLoop> vectorise(const Lowering& lowering, const LoopStage& stage) {
-  if (stage.program.value_count() > kLongestProgram) return std::nullopt;
-  std::optional<LoopStage> vectors =
-      stage.most_terms() > 1 ? with_vectors_of_terms(lowering, stage) : with_vectors_of_points(lowering, stage);
-  if (!vectors) return std::nullopt;
-  VectorLoop loop{std::move(*vectors), {}};
-  const Program& program = loop.stage.program;
-  for (ValueId id = 0; id < program.value_count(); ++id) {
-    const Instruction& load = program[id];
-    if (load.opcode != Opcode::Load || lowering.buffers[load.buffer].by_value) continue;
-    if (load.operands.empty() && load.index.constant.is_constant())
-      loop.loads[id] = vector_of(program, lowering.buffers[load.buffer], id);
+std::optional<VectorLoop> vectorise_points(const Lowering& lowering, const LoopStage& stage) {
+  const Store& store = stage.program.stores.at(0);
+  const Buffer& destination = lowering.buffers[store.buffer];
+  const int lanes = lanes_for(destination);
+  const Axis inner = stage.rank - 1;
+  const int per_lane = count_along(stage.program, inner);
+  if (per_lane > kLongestProgram || !always_divides(lanes, store.address.constant)) return std::nullopt;
+  std::optional<Program> unrolled = unroll_lanes(stage.program, stage.rank, lanes);
+  if (!unrolled || unrolled->stores[0].over.empty() || !is_aligned(destination, unrolled->stores[0].address, lanes))
+    return std::nullopt;
+  const Size line = unrolled->extents[inner];
+  const bool reduces = length(stage.program.extents) > stage.rank;
+  if (reduces && per_lane <= kShortProgram && line.is_constant() && line % 2 == 0 && line >= 2 * kLeastHalfLine)
+    unrolled = with_both_halves(*unrolled, inner);
+  return with_loads(lowering, {*unrolled, length(unrolled->stores[0].over)}, lanes);
+}
+
+std::optional<VectorLoop> vectorise_terms(const Lowering& lowering, const LoopStage& stage) {
+  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
+    if (stage.program[id].opcode != Opcode::Load) continue;
+    const Buffer& buffer = lowering.buffers[stage.program[id].buffer];
+    const int lanes = lanes_for(buffer);
+    for (const auto& [axis, stride] : stage.program[id].index.terms) {
+      const Size& extent = stage.program.extents[axis];
+      Instruction first = stage.program[id];
+      first.index.terms.erase(axis);
+      if (axis < stage.rank || !stride.is_constant() || stride != 1 || !extent.is_constant() || extent < kLeastTerms ||
+          extent % lanes != 0 || count_along(stage.program, axis) > kLongestProgram ||
+          !is_aligned(buffer, stage.program, first, lanes))
+        continue;
+      return with_loads(lowering, {unroll_inner(stage.program, axis, lanes), stage.rank}, 1);
+    }
   }
-  return loop;
+  return std::nullopt;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -59,7 +59,7 @@ Value assigned(const Value& x, int dim, const Value& indices, const Value& value
   const Value result = where(is_written, trace.wrap(graph.gather(trace.node_of(values), dim, positions)), x);
   if (!is_floating(x.dtype())) return result;
   // As in PyTorch, every writer gets its place's gradient. That is the gradient of a sum, and is a gather.
-  const Value surrogate = where(is_written, sums_at(indices, dim, values, shape[dim]), x);
+  const Value surrogate = where(is_written, 0, x) + sums_at(indices, dim, values, shape[dim]);
   return frontend::composite(frontend::detach(result), {surrogate}, kSurrogateRule);
 }
 

@@ -123,7 +123,9 @@ Expr through_scatter(const Expr& node, const Expr& g) {
   const Expr indices = node.operand(1);
   const Expr clamped = minimum(maximum(indices, 0), indices.size(node->shape[dim] - 1));
   const NodeId found = g.graph().gather(g.id(), dim, clamped.broadcast(node.operand(0)->shape).id());
-  return where(eq(clamped, indices), {g.graph(), found}, 0);
+  // With a plain constant for a fill, the rows are still seen as gathered, and a product loads them so.
+  const NodeId zeros = g.graph().constant({}, g->dtype, node.operand(0)->shape);
+  return where(eq(clamped, indices), {g.graph(), found}, {g.graph(), zeros});
 }
 
 }  // namespace

@@ -15,15 +15,15 @@ bool has_same_matrices(const Node& x, const Node& y) {
 
 Sizes batch_of(const Expr& x) { return {x->shape.begin(), x->shape.end() - 2}; }
 
-// Relabels the source of gathered rows instead of the rows, so that a product can still gather them as it loads.
-Expr relabelled(const Expr& x, DType dtype) {
+// Relabels what lies behind the views, gathers and masks of `x`.
+Expr relabelled_at_source(const Expr& x, DType dtype) {
   Graph& graph = x.graph();
   const Expr bare(graph, behind_labels(graph, x.id()));
-  if (!as_gathered_rows(graph, bare.id())) return x.relabel(dtype);
-  if (bare->dtype == dtype) return bare;
+  if (bare->kind == NodeKind::Constant) return {graph, graph.constant(bare->value, dtype, bare->shape)};
+  if (!bare->is_layout() && !as_gathered_rows(graph, bare.id())) return bare.relabel(dtype);
   Node node = graph[bare.id()];
   for (NodeId& operand : node.operands) {
-    if (graph[operand].dtype == bare->dtype) operand = relabelled({graph, behind_labels(graph, operand)}, dtype).id();
+    if (graph[operand].dtype == node.dtype) operand = relabelled_at_source({graph, operand}, dtype).id();
   }
   node.dtype = dtype;
   return {graph, graph.add(std::move(node))};
@@ -32,7 +32,10 @@ Expr relabelled(const Expr& x, DType dtype) {
 // `x` in the dtype that the backward products take, for a product of such `operands`. Eight bits cannot hold a gradient
 // that has not been scaled.
 Expr for_multiplying(const Expr& x, DType operands) {
-  return relabelled(x, bytes_of(operands) == 1 ? DType::BFloat16 : operands);
+  const DType dtype = bytes_of(operands) == 1 ? DType::BFloat16 : operands;
+  // A product gathers rows as it loads them only if no conversion comes between.
+  const bool is_gathered = as_gathered_rows(x.graph(), behind_labels(x.graph(), x.id())).has_value();
+  return is_gathered ? relabelled_at_source(x, dtype) : x.relabel(dtype);
 }
 
 bool is_stored_by_columns(Expr matrix, const Conventions& conventions) {

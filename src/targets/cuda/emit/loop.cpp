@@ -21,8 +21,8 @@ class LoopEmitter {
   Code emit(const Settings& settings) {
     const Size terms = stage_.most_terms();
     body_.line("using Index = $;", max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
-    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-               kLoopThreads);
+    const std::string bounds = schedule_.resident_blocks ? text_of(kLoopThreads, ", ", *schedule_.resident_blocks) : text_of(kLoopThreads);
+    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)", bounds);
     body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
     for (const Fault fault : faults()) body_.line("bool $ = true;", flag_of(fault));
     if (schedule_.uses_teams) {
@@ -74,13 +74,24 @@ class LoopEmitter {
     for (const Fault fault : faults()) body_.line("check($, true, \"postlude: $\");", flag_of(fault), name_of(fault));
   }
 
+  bool only_masks_floats(ValueId check) const {
+    for (ValueId id = check; id < program_.value_count(); ++id) {
+      const Instruction& user = program_[id];
+      const bool is_mask = user.opcode == Opcode::Apply && user.op == Op::Where && is_floating(user.type) &&
+                           program_[user.operands[2]].opcode == Opcode::Constant;
+      if (contains(user.operands, check) && !is_mask) return false;
+    }
+    return true;
+  }
+
   std::string access(ValueId id) {
     const Instruction& instruction = program_[id];
     if (schedule_.vectors && schedule_.vectors->loads.contains(id)) return element_of_vector(id);
     if (instruction.opcode != Opcode::Check) return access_element(printer_, id);
     std::string holds = Printer::name(instruction.operands[1]);
     if (instruction.fault != Fault::Divisor) body_.line("$ &= $;", flag_of(instruction.fault), holds);
-    return holds;
+    // The kernel fails before it stores anything, so a mask that only fills in NaNs would be wasted on every lane.
+    return instruction.fault == Fault::Index && only_masks_floats(id) ? "true" : holds;
   }
 
   // No load is behind a branch, so all of a batch are in flight together.
@@ -88,13 +99,14 @@ class LoopEmitter {
     const Size count = stage_.term_count(totals[0]);
     const std::string terms = index_parameter(text_of("terms", totals[0]), count);
     const Axes& over = program_[totals[0]].over;
+    const bool is_whole = schedule_.is_serial && count % schedule_.term_batch == 0;
     body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms, schedule_.term_batch);
     body_.open("UNROLL for (int j = 0; j < $; ++j)", schedule_.term_batch);
     body_.line("const Index term = first + j * team.size;");
-    printer_.decompose(body_, "Index", fill_in("min(term, $ - 1)", terms), {over.begin(), over.end()});
+    printer_.decompose(body_, "Index", is_whole ? "term" : fill_in("min(term, $ - 1)", terms), {over.begin(), over.end()});
     define_terms();
     for (const ValueId id : totals)
-      body_.line("$ = where(term < $, $, $);", Printer::name(id), terms, printer_.with_term(id), Printer::name(id));
+      body_.line("$ = where($, $, $);", Printer::name(id), is_whole ? "true" : "term < " + terms, printer_.with_term(id), Printer::name(id));
     body_.close();
     body_.close();
   }
@@ -126,6 +138,7 @@ class LoopEmitter {
           } else {
             emit_fixed_terms(totals, define_terms);
           }
+          if (schedule_.is_serial) return;
           body_.open("if (team.size > 1)");
           for (const ValueId id : totals)
             body_.line("$ = team.reduce($, $);", Printer::name(id), Printer::name(id), printer_.combiner(id));
@@ -170,8 +183,12 @@ class LoopEmitter {
   void emit_with_teams() {
     const Size points = stage_.point_count();
     ParameterBlock& parameters = launch_.parameters;
-    body_.line("const Team team{$, $};", parameters.add_count("team_size", schedule_.team_size),
+    if (schedule_.is_serial) {
+      body_.line("constexpr Team team{1, $};", kLoopThreads);
+    } else {
+      body_.line("const Team team{$, $};", parameters.add_count("team_size", schedule_.team_size),
                parameters.add_count("team_spacing", schedule_.team_spacing));
+    }
     body_.line("const Index points = $, place = Index(blockIdx.x) * ($ / team.size) + team.number();",
                index_parameter("points", points), kLoopThreads);
     printer_.decompose(body_, "Index", "min(place, points - 1)", first_axes(stage_.rank));

@@ -11,6 +11,8 @@ constexpr int kVectors = 2;      // the same, where each point is a vector
 constexpr int kTermsPerThread = 4;
 constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short enough to unroll
 constexpr int kShortProgram = 12;
+constexpr int kResidentBlocks = 2;
+constexpr int kLongestBoundedProgram = 160;
 constexpr int kFewTerms = 32;  // which one thread adds up sooner than a team could share them
 
 // Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
@@ -22,6 +24,13 @@ bool terms_are_adjacent(const LoopStage& stage) {
     }
   }
   return false;
+}
+
+// Longer programs would spill from the registers that `kResidentBlocks` leaves.
+bool gathers_vectors(const VectorLoop& loop) {
+  const Program& program = loop.stage.program;
+  const auto is_gathered = [&](const auto& entry) { return entry.second.count > 1 && !program[entry.first].operands.empty(); };
+  return program.value_count() <= kLongestBoundedProgram && std::ranges::any_of(loop.loads, is_gathered);
 }
 
 LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& scalar) {
@@ -56,7 +65,9 @@ LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage&
   const Size to_fill = power_of_two_from(ceil_div(2 * kLoopThreads * gpu.multiprocessors, points));
   const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / min(power_of_two_from(points), 16));
   schedule.uses_teams = true;
-  schedule.team_size = sums_rows && has_few_terms ? 1 : min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
+  schedule.is_serial = sums_rows && has_few_terms;
+  if (schedule.vectors && gathers_vectors(*schedule.vectors)) schedule.resident_blocks = kResidentBlocks;
+  schedule.team_size = schedule.is_serial ? 1 : min(most, power_of_two_from(ceil_div(terms, kTermsPerThread)));
   schedule.team_spacing = adjacent ? 1 : kLoopThreads / schedule.team_size;
   const bool has_many_terms = !sums_rows && terms >= schedule.team_size * kLongBatch * 3 / 4;
   schedule.term_batch = has_many_terms && stage.program.value_count() <= kShortProgram ? kLongBatch : kTermsPerThread;

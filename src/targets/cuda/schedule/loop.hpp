@@ -22,6 +22,10 @@ struct LoopSchedule {
   Size team_size = 0;
   Size team_spacing = 0;
 
+  bool is_serial = false;  // whether a team is one thread at every size
+  /// Left to itself, ptxas saves registers by using each gathered vector before it loads the next. Told that only this
+  /// many blocks need fit a multiprocessor, it keeps a batch of them in flight.
+  std::optional<int> resident_blocks;
   int term_batch = 0;  // terms of a reduction that a thread loads at once
 
   /// A team reduces through one value from each thread.

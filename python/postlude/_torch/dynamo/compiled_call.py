@@ -43,7 +43,7 @@ def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     if fused._parameters.may_have_members:
         kwargs = fused._with_members(args, kwargs)
     call = encoded((args, kwargs), functools.partial(guards.keep, number))
-    results = _as_operator(number, call, out)
+    results = as_operator(number, call, out)
     comptime(guards.break_for_pending_writes)
     return results
 
@@ -61,7 +61,7 @@ def _outside_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _as_operator(number: int, call: Any, out: Any) -> Any:
+def as_operator(number: int, call: Any, out: Any) -> Any:
     """Dynamo does not look inside, and AOTAutograd runs it on fake tensors."""
     origin = GraphCall.by_number[number]
     fused = origin.fused

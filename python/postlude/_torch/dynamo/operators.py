@@ -27,7 +27,7 @@ from postlude._torch.observers import is_observed, unobserved
 
 # Inductor caches generated code that names this module's functions.
 _CODE = hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()
-_ALIGNMENT = 16
+_ALIGNMENT = 128  # of each kept value, so that its rows start on cache lines
 _MOST_SIGNATURES = 256  # for one site, whose shapes may be dynamic
 
 
@@ -235,15 +235,15 @@ def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, s
     of_tensors = [gradient for gradient, x in zip(found, inputs, strict=True) if isinstance(x, Tensor)]
     # An operator's results must be laid out as it has promised, and share memory with nothing.
     taken = {x.untyped_storage().data_ptr() for x in (*tensors, memo, *seeds) if x is not None}
-    results = _backward_outputs(key, tensors)
-    for index, gradient in enumerate(itertools.compress(of_tensors, site.requires_grad)):
+    results = []
+    for x, gradient in itertools.compress(zip(tensors, of_tensors, strict=True), site.requires_grad):
+        strides = torch.empty_like(x, device="meta").stride()  # a real one would add a weight's size to the peak
         if gradient is None:
-            results[index].zero_()
-        elif gradient.stride() != results[index].stride() or gradient.untyped_storage().data_ptr() in taken:
-            results[index].copy_(gradient)
-        else:
-            results[index] = gradient
-            taken.add(gradient.untyped_storage().data_ptr())
+            gradient = torch.zeros_like(x)
+        elif gradient.stride() != strides or gradient.untyped_storage().data_ptr() in taken:
+            gradient = torch.empty_like(x).copy_(gradient)
+        results.append(gradient)
+        taken.add(gradient.untyped_storage().data_ptr())
     return results
 
 

@@ -9,6 +9,7 @@ from postlude._options import Options
 from postlude._torch import private
 from postlude._torch.inductor import direct_calls, vendor
 from postlude._torch.inductor.fuse_products import fuse_products
+from postlude._torch.inductor.grouped.fuse_layers import fuse_layers
 from postlude._torch.inductor.saved_values import SaveResidualSums
 from postlude._torch.private import compile_fx, compile_fx_inner, inductor_config
 
@@ -32,6 +33,7 @@ def compile_model(
     if not wide and all(vendor.can_match(x.device) for x in matrices):
         settings.setdefault("shape_padding", False)
     own = Options("auto", strict=False, tune=bool(settings.get("max_autotune")), precise=False, tf32=False)
+    fuse_layers(module, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
 
     def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         fuse_products(graph, own, "backward" if kwargs.get("is_backward") else "forward")

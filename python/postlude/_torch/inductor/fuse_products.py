@@ -1,8 +1,5 @@
 """Gives each matrix product of a graph the largest epilogue that is worth fusing."""
 
-import logging
-import os
-import sys
 import warnings
 from collections.abc import Sequence
 
@@ -14,6 +11,7 @@ from postlude._torch import private
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.alignment import align_operands
 from postlude._torch.inductor.epilogue import Epilogue
+from postlude._torch.inductor.log import log
 from postlude._torch.inductor.nodes import aten, elements, is_view, product_of, value_key
 from postlude._torch.inductor.region import Reach, grow
 
@@ -25,10 +23,10 @@ def fuse_products(module: GraphModule, options: Options, title: str) -> None:
     products = [node for node in graph.nodes if product_of(node) or node.target in _OTHER_PRODUCTS]
     if not products:
         return
-    _log(f"postlude: {title} graph with {len(products)} products")
+    log(f"postlude: {title} graph with {len(products)} products")
     # The graph is reordered, which is safe so long as it changes its inputs only at the end.
     if mutation := next((x for x in graph.nodes if _is_mutation(x) and x.target is not aten.copy_.default), None):
-        _log(f"  left all: {mutation.name} changes a tensor in place")
+        log(f"  left all: {mutation.name} changes a tensor in place")
         return
     align_operands(
         graph, [x for x in products if not vendor.obstacle(x, options) and vendor.is_for_gpu(x, options)], options
@@ -38,7 +36,7 @@ def fuse_products(module: GraphModule, options: Options, title: str) -> None:
         if node in taken or not node.users:
             continue
         if obstacle := vendor.obstacle(node, options):
-            _log(f"  left {_describe([node])}: {obstacle}")
+            log(f"  left {_describe([node])}: {obstacle}")
             continue
         order = list(graph.nodes)
         siblings = _siblings(
@@ -51,12 +49,6 @@ def fuse_products(module: GraphModule, options: Options, title: str) -> None:
                 break
     graph.lint()
     module.recompile()
-
-
-def _log(line: str) -> None:
-    logging.getLogger("postlude").info(line)
-    if os.environ.get("POSTLUDE_LOG", "") not in ("", "0"):
-        print(line, file=sys.stderr)
 
 
 def _is_mutation(node: Node) -> bool:
@@ -117,7 +109,7 @@ def _best_epilogue(products: Sequence[Node], order: Sequence[Node], options: Opt
             continue
         passes = region.saved_bytes / sum(x.meta["val"].element_size() * elements(x) for x in products)
         summary = f"{kernels} kernel{'s' * (kernels > 1)}, saving {passes:.1f} passes over the product"
-        _log(f"  fused {_describe(products)}{names and ' with '}{names}: {'; '.join([summary, stops, *notes])}")
+        log(f"  fused {_describe(products)}{names and ' with '}{names}: {'; '.join([summary, stops, *notes])}")
         return epilogue
-    _log(f"  left {_describe(products)}{' apart' * (len(products) > 1)}: {'; '.join(notes)}")
+    log(f"  left {_describe(products)}{' apart' * (len(products) > 1)}: {'; '.join(notes)}")
     return None

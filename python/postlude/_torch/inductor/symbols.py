@@ -23,7 +23,9 @@ def _binding(graph: Graph, symbol: Any) -> Node:
     def is_it(value: Any) -> bool:
         return isinstance(value, torch.SymInt) and value.node.expr == symbol
 
-    inputs: dict[Node, Any] = {node: node.meta.get("val") for node in graph.find_nodes(op="placeholder")}
+    inputs: dict[Node, Any] = {  # Dynamo's graphs and ATen's keep their examples under different names
+        node: node.meta.get("val", node.meta.get("example_value")) for node in graph.find_nodes(op="placeholder")
+    }
     for node, value in inputs.items():
         if is_it(value):
             return node

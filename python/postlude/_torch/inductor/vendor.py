@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from postlude import _core
 from postlude._options import Options
-from postlude._torch.inductor.nodes import elements, has_hints, has_ragged_lines, nbytes, product_of, tensors_of
+from postlude._torch.inductor.nodes import aten, elements, has_hints, has_ragged_lines, nbytes, product_of, tensors_of
 from postlude._torch.meta_tensors import hint
 
 # Arithmetic that takes as long as moving a byte: an H100's tensor cores against its memory, and a core against DRAM.
@@ -35,6 +35,8 @@ def can_match(device: torch.device) -> bool:
 
 def obstacle(node: Node, options: Options) -> str | None:
     """Why the vendor's product is to be kept, whatever follows it."""
+    if node.target is aten._grouped_mm.default:
+        return "a grouped product is fused only with its layer, before the graph is differentiated"
     if (product := product_of(node)) is None:
         return "the back end does not take this kind of product"
     if not all(tensors_of(x) and has_hints(*tensors_of(x)) for x in (node, *node.all_input_nodes)):

@@ -1,0 +1,127 @@
+"""Makes one call of each layer of grouped products in Dynamo's graph, before AOTAutograd differentiates it."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from postlude._errors import ArgumentError, Error, UnsupportedError
+from postlude._options import Options
+from postlude._torch import private
+from postlude._torch.inductor import vendor
+from postlude._torch.inductor.grouped.effects import effects_of, is_plain, tensors_of, value_of
+from postlude._torch.inductor.grouped.function import Function
+from postlude._torch.inductor.grouped.region import EffectsOf, grow, is_grouped_product, is_view, operands_of
+from postlude._torch.inductor.grouped.replace import replace, results_of
+from postlude._torch.inductor.log import log
+from postlude._torch.meta_tensors import hint
+
+_REFUSALS = (UnsupportedError, ArgumentError)
+
+
+def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, title: str = "model") -> None:
+    graph = module.graph
+    for node in graph.nodes:
+        if node.target is private.tag_activation_checkpoint:
+            with _autocast_at(node):
+                fuse_layers(getattr(module, node.args[0].target), options, rounds_as_eager, "checkpointed")
+    products = [node for node in graph.nodes if is_grouped_product(node)]
+    if not products:
+        return
+    log(f"postlude: {title} graph with {len(products)} grouped products")
+    if rounds_as_eager:
+        log("  left all: emulate_precision_casts is on, and a fused layer would skip roundings")
+        return
+    obstacles = {x: why for x in products if (why := _obstacle(x))}
+    known_effects = functools.cache(effects_of)
+    taken: set[Node] = set()
+    for node in products:
+        if node in obstacles:
+            log(f"  left {_describe([node])}: {obstacles[node]}")
+        elif node not in taken:
+            with _autocast_at(node):
+                taken.update(_fuse(node, options, known_effects, dict(obstacles)))
+    graph.lint()
+    module.recompile()
+
+
+@contextlib.contextmanager
+def _autocast_at(node: Node) -> Iterator[None]:
+    """Enters the autocast blocks that the graph has opened by then."""
+    opened: dict[Node, None] = {}
+    for earlier in node.graph.nodes:
+        if earlier is node:
+            break
+        if earlier.target is private.enter_autocast:
+            opened[earlier] = None
+        elif earlier.target is private.exit_autocast:
+            opened.pop(earlier.all_input_nodes[0], None)
+    with contextlib.ExitStack() as stack:
+        for block in opened:
+            stack.enter_context(torch.autocast(*block.args))  # type: ignore[arg-type]
+        yield
+
+
+def _describe(products: Sequence[Node]) -> str:
+    return ", ".join(f"{x.name} [{'x'.join(map(str, value_of(x).shape))}]" for x in products)
+
+
+def _obstacle(product: Node) -> str | None:
+    """Why the vendor's product is to be kept, whatever surrounds it."""
+    if not all(is_plain(x) for node in (product, *product.all_input_nodes) for x in tensors_of(node)):
+        return "its operands are not plain tensors, or their shapes depend on data"
+    if not (operands := operands_of(product)):
+        return "it does not multiply groups of rows by a matrix each"
+    if not vendor.can_match(device := value_of(product).device):
+        return f"the vendor's kernels may be faster on {device}, which is neither a CPU nor a Hopper GPU"
+    if device.type != "cpu" and value_of(operands[0]).itemsize > 2:
+        return "on a GPU, the back end takes only 16-bit grouped products"
+    return None if all(hint(value_of(x).numel()) for x in operands) else "it is empty"
+
+
+def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: dict[Node, str]) -> list[Node]:
+    """Returns the nodes that it has replaced. Each node that `jit` refuses is left out, and the region grown again."""
+    order, notes = list(product.graph.nodes), list[str]()
+    while product not in refused:
+        region = grow(product, order, known_effects, refused)
+        nodes, results = region.nodes, results_of(region.nodes, known_effects)
+        products = [x for x in nodes if is_grouped_product(x)]
+        work = [x for x in nodes if x not in products and not is_view(x, known_effects)]
+        if not work or not results:
+            refused[product] = f"fusing it would save nothing; it stops at {region.stop}"
+            break
+        try:
+            function = Function(nodes, results, options)
+            kernels = function.plan()
+        except _REFUSALS as error:
+            culprit = _first_refused(nodes, options) or nodes[-1]
+            refused[culprit] = "jit refuses it"
+            notes.append(f"not with {culprit.name}, as {str(error).splitlines()[0]}")
+            continue
+        except Error:
+            raise
+        except Exception as error:  # a fault of ours, which need not stop the model from running
+            warnings.warn(f"Postlude could not fuse {product.name}: {error!r}", RuntimeWarning, stacklevel=1)
+            refused[product] = f"fusing it raised {error!r}"
+            break
+        summary = [f"{kernels} kernel{'s' * (kernels > 1)}", f"it stops at {region.stop}", *notes]
+        log(f"  fused {_describe(products)} with {', '.join(x.name for x in work)}: {'; '.join(summary)}")
+        replace(nodes, function, known_effects)
+        return nodes
+    log(f"  left {_describe([product])}: {'; '.join([refused[product], *notes])}")
+    return []
+
+
+def _first_refused(nodes: Sequence[Node], options: Options) -> Node | None:
+    for count, node in enumerate(nodes, 1):
+        tensors = [x for x in nodes[:count] if isinstance(value_of(x), torch.Tensor)]
+        try:
+            function = Function(nodes[:count], tensors, options)
+            if function.tensors:  # a call runs where its tensors are, so zeros alone cannot be traced
+                function.trace()
+        except _REFUSALS:
+            return node
+    return None

@@ -1,13 +1,19 @@
 """Whole Hugging Face models under torch.compile, with Postlude's back end and with plain Inductor.
 
-On a GPU: GPT-2, BERT and a Llama in bfloat16, with random weights. On a CPU: all-MiniLM-L6-v2 embedding a batch.
+On a GPU: GPT-2, BERT, a Llama and two layers of Qwen3-MoE in bfloat16, with random weights.
+On a CPU: all-MiniLM-L6-v2 embedding a batch.
 Every figure is a speed-up within one interleaved run, so higher is better. Results are checked first.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import itertools
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -36,47 +42,122 @@ ON_A_GPU: dict[str, tuple[Any, dict[str, Any], int]] = {
         },
         2048,
     ),
+    "qwen3-moe": (  # Qwen3-30B-A3B's shapes, with two of its layers and half of its experts
+        transformers.Qwen3MoeForCausalLM,
+        {
+            "vocab_size": 151936,
+            "hidden_size": 2048,
+            "moe_intermediate_size": 768,
+            "num_experts": 64,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "experts_implementation": "grouped_mm",
+        },
+        2048,
+    ),
 }
+TOKENS = dict.fromkeys(ON_A_GPU, 16384) | {"qwen3-moe": 8192}  # in a step
+PHASES = "inference", "training", "headless"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def from_config(name: str, layers: int | None, tokens: int, training: bool) -> tuple[Any, Inputs]:
-    """Training has the model's head and loss. Inference stops at the hidden states, as embedding and prefill do."""
+def from_config(name: str, layers: int | None, tokens: int, phase: str) -> tuple[Any, Inputs]:
+    """Training has the model's head and loss. Inference stops at the hidden states, as embedding and prefill do.
+
+    The headless phase trains as far as the hidden states, since a head outweighs a model of few layers.
+    """
     kind, settings, length = ON_A_GPU[name]
     config = kind.config_class(**settings, use_cache=False)
     config.num_hidden_layers = layers or config.num_hidden_layers
     with torch.device("cuda"):
-        model = kind(config).to(torch.bfloat16).train(training).requires_grad_(training)
+        model = kind(config).to(torch.bfloat16).train(phase != "inference").requires_grad_(phase != "inference")
         ids = torch.randint(config.vocab_size, (max(tokens // length, 1), min(length, tokens)))
-    inputs = {"input_ids": ids, "labels": ids} if training else {"input_ids": ids}
+    inputs = {"input_ids": ids, "labels": ids} if phase == "training" else {"input_ids": ids}
     if name == "bert":  # as its tokeniser gives. With none, transformers makes a mask that no fused attention takes
         inputs["attention_mask"] = torch.ones_like(ids)
-    return model if training else model.base_model, inputs
+    return model if phase == "training" else model.base_model, inputs
 
 
 def step(model: Any, inputs: Inputs) -> tuple[Tensor, ...]:
-    """The hidden states, or the loss and the gradients."""
-    if "labels" not in inputs:
+    """The hidden states, or for a model that is training, each parameter's gradient."""
+    if not model.training:
         with torch.no_grad():
             return (model(**inputs).last_hidden_state,)
-    loss = model(**inputs).loss
-    return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    results = model(**inputs)
+    loss = results.loss if "labels" in inputs else results.last_hidden_state[..., ::2].mean()
+    return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+
+@contextlib.contextmanager
+def decisive_routing(model: Any) -> Iterator[None]:
+    """Changes the weights meanwhile, so that no rounding can change which experts a token goes to.
+
+    Each word's embedding gets a large number in one channel for each of its experts, and the routers read those
+    channels. The compiled graph is the same, so it is the one that is timed that is checked.
+    """
+    routers = [x for name, x in model.named_parameters() if name.endswith(("mlp.gate.weight", "mlp.router.weight"))]
+    changed = [model.get_input_embeddings().weight, *routers] if routers else []
+    originals = [x.detach().clone() for x in changed]
+    if routers:
+        words, experts = changed[0].detach(), len(routers[0])
+        chosen = torch.rand(len(words), experts, device=words.device).topk(model.config.num_experts_per_tok).indices
+        words.scatter_(1, chosen, torch.empty_like(chosen, dtype=words.dtype).uniform_(16, 24))
+        for router in routers:
+            router.detach().div_(8).diagonal().fill_(0.25)
+    try:
+        yield
+    finally:
+        for x, original in zip(changed, originals, strict=True):
+            x.detach().copy_(original)
 
 
 def check(model: Any, compiled: Any, inputs: Inputs) -> None:
-    """Holds the hidden states, or all of the gradients together, to Postlude's promise. The truth is one size wider."""
+    """Holds the hidden states, or the gradients together, to Postlude's promise. The truth is one size wider.
 
-    def flat(function: Any, inputs: Inputs) -> Tensor:
-        return torch.cat([x.flatten() for x in step(function, inputs)[int("labels" in inputs) :]])
+    Experts' gradients are held to it apart, as the others are large enough to hide them.
+    """
+    kinds = [".experts." in name for name, _ in model.named_parameters()] if model.training else [False]
 
-    plain, found = flat(model, inputs), flat(compiled, inputs)
-    wide = torch.float64 if model.dtype == torch.float32 else torch.float32
+    def flat(function: Any, inputs: Inputs) -> list[Tensor]:
+        results = list(zip(step(function, inputs), kinds, strict=True))
+        return [torch.cat([x.flatten() for x, own in results if own == kind]) for kind in sorted(set(kinds))]
+
+    def joined(parts: Iterator[list[Tensor]]) -> list[Tensor]:
+        if not model.training:
+            return [torch.cat([states for (states,) in parts])]
+        sums = functools.reduce(lambda sums, part: [*map(Tensor.add_, sums, part)], parts)
+        return [x.div_(count) for x in sums]
+
+    with decisive_routing(model):
+        plain, found = flat(model, inputs), flat(compiled, inputs)
+        wide_model = copy.deepcopy(model).to(torch.float64 if model.dtype == torch.float32 else torch.float32)
     # A sequence at a time, since a wide model's activations may not fit.
-    wide_model, count = copy.deepcopy(model).to(wide), len(inputs["input_ids"])
-    parts = (flat(wide_model, {name: x[row : row + 1] for name, x in inputs.items()}) for row in range(count))
-    truth = functools.reduce(Tensor.add_, parts).div_(count) if "labels" in inputs else torch.cat(list(parts))
+    count = len(inputs["input_ids"])
+    truth = joined(flat(wide_model, {name: x[row : row + 1] for name, x in inputs.items()}) for row in range(count))
     del wide_model
     peers.check_accuracy(found, plain, truth)
+
+
+def build(name: str, phase: str, options: argparse.Namespace) -> tuple[Any, Inputs]:
+    model, inputs = from_config(name, options.layers, options.tokens or TOKENS[name], phase)
+    if options.one_graph and name == "gpt2":
+        model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning that breaks the graph
+    return model, inputs
+
+
+def fill_caches(cases: list[tuple[str, str]], jobs: int) -> None:
+    """Compiles each case with each back end in a process of its own, which leaves the kernels on disk."""
+    commands = [
+        [sys.executable, *sys.argv, "--only", name, "--phases", phase, "--compile-only", backend]
+        for name, phase in cases
+        for backend in (peers.backend(), "inductor")
+    ]
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(functools.partial(subprocess.run, check=True), commands))
 
 
 def contestants(model: Any, inputs: Inputs, mode: str | None) -> dict[str, Callable[[], Any]]:
@@ -94,17 +175,42 @@ def report(title: str, steps: dict[str, Callable[[], Any]], on_gpu: bool, rounds
     print(f"| {title} | {seconds * 1e3:.1f} | {ratios['eager']:.2f} | {ratios['compile']:.2f} |", flush=True)
 
 
+def print_profile(title: str, run: Callable[[], Any], repeats: int = 3) -> None:
+    """The GPU's time in each kernel, in the order of launching, but for the shortest."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            run()
+        torch.cuda.synchronize()
+    events = [x for x in profile.events() if x.device_type.name == "CUDA"]
+    events.sort(key=lambda x: x.time_range.start)
+    last = events[-(len(events) // repeats) :]  # Postlude's kernels share names, so each launch has its own line
+    total = sum(x.time_range.elapsed_us() for x in last)
+    print(f"\n{title}: {len(last)} kernels, {total:.0f} us")
+    for event in last:
+        if (microseconds := event.time_range.elapsed_us()) >= total / 200:
+            print(f"{microseconds:7.0f} {event.name[:60]}")
+    print(flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", nargs="+", choices=ON_A_GPU, default=ON_A_GPU)
-    parser.add_argument("--phases", nargs="+", choices=("inference", "training"), default=("inference", "training"))
+    parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES[:2])
     parser.add_argument("--layers", type=int, help="fewer than the model has, to compile sooner")
-    parser.add_argument("--tokens", type=int, help="in a step: 16,384 on a GPU and 2,048 on a CPU, by default")
+    parser.add_argument("--tokens", type=int, help="in a step: 16,384 on a GPU, 8,192 for experts, 2,048 on a CPU")
     parser.add_argument("--mode", help="torch.compile's, for both back ends")
     parser.add_argument("--one-graph", action="store_true", help="keep GPT-2's loss in the model's graph")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--jobs", type=int, default=1, help="compile this many graphs at once, before any is timed")
+    parser.add_argument("--profile", action="store_true", help="list the GPU's kernels for both back ends")
+    parser.add_argument("--compile-only", choices=(peers.backend(), "inductor"), help="what each of the jobs does")
     options = parser.parse_args()
+    cases = list(itertools.product(options.only, options.phases))
+    if options.compile_only:
+        for model, inputs in (build(name, phase, options) for name, phase in cases):
+            step(torch.compile(model, backend=options.compile_only, mode=options.mode, dynamic=False), inputs)
+        return
     on_gpu = options.device == "cuda"
     timing.keep_freed_memory_mapped()
     torch.manual_seed(0)
@@ -115,12 +221,13 @@ def main() -> None:
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         report(EMBEDDER, contestants(model, inputs, options.mode), on_gpu, options.rounds)
         return
-    for name in options.only:
-        for phase in options.phases:
-            model, inputs = from_config(name, options.layers, options.tokens or 16384, phase == "training")
-            if options.one_graph and name == "gpt2":
-                model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning that breaks the graph
-            report(f"{name}, {phase}", contestants(model, inputs, options.mode), on_gpu, options.rounds)
+    if options.jobs > 1:
+        fill_caches(cases, options.jobs)
+    for name, phase in cases:
+        steps = contestants(*build(name, phase, options), options.mode)
+        report(f"{name}, {phase}", steps, on_gpu, options.rounds)
+        for contestant in ("postlude", "compile") if options.profile else ():
+            print_profile(f"{name}, {phase}, {contestant}", steps[contestant])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from functorch.compile import make_boxed_func
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -26,16 +25,6 @@ def on_any_gpu(request, monkeypatch):
     """The back end would leave every product to the vendor on a GPU other than Hopper."""
     if {"target", "gpu"} & set(request.fixturenames):
         monkeypatch.setattr(vendor, "can_match", lambda _: True)
-
-
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """The graphs that Inductor would be left with. They are run as they are, which saves it many seconds."""
-    graphs = []
-    monkeypatch.setattr(
-        backend, "compile_fx_inner", lambda graph, *_, **__: graphs.append(graph) or make_boxed_func(graph)
-    )
-    return graphs
 
 
 def operations(graph):

@@ -234,8 +234,10 @@ def test_ranks_agree_with_one_device(shape, names, tmp_path):
         assert not any(outcomes.values()), "\n".join(f"{name}: {error}" for name, error in outcomes.items() if error)
 
 
-def test_the_example_trains():
-    example = pathlib.Path(__file__).parents[3] / "examples" / "tensor_parallel.py"
+@pytest.mark.parametrize("name", ["tensor_parallel.py", "expert_parallel.py"])
+def test_the_example_trains(name):
+    """The experts' example first checks its results and gradients against one device's."""
+    example = pathlib.Path(__file__).parents[3] / "examples" / name
     command = [
         sys.executable,
         "-m",

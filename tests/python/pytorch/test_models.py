@@ -83,6 +83,6 @@ def test_the_loss_matches_over_twenty_steps(pretrained, log, reused_memory):
 
 @pytest.mark.parametrize("name", models.ON_A_GPU)
 def test_training_in_bfloat16_is_as_accurate_as_eager(hopper, name, log):
-    model, inputs = models.from_config(name, layers=2, tokens=1024, training=True)
+    model, inputs = models.from_config(name, layers=2, tokens=1024, phase="training")
     models.check(model, torch.compile(model, backend=peers.backend()), inputs)
     assert len(log("fused")) >= 10

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +21,7 @@ from postlude._torch.inductor.log import log
 from postlude._torch.meta_tensors import hint
 
 _REFUSALS = (UnsupportedError, ArgumentError)
+_LOCATION = re.compile(r"^<eval_with_key>.*?:\d+: ")  # a line of FX's code, which the user cannot look up
 
 
 def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, title: str = "model") -> None:
@@ -99,7 +101,7 @@ def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: di
         except _REFUSALS as error:
             culprit = _first_refused(nodes, options) or nodes[-1]
             refused[culprit] = "jit refuses it"
-            notes.append(f"not with {culprit.name}, as {str(error).splitlines()[0]}")
+            notes.append(f"not with {culprit.name}, as {_LOCATION.sub('', str(error).splitlines()[0])}")
             continue
         except Error:
             raise

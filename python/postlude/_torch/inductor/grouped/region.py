@@ -61,6 +61,8 @@ def grow(product: Node, order: Sequence[Node], effects_of: EffectsOf, refused: M
     own = own_memory(nodes)
     if writer := next((node for node in nodes if not growth.written_by(node) <= own), None):
         return grow(product, order, effects_of, {**refused, writer: "it writes to a tensor from outside"})
+    if unused := next((x for x in nodes if growth.is_filled(x) and growth.members.isdisjoint(x.users)), None):
+        return grow(product, order, effects_of, {**refused, unused: "only nodes outside would use it"})
     return Region(nodes, stop)
 
 
@@ -111,7 +113,7 @@ class _Growth:
             if is_alias(node):
                 nodes = [node] if is_weight and is_view(node, self._effects_of) else []
             else:
-                is_worth_it = is_weight or self._is_filled(node) or self._is_wide(node)
+                is_worth_it = is_weight or self.is_filled(node) or self._is_wide(node)
                 nodes = self._with_aliases(place) if is_worth_it else []
             if nodes and self._can_take(nodes):
                 self.members.update(nodes)
@@ -140,9 +142,11 @@ class _Growth:
         """An index or a routing weight has one number for a row, and is left to Inductor with the routing."""
         return any(self._has_rows(x) and hint(x.numel()) > self._rows for x in tensors_of(node))
 
-    def _is_filled(self, node: Node) -> bool:
+    def is_filled(self, node: Node) -> bool:
+        """Whether it makes a tensor from nothing, as `zeros_like` does."""
         names = {name.removeprefix("new_").removesuffix("_like") for name in self._names(node)}
-        return names <= {"zeros", "ones", "full", "empty"} and all(x.is_floating_point() for x in tensors_of(node))
+        is_factory = bool(names) and names <= {"zeros", "ones", "full", "empty"}
+        return is_factory and all(x.is_floating_point() for x in tensors_of(node))
 
     def _obstacle(self, node: Node) -> str | None:
         if node in self._refused:

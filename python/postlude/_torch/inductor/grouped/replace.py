@@ -44,7 +44,7 @@ def replace(nodes: Sequence[Node], function: Function, effects_of: EffectsOf) ->
     with graph.inserting_before(nodes[-1].next):
         options = {"dtype": torch.uint8, "device": value_of(function.tensors[0]).device}
         extents = [graph.call_function(torch.empty, (_from_inputs(n, nodes[0]), 0), options) for n in function.extents]
-        arguments = (*function.tensors, *extents, *function.numbers), {}
+        arguments: Any = (*function.tensors, *extents, *function.numbers), {}
         call = graph.call_function(as_operator, (function.call.number, arguments, None))
         results = {x: graph.call_function(operator.getitem, (call, at)) for at, x in enumerate(function.results)}
         for node, result in results.items():

@@ -3,17 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch.utils.checkpoint import checkpoint
 
 import layers
-import models
 import peers
 from helpers import assert_same, integers
 from peers import as_tuple
 from postlude._torch.inductor import vendor
 
-pytestmark = [pytest.mark.usefixtures("fresh_dynamo"), pytest.mark.filterwarnings("ignore:Dynamo detected a call")]
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 EXPERTS, CHOSEN, WIDTH = 4, 2, 16
 
@@ -243,35 +241,3 @@ def test_quantised_experts_are_decoded_inside_the_call(target, log, uncompiled):
     weights = integers(EXPERTS, 32, WIDTH, dtype=torch.int8), integers(EXPERTS, 32, 1, dtype=torch.bfloat16)
     check(layer, (x, order // CHOSEN, ends, *target.put(*weights)))
     assert "aten.mul" not in uncompiled[0].code
-
-
-HUGGING_FACE = {
-    "qwen3-moe": (transformers.Qwen3MoeModel, {"moe_intermediate_size": 32, "num_experts": 8, "norm_topk_prob": True}),
-    "mixtral": (transformers.MixtralModel, {"intermediate_size": 32, "num_local_experts": 8}),
-    "gpt-oss": (transformers.GptOssModel, {"intermediate_size": 32, "num_local_experts": 8}),
-}
-
-
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", HUGGING_FACE)
-def test_hugging_face_models(target, name, training, log, uncompiled, monkeypatch):
-    if target.device == "cpu":  # other tests have the ordinary products, whose kernels would take most of the time
-        monkeypatch.setattr("postlude._torch.inductor.fuse_products", lambda *_: None)
-    kind, settings = HUGGING_FACE[name]
-    sizes = {"vocab_size": 128, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-    config = kind.config_class(
-        **sizes,
-        **settings,
-        num_hidden_layers=1,
-        num_experts_per_tok=2,
-        initializer_range=0.1,
-        use_cache=False,
-        experts_implementation="grouped_mm",
-    )
-    model = kind(config).to(target.device, torch.bfloat16).train(training)
-    inputs = {"input_ids": torch.randint(128, (2, 40), device=target.device)}
-    models.check(model, torch.compile(model, backend=peers.backend()), inputs)
-    assert log("postlude: model graph with 2 grouped products")
-    assert not any("_grouped_mm" in graph.code for graph in uncompiled)
-    shapes = {getattr(node.meta.get("val"), "shape", ()) for graph in uncompiled for node in graph.graph.nodes}
-    assert (2 * 40 * 2, 64) not in shapes

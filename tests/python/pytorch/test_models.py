@@ -1,6 +1,7 @@
 """Hugging Face models with their real weights, under torch.compile(backend="postlude"), against eager PyTorch.
 
 Inductor takes minutes over a whole model, so only the first two layers are loaded, unless --whole-models is given.
+Mixtures of experts are too large to fetch, so theirs are small, with random weights.
 """
 
 import copy
@@ -86,3 +87,39 @@ def test_training_in_bfloat16_is_as_accurate_as_eager(hopper, name, log):
     model, inputs = models.from_config(name, layers=2, tokens=1024, phase="training")
     models.check(model, torch.compile(model, backend=peers.backend()), inputs)
     assert len(log("fused")) >= 10
+
+
+WITH_EXPERTS = {
+    "qwen3-moe": (transformers.Qwen3MoeModel, {"moe_intermediate_size": 32, "num_experts": 8, "norm_topk_prob": True}),
+    "mixtral": (transformers.MixtralModel, {"intermediate_size": 32, "num_local_experts": 8}),
+    "gpt-oss": (transformers.GptOssModel, {"intermediate_size": 32, "num_local_experts": 8}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_layer_of_experts_is_one_call(target, name, training, log, uncompiled, monkeypatch):
+    monkeypatch.setattr("postlude._torch.inductor.vendor.can_match", lambda _: True)
+    if target.device == "cpu" and torch.__version__ < "2.11":
+        pytest.skip("transformers breaks the graph before each grouped product, to look at its operands' addresses")
+    if target.device == "cpu":  # other tests have the ordinary products, whose kernels would take most of the time
+        monkeypatch.setattr("postlude._torch.inductor.fuse_products", lambda *_: None)
+    kind, settings = WITH_EXPERTS[name]
+    sizes = {"vocab_size": 128, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    config = kind.config_class(
+        **sizes,
+        **settings,
+        num_hidden_layers=1,
+        num_experts_per_tok=2,
+        initializer_range=0.1,
+        use_cache=False,
+        experts_implementation="grouped_mm",
+    )
+    model = kind(config).to(target.device, torch.bfloat16).train(training)
+    inputs = {"input_ids": torch.randint(128, (2, 40), device=target.device)}
+    models.check(model, torch.compile(model, backend=peers.backend()), inputs)
+    assert log("postlude: model graph with 2 grouped products")
+    assert not any("_grouped_mm" in graph.code for graph in uncompiled)
+    shapes = {getattr(node.meta.get("val"), "shape", ()) for graph in uncompiled for node in graph.graph.nodes}
+    assert (2 * 40 * 2, 64) not in shapes

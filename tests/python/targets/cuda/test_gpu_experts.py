@@ -121,7 +121,10 @@ def test_quantised_experts_are_decoded_beside_gathered_rows(gpu, pattern):
         return torch._grouped_mm(x[index], weights.mT, offs=ends).float()
 
     x, index = integers(40, 384, dtype=HALF), torch.randint(40, (ROWS,))
-    packed, scales = random_bytes(GROUPS, 264, 48, dtype=torch.int32), 2 ** integers(GROUPS, 264, 3, dtype=HALF, bound=1)
+    packed, scales = (
+        random_bytes(GROUPS, 264, 48, dtype=torch.int32),
+        2 ** integers(GROUPS, 264, 3, dtype=HALF, bound=1),
+    )
     weights = formats.int4(packed.flatten(0, 1), scales.flatten(0, 1)).unflatten(0, (GROUPS, -1))
     assert_same(run(gpu, layer, pattern, x, index, packed, scales, ENDS), by_groups(x[index], weights.mT))
 

@@ -57,6 +57,24 @@ def schedules(*cases):
     return pytest.mark.parametrize("pattern", cases, indirect=True, ids="-".join)
 
 
+@pytest.mark.parametrize("schedule", ["128x192p-2x1/64", "128x256c-2x1/64", "64x256p-2x1/64"])
+def test_a_cluster_takes_successive_tiles_of_a_group(hopper, schedule):
+    """Groups have odd and even numbers of tiles down and across, and one has more than a band of them."""
+    ends = torch.tensor([100, 100, 350, 710, 1222, 3400, 3405], dtype=torch.int32)
+    x, index, w = integers(90, 72, dtype=HALF), torch.randint(90, (3500,)), integers(7, 1288, 72, dtype=HALF)
+    for n in (1288, 1280):
+        found = run(
+            hopper,
+            lambda x, index, w, ends: torch._grouped_mm(x[index], w.mT, offs=ends),
+            schedule,
+            x,
+            index,
+            w[:, :n],
+            ends,
+        )
+        assert_same(found, by_groups(x[index], w[:, :n].mT, ends).to(HALF))
+
+
 @schedules(*GROUPED, *SWAPPED)
 def test_experts_gather_their_rows(gpu, pattern):
     def layer(x, order, w, ends):

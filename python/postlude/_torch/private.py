@@ -24,16 +24,21 @@ _PLACES = {
     "disable_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disable_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
     "disabled_torch_function": "torch:_C._disabled_torch_function_impl",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "is_autocasting": "torch:_C._is_any_autocast_enabled",
     "is_forward_grad_enabled": "torch:_C._is_fwd_grad_enabled",
     "is_jit_tracing": "torch:_C._is_tracing builtins:bool",  # TorchScript is on its way out
+    "is_transformed": "torch:_C._functorch.is_functorch_wrapped_tensor",
     "is_transforming": "torch:_C._are_functorch_transforms_active",
     "pop_function_mode": "torch.overrides:_pop_mode_temporarily",
     "saved_tensor_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
     # Tensors and operators.
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "active_fake_mode": "torch._guards:active_fake_mode",
     "assert_async": "torch:_assert_async",
@@ -57,6 +62,7 @@ _PLACES = {
     "ValueMutationExisting": "torch._dynamo.variables.base:ValueMutationExisting",
     "comptime": "torch._dynamo.comptime:comptime",
     "install_guard": "torch._dynamo.guards:install_guard",
+    "tag_activation_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     # Inductor.
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "ExternKernel": "torch._inductor.ir:ExternKernel",
@@ -90,6 +96,11 @@ def __getattr__(name: str) -> Any:
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets a backward pass free what was saved for it before it ends, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
 
 
 def version_of(tensor: torch.Tensor) -> int:

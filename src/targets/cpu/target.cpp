@@ -16,7 +16,10 @@ class CpuTarget final : public Target {
   std::string name() const override { return "cpu"; }
 
   lowering::OperandSupport operand_support() const override {
-    return {.pads = true, .converts = true, .objection_to_decoding = objection_to_decoding};
+    return {.pads = true,
+            .converts = true,
+            .objection_to_decoding = objection_to_decoding,
+            .objection_to_gathering = objection_to_gathering};
   }
 
   lowering::TileLimits limits(const lowering::Product& product) const override {
@@ -31,7 +34,7 @@ class CpuTarget final : public Target {
     return emit_product(lowering, stage, processor_, switches_);
   }
 
-  Launch plan_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+  Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
     return emit_loop(lowering, stage, processor_);
   }
 

@@ -109,7 +109,8 @@ double CostModel::row_cycles(const Candidate& blocking) const {
                              real(blocking.slice_k * ir::bytes_of(method.a_dtype)) * cycles_per_byte_of_a(method.a));
   if (blocking.slices > 1) cycles += columns * method.word_bytes() * kPacked;
   if (blocking.whole_panel || k_blocks * column_blocks > 1) {
-    const bool spills = blocking.rows * blocking.columns * method.word_bytes() > problem_.processor.l2_bytes / 4;
+    const bool spills = multiplied_rows(blocking, problem_.rows) * blocking.columns * method.word_bytes() >
+                        problem_.processor.l2_bytes / 4;
     cycles += k_blocks * columns * method.word_bytes() * (spills ? 2 : 1) * kStreamed;
   }
   return cycles;
@@ -128,8 +129,8 @@ double CostModel::tile_cycles(const Candidate& blocking) const {
 double CostModel::cycles(Candidate& blocking) const {
   const struct {
     int64_t rows, groups, columns;
-  } counts{std::min(problem_.rows, ceil_div(problem_.rows, blocking.rows) + problem_.row_groups),
-           ceil_div(problem_.groups, blocking.groups), ceil_div(problem_.columns, blocking.width)};
+  } counts{ceil_div(problem_.rows, blocking.rows), ceil_div(problem_.groups, blocking.groups),
+           ceil_div(problem_.columns, blocking.width)};
   const int64_t tiles = counts.rows * counts.groups * counts.columns * problem_.batches * blocking.slices;
   const double tile = tile_cycles(blocking);
   const double packing = blocking.keeps_b != 0 ? packing_cycles(blocking) : 0;

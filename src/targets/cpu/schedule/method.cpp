@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "support/text.hpp"
+#include "targets/cpu/schedule/groups.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -23,30 +24,29 @@ constexpr int kVectorsForPacking = 4;
 
 // Each dot product ends with a sum across lanes, so more rows need a longer K to amortise it. The dot mainloop also
 // converts an operand every time it reads it, so it takes fewer rows when there is a conversion.
-bool suits_dots(const ProductStage& stage, const Method& method, bool has_amx) {
+bool suits_dots(const ProductStage& stage, const Size& k, const Method& method, bool has_amx) {
   constexpr int64_t kMostLines = 32;
   constexpr int64_t kKPerLine = 16;
-  const Size rows = stage.extent(kRow);
   const Size columns = stage.column_count();
   const bool converts = method.a_dtype != stage.operand_dtype || method.b_dtype != stage.operand_dtype ||
                         (method.instruction == Instruction::Fma && stage.operand_dtype != method.real);
-  const Size most = has_amx ? 0
-                            : min(converts ? 2 * kFewLines : kMostLines,
-                                  stage.k_extent / kKPerLine / method.k_per_word(stage.operand_dtype));
-  return rows <= max(kFewLines, most) ||
-         (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && stage.k_extent >= 4 * method.lanes);
+  const Size most =
+      has_amx ? 0 : min(converts ? 2 * kFewLines : kMostLines, k / kKPerLine / method.k_per_word(stage.operand_dtype));
+  return has_few_rows(stage, max(kFewLines, most)) ||
+         (columns <= std::min(kFewLines, method.lanes / int64_t{2}) && k >= 4 * method.lanes);
 }
 
 // The row mainloop adds to each sum once for every eight elements of K. K is limited so that this chain of additions
 // is no longer, and so no less accurate, than the packed mainloop's.
 bool suits_rows(const ProductStage& stage, bool has_amx) {
   constexpr int64_t kLongestK = 16384;
-  return stage.extent(kRow) <= (has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kLongestK;
+  return has_few_rows(stage, has_amx ? kFewLines : 2 * kFewLines) && stage.k_extent <= kLongestK;
 }
 
 // The fastest way to pack that the copy descriptor allows. Its innermost dimension becomes the lanes of a vector.
-Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Switches& switches) {
-  const auto offered = [&](Packing packing) { return switches.offers(text_of("pack.", name_of(packing))); };
+Packing choose_packing(const Operand& operand, const CopyDescriptor& descriptor, bool may_stay,
+                       const Switches& switches) {
+  const auto offered = [&](Packing packing) { return switches.offers(intrinsic_of(operand, packing)); };
   if (may_stay && descriptor.is_dense(0) && !descriptor.converts && offered(Packing::InPlace)) return Packing::InPlace;
   if (descriptor.is_dense(0) && offered(Packing::Rows)) return Packing::Rows;
   if (descriptor.is_dense(1) && offered(Packing::Transpose)) return Packing::Transpose;
@@ -56,14 +56,18 @@ Packing choose_packing(const CopyDescriptor& descriptor, bool may_stay, const Sw
 CopyDescriptor descriptor_of(const Lowering& lowering, const ProductStage& stage, const Method& method,
                              const Operand& operand, const std::vector<BoxCopy::Side>& box) {
   const DType local = method.instruction == Instruction::Fma ? method.real : stage.operand_dtype;
-  return describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
+  CopyDescriptor descriptor = describe_copy(operand_copy(operand, box, local), stage, lowering.buffers);
+  // Even a single gathered row has an offset of its own, so that axis must never count as dense.
+  for (CopyDescriptor::Dimension& dimension : descriptor.dimensions) {
+    if (operand.gather && dimension.axis == (operand.gather->is_along_k ? kAxisK : kRow))
+      dimension.extent = max(dimension.extent, 2);
+  }
+  return descriptor;
 }
 
-// Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply. The rows of a
-// grouped product are taken to be spread evenly.
+// Decoding in registers is repeated for every few rows, while packing is done once and lets AMX multiply.
 bool suits_registers(const ProductStage& stage, bool has_amx) {
-  const Size groups = stage.ends ? stage.extent(kFirstBatch) : 1;
-  return stage.extent(kRow) <= (has_amx ? 2 * kFewLines : kMostRowsInRegisters) * groups;
+  return has_few_rows(stage, has_amx ? 2 * kFewLines : kMostRowsInRegisters);
 }
 
 void decode_in_registers(DecodingMethod& part, const Decoding& decoding, const ProductStage& stage,
@@ -98,12 +102,12 @@ void pack_a(Method& method, const Lowering& lowering, const ProductStage& stage,
   // A float32 A of a bfloat16 product already has the registers' dtype, but must still be rounded.
   const bool may_stay =
       method.instruction == Instruction::Fma && method.a_dtype == stage.operand_dtype && stage.a.stored_extents.empty();
-  method.a = choose_packing(descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
+  method.a = choose_packing(stage.a, descriptor_of_a(lowering, stage, method, stage.k_extent), may_stay, switches);
 }
 
 MethodChoice choose_for_decoding(Method common, const Lowering& lowering, const ProductStage& stage,
                                  const Processor& processor, bool has_amx, const Switches& switches) {
-  const bool in_registers = switches.offers("pack.in_place") && suits_registers(stage, has_amx);
+  const bool in_registers = switches.offers(intrinsic_of(stage.a, Packing::InPlace)) && suits_registers(stage, has_amx);
   if (!in_registers) pack_a(common, lowering, stage, has_amx, switches);
   std::vector<DecodingMethod> parts;
   int k_unit = 1;
@@ -138,6 +142,10 @@ std::string_view name_of(Packing packing) {
   return std::array{"in_place", "rows", "transpose", "elements"}.at(static_cast<int>(packing));
 }
 
+std::string intrinsic_of(const Operand& operand, Packing packing) {
+  return text_of(operand.gather ? "gather." : "pack.", name_of(packing));
+}
+
 CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& stage, const Method& method,
                                const Size& k_extent) {
   return descriptor_of(lowering, stage, method, stage.a, {{kRow, method.packed_rows()}, {kAxisK, k_extent}});
@@ -146,6 +154,17 @@ CopyDescriptor descriptor_of_a(const Lowering& lowering, const ProductStage& sta
 CopyDescriptor descriptor_of_b(const Lowering& lowering, const ProductStage& stage, const Method& method,
                                const Size& k_extent, int part) {
   return descriptor_of(lowering, stage, method, stage.b[part], {{kAxisK, k_extent}, {kColumn, method.lanes}});
+}
+
+// A mainloop gathers again for each tile, which is only cheap a whole vector at a time.
+std::optional<std::string> objection_to_gathering(const Product& product, const Product::Matrix& matrix,
+                                                  const ir::Buffer& /*buffer*/, int side) {
+  const int lines = length(product.shape) - 2 + side;
+  const bool is_dense = matrix.gather->is_along_k
+                            ? matrix.strides[lines] == 1 || (side == 1 && product.column_count() == 1)
+                            : matrix.k_stride == 1;
+  if (is_dense) return std::nullopt;
+  return "its gathered rows are not dense in memory";
 }
 
 MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,
@@ -171,8 +190,9 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
   const CopyDescriptor b = descriptor_of_b(lowering, stage, method, stage.k_extent, 0);
   // Only packing supplies the zeros of a padded operand.
   const bool is_padded = !stage.a.stored_extents.empty() || !stage.b[0].stored_extents.empty();
-  const bool may_stay = !is_padded && switches.offers("pack.in_place");
-  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, method, has_amx)) {
+  const bool may_stay = !is_padded && switches.offers(intrinsic_of(stage.a, Packing::InPlace)) &&
+                        switches.offers(intrinsic_of(stage.b[0], Packing::InPlace));
+  if (may_stay && a.is_dense(0) && b.is_dense(1) && suits_dots(stage, planned_k(stage), method, has_amx)) {
     method.loop = Loop::Dots;
     method.tile_columns = 4;
     method.tile_rows = totals > 16 ? 4 : 3;
@@ -183,7 +203,7 @@ MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, 
     method.tile_columns = method.lanes;
   } else {
     pack_a(method, lowering, stage, has_amx, switches);
-    method.b = choose_packing(b, false, switches);
+    method.b = choose_packing(stage.b[0], b, false, switches);
   }
   return {method, {}};
 }

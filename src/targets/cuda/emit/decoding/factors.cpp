@@ -2,19 +2,12 @@
 
 #include <array>
 
+#include "codegen/digit_names.hpp"
+
 namespace postlude::codegen::cuda {
-namespace {
 
 using namespace ir;
 using namespace lowering;
-
-std::vector<std::string> digit_names(const Program& program) {
-  std::vector<std::string> names(program.extents.size());
-  for (Axis axis = 0; axis < length(names); ++axis) names[axis] = text_of("digit", axis);
-  return names;
-}
-
-}  // namespace
 
 std::string locate_column(Printer& printer, const std::string& place) {
   return fill_in(
@@ -32,7 +25,7 @@ FactorEmitter::FactorEmitter(Code& code, Printer& stage_printer, const Lowering&
       tiling_(tiling),
       name_(std::move(name)),
       locate_(std::move(locate)),
-      printer_(decoding_.factors, lowering, stage_printer.parameters(), digit_names(decoding_.factors), name_ + "_") {}
+      printer_(decoding_.factors, lowering, stage_printer.parameters(), digit_names(decoding_), name_ + "_") {}
 
 std::string FactorEmitter::fetched(const FactorTable& table, ValueId load) const {
   return text_of(name_, "_", table.offset, "_fetched", load);

@@ -182,7 +182,7 @@ class PairEmitter {
 
 DecodedPair decode_pair(Code& reads, ThreadValues& values, const Schedule& schedule, DType dtype, int r, int chunk) {
   PairEmitter emitter(reads, values, schedule, dtype, r, chunk);
-  return {emitter.emit(), schedule.decoder->scales_sums ? emitter.scale_of_sums() : std::nullopt};
+  return {emitter.emit(), schedule.decoder->scales_sums() ? emitter.scale_of_sums() : std::nullopt};
 }
 
 }  // namespace postlude::codegen::cuda

@@ -54,10 +54,11 @@ struct Decoder {
   std::vector<DecodedPart> parts;
   KOrder k_order = KOrder::Mma;
   bool skips_padding = false;  // past the end of K, where the code 0 might stand for a NaN
-  bool scales_sums = false;    // some part does
   int packed_bytes = 0;        // that the boxes take in a stage
   int factor_bytes = 0;        // for each warp
   int look_up_bytes = 0;       // for the block
+
+  bool scales_sums() const { return std::ranges::any_of(parts, &DecodedPart::scales_sums); }
 };
 
 /// Empty if a kernel with this tiling cannot decode the stage's B. It does not read the tiling's `packed_bytes`.

@@ -21,8 +21,10 @@ class LoopEmitter {
   Code emit(const Settings& settings) {
     const Size terms = stage_.most_terms();
     body_.line("using Index = $;", max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
-    const std::string bounds = schedule_.resident_blocks ? text_of(kLoopThreads, ", ", *schedule_.resident_blocks) : text_of(kLoopThreads);
-    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)", bounds);
+    const std::string bounds =
+        schedule_.resident_blocks ? text_of(kLoopThreads, ", ", *schedule_.resident_blocks) : text_of(kLoopThreads);
+    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
+               bounds);
     body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
     for (const Fault fault : faults()) body_.line("bool $ = true;", flag_of(fault));
     if (schedule_.uses_teams) {
@@ -103,10 +105,12 @@ class LoopEmitter {
     body_.open("for (Index first = team.member(); first < $; first += $ * team.size)", terms, schedule_.term_batch);
     body_.open("UNROLL for (int j = 0; j < $; ++j)", schedule_.term_batch);
     body_.line("const Index term = first + j * team.size;");
-    printer_.decompose(body_, "Index", is_whole ? "term" : fill_in("min(term, $ - 1)", terms), {over.begin(), over.end()});
+    printer_.decompose(body_, "Index", is_whole ? "term" : fill_in("min(term, $ - 1)", terms),
+                       {over.begin(), over.end()});
     define_terms();
     for (const ValueId id : totals)
-      body_.line("$ = where($, $, $);", Printer::name(id), is_whole ? "true" : "term < " + terms, printer_.with_term(id), Printer::name(id));
+      body_.line("$ = where($, $, $);", Printer::name(id), is_whole ? "true" : "term < " + terms,
+                 printer_.with_term(id), Printer::name(id));
     body_.close();
     body_.close();
   }
@@ -187,7 +191,7 @@ class LoopEmitter {
       body_.line("constexpr Team team{1, $};", kLoopThreads);
     } else {
       body_.line("const Team team{$, $};", parameters.add_count("team_size", schedule_.team_size),
-               parameters.add_count("team_spacing", schedule_.team_spacing));
+                 parameters.add_count("team_spacing", schedule_.team_spacing));
     }
     body_.line("const Index points = $, place = Index(blockIdx.x) * ($ / team.size) + team.number();",
                index_parameter("points", points), kLoopThreads);

@@ -29,7 +29,9 @@ bool terms_are_adjacent(const LoopStage& stage) {
 // Longer programs would spill from the registers that `kResidentBlocks` leaves.
 bool gathers_vectors(const VectorLoop& loop) {
   const Program& program = loop.stage.program;
-  const auto is_gathered = [&](const auto& entry) { return entry.second.count > 1 && !program[entry.first].operands.empty(); };
+  const auto is_gathered = [&](const auto& entry) {
+    return entry.second.count > 1 && !program[entry.first].operands.empty();
+  };
   return program.value_count() <= kLongestBoundedProgram && std::ranges::any_of(loop.loads, is_gathered);
 }
 

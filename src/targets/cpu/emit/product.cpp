@@ -1,5 +1,6 @@
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/emit/gather.hpp"
 #include "targets/cpu/kernel/decoding/limits.hpp"
 
 namespace postlude::codegen::cpu {
@@ -16,10 +17,10 @@ Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
   std::vector<Transfer> transfers = {
-      {descriptor_of_a(lowering, stage, method, blocking.block_k), text_of("pack.", name_of(method.a))}};
+      {descriptor_of_a(lowering, stage, method, blocking.block_k), intrinsic_of(stage.a, method.a)}};
   for (int part = 0; part < stage.parts() && !method.decodes; ++part)
     transfers.push_back(
-        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), text_of("pack.", name_of(method.b))});
+        {descriptor_of_b(lowering, stage, method, blocking.block_k, part), intrinsic_of(stage.b[part], method.b)});
   return transfers;
 }
 
@@ -58,14 +59,22 @@ std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductS
                       lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
 }
 
-// Prints the entry point, which describes each tile of its task to the mainloop.
+// Prints the entry point, which describes each tile of its task to the mainloop. `stage` has its interleaved parts
+// merged, `period` of them into one.
 class RunEmitter {
  public:
-  RunEmitter(Code& code, Printer& printer, const ProductStage& stage, const Blocking& blocking, ScratchLayout& scratch,
-             const std::optional<WeightEmitter>& weights)
-      : code_(code), printer_(printer), stage_(stage), blocking_(blocking), scratch_(scratch), weights_(weights) {}
+  RunEmitter(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage, int period,
+             const Blocking& blocking, ScratchLayout& scratch, const std::optional<WeightEmitter>& weights)
+      : code_(code),
+        printer_(printer),
+        lowering_(lowering),
+        stage_(stage),
+        period_(period),
+        blocking_(blocking),
+        scratch_(scratch),
+        weights_(weights) {}
 
-  void emit(const std::optional<SliceBuffers>& slices) {
+  void emit(const Size& tiles, const std::optional<SliceBuffers>& slices) {
     if (slices) {
       code_.open("static void finish_slice(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
       code_.line(
@@ -80,16 +89,19 @@ class RunEmitter {
     emit_constants();
     const std::string each = number("tiles_per_task", blocking_.tiles_per_task);
     code_.open("for (i64 next = task * $, end = least(next + $, $); next < end; ++next)", each, each,
-               number("tiles", blocking_.tile_count(stage_)));
+               number("tiles", tiles));
     emit_position();
-    if (slices) emit_slice(*slices);
-    emit_stored_extents(slices ? "k" : "0");
     emit_streams();
+    emit_operands();
+    if (slices) emit_slice(*slices);
+    if (slices || stage_.k_groups) emit_range_of_k(slices.has_value());
+    emit_stored_extents();
+    emit_gathers(code_, printer_, lowering_, stage_, blocking_, scratch_);
     const std::string_view call =
         weights_ && weights_->has_mixed_parts() ? "multiply_parts_in_turn(tile, mainloop)" : "mainloop(tile)";
-    if (stage_.ends) {
-      code_.line("cursor.group < groups.count ? $ : finish_zeros(tile, $);", call,
-                 number("strip_rows", blocking_.epilogue_rows()));
+    if (stage_.ends || stage_.k_groups) {
+      code_.line("$ ? $ : finish_zeros(tile, $);", stage_.ends ? "cursor.group < groups.count" : "tile.k_extent > 0",
+                 call, number("strip_rows", blocking_.epilogue_rows()));
     } else {
       code_.line("$;", call);
     }
@@ -130,7 +142,9 @@ class RunEmitter {
         made_odd(ceil_div(blocking_.block_k, method.lanes * method.k_per_word(stage_.operand_dtype)));
     // With one block, a strip's sums are finished at once. This is a formula, as a guard would often fail.
     const Size has_more_blocks =
-        clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
+        stage_.k_groups
+            ? 1
+            : clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
     const Size rows_of_sums = max(blocking_.epilogue_rows(), has_more_blocks * blocking_.rows);
     carve("packed_b", "char", blocking_.packed_bytes(stage_.operand_dtype));
     const Size words_of_a =
@@ -140,10 +154,8 @@ class RunEmitter {
                                                : method.packed_rows() * vectors_of_a * method.lanes;
     carve("packed_a", "char", words_of_a * method.word_bytes());
     carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
-    if (weights_) {
-      carve("decoding_scratch", "char", kDecodingScratchBytes);
-      code_.line("tile.first_k = 0;");
-    }
+    if (weights_) carve("decoding_scratch", "char", kDecodingScratchBytes);
+    code_.line("tile.first_k = tile.first_gathered_row = 0, tile.a_offsets = tile.b_offsets = nullptr;");
   }
 
   void emit_grouped_rows(const std::string& step) {
@@ -154,9 +166,11 @@ class RunEmitter {
     code_.line("tile.batch[0] = least(cursor.group, groups.count - 1);");
   }
 
-  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed.
+  // Tiles go down the rows first, so that a thread's next one can use the blocks of B that it has packed. Groups
+  // of few rows share nothing with each other, so there a thread stays with one group's A and streams its B in order.
   void emit_position() {
     std::vector<Axis> counters = {kRowSlot, kColumnSlot, kGroupSlot};
+    if (stage_.ends && blocking_.method.loop != Loop::Packed) counters = {kColumnSlot, kGroupSlot, kRowSlot};
     for (int batch = 0; batch < stage_.batch_rank() && !stage_.ends; ++batch) counters.push_back(kFirstBatch + batch);
     code_.line("i64 rest = next;");
     for (const Axis axis : counters)
@@ -173,33 +187,58 @@ class RunEmitter {
       code_.line("tile.$s = least($, $ - $);", name, step, printer_.extent(axis), name);
     }
     code_.line("tile.width = rounded_up(tile.columns, kLanes);");
-    code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
-    if (weights_) return weights_->emit_weights(code_, printer_);
-    for (int part = 0; part < stage_.parts(); ++part)
-      code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
   }
 
-  // Narrows the tile to one slice of K. The slice's index is what `emit_position` left in `rest`.
+  void emit_operands() {
+    code_.line("tile.a = $;", printer_.address(stage_.a.buffer, stage_.a.address));
+    const int depth = code_.depth();
+    if (period_ > 1) {
+      code_.line("tile.columns *= $, tile.width *= $;", period_, period_);
+      code_.open("");
+      code_.line("const i64 column = tile.column * $;", period_);
+    }
+    if (weights_) weights_->emit_weights(code_, printer_);
+    for (int part = 0; part < stage_.parts() && !weights_; ++part)
+      code_.line("tile.b[$] = $;", part, printer_.address(stage_.b[part].buffer, stage_.b[part].address));
+    code_.close_to(depth);
+  }
+
+  // Finds where the tile's slices meet. The slice's index is what `emit_position` left in `rest`.
   void emit_slice(const SliceBuffers& buffers) {
     const auto start = [&](const std::string& name, BufferId buffer) {
       return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
     };
     const std::string count = number("slices", blocking_.slices);
     const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
-    code_.line("const i64 which = next - rest * (p.tiles / $), k = rest * p.k_extent;", count);
+    code_.line("const i64 which = next - rest * (p.tiles / $);", count);
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
                size, start("arrivals", buffers.arrivals), count, size);
-    code_.line("tile.k_extent = least(p.k_extent, $ - k);", number("whole_k", stage_.k_extent));
-    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + k * tile.a_k_stride;",
+  }
+
+  // Narrows the tile to its group of K, and to its slice of that.
+  void emit_range_of_k(bool is_sliced) {
+    const std::string whole_k = number("whole_k", stage_.k_extent);
+    if (const std::optional<KGroups>& groups = stage_.k_groups) {
+      const Method& method = blocking_.method;
+      code_.line("const i64 k_group = $;", printer_.position(groups->group));
+      code_.line("enter_k_group(tile, KGroupCursor().seek($, $, int($), int(k_group)), rest, $);",
+                 printer_.address(groups->ends, {}), number("ends_stride", printer_.buffer(groups->ends).strides[0]),
+                 whole_k, is_sliced ? "p.slices" : "1");
+      code_.line("fit_blocks_to_k(tile, $, p.block_k, p.keeps_b * p.k_extent);",
+                 method.lanes * method.k_per_word(stage_.operand_dtype));
+    } else {
+      code_.line("tile.first_k = rest * p.k_extent;");
+      code_.line("tile.k_extent = least(p.k_extent, $ - tile.first_k);", whole_k);
+    }
+    code_.line("tile.a = static_cast<const Stored<$>*>(tile.a) + tile.first_k * tile.a_k_stride;",
                printer_.stored_type(stage_.a.buffer));
-    if (weights_) return code_.line("tile.first_k = k;");
-    for (int part = 0; part < stage_.parts(); ++part)
-      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + k * tile.b_k_stride;", part,
+    for (int part = 0; part < stage_.parts() && !weights_; ++part)
+      code_.line("tile.b[$] = static_cast<const Stored<$>*>(tile.b[$]) + tile.first_k * tile.b_k_stride;", part,
                  printer_.stored_type(stage_.b[part].buffer), part);
   }
 
-  // Tells the mainloop how much of the tile is in memory. `first_k` is where the tile starts along K.
-  void emit_stored_extents(std::string_view first_k) {
+  // Tells the mainloop how much of the tile is in memory.
+  void emit_stored_extents() {
     const auto emit = [&](const std::string& field, const Operand& operand, Axis axis, std::string_view first,
                           std::string_view size) {
       if (const auto stored = operand.stored_extents.find(axis); stored != operand.stored_extents.end()) {
@@ -209,9 +248,9 @@ class RunEmitter {
       }
     };
     emit("a_stored_rows", stage_.a, kRow, "row", "tile.rows");
-    emit("a_stored_k", stage_.a, kAxisK, first_k, "tile.k_extent");
+    emit("a_stored_k", stage_.a, kAxisK, "tile.first_k", "tile.k_extent");
     emit("b_stored_columns", stage_.b[0], kColumn, "column", "tile.columns");
-    emit("b_stored_k", stage_.b[0], kAxisK, first_k, "tile.k_extent");
+    emit("b_stored_k", stage_.b[0], kAxisK, "tile.first_k", "tile.k_extent");
   }
 
   void emit_streams() {
@@ -219,11 +258,11 @@ class RunEmitter {
     const auto add = [&](BufferId buffer, const Affine& address) {
       if (address[kRow] == 0 || address[kColumn] != 1) return;
       const int bytes = bytes_of(printer_.buffer(buffer).dtype);
-      streams.push_back(fill_in("{$, $ * $, $ * $, $}", printer_.address(buffer, address),
+      streams.push_back(fill_in("{$, $ * $, $ * $, tile.columns * $}", printer_.address(buffer, address),
                                 printer_.stride(buffer, address, kRow), bytes, printer_.stride(buffer, address, kGroup),
                                 bytes, bytes));
     };
-    const Program& program = stage_.program;
+    const Program& program = printer_.program();
     for (ValueId id = 0; id < program.value_count(); ++id) {
       if (program[id].opcode == Opcode::Load && program[id].operands.empty())
         add(program[id].buffer, program[id].index);
@@ -235,7 +274,9 @@ class RunEmitter {
 
   Code& code_;
   Printer& printer_;
+  const Lowering& lowering_;
   const ProductStage& stage_;
+  int period_;
   const Blocking& blocking_;
   ScratchLayout& scratch_;
   const std::optional<WeightEmitter>& weights_;
@@ -244,7 +285,9 @@ class RunEmitter {
 }  // namespace
 
 Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
-  const MethodChoice choice = choose_method(lowering, stage, processor, switches);
+  const Interleaving interleaving(stage);
+  const ProductStage merged = interleaving.merged(stage);
+  const MethodChoice choice = choose_method(lowering, merged, processor, switches);
   const Method& method = choice.method;
   const bool whole_panel = needs_whole_panel(stage.program) || choice.has_mixed_parts();
   const Blocking blocking = choose_blocking(lowering, stage, method, whole_panel, processor, switches.schedule);
@@ -262,11 +305,12 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   body.line("i64 row, group, column, row_slot, group_slot, column_slot, batch[$];", std::max(stage.batch_rank(), 1));
   if (slices) body.line("Slices slices;");
   body.close(";\n");
-  emit_epilogue(body, printer, blocking, scratch);
+  emit_epilogue(body, printer, blocking, interleaving, scratch);
   body.line("");
   std::optional<WeightEmitter> weights;
-  if (method.decodes) weights.emplace(lowering, stage, choice, launch.parameters).emit_functions(body);
-  RunEmitter(body, printer, stage, blocking, scratch, weights).emit(slices);
+  if (method.decodes) weights.emplace(lowering, merged, choice, launch.parameters).emit_functions(body);
+  RunEmitter(body, printer, lowering, merged, interleaving.period(), blocking, scratch, weights)
+      .emit(blocking.tile_count(stage), slices);
 
   Code source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
@@ -274,10 +318,12 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
     source.include("targets/cpu/kernel/decoding/cells.hpp");
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
+  if (interleaving.period() > 1) source.include("targets/cpu/kernel/interleaving.hpp");
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
+  if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);
-  launch.library_source = mainloop_source(stage, choice);
-  launch.transfers = transfers_of(lowering, stage, blocking);
+  launch.library_source = mainloop_source(merged, choice);
+  launch.transfers = transfers_of(lowering, merged, blocking);
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);
   launch.local_bytes = scratch.used();
   launch.description = describe(blocking) + describe_decoding(choice);

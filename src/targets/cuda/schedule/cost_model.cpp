@@ -70,12 +70,17 @@ class Estimate {
                       (candidate_.form.k_major_b ? 1 : tiling_.loaded_columns / kTransposedBoxLines);
     const double latency = rates_.cached_latency + uncached * (rates_.load_latency - rates_.cached_latency) +
                            (tiling_.multicasts() ? rates_.multicast_latency : 0);
-    step_ = tiling_.k_blocks * overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes);
+    const double gathered = (candidate_.gathers_a ? std::min<double>(tiling_.loaded_rows, rows / matrices) : 0) +
+                            (candidate_.gathers_b ? tiling_.loaded_columns : 0);
+    step_ = tiling_.k_blocks *
+            overlapped(rates_.mma * mma, rates_.fill * filled + rates_.box * boxes, rates_.gather * gathered);
     step_latency_ = latency / (candidate_.stages - 1);
 
-    // A warpgroup with no rows multiplies nothing.
-    const double warpgroup_rows = tiling_.swapped ? tiling_.rows() : 64 * tiling_.mma_tiles;
+    // A warpgroup with no rows multiplies nothing, and a ping-pong one skips the empty half of a group's last tile.
+    const bool skips_halves = sizes_.row_groups > 0 && tiling_.warp_schedule == WarpSchedule::PingPong;
+    const double warpgroup_rows = tiling_.swapped ? tiling_.rows() : skips_halves ? 64 : 64 * tiling_.mma_tiles;
     const double multiplied_rows = warpgroup_rows * (std::ceil(rows / warpgroup_rows) + (matrices - 1) / 2);
+    if (skips_halves && !tiling_.multicasts()) step_ *= std::min(1.0, multiplied_rows / (row_blocks * tiling_.rows()));
     const double multiplied = multiplied_rows * column_blocks * tiling_.columns() / 32;
     const double padding = 1.0 * tiling_.loaded_columns / tiling_.columns();
     const double a_lines = rows * column_blocks;

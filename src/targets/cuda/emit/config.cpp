@@ -34,6 +34,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kGroupedRows", schedule.grouped_rows, "each group of rows has its own B");
   flag("kGroupedK", stage.k_groups.has_value(), "each matrix of sums has its own range of K");
   flag("kInterleavedParts", chosen.form.interleaves_parts, "B's two parts alternate in shared memory");
+  number("kEvenPart", chosen.form.interleaves_parts ? even_part(stage) : 0, "and this one comes first");
   flag("kGroupedColumns", stage.extent(lowering::kGroup) > 1, "there are several groups of columns");
   number("kBatchRank", stage.batch_rank(), "batch axes");
 

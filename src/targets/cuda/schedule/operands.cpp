@@ -155,10 +155,10 @@ const Architecture& architecture_for(DType operand_dtype, const Settings& settin
 }
 
 std::optional<Operand> interleaved_parts(const ProductStage& stage) {
-  Operand even = stage.b[0];
-  const Operand& odd = stage.b.back();
-  if (stage.parts() != 2 || stage.extent(kGroup) != 1 || even.buffer != odd.buffer || even.address[kColumn] != 2 ||
-      odd.address != even.address + Affine{1} || even.gather)
+  if (stage.parts() != 2 || stage.b[0].buffer != stage.b[1].buffer) return std::nullopt;
+  Operand even = stage.b[even_part(stage)];
+  const Operand& odd = stage.b[1 - even_part(stage)];
+  if (stage.extent(kGroup) != 1 || even.address[kColumn] != 2 || odd.address != even.address + Affine{1} || even.gather)
     return std::nullopt;
   even.address.terms[kColumn] = 1;
   even.stored_extents[kColumn] = 2 * stage.extent(kColumn);

@@ -17,6 +17,11 @@ OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStag
 /// B's two parts as one matrix, if they are its even and its odd columns and those are neighbours in memory.
 std::optional<lowering::Operand> interleaved_parts(const lowering::ProductStage& stage);
 
+/// Which of those parts is the even columns.
+inline int even_part(const lowering::ProductStage& stage) {
+  return stage.b[1].address.constant < stage.b[0].address.constant ? 1 : 0;
+}
+
 /// The box in which an operand arrives: `lines` rows or columns by one K block.
 CopyDescriptor operand_descriptor(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                   const lowering::Operand& operand, ir::Axis axis, const Size& lines, bool k_major);

@@ -49,7 +49,8 @@ FN Fragment<Sum> interleaved_fragment_of(const Accumulators& sums, int part, Sub
   const bool is_odd = q % 2 != 0, is_late = q >= 2;
   Fragment<Sum> fragment;
   UNROLL for (int e = 0; e < kFragment; e += 2) {
-    const Sum* const own = sums[subtile.mma_tile] + subtile.first_column + e / 4 * 8 + e % 4 + part;
+    const Sum* const own =
+        sums[subtile.mma_tile] + subtile.first_column + e / 4 * 8 + e % 4 + (part ^ Config::kEvenPart);
     const Sum x = __shfl_sync(~0U, is_odd ? own[4] : own[0], 2 * is_odd + is_late, 4);
     const Sum y = __shfl_sync(~0U, is_odd ? own[0] : own[4], 2 * is_odd + !is_late, 4);
     fragment[e] = is_late ? y : x, fragment[e + 1] = is_late ? x : y;

@@ -38,6 +38,14 @@ struct Accesses {
   int slot_bytes = 0;
   int staged_passes = 0;
   std::uint32_t loading_passes = 0;  // bit i is set if the i-th staged pass stages arguments
+
+  /// Without TMA a warp has finished with a slot as soon as it has copied it out.
+  bool uses_tma() const {
+    const auto stores_by_tma = [](const PassStreams& pass) {
+      return std::ranges::count(pass.stores, Intrinsic::TmaStore, &Stream::intrinsic) > 0;
+    };
+    return loading_passes != 0 || std::ranges::any_of(streams, stores_by_tma);
+  }
 };
 
 inline bool is_subtile_pass(const EpiloguePass& pass) {

@@ -32,7 +32,7 @@ double instructions_for(const Stream& stream, const Tiling& tiling) {
   switch (stream.intrinsic) {
     case Intrinsic::TmaLoad:
     case Intrinsic::TmaStore: return 0.75 + 64.0 / tiling.subtile_columns;
-    case Intrinsic::StagedVectors: return 2 + 32.0 / tiling.subtile_columns;
+    case Intrinsic::StagedVectors: return 1 + 96.0 / tiling.subtile_columns;
     case Intrinsic::Pairs: return 5;
     default: return 7 + 32.0 / tiling.subtile_columns;
   }

@@ -48,7 +48,7 @@ bool share_out_memory(Schedule& schedule, const Gpu& gpu) {
   }
   const int available = usable_bytes(tiling, gpu) - schedule.table_bytes();
   const int one_slot = tiling.consumer_warps() * schedule.accesses.slot_bytes;
-  schedule.slots = std::min(2, tiling.subtiles());
+  schedule.slots = std::min(schedule.accesses.uses_tma() ? 2 : 1, tiling.subtiles());
   schedule.stages =
       std::min(kMostStages, (available - schedule.slots * one_slot - schedule.ring_bytes()) / tiling.stage_bytes());
   if (schedule.accesses.loading_passes != 0) {

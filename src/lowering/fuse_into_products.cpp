@@ -302,12 +302,13 @@ class Fuser {
     }
   }
 
-  // The last value on the way to `id` that plain code holds in 16 bits.
+  // The last value on the way to `id` that plain code holds in 16 bits, if only float32 comes after it.
   std::optional<NodeId> narrow_source(NodeId id) const {
     for (NodeId later = *lowering_.accumulator; later < graph_.node_count(); ++later) {
       if (graph_[later].is_out_dtype && lowering_.from_accumulator[later]) return std::nullopt;
     }
     while (!is_floating(graph_[id].dtype) || bytes_of(graph_[id].dtype) != 2) {
+      if (graph_[id].dtype != DType::Float32) return std::nullopt;
       NodeSet sources;
       for (const NodeId operand : graph_[id].operands) {
         if (lowering_.from_accumulator[operand]) sources.insert(operand);

@@ -47,7 +47,7 @@ class RandomGraph:
 
         # Few long mixtures of layouts and reductions fuse, so most graphs have only one or two.
         plain = [self.pointwise] * 3 + [self.conversion]
-        structural = [self.layout] * 4 + [self.reduction] * 3 + [self.idiom] * 3 + [self.indexing]
+        structural = [self.layout] * 4 + [self.reduction] * 3 + [self.idiom] * 3 + [self.indexing] * 2
         steps = rng.choices(plain, k=rng.randint(0, 4)) + rng.choices(
             structural, k=rng.choice([0, 1, 1, 1, 2, 2, 3, 6])
         )
@@ -91,7 +91,7 @@ class RandomGraph:
         name = self.rng.choice([*list(self.values)[-3:], list(self.values)[-1]])
         return name, self.values[name]
 
-    def add(self, *expressions):
+    def add(self, *expressions, may_round=False):
         """Keeps the first of them, in a random order, that is valid and whose values are still exact."""
         scope = {**MODULES, **self.values, **{name: widened(x) for name, x in self.arguments.items()}}
         for expression in self.rng.sample(expressions, len(expressions)):
@@ -101,11 +101,20 @@ class RandomGraph:
                 continue
             if value.numel() > 1 << 20 or value.dim() > 6 or not (value.double().abs() < EXACT_BELOW).all():
                 continue
+            if may_round and not self.survives_rounding(value):
+                continue
             if value.numel() > 0 or self.values["x0"].numel() == 0:
                 self.values[name := f"x{len(self.values)}"] = value
                 self.lines.append(f"{name} = {expression}")
                 return name
         return None
+
+    def survives_rounding(self, value):
+        """Rows that are gathered or scattered may be stored in 16 bits, and so may anything on the way to them."""
+        has_16_bits = any(getattr(x, "dtype", None) in (BF16, F16) for x in [self.inputs[0], *self.arguments.values()])
+        return not has_16_bits or all(
+            (x.bfloat16().double() == x.double()).all() for x in [*self.values.values(), value]
+        )
 
     def argument(self, value):
         self.inputs.append(value)
@@ -200,14 +209,27 @@ class RandomGraph:
         if value.dim() == 0 or value.numel() == 0:
             return
         rng, dim = self.rng, self.dim_of(value)
-        extent, kind = value.shape[dim], rng.randrange(4)
+        extent, kind = value.shape[dim], rng.randrange(7)
+        moves_rows = dim < value.dim() - 1
         if kind == 0:
-            self.add(f"{x}.index_select({dim}, torch.arange(5, device=x0.device) * 7 % {extent})")
+            self.add(f"{x}.index_select({dim}, torch.arange(5, device=x0.device) * 7 % {extent})", may_round=moves_rows)
         elif kind == 1:
-            self.add(f"{x}[{':, ' * dim}{self.indices([rng.choice([1, 9, extent])], extent)}]")
+            self.add(f"{x}[{':, ' * dim}{self.indices([rng.choice([1, 9, extent])], extent)}]", may_round=moves_rows)
         elif kind == 2:
             shape = [*value.shape[:dim], rng.choice([1, 1, 3]), *value.shape[dim + 1 :]]
             self.add(f"{x}.gather({dim}, {self.indices(shape, extent)})")
+        elif kind == 3:
+            places = rng.choice([1, 5, extent])
+            zeros = f"{x}.new_zeros({[*value.shape[:dim], places, *value.shape[dim + 1 :]]})"
+            self.add(f"{zeros}.index_add({dim}, {self.indices([extent], places)}, {x})", may_round=True)
+        elif kind == 4:
+            self.add(
+                f"torch.zeros_like({x}).scatter_add({dim}, {self.indices(value.shape, extent)}, {x})", may_round=True
+            )
+        elif kind == 5:
+            count = rng.randint(1, extent)
+            places = f"(torch.arange({count}, device=x0.device).flip(0) + {rng.randrange(extent)}) % {extent}"
+            self.add(f"{x}.index_copy({dim}, {places}, {x}.narrow({dim}, 0, {count}) * 2)", may_round=True)
         else:
             table = self.argument(small_integers(rng, (7, value.shape[-1]), rng.choice([F32, BF16])))
             self.add(f"{x} + {table}[{self.indices(value.shape[-2:-1], 7)}]")

@@ -46,6 +46,11 @@ def causal(accum, table, positions):
     return heads.reshape(-1, 16).flip(-1), accum.T.contiguous()
 
 
+def scattered(accum, places):
+    sums = accum.new_zeros(N, N, dtype=torch.float32).index_add(0, places, accum.sign().float())
+    return sums, accum.new_zeros(N).index_fill(0, places, 1)
+
+
 def loss(accum, labels):
     return F.cross_entropy(accum.float().flatten(0, 1), labels.flatten())
 
@@ -55,6 +60,7 @@ EXACT = {
     "across rows": (across_rows, (), lambda m, dtype: (integers(m, 1, bound=1),)),
     "rows used again": (lambda x, shift: x - x.amax(0) + shift, (), lambda m, dtype: (3,)),
     "positions": (causal, (), lambda m, dtype: (integers(N, N), torch.randint(N, (m,)))),
+    "scatters": (scattered, (), lambda m, dtype: (torch.randint(N, (m,)),)),
     "batches": (lambda x, y: (x + y, x.sum((0, 1))), (3,), lambda m, dtype: (integers(3, N, m, dtype=dtype).mT,)),
 }
 ROUNDED = {

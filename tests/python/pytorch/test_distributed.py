@@ -41,6 +41,10 @@ def masked_loss(x, rows, causal, labels):
     return F.cross_entropy(x + rows + causal, labels, reduction="none")
 
 
+def scatter_rows(x, places):
+    return x.new_zeros(3, N).index_add(0, places, x.sin())
+
+
 def reductions(x):
     return x.sum(1), x.amax(1), x.argmax(1), x.argmin(), x.var(1), x.prod(1), x.logsumexp(1), x.mean(0), x.std()
 
@@ -70,6 +74,9 @@ CASES = {
     "heads": (rotate_heads, [*COLUMNS, ((M, 1, 3), R)], [S1], 0),
     "interleaved": (lambda x: x[:, ::2] * x[:, 1::2].sigmoid(), COLUMNS, [S1], 0),
     "positions": (lambda x, k: x.tril() * k + torch.tensor([1.0, 2, 3] * 4), [*COLUMNS, (0.5, None)], [S1], 0),
+    "scattered_rows": (scatter_rows, [*ROWS, (LABELS.abs() % 3, S0)], [R], 1),
+    "scattered_columns": (scatter_rows, [*COLUMNS, (LABELS.abs() % 3, R)], [S1], 0),
+    "copied_rows": (lambda x, at: x.index_copy(0, at, x * 2), [*COLUMNS, (torch.arange(M).flip(0), R)], [S1], 0),
     "text": ("relu(accum + bias)", [*COLUMNS, ((N,), R)], [S1], 0),
 }
 GRID_CASES = {

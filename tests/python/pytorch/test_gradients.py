@@ -191,7 +191,7 @@ def small_chunks(monkeypatch):
     counts, plan = [], autograd._Backward.__init__
 
     def counting(self, backward, *args):
-        for graph in (x.kernels.graph for x in backward.rounds):
+        for graph in (x.graph for x in backward.rounds):
             phases = {graph[node].index for node in graph.order() if graph[node].kind is _core.NodeKind.MATMUL}
             counts.extend([max(phases)] if any(phases) else [])
         plan(self, backward, *args)
@@ -217,6 +217,24 @@ def test_chunks(small_chunks, function, a, b):
     a, b = leaves(a, b)
     shape = (a @ b).shape
     assert_as_in_pytorch(function, a, b, *leaves(shape[-1:], shape), torch.randint(shape[-1], shape[:-1]))
+    assert small_chunks and min(small_chunks) > 1
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(40, 23), (23, 40)])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, table, tokens, picks: F.cross_entropy(table[tokens] @ table.T, tokens),
+        lambda x, table, tokens, picks: ((x @ table.T).logsumexp(1, True) - (x @ table.T).gather(1, picks)).sum(),
+        lambda x, table, tokens, picks: (
+            ((x @ table.T) * table[:, 0][picks[:, :1]] * (x[tokens % 5] * 2).sum()).sin().sum()
+        ),
+    ],
+    ids=["embedding", "many picks", "gathered factors"],
+)
+def test_chunks_with_scatters(small_chunks, loss, rows, columns):
+    inputs = *leaves((rows, K), (columns, K)), torch.randint(columns, (rows,)), torch.randint(columns, (rows, 11))
+    torch.testing.assert_close(gradients(postlude.jit(loss, target="reference"), inputs), gradients(loss, inputs))
     assert small_chunks and min(small_chunks) > 1
 
 

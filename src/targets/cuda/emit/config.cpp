@@ -83,7 +83,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kByWords", decoder.k_order != KOrder::Mma, "a thread has 8 neighbours of each 32 values of K");
   flag("kInterleavesK", decoder.k_order == KOrder::Interleaved, "and a pair's two are four apart");
   flag("kSkipsPadding", decoder.skips_padding, "slices past the end of K are not multiplied");
-  flag("kScalesSums", std::ranges::any_of(decoder.parts, &DecodedPart::scales_sums), "the sums of each group are kept apart, and then scaled");
+  flag("kScalesSums", std::ranges::any_of(decoder.parts, &DecodedPart::scales_sums),
+       "the sums of each group are kept apart, and then scaled");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
 
   code.line("// The promotion and scaling of fp8's sums");

@@ -89,3 +89,20 @@ def test_a_split_through_memory_does_not_spill(schedule):
     (launch,) = postlude.fuse("accum", target="sm90")._with_switches(schedule=schedule)._request(a, weight.T).launches()
     assert schedule in launch.description
     assert " 0 bytes spill stores" in _core.ptxas_log(launch.source, 90)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_sorts_and_loops_over_gathered_rows_do_not_spill(architecture):
+    def combine(y, order, weights):
+        rows = torch.empty_like(y).index_copy(0, order, y).unflatten(0, weights.shape)
+        gathered = (rows * weights[..., None]).sum(1)
+        return gathered, y.new_zeros(weights.shape[0], 2048).index_add(0, order // 8, y * weights.reshape(-1, 1))
+
+    y, weights = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((65536, 2048), (8192, 8)))
+    find_nvrtc()
+    fused = postlude.jit(combine, target=f"sm{architecture}")._with_switches(architecture=architecture)
+    launches = fused._request(y, torch.empty(65536, dtype=torch.int64, device="meta"), weights).launches()
+    assert [launch.description.split(",")[0] for launch in launches] == ["index", "loop", "sort", "loop"]
+    assert all("load_vector<8>(p." in launch.source for launch in launches[1::2])
+    for launch in launches:
+        assert " 0 bytes spill stores" in _core.ptxas_log(launch.source, architecture)

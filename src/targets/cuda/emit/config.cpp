@@ -34,6 +34,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kGroupedRows", schedule.grouped_rows, "each group of rows has its own B");
   flag("kGroupedK", stage.k_groups.has_value(), "each matrix of sums has its own range of K");
   flag("kInterleavedParts", chosen.form.interleaves_parts, "B's two parts alternate in shared memory");
+  number("kEvenPart", chosen.form.interleaves_parts ? even_part(stage) : 0, "and this one comes first");
   flag("kGroupedColumns", stage.extent(lowering::kGroup) > 1, "there are several groups of columns");
   number("kBatchRank", stage.batch_rank(), "batch axes");
 
@@ -83,8 +84,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   flag("kByWords", decoder.k_order != KOrder::Mma, "a thread has 8 neighbours of each 32 values of K");
   flag("kInterleavesK", decoder.k_order == KOrder::Interleaved, "and a pair's two are four apart");
   flag("kSkipsPadding", decoder.skips_padding, "slices past the end of K are not multiplied");
-  flag("kScalesSums", std::ranges::any_of(decoder.parts, &DecodedPart::scales_sums),
-       "the sums of each group are kept apart, and then scaled");
+  flag("kScalesSums", decoder.scales_sums(), "the sums of each group are kept apart, and then scaled");
   flag("kLooksUp", !decoder.look_ups.empty(), "the block shares tables of values");
 
   code.line("// The promotion and scaling of fp8's sums");

@@ -123,7 +123,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         if method == "reduce" and ufunc.__name__ in UFUNC_REDUCTIONS:
             return self._tracer.call(UFUNC_REDUCTIONS[ufunc.__name__], *inputs, **{"axis": 0, **options})
         if method == "at" and ufunc.__name__.removeprefix("cupy_") == "add" and isinstance(inputs[0], TracedArray):
-            return inputs[0]._put(*inputs[1:], adds=True)
+            return inputs[0]._put(inputs[1], inputs[2], adds=True)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return self._tracer.ufunc(name, inputs, ufunc if isinstance(ufunc, np.ufunc) else None, **options)
 

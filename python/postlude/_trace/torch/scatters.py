@@ -66,5 +66,7 @@ SCATTERS: dict[str, Callable[..., Value]] = {
     "index_fill": _index_fill,
     "scatter": _scatter,
     "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, reduce="add"),
-    **dict.fromkeys(("index_put", "_index_put_impl", "_unsafe_index_put"), _index_put),
+    "index_put": _index_put,
+    "_index_put_impl": _index_put,
+    "_unsafe_index_put": _index_put,
 }

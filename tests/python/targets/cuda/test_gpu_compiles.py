@@ -98,10 +98,10 @@ def test_sorts_and_loops_over_gathered_rows_do_not_spill(architecture):
         gathered = (rows * weights[..., None]).sum(1)
         return gathered, y.new_zeros(weights.shape[0], 2048).index_add(0, order // 8, y * weights.reshape(-1, 1))
 
-    y, weights = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((65536, 2048), (8192, 8)))
+    y, weights = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((65536, 2048), (8192, 8)))
     find_nvrtc()
     fused = postlude.jit(combine, target=f"sm{architecture}")._with_switches(architecture=architecture)
-    launches = fused._request(y, torch.empty(65536, dtype=torch.int64, device="meta"), weights).launches()
+    launches = fused._request(y, torch.empty(65536, dtype=torch.int64), weights).launches()
     assert [launch.description.split(",")[0] for launch in launches] == ["index", "loop", "sort", "loop"]
     assert all("load_vector<8>(p." in launch.source for launch in launches[1::2])
     for launch in launches:

@@ -241,3 +241,12 @@ def test_quantised_experts_are_decoded_inside_the_call(target, log, uncompiled):
     weights = integers(EXPERTS, 32, WIDTH, dtype=torch.int8), integers(EXPERTS, 32, 1, dtype=torch.bfloat16)
     check(layer, (x, order // CHOSEN, ends, *target.put(*weights)))
     assert "aten.mul" not in uncompiled[0].code
+
+
+def test_one_expert_for_all_no_tokens_and_a_bad_index(log, uncompiled):
+    x, chosen, *rest = layer_inputs(training=False)
+    check(with_index_add, (x, torch.ones_like(chosen), *rest), layer_inputs(0, training=False), dynamic=False)
+    assert len(log("fused")) == 1 and "it is empty" in log("left")[0]
+    compiled = torch.compile(lambda at, ends: both_products(x[at], ends, *rest[1:]), backend=peers.backend())
+    with pytest.raises(IndexError):
+        compiled(torch.tensor([0, len(x)]), torch.tensor([0, 1, 2, 2]).int())

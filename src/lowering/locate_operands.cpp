@@ -219,6 +219,8 @@ class ProductLocator {
     const auto found = transforms::as_dequantisation(graph_, a_);
     if (found && graph_[found->codes].kind == NodeKind::Cast)
       store_rounded(lowering_, found->codes, false, "a product reads it, and it is computed");
+    if (found && transforms::as_gathered_rows(graph_, found->codes) && !graph_.is_from_product(found->codes))
+      store_rounded(lowering_, found->codes, false, "a product scales it by blocks, and its rows are gathered");
     return !decode(a_, 0, support_, product_.a) && !support_.objection_to_decoding(product_);
   }
 

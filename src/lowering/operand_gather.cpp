@@ -50,7 +50,7 @@ void add_steps(const Program& program, ValueId offset, Sizes& steps) {
   } else if (is(Op::Mul) && program[instruction.operands[1]].opcode == Opcode::Size) {
     steps.push_back(program[instruction.operands[1]].index.constant);
   } else {
-    steps.push_back(1);
+    steps.push_back(instruction.opcode == Opcode::Size ? instruction.index.constant : 1);
   }
 }
 
@@ -86,9 +86,9 @@ std::optional<OperandGather> match(Lowering& lowering, NodeId operand, int first
   Program program = merge_axes(scalariser.finish(), places);
   Store& store = program.stores[0];
   const Instruction load = program[store.value];
-  if (load.operands.empty() || load.index[kPosition] != 0 || program.value_count() > kMostInstructions)
-    return std::nullopt;
-  store.value = load.operands[0];
+  if (load.index[kPosition] != 0 || program.value_count() > kMostInstructions) return std::nullopt;
+  // A source of one row, such as a single token, needs no offsets. Its indices are checked all the same.
+  store.value = load.operands.empty() ? program.size(0) : load.operands[0];
   if (!((program.variance(store.value) | program.variance(store.when.value())) - Axes{kPosition}).empty())
     return std::nullopt;
 

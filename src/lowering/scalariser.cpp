@@ -53,9 +53,9 @@ Program Scalariser::finish() const {
 
 // A product stage cannot read what product stages store, as it may be the very kernel that stores it.
 std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
-  // A cast to fp8 always rounds, so its stored value is its value.
-  const bool is_quantised =
-      graph_[id].kind == NodeKind::Cast && is_float8(graph_[id].dtype) && lowering_.rounded.contains(id);
+  // A cast to fp8 always rounds, so its stored value is its value. So is that of rows which are only gathered.
+  const bool is_quantised = is_float8(graph_[id].dtype) && lowering_.rounded.contains(id) &&
+                            (graph_[id].kind == NodeKind::Cast || transforms::as_gathered_rows(graph_, id));
   // Plain code rounds a scatter's sums, and adding them up again would cost a pass over the terms.
   const bool is_summed = graph_[id].kind == NodeKind::Scatter && bytes_of(graph_[id].dtype) > 1 &&
                          lowering_.rounded.contains(id) && (mode_ == Mode::Loop || !lowering_.from_accumulator[id]);

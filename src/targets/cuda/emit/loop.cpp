@@ -121,7 +121,7 @@ class LoopEmitter {
     const int depth = body_.depth();
     body_.open("");
     body_.line("Index first = team.member();");
-    for (const int batch : {schedule_.term_batch, 1}) {
+    for (const int batch : std::set<int, std::greater<>>{schedule_.term_batch, 1}) {
       body_.open("ROLLED for (; first + $ * team.size < Index($); first += $ * team.size)", batch - 1,
                  Printer::name(count), batch);
       body_.open("UNROLL for (int j = 0; j < $; ++j)", batch);

@@ -97,6 +97,16 @@ struct Sort {
     __syncthreads();
   }
 
+  /// The lanes that have the same digit, which may also be `kDigits`. `match.any` takes time for each different one.
+  FN static u32 lanes_with(int digit) {
+    u32 lanes = ~0U;
+    UNROLL for (int bit = 0; bit <= kDigitBits; ++bit) {
+      const bool is_set = digit >> bit & 1;
+      lanes &= __ballot_sync(~0U, is_set) ^ (is_set ? 0 : ~0U);
+    }
+    return lanes;
+  }
+
   /// Takes a warp's keys in order, and adds each to the warp's count for its digit. With `kMoves`, the counts start as
   /// the places where the warp's keys go, and each key moves to the count that it finds.
   template <bool kMoves>
@@ -113,7 +123,7 @@ struct Sort {
       UNROLL for (int j = 0; j < kBatch; ++j) {
         const bool is_kept = batch[j] >= 0;
         const int digit = is_kept ? batch[j] >> pass * kDigitBits & (kDigits - 1) : kDigits;
-        const u32 peers = __match_any_sync(~0U, digit);
+        const u32 peers = lanes_with(digit);
         const int rank = __popc(peers & ((1U << lane()) - 1));
         const int start = is_kept ? counts[digit] : 0;
         __syncwarp();

@@ -73,6 +73,7 @@ LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage&
   schedule.team_spacing = adjacent ? 1 : kLoopThreads / schedule.team_size;
   const bool has_many_terms = !sums_rows && terms >= schedule.team_size * kLongBatch * 3 / 4;
   schedule.term_batch = has_many_terms && stage.program.value_count() <= kShortProgram ? kLongBatch : kTermsPerThread;
+  if (sums_rows && terms == 1) schedule.term_batch = 1;
   schedule.blocks = ceil_div(points, kLoopThreads / schedule.team_size);
   return schedule;
 }

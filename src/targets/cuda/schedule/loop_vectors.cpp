@@ -12,9 +12,9 @@ constexpr int kMostLanes = 8;
 constexpr int kLeastTerms = 512;
 constexpr int kLongestProgram = 64;
 
-// A thread that reduces takes two vectors if its program is short, and each half of the line fills a warp.
+// A thread that reduces takes several vectors if its program is short, and each piece of the line fills a warp.
 constexpr int kShortProgram = 12;
-constexpr int kLeastHalfLine = 32;
+constexpr int kLeastPiece = 32;
 
 bool always_divides(int64_t divisor, const Size& x) {
   const Size rest = x % divisor;
@@ -113,12 +113,12 @@ VectorLoop with_loads(const Lowering& lowering, LoopStage stage, int lanes) {
   return loop;
 }
 
-// Has each point do the same place in both halves of its line, so that they share the work of finding each term's row.
-Program with_both_halves(Program program, Axis axis) {
-  const Size half = program.extents[axis] / 2;
-  program.extents[axis] = half;
-  const Axis which = program.add_axis(2);
-  program = unroll_axis(replace_axis(program, axis, Affine::of(axis) + Affine::of(which, half)), which);
+// Has each point do the same place in each piece of its line, so that they share the work of finding each term's row.
+Program with_pieces(Program program, Axis axis, int pieces) {
+  const Size piece = program.extents[axis] / pieces;
+  program.extents[axis] = piece;
+  const Axis which = program.add_axis(pieces);
+  program = unroll_axis(replace_axis(program, axis, Affine::of(axis) + Affine::of(which, piece)), which);
   sort_stores(program);
   return program;
 }
@@ -137,8 +137,12 @@ std::optional<VectorLoop> vectorise_points(const Lowering& lowering, const LoopS
     return std::nullopt;
   const Size line = unrolled->extents[inner];
   const bool reduces = length(stage.program.extents) > stage.rank;
-  if (reduces && per_lane <= kShortProgram && line.is_constant() && line % 2 == 0 && line >= 2 * kLeastHalfLine)
-    unrolled = with_both_halves(*unrolled, inner);
+  if (reduces && per_lane <= kShortProgram && line.is_constant()) {
+    // With one term for each point, only more pieces give a thread more loads to overlap.
+    int pieces = stage.most_terms() == 1 ? 4 : 2;
+    while (pieces > 1 && (line % pieces != 0 || line < pieces * kLeastPiece)) pieces /= 2;
+    if (pieces > 1) unrolled = with_pieces(*unrolled, inner, pieces);
+  }
   return with_loads(lowering, {*unrolled, length(unrolled->stores[0].over)}, lanes);
 }
 

@@ -116,9 +116,8 @@ void TransferEmitter::emit_copy_out(const Store& store, const Stream& stream) {
   const auto& dimensions = stream.descriptor.dimensions;
   const bool down_columns = stream.intrinsic == Intrinsic::StagedElements && dimensions[1].extent > 1 &&
                             abs(dimensions[1].stride) < abs(dimensions[0].stride);
-  const std::string unit = stream.intrinsic == Intrinsic::StagedElements
-                               ? fill_in("Stored<$>", printer_.stored_type(store.buffer))
-                               : "uint4";
+  const std::string unit =
+      stream.intrinsic == Intrinsic::StagedVectors ? "uint4" : fill_in("Stored<$>", printer_.stored_type(store.buffer));
   const std::string corner = printer_.address(store.buffer, store.address);
   code_.line("if (group < $) $.copy_out<$, $>($, $, $, $ - row, $ - column);", limit(kGroup), staged_subtile(stream),
              unit, down_columns ? "true" : "false", corner, printer_.stride(store.buffer, store.address, kRow),
@@ -138,17 +137,12 @@ void TransferEmitter::emit_subtile_stores(const EpiloguePass& pass, const PassSt
   if (!streams.stages()) return;
   declare_subtile_corner();
   for (int i = 0; i < length(pass.stores); ++i) {
-    const bool by_tma = streams.stores[i].intrinsic == Intrinsic::TmaStore;
-    if (!streams.stores[i].is_staged() || (by_tma && !schedule_.grouped_rows)) continue;
-    // TMA would write on past the end of a group of rows, so the warp itself copies a group's last subtile.
-    code_.open(by_tma ? "if (row < tile.end_row && row + 16 > tile.end_row)" : "");
+    if (!streams.stores[i].is_staged() || streams.stores[i].intrinsic == Intrinsic::TmaStore) continue;
     code_.line("__syncwarp();");
     emit_copy_out(pass.stores[i], streams.stores[i]);
-    code_.close();
   }
   if (!accesses_.uses_tma()) return;
   code_.open("const auto store = [&]");
-  if (schedule_.grouped_rows) code_.line("if (row + 16 > tile.end_row) return;");
   for (const Stream& stream : streams.stores) {
     if (stream.intrinsic != Intrinsic::TmaStore) continue;
     for_each_box(stream, [&](int offset, const std::string& map, const std::string& corner) {

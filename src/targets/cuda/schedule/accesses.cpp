@@ -130,7 +130,8 @@ class AccessPlanner::Attempt {
     Stream result = stream(store.buffer, store.address, true);
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
-    if (tiling_.architecture->has_tma) staged.insert(staged.begin(), Intrinsic::TmaStore);
+    // TMA would write on past the end of a group of rows.
+    if (tiling_.architecture->has_tma && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
     return placed(std::move(result), staged, true);
   }
 

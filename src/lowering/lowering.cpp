@@ -60,7 +60,8 @@ std::optional<BufferId> take_result(Lowering& lowering, NodeId node) {
   if (lowering.graph.is_from_product(node) || std::ranges::count(results, node) != 1) return std::nullopt;
   const BufferId buffer =
       lowering.signature.result(static_cast<int>(std::ranges::find(results, node) - results.begin()));
-  if (!lowering.placed_results.insert(buffer).second) return std::nullopt;
+  if (lowering.buffers[buffer].dtype != lowering.graph[node].dtype || !lowering.placed_results.insert(buffer).second)
+    return std::nullopt;
   std::erase_if(lowering.outputs, [&](const Output& output) { return output.buffer == buffer; });
   return buffer;
 }

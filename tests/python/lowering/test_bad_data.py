@@ -1,5 +1,6 @@
 """Indices, labels, divisors and probabilities that plain code refuses, and that only a running kernel can see."""
 
+import re
 import subprocess
 import sys
 
@@ -22,6 +23,8 @@ LOOKUPS = {
     "pairs": lambda z, at: z[torch.arange(M, device=z.device).flip(0), at],
     "embedding": lambda z, at: z + F.embedding(at, torch.eye(N, dtype=z.dtype, device=z.device)),
     "one_hot": lambda z, at: z * F.one_hot(at, N),
+    "index_add": lambda z, at: z.new_zeros(N, N).index_add(0, at, z.sign()),
+    "summed rows": lambda z, at: z[:N][at].sign().unflatten(0, (1, M)).sum(1),
     "by the product": lambda z, at: torch.arange(N, device=z.device)[(z * 0).long() + at[:, None]],
 }
 
@@ -142,7 +145,7 @@ torch.cuda.synchronize()
 """
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "table", "by the product"])
+@pytest.mark.parametrize("name", ["cross_entropy", "table", "index_add", "summed rows", "by the product"])
 def test_a_bad_index_fails_an_assertion_on_a_gpu(gpu, name):
     code = CHILD.format(path=sys.path, name=name, target=gpu.name)
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
@@ -160,7 +163,7 @@ def test_checks_leave_wgmma_asynchronous(name):
     a, b = torch.empty(M, 64, dtype=torch.bfloat16), torch.empty(N, 64, dtype=torch.bfloat16).T
     request = postlude.fuse(LOOKUPS[name], target="sm90")._request(a, b, torch.zeros(M, dtype=torch.int64))
     sources = [launch.source for launch in request.launches()]
-    assert any("= check(" in source for source in sources)
+    assert any(re.search(r"check\((v\d|passed)", source) for source in sources)
     for source in (source for source in sources if "= check(" in source):
         assert "serialized" not in _core.ptxas_log(source, 90)
 

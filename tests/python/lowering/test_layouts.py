@@ -131,7 +131,7 @@ SPLITS = {
     "its own transpose": (lambda x: x + x.T, "two different layouts"),
     "rows apart": (lambda x: x[1:] - x[:-1], "several rows"),
     "many parts": (lambda x: sum(x.chunk(6, -1)), "at most 4"),
-    "shuffled rows": (lambda x: x[torch.arange(36, device=x.device) * 5 % 36], "strides cannot express"),
+    "shuffled columns": (lambda x: x[:, torch.arange(36, device=x.device) * 5 % 36], "strides cannot express"),
     "column softmax": (lambda x: x - x.amax(0), "across rows"),
     "outer product": (lambda x: (x[:, :, None] * x[:, None, :]).amax(1), "whole row"),
 }

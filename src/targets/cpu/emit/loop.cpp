@@ -10,8 +10,8 @@ using lowering::LoopStage;
 // Roughly how many elements make a task worth handing to a thread.
 constexpr int64_t kTaskElements = 1 << 14;
 
-// Where a reduction's terms are gathered rows, this many vectors share the work of finding each row.
-constexpr int kRowVectors = 4;
+// Where a reduction's terms are gathered rows, up to this many vectors share the work of finding each row.
+constexpr int kRowVectors = 8;
 constexpr int kLongestUnrolledProgram = 96;
 
 bool reduces_gathered_rows(const LoopStage& stage, Axis lane_axis) {
@@ -28,9 +28,10 @@ bool reduces_gathered_rows(const LoopStage& stage, Axis lane_axis) {
 int vectors_per_item(const LoopStage& stage, int lanes) {
   if (stage.rank == 0 || stage.program.value_count() > kLongestUnrolledProgram) return 1;
   const Size& line = stage.program.extents[stage.rank - 1];
-  const bool suits =
-      reduces_gathered_rows(stage, stage.rank - 1) && line.is_constant() && line % (kRowVectors * lanes) == 0;
-  return suits ? kRowVectors : 1;
+  if (!line.is_constant() || !reduces_gathered_rows(stage, stage.rank - 1)) return 1;
+  int vectors = kRowVectors;
+  while (vectors > 1 && line % (vectors * lanes) != 0) vectors /= 2;
+  return vectors;
 }
 
 // Has each point do the work of `vectors` points, which are a vector apart.

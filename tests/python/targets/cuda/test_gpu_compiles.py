@@ -102,7 +102,7 @@ def test_sorts_and_loops_over_gathered_rows_do_not_spill(architecture):
     find_nvrtc()
     fused = postlude.jit(combine, target=f"sm{architecture}")._with_switches(architecture=architecture)
     launches = fused._request(y, torch.empty(65536, dtype=torch.int64), weights).launches()
-    assert [launch.description.split(",")[0] for launch in launches] == ["index", "loop", "sort", "loop"]
-    assert all("load_vector<8>(p." in launch.source for launch in launches[1::2])
+    assert [launch.description.split(",")[0] for launch in launches] == ["index", "sort", "loop", "loop"]
+    assert all("load_vector<8>(p." in launch.source for launch in launches[2:])
     for launch in launches:
         assert " 0 bytes spill stores" in _core.ptxas_log(launch.source, architecture)

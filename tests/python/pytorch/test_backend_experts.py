@@ -1,5 +1,7 @@
 """torch.compile(backend="postlude") on layers of grouped products."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -219,6 +221,21 @@ def test_what_cannot_move_stays_outside(function, calls, words, log, uncompiled)
     _, order, ends = routed(chosen)
     check(function, (x, order // CHOSEN, ends, up))
     assert len(log("fused")) == calls and words in log("fused")[0]
+
+
+def test_a_layer_may_ask_about_the_gpu_as_transformers_does(log, uncompiled, monkeypatch):
+    def layer(x, order, ends, up):
+        rows = x[order]
+        for _ in range(2):
+            assert torch.cuda.get_device_capability(0) >= (8, 0)
+            rows = torch._grouped_mm(rows, up, offs=ends).relu()
+        return rows
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(major=9, minor=0))
+    x, chosen, _, up, _ = layer_inputs()
+    _, order, ends = routed(chosen)
+    check(layer, (x, order // CHOSEN, ends, up))
+    assert len(log("fused")) == 1 and "2 kernels" in log("fused")[0] and " with rows, " in log("fused")[0]
 
 
 def test_the_log_says_why_a_product_is_left(log, uncompiled, monkeypatch):

@@ -166,18 +166,40 @@ def test_a_tile_finds_its_group_among_hundreds(gpu, pattern):
     assert_same(found, by_groups(x, w, ends))
 
 
-def test_experts_scaled_by_blocks_use_the_fp8_cores(hopper):
+@pytest.mark.parametrize("gathers", [False, True])
+def test_experts_scaled_by_blocks_use_the_fp8_cores(hopper, gathers):
     def scaled(codes, scales):
         return (codes.float().unflatten(-1, (-1, 128)) * scales[..., None]).flatten(-2).bfloat16()
 
-    def layer(x, x_scales, w, w_scales, ends):
-        weights = scaled(w, w_scales.repeat_interleave(128, 1))
-        return (scaled(x, x_scales) @ postlude.grouped(weights.mT, ends)).float()
+    def operands(x, x_scales, w, w_scales, index):
+        tokens = scaled(x[index], x_scales[index]) if gathers else scaled(x, x_scales)
+        return tokens, scaled(w, w_scales.repeat_interleave(128, 1)).mT
+
+    def layer(ends, *stored):
+        tokens, weights = operands(*stored)
+        return (tokens @ postlude.grouped(weights, ends)).float()
 
     x, w = (integers(*shape, bound=2).to(torch.float8_e4m3fn) for shape in ((ROWS, 384), (GROUPS, 256, 384)))
-    inputs = x, 2 ** integers(ROWS, 3, bound=1), w, 2 ** integers(GROUPS, 2, 3, bound=1), ENDS
-    fused = hopper.jit(layer)
-    report = fused.explain(*hopper.put(*inputs))
-    assert report.kernels == 1 and "e4m3.e4m3" in report.source
-    expected = by_groups(scaled(*inputs[:2]), scaled(w, inputs[3].repeat_interleave(128, 1)).mT)
-    assert_same(fused(*hopper.put(*inputs)), expected)
+    stored = x, 2 ** integers(ROWS, 3, bound=1), w, 2 ** integers(GROUPS, 2, 3, bound=1), torch.randperm(ROWS)
+    fused, inputs = hopper.jit(layer), hopper.put(ENDS, *stored)
+    report = fused.explain(*inputs)
+    assert (gathers or report.kernels == 1) and "e4m3.e4m3" in report.source
+    assert_same(fused(*inputs), by_groups(*operands(*stored)))
+
+
+def test_a_graph_replays_with_new_routing(gpu):
+    def layer(x, tokens, w, ends):
+        y = torch._grouped_mm(x[tokens], w.mT, offs=ends).float()
+        return torch.zeros(len(x), y.shape[1], device=y.device).index_add(0, tokens, y)
+
+    x, w = integers(60, 72, dtype=HALF, bound=1), integers(GROUPS, 136, 72, dtype=HALF, bound=1)
+    fused, inputs = gpu.jit(layer), gpu.put(x, torch.randint(60, (ROWS,)), w, ENDS)
+    fused(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = fused(*inputs)
+    for ends in (ENDS // 7, torch.full_like(ENDS, ROWS), torch.zeros_like(ENDS)):
+        tokens = torch.randint(60, (ROWS,))
+        inputs[1].copy_(tokens)
+        inputs[3].copy_(ends)
+        graph.replay()
+        assert_same(found, torch.zeros(60, 136).index_add(0, tokens, by_groups(x[tokens], w.mT, ends)))

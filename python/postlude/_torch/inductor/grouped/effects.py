@@ -15,7 +15,7 @@ from postlude._torch.inductor.nodes import has_hints
 from postlude._torch.meta_tensors import hint
 from postlude._torch.private import TorchDispatchMode
 
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
 def value_of(node: Node) -> Any:
@@ -76,8 +76,9 @@ def effects_of(node: Node) -> Effects | None:
         return Effects()
     if not _is_pytorch_call(node):
         return None
-    if isinstance(value_of(node), _NUMBERS):
-        return Effects()
+    values = value_of(node)
+    if all(isinstance(x, _NUMBERS) for x in (values if isinstance(values, tuple) else [values])):
+        return Effects()  # a question, such as `x.size()` or `torch.cuda.get_device_capability()`
     tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
     if not tensors or not all(map(is_plain, tensors)):
         return None

@@ -81,20 +81,20 @@ void emit_key_index(Code& body, Printer& printer, const LoopStage& stage, const 
 }  // namespace
 
 // Lanes run along the innermost axis. An item is one vector of points, or a few, and a task is a run of items.
-Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& given, const Processor& processor) {
+Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Processor& processor) {
   const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
-  const int vectors = vectors_per_item(given, lanes);
-  const LoopStage stage = with_vectors(given, vectors, lanes);
-  const Program& program = stage.program;
-  const std::optional<Axis> lane_axis = stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
+  const int vectors = vectors_per_item(stage, lanes);
+  const LoopStage unrolled = with_vectors(stage, vectors, lanes);
+  const Program& program = unrolled.program;
+  const std::optional<Axis> lane_axis = unrolled.rank > 0 ? std::optional(unrolled.rank - 1) : std::nullopt;
   const Size line = lane_axis ? program.extents[*lane_axis] : 1;
   const int item_points = vectors * lanes;
-  const Size items = stage.point_count() / line * ceil_div(line, item_points);
+  const Size items = unrolled.point_count() / line * ceil_div(line, item_points);
   // One task must have all of the keys before it can sort them.
-  const Size items_per_task = stage.key_index ? items : ceil_div(kTaskElements, stage.most_terms() * item_points);
+  const Size items_per_task = unrolled.key_index ? items : ceil_div(kTaskElements, unrolled.most_terms() * item_points);
 
   Launch launch;
-  Printer printer(program, lowering, launch.parameters, Printer::coordinates_of(stage));
+  Printer printer(program, lowering, launch.parameters, Printer::coordinates_of(unrolled));
   printer.outline_if_long();
   Code body;
   body.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, void*)");
@@ -104,26 +104,26 @@ Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& given, con
   const std::string each = launch.parameters.add_integer("items_per_task", items_per_task);
   body.open("for (i64 item = task * $, end = least(item + $, $); item < end;)", each, each,
             launch.parameters.add_integer("items", items));
-  printer.decompose(body, "i64", "item / steps", first_axes(std::max(stage.rank - 1, 0)));
+  printer.decompose(body, "i64", "item / steps", first_axes(std::max(unrolled.rank - 1, 0)));
   body.open("for (i64 first = item % steps * step; first < line && item < end; first += step, ++item)");
   if (lane_axis) {
     body.line("const i64 $ = first, count = $;", printer.coordinate(*lane_axis),
               vectors > 1 ? "kLanes" : "least(kLanes, line - first)");
   }
   print_point(
-      body, printer, stage, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
+      body, printer, unrolled, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
       [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
         emit_reductions(body, printer, totals, lane_axis, define_terms);
       });
   for (const Store& store : program.stores) store_lanes(body, printer, store, lane_axis);
   body.close_to(1);
-  if (stage.key_index) emit_key_index(body, printer, stage, *stage.key_index);
+  if (unrolled.key_index) emit_key_index(body, printer, unrolled, *unrolled.key_index);
   body.close();
 
   Code source = begin_source(DType::Float32, lanes);
-  if (stage.key_index) source.include("targets/cpu/kernel/index_keys.hpp");
+  if (unrolled.key_index) source.include("targets/cpu/kernel/index_keys.hpp");
   launch.source = finish_source(std::move(source), printer, body);
-  launch.blocks = stage.key_index ? 1 : ceil_div(items, items_per_task);
+  launch.blocks = unrolled.key_index ? 1 : ceil_div(items, items_per_task);
   launch.local_bytes = ScratchLayout().used();
   return launch;
 }

@@ -20,6 +20,11 @@ def bare_inputs(make: layers.Make, products: Sequence[Sequence[int]]) -> list[Te
     return [x for *batch, m, n, k in products for x in (make.x(*batch, m, k), make.weight(*batch, n, k))]
 
 
+def can_compile(layer: layers.Layer, dtype: torch.dtype) -> bool:
+    """torch.compile traces a grouped product only in bfloat16."""
+    return dtype == torch.bfloat16 or all(len(shape) == 3 for shape in layer.bare)
+
+
 def bare(*operands: Tensor) -> list[Tensor]:
     return [x @ weight.mT for x, weight in zip(operands[::2], operands[1::2], strict=True)]
 

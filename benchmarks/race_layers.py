@@ -162,9 +162,9 @@ class Race:
             with self.surviving(layer.name, name):
                 if name == "eager":
                     timers[name] = timer(layer.function, input_sets)
-                elif name == "compile":
+                elif name == "compile" and layer_peers.can_compile(layer, self.make.dtype):
                     timers[name] = timer(torch.compile(layer.function, dynamic=False), input_sets)
-                elif case.pytorch:
+                elif name == "pytorch" and case.pytorch:
                     function, repack = case.pytorch
                     repacked = [repack(*inputs) for inputs in input_sets]
                     truth.check_peer(function, repacked[0])

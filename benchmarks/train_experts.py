@@ -70,7 +70,10 @@ def main() -> None:
     print("| Spelling | Bare, us | torch.compile | Postlude | Peak MB, torch.compile | Postlude |\n" + "|---" * 6 + "|")
     for name in options.only:
         function = SPELLINGS[name]
-        variants = {"compile": torch.compile(function, dynamic=False), "postlude": postlude.jit(function)}
+        variants: dict[str, Any] = {
+            "compile": torch.compile(function, dynamic=False),
+            "postlude": postlude.jit(function),
+        }
         steps = {who: functools.partial(step, variant) for who, variant in variants.items()}
         peers.check_accuracy(steps["postlude"](*inputs), step(function, *inputs), exact)
         timers = {who: timing.gpu_timer(own, [inputs], options.window) for who, own in steps.items()}

@@ -107,6 +107,7 @@ def main() -> None:
         optimiser.zero_grad()
         if rank == 0:
             print(f"step {step}: loss {loss.item():.3f}")
+    dist.barrier()  # gloo's threads abort the process if they still hold a tensor as Python exits
     dist.destroy_process_group()
 
 

@@ -13,6 +13,9 @@ class Grouped(NamedTuple):
 
     def __rmatmul__(self, a: Any) -> Any:
         matrices, ends = parts_of(self)
+        # A tracer would otherwise take a single matrix to mean groups along K, as `torch._grouped_mm` does.
+        if misfits := [tuple(b.shape) for b in matrices if b.ndim != 3 or b.shape[0] == 0]:
+            raise ArgumentError(f"grouped takes b as (G, K, N), with at least one group, not {misfits[0]}")
         if is_instance(a, "torch", "Tensor"):
             from postlude._torch.products import product
 

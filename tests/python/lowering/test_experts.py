@@ -165,3 +165,15 @@ def test_a_whole_layer_is_three_kernels(target):
         inputs = small(tokens, K, dtype=target.dtype), *routing, small(tokens, 2, dtype=target.dtype), *weights
         check(target, layer, *inputs, fused=fused)
         assert target.name == "sm80" or fused.explain(*target.put(*inputs)).kernels <= 3
+
+
+@pytest.mark.parametrize("shape", [(8, 4), (0, 8, 4)], ids=["one matrix", "no groups"])
+@pytest.mark.parametrize("framework", [torch.asarray, torch.Tensor.numpy], ids=["torch", "numpy"])
+@pytest.mark.parametrize("is_fused", [False, True], ids=["plain", "jit"])
+def test_grouped_needs_a_stack_of_matrices(shape, framework, is_fused):
+    def function(a, b, ends):
+        return a @ postlude.grouped(b, ends)
+
+    inputs = torch.ones(4, 8), torch.ones(shape), torch.ones(shape[0], dtype=torch.int32)
+    with pytest.raises(postlude.ArgumentError, match=r"b as \(G, K, N\), with at least one group"):
+        (postlude.jit(function) if is_fused else function)(*map(framework, inputs))

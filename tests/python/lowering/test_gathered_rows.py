@@ -1,5 +1,6 @@
 """Operands whose rows are chosen by indices, and are read where they lie. Small integers make every sum exact."""
 
+import re
 import subprocess
 import sys
 
@@ -34,9 +35,9 @@ def check(target, function, *inputs, fused=None, plain=None):
 
 
 def stored(target, function, *inputs):
-    """The report's lines about values that are stored for a product."""
+    """The report's lines about values that are stored for a product, other than plain operands that a GPU packs."""
     report = str(target.jit(function).explain(*target.put(*inputs)))
-    return [line for line in report.splitlines() if line.startswith("stored: ")]
+    return [line for line in report.splitlines() if re.match("stored: (?!packed )", line)]
 
 
 def check_in_place(target, function, *inputs, plain=None):
@@ -94,6 +95,7 @@ SPELLINGS = {
     "a weight for each batch": lambda x, at, w: x[at] @ w[:128].view(4, 32, 72).mT,
     "sliced result": lambda x, at, w: (x[at.flatten()] @ w.T)[5::3, 8:],
     "halves": lambda x, at, w: torch.sub(*F.linear(x[at], w).chunk(2, -1)),
+    "one token": lambda x, at, w: x[:1][at[0] // ROWS] @ w.T,
     "masked": lambda x, at, w: torch.where((at % 3 > 0)[..., None], x[at], 0) @ w.T,
     "filled": lambda x, at, w: x[at[0]].masked_fill((at[1] > 40)[:, None], 0) @ w.T,
 }

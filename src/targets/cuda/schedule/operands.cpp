@@ -114,13 +114,17 @@ bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> p
     if (operand.gather && !obstacle)
       obstacle = obstacle_to_gathering(lowering, stage, operand, axis, architecture, k_major);
   }
-  if (obstacle) {
-    lowering.intermediates.push_back(
-        text_of("the gathered rows of ", lowering.buffers[parts[0].buffer].name, ": ", *obstacle));
-  }
   for (Operand& operand : parts) {
-    if (obstacle || !is_loadable(lowering, stage, operand, axis, architecture, k_major))
-      repack(lowering, stage, operand, axis, k_major);
+    if (!obstacle && is_loadable(lowering, stage, operand, axis, architecture, k_major)) continue;
+    const std::string& name = lowering.buffers[operand.buffer].name;
+    const std::string why = obstacle ? text_of("the gathered rows of ", name, ": ", *obstacle)
+                                     : text_of("packed ", name, ": the kernel loads dense, aligned lines of ",
+                                               ir::name_of(multiplied_dtype(lowering, stage, operand)), " along ",
+                                               k_major        ? "K"
+                                               : axis == kRow ? "M"
+                                                              : "N");
+    if (!contains(lowering.intermediates, why)) lowering.intermediates.push_back(why);
+    repack(lowering, stage, operand, axis, k_major);
   }
   return k_major;
 }

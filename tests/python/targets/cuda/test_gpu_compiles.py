@@ -106,3 +106,9 @@ def test_sorts_and_loops_over_gathered_rows_do_not_spill(architecture):
     assert all("load_vector<8>(p." in launch.source for launch in launches[2:])
     for launch in launches:
         assert " 0 bytes spill stores" in _core.ptxas_log(launch.source, architecture)
+
+
+def test_the_report_says_why_an_operand_is_packed():
+    fused = postlude.jit(lambda x, w: x @ w, target="sm90")
+    report = fused.explain(*(torch.empty(shape, dtype=torch.bfloat16) for shape in ((40, 64), (64, 70))))
+    assert "stored: packed w: the kernel loads dense, aligned lines of bfloat16 along N" in str(report)

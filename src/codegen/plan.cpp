@@ -6,6 +6,7 @@
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
+#include "transforms/addends.hpp"
 
 namespace postlude::codegen {
 namespace {
@@ -25,10 +26,16 @@ class Planner {
         general_(general),
         segments_(transforms::partition(graph, true)) {}
 
-  /// An attempt may find that an input must be copied or an operand stored, and then the next one does that.
-  void run() {
-    while (!attempt()) {
+  /// An attempt may find that an input must be copied or an operand stored, and then the next one does that. Only
+  /// another graph can mend a sum of products, so that ends the run.
+  std::optional<Unsummable> run() {
+    try {
+      while (!attempt()) {
+      }
+    } catch (const Unsummable& obstacle) {
+      return obstacle;
     }
+    return std::nullopt;
   }
 
   Plan plan;
@@ -123,7 +130,12 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
   run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
     scope.lend([&] {
       arranged = general ? graph : arrange_products(graph, signature);
-      planned.emplace(*arranged, signature, target, general).run();
+      std::vector<std::string> notes;
+      while (const std::optional<Unsummable> obstacle = planned.emplace(*arranged, signature, target, general).run()) {
+        notes.push_back("a product that is added to another: " + obstacle->reason);
+        arranged = transforms::split_addends(*arranged, obstacle->product);
+      }
+      std::ranges::copy(notes, std::back_inserter(planned->plan.intermediates));
     });
   });
   Planner& planner = planned.value();

@@ -19,6 +19,7 @@ Accesses accesses_of(const ProductStage& stage) {
   add(stage.a);
   std::ranges::for_each(stage.b, add);
   std::ranges::for_each(stage.block_scales, add);
+  for (const Addend& addend : stage.addends) add(addend.a), std::ranges::for_each(addend.b, add);
   if (stage.ends) accesses.operands.insert(*stage.ends);
   if (stage.k_groups) accesses.operands.insert(stage.k_groups->ends);
   return accesses;

@@ -144,6 +144,35 @@ std::map<Axis, Axis> assign_roles(const Program& program, const Axes& along_b, c
   return roles;
 }
 
+// Where one addend's operands are, at the first of a point's reads.
+struct Addresses {
+  Affine a;
+  Affine b;
+};
+
+Addresses addresses_of(const Product& product, const std::vector<Affine>& reads) {
+  const Addresses first{address_in_a(product, reads.at(0)), address_in_b(product, reads.at(0))};
+  for (const Affine& read : reads) {
+    if (address_in_a(product, read) != first.a) throw Unfusable{"one element needs several rows of the accumulator"};
+    if (address_in_b(product, read).terms != first.b.terms ||
+        panel_of(product, read).matrix.k_stride != panel_of(product, reads[0]).matrix.k_stride)
+      throw Unfusable{"one element needs matrices of b that have different strides"};
+  }
+  return first;
+}
+
+Addend operands_of(const Product& product, const Addresses& addresses, const std::vector<Affine>& reads) {
+  const auto operand = [](const Product::Matrix& matrix, const Affine& address) {
+    return Operand{matrix.buffer, address, matrix.k_stride, {}, matrix.decoding, matrix.gather};
+  };
+  Addend found{product.k_extent, operand(product.a, addresses.a), {}};
+  for (const Affine& read : reads) {
+    found.b.push_back(operand(panel_of(product, read).matrix, addresses.b));
+    found.b.back().address.constant = address_in_b(product, read).constant;
+  }
+  return found;
+}
+
 ProductStage form(const Lowering& lowering, Program program, const Size& column_count) {
   const Product& product = lowering.product;
   std::vector<Affine> reads = accumulator_reads(program);
@@ -152,17 +181,15 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     throw Unfusable{text_of("one element needs ", reads.size(),
                             " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
   }
-  Affine a = address_in_a(product, reads.at(0));
-  Affine b = address_in_b(product, reads.at(0));
   Affine row = row_of(lowering, reads.at(0));
   Affine k_group = k_group_of(product, reads.at(0));
-  const Size k_stride = panel_of(product, reads[0]).matrix.k_stride;
   for (const Affine& read : reads) {
-    if (address_in_a(product, read) != a || row_of(lowering, read) != row || k_group_of(product, read) != k_group)
+    if (row_of(lowering, read) != row || k_group_of(product, read) != k_group)
       throw Unfusable{"one element needs several rows of the accumulator"};
-    if (address_in_b(product, read).terms != b.terms || panel_of(product, read).matrix.k_stride != k_stride)
-      throw Unfusable{"one element needs matrices of b that have different strides"};
   }
+  std::vector<Addresses> addresses = {addresses_of(product, reads)};
+  for (const Product& addend : product.addends) addresses.push_back(addresses_of(addend, reads));
+
   Affine column{reads[0].constant % column_count};
   Size last_column = reads.back().constant % column_count;
   for (const auto& [axis, step] : reads[0].terms) {
@@ -170,11 +197,15 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     column.terms[axis] = step;
     last_column += step * (program.extents[axis] - 1);
   }
-  program = merge_axes(std::move(program), {&a, &b, &row, &column, &k_group});
+  std::vector<Affine*> positions = {&row, &column, &k_group};
+  for (Addresses& each : addresses) positions.insert(positions.end(), {&each.a, &each.b});
+  program = merge_axes(std::move(program), positions);
+  Axes along_b = k_group.axes();
+  for (const Addresses& each : addresses) along_b = std::move(along_b) | each.b.axes();
 
   Axes whole;
   for (ValueId id = 0; id < program.value_count(); ++id) whole = std::move(whole) | program[id].over;
-  const std::map<Axis, Axis> roles = assign_roles(program, b.axes() | k_group.axes(), column_count, whole);
+  const std::map<Axis, Axis> roles = assign_roles(program, along_b, column_count, whole);
   const auto in_role = [&](Axis axis) { return Affine::of(roles.at(axis)); };
   Sizes extents(kFirstBatch, 1);
   for (const auto& [axis, role] : roles) {
@@ -182,19 +213,15 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     extents[role] = program.extents[axis];
   }
 
-  ProductStage stage{
-      {}, product.operand_dtype, product.k_extent, {product.a.buffer, a.substitute(in_role), product.a.k_stride}, {},
-      {}};
-  stage.a.decoding = product.a.decoding;
-  stage.a.gather = product.a.gather;
+  for (Addresses& each : addresses) each = {each.a.substitute(in_role), each.b.substitute(in_role)};
+  const Addend own = operands_of(product, addresses[0], reads);
+  ProductStage stage{{}, product.operand_dtype, own.k_extent, own.a, own.b, {}};
+  for (int i = 0; i < length(product.addends); ++i)
+    stage.addends.push_back(operands_of(product.addends[i], addresses[i + 1], reads));
   if (product.a.gather) stage.a.gathered_row = row.substitute(in_role);
   if (product.k_ends) stage.k_groups = {*product.k_ends, product.shape[0], k_group.substitute(in_role)};
-  for (const Affine& read : reads) {
-    const Product::Matrix& matrix = panel_of(product, read).matrix;
-    b.constant = address_in_b(product, read).constant;
-    stage.b.push_back({matrix.buffer, b.substitute(in_role), k_stride, {}, matrix.decoding, matrix.gather});
+  for (const Affine& read : reads)
     stage.panels.insert(static_cast<int>(&panel_of(product, read) - product.panels.data()));
-  }
   stage.first_column = column.constant;
   stage.last_column = last_column;
   for (const Axis axis : whole) stage.whole.insert(roles.at(axis));

@@ -2,6 +2,7 @@
 #include "lowering/operand_copy.hpp"
 #include "lowering/operand_gather.hpp"
 #include "support/invariant.hpp"
+#include "transforms/addends.hpp"
 #include "transforms/dequantisation.hpp"
 #include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
@@ -104,13 +105,13 @@ Product::Matrix as_matrix(const SharedDecoding& decoding, const Sizes& shape, in
 
 class ProductLocator {
  public:
-  ProductLocator(Lowering& lowering, NodeId id, OperandSupport support)
+  ProductLocator(Lowering& lowering, NodeId id, const transforms::Addend& operands, OperandSupport support)
       : lowering_(lowering),
         graph_(lowering.graph),
         id_(id),
         node_(graph_[id]),
-        a_(node_.operands[0]),
-        panels_(transforms::panels_of(graph_, node_.operands[1])),
+        a_(operands.a),
+        panels_(operands.panels),
         support_(std::move(support)),
         product_{graph_[a_].dtype, node_.shape, graph_[a_].shape.back()} {}
 
@@ -250,10 +251,35 @@ class ProductLocator {
   std::string obstacle_;  // to decoding b, if there is more to say than that it is no copy
 };
 
+// One mainloop reads all addends in one way. An operand of a shallow one is cheap to store in the first one's order.
+Product locate_addend(Lowering& lowering, NodeId id, const transforms::Addend& addend, const Product& first,
+                      const OperandSupport& support) {
+  constexpr int kShallow = 8;  // times less deep than the first
+  const Product found = ProductLocator(lowering, id, addend, support).run();
+  const auto turn = [&](NodeId operand, int side, const Product::Matrix& matrix, const Product::Matrix& model) {
+    const bool is_along_k = model.k_stride == 1;
+    if ((matrix.k_stride == 1) == is_along_k || found.k_extent == 1) return;
+    if (kShallow * found.k_extent > first.k_extent || lowering.rounded.contains(operand))
+      throw Unsummable{id, "their operands lie differently in memory"};
+    store_rounded(lowering, operand, is_along_k == (side == 1), "it is read in the same order as a larger addend");
+  };
+  turn(addend.a, 0, found.a, first.a);
+  for (int i = 0; i < length(addend.panels); ++i)
+    turn(addend.panels[i], 1, found.panels[i].matrix, first.panels[i].matrix);
+  return ProductLocator(lowering, id, addend, support).run();
+}
+
 }  // namespace
 
 Product locate_operands(Lowering& lowering, NodeId id, const OperandSupport& support) {
-  return ProductLocator(lowering, id, support).run();
+  const std::vector<transforms::Addend> addends = transforms::addends_of(lowering.graph, lowering.graph[id]);
+  if (addends.size() == 1) return ProductLocator(lowering, id, addends[0], support).run();
+  if (!support.sums) throw Unsummable{id, "the general path was asked for"};
+  const OperandSupport plain{.converts = support.converts};
+  Product product = ProductLocator(lowering, id, addends[0], plain).run();
+  for (int i = 1; i < length(addends); ++i)
+    product.addends.push_back(locate_addend(lowering, id, addends[i], product, plain));
+  return product;
 }
 
 }  // namespace postlude::lowering

@@ -67,6 +67,12 @@ Product locate_operands(Lowering& lowering, ir::NodeId id, const OperandSupport&
 /// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
 struct PaddingMisfit {};
 
+/// Thrown by step one or by a target, if one mainloop cannot read all of a product's addends. They must be split.
+struct Unsummable {
+  ir::NodeId product;
+  std::string reason;
+};
+
 /// Step two. Puts all that it can into product stages, and has them store what the rest will need. With `general`, it
 /// fuses nothing: this is the path that every graph can take, and all fusion is an optimisation over it.
 void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool general);

@@ -39,6 +39,7 @@ struct Product {
   std::vector<Panel> panels{};
   std::optional<ir::BufferId> ends{};    // of a grouped product
   std::optional<ir::BufferId> k_ends{};  // of one that is grouped along K. The first dimension counts the groups
+  std::vector<Product> addends{};  // further products of the same shape and panels, whose sums are added to its own
 
   Size column_count() const { return shape.back(); }
   const Panel& panel_at(const Size& column) const {
@@ -50,6 +51,7 @@ struct Product {
 struct OperandSupport {
   bool pads = false;
   bool converts = false;
+  bool sums = false;           // several addends
   bool scales_blocks = false;  // of fp8 on both sides; only then is it offered a product whose a is decoded
   /// Given a product whose b is decoded, and perhaps whose a is too, says why the mainloops should not do that, in
   /// words that complete "a product reads it, and". It gives nothing if they should. If it is unset, they decode

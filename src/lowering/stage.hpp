@@ -45,6 +45,13 @@ struct KGroups {
   ir::Affine group;  // over the batch axes
 };
 
+/// A further stretch of K, with operands of its own. Neither they nor the stage's are padded, decoded or gathered.
+struct Addend {
+  Size k_extent;
+  Operand a;
+  std::vector<Operand> b;
+};
+
 /// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
 struct ProductStage {
   ir::Program program;
@@ -62,7 +69,12 @@ struct ProductStage {
   ir::IdSet panels{};                 // the positions, among b's matrices, of those that the stage reads
   /// If the mainloop scales its sums block by block: a and then b's parts, as they were decoded with those scales.
   std::vector<Operand> block_scales{};
+  std::vector<Addend> addends{};  // whose products go into the same accumulator. None is deeper than `k_extent`
 
+  /// The stage as it would be with just one addend's operands.
+  ProductStage with_only(const Addend& addend) const {
+    return {program, operand_dtype, addend.k_extent, addend.a, addend.b, whole};
+  }
   Size extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
   Size column_count() const { return parts() * extent(kGroup) * extent(kColumn); }

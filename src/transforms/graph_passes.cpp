@@ -21,6 +21,7 @@ constexpr std::array kPasses = {
     Pass{"sink_through_log_softmax", sink_through_log_softmax},
     Pass{"shift_tanh", shift_tanh},
     Pass{"widen_centring_means", widen_centring_means},
+    Pass{"merge_summed_products", merge_summed_products},
     Pass{"merge_sibling_products", merge_sibling_products},
     Pass{"canonicalise", canonicalise},
 };

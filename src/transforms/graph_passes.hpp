@@ -38,6 +38,10 @@ ir::Graph shift_tanh(const ir::Graph& graph);
 /// any common offset and leaves the sum's rounding error behind. Needs a simplified graph with no detaches.
 ir::Graph widen_centring_means(const ir::Graph& graph);
 
+/// Makes one product of those that are added up, by concatenating their operands along K (see addends.hpp). A number
+/// that scales one of them moves into its `a`. Needs a simplified graph with no detaches.
+ir::Graph merge_summed_products(const ir::Graph& graph);
+
 /// Makes one product of those that share their `a`, with their b's side by side, so that they can share a launch.
 /// Leaves each product's b as a plain concatenation, if it is one behind views. Needs a simplified graph.
 ir::Graph merge_sibling_products(const ir::Graph& graph);

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "transforms/addends.hpp"
 #include "transforms/dequantisation.hpp"
 #include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
@@ -115,8 +116,10 @@ class Partitioner {
       multiply(worth_storing(rows.source));
       pending.insert(pending.end(), rows.selectors.begin(), rows.selectors.end());
     };
-    keeps_codes ? multiply(a->codes) : multiply_source(product.operands[0]);
-    std::ranges::for_each(panels_of(graph_, product.operands[1]), multiply_source);
+    for (const Addend& addend : addends_of(graph_, product)) {
+      keeps_codes ? multiply(a->codes) : multiply_source(addend.a);
+      std::ranges::for_each(addend.panels, multiply_source);
+    }
     if (product.is_grouped()) multiply(product.operands[2]);
 
     if (keeps_codes) pending.insert(pending.end(), a->scales.begin(), a->scales.end());

@@ -4,6 +4,7 @@
 
 #include "ir/print.hpp"
 #include "support/text.hpp"
+#include "transforms/addends.hpp"
 
 namespace postlude::exporting::cutlass {
 namespace {
@@ -71,7 +72,9 @@ void require_safe_aliases(const Lowering& lowering) {
 
 Lowering lower(const Graph& graph, const Signature& signature) {
   const std::vector<transforms::Segment> segments = transforms::partition(graph, false);
-  if (segments.size() > 1) throw refusal("it has several products");
+  if (segments.size() > 1 ||
+      (segments[0].product && transforms::addends_of(graph, graph[*segments[0].product]).size() > 1))
+    throw refusal("it has several products");
   if (segments[0].product && graph[*segments[0].product].is_grouped()) throw refusal("its product is grouped");
   Lowering lowering(graph, signature);
   begin_segment(lowering, segments.front(), {});

@@ -18,6 +18,7 @@ class CpuTarget final : public Target {
   lowering::OperandSupport operand_support() const override {
     return {.pads = true,
             .converts = true,
+            .sums = true,
             .objection_to_decoding = objection_to_decoding,
             .objection_to_gathering = objection_to_gathering};
   }

@@ -39,6 +39,7 @@ class CudaTarget final : public Target {
   lowering::OperandSupport operand_support() const override {
     return {.pads = true,
             .converts = false,
+            .sums = true,
             .scales_blocks = settings_.architecture.promotes_fp8,
             .objection_to_decoding =
                 [this](const lowering::Product& product) { return objection_to_decoding(product, settings_); },

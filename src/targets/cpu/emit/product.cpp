@@ -1,3 +1,4 @@
+#include "targets/cpu/emit/addends.hpp"
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
 #include "targets/cpu/emit/gather.hpp"
@@ -11,8 +12,6 @@ using namespace lowering;
 
 static_assert(kMaxParts == 4, "Task::b in kernel/task.hpp has room for four parts");
 using Loop = Method::Loop;
-
-Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
 std::vector<Transfer> transfers_of(const Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
   const Method& method = blocking.method;
@@ -97,6 +96,7 @@ class RunEmitter {
     if (slices || stage_.k_groups) emit_range_of_k(slices.has_value());
     emit_stored_extents();
     emit_gathers(code_, printer_, lowering_, stage_, blocking_, scratch_);
+    emit_addends(code_, printer_, stage_, blocking_, scratch_);
     const std::string_view call =
         weights_ && weights_->has_mixed_parts() ? "multiply_parts_in_turn(tile, mainloop)" : "mainloop(tile)";
     if (stage_.ends || stage_.k_groups) {
@@ -120,7 +120,6 @@ class RunEmitter {
 
   void emit_constants() {
     const Method& method = blocking_.method;
-    // An odd number of vectors spreads the rows of sums over the cache's sets.
     const Size pitch = made_odd(blocking_.columns / method.lanes) * method.lanes;
     for (const auto& [field, value] :
          std::initializer_list<std::pair<std::string, Size>>{{"a_row_stride", stage_.a.address[kRow]},
@@ -138,21 +137,14 @@ class RunEmitter {
       code_.line("tile.$ = $;", field, number(field, value));
     }
     code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
-    const Size vectors_of_a =
-        made_odd(ceil_div(blocking_.block_k, method.lanes * method.k_per_word(stage_.operand_dtype)));
     // With one block, a strip's sums are finished at once. This is a formula, as a guard would often fail.
     const Size has_more_blocks =
-        stage_.k_groups
+        stage_.k_groups || !stage_.addends.empty()
             ? 1
             : clamp(max(blocking_.columns - blocking_.block_columns, blocking_.slice_k - blocking_.block_k), 0, 1);
     const Size rows_of_sums = max(blocking_.epilogue_rows(), has_more_blocks * blocking_.rows);
     carve("packed_b", "char", blocking_.packed_bytes(stage_.operand_dtype));
-    const Size words_of_a =
-        method.decodes_in_registers()
-            ? blocking_.rows * (round_up(blocking_.slice_k, std::max(method.k_unit, method.lanes)) + method.lanes)
-        : method.a == Method::Packing::InPlace ? 0
-                                               : method.packed_rows() * vectors_of_a * method.lanes;
-    carve("packed_a", "char", words_of_a * method.word_bytes());
+    carve("packed_a", "char", blocking_.packed_a_bytes(stage_.operand_dtype));
     carve("sums", "Sum", rows_of_sums * pitch * method.word_bytes());
     if (weights_) carve("decoding_scratch", "char", kDecodingScratchBytes);
     code_.line("tile.first_k = tile.first_gathered_row = 0, tile.a_offsets = tile.b_offsets = nullptr;");
@@ -289,6 +281,8 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   const ProductStage merged = interleaving.merged(stage);
   const MethodChoice choice = choose_method(lowering, merged, processor, switches);
   const Method& method = choice.method;
+  if (!stage.addends.empty() && (interleaving.period() > 1 || !reads_all_addends(method, lowering, stage)))
+    throw Unsummable{lowering.accumulator.value(), "their operands lie differently in memory"};
   const bool whole_panel = needs_whole_panel(stage.program) || choice.has_mixed_parts();
   const Blocking blocking = choose_blocking(lowering, stage, method, whole_panel, processor, switches.schedule);
   assign_slots(lowering, stage, blocking.tiles(stage));
@@ -319,6 +313,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
     source.include("targets/cpu/kernel/decoding/task.hpp");
   }
   if (interleaving.period() > 1) source.include("targets/cpu/kernel/interleaving.hpp");
+  if (!stage.addends.empty()) source.include("targets/cpu/kernel/addends.hpp");
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);

@@ -12,7 +12,8 @@ constexpr int kStreams = 8;  // with one row (or column), this many of the other
 
 /// Fills a tile of sums, or as much of it as the boxes have lines for. It prefetches the lines `ahead` elements on.
 template <int kRows, int kColumns>
-static __attribute__((noinline)) void dot_tile(const BoxOfA& a, const BoxOfB& b, i64 ahead, Sum* sums, i64 pitch) {
+static __attribute__((noinline)) void dot_tile(const BoxOfA& a, const BoxOfB& b, i64 ahead, Sum* sums, i64 pitch,
+                                               bool adds) {
   const ElementOfA* row[kRows];
   const ElementOfB* column[kColumns];
   UNROLL for (int i = 0; i < kRows; ++i) row[i] = a.at(least(i, a.lines - 1), 0);
@@ -53,7 +54,7 @@ static __attribute__((noinline)) void dot_tile(const BoxOfA& a, const BoxOfB& b,
   }
   for (i64 i = 0; i < least(kRows, a.lines); ++i) {
     UNROLL for (int j = 0; j < kColumns; ++j) {
-      if (j < b.lines) sums[i * pitch + j] = found[i][j];
+      if (j < b.lines) sums[i * pitch + j] = adds ? sums[i * pitch + j] + found[i][j] : found[i][j];
     }
   }
 }
@@ -69,7 +70,7 @@ static void dot_tiles(const Task& task, const BoxOfB& b, Sum* sums) {
       const i64 ahead = i > 0 && kColumns > 1 && i + kRows >= task.rows
                             ? kColumns * task.b_column_stride
                             : 512 / (kColumns > 1 ? sizeof(ElementOfB) : sizeof(ElementOfA));
-      dot_tile<kRows, kColumns>(rows, columns, ahead, sums + i * task.pitch + j, task.pitch);
+      dot_tile<kRows, kColumns>(rows, columns, ahead, sums + i * task.pitch + j, task.pitch, task.adds);
     }
   }
 }

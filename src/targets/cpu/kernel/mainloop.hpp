@@ -86,7 +86,8 @@ static void multiply_block(const Task& task, const Block& block, const Word* pac
     ahead.share(pieces_in(block.count, kTileColumns), strip.steps / kStepsPerPrefetch);
     const Word* panel = packed;
     for (i64 j = 0; j < block.count; j += kTileColumns, panel += block.panel_words())
-      multiply_columns(block.count - j, strip, panel, sums + block.first + j, task.pitch, block.k0 > 0, ahead.take());
+      multiply_columns(block.count - j, strip, panel, sums + block.first + j, task.pitch, block.k0 > 0 || task.adds,
+                       ahead.take());
     if (last && !task.whole_panel) task.epilogue(task, row, rows, sums);
   }
 }
@@ -103,7 +104,7 @@ extern "C" void mainloop(const Task& task) {
       const Block block{first, least(task.block_columns, columns - first), k0, least(task.block_k, task.k_extent - k0)};
       if (!already_packed) pack_b(task, block, packed);
       const bool last = first + block.count == columns && k0 + block.k_extent == task.k_extent;
-      multiply_block(task, block, packed, last && first == 0 && k0 == 0, last);
+      multiply_block(task, block, packed, last && first == 0 && k0 == 0 && !task.adds, last);
       if (task.keeps_b) packed += pieces_in(block.count, kTileColumns) * block.panel_words();
     }
   }

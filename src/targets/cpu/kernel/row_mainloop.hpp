@@ -31,7 +31,7 @@ static void add_rows(const Task& task, i64 k) {
           UNROLL for (int step = 1; step < kSteps; ++step) total =
               multiply_add(total, V<Word>(factors[i][step]), words[step]);
           Sum* const place = sums + i * pitch + j;
-          store_whole(place, k == 0 ? cast<Sum>(total) : cast<Sum>(total) + load_whole<Sum>(place));
+          store_whole(place, k == 0 && !task.adds ? cast<Sum>(total) : cast<Sum>(total) + load_whole<Sum>(place));
         }
       });
     }

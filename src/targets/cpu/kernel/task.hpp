@@ -40,6 +40,7 @@ struct Task {
   Sum* sums;
   const Stream* streams;
   i64 stream_count;
+  bool adds;         // whether `sums` already holds other addends' sums, for all of the rows
   bool whole_panel;  // whether the epilogue needs all rows at once, rather than each strip while it is hot
   /// Runs on `rows` rows from the tile's `first_row`. Calls for one tile come in order.
   void (*epilogue)(const Task& task, i64 first_row, i64 rows, const Sum* sums);

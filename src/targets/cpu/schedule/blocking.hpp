@@ -41,7 +41,18 @@ struct Blocks {
 
 using Candidate = Blocks<int64_t>;
 
+/// An odd number of vectors from one row to the next spreads the rows over the cache's sets.
+inline Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
+
 struct Blocking : Blocks<Size> {
+  /// The size of each thread's buffer for packed A.
+  Size packed_a_bytes(DType operand) const {
+    if (method.decodes_in_registers())
+      return rows * (round_up(slice_k, std::max(method.k_unit, method.lanes)) + method.lanes) * method.word_bytes();
+    if (method.a == Method::Packing::InPlace) return 0;
+    const Size vectors = made_odd(ceil_div(block_k, method.lanes * method.k_per_word(operand)));
+    return method.packed_rows() * vectors * method.lanes * method.word_bytes();
+  }
   lowering::SlotCounts tiles(const lowering::ProductStage& stage) const {
     return count_tiles(stage, rows, groups, width);
   }

@@ -167,6 +167,21 @@ std::optional<std::string> objection_to_gathering(const Product& product, const 
   return "its gathered rows are not dense in memory";
 }
 
+bool reads_all_addends(const Method& method, const Lowering& lowering, const ProductStage& stage) {
+  const auto suits = [](Packing packing, const CopyDescriptor& copy) {
+    return packing == Packing::Elements || copy.is_dense(packing == Packing::Transpose ? 1 : 0);
+  };
+  const Packing for_a = method.loop == Loop::Rows ? Packing::Elements : method.a;
+  const Packing for_b = method.loop == Loop::Dots ? Packing::Transpose : method.b;
+  return std::ranges::all_of(stage.addends, [&](const Addend& addend) {
+    const ProductStage alone = stage.with_only(addend);
+    return lowering.buffers[addend.a.buffer].dtype == method.a_dtype &&
+           lowering.buffers[addend.b[0].buffer].dtype == method.b_dtype &&
+           suits(for_a, descriptor_of_a(lowering, alone, method, addend.k_extent)) &&
+           suits(for_b, descriptor_of_b(lowering, alone, method, addend.k_extent, 0));
+  });
+}
+
 MethodChoice choose_method(const Lowering& lowering, const ProductStage& stage, const Processor& processor,
                            const Switches& switches) {
   const DType dtype = stage.operand_dtype;

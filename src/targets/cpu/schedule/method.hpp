@@ -73,6 +73,9 @@ std::optional<std::string> objection_to_gathering(const lowering::Product& produ
                                                   const lowering::Product::Matrix& matrix, const ir::Buffer& buffer,
                                                   int side);
 
+/// Whether a method that was chosen for a stage's own operands can read its addends' too.
+bool reads_all_addends(const Method& method, const lowering::Lowering& lowering, const lowering::ProductStage& stage);
+
 MethodChoice choose_method(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                            const Processor& processor, const Switches& switches);
 

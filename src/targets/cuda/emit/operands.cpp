@@ -46,8 +46,12 @@ void emit_wgmma(Code& code, const Printer& printer, const ProductStage& stage, c
 // Prints the function that fills one K block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
-  OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const Tiling& tiling)
-      : code_(code), printer_(printer), stage_(stage), tiling_(tiling) {}
+  OperandEmitter(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen)
+      : code_(code),
+        printer_(printer),
+        stage_(stage),
+        tiling_(chosen.schedule.tiling),
+        addend_loads_(chosen.addend_loads) {}
 
   void emit_tma_loads(const std::vector<OperandLoad>& loads, const std::vector<PackedBoxes>& packed) {
     code_.open(
@@ -60,7 +64,9 @@ class OperandEmitter {
       emit_packed_tma_loads(code_, printer_, boxes, tiling_, maps);
     }
     code_.close();
-    open_function("template <class Copier> FN void for_each_box", "const Copier& copier", stage_.k_groups.has_value());
+    open_function("template <class Copier> FN void for_each_box", "const Copier& copier");
+    emit_addends([&](const OperandLoad& load) { emit_tma_load(load); });
+    begin_block(stage_.k_groups.has_value());
     for (const OperandLoad& load : loads) load.operand.gather ? skip(load) : emit_tma_load(load);
     code_.close();
     code_.line("FN int lines_loaded(const Parameters& p, const Tile& tile) { return $; }",
@@ -73,6 +79,8 @@ class OperandEmitter {
 
   void emit_block_copies(const std::vector<OperandLoad>& loads, const std::vector<PackedBoxes>& packed) {
     open_function("FN void load_k_block", "u32 stage");
+    emit_addends([&](const OperandLoad& load) { for_each_box(load, [&] { emit_block_copy(load); }); });
+    begin_block();
     for (const OperandLoad& load : loads)
       load.operand.gather ? skip(load) : for_each_box(load, [&] { emit_block_copy(load); });
     code_.close();
@@ -100,6 +108,7 @@ class OperandEmitter {
       code_.close();
     }
     open_function("FN void copy", "u32 stage");
+    begin_block();
     for (const OperandLoad& load : loads)
       load.operand.gather ? for_each_box(load, [&] { emit_gather(load); }) : skip(load);
     code_.close();
@@ -107,8 +116,28 @@ class OperandEmitter {
   }
 
  private:
-  void open_function(std::string_view head, std::string_view last_parameter, bool has_k_start = false) {
+  void open_function(std::string_view head, std::string_view last_parameter) {
     code_.open("$(const Parameters& p, const Tile& tile, int block, $)", head, last_parameter);
+  }
+
+  // A K block past the stage's own belongs to an addend, whose loads fill the same places.
+  void emit_addends(const std::function<void(const OperandLoad&)>& emit_load) {
+    const Sizes starts = addend_starts(stage_);
+    ParameterBlock& parameters = printer_.parameters();
+    for (int i = length(starts) - 1; i >= 0; --i) {
+      const std::string start = parameters.add_count(text_of("addend", i, "_start"), starts[i]);
+      k_extent_ = parameters.add_count(text_of("addend", i, "_k"), stage_.addends[i].k_extent);
+      code_.open("if (block >= $)", start);
+      code_.line("block -= $;", start);
+      begin_block();
+      std::ranges::for_each(addend_loads_[i], emit_load);
+      code_.line("return;");
+      code_.close();
+    }
+    k_extent_ = "p.k";
+  }
+
+  void begin_block(bool has_k_start = false) {
     code_.line(has_k_start
                    ? "const int k_start = max(k_of(tile, block), tile.first_k), k = k_of(tile, block) - k_start;"
                    : "const int k = k_of(tile, block);");
@@ -164,7 +193,7 @@ class OperandEmitter {
     const Operand& operand = load.operand;
     const auto stored = operand.stored_extents.find(axis);
     if (stored == operand.stored_extents.end())
-      return axis != kAxisK ? lines_left(load) : stage_.k_groups ? "tile.end_k - k" : "p.k - k";
+      return axis != kAxisK ? lines_left(load) : stage_.k_groups ? "tile.end_k - k" : k_extent_ + " - k";
     return fill_in("$ - $", printer_.parameters().add_count(text_of("stored", stored_count_++), stored->second),
                    axis == kAxisK ? "k" : printer_.coordinate(axis));
   }
@@ -197,6 +226,8 @@ class OperandEmitter {
   Printer& printer_;
   const ProductStage& stage_;
   const Tiling& tiling_;
+  const std::vector<std::vector<OperandLoad>>& addend_loads_;
+  std::string k_extent_ = "p.k";  // of the operands whose loads are being printed
   std::vector<std::string> maps_;
   int offset_ = 0;
   int stored_count_ = 0;
@@ -209,7 +240,7 @@ void emit_operands(Code& code, Printer& printer, const Lowering& lowering, const
                    const ProductSchedule& chosen) {
   const Tiling& tiling = chosen.schedule.tiling;
   if (tiling.architecture->mma == Mma::Wgmma) emit_wgmma(code, printer, stage, tiling, chosen.form);
-  OperandEmitter emitter(code, printer, stage, tiling);
+  OperandEmitter emitter(code, printer, stage, chosen);
   const std::vector<PackedBoxes> packed = chosen.schedule.decoder.value_or(Decoder{}).boxes;
   if (tiling.architecture->has_tma) {
     emitter.emit_tma_loads(chosen.operand_loads, packed);

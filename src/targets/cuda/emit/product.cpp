@@ -37,7 +37,7 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("rows", stage.extent(kRow));
   parameters.add_count("columns", stage.extent(kColumn));  // unread, but this checks that coordinates fit 32 bits
   parameters.add_count("k", stage.k_extent);
-  parameters.add_count("steps", step_count(chosen.schedule.tiling, stage.k_extent, stage.operand_dtype));
+  parameters.add_count("steps", step_count(chosen.schedule.tiling, whole_k(stage), stage.operand_dtype));
   parameters.add_count("items", chosen.shares.items);
   parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
   parameters.add_count("k_splits", chosen.shares.k_splits);
@@ -55,9 +55,11 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
 std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {
   std::vector<Transfer> transfers;
   const auto add = [&](const auto& copy) { transfers.push_back({copy.descriptor, name_of(copy.intrinsic)}); };
-  for (const OperandLoad& load : chosen.operand_loads) {
+  const auto add_operand = [&](const OperandLoad& load) {
     if (load.first_line == 0) add(load);
-  }
+  };
+  std::ranges::for_each(chosen.operand_loads, add_operand);
+  for (const std::vector<OperandLoad>& loads : chosen.addend_loads) std::ranges::for_each(loads, add_operand);
   if (chosen.schedule.decoder) {
     for (const PackedBoxes& boxes : chosen.schedule.decoder->boxes)
       transfers.push_back({boxes.descriptors[0], name_of(boxes.intrinsic)});

@@ -13,6 +13,7 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
+constexpr int kMostMatricesOfB = 4;                      // each takes tensor maps, and a kernel has 4 KiB of parameters
 constexpr int64_t kFarthestRowBytes = int64_t{1} << 34;  // kernel/loader/gather.cuh counts 16 bytes in an int
 
 Axes outer_axes(const Operand& operand, Axis axis) {
@@ -23,7 +24,8 @@ bool fits_tensor_map_rank(const ProductStage& stage) {
   const auto has_few_axes = [](const Operand& operand, Axis axis) {
     return length(outer_axes(operand, axis)) <= kMostOuterAxes;
   };
-  return has_few_axes(stage.a, kRow) && has_few_axes(stage.b[0], kColumn);
+  const auto fits = [&](const auto& each) { return has_few_axes(each.a, kRow) && has_few_axes(each.b[0], kColumn); };
+  return fits(stage) && std::ranges::all_of(stage.addends, fits);
 }
 
 // wgmma takes either kind of fp8 for each operand.
@@ -105,10 +107,9 @@ bool is_k_major(const ProductStage& stage, const Operand& operand, Axis axis, bo
   return line_stride == 0 || line_stride >= abs(operand.k_stride);
 }
 
-// Repacks an operand if it must, and returns whether it is K-major.
-bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
-             const Architecture& architecture, bool may_transpose) {
-  const bool k_major = is_k_major(stage, parts[0], axis, may_transpose);
+// Repacks an operand unless the kernel can load it in that order.
+void make_loadable(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
+                   const Architecture& architecture, bool k_major) {
   std::optional<std::string> obstacle;
   for (const Operand& operand : parts) {
     if (operand.gather && !obstacle)
@@ -126,7 +127,22 @@ bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> p
     if (!contains(lowering.intermediates, why)) lowering.intermediates.push_back(why);
     repack(lowering, stage, operand, axis, k_major);
   }
+}
+
+// The same in whichever order suits it, and returns whether that is K-major.
+bool prepare(Lowering& lowering, const ProductStage& stage, std::span<Operand> parts, Axis axis,
+             const Architecture& architecture, bool may_transpose) {
+  const bool k_major = is_k_major(stage, parts[0], axis, may_transpose);
+  make_loadable(lowering, stage, parts, axis, architecture, k_major);
   return k_major;
+}
+
+void prepare_addends(Lowering& lowering, ProductStage& stage, const OperandForm& form) {
+  for (Addend& addend : stage.addends) {
+    const ProductStage alone = stage.with_only(addend);
+    make_loadable(lowering, alone, {&addend.a, 1}, kRow, *form.architecture, form.k_major_a);
+    make_loadable(lowering, alone, addend.b, kColumn, *form.architecture, form.k_major_b);
+  }
 }
 
 // An N-major B comes in boxes of 64 columns. Those are mostly padding if its groups are narrow, and may leave no tiling
@@ -188,6 +204,10 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
   }
   // mma.sync takes fp8 on only some GPUs. float16 holds both kinds exactly, and every GPU sums it in float32.
   if (!architecture.promotes_fp8 && is_float8(stage.operand_dtype)) stage.operand_dtype = DType::Float16;
+  if (!stage.addends.empty() && interleaved_parts(stage))
+    throw Unsummable{lowering.accumulator.value(), "the epilogue pairs up columns that alternate in memory"};
+  if (!stage.addends.empty() && (1 + length(stage.addends)) * stage.parts() > kMostMatricesOfB)
+    throw Unsummable{lowering.accumulator.value(), "one kernel cannot take so many matrices"};
   // A grouped product's A must be K-major: a group may start at any row, but an M-major copy must start on 16 bytes.
   const bool k_major_a = prepare(lowering, stage, {&stage.a, 1}, kRow, architecture, !stage.ends);
   if (const std::optional<Operand> both = interleaved_parts(stage); both && bytes_of(stage.operand_dtype) == 2) {
@@ -196,7 +216,26 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
       return form;
   }
   const bool may_transpose = is_wide_enough(stage, {&architecture, k_major_a, false}, settings.gpu);
-  return {&architecture, k_major_a, prepare(lowering, stage, stage.b, kColumn, architecture, may_transpose)};
+  const OperandForm form{&architecture, k_major_a,
+                         prepare(lowering, stage, stage.b, kColumn, architecture, may_transpose)};
+  prepare_addends(lowering, stage, form);
+  return form;
+}
+
+Sizes addend_starts(const ProductStage& stage) {
+  const int64_t depth = kLineBytes / bytes_of(stage.operand_dtype);
+  Sizes starts;
+  Size next = ceil_div(stage.k_extent, depth);
+  for (const Addend& addend : stage.addends) {
+    starts.push_back(next);
+    next += ceil_div(addend.k_extent, depth);
+  }
+  return starts;
+}
+
+Size whole_k(const ProductStage& stage) {
+  if (stage.addends.empty()) return stage.k_extent;
+  return addend_starts(stage).back() * (kLineBytes / bytes_of(stage.operand_dtype)) + stage.addends.back().k_extent;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -99,12 +99,15 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   AccessPlanner planner(lowering, stage, settings);
   chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
   chosen.operand_loads = plan_operand_loads(lowering, stage, tiling, chosen.form, settings.switches);
+  for (const Addend& addend : stage.addends)
+    chosen.addend_loads.push_back(
+        plan_operand_loads(lowering, stage.with_only(addend), tiling, chosen.form, settings.switches));
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
   chosen.band = choose_band(stage, tiling);
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
-                                   step_count(tiling, stage.k_extent, stage.operand_dtype), best.together, fastest[2]);
+                                   step_count(tiling, whole_k(stage), stage.operand_dtype), best.together, fastest[2]);
   if (tiling.splits_in_memory) {
     const Size slots = max(1, chosen.shares.split_items) * tiling.item_blocks();
     chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});

@@ -17,6 +17,7 @@ struct ProductSchedule {
   OperandForm form;
   Schedule schedule;
   std::vector<OperandLoad> operand_loads;
+  std::vector<std::vector<OperandLoad>> addend_loads;  // the same for each of the stage's addends
   std::optional<ReductionBuffer> reduction_buffer;
   std::optional<ir::BufferId> tile_counter;     // of the dynamic scheduler
   std::optional<ir::BufferId> split_workspace;  // if the split goes through memory

@@ -1,5 +1,6 @@
 """Products that are added up share one accumulator. Small integers make every sum exact."""
 
+import random
 import re
 
 import pytest
@@ -143,3 +144,22 @@ def test_each_schedule_of_a_gpu(gpu):
     kinds = {re.sub(r"\d+x\d+(?=[a-z])|(?<=split|pread)\d+|/\d+", "", name): name for name in launch.schedules[::-1]}
     for name in kinds.values():
         check(gpu, function, *inputs, fused=fused._with_switches(schedule=name))
+
+
+def random_sum(rng, depth):
+    """The text of an expression over (12, 16) activations and (16, 16) weights."""
+    if depth == 0:
+        x, w = f"x[{rng.randrange(3)}]", f"w[{rng.randrange(4)}]"
+        return rng.choice(
+            [f"{x} @ {w}", f"{x} @ {w}.T", f"({x} @ w[0]).sign() @ {w}", f"F.linear({x}, {w}, w[1, 0])", x]
+        )
+    left, right = (random_sum(rng, rng.randrange(depth)) for _ in range(2))
+    form = rng.choice(["{} + {}", "{} - {}", "{} + ({}) * 2", "({}) * w[2, 0, 0] - ({})", "({} + {}) * -2"])
+    return f"({form.format(left, right)}){rng.choice(['', '', '.flatten().view(12, 16)', '.relu()'])}"
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_sums(target, seed):
+    rng = random.Random(seed)
+    function = eval(f"lambda x, w: {random_sum(rng, 4)} + {random_sum(rng, 2)}")
+    check(target, function, small(3, 12, 16, dtype=torch.float32), small(4, 16, 16, dtype=torch.float32))

@@ -41,16 +41,6 @@ void split_into_phases(PackedBoxes& boxes, int64_t first_line) {
   boxes.line_bytes = boxes.line_bytes * std::exchange(boxes.boxes_across, 1) + kFullAlignment;
 }
 
-// A swizzle keeps only successive lines out of each other's banks, and a warp reads one part's lines at a time.
-void separate_parts(PackedBoxes& boxes, int64_t first_line) {
-  const int step = boxes.column_step;
-  if (boxes.phases > 1 || !boxes.k_major || !boxes.is_swizzled() || boxes.across_lines().period() > 1 ||
-      step % 2 != 0 || first_line % step != 0 || line_count(boxes) < step)
-    return;
-  boxes.phases = step;
-  boxes.lines /= step;
-}
-
 // A box that is too long for TMA in bytes may not be in wider elements.
 CopyDescriptor describe(const PackedBoxes& boxes, const Size& origin, int phase) {
   const Decoding& decoding = *boxes.decoding;
@@ -143,10 +133,9 @@ std::optional<PackedBoxes> plan_packed_boxes(const Lowering& lowering, const Ope
   boxes.alignment = lowering.buffers[decoding.buffer].alignment;
   for (const Size& offset : {origin, Size(between_tiles), decoding.along(Coordinate::Matrix).stride / 8})
     boxes.alignment = alignment_of(offset, boxes.alignment);
-  const int64_t first_line = boxes.k_major ? first_columns / along_columns.period() : k_units;
-  if (tiling.architecture->has_tma) split_into_phases(boxes, first_line);
+  if (tiling.architecture->has_tma)
+    split_into_phases(boxes, boxes.k_major ? first_columns / along_columns.period() : k_units);
   boxes.alignment = alignment_of(boxes.phases * (boxes.across_lines().stride / 8), boxes.alignment);
-  if (tiling.architecture->has_tma) separate_parts(boxes, first_line);
 
   for (int phase = 0; phase < boxes.phases; ++phase) boxes.descriptors.push_back(describe(boxes, origin, phase));
   boxes.intrinsic = choose_intrinsic(boxes.descriptors[0], {operand_intrinsic(*tiling.architecture)}, switches);

@@ -20,7 +20,7 @@ struct PackedBoxes {
   int boxes_across = 0;  // that lie side by side in memory, for each group
   int alignment = 0;     // in bytes, of the start of every line in global memory
   /// TMA needs lines that start on 16 bytes. Where only every second, fourth or eighth does, each of those *phases* has
-  /// a box of its own, whose lines start a few bytes early. Parts that interleave are phases too.
+  /// a box of its own, whose lines start a few bytes early.
   int phases = 1;
   int misalignment = 0;                       // of each line from the last
   std::vector<CopyDescriptor> descriptors{};  // for each phase

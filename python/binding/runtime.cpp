@@ -182,6 +182,14 @@ void bind_plans(nb::module_& module) {
              request.signature.aliases = aliases;
              return request;
            })
+      .def("request_in_place",
+           [](const SizedCall& self, const runtime::Plans::Aliases& aliases) {
+             Request request = self.plans->request_at(self.numbers);
+             request.signature.aliases = aliases;
+             for (const auto& [input, result] : aliases)
+               request.signature.buffers.at(result) = request.signature.buffers.at(input);
+             return request;
+           })
       .def("compile", &compile);
 }
 
@@ -215,6 +223,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<SizedKernels>(module, "Compiled")
       .def_ro("workspace_bytes", &SizedKernels::workspace_bytes)
       .def_ro("provisional", &SizedKernels::provisional)
+      .def_ro("partly_written", &SizedKernels::partly_written)
       .def("run", &run_kernels);
   bind_request(module);
   bind_plans(module);

@@ -54,9 +54,8 @@ class Dispatcher(abc.ABC):
         except NeedsCopiesError:
             call = self._staged(call)
             found, kernel_args = self._specialiser.find(call)
-        kernel_args = found.with_constants(kernel_args, len(call.outputs))
-        request = found.sized.request(found.sized.find_aliases(kernel_args) if call.outputs else [])
-        return call.with_leaves(self._specialiser.constant_slots), found, request
+        call = call.with_leaves(self._specialiser.constant_slots)
+        return call, found, found.request(call, kernel_args)
 
     def _staged(self, call: Call) -> Call:
         return staged(call, self._options.target == "reference", self._specialiser.constant_slots)

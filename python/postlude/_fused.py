@@ -75,7 +75,9 @@ class Fused(Dispatcher):
                 stack.enter_context(unobserved())
                 arguments = without_meta_device(arguments, self._options.target)
             call, found, request = self._resolve(self._specialiser.call(*arguments))
-            return Report(request.explain(), Exporter(self._function, call, request, found.symbolic))
+            reason = found.why_writes_are_copied(call)
+            copied = [f"stored: all of {write.name}: {reason}\n" for write in found.symbolic.writes if reason]
+            return Report(request.explain(), "".join(copied), Exporter(self._function, call, request, found.symbolic))
 
     def with_options(self, **options: Any) -> "Fused":
         """Another `Fused`, with some of its options changed."""

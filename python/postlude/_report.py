@@ -22,7 +22,7 @@ class Copy:
 class Report:
     """What a call would do. The attributes stay; their contents are diagnostic and may change."""
 
-    def __init__(self, report: _core.Report, exporter: Exporter) -> None:
+    def __init__(self, report: _core.Report, last_lines: str, exporter: Exporter) -> None:
         self.kernels: int = report.kernels
         self.workspace_bytes: int = report.workspace_bytes
         self.loads: dict[str, tuple[str, ...]] = {name: tuple(kinds) for name, kinds in report.loads.items()}
@@ -30,7 +30,7 @@ class Report:
         self.key: str = report.key
         self.source: str = report.source
         self.dot: str = report.dot
-        self._text: str = report.text
+        self._text: str = report.text + last_lines
         self._exporter: Exporter | None = exporter
 
     def export(

@@ -110,6 +110,30 @@ class Specialisation:
                 found = True
         return found
 
+    def why_writes_are_copied(self, call: Call) -> str | None:
+        """None if the kernels of `call` store straight into the arguments that it writes."""
+        if not self.symbolic.writes:
+            return None
+        if self.trace.layer:
+            return "the call needs gradients or takes DTensors, so its new value is copied in"
+        count = len(call.kernel_args) - len(call.outputs)
+        if self.overwrites_operand(call.kernel_args[:count], self.inputs(call)[:count]):
+            return "an argument that is written overlaps a or b, so its new value is copied in"
+        return None
+
+    def request(self, call: Call, kernel_args: list[Any]) -> _core.Request:
+        """What `call` would compile, with the results that it would store straight into arguments."""
+        writes, count = self.symbolic.writes, len(kernel_args) - len(call.outputs)
+        if not writes:
+            arguments = self.with_constants(kernel_args, len(call.outputs))
+            return self.sized.request(self.sized.find_aliases(arguments) if call.outputs else [])
+        if self.why_writes_are_copied(call):
+            return self.sized.request([])
+        first_result = count + len(self.symbolic.constants)
+        return self.sized.request_in_place(
+            [(write.position, first_result + write.result) for write in writes if write.result >= len(call.outputs)]
+        )
+
     def run(self, kernel_args: list[Any], outputs: Sequence[Any]) -> Any:
         framework = self.trace.framework
         if self.trace.constant_addresses:
@@ -129,8 +153,13 @@ class Specialisation:
         return self.symbolic.pack(outputs)
 
     def _run_or_restore(self, kernel_args: list[Any], aliases: Aliases, outputs: Sequence[Any]) -> Any:
-        """A kernel finds a bad index only as it goes, and by then it has overwritten some of an argument."""
-        overwritten = [outputs[result - len(kernel_args)] for _, result in aliases]
+        """A kernel finds a bad index only as it goes, and by then it has overwritten some of an argument.
+
+        A cache that is written through indices is not put back, since saving it would cost far more than the call.
+        """
+        compiled, _ = self._kernels.get(aliases) or self._compile(aliases, kernel_args, 0)
+        caches = compiled.partly_written
+        overwritten = [outputs[result - len(kernel_args)] for _, result in aliases if result not in caches]
         copies = [self.trace.framework.moved(array, None) for array in overwritten]
         try:
             self.launch(kernel_args, aliases)

@@ -13,7 +13,7 @@ using Marks = std::vector<bool>;
 Values roots_of(const Program& program, const EpiloguePass& pass) {
   Values roots(pass.kept.begin(), pass.kept.end());
   for (const ValueId reduction : pass.reductions) roots.insert(program[reduction].operands[0]);
-  for (const Store& store : pass.stores) roots.insert({store.value, store.when.value_or(store.value)});
+  for (const Store& store : pass.stores) roots = std::move(roots) | store.operands();
   return roots;
 }
 
@@ -42,9 +42,12 @@ std::vector<EpiloguePass> group_by_depth(const Program& program) {
     if (instruction.opcode == Opcode::Reduce) pass_at(depth[id]++, domain).reductions.push_back(id);
   }
   for (const Store& store : program.stores) {
-    const ValueId when = store.when.value_or(store.value);
-    pass_at(std::max(depth[store.value], depth[when]), store.over & lowering::kTileAxes).stores.push_back(store);
-    if (store.over.contains(kColumn)) read_along_columns.insert({store.value, when});
+    int deepest = 0;
+    for (const ValueId operand : store.operands()) {
+      deepest = std::max(deepest, depth[operand]);
+      if (store.over.contains(kColumn)) read_along_columns.insert(operand);
+    }
+    pass_at(deepest, store.over & lowering::kTileAxes).stores.push_back(store);
   }
   for (const ValueId id : read_along_columns) {
     if (program.variance(id).contains(kColumn) || program[id].opcode == Opcode::Constant ||

@@ -16,14 +16,22 @@ using namespace lowering;
 // Lowering recurses at each layout operation and reduction, and a graph may be one long chain of them.
 constexpr std::size_t kStackBytesPerNode = 16 << 10;
 
+NodeSet last_writes(const transforms::IndexedWrites& writes) {
+  NodeSet last;
+  for (const auto& [id, write] : writes.by_node) {
+    if (write.is_last) last.insert(id);
+  }
+  return last;
+}
+
 class Planner {
  public:
   Planner(const Graph& graph, const Signature& signature, const Target& target, bool general)
-      : graph_(graph),
+      : writes_(transforms::find_indexed_writes(graph, signature)),
         signature_(signature),
         target_(target),
         general_(general),
-        segments_(transforms::partition(graph, true)) {}
+        segments_(transforms::partition(writes_.graph, true, last_writes(writes_))) {}
 
   /// An attempt may find that an input must be copied or an operand stored, and then the next one does that.
   void run() {
@@ -38,7 +46,8 @@ class Planner {
   bool attempt() {
     plan = {};
     stages.clear();
-    Lowering lowering(graph_, signature_, copied_);
+    Lowering lowering(writes_.graph, signature_, copied_);
+    lowering.writes = writes_.by_node;
     for (int segment = 0; segment < length(segments_); ++segment) {
       try {
         plan_segment(lowering, segment);
@@ -58,6 +67,8 @@ class Planner {
     plan.buffers = std::move(lowering.buffers);
     plan.splits = std::move(lowering.splits);
     plan.intermediates = std::move(lowering.intermediates);
+    plan.intermediates.insert(plan.intermediates.end(), writes_.missed.begin(), writes_.missed.end());
+    for (const auto& [id, write] : writes_.by_node) plan.partly_written.insert(write.buffer);
     return copied_.size() == copies;
   }
 
@@ -94,7 +105,7 @@ class Planner {
   void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
     std::vector<std::string> written;
     for (const Store& store : stage.program.stores) {
-      const std::string& name = lowering.buffers[store.buffer].name;
+      const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
       if (!contains(written, name)) written.push_back(name);
     }
     launch.description =
@@ -103,7 +114,7 @@ class Planner {
     stages.push_back(std::move(stage));
   }
 
-  const Graph& graph_;
+  transforms::IndexedWrites writes_;
   const Signature& signature_;
   const Target& target_;
   bool general_;

@@ -14,6 +14,8 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<std::string> splits;         // why an accumulator-sized intermediate is stored
   std::vector<std::string> intermediates;  // what is stored for a later kernel, and why
+  /// Results of which only indexed places are stored, so that each must be the argument that it is an alias of.
+  std::set<ir::BufferId> partly_written;
   LoadKinds loads;
   Size product_elements = 0;  // that the launches compute between them, which may be some more than once
 };

@@ -38,6 +38,8 @@ class Planner {
     return std::move(*program_);
   }
 
+  std::set<ir::BufferId> partly_written;  // by any plan
+
  private:
   std::span<const int64_t> heights() const {
     return program_->kernels.on_gpu() ? std::span<const int64_t>(kGpuHeights) : kCpuHeights;
@@ -76,6 +78,7 @@ class Planner {
       range.require(trace.range.conditions());
       range.require(scope.guards());
     }
+    partly_written.insert(planned.plan.partly_written.begin(), planned.plan.partly_written.end());
     program_->entries.push_back({range, planned.plan.workspace_bytes, list_launches(planned.plan, program_->kernels)});
     return range;
   }
@@ -93,10 +96,12 @@ std::vector<std::byte> bytes_of_constant(const ir::Buffer& buffer, const std::by
 
 Files files_for(const detail::Exportable& exportable, const std::string& name, RowTraces traces) {
   const ir::Signature& example = exportable.request.signature;
-  Program program = Planner(traces).run(rows_of(example));
+  Planner planner(traces);
+  Program program = planner.run(rows_of(example));
   for (const auto& [id, data] : exportable.constants)
     program.constants[id] = bytes_of_constant(example.buffers[id], data);
-  const Interface interface = make_interface(exportable, name, traces);
+  Interface interface = make_interface(exportable, name, traces);
+  interface.partly_written = planner.partly_written;
   return {emit_source(interface, program), header_text(interface, build_command(program.kernels.machine())),
           warning_for(name, traces)};
 }

@@ -149,7 +149,9 @@ IdSet Program::cone(ValueId root) const {
 
 Program Program::transformed(Sizes new_extents, const std::function<void(Instruction&)>& change) const {
   std::vector<bool> needed(instructions_.size());
-  for (const Store& store : stores) needed[store.value] = needed[store.when.value_or(store.value)] = true;
+  for (const Store& store : stores) {
+    for (const ValueId operand : store.operands()) needed[operand] = true;
+  }
   for (ValueId id = value_count() - 1; id >= 0; --id) {
     for (const ValueId operand : instructions_[id].operands) needed[operand] = needed[operand] || needed[id];
   }
@@ -164,10 +166,7 @@ Program Program::transformed(Sizes new_extents, const std::function<void(Instruc
     translated[id] = result.add(std::move(instruction));
   }
   result.stores = stores;
-  for (Store& store : result.stores) {
-    store.value = translated[store.value];
-    if (store.when) store.when = translated[*store.when];
-  }
+  for (Store& store : result.stores) store.translate(translated);
   return result;
 }
 
@@ -201,7 +200,8 @@ std::string to_text(const Program& program, const std::vector<Buffer>& buffers) 
     text += text_of("v", id, ": ", info(program[id].type).short_name, " = ", describe(program[id], buffers), "\n");
   }
   for (const Store& store : program.stores) {
-    text += text_of(buffers[store.buffer].name, "[", to_string(store.address), "] = v", store.value);
+    text += text_of(buffers[store.buffer].name, "[", to_string(store.address),
+                    store.offset ? text_of(" + v", *store.offset) : "", "] = v", store.value);
     if (store.when) text += text_of(" when v", *store.when);
     if (!store.unfinished.empty()) text += text_of(", partial over ", to_string(store.unfinished));
     text += "\n";

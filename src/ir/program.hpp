@@ -52,6 +52,16 @@ struct Store {
   /// Not empty for a partial result: the axes that a later stage finishes reducing. The plan then extends `address`
   /// so that each tile along them writes a slot of its own.
   Axes unfinished{};
+  std::optional<ValueId> offset{};  // added to `address`. A store that has one also has a `when`
+
+  /// Its value, and its condition and offset if it has them.
+  IdSet operands() const { return {value, when.value_or(value), offset.value_or(value)}; }
+  /// Replaces each of its operands by that operand's entry in `translated`.
+  void translate(const std::vector<ValueId>& translated) {
+    value = translated[value];
+    if (when) when = translated[*when];
+    if (offset) offset = translated[*offset];
+  }
 };
 
 /// What a kernel computes at one point of its iteration space, in SSA form. Layout operations are gone: all that is

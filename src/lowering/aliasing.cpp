@@ -40,7 +40,7 @@ bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& sta
       reads = true;
       const auto overwrites = [&](const Store& store) {
         const auto same_points = [&](const Store& other) { return other.over == store.over; };
-        return store.buffer == result && store.address == load.index &&
+        return store.buffer == result && !store.offset && store.address == load.index &&
                std::ranges::all_of(program.stores, same_points);
       };
       if (!load.operands.empty() || std::ranges::none_of(program.stores, overwrites)) return false;

@@ -61,8 +61,7 @@ Program unroll_axis(const Program& program, Axis axis) {
     for (int64_t step = 0; step < (store.over.contains(axis) ? extent : 1); ++step) {
       Store& copy = result.stores.emplace_back(store);
       copy.address = at_step(store.address, step);
-      copy.value = copies[step][store.value];
-      if (store.when) copy.when = copies[step][*store.when];
+      copy.translate(copies[step]);
       copy.over.erase(axis);
       copy.unfinished.erase(axis);
     }
@@ -88,6 +87,9 @@ LoopStage as_loop_stage(const Program& program) {
   const Store& store = merged.stores.at(0);
   std::vector<Axis> order(store.over.begin(), store.over.end());
   std::ranges::stable_sort(order, std::greater{}, [&](Axis axis) { return abs(store.address[axis]); });
+  // An axis that only the offset moves along jumps about in memory, so it goes outside all that have a stride.
+  if (store.offset)
+    std::stable_partition(order.begin(), order.end(), [&](Axis axis) { return !store.address.terms.contains(axis); });
   for (const Axis axis : axes_in(merged) - store.over) order.push_back(axis);
   Sizes extents;
   for (const Axis axis : order) extents.push_back(merged.extents[axis]);

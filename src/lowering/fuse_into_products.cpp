@@ -109,7 +109,7 @@ class Fuser {
         if (output.is_beside && place_beside(output)) continue;
         const bool needs_product = lowering_.from_accumulator[output.node];
         const auto scalarise = [&] { return scalarise_store(lowering_, output); };
-        if (needs_product && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
+        if (needs_product && may_fuse(output) && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
         lowering_.pending.push_back(output);
         if (needs_product) supply({output.node, text_of(name_of(output), ": ", obstacle_)});
       }
@@ -144,6 +144,17 @@ class Fuser {
   std::string name_of(const Output& output) const {
     const bool is_result = output.buffer < length(lowering_.signature.buffers);
     return is_result ? text_of("result ", output.buffer - lowering_.signature.result(0)) : text_of("%", output.node);
+  }
+
+  bool may_fuse(const Output& output) {
+    const auto write = lowering_.writes.find(output.node);
+    if (write == lowering_.writes.end()) return true;
+    if (write->second.is_last) {
+      obstacle_ = "it is written through indices only once the function has read its old values";
+      return false;
+    }
+    obstacle_ = "its indices come from the product";
+    return !lowering_.from_accumulator[graph_[output.node].operands[1]];
   }
 
   void note_split(const std::string& reason) {

@@ -66,6 +66,20 @@ std::optional<BufferId> take_result(Lowering& lowering, NodeId node) {
   return buffer;
 }
 
+// In `cache[to] = cache[from]`, every row must be read before any is written.
+void store_what_writes_could_change(Lowering& lowering, NodeId write) {
+  const auto is_written = [&](const Node& node) {
+    return node.kind == NodeKind::Argument && std::ranges::any_of(lowering.writes, [&](const auto& entry) {
+             return contains(lowering.signature.aliases, std::pair(node.index, entry.second.buffer));
+           });
+  };
+  const std::vector<bool> may_change =
+      lowering.graph.reached_from(is_written, [](const Node& node) { return !node.is_product(); });
+  for (const NodeId operand : lowering.graph[write].operands) {
+    if (may_change[operand]) materialise(lowering, operand);
+  }
+}
+
 }  // namespace
 
 BufferId add_intermediate(Lowering& lowering, NodeId id, DType dtype, const std::string& reason) {
@@ -93,6 +107,10 @@ Lowering::Lowering(const Graph& graph, const Signature& signature, const std::se
 void begin_segment(Lowering& lowering, const transforms::Segment& segment, const OperandSupport& support) {
   const Graph& graph = lowering.graph;
   for (const transforms::ResultPiece& piece : segment.results) {
+    if (lowering.writes.contains(piece.node)) {
+      lowering.outputs.push_back({piece.node, lowering.writes.at(piece.node).buffer});
+      continue;
+    }
     const BufferId buffer = lowering.signature.result(piece.result);
     const Sizes& strides = lowering.buffers[buffer].strides;
     const Size offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), Size());
@@ -149,7 +167,17 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
 }
 
 void add_remaining_stages(Lowering& lowering) {
+  std::vector<Output> last_writes;
   for (const Output& output : lowering.pending) {
+    if (lowering.writes.contains(output.node) && lowering.writes.at(output.node).is_last) {
+      store_what_writes_could_change(lowering, output.node);
+      last_writes.push_back(output);
+      continue;
+    }
+    const Program program = scalarise_loop(lowering, output);
+    lowering.after.push_back(as_loop_stage(program));
+  }
+  for (const Output& output : last_writes) {
     const Program program = scalarise_loop(lowering, output);
     lowering.after.push_back(as_loop_stage(program));
   }

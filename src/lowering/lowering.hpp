@@ -2,6 +2,7 @@
 
 #include "lowering/product.hpp"
 #include "lowering/stage.hpp"
+#include "transforms/indexed_writes.hpp"
 #include "transforms/partition.hpp"
 
 namespace postlude::lowering {
@@ -48,6 +49,8 @@ struct Lowering : SegmentLowering {
   std::map<ir::NodeId, ir::BufferId> stored;     // nodes that some stage writes out whole, in their compute dtype
   std::map<ir::NodeId, ir::BufferId> rounded;    // and in their declared dtype
   std::map<ir::BufferId, ir::BufferId> retyped;  // buffers that are another's memory, read as another dtype
+
+  std::map<ir::NodeId, transforms::IndexedWrite> writes;  // outputs that store only the places that their indices name
 
   /// By the indices' node, their extents before, along and after the scatter's dimension, the scatter's extent there,
   /// and its kind.

@@ -27,14 +27,54 @@ Region narrowed(Region region, Axis axis, const Size& begin, const Size& end) {
   return region;
 }
 
+// The node that has one element for each that an output stores.
+NodeId values_of(const Lowering& lowering, const Output& output) {
+  return lowering.writes.contains(output.node) ? lowering.graph[output.node].operands[0] : output.node;
+}
+
+// A failed check leaves some harmless number in an index's place, and the kernel goes on. Nothing may be stored there.
+ValueId passes_checks(Program& program, ValueId index) {
+  ValueId passes = program.apply(Op::Ge, {index, program.number(0, DType::Int64)});
+  for (const ValueId id : program.cone(index)) {
+    if (program[id].opcode == Opcode::Check && (program.variance(id) - program.variance(index)).empty())
+      passes = program.apply(Op::And, {passes, id});
+  }
+  return passes;
+}
+
+// Stores `value`, which is at `point` of a write's values, where its index says.
+Store store_at_index(Scalariser& scalariser, const Lowering& lowering, NodeId id, Point point, ValueId value) {
+  Program& program = scalariser.program();
+  Indexer& indexer = scalariser.indexer();
+  const Node& scatter = lowering.graph[id];
+  const transforms::IndexedWrite& write = lowering.writes.at(id);
+  Point in_indices = point;
+  for (int dim = 0; dim < length(point); ++dim) {
+    if (lowering.graph[scatter.operands[1]].shape[dim] == 1) in_indices[dim] = {};
+  }
+  const ValueId index = scalariser.value_at(scatter.operands[1], in_indices);
+  Store store{write.buffer, {}, value, indexer.axes_of(point), passes_checks(program, index)};
+  point[scatter.dims[0]] = {{}, index};
+  const transforms::BufferView& view = write.destination;
+  if (view.shape != scatter.shape) point = indexer.before_reshape(point, scatter.shape, view.shape);
+  const Index place = indexer.dot(point, view.strides);
+  store.address = place.affine + Affine{view.offset};
+  store.offset = place.computed ? *place.computed : program.number(0, DType::Int64);
+  return store;
+}
+
 Program store_points(Scalariser& scalariser, const Lowering& lowering, const Output& output, const Point& point) {
   Program& program = scalariser.program();
   scalariser.set_domain(point);
-  ValueId value = scalariser.value_at(output.node, point);
+  ValueId value = scalariser.value_at(values_of(lowering, output), point);
   // The store itself rounds, so a cast to the same dtype just before it would be done twice.
   const Buffer& destination = lowering.buffers[output.buffer];
   if (program[value].opcode == Opcode::Convert && program[value].through == destination.dtype)
     value = program[value].operands[0];
+  if (lowering.writes.contains(output.node)) {
+    program.stores = {store_at_index(scalariser, lowering, output.node, point, value)};
+    return scalariser.finish();
+  }
   Indexer& indexer = scalariser.indexer();
   program.stores = {{output.buffer, indexer.dot(point, destination.strides).affine + Affine{output.offset}, value,
                      indexer.axes_of(point)}};
@@ -51,7 +91,8 @@ Point collapsed(Point point, const Node& node) {
 
 Program scalarise_loop(Lowering& lowering, const Output& output) {
   Scalariser scalariser(lowering, Mode::Loop);
-  return store_points(scalariser, lowering, output, scalariser.sweep(lowering.graph[output.node].shape));
+  return store_points(scalariser, lowering, output,
+                      scalariser.sweep(lowering.graph[values_of(lowering, output)].shape));
 }
 
 Program scalarise_rounded(Lowering& lowering, const Output& output) {
@@ -62,7 +103,7 @@ Program scalarise_rounded(Lowering& lowering, const Output& output) {
 
 std::vector<Program> scalarise_store(Lowering& lowering, const Output& output) {
   Scalariser whole(lowering, Mode::Product);
-  const Point all = whole.sweep(lowering.graph[output.node].shape);
+  const Point all = whole.sweep(lowering.graph[values_of(lowering, output)].shape);
   std::vector<Region> pending = {{whole.program().extents, all}};
   std::vector<Program> pieces;
   while (!pending.empty()) {

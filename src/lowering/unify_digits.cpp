@@ -138,8 +138,7 @@ void append(Program& joined, const Program& piece) {
     translated.push_back(joined.add(std::move(instruction)));
   }
   for (Store store : piece.stores) {
-    store.value = translated[store.value];
-    if (store.when) store.when = translated[*store.when];
+    store.translate(translated);
     joined.stores.push_back(std::move(store));
   }
 }

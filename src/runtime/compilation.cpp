@@ -136,7 +136,7 @@ std::optional<Compiled> Loaded::at(std::span<const int64_t> numbers, sizes::Choi
   std::optional<Shape> values = evaluator.run(numbers, choices);
   if (!values) return std::nullopt;
   const int64_t bytes = (*values)[workspace_bytes];
-  return Compiled{executable, std::move(*values), bytes, provisional};
+  return Compiled{executable, std::move(*values), bytes, provisional, partly_written};
 }
 
 Compiled Loaded::at_examples(std::span<const int64_t> numbers) const {
@@ -164,6 +164,7 @@ Loaded load(const Request& request, const SampleCall& call) {
   Loaded loaded;
   loaded.provisional = tunes && !tuned;
   if (!on_gpu(request) && !compiler) loaded.executable = std::make_shared<Interpreted>(request);
+  if (!loaded.executable) loaded.partly_written = planned.plan.partly_written;
   loaded.evaluator = sizes::Evaluator(scope.guards());
   loaded.workspace_bytes = loaded.evaluator.add(loaded.executable ? 0 : planned.plan.workspace_bytes);
   if (on_gpu(request)) loaded.executable = load_for_cuda(planned.plan, loaded.evaluator, request.device.index);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -50,7 +51,8 @@ struct Compiled {
   std::shared_ptr<const Executable> executable;
   Shape sizes;
   int64_t workspace_bytes = 0;
-  bool provisional = false;  // it could not be tuned now, and should be asked for again
+  bool provisional = false;                 // it could not be tuned now, and should be asked for again
+  std::set<ir::BufferId> partly_written{};  // see `Plan`
 
   /// `arguments` has one for each buffer of the signature. With no `workspace`, it allocates what it needs.
   void run(std::span<const ir::KernelArgument> arguments, void* workspace, void* stream) const {
@@ -64,6 +66,7 @@ struct Loaded {
   sizes::Evaluator evaluator;
   sizes::Evaluator::Slot workspace_bytes = 0;
   bool provisional = false;
+  std::set<ir::BufferId> partly_written;
 
   std::optional<Compiled> at(std::span<const int64_t> numbers, sizes::Choices& choices) const;
   /// For the numbers that it was planned at.

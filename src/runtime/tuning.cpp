@@ -103,13 +103,10 @@ std::string fastest(const Request& request, const std::vector<std::string>& name
   const auto progress = [&](std::string_view doing, int done) {
     std::cerr << "\rpostlude: tuning: " << doing << " " << done << " of " << names.size() << " schedules" << std::flush;
   };
-  Request unaliased = request;
-  unaliased.signature.aliases.clear();
   std::vector<std::future<Compiled>> compiling;
   compiling.reserve(names.size());
   for (const std::string& name : names) {
-    compiling.push_back(
-        std::async(std::launch::async, [&unaliased, name] { return compile(untuned(unaliased, name)); }));
+    compiling.push_back(std::async(std::launch::async, [&request, name] { return compile(untuned(request, name)); }));
   }
   std::vector<Compiled> candidates;
   int64_t workspace_bytes = 0;

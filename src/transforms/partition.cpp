@@ -30,7 +30,7 @@ std::vector<NodeId> ordered_products(const Graph& graph, const std::vector<NodeI
 
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph)
+  Partitioner(const Graph& graph, const NodeSet& last)
       : graph_(graph), uses_(graph.count_uses()), owners_(graph.node_count(), kNoSegment) {
     const std::vector<NodeId> nodes = graph.canonical_order(graph.results());
     for (const NodeId product : ordered_products(graph, nodes)) {
@@ -41,6 +41,7 @@ class Partitioner {
     for (const NodeId id : nodes) {
       for (const NodeId operand : graph[id].operands) owners_[id] = std::max(owners_[id], owners_[operand]);
     }
+    for (const NodeId id : last) owners_[id] = length(segments_) - 1;
   }
 
   std::vector<Segment> run(bool splits_results) {
@@ -143,8 +144,8 @@ class Partitioner {
 
 }  // namespace
 
-std::vector<Segment> partition(const Graph& graph, bool splits_results) {
-  return Partitioner(graph).run(splits_results);
+std::vector<Segment> partition(const Graph& graph, bool splits_results, const NodeSet& last) {
+  return Partitioner(graph, last).run(splits_results);
 }
 
 }  // namespace postlude::transforms

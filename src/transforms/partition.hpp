@@ -24,7 +24,8 @@ struct Segment {
 };
 
 /// Cuts a graph into segments, in the order that they run. With `splits_results`, each piece of a concatenated result
-/// goes to the segment that computes it, so that no piece is stored twice.
-std::vector<Segment> partition(const ir::Graph& graph, bool splits_results);
+/// goes to the segment that computes it, so that no piece is stored twice. The nodes in `last` go to the last
+/// segment, whatever they depend on.
+std::vector<Segment> partition(const ir::Graph& graph, bool splits_results, const ir::NodeSet& last = {});
 
 }  // namespace postlude::transforms

@@ -81,8 +81,8 @@ std::string header_text(const Interface& interface, std::string_view command) {
             kWorkspaceAlignment);
   code.line("//   stream: a cudaStream_t on the current device; the CPU ignores it");
   for (const auto& [argument, result] : interface.aliases) {
-    code.line("// $ may be the same pointer as $.", interface.parameters[result].identifier,
-              interface.parameters[argument].identifier);
+    code.line("// $ $ be the same pointer as $.", interface.parameters[result].identifier,
+              interface.partly_written.contains(result) ? "must" : "may", interface.parameters[argument].identifier);
   }
   code.line("// A result must overlap nothing else.");
   code.line("$;", run_declaration(interface));
@@ -112,6 +112,11 @@ void open_entry_points(Code& code, const Interface& interface, const std::string
     if (parameter.identifier.empty() || parameter.buffer.by_value || needed == "false") continue;
     code.line("if ($!usable($, $)) return POSTLUDE_BAD_POINTER;", needed == "true" ? "" : needed + " && ",
               parameter.identifier, parameter.buffer.alignment);
+  }
+  for (const auto& [argument, result] : interface.aliases) {
+    if (!interface.partly_written.contains(result)) continue;
+    code.line("if ($ != $) return POSTLUDE_BAD_POINTER;", interface.parameters[result].identifier,
+              interface.parameters[argument].identifier);
   }
   code.line("const size_t needed = $_workspace_bytes(m);", interface.name);
   code.line("if (needed > 0 && (workspace_bytes < needed || !usable(workspace, $))) return POSTLUDE_BAD_WORKSPACE;",

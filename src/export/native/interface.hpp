@@ -25,6 +25,7 @@ struct Interface {
   std::vector<Parameter> parameters;  // one for each buffer of the signature
   std::vector<std::pair<ir::BufferId, ir::BufferId>> aliases;
   RowRange rows;
+  std::set<ir::BufferId> partly_written{};  // results that must be the same pointer as their alias
 };
 
 std::string c_type(const Parameter& parameter);

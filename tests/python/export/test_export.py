@@ -193,6 +193,19 @@ def test_every_plan_updates_in_place(target):
         assert torch.equal(sums, product[:m].double().sum(0).float()), m
 
 
+def test_a_cache_is_written_only_at_its_indices(target):
+    fused = target.fuse(lambda accum, cache, slots: cache.index_copy(0, slots, accum))
+    a, b, cache, slots = target.put(
+        *target.operands(70, N, K, exact=True), integers(90, N, dtype=target.dtype), torch.randperm(90)[:70]
+    )
+    export = Export(fused.explain(a[:20], b, cache, slots[:20], out=cache))
+    assert "result_0 must be the same pointer as argument_0" in export.header
+    assert export.status(70, [a, b, cache, slots, cache.clone()], None) == BAD_POINTER
+    expected = cache.index_copy(0, slots, a @ b)
+    export(a, b, cache, slots, cache)
+    assert_same(cache, expected)
+
+
 def test_a_bad_call_returns_its_status_and_writes_nothing():
     export = in_place_export(CPU)
     a, b = CPU.operands(10, N, K)

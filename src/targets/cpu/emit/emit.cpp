@@ -44,6 +44,19 @@ std::string access_lanes(Printer& printer, ValueId id, std::optional<Axis> lane_
 void store_lanes(Code& code, Printer& printer, const Store& store, std::optional<Axis> lane_axis) {
   const std::string address = printer.address(store.buffer, store.address);
   const std::string lanes = lane_axis ? printer.stride(store.buffer, store.address, *lane_axis) + ", count" : "0, 1";
+  if (store.offset) {
+    const std::string_view type = printer.stored_type(store.buffer);
+    const std::string value = Printer::name(store.value);
+    const std::string when = Printer::name(store.when.value());
+    const std::string offset = Printer::name(*store.offset);
+    const Program& program = printer.program();
+    if (lane_axis && (program.variance(*store.offset) | program.variance(*store.when)).contains(*lane_axis)) {
+      code.line("scatter<$>($, $, $, $, $);", type, address, lanes, value, when, offset);
+    } else {
+      code.line("if ($[0] != 0) store<$>($ + $[0], $, $);", when, type, address, offset, lanes, value);
+    }
+    return;
+  }
   code.line("store$<$>($, $, $$);", store.when ? "_when" : "", printer.stored_type(store.buffer), address, lanes,
             Printer::name(store.value), store.when ? ", " + Printer::name(*store.when) : "");
 }

@@ -267,7 +267,9 @@ class RunEmitter {
       if (program[id].opcode == Opcode::Load && program[id].operands.empty())
         add(program[id].buffer, program[id].index);
     }
-    for (const Store& store : program.stores) add(store.buffer, store.address);
+    for (const Store& store : program.stores) {
+      if (!store.offset) add(store.buffer, store.address);
+    }
     if (!streams.empty()) code_.line("const Stream streams[] = {$};", join(streams));
     code_.line("tile.streams = $, tile.stream_count = $;", streams.empty() ? "nullptr" : "streams", streams.size());
   }

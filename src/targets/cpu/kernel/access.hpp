@@ -58,6 +58,14 @@ FN void store_when(Stored<S>* address, i64 stride, int count, V<T> x, V<bool> ch
   }
 }
 
+template <class S, class T>
+FN void scatter(Stored<S>* address, i64 stride, int count, V<T> x, V<bool> chosen, V<i64> offsets) {
+  const V<Stored<S>> stored = narrow<S>(x);
+  for (int lane = 0; lane < count; ++lane) {
+    if (chosen[lane] != 0) address[lane * stride + offsets[lane]] = stored[lane];
+  }
+}
+
 /// Returns `holds`. If that is false in one of the first `count` lanes, it fills in the thread's `FaultRecord`.
 FN V<bool> check(V<i64> index, V<bool> holds, int count, char* record, i64 fault) {
   if (__builtin_expect(!any(holds ^ V<bool>(true)), 1)) return holds;

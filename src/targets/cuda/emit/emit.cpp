@@ -18,6 +18,10 @@ std::string address_of(Printer& printer, ValueId load, const Axes& except) {
   return address;
 }
 
+std::string address_of(Printer& printer, const Store& store) {
+  return printer.address(store.buffer, store.address) + (store.offset ? " + " + Printer::name(*store.offset) : "");
+}
+
 std::string access_element(Printer& printer, ValueId id) {
   const Instruction& instruction = printer.program()[id];
   if (instruction.opcode == Opcode::Iota) return printer.position(instruction.index);

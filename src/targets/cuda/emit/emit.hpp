@@ -21,6 +21,7 @@ std::string check_element(Printer& printer, ir::ValueId id, const std::vector<st
 
 /// The address of a load's element.
 std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& except = {});
+std::string address_of(Printer& printer, const ir::Store& store);
 
 /// A descriptor's corner as TMA takes it, from the variables that hold each axis.
 std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further = 0);

@@ -95,12 +95,15 @@ class EpilogueEmitter : public TilePrinter {
     for (int i = 0; i < length(pass.stores); ++i) {
       code_.line("Fragment<$> out$;", printer_.type(pass.stores[i].value), i);
       if (pass.stores[i].when) code_.line("Fragment<bool> when$;", i);
+      if (pass.stores[i].offset) code_.line("Fragment<i64> offset$;", i);
     }
     open_fragment_loop();
     emit_point(pass, streams);
     for (int i = 0; i < length(pass.stores); ++i) {
       code_.line("out$[e] = $;", i, Printer::name(pass.stores[i].value));
       if (const std::optional<ValueId> when = pass.stores[i].when) code_.line("when$[e] = $;", i, Printer::name(*when));
+      if (const std::optional<ValueId> offset = pass.stores[i].offset)
+        code_.line("offset$[e] = $;", i, Printer::name(*offset));
     }
     code_.close();
     transfers_.emit_subtile_stores(pass, streams);

@@ -169,6 +169,7 @@ class LoopEmitter {
     const std::string_view type = printer_.stored_type(first.buffer);
     const std::string vector = fill_in("Vector<Stored<$>, $>", type, program_.stores.size());
     body_.line("$ values[$];", vector, points);
+    if (first.offset) body_.line("i64 offsets[$];\nbool is_stored[$];", points, points);
     const auto open_points = [&] {
       body_.open("UNROLL for (int j = 0; j < $; ++j)", points);
       body_.line("const Index place = item % spacing + j * spacing, $ = min(place, line - 1);",
@@ -177,10 +178,13 @@ class LoopEmitter {
     open_points();
     emit_point();
     body_.line("values[j] = $;", vector_to_store(0, length(program_.stores)));
+    if (first.offset)
+      body_.line("offsets[j] = $, is_stored[j] = $;", Printer::name(*first.offset), Printer::name(first.when.value()));
     body_.close();
     emit_checks();
     open_points();
-    body_.line("if (place < line) store_vector($, values[j]);", printer_.address(first.buffer, first.address));
+    body_.line("if (place < line$) store_vector($$, values[j]);", first.offset ? " && is_stored[j]" : "",
+               printer_.address(first.buffer, first.address), first.offset ? " + offsets[j]" : "");
     body_.close();
   }
 
@@ -202,7 +206,8 @@ class LoopEmitter {
     const int lanes = schedule_.vectors ? schedule_.vectors->lanes : 1;
     for (int first = 0; first < length(program_.stores); first += lanes) {
       const Store& store = program_.stores[first];
-      body_.line("store_vector($, $);", printer_.address(store.buffer, store.address), vector_to_store(first, lanes));
+      body_.line("$store_vector($, $);", store.when ? fill_in("if ($) ", Printer::name(*store.when)) : "",
+                 address_of(printer_, store), vector_to_store(first, lanes));
     }
   }
 

@@ -99,8 +99,8 @@ std::string TilePrinter::store_guard(const Axes& domain, const std::string& when
 }
 
 void TilePrinter::emit_store(const Store& store, const std::string& guard, const std::string& value) {
-  code_.line("if ($) *($) = narrow<$>($);", guard, printer_.address(store.buffer, store.address),
-             printer_.stored_type(store.buffer), value);
+  code_.line("if ($) *($) = narrow<$>($);", guard, address_of(printer_, store), printer_.stored_type(store.buffer),
+             value);
 }
 
 std::string TilePrinter::staged_subtile(const Stream& stream) const {

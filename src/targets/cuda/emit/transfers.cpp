@@ -98,16 +98,17 @@ bool TransferEmitter::emit_gather(const Store& store, int number) {
 }
 
 void TransferEmitter::emit_direct_store(const Store& store, const Stream& stream, int number) {
-  if (store.when && emit_gather(store, number)) return;
+  if (store.when && !store.offset && emit_gather(store, number)) return;
   const bool pairs = stream.intrinsic == Intrinsic::Pairs;
 
   open_fragment_loop(pairs ? 2 : 1);
+  if (store.offset) printer_.declare(code_, *store.offset, fill_in("offset$[e]", number));
+  const std::string guard = store_guard(kTileAxes, store.when ? fill_in("when$[e]", number) : "");
   if (pairs) {
-    code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", store_guard(kTileAxes, ""),
-               printer_.stored_type(store.buffer), number, number, printer_.address(store.buffer, store.address));
+    code_.line("if ($) Pair<$>::of(out$[e], out$[e + 1]).put($);", guard, printer_.stored_type(store.buffer), number,
+               number, address_of(printer_, store));
   } else {
-    emit_store(store, store_guard(kTileAxes, store.when ? fill_in("when$[e]", number) : ""),
-               fill_in("out$[e]", number));
+    emit_store(store, guard, fill_in("out$[e]", number));
   }
   code_.close();
 }

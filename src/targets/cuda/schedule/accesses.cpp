@@ -128,6 +128,11 @@ class AccessPlanner::Attempt {
 
   Stream store_stream(const Store& store) {
     Stream result = stream(store.buffer, store.address, true);
+    if (store.offset) {
+      const bool moves_columns =
+          (program_.variance(*store.offset) | program_.variance(store.when.value())).contains(kColumn);
+      return placed(std::move(result), {}, !moves_columns && is_even(program_, *store.offset));
+    }
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
     // TMA would write on past the end of a group of rows.

@@ -143,7 +143,8 @@ double epilogue_instructions(const ProductStage& stage, const Schedule& schedule
     for (int store = 0; store < length(pass.stores); ++store) {
       // A gather and its index comparison run only in the tile that holds the index, so they are not counted for each
       // element.
-      each_element += pass.stores[store].when ? -3 : instructions_for(streams.stores[store], tiling);
+      const bool is_gather = pass.stores[store].when && !pass.stores[store].offset;
+      each_element += is_gather ? -3 : instructions_for(streams.stores[store], tiling);
     }
   }
   return std::max(each_element, 1.0) * tiling.subtiles() * tiling.subtile_columns / 2 + each_row * 2 * tiling.mma_tiles;

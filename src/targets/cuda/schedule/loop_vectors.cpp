@@ -43,6 +43,13 @@ bool is_aligned(const Buffer& buffer, const Program& program, const Instruction&
          (load.operands.empty() || always_divides(count, program, load.operands[0]));
 }
 
+// Whether the stores of a vector's lanes have one condition and one offset, which keeps the vector aligned.
+bool lanes_move_together(const Program& program, int lanes) {
+  const Store& first = program.stores[0];
+  const auto follows = [&](const Store& store) { return store.offset == first.offset && store.when == first.when; };
+  return std::ranges::all_of(program.stores, follows) && always_divides(lanes, program, first.offset.value());
+}
+
 // How many values there is a copy of for each lane along an axis.
 int count_along(const Program& program, Axis axis) {
   int count = 0;
@@ -135,6 +142,7 @@ std::optional<VectorLoop> vectorise_points(const Lowering& lowering, const LoopS
   std::optional<Program> unrolled = unroll_lanes(stage.program, stage.rank, lanes);
   if (!unrolled || unrolled->stores[0].over.empty() || !is_aligned(destination, unrolled->stores[0].address, lanes))
     return std::nullopt;
+  if (store.offset && !lanes_move_together(*unrolled, lanes)) return std::nullopt;
   const Size line = unrolled->extents[inner];
   const bool reduces = length(stage.program.extents) > stage.rank;
   if (reduces && per_lane <= kShortProgram && line.is_constant()) {

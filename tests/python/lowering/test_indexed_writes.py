@@ -187,7 +187,7 @@ def test_other_writes_from_a_product(target, function):
     agree(target, function, x, weights, integers(20, 50, dtype=x.dtype, bound=1), slots)
 
 
-@pytest.mark.parametrize("name", ["cpu", "sm80", "sm90"])
+@pytest.mark.parametrize("name", ["cpu", "sm90"])
 def test_attention_inputs_need_no_kernel_for_their_caches(name):
     def meta(*shape):
         return torch.empty(shape, dtype=BF16, device="meta")

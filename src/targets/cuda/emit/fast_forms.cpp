@@ -22,7 +22,7 @@ class Finder {
   Finder(const Program& program, const EpiloguePass& pass) : program_(program), pass_(pass) {
     needed_.insert(pass.kept.begin(), pass.kept.end());
     for (const ValueId id : pass.reductions) needed_.insert(program[id].operands[0]);
-    for (const Store& store : pass.stores) needed_.insert({store.value, store.when.value_or(store.value)});
+    for (const Store& store : pass.stores) needed_.merge(store.operands());
     readers_.insert(needed_.begin(), needed_.end());
     for (const ValueId id : pass.values) readers_.insert(program[id].operands.begin(), program[id].operands.end());
   }

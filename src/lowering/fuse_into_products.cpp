@@ -150,7 +150,7 @@ class Fuser {
     const auto write = lowering_.writes.find(output.node);
     if (write == lowering_.writes.end()) return true;
     if (write->second.is_last) {
-      obstacle_ = "it is written through indices only once the function has read its old values";
+      obstacle_ = "it is written through indices last, as the function also reads it or assigns to it twice";
       return false;
     }
     obstacle_ = "its indices come from the product";

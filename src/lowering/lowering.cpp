@@ -177,6 +177,7 @@ void add_remaining_stages(Lowering& lowering) {
     const Program program = scalarise_loop(lowering, output);
     lowering.after.push_back(as_loop_stage(program));
   }
+  std::ranges::sort(last_writes, {}, &Output::node);
   for (const Output& output : last_writes) {
     const Program program = scalarise_loop(lowering, output);
     lowering.after.push_back(as_loop_stage(program));

@@ -173,7 +173,7 @@ class Follower {
   std::map<NodeId, Contents> known_;
 };
 
-// Writes to one result may run in any order, or in one kernel.
+// Only then may writes to one result run in any order, or in one kernel.
 bool are_disjoint(const std::vector<Assignment>& assignments) {
   for (auto one = assignments.begin(); one != assignments.end(); ++one) {
     const auto overlaps = [&](const Assignment& other) { return may_overlap(one->destination, other.destination); };
@@ -209,23 +209,23 @@ IndexedWrites find_indexed_writes(const Graph& graph, const Signature& signature
     if (std::ranges::none_of(nodes, [&](NodeId id) { return copy[id].is_scatter(); }) || !reads(copy, nodes, input))
       continue;
     const std::vector<Assignment> assignments = Follower(copy, input, signature.buffers[input]).run(nodes);
-    if (assignments.empty() || !are_disjoint(assignments)) {
-      found.missed.push_back(text_of("all of ", signature.buffers[input].name, ": ",
-                                     assignments.empty() ? "it changes other than by assignments through indices"
-                                                         : "two assignments to it may name the same place"));
+    if (assignments.empty()) {
+      found.missed.push_back(
+          text_of("all of ", signature.buffers[input].name, ": it changes other than by assignments through indices"));
       continue;
     }
+    const bool keeps_order = !are_disjoint(assignments);
     for (const Assignment& assignment : assignments) {
       const NodeId id = add_scatter(copy, assignment);
       (&assignment == assignments.data() ? results[position] : results.emplace_back()) = id;
-      found.by_node.emplace(id, IndexedWrite{result, assignment.destination});
+      found.by_node.emplace(id, IndexedWrite{result, assignment.destination, keeps_order});
     }
   }
   copy.set_results(results);
   const std::vector<NodeId> needed = copy.canonical_order(results);
   for (const auto& [input, result] : signature.aliases) {
     for (auto& [id, write] : found.by_node) {
-      if (write.buffer == result) write.is_last = reads(copy, needed, input);
+      if (write.buffer == result && reads(copy, needed, input)) write.is_last = true;
     }
   }
   return found;

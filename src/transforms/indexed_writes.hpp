@@ -16,7 +16,8 @@ struct BufferView {
 struct IndexedWrite {
   ir::BufferId buffer;
   BufferView destination;
-  /// Whether the function also reads the argument's old values, so that the write must wait for every other stage.
+  /// Whether it must wait for every other stage, since the function also reads the argument's old values, or assigns to
+  /// views of it that overlap. Such writes run in the order of their nodes.
   bool is_last = false;
 };
 

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import layers
 import postlude
@@ -80,8 +82,8 @@ def adds(cache, slots, rows):
 
 
 DIRECT = [assign, count_down, two_indices, two_indices_apart, halves, inner_slice, last_dimension, elements, fill]
-READING = [reads_first, reads_after, moves_rows]
-WHOLE = {twice: "may name the same place", scales_too: "changes other than", adds: "changes other than"}
+LAST = [reads_first, reads_after, moves_rows, twice]
+WHOLE = [scales_too, adds]
 
 
 def inputs(dtype=torch.float32):
@@ -106,7 +108,7 @@ def hugging_face(keys, positions, new):
     return keys.index_copy_(2, positions, new)
 
 
-@pytest.mark.parametrize("function", [*DIRECT, *READING, *WHOLE])
+@pytest.mark.parametrize("function", [*DIRECT, *LAST, *WHOLE])
 def test_spellings(any_target, function):
     agree(any_target, function, *inputs(any_target.dtype))
 
@@ -117,8 +119,8 @@ def test_only_the_indexed_places_are_stored(function):
     assert set(kernels_of(report)) == {"loop, writing cache at its indices"} and report.workspace_bytes == 0
 
 
-@pytest.mark.parametrize("function", READING)
-def test_a_cache_that_is_read_is_written_last(function):
+@pytest.mark.parametrize("function", LAST)
+def test_a_cache_that_is_used_again_is_written_last(function):
     kernels = kernels_of(CPU.jit(function).explain(*inputs()))
     assert kernels[-1] == "loop, writing cache at its indices" and "copy of" not in "".join(kernels)
 
@@ -126,7 +128,7 @@ def test_a_cache_that_is_read_is_written_last(function):
 @pytest.mark.parametrize("function", WHOLE)
 def test_a_cache_that_is_stored_whole_is_reported(function):
     line = str(CPU.jit(function).explain(*inputs())).splitlines()[-1]
-    assert line.startswith("stored: all of cache: ") and WHOLE[function] in line
+    assert line == "stored: all of cache: it changes other than by assignments through indices"
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.bool])
@@ -256,6 +258,22 @@ def test_gradients_pass_through_a_cache_and_the_report_names_its_copy():
     given, fused = inputs(), postlude.jit(assign, target="reference")
     assert_same(gradient(fused), gradient(assign))
     assert "stored: all of cache: " in str(fused.explain(*given[:2], given[2].requires_grad_()))
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_a_compiled_graph_lets_the_kernels_write_the_cache(target):
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    given, fused = projection(target, 37, 6), target.jit(project)
+    plain, placed = [x.clone() for x in given], target.put(*given)
+    compiled = torch.compile(lambda *x: fused(*x) + 1, fullgraph=True, backend=aot_autograd(fw_compiler=keep))
+    for ours, theirs in zip([compiled(*placed), *placed], [project(*plain) + 1, *plain], strict=True):
+        assert_same(ours, theirs)
+    assert "postlude.write" in graphs[0]
 
 
 def test_the_gradient_of_a_lookup_is_summed_by_our_own_kernels(any_target):

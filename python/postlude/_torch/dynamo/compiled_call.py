@@ -1,23 +1,25 @@
 """A `Fused` called from code that torch.compile is tracing. The call joins the graph as one operator."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
+from postlude import _core
 from postlude._arguments import substituted
 from postlude._arrays.torch import TORCH
 from postlude._dispatcher import Dispatcher
 from postlude._errors import ArgumentError
+from postlude._specialisation import Specialisation
 from postlude._text import Text
 from postlude._torch import private
 from postlude._torch.dynamo import guards
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.graph_constants import can_encode, encoded
-from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, Placeholder, Site, memo_bytes
+from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, WRITE, Placeholder, Site, memo_bytes
 from postlude._torch.fake_calls import meta_arguments, symbolic_shapes, traced
 from postlude._torch.meta_tensors import hidden_from_tracers
 from postlude._torch.observers import has_function_mode
@@ -124,12 +126,35 @@ def as_operator(number: int, call: Any, out: Any) -> Any:
         roles = [(gradients.needs(at), at in written) for at, x in enumerate(inputs) if isinstance(x, Tensor)]
         differentiable = gradients.differentiable[: len(shapes)]
         results = list(_Differentiable.apply(key, sizes, layouts, room, differentiable, roles, *tensors))
+    elif not outputs and (places := _places_of_caches(found, inputs, tensors)):
+        results = site.allocate(first, layouts)
+        fresh = [x for at, x in enumerate(results) if all(write.result != at for write in writes)]
+        unwritten = [x.detach() for at, x in enumerate(tensors) if at not in places]
+        WRITE(key, unwritten, sizes, places, [tensors[at] for at in places], fresh)
+        for write in writes:
+            results[write.result] = inputs[write.position]
+        return found.traced.pack(results)
     else:
         results = CALL(key, [x.detach() for x in tensors], sizes, layouts)
     for write in writes:
         TORCH.assign(inputs[write.position], results[write.result], write.is_recorded)
         results[write.result] = inputs[write.position]
     return found.traced.pack([x.copy_(result) for x, result in zip(outputs, results, strict=False)] or results)
+
+
+def _places_of_caches(found: Specialisation, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> list[int]:
+    """Where the written arguments are among `tensors`, if the kernels should store straight into them.
+
+    That spares an assignment through indices a copy of its whole cache. The graph may hand the operator a copy of
+    what it writes, which would hide an overlap, so arguments that share a storage are left to the other operator.
+    """
+    if not found.traced.graph.has(_core.NodeKind.LAST_WRITER):
+        return []
+    written = [inputs[write.position] for write in found.traced.writes]
+    storages = [x.untyped_storage() for x in tensors]
+    places = [at for at, x in enumerate(tensors) if any(x is cache for cache in written)]
+    is_apart = all(sum(storage is storages[at] for storage in storages) == 1 for at in places)
+    return places if is_apart and len(places) == len(written) and not any(x.requires_grad for x in written) else []
 
 
 def _as_built_in(value: Any) -> Any:

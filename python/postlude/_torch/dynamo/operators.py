@@ -49,7 +49,7 @@ class Site:
     origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
     modes: Modes | None = None
     requires_grad: tuple[bool, ...] = ()  # for each tensor
-    has_writes: bool = False  # to arguments. The operator only returns their new values, and the graph copies those
+    has_writes: bool = False  # to arguments. But for WRITE, an operator only returns their new values
     shortcuts: dict[Hashable, Shortcut | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     # The last forward pass's trace, for each set of sizes.
     traces: dict[Hashable, Specialisation] = dataclasses.field(default_factory=dict, compare=False, repr=False)
@@ -197,10 +197,7 @@ def _run(
     # Inductor's code calls this directly, so a mode may be active. It sees no compiled kernel, and need not see this.
     with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
         if site.has_writes:
-            given_call = specialiser.call(args, kwargs)
-            found = specialiser.find(given_call)[0]
-            inputs = found.inputs(given_call)
-            found.overwrites_operand(given_call.kernel_args, inputs)  # for its refusal of arguments that overlap
+            found, inputs = _checked_for_writes(site, args, kwargs)
             found.in_place(site.fused, inputs).compute(inputs, results)
             return results
         site.fused(*args, out=results, **kwargs)
@@ -209,6 +206,32 @@ def _run(
             resolved, found, _ = site.fused._resolve(specialiser.call(args, kwargs, results))
             _remember(site.shortcuts, signature, Shortcut.of(found, resolved, distinct))
     return results
+
+
+def _write(
+    key: str, tensors: list[Tensor], sizes: list[int], places: list[int], written: list[Tensor], fresh: list[Tensor]
+) -> None:
+    """Stores straight into `written`, which belong at the rising `places` among `tensors`. `fresh` get the rest."""
+    site, tensors = _SITES[key], list(tensors)
+    for place, x in zip(places, written, strict=True):
+        tensors.insert(place, x)
+    if site.origin and _is_capturing(tensors[0]):
+        site.origin.is_frozen = True
+    with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
+        found, inputs = _checked_for_writes(site, *site.filled(site.as_given(tensors), sizes))
+        results = list(fresh)
+        for write in sorted(found.symbolic.writes, key=lambda write: write.result):
+            results.insert(write.result, inputs[write.position])
+        found.in_place(site.fused, inputs).compute(inputs, results)
+
+
+def _checked_for_writes(site: Site, args: Any, kwargs: Any) -> tuple[Specialisation, list[Any]]:
+    """The trace and its inputs. Refuses a call in which an argument that is written overlaps another."""
+    given = site.fused._specialiser.call(args, kwargs)
+    found = site.fused._specialiser.find(given)[0]
+    inputs = found.inputs(given)
+    found.overwrites_operand(given.kernel_args, inputs)
+    return found, inputs
 
 
 def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int], room: int) -> list[Tensor]:
@@ -270,3 +293,10 @@ FORWARD = _define("forward", "SymInt[] layouts, SymInt room", _forward, _forward
 BACKWARD = _define(
     "backward", "Tensor memo, Tensor?[] seeds", _backward, _backward_outputs, torch.Tag.needs_exact_strides
 )
+_LIBRARY.define(
+    "write(str key, Tensor[] tensors, SymInt[] sizes, int[] places, Tensor(a!)[] written, Tensor(b!)[] fresh) -> ()",
+    tags=[torch.Tag.needs_exact_strides],
+)
+_LIBRARY.impl("write", _write, "CompositeExplicitAutograd")
+torch.library.register_fake("postlude::write", lambda *_: None, lib=_LIBRARY)
+WRITE = torch.ops.postlude.write.default

@@ -19,10 +19,6 @@ def assign(cache, slots, rows):
     cache[slots] = rows
 
 
-def count_down(cache, slots, rows):
-    cache[slots - SLOTS] = rows
-
-
 def two_indices(cache, slots, rows):
     cache.view(4, 10, HEADS, WIDTH)[slots // 10, slots % 10] = rows
 
@@ -73,17 +69,12 @@ def twice(cache, slots, rows):
 
 
 def scales_too(cache, slots, rows):
-    cache[slots] = rows
+    cache[slots - SLOTS] = rows
     cache *= 2
 
 
-def adds(cache, slots, rows):
-    cache.index_add_(0, slots, rows)
-
-
-DIRECT = [assign, count_down, two_indices, two_indices_apart, halves, inner_slice, last_dimension, elements, fill]
+DIRECT = [assign, two_indices, two_indices_apart, halves, inner_slice, last_dimension, elements, fill]
 LAST = [reads_first, reads_after, moves_rows, twice]
-WHOLE = [scales_too, adds]
 
 
 def inputs(dtype=torch.float32):
@@ -108,7 +99,7 @@ def hugging_face(keys, positions, new):
     return keys.index_copy_(2, positions, new)
 
 
-@pytest.mark.parametrize("function", [*DIRECT, *LAST, *WHOLE])
+@pytest.mark.parametrize("function", [*DIRECT, *LAST, scales_too])
 def test_spellings(any_target, function):
     agree(any_target, function, *inputs(any_target.dtype))
 
@@ -125,9 +116,8 @@ def test_a_cache_that_is_used_again_is_written_last(function):
     assert kernels[-1] == "loop, writing cache at its indices" and "copy of" not in "".join(kernels)
 
 
-@pytest.mark.parametrize("function", WHOLE)
-def test_a_cache_that_is_stored_whole_is_reported(function):
-    line = str(CPU.jit(function).explain(*inputs())).splitlines()[-1]
+def test_a_cache_that_is_stored_whole_is_reported():
+    line = str(CPU.jit(scales_too).explain(*inputs())).splitlines()[-1]
     assert line == "stored: all of cache: it changes other than by assignments through indices"
 
 

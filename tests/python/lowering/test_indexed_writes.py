@@ -1,5 +1,8 @@
 """Assignments through indices to an argument, which store only the places that the indices name."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 import layers
 import postlude
 from helpers import Target, assert_same, integers
+from postlude import _core
+from postlude._specialisation import find_nvrtc
 
 BF16 = torch.bfloat16
 SLOTS, HEADS, WIDTH = 40, 2, 16
@@ -275,3 +280,36 @@ def test_the_gradient_of_a_lookup_is_summed_by_our_own_kernels(any_target):
         found.backward(seed)
     assert_same(table.grad, expected)
     assert not [event.name for event in profile.function_events if "index" in event.name or "scatter" in event.name]
+
+
+@pytest.mark.parametrize("function", [columns, row_sums])
+def test_epilogues_compile_for_hopper(function):
+    find_nvrtc()
+    x, weights = Target("sm90").operands(20, 40, 24)
+    fused = postlude.jit(function, target="sm90")
+    (launch,) = fused._request(x, weights, torch.zeros(20, 50, dtype=BF16), torch.arange(40)).launches()
+    log = _core.ptxas_log(launch.source, 90)
+    assert " 0 bytes spill stores" in log and "Performance Loss" not in log
+
+
+CHILD = """
+import torch, postlude
+def write(x, cache, slots):
+    cache[slots] = {values}
+x, cache = (torch.ones(64, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+slots, fused = torch.arange(64, device="cuda"), postlude.jit(write, target={target!r})
+fused(x, cache, slots)
+torch.cuda.synchronize()
+print("passed", flush=True)
+slots[9] = 64
+fused(x, cache, slots)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize("values", ["x", "x @ x"])
+def test_a_bad_slot_fails_an_assertion_on_a_gpu(gpu, values):
+    code = CHILD.format(values=values, target=gpu.name)
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert (child.returncode, child.stdout.split()[0]) == (1, "passed"), child.stderr
+    assert "CUDA error" in child.stderr and "is out of bounds" in child.stdout + child.stderr

@@ -1,6 +1,5 @@
 #include "transforms/indexed_writes.hpp"
 
-#include "ir/rewriter.hpp"
 #include "support/overlap.hpp"
 #include "support/text.hpp"
 
@@ -200,9 +199,10 @@ bool reads(const Graph& graph, const std::vector<NodeId>& nodes, BufferId input)
 IndexedWrites find_indexed_writes(const Graph& graph, const Signature& signature) {
   if (signature.aliases.empty()) return {graph};
   // The copy does not merge equal nodes, so each write gets a node of its own.
-  IndexedWrites found{rewrite(graph, [](Graph& copy, Node node) { return copy.add(std::move(node)); })};
+  IndexedWrites found{};
   Graph& copy = found.graph;
-  std::vector<NodeId> results = copy.results();
+  for (NodeId id = 0; id < graph.node_count(); ++id) copy.add(graph[id]);
+  std::vector<NodeId> results = graph.results();
   for (const auto& [input, result] : signature.aliases) {
     const int position = result - signature.result(0);
     const std::vector<NodeId> nodes = copy.canonical_order({results[position]});

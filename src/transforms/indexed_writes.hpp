@@ -24,6 +24,7 @@ struct IndexedWrite {
 struct IndexedWrites {
   /// Has a `Scatter` node among its results for each write. Such a node has no users, and only names the values, their
   /// indices and the dimension. The first write to a result takes that result's position, and any others are appended.
+  /// Every other node keeps its id.
   ir::Graph graph;
   std::map<ir::NodeId, IndexedWrite> by_node{};
   std::vector<std::string> missed{};  // each scattered argument that is stored whole, and why

@@ -124,6 +124,16 @@ def test_a_result_may_overwrite_an_addend(target):
     assert_same(placed[1], expected.to(target.dtype))
 
 
+def test_a_sum_that_stays_apart_is_written_to_a_cache(target):
+    def write(cache, slots, x, y, w, v):
+        cache[slots] = (x @ w + y @ v.T) + x @ v
+        return cache
+
+    slots, inputs = torch.randperm(50)[:40], [small(rows, 64, dtype=target.dtype) for rows in (50, 40, 40, 64, 64)]
+    found = target.jit(write)(*target.put(inputs[0].clone(), slots, *inputs[1:]))
+    assert_same(found, write(inputs[0], slots, *inputs[1:]))
+
+
 def test_gradients(target):
     inputs = lora_inputs(torch.float32)
     seed = small(70, 136, dtype=torch.float32)

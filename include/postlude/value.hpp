@@ -142,4 +142,17 @@ Value logsumexp(const Value& x, const Dims& dims, bool keepdim = false);
 Value softmax(const Value& x, int dim);
 Value log_softmax(const Value& x, int dim);
 
+// Random numbers. `seed` is an integer, or a tensor of one: make it an argument, and pass another in each call. The
+// draws in a function are independent of one another, even from one seed.
+
+/// Uniform, and never 0 or 1.
+Value rand(const Sizes& shape, DType dtype, const Value& seed);
+Value randn(const Sizes& shape, DType dtype, const Value& seed);
+/// With a mean of 1, and never 0.
+Value exponential(const Sizes& shape, DType dtype, const Value& seed);
+/// Bools that are true with probability `p`, which broadcasts to `shape`.
+Value bernoulli(const Sizes& shape, const Value& p, const Value& seed);
+/// Zeroes each element with probability `p`, and divides the rest by `1 - p`.
+Value dropout(const Value& x, const Value& p, const Value& seed);
+
 }  // namespace postlude

@@ -44,6 +44,7 @@ void bind_node(nb::module_& module) {
       .value("INDEX", ir::Fault::Index)
       .value("DIVISOR", ir::Fault::Divisor)
       .value("EXPONENT", ir::Fault::Exponent)
+      .value("DEVIATION", ir::Fault::Deviation)
       .value("PROBABILITY", ir::Fault::Probability);
   nb::enum_<Reduction>(module, "Reduction")
       .value("SUM", Reduction::Sum)

@@ -133,6 +133,11 @@ void bind_operations(nb::module_& module) {
   module.def("argmax", &argmax).def("argmin", &argmin).def("any", &any).def("all", &all).def("logsumexp", &logsumexp);
   module.def("softmax", &softmax).def("log_softmax", &log_softmax);
   module.def("pad", &pad).def("matmul", &matmul).def("grouped_matmul", &grouped_matmul).def("splice", &splice);
+  module.def("rand", nb::overload_cast<const Sizes&, DType, const Value&>(&rand)).def("randn", &randn);
+  module.def("exponential", &exponential).def("bernoulli", &bernoulli);
+  module.def("call_seed", [] { return Trace::current().call_seed(); });
+  module.def("draw_count", [] { return Trace::current().draws().count; });
+  module.def("set_draw_count", [](int count) { Trace::current().draws().count = count; });
   module.def("accumulator", &frontend::accumulator, "a"_a, "matrices"_a, "ends"_a.none());
   module.def("per_group", &frontend::per_group, "x"_a, "a"_a, "ends"_a.none());
 }
@@ -149,6 +154,8 @@ void bind_tracing(nb::module_& module) {
            [](OpenTrace& self, int index, const ir::Buffer& buffer) { return self.trace->argument(index, buffer); })
       .def("missing", [](OpenTrace& self, DType dtype, double fill,
                          bool is_scalar) { return self.trace->missing(dtype, fill, is_scalar); })
+      .def("set_call_seed", [](OpenTrace& self, const Value& seed) { self.trace->draws().call_seed = seed; })
+      .def_prop_ro("uses_call_seed", [](OpenTrace& self) { return self.trace->draws().uses_call_seed; })
       .def("finish", [](OpenTrace& self, const std::vector<Value>& results) { return self.trace->finish(results); })
       .def("close", [](OpenTrace& self) { self.trace.reset(); });
 }

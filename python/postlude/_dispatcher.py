@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from postlude import _core
 from postlude._call import Call
 from postlude._options import Options
-from postlude._parameters import MEMBERS, Parameters
+from postlude._parameters import MEMBERS, SEED, Parameters
 from postlude._specialisation import Specialisation
 from postlude._specialiser import Specialiser
 from postlude._staging import NeedsCopiesError, staged
@@ -54,6 +54,9 @@ class Dispatcher(abc.ABC):
         except NeedsCopiesError:
             call = self._staged(call)
             found, kernel_args = self._specialiser.find(call)
+        if found.symbolic.lacks_seed:
+            kwargs = {**call.kwargs, SEED: call.framework.blank_seed(call.first)}
+            return self._resolve(self._specialiser.call(call.args, kwargs, call.outputs or None))
         kernel_args = found.with_constants(kernel_args, len(call.outputs))
         request = found.sized.request(found.sized.find_aliases(kernel_args) if call.outputs else [])
         return call.with_leaves(self._specialiser.constant_slots), found, request

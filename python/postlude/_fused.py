@@ -14,7 +14,7 @@ from postlude._dynamo import call_in_graph, hide_from_dynamo, traced_by_dynamo_a
 from postlude._errors import ArgumentError, ObservedError
 from postlude._exporter import Exporter
 from postlude._options import Options
-from postlude._parameters import is_module
+from postlude._parameters import SEED, is_module
 from postlude._report import Report
 from postlude._staging import NeedsCopiesError, restored
 from postlude._text import Text
@@ -50,16 +50,24 @@ class Fused(Dispatcher):
         except ObservedError:
             is_observed = True
         else:
-            return found.run(kernel_args, call.outputs) if found.is_direct else found.run_layer(self, call)
+            if found.is_direct:
+                return found.run(kernel_args, call.outputs)
+            return self._call_with_seed(call, out) if found.symbolic.lacks_seed else found.run_layer(self, call)
         if is_observed:
             from postlude._torch.plain.call import call_observed
 
             return call_observed(self, args, kwargs, out, _call_text)
         copies = self._staged(call)
         found, kernel_args = self._specialiser.find(copies)
+        if found.symbolic.lacks_seed:
+            return self._call_with_seed(call, out)
         results = found.run(kernel_args, copies.outputs) if found.is_direct else found.run_layer(self, copies)
         originals, written = found.inputs(call), found.inputs(copies)
         return restored(call, results, [(originals[x.position], written[x.position]) for x in found.symbolic.writes])
+
+    def _call_with_seed(self, call: Call, out: Any) -> Any:
+        """From here on the seed is an argument like any other, which autograd saves and a CUDA graph reads."""
+        return self(*call.args, out=out, **call.kwargs, **{SEED: call.framework.draw_seed(call.first)})
 
     def explain(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Report:
         """Says what the call would do, and runs nothing. It takes PyTorch's meta tensors too.

@@ -10,6 +10,7 @@ from postlude._imported import is_instance
 
 # The keyword under which a module's parameters and buffers join a call. No function can have a parameter of this name.
 MEMBERS = "<module>"
+SEED = "<seed>"  # likewise, for the seed of its random numbers
 _OPERANDS: dict[Slot, str] = {0: "a", 1: "b", (1, "b"): "b", (1, "ends"): "ends"}
 
 
@@ -40,7 +41,7 @@ class Parameters:
             if is_module(value):
                 found["" if self.is_method and slot == 0 else f"{self.name(slot)}."] = value
 
-        for slot, value in () if self.is_epilogue else (*enumerate(args), *without_members(kwargs).items()):
+        for slot, value in () if self.is_epilogue else (*enumerate(args), *without_hidden(kwargs).items()):
             substituted(slot, value, note)
         return found
 
@@ -57,7 +58,7 @@ class Parameters:
             raise ArgumentError("an epilogue's call starts with two arrays, a and b")
         try:
             if self._signature:
-                self._signature.bind(*args[self.is_epilogue :], **without_members(kwargs))
+                self._signature.bind(*args[self.is_epilogue :], **without_hidden(kwargs))
         except TypeError as error:
             whose = "the epilogue's" if self.is_epilogue else "the function's"
             first = ", the first being a @ b" if self.is_epilogue else ""
@@ -70,7 +71,7 @@ class Parameters:
         if isinstance(slot, tuple):
             return str(slot[1]) if slot[0] == MEMBERS else f"{self.name(slot[0])}[{slot[1]!r}]"
         if not isinstance(slot, int):
-            return str(slot)
+            return "seed" if slot == SEED else str(slot)
         position = slot - self.is_epilogue
         return (
             self._positional[position]
@@ -79,8 +80,8 @@ class Parameters:
         )
 
 
-def without_members(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in kwargs.items() if name != MEMBERS}
+def without_hidden(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name != MEMBERS and name != SEED}
 
 
 def is_module(value: Any) -> bool:

@@ -39,7 +39,7 @@ class SymbolicTrace:
         self.may_fail = self.gpu is None and traced.graph.has(_core.NodeKind.CHECK)
         self.constant_addresses = [call.framework.address(constant) for constant in traced.constants]
         # Whether `run` can take a call, and not only `run_layer`.
-        self.is_direct = layer is None and not traced.writes
+        self.is_direct = layer is None and not traced.writes and not traced.lacks_seed
         self.framework, self.constant_slots = call.framework, call.constant_slots
         self.allocators = [call.framework.allocator(dtype, call.first) for dtype, _ in traced.graph.results]
         self.allocate_workspace = call.framework.workspace_allocator(call.first)
@@ -156,6 +156,7 @@ class Specialisation:
             compiled, workspace_shape = self._compile(aliases, kernel_args, stream)
 
     def _compile(self, aliases: Aliases, kernel_args: list[Any], stream: int) -> Kernels:
+        assert not self.symbolic.lacks_seed
         trace, scratch = self.trace, []
 
         def allocate_for_tuning(size: int) -> int:

@@ -121,6 +121,7 @@ class Specialiser:
                 if found := self._recall(call, key, self._memo.get(key, ())):
                     break
                 run, found = self._trace(call)
+                must_settle |= found is not None and found.symbolic.lacks_seed
                 if isinstance(run.traced, NeedsConstants):
                     constant_slots |= run.traced.slots
                     must_settle |= run.changes_state
@@ -133,7 +134,8 @@ class Specialiser:
                 elif (changes := changes + 1) == _MOST_CHANGES:
                     raise UnsupportedError(
                         "the function changes Python state each time it runs, and this call has to run it more than "
-                        "once (for a number's value, or for torch.compile); make that change outside the function"
+                        "once (for a number's value, for random numbers, or for torch.compile); make that change "
+                        "outside the function"
                     )
             self.constant_slots = constant_slots  # only now: a call that fails says nothing about its numbers
         return found, call.kernel_args

@@ -73,6 +73,13 @@ Value Trace::wrap(ir::NodeId node, bool weak) const {
   return value;
 }
 
+Value Trace::call_seed() {
+  if (!draws_.call_seed)
+    throw UnsupportedError("this call has no generator to draw from; give seed=, with an integer argument");
+  draws_.uses_call_seed = true;
+  return *draws_.call_seed;
+}
+
 }  // namespace frontend
 
 Value::Value(double number) : literal_(ir::Scalar::of_real(number).bits) {}

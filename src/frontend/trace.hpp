@@ -17,6 +17,13 @@ namespace postlude::frontend {
 /// For a user's function. Graphs that are derived from one have no such limits.
 void require_within_limits(int arguments, int results);
 
+/// A trace's random numbers.
+struct Draws {
+  int count = 0;                     // so far, which is the number of the next stream
+  std::optional<Value> call_seed{};  // for a draw that names no seed. Only Python has a generator to take one from
+  bool uses_call_seed = false;
+};
+
 /// Records one run of a function. While it lives, operations on `Value`s in this thread add to its graph.
 class Trace {
  public:
@@ -47,12 +54,17 @@ class Trace {
   /// Wraps a node that the user did not ask for by name, and that therefore does not count.
   Value wrap(ir::NodeId node, bool weak = false) const;
 
+  Draws& draws() { return draws_; }
+  /// Refuses the draw if the caller has given none.
+  Value call_seed();
+
  private:
   ir::Graph graph_;
   std::uint64_t id_;
   Trace* outer_;
   DType default_float_;
   int operation_count_ = 0;
+  Draws draws_;
 };
 
 }  // namespace postlude::frontend

@@ -9,7 +9,7 @@
 namespace postlude::ir {
 
 /// A mistake in a call's data, which only a running kernel can find.
-enum class Fault : std::uint8_t { None, Index, Divisor, Exponent, Probability };
+enum class Fault : std::uint8_t { None, Index, Divisor, Exponent, Probability, Deviation };
 
 /// What is wrong, as a sentence that is the same for every value.
 std::string_view name_of(Fault fault);

@@ -68,6 +68,13 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
   }
   const bool applies = instruction.opcode == Opcode::Apply;
   if (applies && instruction.op == Op::Where && !values.empty()) return operands[values[0].bits != 0 ? 1 : 2];
+  if (applies && instruction.op == Op::Add) {
+    // As one iota, a position such as `batch * rows + row` does not keep those two axes from being merged.
+    const std::optional<Affine> x = as_position(operands[0]);
+    const std::optional<Affine> y = as_position(operands[1]);
+    if (x && y) return iota(*x + *y);
+    if (x && instructions_[operands[1]].opcode == Opcode::Size) return iota(*x + instructions_[operands[1]].index);
+  }
   if (values.size() < operands.size()) return std::nullopt;
   if (instruction.opcode == Opcode::Reinterpret)
     return constant(read_scalar(&values[0].bits, instruction.through), instruction.type);
@@ -75,14 +82,21 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
                   instruction.type);
 }
 
+// What a value is, if it is an iota or a multiple of one.
+std::optional<Affine> Program::as_position(ValueId id) const {
+  const Instruction& value = instructions_[id];
+  const bool scaled =
+      value.opcode == Opcode::Apply && value.op == Op::Mul && instructions_[value.operands[1]].opcode == Opcode::Size;
+  const Instruction& steps = scaled ? instructions_[value.operands[0]] : value;
+  if (steps.opcode != Opcode::Iota) return std::nullopt;
+  return steps.index * (scaled ? instructions_[value.operands[1]].index.constant : 1);
+}
+
 // An offset that is affine after all joins the load's index, where copies can see it.
 std::optional<ValueId> Program::fold_offset(Instruction load) {
-  const Instruction& offset = instructions_[load.operands[0]];
-  const bool scaled = offset.opcode == Opcode::Apply && offset.op == Op::Mul &&
-                      instructions_[offset.operands[1]].opcode == Opcode::Size;
-  const Instruction& steps = scaled ? instructions_[offset.operands[0]] : offset;
-  if (steps.opcode != Opcode::Iota) return std::nullopt;
-  load.index = load.index + steps.index * (scaled ? instructions_[offset.operands[1]].index.constant : 1);
+  const std::optional<Affine> offset = as_position(load.operands[0]);
+  if (!offset) return std::nullopt;
+  load.index = load.index + *offset;
   load.operands.clear();
   return add(std::move(load));
 }

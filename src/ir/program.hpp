@@ -94,6 +94,7 @@ class Program {
 
  private:
   std::optional<ValueId> fold(const Instruction& instruction);
+  std::optional<Affine> as_position(ValueId id) const;
   std::optional<ValueId> fold_offset(Instruction load);
 
   std::vector<Instruction> instructions_;

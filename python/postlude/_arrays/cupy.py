@@ -8,7 +8,7 @@ import cupy
 
 from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, overrides
 from postlude._arrays.numpy import NumPy
-from postlude._errors import ArgumentError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace.numpy.array import numpy_dtype
 
 _IN_GRAPHS: dict[int, Any] = {}  # constants, kept for good, as CuPy does not say when a graph is last replayed
@@ -51,6 +51,9 @@ class CuPy(NumPy):
 
     def check(self, array: Any, name: str, written: bool) -> None:
         """Every CuPy array can be written."""
+
+    def draw_seed(self, like: Any) -> Any:
+        raise UnsupportedError("a graph's replay would not advance CuPy's generator; give each draw seed=")
 
     def stream(self, gpu: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu).ptr)

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
+
 from postlude._arrays.framework import Allocator
 from postlude._arrays.torch import Torch
 from postlude._layers import Layer
@@ -29,6 +31,15 @@ class DTensors(Torch):
 
     def allocator(self, dtype: str, like: Any) -> Allocator:
         return lambda size: None
+
+    def draw_seed(self, like: Any) -> Any:
+        """Every rank takes the first one's, or a replicated value would differ where their generators do."""
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(super().draw_seed(like), like.device_mesh)
+
+    def blank_seed(self, like: Any) -> Any:
+        return like.new_empty((), dtype=torch.int64)
 
     def check_type(self, kind: type) -> None:
         pass

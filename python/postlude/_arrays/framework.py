@@ -15,6 +15,7 @@ from postlude._trace.tracer import Tracer
 wait_for_imports_at_forks()  # each framework is imported by the first call on its arrays
 
 ALIGNMENT_MASK = 15  # alignment beyond 16 bytes makes no difference to a kernel
+SEEDS = 2**62  # how many there are to draw from
 
 _MAKES_OR_SHOWS = re.compile(
     r"__(new|init|init_subclass|array_finalize|del|repr|str|format|hash|copy|deepcopy|reduce|reduce_ex|getstate"
@@ -78,6 +79,14 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def check(self, array: Any, name: str, written: bool) -> None:
         """Refuses an array for something that its description says."""
+
+    @abc.abstractmethod
+    def draw_seed(self, like: Any) -> Any:
+        """A 0-d int64 array on the device of `like`, from the default generator there, which this advances."""
+
+    def blank_seed(self, like: Any) -> Any:
+        """The same with no value, for a call that is only planned."""
+        return self.allocator("int64", like)(size=())
 
     def workspace_allocator(self, like: Any) -> Allocator:
         """For one call's bytes of workspace. It may give None, to let the library allocate them."""

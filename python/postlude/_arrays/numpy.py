@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, Framework, overrides
+from postlude._arrays.framework import ALIGNMENT_MASK, SEEDS, Allocator, Framework, overrides
 from postlude._errors import ArgumentError
 from postlude._trace.numpy.array import TracedArray, numpy_dtype
 from postlude._trace.numpy.dispatch import NumPyTracer
@@ -50,6 +50,9 @@ class NumPy(Framework):
     def check(self, array: Any, name: str, written: bool) -> None:
         if written and not array.flags.writeable:
             raise ArgumentError(f"{name} is read-only")
+
+    def draw_seed(self, like: Any) -> Any:
+        return np.random.randint(SEEDS, size=(), dtype=np.int64)
 
     def is_addressable(self, array: Any) -> bool:
         size = array.itemsize or 1

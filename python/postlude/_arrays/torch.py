@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from postlude._arguments import substituted
-from postlude._arrays.framework import ALIGNMENT_MASK, Allocator, Framework, overrides
+from postlude._arrays.framework import ALIGNMENT_MASK, SEEDS, Allocator, Framework, overrides
 from postlude._errors import ArgumentError, ObservedError
 from postlude._layers import Layer
 from postlude._torch import private
@@ -92,6 +92,9 @@ class Torch(Framework):
     def check_device(self, array: Any, name: str) -> None:
         if array.device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"{name} is on {array.device}, and Postlude runs on cpu and cuda")
+
+    def draw_seed(self, like: Any) -> Any:
+        return torch.randint(SEEDS, (), device=like.device)
 
     def needs_gradient(self, array: Any) -> bool:
         return bool(array.requires_grad) and torch.is_grad_enabled()

@@ -13,6 +13,7 @@ from postlude._call import Call
 from postlude._derived import Derived
 from postlude._dispatcher import Dispatcher
 from postlude._operands import PerGroup, parts_of
+from postlude._parameters import SEED
 from postlude._specialisation import Specialisation
 from postlude._text import Text
 from postlude._torch.meta_tensors import as_meta, hidden_from_tracers
@@ -52,8 +53,11 @@ def _product_shape(a: Tensor, b: Any) -> list[Any]:
 
 
 def symbolic_shapes(fused: Dispatcher, arguments: Any) -> list[tuple[Any, ...]]:
-    """The shapes of what the function returns. Text and modules cannot run on fake tensors, so their trace says."""
-    if isinstance(fused._function, Text) or not fused._parameters.is_epilogue:
+    """The shapes of what the function returns. Text and modules cannot run on fake tensors, so their trace says.
+
+    It does for a function with random numbers too, whose draws would stay in the graph.
+    """
+    if isinstance(fused._function, Text) or not fused._parameters.is_epilogue or SEED in arguments[1]:
         found, inputs = traced(fused, arguments)
         sizes, graph = symbolic_sizes(found, arguments, inputs), found.symbolic.graph
         return [tuple(sizes.shape(graph[node])) for node in graph.result_nodes[: found.symbolic.returned_count]]

@@ -17,7 +17,7 @@ from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, Error, UnsupportedError
 from postlude._limits import MOST_ARGUMENTS, MOST_NESTING, MOST_RESULTS
 from postlude._operands import PerGroup, parts_of
-from postlude._parameters import MEMBERS
+from postlude._parameters import MEMBERS, SEED
 from postlude._text import Text, TextTracer
 from postlude._trace.attributes import own_attribute
 from postlude._trace.composites import listed
@@ -142,6 +142,7 @@ class _Tracing:
             {reason: _graph_of(values, self.recording) for reason, values in tracer.obstacles.items()},
             returned_count,
             writes,
+            self.recording.uses_call_seed and SEED not in call.kwargs,
         )
 
     def _call_function(
@@ -155,6 +156,9 @@ class _Tracing:
         if members := kwargs.pop(MEMBERS, None):
             own = call.parameters.members(call.args, call.kwargs)
             tracer.members = [(tensor, members[name]) for name, tensor in own.items()]
+        seed = tracer.unwrap(kwargs.pop(SEED)) if SEED in kwargs else _core.Value(0)
+        assert seed is not None
+        self.recording.set_call_seed(seed)
         modules = call.parameters.modules(call.args, call.kwargs)
         with uncatchable(), tracer.protecting(modules), tracer.running():
             returned = self._function(*args, **kwargs)

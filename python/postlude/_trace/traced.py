@@ -18,3 +18,4 @@ class Traced:
     obstacles: dict[str, _core.Graph | None]  # reasons to refuse a gradient of a graph's results, or any at all
     returned_count: int  # of the graph's results. The rest are only written to arguments
     writes: tuple[Write, ...]
+    lacks_seed: bool  # it draws random numbers, so it must never run. The call is to be made again, with a seed

@@ -133,6 +133,8 @@ class Evaluation {
       if (step.kind == Step::Kind::InPlace && operands[0].is<Tuple>()) operands[0].get<Tuple>()->extend();
       return result.is<Tuple>() ? result : with_tensors(result, tensor_of);  // its items are older tensors
     }
+    if (step.function->family == Function::Family::Random && !in_call_ && !script_.name.empty())
+      throw UnsupportedError("in Python this would draw once for all calls; move it into the def");
     if (declarations_ == nullptr) return with_tensors(step.function->evaluate(operands), tensor_of);
     if (step.function->family == Function::Family::Reduction) reduced_[&step] = operands;
     return with_tensors(step.function->evaluate(evt::with_batch(*step.function, operands)), tensor_of);

@@ -6,6 +6,7 @@
 
 #include "frontend/dimensions.hpp"
 #include "frontend/language/operators.hpp"
+#include "frontend/language/random_functions.hpp"
 #include "frontend/pointwise.hpp"
 #include "ir/graph.hpp"
 
@@ -197,6 +198,7 @@ Function pointwise(const ir::Operation& operation) {
 const std::vector<Function>& functions() {
   static const std::vector<Function> table = [] {
     std::vector<Function> all = composites();
+    std::ranges::copy(random_functions(), std::back_inserter(all));
     for (const ir::Operation& operation : ir::operations()) {
       if (std::ranges::count(all, operation.name, &Function::name) == 0) all.push_back(pointwise(operation));
     }

@@ -18,6 +18,7 @@ struct Function {
     Reshaping,    // likewise
     Product,      // takes a and b first
     Linear,       // takes a and the transpose of b first
+    Random,       // gives new numbers each time
   };
 
   struct Parameter {

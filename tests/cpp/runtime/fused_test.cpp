@@ -69,6 +69,17 @@ TEST_P(OnEachTarget, ResultsMayBeATuplePairArrayOrVector) {
   EXPECT_EQ(results_of([](auto x) { return std::vector{x, relu(x)}; }), expected);
 }
 
+TEST_P(OnEachTarget, RandomNumbersFollowTheirSeed) {
+  const auto noisy = [](Value x, Value seed) {
+    return std::pair{dropout(x, 0.5, seed), rand({x.extent(0), x.extent(1)}, DType::Float32, seed)};
+  };
+  const std::vector<Floats> first = results_of(noisy, {std::int64_t{1}});
+  EXPECT_EQ(results_of(noisy, {std::int64_t{1}}), first);
+  EXPECT_NE(results_of(noisy, {std::int64_t{2}})[1], first[1]);
+  EXPECT_EQ(results_of("dropout(accum, seed=seed), rand_like(accum, seed=seed)", {std::int64_t{1}}), first);
+  EXPECT_THROW(results_of("dropout(accum)"), UnsupportedError);
+}
+
 TEST_P(OnEachTarget, JitTakesAnyNumberOfProducts) {
   const Options options{.target = GetParam()};
   const auto chain = [](Value scale, Value w, Value x) { return scale * matmul(x, relu(matmul(x, w))); };

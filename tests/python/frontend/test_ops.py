@@ -65,6 +65,7 @@ def test_real_and_traced_arrays_agree_with_the_language(call, framework):
 
 def test_it_has_the_languages_names_and_parameters():
     only_in_text = {"arange", "bfloat16", "double", "float", "half", "view"}
+    only_in_text |= {name for name, parameters in LANGUAGE.items() if "seed" in parameters}
     assert set(ops.__all__) == LANGUAGE.keys() - only_in_text
     for name in ops.__all__:
         assert list(inspect.signature(getattr(ops, name)).parameters) == LANGUAGE[name]

@@ -177,6 +177,11 @@ def views_of_a_result_still_alias(x, order, ends, up):
     return y, half, total
 
 
+def rows_are_dropped(x, order, ends, up):
+    y = torch._grouped_mm(x[order], up, offs=ends).relu()
+    return y * (torch.rand_like(y) < 2)
+
+
 def a_result_is_added_to_an_outside_tensor(x, order, ends, up):
     total = x[order].cumsum(1)
     total += torch._grouped_mm(x[order], up, offs=ends).relu()
@@ -207,6 +212,7 @@ def a_view_takes_its_shape_from_a_result(x, order, ends, up):
         (tokens_change_after_the_gather, 1, "with relu:"),
         (weights_change_after_the_product, 1, "it changes a tensor that the layer has read"),
         (views_of_a_result_still_alias, 1, "cumsum is not supported"),
+        (rows_are_dropped, 1, "it draws random numbers"),
         (a_result_is_added_to_an_outside_tensor, 1, "it writes to a tensor from outside"),
         (a_result_is_read_between_the_products, 2, "jit refuses it"),
         (gradients_stop_after_the_product, 1, "its effects are not known"),

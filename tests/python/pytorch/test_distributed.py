@@ -192,6 +192,23 @@ def a_sharded_depth_is_summed_unrounded(mesh):
     assert (product.dtype, product.item(), rest.item()) == (torch.bfloat16, 260, 3)
 
 
+def random_numbers(mesh):
+    """Each rank has another seed, and the first one's counts."""
+    fused = postlude.fuse(lambda x: F.dropout(x, 0.5) + torch.randn(N), target="reference")
+    for specs, placement in ((ROWS, S0), (COLUMNS, S1), (DEPTH, R), ([((3, M, K), S1), ((K, N), R)], S1)):
+        torch.manual_seed(0)
+        wholes = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape, _ in specs]
+        shared = [share(mesh, x, own) for x, (_, own) in zip(wholes, specs, strict=True)]
+        torch.manual_seed(0)
+        expected = fused(*wholes)
+        torch.manual_seed(mesh.get_rank())
+        found = fused(*shared)
+        assert found.placements == (placement,) and "seed" in str(fused.explain(*shared))
+        torch.testing.assert_close(found.full_tensor(), expected)
+        gradients = [x.full_tensor() for x in torch.autograd.grad(found.full_tensor().sin().sum(), shared)]
+        torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sin().sum(), wholes)))
+
+
 def bad_calls(mesh):
     fused, (a, b) = postlude.fuse(workloads.bias_gelu), (share(mesh, torch.ones(x), own) for x, own in COLUMNS)
     with pytest.raises(postlude.ArgumentError, match="a is a DTensor array, so bias must be one too"):
@@ -209,6 +226,7 @@ OTHERS = {
         whole_layers,
         an_empty_shard,
         a_sharded_depth_is_summed_unrounded,
+        random_numbers,
         bad_calls,
     )
 }

@@ -71,12 +71,11 @@ def test_hooks_and_what_they_read():
         assert torch.equal(fused(A, B), (A @ B).relu())
 
 
-def test_dropout_is_refused_once_it_trains():
-    fused = fuse(dropout := nn.Dropout(0.5).eval())
+def test_dropout_drops_once_it_trains():
+    fused = fuse(dropout := nn.Dropout(1.0).eval())
     assert torch.equal(fused(A, B), A @ B)
     dropout.train()
-    with pytest.raises(postlude.UnsupportedError, match="dropout"):
-        fused(A, B)
+    assert not fused(A, B).any()
 
 
 def test_new_modules_share_a_trace_and_none_stays_alive(traces):
@@ -201,9 +200,9 @@ def test_what_a_line_does_not_reach_is_not_refused():
     scope = {"torch": torch}  # outside this file, whose assertions pytest rewrites
     source = """def function(z, noise):
     assert isinstance(z, torch.Tensor), f"got {type(z)}"
-    return z + torch.randn_like(z) * noise if noise else z"""
+    return z + torch.poisson(z) * noise if noise else z"""
     exec(source, scope)
     fused, a = postlude.fuse(scope["function"]), torch.ones(1, 1)
     assert fused(a, a, 0.0).item() == 1
-    with pytest.raises(postlude.UnsupportedError, match="randn_like"):
+    with pytest.raises(postlude.UnsupportedError, match="poisson"):
         fused(a, a, 0.5)

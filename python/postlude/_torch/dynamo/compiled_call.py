@@ -12,6 +12,7 @@ from postlude._arguments import substituted
 from postlude._arrays.torch import TORCH
 from postlude._dispatcher import Dispatcher
 from postlude._errors import ArgumentError
+from postlude._parameters import SEED
 from postlude._text import Text
 from postlude._torch import private
 from postlude._torch.dynamo import guards
@@ -99,6 +100,8 @@ def as_operator(number: int, call: Any, out: Any) -> Any:
         return call_plainly(fused, filled[0], filled[1], out)
 
     found, inputs = traced(fused, filled)
+    if found.symbolic.lacks_seed:  # the graph draws it, so that the operators stay pure
+        return as_operator(number, (call[0], {**call[1], SEED: TORCH.draw_seed(first)}), out)
     writes, count = found.traced.writes, found.traced.returned_count
     shapes = [tuple(shape) for _, shape in found.traced.graph.results[:count]]
     if shapes and free_symbols([*tensors, *sizes]):

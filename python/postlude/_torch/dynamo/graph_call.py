@@ -143,4 +143,5 @@ class GraphCall:
             differentiable = gradients.differentiable
             read = [gradients.needs(at) for at, x in enumerate(inputs) if isinstance(x, MetaTensor)]
         count = len(traced.graph.results)
-        return traced.graph.results, repr(traced.pack(range(count))), traced.writes, differentiable[:count], read
+        results = traced.graph.results, repr(traced.pack(range(count)))
+        return results, traced.writes, traced.lacks_seed, differentiable[:count], read

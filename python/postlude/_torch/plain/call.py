@@ -15,7 +15,7 @@ from postlude._derived import Derived
 from postlude._dispatcher import Dispatcher
 from postlude._errors import ArgumentError
 from postlude._operands import PerGroup, parts_of
-from postlude._parameters import without_members
+from postlude._parameters import without_hidden
 from postlude._text import Text
 from postlude._torch import private
 from postlude._torch.plain import proxies
@@ -71,7 +71,7 @@ def call_function(
             return run(_filled, tensors[0], bool(operands), x.dtype, x.default)
         return run(_by_row, x.values, *operands) if isinstance(x, PerGroup) else x
 
-    args, kwargs = substituted(0, (tuple(args), without_members(kwargs)), as_seen, PerGroup)
+    args, kwargs = substituted(0, (tuple(args), without_hidden(kwargs)), as_seen, PerGroup)
     return fused._function(*args, **kwargs)
 
 

@@ -9,11 +9,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from postlude import _core
 from postlude._arguments import substituted
+from postlude._arrays.torch import TORCH
 from postlude._core import Fault, Graph, Node, NodeKind, Reduction
 from postlude._derived import Derived
 from postlude._dispatcher import Dispatcher
 from postlude._errors import UnsupportedError
 from postlude._ops import torch as operations
+from postlude._parameters import SEED
 from postlude._torch import private
 from postlude._torch.fake_calls import symbolic_sizes, traced
 from postlude._torch.meta_tensors import hidden_from_tracers
@@ -45,9 +47,11 @@ def evaluate(fused: Dispatcher, arguments: Any, rounds: bool) -> Any:
 
     arguments = substituted(0, arguments, fixed)
     found, inputs = traced(fused, arguments)
-    sizes = symbolic_sizes(found, arguments, inputs)
     tensors = [x for x in inputs if isinstance(x, Tensor)]
-    device = next((x for x in tensors if x.dim() or x.is_cuda), tensors[0]).device
+    first = next((x for x in tensors if x.dim() or x.is_cuda), tensors[0])
+    if found.symbolic.lacks_seed:
+        return evaluate(fused, (arguments[0], {**arguments[1], SEED: TORCH.draw_seed(first)}), rounds)
+    sizes, device = symbolic_sizes(found, arguments, inputs), first.device
     graph = sizes.simplified(found.trace.plans, found.numbers)
     # A derived graph may meet a maximum that a kernel kept, and a rounded product could exceed that.
     values = _run(graph, inputs, sizes, device, widens_products=isinstance(fused._function, Derived))

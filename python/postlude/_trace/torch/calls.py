@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
+from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace import composites
@@ -134,6 +135,7 @@ class Calls(TorchFunctionMode):
         if not _has_sizes([args, kwargs, [(x.traced.shape, x.traced.strides) for x in tensors]]):
             return for_function(self._call(name, function, args, kwargs))
         undo = [x.traced.checkpoint() for x in tensors]
+        undo.append(functools.partial(_core.set_draw_count, _core.draw_count()))
         with contextlib.suppress(Exception), forgiven():
             if name.endswith("item__") or not _is_pointwise(name):
                 return for_function(self._call(name, function, *for_torch((args, kwargs))))

@@ -31,7 +31,9 @@ _CASTS = frozenset(
     {"to", "type", "type_as", "float", "double", "half", "bfloat16", "copy_", "__setitem__"}
     | {"tensor", "as_tensor", "asarray", "new_tensor"}
 )
-_IN_PLACE_SHIFTS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+# The operations in place whose functional form is not their name without its underscore.
+_FUNCTIONAL = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+_FUNCTIONAL |= {"normal_": "normal_functional", "bernoulli_": "bernoulli_functional"}
 _WHOLE = frozenset({"_fused_rms_norm", "isfinite"})  # composite, but better as the table has them
 _SCANS = frozenset({"cumsum", "cumprod"})  # their decompositions take quadratic time
 # Their kernels give no gradient at a clamp's very bounds, though the clamps in their decompositions would.
@@ -244,8 +246,8 @@ class TorchTracer(Tracer):
             else []
         )
         destinations = [kwargs[out] for out in outs]
-        if name in _IN_PLACE_SHIFTS or (name.endswith("_") and not name.endswith("__")):
-            name, destinations = _IN_PLACE_SHIFTS.get(name, name[:-1]), [args[0]]
+        if name in _FUNCTIONAL or (name.endswith("_") and not name.endswith("__")):
+            name, destinations = _FUNCTIONAL.get(name, name[:-1]), [args[0]]
         casts: dict[str, Callable[..., Value]] = {"_to_copy": self._converted, "copy": self._copied}
         handler = casts.get(name) or OPERATIONS.get(name)
         inputs = args, {key: value for key, value in kwargs.items() if key not in outs}

@@ -18,6 +18,7 @@ from postlude._trace import composites
 from postlude._trace.composites import clamp, op
 from postlude._trace.torch.layouts import LAYOUTS, full_like
 from postlude._trace.torch.products import PRODUCTS
+from postlude._trace.torch.random import RANDOM
 from postlude._trace.torch.reductions import REDUCTIONS, relabelled
 from postlude._trace.torch.scatters import SCATTERS
 from postlude._trace.views import Span, resolve_dim, take
@@ -93,7 +94,7 @@ def _leaky_relu(x: Value, slope: Any = 0.01) -> Value:
 
 def _rrelu(x: Value, _: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, **__: Any) -> Value:
     if training:
-        raise UnsupportedError("random numbers are not supported")
+        raise UnsupportedError("rrelu is not supported in training; draw its slopes with uniform_")
     return _leaky_relu(x, (lower + upper) / 2)
 
 
@@ -150,4 +151,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **REDUCTIONS,
     **LAYOUTS,
     **SCATTERS,
+    **RANDOM,
 }

@@ -153,6 +153,9 @@ class _Growth:
             return self._refused[node]
         if node.op == "get_attr":
             return "it is a constant of the graph"
+        effects = self._effects_of(node)
+        if effects and any(torch.Tag.nondeterministic_seeded in x.tags for x in effects.operations):
+            return "it draws random numbers, which Inductor orders"
         if not is_grouped_product(node) and not self._names(node).isdisjoint(PRODUCTS):
             return "it is a product of its own"
         if isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float):

@@ -7,9 +7,12 @@
 namespace postlude::ir {
 
 std::string_view name_of(Fault fault) {
-  constexpr std::array kNames = {"nothing is wrong", "an index or label is out of bounds",
-                                 "an integer is divided by zero", "an integer is raised to a negative power",
-                                 "a probability is not between 0 and 1", "a standard deviation is negative"};
+  constexpr std::array kNames = {"nothing is wrong",
+                                 "an index or label is out of bounds",
+                                 "an integer is divided by zero",
+                                 "an integer is raised to a negative power",
+                                 "a probability is not between 0 and 1",
+                                 "a standard deviation is negative"};
   return kNames.at(static_cast<std::size_t>(fault));
 }
 

@@ -97,7 +97,7 @@ def is_inert(value: Any) -> bool:
 def is_volatile(value: Any, runs_pytorch: bool) -> bool:
     """Whether it gives something new each time: a clock, a random generator, a file or an iterator.
 
-    Unless the function really `runs_pytorch`, the tracer sees a random operation, and refuses only one that is reached.
+    Unless the function really `runs_pytorch`, the tracer sees a random operation, and draws anew in each call.
     """
     kind, module = type(value), module_of(value)
     if issubclass(kind, type | types.ModuleType):
@@ -109,6 +109,7 @@ def is_volatile(value: Any, runs_pytorch: bool) -> bool:
     name = getattr(value, "__name__", "") if kind in (types.FunctionType, types.BuiltinFunctionType) else ""
     if is_library(module):
         is_random = "random" in module.split(".") and getattr(value, "__name__", "") not in _HARMLESS
+        is_random |= name == "manual_seed"  # importing Dynamo wraps it in a function from another module
         return is_random or name in _FILE_READERS or (runs_pytorch and bool(_TORCH_RANDOM.fullmatch(name)))
     if kind is not types.BuiltinFunctionType or name in _HARMLESS:
         return False

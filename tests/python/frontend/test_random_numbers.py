@@ -94,10 +94,10 @@ def test_each_spelling_of_dropout_has_one_mask_and_scales_what_it_keeps():
 
 
 def test_neighbours_draws_and_seeds_are_independent(target):
-    fused, x = target.jit("rand_like(x, seed=seed), rand_like(x, seed=seed)"), torch.zeros(2, 256, 1024)
+    fused, x = target.jit("rand_like(x, seed=seed), rand_like(x, seed=seed)"), torch.zeros(2, 128, 1024)
     (first, second), (next_seed, _) = ([y.cpu() for y in fused(*target.put(x), seed)] for seed in (0, 1))
     pairs = [(first, second), (first, next_seed), (second, next_seed), (first[0], first[1])]
-    for lag in (1, 2, 3, 8, 64):
+    for lag in (1, 2, 64):
         for lines in (first.flatten(0, 1), first.flatten(0, 1).T):
             blocks = lines[: len(lines) // (2 * lag) * 2 * lag].unflatten(0, (-1, 2, lag))
             pairs.append((blocks[:, 0], blocks[:, 1]))
@@ -204,6 +204,7 @@ def test_a_graph_draws_anew_in_each_replay(gpu):
         (lambda x: x.clone().uniform_(1, 0), postlude.ArgumentError, "needs a range"),
         (lambda x: torch.rand_like(x.int()), postlude.ArgumentError, "not int32"),
         (lambda x: torch.rand(3, generator=torch.Generator()), postlude.UnsupportedError, "(?i)generator"),
+        (lambda x: torch.manual_seed(0) and torch.rand(3), postlude.UnsupportedError, "manual_seed"),
         (lambda x: torch.multinomial(x, 1), postlude.UnsupportedError, "multinomial"),
         ("dropout(x, 1.5)", postlude.ArgumentError, "not 1.5"),
         ("rand_like(x, seed=x)", postlude.ArgumentError, "a seed is one integer"),

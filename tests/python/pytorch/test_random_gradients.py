@@ -40,8 +40,9 @@ def test_the_backward_pass_keeps_a_seed_and_no_mask(any_target):
     check_one_mask(fused, a, b)
 
 
-def test_each_call_keeps_its_own_seed():
-    fused, x = postlude.jit(dropped, target="reference"), torch.ones(64, requires_grad=True)
+@pytest.mark.parametrize("function", [dropped, lambda x: torch.native_dropout(x, 0.5, True)[0], "dropout(x)"])
+def test_each_call_keeps_its_own_seed(function):
+    fused, x = postlude.jit(function, target="reference"), torch.ones(64, requires_grad=True)
     for found in [fused(x), fused(x)]:
         assert 0 < found.count_nonzero() < 64
         assert_same(torch.autograd.grad(found.sum(), x)[0], found)

@@ -106,6 +106,12 @@ def gradients_of(results, inputs):
     return torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
 
 
+def has_drawn(state, found, expected):
+    """Whether the generator has left `state`. Random bits are not PyTorch's, so only shapes and dtypes must agree."""
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
+    return not torch.equal(state, torch.get_rng_state())
+
+
 def compare(sample, differentiable, target):
     """Returns whether the sample was run, and not refused."""
     a, b, *expected_arguments = inputs = sample.inputs(differentiable)
@@ -117,7 +123,7 @@ def compare(sample, differentiable, target):
         return True
     if not expected or not all(map(torch.is_tensor, expected)):
         return False
-    inputs = sample.inputs(differentiable)
+    inputs, state = sample.inputs(differentiable), torch.get_rng_state()
     try:
         found = postlude.fuse(sample.epilogue, target=target)(*inputs)
         gradients = gradients_of(found, inputs)
@@ -126,6 +132,8 @@ def compare(sample, differentiable, target):
         assert "as_strided" not in message or any("as_strided" in name for name in called.names), message
         assert any(name in message or name.endswith("item__") for name in called.names - {"reshape"}), message
         return False
+    if has_drawn(state, found, expected):
+        return True
     close = {"rtol": 1e-6, "atol": 1e-9, "equal_nan": True}
     if any(x.dtype in (torch.float32, torch.float16, torch.bfloat16) for x in expected):
         close.update(rtol=2e-4, atol=2e-5)
@@ -194,12 +202,14 @@ def test_a_trace_is_right_at_each_size_that_finds_it(op, pytestconfig):
                 expected = sample.call(*(x.clone() for x in tensors))
             except Exception:  # the sample's other arguments do not suit this size
                 continue
+            state = torch.get_rng_state()
             try:
                 found = fused(*tensors)
             except postlude.Error:
                 assert other == extent, f"{sample.text} is refused only at {other}"
                 break
-            torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-5, equal_nan=True)
+            if not has_drawn(state, found, expected):
+                torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-5, equal_nan=True)
 
 
 def resized(x, extent, other):

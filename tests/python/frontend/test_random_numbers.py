@@ -10,7 +10,7 @@ from torch.distributions import Exponential, Normal, Uniform
 
 import layers
 import postlude
-from exports import Export
+from exports import Export, aligned_bytes
 from helpers import Target, assert_same, integers
 
 REFERENCE = Target("reference")
@@ -172,7 +172,8 @@ def test_an_export_takes_the_seed(target):
     assert 'argument_0, or "seed": int64' in export.header
     a, b, seed = inputs = *target.operands(19, 48, 32, exact=True), torch.tensor(7)
     (found,) = target.put(torch.empty(19, 48, dtype=target.dtype))
-    assert export.status(19, [*target.put(*inputs), found], found.new_empty(0)) == 0
+    workspace = aligned_bytes(export.workspace_bytes(19), found.device)
+    assert export.status(19, [*target.put(*inputs), found], workspace) == 0
     assert_same(found, REFERENCE.fuse("dropout(accum, 0.5, seed=seed)")(a, b, seed))
 
 

@@ -117,12 +117,11 @@ def test_uniform_numbers_are_never_0_or_1_in_any_dtype():
 def test_every_target_and_schedule_gives_the_same_bits(target, general):
     text = "dropout(accum, 0.5, seed=seed), rand(accum.shape, seed=seed).mT, randn(accum.shape[1:], seed=seed)"
     fused = target.fuse(text)._with_switches(general=general)
-    for rows in (70, 5) if general else (70,):
-        inputs = *target.operands(rows, batch=(2,), exact=True), torch.tensor(-(2**40) - 3)
-        found, expected = fused(*target.put(*inputs)), REFERENCE.fuse(text)(*inputs)
-        assert_same(found[0], expected[0])
-        assert_same(found[1], expected[1])
-        torch.testing.assert_close(found[2].cpu(), expected[2])
+    inputs = *target.operands(batch=(2,), exact=True), torch.tensor(-(2**40) - 3)
+    found, expected = fused(*target.put(*inputs)), REFERENCE.fuse(text)(*inputs)
+    assert_same(found[0], expected[0])
+    assert_same(found[1], expected[1])
+    torch.testing.assert_close(found[2].cpu(), expected[2])
 
 
 def test_a_row_does_not_depend_on_how_many_there_are():

@@ -53,6 +53,8 @@ void bind_node(nb::module_& module) {
       .value("LOGSUMEXP", Reduction::LogSumExp)
       .value("SHIFTED_EXP_SUM", Reduction::ShiftedExpSum)
       .value("SHIFTED_DOT", Reduction::ShiftedDot)
+      .value("SHIFTED_EXP_DOT", Reduction::ShiftedExpDot)
+      .value("SHIFTED_EXP_MOMENT", Reduction::ShiftedExpMoment)
       .value("SQUARED_DEVIATION", Reduction::SquaredDeviation)
       .value("ARGMAX", Reduction::ArgMax)
       .value("ARGMIN", Reduction::ArgMin);

@@ -15,9 +15,18 @@ std::string_view name_of(NodeKind kind) {
 }
 
 std::string_view name_of(Reduction reduction) {
-  constexpr std::array kNames = {
-      "sum",    "prod",  "amax", "amin", "logsumexp", "shifted_exp_sum", "shifted_dot", "squared_deviation",
-      "argmax", "argmin"};
+  constexpr std::array kNames = {"sum",
+                                 "prod",
+                                 "amax",
+                                 "amin",
+                                 "logsumexp",
+                                 "shifted_exp_sum",
+                                 "shifted_dot",
+                                 "shifted_exp_dot",
+                                 "shifted_exp_moment",
+                                 "squared_deviation",
+                                 "argmax",
+                                 "argmin"};
   return kNames.at(static_cast<std::size_t>(reduction));
 }
 

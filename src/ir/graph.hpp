@@ -54,18 +54,27 @@ enum class NodeKind : std::uint8_t {
 
 /// The shifted reductions are over `x - shift`. The shift is the greatest `x`, or zero if that is infinite, and counts
 /// as a constant in a gradient. They take one pass, where a maximum and a sum that uses it would take two.
+/// Their nodes may be float64 over float32 terms, and then their sums are too. Only passes make those with weights.
 enum class Reduction : std::uint8_t {
   Sum,
   Product,
   Max,
   Min,
   LogSumExp,
-  ShiftedExpSum,     // of exp(x - shift). Its node may be float64 over float32 terms, and then its sums are too
-  ShiftedDot,        // the sum of (x - shift) times a second operand. Only a pass makes it
+  ShiftedExpSum,     // of exp(x - shift)
+  ShiftedDot,        // the sum of (x - shift) times a weight, which is the second operand
+  ShiftedExpDot,     // the sum of exp(x - shift) times a weight
+  ShiftedExpMoment,  // the sum of exp(x - shift) (x - shift) times a weight. A zero weight leaves out an x of -inf
   SquaredDeviation,  // the sum of squares about the mean
   ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,
 };
+
+/// Whether a reduction has a second operand.
+constexpr bool has_weights(Reduction reduction) {
+  return reduction == Reduction::ShiftedDot || reduction == Reduction::ShiftedExpDot ||
+         reduction == Reduction::ShiftedExpMoment;
+}
 
 std::string_view name_of(NodeKind kind);
 std::string_view name_of(Reduction reduction);

@@ -6,7 +6,7 @@ namespace postlude::ir {
 
 bool needs_positions(Reduction reduction) { return reduction == Reduction::ArgMax || reduction == Reduction::ArgMin; }
 
-bool needs_companions(Reduction reduction) { return needs_positions(reduction) || reduction == Reduction::ShiftedDot; }
+bool needs_companions(Reduction reduction) { return needs_positions(reduction) || has_weights(reduction); }
 
 DType position_type(const Size& count) {
   return count < std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
@@ -16,8 +16,10 @@ std::vector<DType> summary_types(Reduction reduction, DType values, DType positi
   switch (reduction) {
     case Reduction::ArgMax:
     case Reduction::ArgMin: return {values, positions};
-    case Reduction::ShiftedExpSum: return {values, result};             // the peak first
-    case Reduction::ShiftedDot:                                         // the peak and the total weight first
+    case Reduction::ShiftedExpSum:
+    case Reduction::ShiftedExpDot: return {values, result};  // the peak first
+    case Reduction::ShiftedDot:
+    case Reduction::ShiftedExpMoment: return {values, result, result};  // the peak and the total weight first
     case Reduction::SquaredDeviation: return {result, result, result};  // the count and the mean first
     default: return {result};
   }
@@ -30,9 +32,17 @@ Summary summary_nodes(Graph& graph, NodeId reduction) {
   switch (node.reduction) {
     case Reduction::ArgMin: return {extreme(Reduction::Min), reduction};
     case Reduction::ArgMax:
-    case Reduction::ShiftedExpSum: return {extreme(Reduction::Max), reduction};
-    case Reduction::ShiftedDot:
-      return {extreme(Reduction::Max), graph.reduce(Reduction::Sum, node.operands[1], node.dims), reduction};
+    case Reduction::ShiftedExpSum:
+    case Reduction::ShiftedExpDot: return {extreme(Reduction::Max), reduction};
+    case Reduction::ShiftedDot: {
+      const NodeId weights = graph.relabel(node.operands[1], node.dtype);
+      return {extreme(Reduction::Max), graph.reduce(Reduction::Sum, weights, node.dims), reduction};
+    }
+    case Reduction::ShiftedExpMoment: {
+      Node mass = node;
+      mass.reduction = Reduction::ShiftedExpDot;
+      return {extreme(Reduction::Max), graph.add(std::move(mass)), reduction};
+    }
     case Reduction::SquaredDeviation: {
       const Size span = element_count(graph[terms].shape) / element_count(node.shape);
       const NodeId count = graph.broadcast(graph.relabel(graph.size(span), node.dtype), node.shape);
@@ -76,6 +86,14 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
   const DType type = p.type_of(terms[0].value);
   const auto plain = [&](Op op) { return reduce(op, terms, [](Term term) { return term.value; }); };
   const auto shifted = [&](int x, int peak) { return p.apply(Op::Sub, {x, shift_for(peak)}); };
+  const auto total = [&](const std::function<int(Term)>& map) { return reduce(Op::Add, terms, map); };
+  // Factors are widened before they are multiplied, so that sums which later cancel have lost nothing.
+  const auto weight_of = [&](Term term) { return p.convert(term.companion, result_); };
+  const auto gap_of = [&](Term term, int peak) { return p.convert(shifted(term.value, peak), result_); };
+  const auto exp_of = [&](Term term, int peak) {
+    return p.convert(p.apply(Op::Exp, {shifted(term.value, peak)}), result_);
+  };
+  const auto mass_of = [&](Term term, int peak) { return p.apply(Op::Mul, {exp_of(term, peak), weight_of(term)}); };
   switch (reduction) {
     case Reduction::Sum: return {plain(Op::Add)};
     case Reduction::Product: return {plain(Op::Mul)};
@@ -87,13 +105,25 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
     }
     case Reduction::ShiftedExpSum: {
       const int peak = plain(Op::Maximum);
-      const auto weight = [&](Term term) { return p.convert(p.apply(Op::Exp, {shifted(term.value, peak)}), result_); };
-      return {peak, reduce(Op::Add, terms, weight)};
+      return {peak, total([&](Term term) { return exp_of(term, peak); })};
     }
     case Reduction::ShiftedDot: {
       const int peak = plain(Op::Maximum);
-      const auto product = [&](Term term) { return p.apply(Op::Mul, {shifted(term.value, peak), term.companion}); };
-      return {peak, reduce(Op::Add, terms, [](Term term) { return term.companion; }), reduce(Op::Add, terms, product)};
+      const auto product = [&](Term term) { return p.apply(Op::Mul, {gap_of(term, peak), weight_of(term)}); };
+      return {peak, total(weight_of), total(product)};
+    }
+    case Reduction::ShiftedExpDot: {
+      const int peak = plain(Op::Maximum);
+      return {peak, total([&](Term term) { return mass_of(term, peak); })};
+    }
+    case Reduction::ShiftedExpMoment: {
+      const Summary dot = summarise(Reduction::ShiftedExpDot, terms);
+      const auto moment = [&](Term term) {
+        const int is_left_out = p.apply(Op::Eq, {term.companion, number(0, type)});
+        const int gap = p.apply(Op::Where, {is_left_out, number(0, type), shifted(term.value, dot[0])});
+        return p.apply(Op::Mul, {mass_of(term, dot[0]), p.convert(gap, result_)});
+      };
+      return {dot[0], dot[1], total(moment)};
     }
     case Reduction::SquaredDeviation: {
       const int weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, number(length(terms), type));
@@ -119,17 +149,30 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
 
 Summary Combiner::merge(Reduction reduction, const Summary& partial) {
   Algebra& p = algebra_;
+  const auto rescaled = [&](int sum, int peak) {
+    const int scale = p.apply(Op::Exp, {p.apply(Op::Sub, {partial[0], shift_for(peak)})});
+    return p.apply(Op::Mul, {sum, p.convert(scale, result_)});
+  };
+  // A sum of weights times (x - shift), as it would be with the shift of `peak`.
+  const auto moved = [&](int sum, int weight, int peak) {
+    const int gap = p.apply(Op::Sub, {p.convert(shift_for(partial[0]), result_), p.convert(shift_for(peak), result_)});
+    return p.apply(Op::Add, {sum, p.apply(Op::Mul, {weight, gap})});
+  };
   switch (reduction) {
-    case Reduction::ShiftedExpSum: {
+    case Reduction::ShiftedExpSum:
+    case Reduction::ShiftedExpDot: {
       const int peak = reduce(Op::Maximum, partial[0]);
-      const int scale = p.apply(Op::Exp, {p.apply(Op::Sub, {partial[0], shift_for(peak)})});
-      return {peak, reduce(Op::Add, p.apply(Op::Mul, {partial[1], p.convert(scale, result_)}))};
+      return {peak, reduce(Op::Add, rescaled(partial[1], peak))};
+    }
+    case Reduction::ShiftedExpMoment: {
+      // The scale goes in before the gap, whose product with the weight could overflow for a masked part.
+      const int peak = reduce(Op::Maximum, partial[0]);
+      const int weight = rescaled(partial[1], peak);
+      return {peak, reduce(Op::Add, weight), reduce(Op::Add, moved(rescaled(partial[2], peak), weight, peak))};
     }
     case Reduction::ShiftedDot: {
       const int peak = reduce(Op::Maximum, partial[0]);
-      const int gap = p.apply(Op::Sub, {shift_for(partial[0]), shift_for(peak)});
-      const int moved = p.apply(Op::Add, {partial[2], p.apply(Op::Mul, {partial[1], gap})});
-      return {peak, reduce(Op::Add, partial[1]), reduce(Op::Add, moved)};
+      return {peak, reduce(Op::Add, partial[1]), reduce(Op::Add, moved(partial[2], partial[1], peak))};
     }
     case Reduction::SquaredDeviation: {
       const int weight = reduce(Op::Add, partial[0]);

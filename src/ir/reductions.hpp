@@ -23,7 +23,7 @@ class Algebra {
 
 struct Term {
   int value = 0;
-  int companion = 0;  // its position for argmax and argmin, and its weight for a shifted dot
+  int companion = 0;  // its position for argmax and argmin, or its weight
 };
 
 /// What is known of some of a reduction's terms. The last entry is the reduction's value over those terms.

@@ -16,7 +16,13 @@ class ProgramAlgebra final : public ir::Algebra {
   int constant(ir::Scalar value, DType type) override { return program_.constant(value, type); }
   int size(const Size& value) override { return program_.size(value); }
   int convert(int value, DType type) override { return program_.convert(value, type); }
-  int apply(ir::Op op, std::vector<int> operands) override { return program_.apply(op, std::move(operands)); }
+
+  // A weight of one is dropped, so that a weighted reduction shares its instructions with an unweighted one.
+  int apply(ir::Op op, std::vector<int> operands) override {
+    const ir::Instruction& last = program_[operands.back()];
+    const bool is_one = last.opcode == ir::Opcode::Constant && last.value == ir::scalar_of(1, last.type);
+    return op == ir::Op::Mul && is_one ? operands[0] : program_.apply(op, std::move(operands));
+  }
 
   int reduce(ir::Op op, int value) override {
     const DType type = type_of(value);

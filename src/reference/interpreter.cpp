@@ -39,7 +39,7 @@ double shift_of(const Tensor& items) {
   return std::isinf(peak) ? 0 : peak;
 }
 
-// Only a dot has `weights`.
+// `weights` is empty unless the reduction has them.
 Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights) {
   const auto sum_of = [&](auto term) {
     return std::accumulate(items.begin(), items.end(), 0.0, [&](double sum, Scalar x) { return sum + term(x.real()); });
@@ -57,9 +57,16 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const
       const double total = sum_of([&](double x) { return std::exp(x - shift); });
       return Scalar::of_real(reduction == Reduction::LogSumExp ? shift + std::log(total) : total);
     }
-    case Reduction::ShiftedDot: {
+    case Reduction::ShiftedDot:
+    case Reduction::ShiftedExpDot:
+    case Reduction::ShiftedExpMoment: {
       const double shift = shift_of(items);
-      const auto term = [&](Scalar x, Scalar weight) { return (x.real() - shift) * weight.real(); };
+      const auto term = [&](Scalar x, Scalar weight) {
+        const double gap = x.real() - shift;
+        if (reduction == Reduction::ShiftedDot) return gap * weight.real();
+        const double mass = std::exp(gap) * weight.real();
+        return reduction == Reduction::ShiftedExpDot || weight.real() == 0 ? mass : mass * gap;
+      };
       return Scalar::of_real(std::inner_product(items.begin(), items.end(), weights.begin(), 0.0, std::plus(), term));
     }
     case Reduction::SquaredDeviation: {

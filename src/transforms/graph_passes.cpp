@@ -17,8 +17,10 @@ struct Pass {
 constexpr std::array kPasses = {
     Pass{"drop_detaches", drop_detaches},
     Pass{"simplify", simplify},
-    Pass{"shift_exp_sums", shift_exp_sums},
     Pass{"sink_through_log_softmax", sink_through_log_softmax},
+    Pass{"expand_softmax_sums", expand_softmax_sums},
+    Pass{"shift_exp_sums", shift_exp_sums},
+    Pass{"share_exp_sums", share_exp_sums},
     Pass{"shift_tanh", shift_tanh},
     Pass{"widen_centring_means", widen_centring_means},
     Pass{"merge_sibling_products", merge_sibling_products},
@@ -39,7 +41,8 @@ void verify_results(const ir::Graph& before, const ir::Graph& after) {
 
 ir::Graph for_deriving(const ir::Graph& graph) {
   const auto copy = [](ir::Graph& rewritten, ir::Node node) { return rewritten.add(std::move(node)); };
-  return rewrite(sink_through_log_softmax(simplify(graph)), copy, ir::Graph::merging());
+  const ir::Graph in_one_pass = shift_exp_sums(expand_softmax_sums(sink_through_log_softmax(simplify(graph))));
+  return rewrite(in_one_pass, copy, ir::Graph::merging());
 }
 
 ir::Graph optimise(const ir::Graph& graph, const Dump& dump) {

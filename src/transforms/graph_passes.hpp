@@ -22,13 +22,21 @@ ir::Graph drop_detaches(const ir::Graph& graph);
 /// Folds constants, merges common subexpressions and removes no-ops. Nothing empty is left but a result.
 ir::Graph simplify(const ir::Graph& graph);
 
-/// Makes one reduction of sum(exp(x - amax(x))), where nothing else reads the exponentials. A log-softmax that is
-/// written out in two passes then fuses at any width. Needs a simplified graph with no detaches.
-ir::Graph shift_exp_sums(const ir::Graph& graph);
-
-/// Moves sums and gathers ahead of the subtractions in a log-softmax, so that cross-entropy never needs the whole
+/// Moves maxima and gathers ahead of the subtractions in a log-softmax, so that cross-entropy never needs the whole
 /// row and its normaliser at once. Needs a simplified graph.
 ir::Graph sink_through_log_softmax(const ir::Graph& graph);
+
+/// Writes a sum that is weighted by a softmax or by its logarithm, such as an entropy, a KL divergence or a loss with
+/// soft labels, as shifted reductions of the logits, which take one pass. Needs a simplified graph.
+ir::Graph expand_softmax_sums(const ir::Graph& graph);
+
+/// Makes one reduction of sum(exp(x - amax(x))), where nothing else reads the exponentials. That is so in a log-softmax
+/// that is written out, and in a softmax whose sums have been expanded. Needs a simplified graph.
+ir::Graph shift_exp_sums(const ir::Graph& graph);
+
+/// Takes a logsumexp from the shifted sum of the same terms, where there is one. Tiles then leave nothing more for it,
+/// and it is rounded once. Needs a simplified graph with no gradient to come.
+ir::Graph share_exp_sums(const ir::Graph& graph);
 
 /// Writes 1 + tanh(x) as 2 sigmoid(2x), and 1 - tanh(x)^2 in terms of that. A sigmoid needs no care near zero, so it
 /// takes half the instructions, and the sum keeps its negative tail. Needs a simplified graph.

@@ -1,5 +1,6 @@
 #include "ir/rewriter.hpp"
 #include "transforms/graph_passes.hpp"
+#include "transforms/normalised.hpp"
 #include "transforms/patterns.hpp"
 
 namespace postlude::transforms {
@@ -9,17 +10,17 @@ using namespace ir;
 Graph shift_exp_sums(const Graph& graph) {
   const std::vector<int> uses = graph.count_uses();
   return rewrite(graph, [&](Graph& rewritten, Node node, const Node& original) {
-    std::optional<Centred> found;
+    std::optional<Normalised> found;
     if (is_reduction(node, Reduction::Sum) && is_pointwise(rewritten[node.operands[0]], Op::Exp) &&
         uses[original.operands[0]] == 1) {
-      found = match_centred(rewritten, rewritten[node.operands[0]].operands[0], Reduction::Max);
+      found = match_normalised(rewritten, rewritten[node.operands[0]].operands[0]);
     }
-    if (!found || rewritten[found->centre].dims != node.dims || rewritten[found->terms].dtype != node.dtype)
+    if (!found || found->dims != node.dims || rewritten[found->logits].dtype != node.dtype)
       return rewritten.add(std::move(node));
-    // As written, an infinite peak gives NaN.
-    const NodeId nan_unless_finite = rewritten.pointwise(Op::Sub, {found->centre, found->centre});
-    return rewritten.pointwise(
-        Op::Add, {rewritten.reduce(Reduction::ShiftedExpSum, found->terms, node.dims), nan_unless_finite});
+    const DType dtype = found->summing_dtype(rewritten);
+    const Expr sum(rewritten, rewritten.reduce(Reduction::ShiftedExpSum, found->logits, node.dims, dtype));
+    // As written, an infinite peak gives NaN, and so does this factor.
+    return (sum.relabel(node.dtype) * exp(found->of_peak(rewritten).relabel(node.dtype))).id();
   });
 }
 

@@ -88,6 +88,15 @@ Expr through_reduction(const Expr& node, int position, const Expr& g) {
     case Reduction::LogSumExp: return g * exp(x - where(eq(node, -HUGE_VAL) & eq(g, 0), 0, node));
     case Reduction::ShiftedExpSum: return g * exp(shifted(x, dims));
     case Reduction::ShiftedDot: return g * (position == 0 ? node.operand(1) : shifted(x, dims));
+    case Reduction::ShiftedExpDot: {
+      const Expr of_weights = g * exp(shifted(x, dims));
+      return position == 0 ? of_weights * node.operand(1) : of_weights;
+    }
+    case Reduction::ShiftedExpMoment: {
+      const Expr gap = shifted(x, dims);
+      const Expr finite_gap = where(eq(gap, -HUGE_VAL) & eq(node.operand(1), 0), 0, gap);
+      return g * exp(gap) * (position == 0 ? node.operand(1) * (finite_gap + 1) : finite_gap);
+    }
     case Reduction::SquaredDeviation:
       return 2 * g * (x - x.sum(dims) / x.size(x.count() / node.count()).relabel(x->dtype));
     default: {

@@ -72,6 +72,7 @@ ROUNDED = {
     "swiglu": (lambda x, alpha: workloads.swiglu(alpha * x), (), lambda m, dtype: (0.75,)),
     "statistics": (statistics, (), lambda m, dtype: ()),
     "masked columns": (masked_columns, (), lambda m, dtype: (-1e30 * (torch.arange(N) % 2),)),
+    "entropy": (workloads.log_probability_and_entropy, (), lambda m, dtype: (torch.randint(N, (m,)),)),
     "loss": (loss, (2,), lambda m, dtype: (torch.randint(N, (2, m)),)),
 }
 

@@ -84,6 +84,7 @@ CASES = {
     "cross_entropy": (lambda x, y, bias: F.cross_entropy(x + bias, y), LABELS, (N,)),
     "smoothed": (lambda x, y: F.cross_entropy(3 * torch.tanh(x / 3), y, label_smoothing=0.1), LABELS),
     "soft_labels": (lambda x, y: F.cross_entropy(x, y.softmax(-1)), (M, N)),
+    "divergence": (lambda x, y: (x.softmax(-1) * (x.log_softmax(-1) - y)).sum(-1), (M, N)),
     "reductions": (lambda x: (x.prod(0), x.var(1), x.amin(), x.logsumexp(1), x.argmax(1), x.norm(3, dim=0)),),
     "rotate": (rotate, (M, 1)),
     "slices": (lambda x: (x.flip(1)[1:, 1::3].exp(), x[:, :2].T.sin(), x.roll(1, 1) * x),),
@@ -117,7 +118,7 @@ def test_gradcheck_on_generated_code(target, case):
     assert gradcheck(target.fuse(function), inputs, **checks)
 
 
-@pytest.mark.parametrize("case", ["gelu", "layer_norm", "cross_entropy", "table", "softmax"])
+@pytest.mark.parametrize("case", ["gelu", "layer_norm", "cross_entropy", "table", "softmax", "divergence"])
 def test_second_derivatives_and_absent_gradients(case):
     function, *arguments = CASES[case]
     fused = postlude.fuse(function, target="reference")

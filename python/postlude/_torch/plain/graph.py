@@ -212,7 +212,10 @@ def _reduced(node: Node, operands: Sequence[Tensor], dims: list[int]) -> Tensor:
     else:
         peak = x.detach().amax(dims, keepdim=True)
         shifted = x - torch.where(peak.isinf(), 0, peak)
-        terms = {Reduction.SHIFTED_EXP_SUM: torch.exp, Reduction.SHIFTED_DOT: operands[-1].mul}[node.reduction](shifted)
+        terms = shifted if node.reduction is Reduction.SHIFTED_DOT else shifted.exp()
+        if node.reduction is Reduction.SHIFTED_EXP_MOMENT:
+            terms = terms * torch.where(shifted.isneginf() & (operands[1] == 0), 0, shifted)
+        terms = terms * operands[1] if len(operands) > 1 else terms
     return terms.sum(dims, keepdim=True, dtype=_computed(node))
 
 

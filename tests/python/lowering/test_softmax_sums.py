@@ -1,0 +1,192 @@
+"""Sums that are weighted by a softmax: entropies, KL divergences and expectations."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributions import Categorical
+
+import postlude
+import workloads
+from helpers import Target
+from peers import check_accuracy, in_float64
+
+WIDE = 20001  # more columns than a GPU's kernel can hold
+
+
+def written_out(z, t):
+    shifted = z - z.amax(-1, keepdim=True)
+    total = shifted.exp().sum(-1, keepdim=True)
+    return -(shifted.exp() / total * (shifted - total.log())).sum(-1)
+
+
+def by_logsumexp(z, t):
+    logarithm = z - z.logsumexp(-1, keepdim=True)
+    return -(logarithm * logarithm.exp()).sum(-1)
+
+
+def guarded(z, t):
+    p = z.softmax(-1)
+    return -torch.where(p > 0, p * z.log_softmax(-1), 0).sum(-1)
+
+
+def masked_divergence(z, t):
+    return (z.softmax(-1) * (z.log_softmax(-1) - t)).masked_fill(t.isneginf(), 0).sum(-1)
+
+
+# Of logits, and of the log-probabilities of another distribution.
+SPELLINGS = {
+    "product": lambda z, t: -(z.softmax(-1) * z.log_softmax(-1)).sum(-1),
+    "exp": lambda z, t: (-z.log_softmax(-1).exp() * z.log_softmax(-1)).sum(-1),
+    "log": lambda z, t: -(z.softmax(-1) * z.softmax(-1).log()).sum(-1),
+    "expected_logit": lambda z, t: z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1),
+    "written_out": written_out,
+    "by_logsumexp": by_logsumexp,
+    "entr": lambda z, t: torch.special.entr(z.softmax(-1)).sum(-1),
+    "xlogy": lambda z, t: -torch.xlogy(z.softmax(-1), z.softmax(-1)).sum(-1),
+    "guarded": guarded,
+    "categorical": lambda z, t: Categorical(logits=z, validate_args=False).entropy(),
+    "temperature": lambda z, t: (F.softmax(z / 2, -1) * F.log_softmax(z / 2, -1) / math.log(2)).mean(-1),
+    "weighted_classes": lambda z, t: (z.softmax(-1) * t[0].exp() * z.log_softmax(-1)).sum(-1),
+    "expectation": lambda z, t: (z.softmax(-1) * torch.arange(z.shape[-1], device=z.device)).sum(-1),
+    "divergence": lambda z, t: (z.softmax(-1) * (z.log_softmax(-1) - t)).sum(-1),
+    "masked_divergence": masked_divergence,
+    "kl_div": lambda z, t: F.kl_div(z.log_softmax(-1), t.exp(), reduction="none").sum(-1),
+    "kl_div_of_logs": lambda z, t: F.kl_div(z.log_softmax(-1), t, reduction="batchmean", log_target=True),
+    "kl_div_reversed": lambda z, t: F.kl_div(t, z.log_softmax(-1), reduction="none", log_target=True).sum(-1),
+    "soft_labels": lambda z, t: F.cross_entropy(t, z.softmax(-1), reduction="none"),
+    "masked_labels": lambda z, t: torch.where(t > -math.inf, t.exp() * z.log_softmax(-1), 0).sum(-1),
+}
+# Between them they have every reduction and every kind of mask, so one kernel of them all tests the generated code.
+COMPILED = ["product", "log", "expected_logit", "entr", "guarded", "categorical", "weighted_classes", "divergence"]
+COMPILED += ["masked_divergence", "kl_div", "masked_labels"]
+
+
+def together(accum, bias, t):
+    return torch.stack([SPELLINGS[name](accum.float() + bias, t) for name in COMPILED])
+
+
+def unfilled(m, n, k=64):
+    a, weight, t = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((m, k), (n, k), (m, n)))
+    return a, weight.T, t
+
+
+def special_rows(n):
+    """A bias for each logit and another distribution, whose rows are masked in each way or hold bad values."""
+    bias, least = torch.zeros(12, n), torch.finfo(torch.float32).min
+    bias[0], bias[1, :-3], bias[2, 0], bias[3, 7] = -math.inf, -math.inf, math.inf, math.nan
+    bias[4, :-3], bias[5, 3:], bias[6, 5], bias[7] = least, -1e9, -math.inf, 1024
+    t = (torch.randn(12, n) + bias.nan_to_num(0, 0, -math.inf)).log_softmax(-1)
+    t[0], t[8, 3], t[9] = -math.inf, -math.inf, -math.inf
+    return bias, t
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_no_spelling_stores_logits(name):
+    fused = postlude.fuse(lambda x, t: SPELLINGS[name](x.float(), t.float()), target="sm90", strict=True)
+    assert fused.explain(*unfilled(256, WIDE)).workspace_bytes < 0.1 * 256 * WIDE * 2
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_gradients_of_each_spelling(name):
+    a, b, t = inputs = [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in ((5, 3), (3, 7), (5, 7))]
+    found, expected = postlude.fuse(SPELLINGS[name], target="reference")(*inputs), SPELLINGS[name](a @ b, t)
+    torch.testing.assert_close(found, expected)
+    found, expected = (torch.autograd.grad(x.sin().sum(), inputs, materialize_grads=True) for x in (found, expected))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values(target, dtype):
+    a, b = target.operands(12, WIDE, dtype=dtype)
+    noise = torch.randn(12, WIDE)
+    logits = a.float() @ b.float()
+    cases = {
+        "ordinary": (noise, torch.randn(12, WIDE).log_softmax(-1)),
+        "a large offset": (noise + 3000, noise.log_softmax(-1)),
+        "confident": (20.0 * F.one_hot(torch.randint(WIDE, (12,)), WIDE), noise.log_softmax(-1)),
+        "nearly the same distribution": (noise, (logits + 1.01 * noise).log_softmax(-1)),
+    }
+    for rest in cases.values():
+        found = target.run(together, a, b, *rest, strict=True)
+        check_accuracy(tuple(found), tuple(together(a @ b, *rest)), tuple(in_float64(together, a, b, *rest)))
+
+    a, b, *rest = inputs = *target.operands(12, WIDE, exact=True, dtype=dtype), *special_rows(WIDE)
+    found = dict(zip(COMPILED, target.run(together, *inputs, strict=True), strict=True))
+    expected = dict(zip(COMPILED, together(a @ b, *rest), strict=True))
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-3)  # float32 sums of 1,024
+
+
+@pytest.mark.parametrize("name", ["categorical", "guarded", "entr", "masked_divergence"])
+def test_masked_logits_leave_the_others_their_gradients(name):
+    z, t = torch.randn(4, 7, dtype=torch.float64), torch.randn(4, 7, dtype=torch.float64).log_softmax(-1)
+    mask = torch.tensor([0, 0, 0, 0, 0, -math.inf, -math.inf], dtype=torch.float64)
+    fused = postlude.fuse(lambda x, mask, t: SPELLINGS[name](x + mask, t + mask), target="reference")
+    (found,) = torch.autograd.grad(fused(z.requires_grad_(), torch.eye(7, dtype=z.dtype), mask, t).sum(), z)
+    (expected,) = torch.autograd.grad(SPELLINGS[name](z[:, :5], t[:, :5]).sum(), z)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_gradient_of_an_entropy_holds_nothing_like_its_logits(target):
+    def gradients(function, a, b, labels):
+        logarithm, entropy = function(a.requires_grad_(), b.requires_grad_(), labels)
+        return torch.autograd.grad((logarithm + 0.5 * entropy).sum(), (a, b))
+
+    def plain(a, b, labels):
+        return workloads.log_probability_and_entropy(a @ b, labels)
+
+    m, n = 512, 33_001
+    a, b, labels = inputs = workloads.Workload("", plain, m, n, 16, "l", target.dtype).inputs(target.device)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(profile_memory=True, acc_events=True, activities=activities) as profile:
+        found = gradients(target.fuse(workloads.log_probability_and_entropy, strict=True), *inputs)
+    largest = max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
+    assert 0 < largest < m * n * target.dtype.itemsize / 4
+    exact = gradients(lambda *x: in_float64(workloads.log_probability_and_entropy, *x), a.double(), b.double(), labels)
+    check_accuracy(found, gradients(plain, *inputs), exact)
+
+
+@pytest.mark.parametrize("name", ["product", "exp", "expected_logit", "entr", "categorical", "divergence"])
+def test_each_logit_has_one_exponential(name):
+    def function(x, t):
+        return SPELLINGS[name](x.float(), t), x.float().logsumexp(-1)
+
+    product, *_ = postlude.fuse(function, target="sm90")._request(*unfilled(256, WIDE)).launches()
+    assert product.source.partition("struct Epilogue")[2].count("exp(") == 1
+
+
+def test_text_and_numpy():
+    special = pytest.importorskip("scipy.special")
+
+    def entropy(x):
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return special.entr(weights / weights.sum(-1, keepdims=True)).sum(-1)
+
+    a, b = Target("cpu").operands(5, WIDE)
+    text = "-sum(softmax(accum, -1) * log_softmax(accum, -1), -1)"
+    for function, inputs in (text, (a, b)), (entropy, (a.numpy(), b.numpy())):
+        assert postlude.fuse(function, target="sm90", strict=True).explain(*inputs).kernels == 2
+    found = postlude.fuse(entropy)(a.numpy(), b.numpy())
+    np.testing.assert_allclose(found, entropy(a.double().numpy() @ b.double().numpy()), rtol=1e-6)
+
+
+def variance(z, t):
+    p = z.softmax(-1)
+    return (p * (t - (p * t).sum(-1, keepdim=True)) ** 2).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        variance,
+        lambda z, t: ((z.softmax(-1) - t.exp()) * (z.log_softmax(-1) - t)).sum(-1),
+        lambda z, t: (z.softmax(-1) * (z.softmax(-1) + 1e-8).log()).sum(-1),
+        lambda z, t: (z.softmax(-1) * z.log_softmax(-1).clamp(min=-5)).sum(-1),
+        lambda z, t: torch.where(z.softmax(-1) > 1e-4, z.softmax(-1) * z.log_softmax(-1), 0).sum(-1),
+    ],
+)
+def test_sums_that_one_pass_would_change_take_two(function):
+    with pytest.raises(postlude.UnsupportedError, match="used again"):
+        postlude.fuse(function, target="sm90", strict=True).explain(*unfilled(256, WIDE))

@@ -39,6 +39,8 @@ SoftmaxTerm product_of(SoftmaxTerm x, SoftmaxTerm y) {
   require(!(x.has_exp && y.has_exp) && !(x.has_gap && y.has_gap));
   // Two small differences have a product that is far smaller than the rounding errors of its terms.
   require(!(x.is_addend && y.is_addend));
+  // An infinite gap times a sum is infinite, where its products with the addends could add up to NaN.
+  require(!(x.has_gap && y.is_addend) && !(y.has_gap && x.is_addend));
   // A mask does not hide a NaN in the other factor, whose steps therefore come later.
   if (has_step(y, Op::Where)) std::swap(x, y);
   x.steps.insert(x.steps.end(), y.steps.begin(), y.steps.end());

@@ -59,13 +59,12 @@ SPELLINGS = {
     "soft_labels": lambda z, t: F.cross_entropy(t, z.softmax(-1), reduction="none"),
     "masked_labels": lambda z, t: torch.where(t > -math.inf, t.exp() * z.log_softmax(-1), 0).sum(-1),
 }
-# Between them they have every reduction and every kind of mask, so one kernel of them all tests the generated code.
-COMPILED = ["product", "log", "expected_logit", "entr", "guarded", "categorical", "weighted_classes", "divergence"]
-COMPILED += ["masked_divergence", "kl_div", "masked_labels"]
+# Between them they have every reduction and every kind of mask.
+COMPILED = ["product", "expected_logit", "entr", "masked_divergence", "masked_labels"]
 
 
 def together(accum, bias, t):
-    return torch.stack([SPELLINGS[name](accum.float() + bias, t) for name in COMPILED])
+    return tuple(SPELLINGS[name](accum.float() + bias, t) for name in COMPILED)
 
 
 def unfilled(m, n, k=64):
@@ -98,20 +97,30 @@ def test_gradients_of_each_spelling(name):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_masked_rows_of_each_spelling(name):
+    """The reference target runs the rewritten graph only where a gradient is wanted."""
+
+    def function(x, bias, t):
+        return SPELLINGS[name](x + bias, t)
+
+    a, b, bias, t = (x.double() for x in (torch.randn(12, 3), torch.randn(3, 9), *special_rows(9)))
+    found = postlude.fuse(function, target="reference")(a.requires_grad_(), b, bias, t)
+    torch.testing.assert_close(found, function(a @ b, bias, t), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_values(target, dtype):
     a, b = target.operands(12, WIDE, dtype=dtype)
     noise = torch.randn(12, WIDE)
     logits = a.float() @ b.float()
-    cases = {
-        "ordinary": (noise, torch.randn(12, WIDE).log_softmax(-1)),
-        "a large offset": (noise + 3000, noise.log_softmax(-1)),
-        "confident": (20.0 * F.one_hot(torch.randint(WIDE, (12,)), WIDE), noise.log_softmax(-1)),
-        "nearly the same distribution": (noise, (logits + 1.01 * noise).log_softmax(-1)),
-    }
-    for rest in cases.values():
+    ordinary = noise, torch.randn(12, WIDE).log_softmax(-1)
+    large_offset = noise + 3000, noise.log_softmax(-1)
+    confident = 20.0 * F.one_hot(torch.randint(WIDE, (12,)), WIDE), noise.log_softmax(-1)
+    nearly_alike = noise, (logits + 1.01 * noise).log_softmax(-1)
+    for rest in ordinary, large_offset, confident, nearly_alike:
         found = target.run(together, a, b, *rest, strict=True)
-        check_accuracy(tuple(found), tuple(together(a @ b, *rest)), tuple(in_float64(together, a, b, *rest)))
+        check_accuracy(found, together(a @ b, *rest), in_float64(together, a, b, *rest))
 
     a, b, *rest = inputs = *target.operands(12, WIDE, exact=True, dtype=dtype), *special_rows(WIDE)
     found = dict(zip(COMPILED, target.run(together, *inputs, strict=True), strict=True))

@@ -81,6 +81,8 @@ def _contents(arrays: Sequence[Any]) -> str:
 def _hollow(call: Call) -> Call:
     """The call with an empty array in the place of each of its own, so that a report keeps no memory alive."""
     empty = call.framework.allocator(dtype_name(call.first.dtype), call.first)(size=(0,))
+    if empty is None:  # DTensors, whose results only their own layer allocates
+        empty = call.first.new_empty(0)
 
     def emptied(_: Slot, value: Any) -> Any:
         is_array = find_framework(value) is not None and not call.is_host_scalar(value)

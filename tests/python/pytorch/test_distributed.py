@@ -136,6 +136,8 @@ def compare(mesh, function, specs, placements, collectives, target="reference"):
 
 
 def generated_code(mesh):
+    operands = [share(mesh, torch.randn(shape), placement) for shape, placement in COLUMNS]
+    assert postlude.fuse(torch.relu).explain(*operands).kernels == 1  # as one device would run it
     compare(mesh, *CASES["vocabulary"], target="cpu")
 
 

@@ -141,4 +141,5 @@ def test_a_product_that_is_grouped_along_k_has_gradients(target):
         gradients(fused, *target.put(a, b, ends, seed)), gradients(plain, a, b, ends, seed), strict=True
     ):
         assert_same(found, expected)
-    assert_same(torch.func.vjp(lambda a: fused(a, *target.put(b, ends)), *target.put(a))[0], plain(a, b, ends))
+    placed = target.put(a, b, ends)
+    assert_same(torch.func.vjp(lambda a: fused(a, *placed[1:]), placed[0])[0], plain(a, b, ends))

@@ -43,6 +43,7 @@ SoftmaxTerm product_of(SoftmaxTerm x, SoftmaxTerm y) {
   require(!(x.has_gap && y.is_addend) && !(y.has_gap && x.is_addend));
   // A mask does not hide a NaN in the other factor, whose steps therefore come later.
   if (has_step(y, Op::Where)) std::swap(x, y);
+  if (y.has_exp || y.has_gap) x.mask.reset();
   x.steps.insert(x.steps.end(), y.steps.begin(), y.steps.end());
   if (y.weight) x.weight = x.weight ? *x.weight * *y.weight : *y.weight;
   if (y.has_gap) {
@@ -214,12 +215,12 @@ class Expander {
     for (const int side : {1, 2}) {
       if (is_zero(graph_[x->operands[side]])) continue;
       const Expr mask = side == 1 ? x.operand(0) : bitwise_xor(x.operand(0), 1);
-      const Expr keeps_any = mask.relabel(DType::Int32).reduce(Reduction::Max, softmax_.dims) > 0;
       for (SoftmaxTerm& term : expand(x->operands[side])) {
         require(!has_step(term, Op::Add));
         term.weight = where(mask, term.weight.value_or(peak_.relabel(dtype_).like(1)), 0);
         if (term.has_gap) term.gap_mask = term.gap_mask ? *term.gap_mask & mask : mask;
-        term.steps.push_back({Op::Where, keeps_any});
+        term.mask = term.mask ? *term.mask & mask : mask;
+        term.steps.push_back({Op::Where, term.mask->relabel(DType::Int32).reduce(Reduction::Max, softmax_.dims) > 0});
         terms = joined(std::move(terms), {term});
       }
     }

@@ -20,6 +20,7 @@ struct SoftmaxTerm {
   bool has_exp = false;
   bool has_gap = false;
   std::optional<ir::Expr> weight{};    // all ones if there is none
+  std::optional<ir::Expr> mask{};      // where it is false, the whole term is zero, even in a line of NaN
   std::optional<ir::Expr> gap_mask{};  // where it is false, the weight is zero and even an infinite gap is left out
   bool has_finite_gap = false;         // whether the function itself avoids 0 * -inf for a logit of -inf
   bool needs_exp = false;              // whether it is right only once it has been multiplied by exp(d)

@@ -36,6 +36,13 @@ def masked_divergence(z, t):
     return (z.softmax(-1) * (z.log_softmax(-1) - t)).masked_fill(t.isneginf(), 0).sum(-1)
 
 
+def masked_twice(z, t):
+    """Where `t` is masked whole, neither mask alone covers the row."""
+    is_even = torch.arange(z.shape[-1], device=z.device) % 2 == 0
+    terms = z.softmax(-1) * z.log_softmax(-1)
+    return terms.masked_fill(t.isneginf() & is_even, 0).masked_fill(t.isneginf() & ~is_even, 0).sum(-1)
+
+
 # Of logits, and of the log-probabilities of another distribution.
 SPELLINGS = {
     "product": lambda z, t: -(z.softmax(-1) * z.log_softmax(-1)).sum(-1),
@@ -53,6 +60,7 @@ SPELLINGS = {
     "expectation": lambda z, t: (z.softmax(-1) * torch.arange(z.shape[-1], device=z.device)).sum(-1),
     "divergence": lambda z, t: (z.softmax(-1) * (z.log_softmax(-1) - t)).sum(-1),
     "masked_divergence": masked_divergence,
+    "masked_twice": masked_twice,
     "kl_div": lambda z, t: F.kl_div(z.log_softmax(-1), t.exp(), reduction="none").sum(-1),
     "kl_div_of_logs": lambda z, t: F.kl_div(z.log_softmax(-1), t, reduction="batchmean", log_target=True),
     "kl_div_reversed": lambda z, t: F.kl_div(t, z.log_softmax(-1), reduction="none", log_target=True).sum(-1),

@@ -19,9 +19,20 @@ NodeId shared_node_of(const Graph& segment) {
   return segment.results().at(0);
 }
 
+// With gradients off, every operation is detached, which hides patterns from the passes. The results' marks are enough.
+Graph with_fewest_detaches(const Graph& traced) {
+  const auto is_argument = [&](NodeId id) { return traced[id].kind == NodeKind::Argument; };
+  if (std::ranges::any_of(receiving_from(traced, traced.results()), is_argument)) return traced;
+  Graph graph = drop_detaches(traced);
+  std::vector<NodeId> results = graph.results();
+  for (NodeId& result : results) result = is_floating(graph[result].dtype) ? graph.detach(result) : result;
+  graph.set_results(results);
+  return graph;
+}
+
 }  // namespace
 
-Segments::Segments(const Graph& traced) : graph(merge_sibling_products(for_deriving(traced))) {
+Segments::Segments(const Graph& traced) : graph(merge_sibling_products(for_deriving(with_fewest_detaches(traced)))) {
   NodeSet given;
   std::map<NodeId, NodeId> unrounded;
   for (const Segment& segment : partition(graph, false)) {

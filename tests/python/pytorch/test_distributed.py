@@ -37,6 +37,11 @@ def smoothed(x, labels):
     return F.cross_entropy(x, labels, label_smoothing=0.1)
 
 
+def log_probability_and_entropy(x, labels):
+    logarithms = x.log_softmax(1)
+    return logarithms.gather(1, labels[:, None]), -(logarithms.exp() * logarithms).sum(1)
+
+
 def divergence(x, y):
     return (x.softmax(1) * (x.log_softmax(1) - y)).sum(1)
 
@@ -74,7 +79,7 @@ CASES = {
     "masked_shard": (lambda x, mask: (x + mask).logsumexp(1), [*COLUMNS, (CAUSAL, S1)], [R], 1),
     "masked_rows": (masked_loss, [*COLUMNS, (HUGE_ROWS, R), (CAUSAL, S1), (LABELS.clamp(max=0), R)], [R], 1),
     "soft_labels": (lambda x, y: F.cross_entropy(x, y), [*UNEVEN, ((M, 11), S1)], [R], None),
-    "entropy": (workloads.log_probability_and_entropy, [*UNEVEN, (LABELS.clamp(min=0), R)], [R, R], 1),
+    "entropy": (log_probability_and_entropy, [*UNEVEN, (LABELS.clamp(min=0), R)], [R, R], 1),
     "divergence": (divergence, [*UNEVEN, ((M, 11), S1)], [R], 1),
     "soft_predictions": (lambda x, y: F.cross_entropy(y, x), [*UNEVEN, ((M, 11), R)], [R], None),
     "heads": (rotate_heads, [*COLUMNS, ((M, 1, 3), R)], [S1], 0),

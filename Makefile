@@ -19,7 +19,7 @@ OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
 TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
-  $(addprefix pytorch/test_,backend compiled_calls distributed gradients other_tracers) \
+  $(addprefix pytorch/test_,backend backend_experts compiled_calls distributed gradients other_tracers) \
   $(addprefix tracing/test_,autograd_inside jit opinfo spellings state_torch))
 
 CXX_FILES = $(shell find include src python/binding benchmarks examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')

@@ -21,6 +21,9 @@ COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
   $(addprefix pytorch/test_,backend backend_experts compiled_calls distributed gradients other_tracers) \
   $(addprefix tracing/test_,autograd_inside jit opinfo spellings state_torch))
+# The tests that compile whole models or CUTLASS, start several processes, or plan the largest graphs.
+SLOW_TESTS = $(patsubst %,tests/python/%.py,export/test_export_cutlass frontend/test_limits \
+  $(addprefix pytorch/test_,distributed gpt2 models))
 
 CXX_FILES = $(shell find include src python/binding benchmarks examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.
@@ -70,7 +73,7 @@ FUZZ ?= -max_total_time=60
 # The seeds of the random graphs that run under the sanitizers.
 GRAPHS ?= 0:12
 
-.PHONY: run build test test-torch compilers sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
+.PHONY: run build test test-slow test-torch compilers sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
 .PHONY: environment tools compiler python test-tools clang-tools sanitizer-tools
 .NOTPARALLEL:
 
@@ -86,8 +89,11 @@ build: compiler test-tools $(ENVIRONMENT)
 test: build
 	@if $(HAS_GTEST); then export POSTLUDE_CACHE_DIR=build/test-cache; \
 	  $(BUILD)/postlude_tests --gtest_brief=1 && $(BUILD)/bias_gelu; fi
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/python
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/python $(addprefix --ignore ,$(SLOW_TESTS))
 	@$(HAS_GTEST) || echo "The C++ tests were not run: they need GoogleTest." >&2
+
+test-slow: build
+	$(BIN)/pytest -q -n 2 --dist worksteal $(SLOW_TESTS)
 
 # The wheel is the one that `build` makes, since it is not linked to PyTorch.
 test-torch: build $(OTHER_TORCH)/.installed

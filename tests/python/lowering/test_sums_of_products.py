@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import assert_same, integers
+from exports import Export
+from helpers import Target, assert_same, integers
 
 
 def small(*shape, dtype):
@@ -141,6 +142,14 @@ def test_gradients(target):
     found = torch.autograd.grad(target.jit(lora)(*placed), placed, *target.put(seed))
     for x, y in zip(found, torch.autograd.grad(lora(*plain), plain, seed), strict=True):
         assert_same(x, y)
+
+
+def test_a_native_export_at_any_m():
+    export = Export(Target("cpu").jit(lora).explain(*lora_inputs(torch.float32)))
+    for m in (1, 5, 70, 700):
+        inputs, found = lora_inputs(torch.float32, m), torch.empty(m, 136)
+        export(*inputs, found)
+        assert_same(found, lora(*inputs))
 
 
 def test_each_schedule_of_a_gpu(gpu):

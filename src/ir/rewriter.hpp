@@ -29,4 +29,10 @@ Graph rewrite(const Graph& graph, Replace replace, Graph rewritten = {}) {
   return rewritten;
 }
 
+/// What the results need, in a graph that holds equal nodes once.
+inline Graph merging_copy(const Graph& graph) {
+  return rewrite(
+      graph, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
+}
+
 }  // namespace postlude::ir

@@ -41,9 +41,8 @@ void verify_results(const ir::Graph& before, const ir::Graph& after) {
 }  // namespace
 
 ir::Graph for_deriving(const ir::Graph& graph) {
-  const auto copy = [](ir::Graph& rewritten, ir::Node node) { return rewritten.add(std::move(node)); };
   const ir::Graph in_one_pass = shift_exp_sums(expand_softmax_sums(sink_through_log_softmax(simplify(graph))));
-  return rewrite(in_one_pass, copy, ir::Graph::merging());
+  return merging_copy(in_one_pass);
 }
 
 ir::Graph optimise(const ir::Graph& graph, const Dump& dump) {

@@ -163,8 +163,7 @@ Graph merge_summed_products(const Graph& graph) {
     std::map<NodeId, NodeId> changes = host;
     changes[remainder.first] = substitute(current, {remainder.second}, host)[0];
     current.set_results(substitute(current, current.results(), changes));
-    current = rewrite(
-        current, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
+    current = merging_copy(current);
   }
   return current;
 }

@@ -97,8 +97,7 @@ Graph move_row_factors(const Graph& graph) {
     const auto& [id, rows] = *found;
     const NodeId moved = with_factor_first(current, rows, current[id].dtype);
     current.set_results(substitute(current, current.results(), {{id, moved}}));
-    current = rewrite(
-        current, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
+    current = merging_copy(current);
   }
   return current;
 }

@@ -76,8 +76,7 @@ std::vector<Candidate> candidates_of(const Graph& segment) {
 
 RankProgram distribute(const Graph& segment, const std::vector<Axis>& axes, const std::vector<int>& coordinates,
                        const std::vector<bool>& wanted) {
-  Graph graph = rewrite(
-      segment, [](Graph& copy, Node node) { return copy.add(std::move(node)); }, Graph::merging());
+  Graph graph = merging_copy(segment);
   RankProgram program;
   const auto piece_of = [&](NodeId input, const Cuts& cuts) {
     Sizes shape = graph[input].shape;

@@ -25,15 +25,9 @@ void emit_addends(Code& code, Printer& printer, const ProductStage& stage, const
     code.line("addend.a = $;", printer.address(addend.a.buffer, addend.a.address));
     for (int part = 0; part < stage.parts(); ++part)
       code.line("addend.b[$] = $;", part, printer.address(addend.b[part].buffer, addend.b[part].address));
-    for (const auto& [field, value] :
-         std::initializer_list<std::pair<std::string, Size>>{{"a_row_stride", addend.a.address[kRow]},
-                                                             {"a_k_stride", addend.a.k_stride},
-                                                             {"b_group_stride", addend.b[0].address[kGroup]},
-                                                             {"b_column_stride", addend.b[0].address[kColumn]},
-                                                             {"b_k_stride", addend.b[0].k_stride},
-                                                             {"block_k", own.block_k}}) {
+    for (const auto& [field, value] : stride_fields(addend.a, addend.b[0]))
       code.line("addend.$ = $;", field, number(field, value));
-    }
+    code.line("addend.block_k = $;", number("block_k", own.block_k));
     code.line("addend.packed_a = scratch + $, addend.packed_b = scratch + $;",
               number("packed_a", scratch.take(own.packed_a_bytes(dtype))),
               number("packed_b", scratch.take(own.packed_bytes(dtype))));

@@ -61,4 +61,12 @@ void store_lanes(Code& code, Printer& printer, const Store& store, std::optional
             Printer::name(store.value), store.when ? ", " + Printer::name(*store.when) : "");
 }
 
+std::vector<std::pair<std::string, Size>> stride_fields(const lowering::Operand& a, const lowering::Operand& b) {
+  return {{"a_row_stride", a.address[lowering::kRow]},
+          {"a_k_stride", a.k_stride},
+          {"b_group_stride", b.address[lowering::kGroup]},
+          {"b_column_stride", b.address[lowering::kColumn]},
+          {"b_k_stride", b.k_stride}};
+}
+
 }  // namespace postlude::codegen::cpu

@@ -40,6 +40,9 @@ std::string finish_source(Code source, Printer& printer, const Code& body);
 std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
 void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
 
+/// The fields of a `Task` that hold its operands' strides, with their values.
+std::vector<std::pair<std::string, Size>> stride_fields(const lowering::Operand& a, const lowering::Operand& b);
+
 /// Whether a stage's epilogue must see all of a tile's rows at once, rather than a strip at a time.
 bool needs_whole_panel(const ir::Program& program);
 

@@ -121,21 +121,15 @@ class RunEmitter {
   void emit_constants() {
     const Method& method = blocking_.method;
     const Size pitch = made_odd(blocking_.columns / method.lanes) * method.lanes;
-    for (const auto& [field, value] :
-         std::initializer_list<std::pair<std::string, Size>>{{"a_row_stride", stage_.a.address[kRow]},
-                                                             {"a_k_stride", stage_.a.k_stride},
-                                                             {"b_group_stride", stage_.b[0].address[kGroup]},
-                                                             {"b_column_stride", stage_.b[0].address[kColumn]},
-                                                             {"b_k_stride", stage_.b[0].k_stride},
-                                                             {"parts", stage_.parts()},
-                                                             {"k_extent", blocking_.slice_k},
-                                                             {"pitch", pitch},
-                                                             {"block_columns", blocking_.block_columns},
-                                                             {"block_k", blocking_.block_k},
-                                                             {"keeps_b", blocking_.keeps_b},
-                                                             {"whole_panel", blocking_.whole_panel ? 1 : 0}}) {
-      code_.line("tile.$ = $;", field, number(field, value));
-    }
+    auto fields = stride_fields(stage_.a, stage_.b[0]);
+    fields.insert(fields.end(), {{"parts", stage_.parts()},
+                                 {"k_extent", blocking_.slice_k},
+                                 {"pitch", pitch},
+                                 {"block_columns", blocking_.block_columns},
+                                 {"block_k", blocking_.block_k},
+                                 {"keeps_b", blocking_.keeps_b},
+                                 {"whole_panel", blocking_.whole_panel ? 1 : 0}});
+    for (const auto& [field, value] : fields) code_.line("tile.$ = $;", field, number(field, value));
     code_.line("tile.last_packed = reinterpret_cast<PackedBlock*>(scratch);");
     // With one block, a strip's sums are finished at once. This is a formula, as a guard would often fail.
     const Size has_more_blocks =

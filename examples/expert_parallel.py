@@ -106,10 +106,12 @@ def main() -> None:
         optimiser.step()
         optimiser.zero_grad()
         if rank == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
-    dist.barrier()  # gloo's threads abort the process if they still hold a tensor as Python exits
+            print(f"step {step}: loss {loss.item():.3f}", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # PyTorch keeps gloo's threads after their group is destroyed. One that frees a tensor while Python shuts down
+    # aborts the process, so leave without shutting down.
+    os._exit(0)

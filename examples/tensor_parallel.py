@@ -49,9 +49,12 @@ def main() -> None:
         optimiser.step()
         optimiser.zero_grad()
         if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+            print(f"step {step}: loss {loss.item():.3f}", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # PyTorch keeps gloo's threads after their group is destroyed. One that frees a tensor while Python shuts down
+    # aborts the process, so leave without shutting down.
+    os._exit(0)

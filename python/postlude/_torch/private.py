@@ -41,6 +41,8 @@ _PLACES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "active_fake_mode": "torch._guards:active_fake_mode",
+    "all_gather": "torch.distributed._functional_collectives:all_gather_single "
+    "torch.distributed._functional_collectives:all_gather_tensor",
     "assert_async": "torch:_assert_async",
     "collectives": "torch.distributed._functional_collectives:",
     "decomposition_table": "torch._decomp:decomposition_table",

@@ -250,6 +250,7 @@ def run_rank(rank, shape, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
     mesh, outcomes = init_device_mesh("cpu", shape), {}
     warnings.simplefilter("error", RuntimeWarning)
+    warnings.filterwarnings("error", category=FutureWarning, module="postlude")
     cases = CASES if len(shape) == 1 else GRID_CASES
     for name in [*cases, *(OTHERS if len(shape) == 1 else ())]:
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from postlude._torch.private import all_gather
 from postlude._torch.private import collectives as functional
 
 
@@ -60,7 +61,7 @@ class _Stack(torch.autograd.Function):
         rows = len(tables[0])
         ctx.group, ctx.own = (mesh, mesh_dim), (0, mesh.get_local_rank(mesh_dim) * rows, rows)
         sent = [_reinterpreted(table, torch.uint8) for table in tables]
-        received = arrived(functional.all_gather_tensor(torch.cat(sent, 1), 0, ctx.group))
+        received = arrived(all_gather(torch.cat(sent, 1), 0, ctx.group))
         pieces = received.split([x.shape[1] for x in sent], 1)
         stacks = tuple(_reinterpreted(piece, table.dtype) for piece, table in zip(pieces, tables, strict=True))
         ctx.mark_non_differentiable(*(x for x, table in zip(stacks, tables, strict=True) if not table.requires_grad))

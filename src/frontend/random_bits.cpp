@@ -43,9 +43,10 @@ Expr highest_bits(const Expr& x, int count) {
   return bitwise_right_shift(x, word(x, width_of(x) - count)) & word(x, (std::uint64_t{1} << count) - 1);
 }
 
-// A row's 64-bit key is costly, but a kernel finds it once for many elements. Each element then takes two rounds of a
-// 32-bit hash, with the multipliers of Wellons's lowbias32: seven instructions, where a share of Philox takes over 15.
-// Half of the key enters each round, so no row is a shifted copy of another.
+// A row's 64-bit key is costly, but a kernel finds it once for many elements. Each element then takes a 32-bit hash,
+// with the multipliers of Wellons's lowbias32: ten instructions, where a share of Philox takes over 15. The key's
+// halves enter in different rounds, so no row is a shifted copy of another. Without the third round, a row of millions
+// of elements is correlated with itself.
 Expr random_bits(const Expr& seed, int stream, const Sizes& shape, DType dtype) {
   if (!shape.empty() && shape.back() > int64_t{1} << kHalf)
     throw UnsupportedError("random numbers need a last dimension of at most 2^32; draw them in several rows");
@@ -57,9 +58,10 @@ Expr random_bits(const Expr& seed, int stream, const Sizes& shape, DType dtype) 
   if (dtype == DType::Int64) return mixed(key + columns * golden);
 
   const Expr counter = columns.relabel(dtype);
-  const Expr start = counter * word(counter, kGolden >> kHalf) + key.relabel(dtype);
+  const Expr step = word(counter, kGolden >> kHalf);
+  const Expr start = counter * step + key.relabel(dtype);
   const Expr middle = folded(start, 16) * word(counter, 0x7FEB352D) + highest_bits(key, kHalf).relabel(dtype);
-  return folded(middle, 15) * word(counter, 0x846CA68B);
+  return folded(folded(middle, 15) * word(counter, 0x846CA68B), 16) * step;
 }
 
 }  // namespace postlude::frontend

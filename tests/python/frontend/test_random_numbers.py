@@ -107,6 +107,15 @@ def test_neighbours_draws_and_seeds_are_independent(target):
             check_counts(torch.bincount(one * 32 + other, minlength=1024), torch.full((1024,), 1 / 1024))
 
 
+def test_a_long_row_is_uncorrelated_at_every_lag(target):
+    n = 2**23
+    row = target.jit("rand_like(x, seed=seed)")(*target.put(torch.zeros(n)), 1).cpu().double() - 0.5
+    lags = torch.arange(1, n // 2)
+    sums = torch.fft.irfft(torch.fft.rfft(row, 2 * n).abs().square())[lags]
+    greatest = (sums * 12 / (n - lags).sqrt()).abs().max()  # in standard deviations
+    assert len(lags) * math.erfc(greatest / math.sqrt(2)) > UNLIKELY
+
+
 def test_uniform_numbers_are_never_0_or_1_in_any_dtype():
     # Rounding would make 1 of one bfloat16 number in 512, and of one float16 number in 4,096.
     for found in REFERENCE.jit("rand_like(x, bfloat16), rand_like(x, float16)")(torch.zeros(20000)):

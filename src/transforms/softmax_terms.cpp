@@ -29,6 +29,14 @@ bool has_step(const SoftmaxTerm& term, Op op) { return std::ranges::count(term.s
 
 bool is_zero(const Node& node) { return node.kind == NodeKind::Constant && node.value == scalar_of(0, node.dtype); }
 
+// Whether a number that may be NaN is applied after the term's last mask, which then no longer makes the term zero.
+bool is_scaled_after_mask(const SoftmaxTerm& term) {
+  const auto last_mask = std::ranges::find(term.steps.rbegin(), term.steps.rend(), Op::Where, &SoftmaxTerm::Step::op);
+  return std::any_of(term.steps.rbegin(), last_mask, [](const SoftmaxTerm::Step& step) {
+    return step.operand->kind != NodeKind::Constant || !std::isnormal(step.operand->value.real());
+  });
+}
+
 Terms joined(Terms x, const Terms& y) {
   x.insert(x.end(), y.begin(), y.end());
   require(length(x) <= kMostTerms);
@@ -43,7 +51,11 @@ SoftmaxTerm product_of(SoftmaxTerm x, SoftmaxTerm y) {
   require(!(x.has_gap && y.is_addend) && !(y.has_gap && x.is_addend));
   // A mask does not hide a NaN in the other factor, whose steps therefore come later.
   if (has_step(y, Op::Where)) std::swap(x, y);
-  if (y.has_exp || y.has_gap) x.mask.reset();
+  if (has_step(x, Op::Where)) {
+    // Either factor's mask would hide the other's NaN, and so would a mask that meets a gap of -inf.
+    require(!has_step(y, Op::Where) && !y.has_gap);
+    x.is_weighted_after_mask = x.is_weighted_after_mask || y.weight.has_value();
+  }
   x.steps.insert(x.steps.end(), y.steps.begin(), y.steps.end());
   if (y.weight) x.weight = x.weight ? *x.weight * *y.weight : *y.weight;
   if (y.has_gap) {
@@ -63,6 +75,17 @@ Terms product_of(const Terms& xs, const Terms& ys) {
     for (const SoftmaxTerm& y : ys) products = joined(std::move(products), {product_of(x, y)});
   }
   return products;
+}
+
+// A line's sum is kept if its mask keeps any element, or if a weight that comes after the mask is NaN.
+void reduce_masks(SoftmaxTerm& term, const std::vector<int>& dims) {
+  for (auto& [op, kept] : term.steps) {
+    if (op != Op::Where) continue;
+    if (term.weight && term.is_weighted_after_mask) kept = kept | apply(Op::IsNan, {*term.weight});
+    const Sizes shape = kept->shape;
+    if (std::ranges::any_of(dims, [&](int dim) { return shape[dim] != 1; }))
+      kept = kept.relabel(DType::Int32).reduce(Reduction::Max, dims) > 0;
+  }
 }
 
 class Expander {
@@ -187,6 +210,7 @@ class Expander {
         term.steps.push_back({Op::Div, *number});
       } else {
         term.weight = term.weight.value_or(1) / divisor.relabel(dtype_);
+        term.is_weighted_after_mask = has_step(term, Op::Where);
       }
     }
     return terms;
@@ -216,11 +240,11 @@ class Expander {
       if (is_zero(graph_[x->operands[side]])) continue;
       const Expr mask = side == 1 ? x.operand(0) : bitwise_xor(x.operand(0), 1);
       for (SoftmaxTerm& term : expand(x->operands[side])) {
-        require(!has_step(term, Op::Add));
+        require(!has_step(term, Op::Add) && !(term.mask && is_scaled_after_mask(term)));
         term.weight = where(mask, term.weight.value_or(peak_.relabel(dtype_).like(1)), 0);
         if (term.has_gap) term.gap_mask = term.gap_mask ? *term.gap_mask & mask : mask;
         term.mask = term.mask ? *term.mask & mask : mask;
-        term.steps.push_back({Op::Where, term.mask->relabel(DType::Int32).reduce(Reduction::Max, softmax_.dims) > 0});
+        term.steps.push_back({Op::Where, *term.mask});
         terms = joined(std::move(terms), {term});
       }
     }
@@ -287,6 +311,7 @@ std::optional<SoftmaxTerms> softmax_terms(Graph& graph, NodeId id, const Normali
     Terms terms = expander.expand(id);
     require(!terms.empty() &&
             std::ranges::none_of(terms, [](const SoftmaxTerm& term) { return term.needs_exp && !term.has_exp; }));
+    for (SoftmaxTerm& term : terms) reduce_masks(term, softmax.dims);
     return SoftmaxTerms{std::move(terms), std::move(expander.matched)};
   } catch (const NoExpansion&) {
     return std::nullopt;

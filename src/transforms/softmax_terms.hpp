@@ -11,7 +11,7 @@ namespace postlude::transforms {
 /// A weight, which does not depend on the softmax's reductions, perhaps times exp(d) and perhaps times d.
 struct SoftmaxTerm {
   /// What is done to the sum of a line: a multiplication, a division, a `Where` that leaves zero unless the operand
-  /// holds, or an addition of zero or NaN.
+  /// holds for the line, or an addition of zero or NaN.
   struct Step {
     ir::Op op;
     ir::Expr operand;
@@ -19,12 +19,13 @@ struct SoftmaxTerm {
 
   bool has_exp = false;
   bool has_gap = false;
-  std::optional<ir::Expr> weight{};    // all ones if there is none
-  std::optional<ir::Expr> mask{};      // where it is false, the whole term is zero, even in a line of NaN
-  std::optional<ir::Expr> gap_mask{};  // where it is false, the weight is zero and even an infinite gap is left out
-  bool has_finite_gap = false;         // whether the function itself avoids 0 * -inf for a logit of -inf
-  bool needs_exp = false;              // whether it is right only once it has been multiplied by exp(d)
-  bool is_addend = false;              // whether it comes from an addition that the function makes
+  std::optional<ir::Expr> weight{};     // all ones if there is none
+  std::optional<ir::Expr> mask{};       // what the masks so far keep between them
+  std::optional<ir::Expr> gap_mask{};   // where it is false, the weight is zero and even an infinite gap is left out
+  bool has_finite_gap = false;          // whether the function itself avoids 0 * -inf for a logit of -inf
+  bool needs_exp = false;               // whether it is right only once it has been multiplied by exp(d)
+  bool is_addend = false;               // whether it comes from an addition that the function makes
+  bool is_weighted_after_mask = false;  // whether a weight of NaN counts even in a line that is masked whole
   std::vector<Step> steps{};
 };
 

@@ -1,6 +1,8 @@
 """Sums that are weighted by a softmax: entropies, KL divergences and expectations."""
 
+import itertools
 import math
+import random
 
 import numpy as np
 import pytest
@@ -61,6 +63,8 @@ SPELLINGS = {
     "divergence": lambda z, t: (z.softmax(-1) * (z.log_softmax(-1) - t)).sum(-1),
     "masked_divergence": masked_divergence,
     "masked_twice": masked_twice,
+    "masked_logarithm": lambda z, t: (z.softmax(-1) * z.log_softmax(-1).masked_fill(z.isneginf(), 0)).sum(-1),
+    "labels_after_mask": lambda z, t: (t.exp() * z.log_softmax(-1).masked_fill(z.isneginf(), 0)).sum(-1),
     "kl_div": lambda z, t: F.kl_div(z.log_softmax(-1), t.exp(), reduction="none").sum(-1),
     "kl_div_of_logs": lambda z, t: F.kl_div(z.log_softmax(-1), t, reduction="batchmean", log_target=True),
     "kl_div_reversed": lambda z, t: F.kl_div(t, z.log_softmax(-1), reduction="none", log_target=True).sum(-1),
@@ -115,6 +119,39 @@ def test_masked_rows_of_each_spelling(name):
     a, b, bias, t = (x.double() for x in (torch.randn(12, 3), torch.randn(3, 9), *special_rows(9)))
     found = postlude.fuse(function, target="reference")(a.requires_grad_(), b, bias, t)
     torch.testing.assert_close(found, function(a @ b, bias, t), equal_nan=True)
+
+
+def masked_product(draw, factors):
+    """The text of a product, with masks and signs at any depth."""
+    if len(factors) == 1:
+        text = factors[0]
+    else:
+        cut = draw.randrange(1, len(factors))
+        operator = draw.choice("*/") if factors[cut:] in (["t"], ["r"]) else "*"
+        text = f"({masked_product(draw, factors[:cut])} {operator} {masked_product(draw, factors[cut:])})"
+    return draw.choice(["{}", "{}", "(-{})", "where(m, {}, 0)", "where(n, {}, 0)"]).format(text)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_masks_hide_the_nans_that_they_hide_plainly(seed):
+    """The rows hold every combination of two logits, two weights, a number for the row, and two masks."""
+    choices = [(0, -math.inf, math.nan)] * 2 + [(2, math.nan)] * 3 + [(0, 1)] * 4
+    bias, t, r, m, n = torch.tensor(list(itertools.product(*choices))).double().split([2, 2, 1, 2, 2], 1)
+    a, b, rest = torch.randn(len(t), 3).double(), torch.randn(3, 2).double(), (bias, t, r, m.bool(), n.bool())
+    draw = random.Random(seed)
+    factors = ["z.softmax(-1)", "z.log_softmax(-1)", "t", "r"]
+    texts = [masked_product(draw, draw.sample(factors, draw.randint(2, 4))) for _ in range(10)]
+    for text in [*texts, "where(n, z.softmax(-1) * where(m, z.log_softmax(-1) * r, 0), 0)"]:
+        terms = eval(f"lambda z, t, r, m, n: {text}", {"where": torch.where})
+
+        def function(x, bias, *others, terms=terms):
+            return terms(x + bias, *others).sum(-1)
+
+        found = postlude.fuse(function, target="reference")(a.requires_grad_(), b, *rest)
+        expected = function(a @ b, *rest)
+        if "/ where" in text:  # dividing by zero makes an infinite weight, which the semantics allow to give NaN
+            expected = expected.masked_fill(found.isnan(), math.nan)
+        torch.testing.assert_close(found, expected, equal_nan=True, msg=text)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,7 +7,8 @@ import torch
 
 import postlude
 from helpers import assert_same, random_bytes
-from lowering.test_gathered_rows import ROWS, indices, small, stored, widened
+from layers import scale_groups
+from lowering.test_gathered_rows import ROWS, check, indices, small, stored, widened
 from lowering.test_k_groups import BF16, E4M3, F16, F32, I8, ends_of
 
 G, N, K = 6, 80, 200
@@ -22,11 +23,6 @@ def grouped(a, b, ends):
     for group, (i, j) in enumerate(itertools.pairwise([0, *ends.clamp(0, len(a)).cummax(0).values.tolist()])):
         result[i:j] = a[i:j] @ b[group]
     return result
-
-
-def check(target, function, *inputs, fused=None):
-    found = (fused or target.jit(function))(*target.put(*inputs))
-    assert_same(found, function(*widened(inputs)).to(found.dtype))
 
 
 def gated(gate, up):
@@ -99,14 +95,10 @@ def nibbles(codes):
     return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
 
 
-def scaled(numbers, scales):
-    return (numbers.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
-
-
 # The shapes of the codes and the scales, and the (G, K, N) weights that they stand for.
 QUANTISED = {
-    "int4 along K": ((G, 128, 128), (G, 128, 8), lambda c, s: scaled(nibbles(c).to(s.dtype) - 8, s).mT),
-    "int4 along N": ((G, 256, 64), (G, 128, 2), lambda c, s: scaled((nibbles(c).to(s.dtype) - 8).mT, s).mT),
+    "int4 along K": ((G, 128, 128), (G, 128, 8), lambda c, s: scale_groups(nibbles(c).to(s.dtype) - 8, s).mT),
+    "int4 along N": ((G, 256, 64), (G, 128, 2), lambda c, s: scale_groups((nibbles(c).to(s.dtype) - 8).mT, s).mT),
 }
 
 

@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from exports import Export
-from helpers import Target, assert_same, integers
-
-
-def small(*shape, dtype):
-    return integers(*shape, dtype=dtype, bound=1)
+from helpers import Target, assert_same
+from lowering.test_gathered_rows import small
 
 
 def check(target, function, *inputs, fused=None):

@@ -11,3 +11,10 @@ def uncompiled(monkeypatch):
         lambda graph, *_, **__: graphs.append(graph) or make_boxed_func(graph),
     )
     return graphs
+
+
+@pytest.fixture
+def on_any_gpu(request, monkeypatch):
+    """The back end would leave every product to the vendor on a GPU other than Hopper."""
+    if {"target", "gpu"} & set(request.fixturenames):
+        monkeypatch.setattr("postlude._torch.inductor.vendor.can_match", lambda _: True)

@@ -17,14 +17,7 @@ from postlude._torch import inductor as backend
 from postlude._torch.dynamo import operators
 from postlude._torch.inductor import vendor
 
-pytestmark = pytest.mark.usefixtures("fresh_dynamo")
-
-
-@pytest.fixture(autouse=True)
-def on_any_gpu(request, monkeypatch):
-    """The back end would leave every product to the vendor on a GPU other than Hopper."""
-    if {"target", "gpu"} & set(request.fixturenames):
-        monkeypatch.setattr(vendor, "can_match", lambda _: True)
+pytestmark = pytest.mark.usefixtures("fresh_dynamo", "on_any_gpu")
 
 
 def operations(graph):

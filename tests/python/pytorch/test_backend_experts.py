@@ -9,19 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 import layers
 import peers
+import postlude
 from helpers import assert_same, integers
 from peers import as_tuple
 from postlude._torch.inductor import vendor
 
-pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+pytestmark = pytest.mark.usefixtures("fresh_dynamo", "on_any_gpu")
 
 EXPERTS, CHOSEN, WIDTH = 4, 2, 16
-
-
-@pytest.fixture(autouse=True)
-def on_any_gpu(request, monkeypatch):
-    if {"target", "gpu"} & set(request.fixturenames):
-        monkeypatch.setattr(vendor, "can_match", lambda _: True)
 
 
 def layer_inputs(tokens=24, device="cpu", training=True):
@@ -253,6 +248,24 @@ def test_the_log_says_why_a_product_is_left(log, uncompiled, monkeypatch):
     monkeypatch.setattr(vendor, "can_match", lambda _: False)
     check(with_index_add, layer_inputs(training=False))
     assert "neither a CPU nor a Hopper GPU" in log("left")[-3] and not log("fused")
+
+
+@pytest.mark.parametrize("planner", ["grouped.function.Function", "epilogue.Epilogue"])
+def test_a_fault_of_ours_warns_and_the_users_error_is_raised(planner, uncompiled, monkeypatch):
+    def layer(x, chosen, weights, up, down):
+        return with_index_add(x, chosen, weights, up, down), (x.repeat(64, 1) @ up[0].repeat(1, 64)).relu()
+
+    def plan(_):
+        raise error
+
+    monkeypatch.setattr(f"postlude._torch.inductor.{planner}.plan", plan)
+    error = KeyError("ours")
+    with pytest.warns(RuntimeWarning, match=r"could not fuse .*KeyError\('ours'\)"):
+        check(layer, layer_inputs(training=False))
+    torch.compiler.reset()
+    error = postlude.Error("the user's")
+    with pytest.raises(Exception, match="the user's"):
+        check(layer, layer_inputs(training=False))
 
 
 def test_quantised_experts_are_decoded_inside_the_call(target, log, uncompiled):

@@ -96,11 +96,11 @@ WITH_EXPERTS = {
 }
 
 
+@pytest.mark.usefixtures("on_any_gpu")
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_a_layer_of_experts_is_one_call(target, name, training, log, uncompiled, monkeypatch):
-    monkeypatch.setattr("postlude._torch.inductor.vendor.can_match", lambda _: True)
     if target.device == "cpu" and torch.__version__ < "2.11":
         pytest.skip("transformers breaks the graph before each grouped product, to look at its operands' addresses")
     if target.device == "cpu":  # other tests have the ordinary products, whose kernels would take most of the time

@@ -1,17 +1,16 @@
 """Gives each matrix product of a graph the largest epilogue that is worth fusing."""
 
-import warnings
 from collections.abc import Sequence
 
 from torch.fx import GraphModule, Node
 
-from postlude._errors import ArgumentError, Error, UnsupportedError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._torch import private
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.alignment import align_operands
 from postlude._torch.inductor.epilogue import Epilogue
-from postlude._torch.inductor.log import log
+from postlude._torch.inductor.log import log, warn_or_raise
 from postlude._torch.inductor.nodes import aten, elements, is_view, product_of, value_key
 from postlude._torch.inductor.region import Reach, grow
 
@@ -101,10 +100,8 @@ def _best_epilogue(products: Sequence[Node], order: Sequence[Node], options: Opt
         except (UnsupportedError, ArgumentError) as error:
             notes.append(f"not with {names or 'no epilogue'}, as {error}")
             continue
-        except Error:
-            raise
-        except Exception as error:  # a fault of ours, which need not stop the model from running
-            warnings.warn(f"Postlude could not fuse {names}: {error!r}", RuntimeWarning, stacklevel=1)
+        except Exception as error:
+            warn_or_raise(error, names)
             notes.append(f"not with {names}, which raised {error!r}")
             continue
         passes = region.saved_bytes / sum(x.meta["val"].element_size() * elements(x) for x in products)

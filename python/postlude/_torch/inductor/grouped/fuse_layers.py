@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
-from postlude._errors import ArgumentError, Error, UnsupportedError
+from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._torch import private
 from postlude._torch.inductor import vendor
@@ -17,7 +16,7 @@ from postlude._torch.inductor.grouped.effects import effects_of, is_plain, tenso
 from postlude._torch.inductor.grouped.function import Function
 from postlude._torch.inductor.grouped.region import EffectsOf, grow, is_grouped_product, is_view, operands_of
 from postlude._torch.inductor.grouped.replace import replace, results_of
-from postlude._torch.inductor.log import log
+from postlude._torch.inductor.log import log, warn_or_raise
 from postlude._torch.meta_tensors import hint
 
 _REFUSALS = (UnsupportedError, ArgumentError)
@@ -103,10 +102,8 @@ def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: di
             refused[culprit] = "jit refuses it"
             notes.append(f"not with {culprit.name}, as {_LOCATION.sub('', str(error).splitlines()[0])}")
             continue
-        except Error:
-            raise
-        except Exception as error:  # a fault of ours, which need not stop the model from running
-            warnings.warn(f"Postlude could not fuse {product.name}: {error!r}", RuntimeWarning, stacklevel=1)
+        except Exception as error:
+            warn_or_raise(error, product.name)
             refused[product] = f"fusing it raised {error!r}"
             break
         summary = [f"{kernels} kernel{'s' * (kernels > 1)}", f"it stops at {region.stop}", *notes]

@@ -48,7 +48,7 @@ void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
       return source ? "source" : std::array{"scalar", "column", "row", "tile"}.at(static_cast<std::size_t>(kind));
     });
   }
-  for (const auto* stages : {&lowering.before, &lowering.after}) {
+  for (const auto* stages : {&lowering.before, &lowering.prologue, &lowering.after}) {
     for (const LoopStage& stage : *stages) {
       record(stage.program, [&](ValueId id) { return stage.program.variance(id).empty() ? "scalar" : "elementwise"; });
     }

@@ -3,6 +3,7 @@
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
+#include "lowering/join_by_rows.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
@@ -47,7 +48,7 @@ class Planner {
   }
 
   Plan plan;
-  std::vector<Accesses> stages;  // one for each launch
+  std::vector<Accesses> stages;  // in the order that they run
 
  private:
   bool attempt() {
@@ -94,11 +95,34 @@ class Planner {
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
-    for (const LoopStage& stage : lowering.before) add_loop(lowering, stage);
+    add_loops(lowering, lowering.before);
+    for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
     for (int i = 0; i < length(products); ++i)
       add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
-    for (const LoopStage& stage : lowering.after) add_loop(lowering, stage);
+    // The next product's kernel may be able to run these first. Those that subtract a peak must be printed as their own
+    // segment's are.
+    std::vector<LoopStage> carried;
+    if (segment + 1 < length(segments_) && !lowering.subtracts_peak) carried.swap(lowering.after);
+    add_loops(lowering, lowering.after);
     end_segment(lowering, segments_[segment]);
+    lowering.before = std::move(carried);
+  }
+
+  void add_loops(Lowering& lowering, std::span<const LoopStage> loops) {
+    while (!loops.empty()) loops = loops.subspan(add_first_loops(lowering, loops));
+  }
+
+  // Adds one kernel, for as many of the first stages as can share it, and returns how many that is.
+  int add_first_loops(Lowering& lowering, std::span<const LoopStage> loops) {
+    for (int count = general_ ? 1 : std::min(length(loops), kMostJoinedStages); count > 1; --count) {
+      const std::optional<LoopStage> joined = join_by_rows(lowering, loops.first(count));
+      if (std::optional<Launch> launch = joined ? target_.plan_rows(lowering, *joined) : std::nullopt) {
+        add(lowering, std::move(*launch), {joined->program}, "loop");
+        return count;
+      }
+    }
+    add_loop(lowering, loops[0]);
+    return 1;
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {

@@ -49,10 +49,17 @@ class Target {
   virtual std::string name() const = 0;
   virtual lowering::OperandSupport operand_support() const = 0;
   virtual lowering::TileLimits limits(const lowering::Product& product) const = 0;
-  /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first.
+  /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first, and
+  /// may make some of those before it the prologue.
   virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
   /// It may add workspace.
   virtual Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
+
+  /// The same for a stage that `join_by_rows` made. If it gives nothing, each of the joined stages is a kernel.
+  virtual std::optional<Launch> plan_rows(const lowering::Lowering& /*lowering*/,
+                                          const lowering::LoopStage& /*stage*/) const {
+    return std::nullopt;
+  }
 };
 
 }  // namespace postlude::codegen

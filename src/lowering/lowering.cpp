@@ -51,7 +51,8 @@ BufferId copy_of(Lowering& lowering, BufferId input) {
 }
 
 void add_stage(Lowering& lowering, NodeId node, const Program& program) {
-  (lowering.from_accumulator[node] ? lowering.after : lowering.before).push_back(as_loop_stage(program));
+  (lowering.from_accumulator[node] || lowering.defers_stages ? lowering.after : lowering.before)
+      .push_back(as_loop_stage(program));
 }
 
 // The result that a node is, if that depends on no product and is still to be written.
@@ -168,20 +169,20 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
 
 void add_remaining_stages(Lowering& lowering) {
   std::vector<Output> last_writes;
+  const auto add = [&](const Output& output) {
+    const Program program = scalarise_loop(lowering, output);  // which may first add stages of its own
+    lowering.after.push_back(as_loop_stage(program));
+  };
   for (const Output& output : lowering.pending) {
     if (lowering.writes.contains(output.node) && lowering.writes.at(output.node).is_last) {
       store_what_writes_could_change(lowering, output.node);
       last_writes.push_back(output);
-      continue;
+    } else {
+      add(output);
     }
-    const Program program = scalarise_loop(lowering, output);
-    lowering.after.push_back(as_loop_stage(program));
   }
   std::ranges::sort(last_writes, {}, &Output::node);
-  for (const Output& output : last_writes) {
-    const Program program = scalarise_loop(lowering, output);
-    lowering.after.push_back(as_loop_stage(program));
-  }
+  std::ranges::for_each(last_writes, add);
   for (const auto& [node, buffer] : lowering.row_groups) {
     const auto need_it = [&, buffer = buffer](const auto& stages) {
       return std::ranges::any_of(stages, [&](const auto& stage) { return loads(stage.program, buffer); });

@@ -28,7 +28,12 @@ struct SegmentLowering {
   std::map<ir::NodeId, ir::BufferId> row_groups;             // each is written only if some stage reads it
   std::map<ir::NodeId, int> loop_visits;                     // how many loop stages have lately worked each node out
 
+  /// Whether a product's kernel leaves something that does not depend on the product. Stages that are added from then
+  /// on may read that, so they all run after it.
+  bool defers_stages = false;
+
   std::vector<LoopStage> before;
+  std::vector<LoopStage> prologue;  // the last of `before`, if the product's own kernel runs them first
   std::vector<ProductStage> products;
   std::vector<LoopStage> after;
 };
@@ -49,6 +54,9 @@ struct Lowering : SegmentLowering {
   std::map<ir::NodeId, ir::BufferId> stored;     // nodes that some stage writes out whole, in their compute dtype
   std::map<ir::NodeId, ir::BufferId> rounded;    // and in their declared dtype
   std::map<ir::BufferId, ir::BufferId> retyped;  // buffers that are another's memory, read as another dtype
+
+  ir::NodeSet reduced;                                               // reductions that some stage computes
+  std::map<ir::NodeId, std::vector<ir::BufferId>> operand_partials;  // as `partials`, for reductions of operands
 
   std::map<ir::NodeId, transforms::IndexedWrite> writes;  // outputs that store only the places that their indices name
 

@@ -285,9 +285,8 @@ Index Scalariser::reduction_index(const Sizes& shape, int dim, const Axes& in_us
   return (indexer_.axes_of({shared->second}) & in_use).empty() ? shared->second : indexer_.sweep(shape[dim]);
 }
 
-ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
+ValueId Scalariser::merged_partials(NodeId id, const std::vector<BufferId>& buffers, const Point& point) {
   const Node& node = graph_[id];
-  const std::vector<BufferId>& buffers = lowering_.partials.at(id);
   // With one axis for all that have as many slots, a maximum that two merges need is found once.
   const Index slot = reduction_index({lowering_.buffers[buffers[0]].shape[0]}, 0, indexer_.axes_of(point));
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
@@ -361,7 +360,11 @@ ValueId Scalariser::reduction(NodeId id, Point point) {
     materialise(lowering_, id);
     return load(lowering_.stored.at(id), point);
   }
-  if (mode_ == Mode::Loop && lowering_.partials.contains(id)) return declared(merged_partials(id, point), node.dtype);
+  lowering_.reduced.insert(id);
+  for (const auto* partials : {&lowering_.partials, &lowering_.operand_partials}) {
+    if (mode_ == Mode::Loop && partials->contains(id))
+      return declared(merged_partials(id, partials->at(id), point), node.dtype);
+  }
 
   const Sizes& shape = graph_[node.operands[0]].shape;
   Axes over;

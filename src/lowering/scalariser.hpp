@@ -63,7 +63,7 @@ class Scalariser {
   ir::ValueId last_writer(ir::NodeId id, const Point& point);
   Index position_along(int dim, const Sizes& shape, ir::ValueId number);
   ir::ValueId reduction(ir::NodeId id, Point point);
-  ir::ValueId merged_partials(ir::NodeId id, const Point& point);
+  ir::ValueId merged_partials(ir::NodeId id, const std::vector<ir::BufferId>& buffers, const Point& point);
   Index reduction_index(const Sizes& shape, int dim, const ir::Axes& in_use);
   void limit_recomputation(ir::NodeId id);
 

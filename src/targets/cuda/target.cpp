@@ -69,6 +69,11 @@ class CudaTarget final : public Target {
     return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);
   }
 
+  std::optional<Launch> plan_rows(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    const std::optional<RowSchedule> schedule = schedule_rows(lowering, stage);
+    return schedule ? std::optional(emit_rows(lowering, *schedule, settings_)) : std::nullopt;
+  }
+
  private:
   Settings settings_;
 };

@@ -111,6 +111,13 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   unsigned_number("kStagedPasses", schedule.accesses.staged_passes, "epilogue passes that use the slots");
   unsigned_number("kLoadingPasses", schedule.accesses.loading_passes, "bit i: the i-th of those stages arguments");
 
+  code.line("// Other work");
+  flag("kHasPrologue", schedule.has_prologue, "loop stages run first");
+  flag("kPrologueWritesA", chosen.prologue && chosen.prologue->writes_a, "so A is loaded after them");
+  number("kPrologueAt", schedule.prologue_at(), "a value from each warp, for their reductions");
+  number("kProloguePolls", settings.switches.offers("prologue.wait") ? kProloguePolls : 0,
+         "before a block stops waiting for the others' parts");
+  flag("kReducesOperand", chosen.operand_reduction.has_value(), "the mainloop folds A or B along K");
   code.line("// The tile scheduler");
   flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");
   number("kTileQueueAt", schedule.tile_queue_at(), "the queue that announces them");

@@ -49,6 +49,16 @@ void emit_block_scales(Code& code, Printer& printer, const lowering::Lowering& l
 /// Prints `struct Epilogue`, which every product kernel calls.
 void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
 
+/// Prints the functions that kernel/prologue.cuh calls.
+void emit_prologue(Code& code, Printer& stage_printer, const lowering::Lowering& lowering, const Prologue& prologue,
+                   const Tiling& tiling);
+
+/// Prints `struct OperandTerms`, which kernel/accumulate/operand_reduction.cuh folds.
+void emit_operand_reduction(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
+                            const MainloopReduction& folded);
+
+Launch emit_rows(const lowering::Lowering& lowering, const RowSchedule& schedule, const Settings& settings);
+
 Launch emit_product(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                     const ProductSchedule& chosen, const Settings& settings);
 Launch emit_key_index(const lowering::Lowering& lowering, const lowering::LoopStage& stage,

@@ -35,7 +35,7 @@ void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stag
 
 void add_counts(ParameterBlock& parameters, const ProductStage& stage, const ProductSchedule& chosen) {
   parameters.add_count("rows", stage.extent(kRow));
-  parameters.add_count("columns", stage.extent(kColumn));  // unread, but this checks that coordinates fit 32 bits
+  parameters.add_count("columns", stage.extent(kColumn));
   parameters.add_count("k", stage.k_extent);
   parameters.add_count("steps", step_count(chosen.schedule.tiling, whole_k(stage), stage.operand_dtype));
   parameters.add_count("items", chosen.shares.items);
@@ -90,6 +90,8 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   emit_operands(body, printer, lowering, stage, chosen);
   if (schedule.decoder) emit_decoder(body, printer, lowering, stage, schedule);
   if (promotes) emit_block_scales(body, printer, lowering, stage, schedule);
+  if (chosen.prologue) emit_prologue(body, printer, lowering, *chosen.prologue, tiling);
+  if (chosen.operand_reduction) emit_operand_reduction(body, printer, lowering, *chosen.operand_reduction);
   emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
 
   // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
@@ -105,7 +107,11 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
   if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
+  if (chosen.prologue) source.include("targets/cuda/kernel/row_team.cuh");
   append_kernel(source, lowering, settings, printer, body);
+  source.include(chosen.prologue ? "targets/cuda/kernel/prologue.cuh" : "targets/cuda/kernel/no_prologue.cuh");
+  source.include(chosen.operand_reduction ? "targets/cuda/kernel/accumulate/operand_reduction.cuh"
+                                          : "targets/cuda/kernel/accumulate/no_operand_reduction.cuh");
   if (schedule.decoder)
     source.include(tiling.multiplies_sync() ? "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh"
                                             : "targets/cuda/kernel/multiplier/decoded_wgmma.cuh");
@@ -118,6 +124,8 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   launch.description =
       fill_in("$, schedule $, $ stages", (schedule.decoder && tiling.multiplies_sync() ? kSm80 : architecture).mma_name,
               tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
+  if (chosen.prologue) launch.description += ", with a prologue";
+  if (chosen.operand_reduction) launch.description += ", reducing an operand";
   launch.source = source.text();
   launch.blocks = chosen.shares.blocks;
   launch.cluster_blocks = chosen.shares.cluster_blocks;

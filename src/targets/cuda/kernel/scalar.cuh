@@ -118,6 +118,13 @@ FN bool check(bool holds, bool counts, i64 record, i64 fault, i64 index) {
   return holds;
 }
 
+/// Orders this thread's accesses to global memory with TMA's, which go through another proxy.
+FN void fence_global_for_tma() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+}
+
 // Programmatic dependent launch: a kernel's set-up overlaps the end of the one before it in the stream.
 FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

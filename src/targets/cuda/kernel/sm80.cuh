@@ -20,6 +20,7 @@ using Multiplier =
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const __grid_constant__ Parameters p) {
   const int warp = warp_index();
   wait_for_previous_kernel();
+  run_prologue(p, threadIdx.x);
   GroupCursor cursor;
   const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
   if (!block.exists) return;
@@ -33,8 +34,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
   epilogue.fetch_vectors(p, tile);
 
   Accumulators sums = {};
-  Multiplier multiplier{warp % Config::kTileWarps * Config::kMmaTiles * 16,
-                        u32(kTileRows + warp / Config::kTileWarps * kTileColumns) * 128};
+  const u32 b_at = (kTileRows + warp / Config::kTileWarps * kTileColumns) * 128;
+  Multiplier multiplier{warp % Config::kTileWarps * Config::kMmaTiles * 16, b_at};
+  OperandReduction reduction(p, tile, 0, warp % Config::kTileWarps, b_at);
   Ring::wait_for_next();
   multiplier.start();
   ROLLED for (int step = 0; step < steps; ++step) {
@@ -42,9 +44,11 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
     const auto refill = [&](int half) {
       if (half == (warp / 4)) fill(step + Config::kStages - 1);
     };
+    reduction.add(p, step, Ring::offset_of(step));
     multiplier.add(sums, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
   }
   multiplier.finish(sums);
+  reduction.store(p, tile, 0, 1);
   __syncthreads();  // the epilogue's staging slots reuse the ring's memory
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};
   epilogue.run(p, tile, staging, sums);

@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
   const int warp = warp_index();
   Decoder decoder(warp);
   wait_for_previous_kernel();
+  run_prologue(p, threadIdx.x);
   GroupCursor cursor;
   const Tile block = locate(p, cursor, blockIdx.x, 0, 0);
   if (!block.exists) return;

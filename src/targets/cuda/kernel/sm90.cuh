@@ -19,6 +19,9 @@ using Scheduler = Either<Config::kDynamicScheduler, DynamicScheduler, StaticSche
 /// Completes when TMA has filled one of a warp's staging slots.
 FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages + warp * Config::kSlots + slot); }
 
+/// Completes when the prologue's results can be loaded.
+FN Barrier prologue_barrier() { return slot_barrier(Config::kConsumerWarps, 0); }
+
 /// Whether all that a block's peer does to its shared memory is to fill and release stages. The block may then exit
 /// once its ring has drained, which saves half a microsecond over a barrier with a fence after the epilogue.
 FN bool ends_by_draining(const Parameters& p) {
@@ -55,6 +58,7 @@ FN void produce(const Parameters& p, int rank) {
     }
     // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
     if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
+    if (Config::kPrologueWritesA && iteration == 0) load_b_then_a(p, tile, work, ring, prologue_barrier());
     load_tile(p, tile, work, ring);
   }
   // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
@@ -67,6 +71,7 @@ FN void produce(const Parameters& p, int rank) {
 
 /// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
 FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
+  if (Config::kReducesOperand) return false;  // every warp has its share of that
   if (Config::kSwapped || (kTileRows == Config::kMmaRows && Config::kTilesAlongM == 1)) return false;
   return tile.row - warp % 4 * 16 >= (Config::kGroupedRows ? tile.end_row : p.rows);
 }
@@ -82,6 +87,8 @@ FN void consume(const Parameters& p, int rank, int warp) {
   u32 grouped_steps = 0;  // that the block's tiles have taken so far, if they are grouped along K
   Mainloop mainloop(warp);
   wait_for_previous_kernel();
+  run_prologue(p, 32 * warp + lane());
+  if (Config::kPrologueWritesA && warp == 0 && elected()) prologue_barrier().arrive();
   for (int iteration = kPingPong ? warpgroup : 0, item; (item = Scheduler::consumer_tile(iteration)) < p.items;
        iteration += kPingPong ? 2 : 1) {
     if (Config::kGroupedK && kPingPong && iteration > 0)
@@ -140,6 +147,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     if (warp == 1) Scheduler::initialise();
     for (int stage = 0; warp == 0 && stage < Config::kStages; ++stage) Ring::initialise(stage);
     for (int slot = 0; consumes && slot < Config::kSlots; ++slot) slot_barrier(warp, slot).initialise(1);
+    if (Config::kPrologueWritesA && warp == 0) prologue_barrier().initialise(1);
     publish_barriers();
     fence_for_tma();
   }

@@ -21,10 +21,15 @@ bool always_divides(int64_t divisor, const Size& x) {
   return rest.is_constant() && rest == 0;
 }
 
+// The same at this size, which leaves a guard.
+bool divides_here(int64_t divisor, const Size& x) { return x % divisor == 0; }
+
+using Divides = bool (*)(int64_t, const Size&);
+
 // Whether every point's address, but for its constant, is a multiple of `count` elements from an aligned start.
-bool is_aligned(const Buffer& buffer, const Affine& address, int count) {
+bool is_aligned(const Buffer& buffer, const Affine& address, int count, Divides divides = always_divides) {
   return buffer.alignment % (count * bytes_of(buffer.dtype)) == 0 &&
-         std::ranges::all_of(address.terms, [&](const auto& term) { return always_divides(count, term.second); });
+         std::ranges::all_of(address.terms, [&](const auto& term) { return divides(count, term.second); });
 }
 
 // The indexer writes a gathered offset as a sum of indices times strides.
@@ -38,8 +43,9 @@ bool always_divides(int64_t divisor, const Program& program, ValueId offset) {
          divides(instruction.operands[1]);
 }
 
-bool is_aligned(const Buffer& buffer, const Program& program, const Instruction& load, int count) {
-  return is_aligned(buffer, load.index, count) &&
+bool is_aligned(const Buffer& buffer, const Program& program, const Instruction& load, int count,
+                Divides divides = always_divides) {
+  return is_aligned(buffer, load.index, count, divides) &&
          (load.operands.empty() || always_divides(count, program, load.operands[0]));
 }
 
@@ -91,10 +97,9 @@ std::optional<Program> unroll_lanes(Program program, int rank, int lanes) {
 }
 
 // The widest aligned vector that holds a load, and all of whose elements the program reads.
-VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id) {
+VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id, Divides divides) {
   const Instruction& load = program[id];
   for (int count = kFullAlignment / bytes_of(buffer.dtype); count > 1; count /= 2) {
-    if (!is_aligned(buffer, program, load, count)) continue;
     const Affine first{load.index.constant - (load.index.constant % count + count) % count, load.index.terms};
     int found = 0;
     for (ValueId other = 0; other < program.value_count(); ++other) {
@@ -104,18 +109,18 @@ VectorLoad vector_of(const Program& program, const Buffer& buffer, ValueId id) {
                distance.is_constant() && distance.constant.is_constant() && distance.constant >= 0 &&
                distance.constant < count;
     }
-    if (found == count) return {first, count};
+    if (found == count && is_aligned(buffer, program, load, count, divides)) return {first, count};
   }
   return {load.index, 1};
 }
 
-VectorLoop with_loads(const Lowering& lowering, LoopStage stage, int lanes) {
+VectorLoop with_loads(const Lowering& lowering, LoopStage stage, int lanes, Divides divides = always_divides) {
   VectorLoop loop{std::move(stage), lanes, {}};
   const Program& program = loop.stage.program;
   for (ValueId id = 0; id < program.value_count(); ++id) {
     const Instruction& load = program[id];
     if (load.opcode == Opcode::Load && !lowering.buffers[load.buffer].by_value && load.index.constant.is_constant())
-      loop.loads[id] = vector_of(program, lowering.buffers[load.buffer], id);
+      loop.loads[id] = vector_of(program, lowering.buffers[load.buffer], id, divides);
   }
   return loop;
 }
@@ -171,6 +176,40 @@ std::optional<VectorLoop> vectorise_terms(const Lowering& lowering, const LoopSt
     }
   }
   return std::nullopt;
+}
+
+VectorLoop vectorise_rows(const Lowering& lowering, const LoopStage& stage) {
+  Program program = stage.program;
+  const int axes = length(program.extents);
+  // With no axis along its rows, each "row" is one vector.
+  for (Axis axis = std::max(0, std::min(stage.rank, axes - 1)); axis < axes; ++axis) {
+    if (is_dense_along(program, axis) && divides_here(kMostLanes, program.extents[axis]) &&
+        count_along(program, axis) <= kLongestProgram)
+      program = unroll_inner(std::move(program), axis, kMostLanes);
+  }
+  return with_loads(lowering, {program, stage.rank}, 1, divides_here);
+}
+
+bool is_dense_along(const Program& program, Axis axis) {
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    const Size stride = program[id].index[axis];
+    if (program[id].opcode == Opcode::Load && stride.is_constant() && stride == 1) return true;
+  }
+  return false;
+}
+
+int stores_in_vector(const Lowering& lowering, const Program& program, int first) {
+  const Store& store = program.stores[first];
+  const Buffer& buffer = lowering.buffers[store.buffer];
+  const int lanes = lanes_for(buffer);
+  if (first + lanes > length(program.stores)) return 1;
+  for (int lane = 1; lane < lanes; ++lane) {
+    const Store& next = program.stores[first + lane];
+    if (next.buffer != store.buffer || next.over != store.over || next.address != store.address + Affine{lane})
+      return 1;
+  }
+  return is_aligned(buffer, store.address, lanes, divides_here) && divides_here(lanes, store.address.constant) ? lanes
+                                                                                                               : 1;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -24,4 +24,14 @@ struct VectorLoop {
 std::optional<VectorLoop> vectorise_points(const lowering::Lowering& lowering, const lowering::LoopStage& stage);
 std::optional<VectorLoop> vectorise_terms(const lowering::Lowering& lowering, const lowering::LoopStage& stage);
 
+/// For a stage that `join_by_rows` made. It takes vectors along each axis that allows them at this size, and sets
+/// `lanes` to 1.
+VectorLoop vectorise_rows(const lowering::Lowering& lowering, const lowering::LoopStage& stage);
+
+/// Whether some load finds its elements next to each other along an axis.
+bool is_dense_along(const ir::Program& program, ir::Axis axis);
+
+/// How many of a program's stores, from number `first` on, one instruction can do.
+int stores_in_vector(const lowering::Lowering& lowering, const ir::Program& program, int first);
+
 }  // namespace postlude::codegen::cuda

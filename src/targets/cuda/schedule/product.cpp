@@ -76,6 +76,20 @@ std::vector<std::string> names_from(const std::string& first, const ProductStage
   return names;
 }
 
+// The warps read the operand from shared memory by ldmatrix, which takes 16-bit elements.
+std::optional<MainloopReduction> fold_operand_reduction(Lowering& lowering, const ProductStage& stage,
+                                                        const ProductSchedule& chosen) {
+  constexpr int kMostTurns = 8;
+  const Tiling& tiling = chosen.schedule.tiling;
+  if (bytes_of(stage.operand_dtype) != 2 || tiling.swapped) return std::nullopt;
+  std::optional<OperandReduction> found = find_operand_reduction(lowering, stage);
+  if (!found) return std::nullopt;
+  const Size turns = min(kMostTurns, found->lines == kRow ? chosen.tiles.columns * tiling.tiles_along_n()
+                                                          : chosen.tiles.rows * tiling.tiles_along_m());
+  const BufferId partials = add_partials(lowering, *found, turns * chosen.shares.k_splits);
+  return MainloopReduction{std::move(*found), turns, partials};
+}
+
 }  // namespace
 
 ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const Settings& settings) {
@@ -115,6 +129,9 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   expect(chosen.k_splits == 1 || chosen.schedule.may_split, "assigning slots leaves room for a split's sums");
   // The split-K reduction makes a kernel take about half as long again to compile.
   chosen.schedule.may_split = chosen.k_splits > 1;
+  chosen.prologue = take_prologue(lowering, stage, tiling, chosen.shares.blocks, settings);
+  chosen.schedule.has_prologue = chosen.prologue.has_value();
+  if (!settings.switches.general) chosen.operand_reduction = fold_operand_reduction(lowering, stage, chosen);
   return chosen;
 }
 

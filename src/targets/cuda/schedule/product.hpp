@@ -1,6 +1,8 @@
 #pragma once
 
+#include "lowering/operand_reduction.hpp"
 #include "targets/cuda/schedule/operand_loads.hpp"
+#include "targets/cuda/schedule/prologue.hpp"
 #include "targets/cuda/schedule/schedule.hpp"
 #include "targets/cuda/schedule/work.hpp"
 
@@ -10,6 +12,13 @@ namespace postlude::codegen::cuda {
 struct ReductionBuffer {
   ir::BufferId buffer;
   std::map<ir::ValueId, ir::Affine> addresses;  // for each reduction, where the partial results of a warp's rows start
+};
+
+/// A reduction of an operand that the mainloop folds (kernel/accumulate/operand_reduction.cuh).
+struct MainloopReduction {
+  lowering::OperandReduction reduction;
+  Size turns;  // how many of the tiles that load the same lines share the work
+  ir::BufferId partials;
 };
 
 /// Every choice that a product's kernel is printed from.
@@ -26,6 +35,8 @@ struct ProductSchedule {
   WorkShares<Size> shares;
   Size k_splits;                        // at most; a shallow K has fewer
   std::vector<std::string> candidates;  // the name of every schedule that suits these sizes, likeliest first
+  std::optional<Prologue> prologue;
+  std::optional<MainloopReduction> operand_reduction;
 };
 
 /// Chooses how a product runs. This may change the lowering: it repacks operands, gives partial results their slots,

@@ -13,7 +13,7 @@ constexpr int kTileQueueEntryBytes = 24;
 
 /// A tiling, fitted into shared memory. This is the one definition of shared memory's layout, which is in order: the
 /// ring of stages, the epilogue's staging slots, each warp's tables of factors, the look-up tables, the barriers, and
-/// the tile queue.
+/// the tile queue or a prologue's scratch memory.
 struct Schedule {
   Tiling tiling;
   SharedPasses shared_passes;
@@ -26,6 +26,7 @@ struct Schedule {
   bool unrolled = true;  // a very long epilogue loops over a fragment instead, or it would take minutes to compile
   std::optional<Decoder> decoder{};
   BlockScales block_scales{};
+  bool has_prologue = false;
 
   const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
 
@@ -44,10 +45,15 @@ struct Schedule {
   int look_ups_at() const { return factors_at() + tiling.consumer_warps() * factor_bytes(); }
   int barriers_at() const { return look_ups_at() + (decoder ? decoder->look_up_bytes : 0); }
   int table_bytes() const { return barriers_at() - factors_at(); }
-  /// Only TMA needs mbarriers: two for each stage, and one for each slot.
-  int barrier_count() const { return tiling.architecture->has_tma ? 2 * stages + tiling.consumer_warps() * slots : 0; }
+  /// Only TMA needs mbarriers: two for each stage, one for each slot, and one for a prologue.
+  int barrier_count() const {
+    return tiling.architecture->has_tma ? 2 * stages + tiling.consumer_warps() * slots + (has_prologue ? 1 : 0) : 0;
+  }
   int tile_queue_at() const { return barriers_at() + 8 * barrier_count(); }
+  /// A prologue's reductions. Without TMA nothing is loaded until they end, so they can use the ring.
+  int prologue_at() const { return tiling.architecture->has_tma ? tile_queue_at() : 0; }
   int shared_bytes() const {
+    if (has_prologue) return std::max(tile_queue_at(), prologue_at() + 8 * tiling.consumer_warps());
     return tile_queue_at() + (dynamic_scheduler ? kTileQueueLength * kTileQueueEntryBytes : 0);
   }
 };

@@ -15,21 +15,21 @@ struct Mainloop {
   /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been
   /// issued, and `last_issued` once the last stage's have.
   template <class FirstIssued, class LastIssued>
-  FN void run(const Parameters&, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+  FN void run(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
     // Half of all groups end within the first half of a tile. The second half is then not multiplied.
     if (Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
       Sum first_half[1][kWgmmaN / 2];
-      add_up(tile, work, warp, ring, first_half, first_issued, last_issued);
+      add_up(p, tile, work, warp, ring, first_half, first_issued, last_issued);
       UNROLL for (int i = 0; i < kWgmmaN / 2; ++i) sums[kWgmmaTiles - 1][i] = 0, sums[0][i] = first_half[0][i];
     } else {
-      add_up(tile, work, warp, ring, sums, first_issued, last_issued);
+      add_up(p, tile, work, warp, ring, sums, first_issued, last_issued);
     }
   }
 
   template <class Sums, class FirstIssued, class LastIssued>
-  FN static void add_up(const Tile& tile, const Work& work, int warp, Ring ring, Sums& sums, FirstIssued first_issued,
-                        LastIssued last_issued) {
+  FN static void add_up(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, Sums& sums,
+                        FirstIssued first_issued, LastIssued last_issued) {
     const int steps = work.end_step - work.first_step;
     const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
     // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
@@ -41,6 +41,8 @@ struct Mainloop {
       start_multiplying(sums, false, ring.stage, first_mma_tile);
     }
     first_issued();
+    OperandReduction reduction(p, tile, work.first_step, warp % Config::kTileWarps, Config::kLoadedRows * 128);
+    reduction.add(p, work.first_step, ring.stage * Config::kStageBytes);
     ROLLED for (int step = 1; step < steps; ++step) {
       const u32 previous = ring.stage;
       ring.advance();
@@ -48,8 +50,10 @@ struct Mainloop {
       start_multiplying(sums, true, ring.stage, first_mma_tile);
       wgmma_wait<1>();
       Ring::release(previous);
+      reduction.add(p, work.first_step + step, ring.stage * Config::kStageBytes);
     }
     last_issued();
+    reduction.store(p, tile, work.part, work.splits);
     finish_multiplying(sums);
     Ring::release(ring.stage);
   }

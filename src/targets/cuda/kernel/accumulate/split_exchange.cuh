@@ -6,6 +6,7 @@
 // leave multiprocessors unused, so a split may go through global memory instead. The launch is then cooperative, which
 // keeps all of its blocks resident.
 
+#include "targets/cuda/kernel/arrival.cuh"
 #include "targets/cuda/kernel/ptx/sm90.cuh"
 #include "targets/cuda/kernel/scheduler/last_wave.cuh"
 #include "targets/cuda/kernel/tile.cuh"
@@ -32,10 +33,6 @@ FN const char* partial_sums_of(const Parameters& p, const Work& work, int part) 
   return Config::kSplitsInMemory ? slot_of(p, work, part).sums : shared_of_block(part);
 }
 
-/// What a word holds once its block has arrived. Its reader clears it again, and no other data is likely to match all
-/// 64 bits, so the workspace never needs a kernel to clear it.
-FN u64 arrived(const u64& word) { return reinterpret_cast<u64>(&word) * 0xA54C1E8F3B6D2097 ^ 0x7D31C9E6405FB82A; }
-
 /// Returns once the tile's other blocks have written their partial sums. All consumer warps call this.
 FN void wait_for_partial_sums(const Parameters& p, const Work& work, int warp) {
   if constexpr (!Config::kSplitsInMemory) return cluster_sync_and_fence();
@@ -47,10 +44,9 @@ FN void wait_for_partial_sums(const Parameters& p, const Work& work, int warp) {
     const int finishers = Config::kSwapped ? kStrips : work.splits;
     if (lane() < finishers)
       asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(&theirs), "l"(arrived(theirs)) : "memory");
-    for (u64 seen = ~arrived(ours); work.part < finishers && seen != arrived(ours);) {
-      asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(seen) : "l"(&ours) : "memory");
+    while (work.part < finishers && !has_arrived(ours)) {
     }
-    ours = ~arrived(ours);
+    clear_arrival(ours);
   }
   __syncwarp();
   named_sync(1, 32 * Config::kConsumerWarps);

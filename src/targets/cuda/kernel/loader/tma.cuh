@@ -49,6 +49,17 @@ struct BoxLoader {
   }
 };
 
+/// Copies the boxes of just one operand.
+struct OperandLoader {
+  BoxLoader loader;
+  bool loads_b;
+
+  template <int kRank>
+  FN void copy(bool is_b, int turn, u32 offset, const TensorMap& map, const int (&corner)[kRank]) const {
+    if (is_b == loads_b) loader.copy(is_b, turn, offset, map, corner);
+  }
+};
+
 /// Asks L2 for B's boxes. A is usually the previous kernel's result, which is still there.
 struct BoxPrefetcher {
   template <int kRank>
@@ -75,9 +86,37 @@ FN void prefetch_tile(const Parameters& p, const Tile& tile, const Work& work) {
   }
 }
 
+FN int stage_bytes_of(const Parameters& p, const Tile& tile) {
+  return Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
+}
+
+/// Fills an empty ring, and takes those steps off `work`. B is loaded at once, and A when `a_written` completes.
+FN void load_b_then_a(const Parameters& p, const Tile& tile, Work& work, Ring& ring, Barrier a_written) {
+  const int steps = min(work.end_step - work.first_step, Config::kStages);
+  ROLLED for (int loads_b = 1; loads_b >= 0; --loads_b) {
+    if (!loads_b) {
+      a_written.wait(0);
+      fence_global_for_tma();
+    }
+    ROLLED for (int stage = 0; stage < steps; ++stage) {
+      const int step = work.first_step + stage;
+      BoxLoader loader{u32(stage * Config::kStageBytes), Ring::full(stage), work, reads_b_once(p), true};
+      if (loads_b) {
+        Ring::full(stage).arrive_expecting(stage_bytes_of(p, tile));
+        for_each_packed_box(p, tile, step, loader);
+      }
+      ROLLED for (int block = 0; block < Config::kKBlocks; ++block, loader.at += Config::kKBlockBytes) {
+        for_each_box(p, tile, step * Config::kKBlocks + block, OperandLoader{loader, bool(loads_b)});
+      }
+    }
+  }
+  work.first_step += steps;
+  ROLLED for (int stage = 0; stage < steps; ++stage) ring.advance();
+}
+
 /// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.
 FN void load_tile(const Parameters& p, const Tile& tile, const Work& work, Ring& ring) {
-  const int bytes = Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
+  const int bytes = stage_bytes_of(p, tile);
   const bool once = reads_b_once(p);
   Gathers gathers;
   gathers.start(p, tile, work.first_step * Config::kKBlocks);

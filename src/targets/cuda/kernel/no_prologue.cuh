@@ -1,0 +1,9 @@
+#pragma once
+
+// Stands in for prologue.cuh, in a kernel that has none.
+
+namespace kernel {
+
+FN void run_prologue(const Parameters&, int /*thread*/) {}
+
+}  // namespace kernel

@@ -1,0 +1,67 @@
+#include "targets/cuda/schedule/prologue.hpp"
+
+#include "lowering/aliasing.hpp"
+#include "lowering/join_by_rows.hpp"
+
+namespace postlude::codegen::cuda {
+namespace {
+
+using namespace ir;
+using namespace lowering;
+
+constexpr int kMostWaves = 4;  // of blocks, as each block waits for the prologue
+
+bool writes(const Program& program, BufferId buffer) {
+  return std::ranges::count(program.stores, buffer, &Store::buffer) > 0;
+}
+
+bool is_read_by_mainloop(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
+  return std::ranges::any_of(accesses_of(stage).operands, [&](BufferId id) {
+    return writes(prologue, lowering.retyped.contains(id) ? lowering.retyped.at(id) : id);
+  });
+}
+
+// B and its scales are loaded while the prologue runs.
+bool writes_b(const Lowering& lowering, const Program& prologue, ProductStage stage) {
+  stage.a = stage.b[0];
+  for (Addend& addend : stage.addends) addend.a = addend.b[0];
+  stage.block_scales.clear();  // the warps that run the prologue fetch these themselves
+  return is_read_by_mainloop(lowering, prologue, stage);
+}
+
+// A block that starts late still runs its part of the prologue, perhaps after another has stored its results.
+bool reads_what_is_overwritten(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
+  const std::set<BufferId> loaded = loaded_buffers(lowering, prologue);
+  return std::ranges::any_of(lowering.signature.aliases, [&](const auto& alias) {
+    return loaded.contains(alias.first) && writes(stage.program, alias.second);
+  });
+}
+
+}  // namespace
+
+std::optional<Prologue> take_prologue(Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
+                                      const Size& blocks, const Settings& settings) {
+  std::vector<LoopStage>& before = lowering.before;
+  // A kernel finds its groups and its gathered rows before it could run a prologue.
+  if (before.empty() || lowering.products.size() > 1 || !lowering.row_groups.empty() || stage.ends || stage.k_groups ||
+      tiling.gathers || settings.switches.general || !settings.switches.offers("prologue"))
+    return std::nullopt;
+  const int threads = 32 * tiling.consumer_warps();
+  for (int count = std::min(length(before), kMostJoinedStages); count > 0; --count) {
+    const std::optional<LoopStage> joined = join_by_rows(lowering, std::span(before).last(count));
+    if (!joined || writes_b(lowering, joined->program, stage) ||
+        reads_what_is_overwritten(lowering, joined->program, stage))
+      continue;
+    std::optional<RowSchedule> rows = schedule_rows(lowering, *joined, threads);
+    // Too much for one prologue is left whole for a kernel of its own, so nothing shorter is tried.
+    if (!rows || rows->items() > min(blocks, threads) || blocks > kMostWaves * settings.gpu.multiprocessors) break;
+    lowering.prologue.assign(before.end() - count, before.end());
+    before.erase(before.end() - count, before.end());
+    lowering.defers_stages = true;
+    const BufferId arrivals = lowering.add_workspace("prologue's arrivals", DType::UInt64, {blocks * rows->items()});
+    return Prologue{std::move(*rows), arrivals, is_read_by_mainloop(lowering, joined->program, stage)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace postlude::codegen::cuda

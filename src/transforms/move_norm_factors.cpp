@@ -146,7 +146,6 @@ Graph with_factor_last(const Graph& graph, NodeId a, const Norm& norm) {
 
 Graph move_norm_factors(const Graph& graph) {
   Graph current = graph;
-  if (std::getenv("NOMOVE")) return current;
   while (const auto found = Matcher(current).find()) current = with_factor_last(current, found->first, found->second);
   return current;
 }

@@ -117,6 +117,9 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kPrologueAt", schedule.prologue_at(), "a value from each warp, for their reductions");
   number("kProloguePolls", settings.switches.offers("prologue.wait") ? kProloguePolls : 0,
          "before a block stops waiting for the others' parts");
+  flag("kPrologueFeedsTma", chosen.prologue && chosen.prologue->feeds_tma, "TMA loads something that they store");
+  number("kPrologueReaders", chosen.prologue ? chosen.prologue->thread_readers : 0, "blocks that each thread tells so");
+  flag("kLead", std::getenv("LEAD"), "");
   flag("kReducesOperand", chosen.operand_reduction.has_value(), "the mainloop folds A or B along K");
   code.line("// The tile scheduler");
   flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");

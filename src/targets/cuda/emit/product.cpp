@@ -50,6 +50,7 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("group_tiles", chosen.tiles.groups);
   parameters.add_count("column_tiles", chosen.tiles.columns);
   parameters.add_count("band", chosen.band);
+  parameters.add_count("stage_cycles", chosen.prologue ? chosen.prologue->stage_cycles : 0);
 }
 
 std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {

@@ -18,14 +18,15 @@ class RowEmitter {
         has_wgmma_(has_wgmma) {}
 
   void emit() {
-    code_.open("FN void run_rows(const Parameters& p, int item, RowTeam<$, $> team)", schedule_.threads,
-               schedule_.team_size);
+    code_.open("template <bool kOnlyPrefetches> FN void run_rows(const Parameters& p, int item, RowTeam<$, $> team)",
+               schedule_.threads, schedule_.team_size);
     const Size rows = stage_.point_count();
     code_.line("using Index = $;", rows < (int64_t{1} << 31) ? "u32" : "i64");
     code_.line("const Index rows = $, place = Index(item) * team.kTeams + team.number();",
                printer_.parameters().add_integer("row_count", rows));
     printer_.decompose(code_, "Index", "min(place, rows - 1)", first_axes(stage_.rank));
     emit_early_loads();
+    code_.line("if (kOnlyPrefetches) return;");
     print_point(
         code_, printer_, stage_, [&](ValueId id) { return access(id); },
         [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
@@ -49,12 +50,14 @@ class RowEmitter {
     printer_.decompose(code_, "u32", "min(step, length - 1)", {line.begin(), line.end()});
   }
 
+  std::string vector_address(ValueId id) {
+    std::string address = printer_.address(program_[id].buffer, schedule_.loop.loads.at(id).index);
+    for (const ValueId offset : program_[id].operands) address += " + " + Printer::name(offset);
+    return address;
+  }
+
   std::string load_vector(ValueId id) {
-    const Instruction& load = program_[id];
-    const VectorLoad& vector = schedule_.loop.loads.at(id);
-    std::string address = printer_.address(load.buffer, vector.index);
-    for (const ValueId offset : load.operands) address += " + " + Printer::name(offset);
-    return fill_in("load_vector<$>($)", vector.count, address);
+    return fill_in("load_vector<$>($)", schedule_.loop.loads.at(id).count, vector_address(id));
   }
 
   // The lines that loops run along.
@@ -79,7 +82,8 @@ class RowEmitter {
                    schedule_.thread_steps(line));
       }
       open_line(line);
-      for (const ValueId id : firsts) code_.line("early$[j] = $;", id, load_vector(id));
+      for (const ValueId id : firsts)
+        code_.line("if (kOnlyPrefetches) prefetch($); else early$[j] = $;", vector_address(id), id, load_vector(id));
       code_.close();
     }
   }
@@ -155,7 +159,7 @@ Launch emit_rows(const Lowering& lowering, const RowSchedule& schedule, const Se
   body.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
             schedule.threads);
   body.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
-  body.line("run_rows(p, blockIdx.x, {int(threadIdx.x), 0});");
+  body.line("run_rows<false>(p, blockIdx.x, {int(threadIdx.x), 0});");
   body.close();
 
   Code source;

@@ -4,6 +4,7 @@
 
 namespace kernel {
 
+FN void prefetch_for_prologue(const Parameters&, int /*thread*/) {}
 FN void run_prologue(const Parameters&, int /*thread*/) {}
 
 }  // namespace kernel

@@ -17,19 +17,14 @@ FN u64 abandoned(const u64& word) { return arrived(word) + 1; }
 
 FN u64 exchange(u64& word, u64 value) {
   u64 old;
-  asm volatile("atom.acq_rel.gpu.exch.b64 %0, [%1], %2;" : "=l"(old) : "l"(&word), "l"(value) : "memory");
+  asm volatile("atom.relaxed.gpu.exch.b64 %0, [%1], %2;" : "=l"(old) : "l"(&word), "l"(value) : "memory");
   return old;
 }
 
+FN void fence_for_other_blocks() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 FN u64& arrival_of(const Parameters& p, int item, int reader) {
   return prologue_arrivals(p)[reader * p.prologue_items + item];
-}
-
-FN void announce_item(const Parameters& p, int thread) {
-  ROLLED for (int reader = thread; reader < gridDim.x; reader += kPrologueThreads) {
-    u64& word = arrival_of(p, blockIdx.x, reader);
-    if (exchange(word, arrived(word)) == abandoned(word)) clear_arrival(word);
-  }
 }
 
 /// Returns whether the item arrived.
@@ -37,25 +32,50 @@ FN bool wait_for_item(const Parameters& p, int item) {
   u64& word = arrival_of(p, item, blockIdx.x);
   bool is_there = false;
   ROLLED for (int poll = 0; poll < Config::kProloguePolls && !is_there; ++poll) is_there = has_arrived(word);
-  if (!is_there && exchange(word, abandoned(word)) != arrived(word)) return false;
+  if (!is_there) {
+    if (exchange(word, abandoned(word)) != arrived(word)) return false;
+    fence_for_other_blocks();
+  }
   clear_arrival(word);
   return true;
 }
 
+/// Announces this block's item, if it has one. Returns whether the item that this thread waits for has arrived.
+FN bool trade_arrivals(const Parameters& p, int thread) {
+  const int readers = blockIdx.x < p.prologue_items ? gridDim.x : 0;
+  const auto for_each_reader = [&](auto action) {
+    UNROLL for (int i = 0; i < Config::kPrologueReaders; ++i) {
+      const int reader = thread + i * kPrologueThreads;
+      if (reader < readers) action(i, arrival_of(p, blockIdx.x, reader));
+    }
+  };
+  if (readers > 0) fence_for_other_blocks();
+  u64 before[Config::kPrologueReaders];
+  for_each_reader([&](int i, u64& word) { before[i] = exchange(word, arrived(word)); });
+  // The answers to those are read last, so that the two round trips overlap.
+  const bool has_item = thread >= p.prologue_items || wait_for_item(p, thread);
+  for_each_reader([&](int i, u64& word) {
+    if (before[i] == abandoned(word)) clear_arrival(word);
+  });
+  return has_item;
+}
+
+/// Asks L2 for this block's rows, which is safe while the previous kernel still runs.
+FN void prefetch_for_prologue(const Parameters& p, int thread) {
+  if (blockIdx.x < p.prologue_items) run_rows<true>(p, blockIdx.x, {thread, 0});
+}
+
 /// All threads of the warps that multiply call this. When it returns, the whole prologue's results can be loaded.
 FN void run_prologue(const Parameters& p, int thread) {
-  // One item is sooner run by every block than waited for.
-  ROLLED for (bool runs_all = p.prologue_items == 1;; runs_all = true) {
+  // A few statistics are sooner found by every block than waited for. A whole row is not, as its stores would queue.
+  ROLLED for (bool runs_all = !Config::kPrologueWritesA && p.prologue_items == 1;; runs_all = true) {
     const int end = runs_all ? p.prologue_items : min(int(blockIdx.x) + 1, p.prologue_items);
     ROLLED for (int item = runs_all ? 0 : blockIdx.x; item < end; ++item)
-        run_rows(p, item, {thread, Config::kPrologueAt});
-    fence_global_for_tma();
+        run_rows<false>(p, item, {thread, Config::kPrologueAt});
     all_of_threads<kPrologueThreads>(true);
-    if (runs_all) return;
-    if (blockIdx.x < p.prologue_items) announce_item(p, thread);
-    if (all_of_threads<kPrologueThreads>(thread >= p.prologue_items || wait_for_item(p, thread))) break;
+    if (runs_all || all_of_threads<kPrologueThreads>(trade_arrivals(p, thread))) break;
   }
-  fence_global_for_tma();
+  if constexpr (Config::kPrologueFeedsTma) fence_global_for_tma();
 }
 
 }  // namespace kernel

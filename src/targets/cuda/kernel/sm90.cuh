@@ -86,6 +86,7 @@ FN void consume(const Parameters& p, int rank, int warp) {
   GroupCursor cursor;
   u32 grouped_steps = 0;  // that the block's tiles have taken so far, if they are grouped along K
   Mainloop mainloop(warp);
+  prefetch_for_prologue(p, 32 * warp + lane());
   wait_for_previous_kernel();
   run_prologue(p, 32 * warp + lane());
   if (Config::kPrologueWritesA && warp == 0 && elected()) prologue_barrier().arrive();

@@ -29,6 +29,8 @@ FN Vector<T, kCount> load_vector(const T* first) {
   return reinterpret<Vector<T, kCount>>(whole);
 }
 
+FN void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <class T, int kCount>
 FN void store_vector(T* first, const Vector<T, kCount>& vector) {
   if constexpr (kCount == 1) {

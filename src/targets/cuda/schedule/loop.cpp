@@ -13,6 +13,7 @@ constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and t
 constexpr int kShortProgram = 12;
 constexpr int kResidentBlocks = 2;
 constexpr int kLongestBoundedProgram = 160;
+constexpr int kTermsPerNeighbour = 1 << 16;
 constexpr int kFewTerms = 32;  // which one thread adds up sooner than a team could share them
 
 // Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
@@ -65,7 +66,9 @@ LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage&
   // Loads coalesce if neighbouring threads take whichever are adjacent in memory: terms, or else points. In the second
   // case teams grow only as far as it takes to fill the GPU.
   const Size to_fill = power_of_two_from(ceil_div(2 * kLoopThreads * gpu.multiprocessors, points));
-  const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / min(power_of_two_from(points), 16));
+  // With few terms in all, a short chain of loads in each thread matters more than that neighbours' loads coalesce.
+  const Size neighbours = min(power_of_two_from(min(points, ceil_div(points * terms, kTermsPerNeighbour))), 16);
+  const Size most = adjacent ? kLoopThreads : min(to_fill, kLoopThreads / neighbours);
   schedule.uses_teams = true;
   schedule.is_serial = sums_rows && has_few_terms;
   if (schedule.vectors && gathers_vectors(*schedule.vectors)) schedule.resident_blocks = kResidentBlocks;

@@ -129,7 +129,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   expect(chosen.k_splits == 1 || chosen.schedule.may_split, "assigning slots leaves room for a split's sums");
   // The split-K reduction makes a kernel take about half as long again to compile.
   chosen.schedule.may_split = chosen.k_splits > 1;
-  chosen.prologue = take_prologue(lowering, stage, tiling, chosen.shares.blocks, settings);
+  chosen.prologue = take_prologue(lowering, stage, chosen.schedule, chosen.shares.blocks, settings);
   chosen.schedule.has_prologue = chosen.prologue.has_value();
   if (!settings.switches.general) chosen.operand_reduction = fold_operand_reduction(lowering, stage, chosen);
   return chosen;

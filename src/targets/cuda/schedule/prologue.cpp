@@ -11,14 +11,22 @@ using namespace lowering;
 
 constexpr int kMostWaves = 4;  // of blocks, as each block waits for the prologue
 
-bool writes(const Program& program, BufferId buffer) {
-  return std::ranges::count(program.stores, buffer, &Store::buffer) > 0;
+bool writes(const Lowering& lowering, const Program& program, BufferId buffer) {
+  const BufferId memory = lowering.retyped.contains(buffer) ? lowering.retyped.at(buffer) : buffer;
+  return std::ranges::count(program.stores, memory, &Store::buffer) > 0;
 }
 
 bool is_read_by_mainloop(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
-  return std::ranges::any_of(accesses_of(stage).operands, [&](BufferId id) {
-    return writes(prologue, lowering.retyped.contains(id) ? lowering.retyped.at(id) : id);
-  });
+  return std::ranges::any_of(accesses_of(stage).operands, [&](BufferId id) { return writes(lowering, prologue, id); });
+}
+
+bool is_staged_by_epilogue(const Lowering& lowering, const Program& prologue, const Schedule& schedule) {
+  for (const PassStreams& streams : schedule.accesses.streams) {
+    for (const auto& entry : streams.loads) {
+      if (entry.second.is_staged() && writes(lowering, prologue, entry.second.descriptor.buffer)) return true;
+    }
+  }
+  return false;
 }
 
 // B and its scales are loaded while the prologue runs.
@@ -33,14 +41,20 @@ bool writes_b(const Lowering& lowering, const Program& prologue, ProductStage st
 bool reads_what_is_overwritten(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
   const std::set<BufferId> loaded = loaded_buffers(lowering, prologue);
   return std::ranges::any_of(lowering.signature.aliases, [&](const auto& alias) {
-    return loaded.contains(alias.first) && writes(stage.program, alias.second);
+    return loaded.contains(alias.first) && writes(lowering, stage.program, alias.second);
   });
+}
+
+Size stage_cycles(const Tiling& tiling, const Size& blocks, const Gpu& gpu) {
+  const int64_t bytes = tiling.stage_bytes() - tiling.k_blocks * tiling.loaded_rows * kLineBytes;
+  return blocks * bytes / (std::getenv("PACE") ? atoi(std::getenv("PACE")) : gpu.memory_gbps * 2 / 5);
 }
 
 }  // namespace
 
-std::optional<Prologue> take_prologue(Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
+std::optional<Prologue> take_prologue(Lowering& lowering, const ProductStage& stage, const Schedule& schedule,
                                       const Size& blocks, const Settings& settings) {
+  const Tiling& tiling = schedule.tiling;
   std::vector<LoopStage>& before = lowering.before;
   // A kernel finds its groups and its gathered rows before it could run a prologue.
   if (before.empty() || lowering.products.size() > 1 || !lowering.row_groups.empty() || stage.ends || stage.k_groups ||
@@ -59,7 +73,14 @@ std::optional<Prologue> take_prologue(Lowering& lowering, const ProductStage& st
     before.erase(before.end() - count, before.end());
     lowering.defers_stages = true;
     const BufferId arrivals = lowering.add_workspace("prologue's arrivals", DType::UInt64, {blocks * rows->items()});
-    return Prologue{std::move(*rows), arrivals, is_read_by_mainloop(lowering, joined->program, stage)};
+    const bool writes_a = is_read_by_mainloop(lowering, joined->program, stage);
+    const bool feeds_tma = writes_a || is_staged_by_epilogue(lowering, joined->program, schedule);
+    return Prologue{std::move(*rows),
+                    arrivals,
+                    writes_a,
+                    feeds_tma,
+                    static_cast<int>(ceil_div(blocks, threads).value()),
+                    stage_cycles(tiling, blocks, settings.gpu)};
   }
   return std::nullopt;
 }

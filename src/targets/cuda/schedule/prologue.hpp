@@ -13,11 +13,14 @@ struct Prologue {
   RowSchedule rows;
   ir::BufferId arrivals;  // the words by which the blocks that run it tell the others
   bool writes_a;          // or else only what the epilogue reads
+  bool feeds_tma;         // which loads A, and some of what the epilogue reads
+  int thread_readers;     // how many blocks each of its threads announces an item to
+  Size stage_cycles;      // that memory takes to deliver a stage of B to every block
 };
 
 /// Moves the last stages of `lowering.before` into the prologue, if they are so small that the kernel's `blocks` can
 /// run them at once, in less time than another launch takes.
 std::optional<Prologue> take_prologue(lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                      const Tiling& tiling, const Size& blocks, const Settings& settings);
+                                      const Schedule& schedule, const Size& blocks, const Settings& settings);
 
 }  // namespace postlude::codegen::cuda

@@ -32,6 +32,34 @@ Size longest_row(const LoopStage& stage) {
   return longest;
 }
 
+// Loop stages sum float32 terms in float64, as a thread may add any number of them in turn. Here it adds only a few,
+// and the rest is a tree. So float32 will do, unless something reads the float64.
+Program with_narrow_sums(const Lowering& lowering, const Program& program) {
+  std::vector<bool> is_read_wide(program.value_count());
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    if (program[id].opcode == Opcode::Convert && program[id].type == DType::Float32) continue;
+    for (const ValueId operand : program[id].operands) is_read_wide[operand] = true;
+  }
+  for (const Store& store : program.stores) {
+    if (lowering.buffers[store.buffer].dtype == DType::Float64) is_read_wide[store.value] = true;
+  }
+  Program narrow;
+  std::vector<ValueId> translated;
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    Instruction instruction = program[id];
+    for (ValueId& operand : instruction.operands) operand = translated[operand];
+    if (instruction.opcode == Opcode::Reduce && instruction.op == Op::Add && !is_read_wide[id]) {
+      const Instruction term = narrow[instruction.operands[0]];
+      if (term.opcode == Opcode::Convert && term.type == DType::Float64 &&
+          narrow[term.operands[0]].type == DType::Float32)
+        instruction.operands = term.operands, instruction.type = DType::Float32;
+    }
+    translated.push_back(narrow.add(std::move(instruction)));
+  }
+  for (const Store& store : program.stores) narrow.stores.emplace_back(store).translate(translated);
+  return narrow.transformed(program.extents, {});
+}
+
 bool fits_a_thread(const Lowering& lowering, const RowSchedule& schedule) {
   const Program& program = schedule.program();
   int64_t instructions = 0;
@@ -64,7 +92,7 @@ std::optional<RowSchedule> schedule_rows(const Lowering& lowering, const LoopSta
   const Size longest = longest_row(stage);
   if (longest > kLongestRow || !lies_along_memory(stage)) return std::nullopt;
   const auto wanted = static_cast<int>(min(power_of_two_from(ceil_div(longest, kUsualElements)), kMostThreads).value());
-  RowSchedule schedule{vectorise_rows(lowering, stage)};
+  RowSchedule schedule{vectorise_rows(lowering, {with_narrow_sums(lowering, stage.program), stage.rank})};
   if (wanted <= 32) {
     schedule.threads = threads.value_or(kUsualThreads);
     schedule.team_size = wanted;

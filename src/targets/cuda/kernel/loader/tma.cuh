@@ -90,28 +90,35 @@ FN int stage_bytes_of(const Parameters& p, const Tile& tile) {
   return Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
 }
 
-/// Fills an empty ring, and takes those steps off `work`. B is loaded at once, and A when `a_written` completes.
+/// Starts an empty ring on B while a prologue writes A, adds A when `a_written` completes, and takes those steps off
+/// `work`. B is asked for no faster than memory delivers it, or the prologue's own accesses would queue behind it.
 FN void load_b_then_a(const Parameters& p, const Tile& tile, Work& work, Ring& ring, Barrier a_written) {
-  const int steps = min(work.end_step - work.first_step, Config::kStages);
-  ROLLED for (int loads_b = 1; loads_b >= 0; --loads_b) {
-    if (!loads_b) {
-      a_written.wait(0);
-      fence_global_for_tma();
+  const auto load = [&](int stage, bool loads_b) {
+    const int step = work.first_step + stage;
+    BoxLoader loader{u32(stage * Config::kStageBytes), Ring::full(stage), work, reads_b_once(p), true};
+    if (loads_b) {
+      Ring::full(stage).arrive_expecting(stage_bytes_of(p, tile));
+      for_each_packed_box(p, tile, step, loader);
     }
-    ROLLED for (int stage = 0; stage < steps; ++stage) {
-      const int step = work.first_step + stage;
-      BoxLoader loader{u32(stage * Config::kStageBytes), Ring::full(stage), work, reads_b_once(p), true};
-      if (loads_b) {
-        Ring::full(stage).arrive_expecting(stage_bytes_of(p, tile));
-        for_each_packed_box(p, tile, step, loader);
-      }
-      ROLLED for (int block = 0; block < Config::kKBlocks; ++block, loader.at += Config::kKBlockBytes) {
-        for_each_box(p, tile, step * Config::kKBlocks + block, OperandLoader{loader, bool(loads_b)});
-      }
+    ROLLED for (int block = 0; block < Config::kKBlocks; ++block, loader.at += Config::kKBlockBytes) {
+      for_each_box(p, tile, step * Config::kKBlocks + block, OperandLoader{loader, loads_b});
+    }
+  };
+  const u32 start = clock();
+  int steps = 0, lead = 0;
+  while (!a_written.has_completed(0)) {
+    const bool is_due = u32(clock()) - start >= (steps + lead) * p.stage_cycles;
+    if (is_due && steps < min(work.end_step - work.first_step, Config::kStages))
+      load(steps++, true);
+    else if (Config::kLead && is_due && work.first_step + steps + lead < work.end_step) {
+      const int step = work.first_step + steps + lead++;
+      for_each_packed_box(p, tile, step, BoxPrefetcher{});
+      ROLLED for (int block = 0; block < Config::kKBlocks; ++block)
+          for_each_box(p, tile, step * Config::kKBlocks + block, BoxPrefetcher{});
     }
   }
+  ROLLED for (int stage = 0; stage < steps; ++stage, ring.advance()) load(stage, false);
   work.first_step += steps;
-  ROLLED for (int stage = 0; stage < steps; ++stage) ring.advance();
 }
 
 /// Loads this block's range of K for one tile, a stage at a time, as the consumers free the stages.

@@ -59,6 +59,14 @@ struct Barrier {
         "r"(shared_address(offset)), "r"(rank), "r"(word)
         : "memory");
   }
+  FN bool has_completed(u32 parity) const {
+    u32 completed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(completed)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return completed;
+  }
   FN void wait(u32 parity) const {
     asm volatile(
         "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),

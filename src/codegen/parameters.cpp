@@ -28,7 +28,7 @@ std::size_t ParameterBlock::append(const std::string& name, const std::string& t
 
 std::string ParameterBlock::add_integer(const std::string& name, const Size& value) {
   append(name, "i64", sizeof(int64_t), value);
-  return "p." + name;
+  return path_ + "." + name;
 }
 
 std::string ParameterBlock::add_count(const std::string& name, const Size& value) {
@@ -37,22 +37,48 @@ std::string ParameterBlock::add_count(const std::string& name, const Size& value
   if (value > kLimit)
     throw UnsupportedError(text_of("the product's ", name, " would be ", value, ", past the GPU's limit of ", kLimit));
   append(name, "int", sizeof(std::int32_t), value);
-  return "p." + name;
+  return path_ + "." + name;
 }
 
 std::string ParameterBlock::add_argument(const std::string& name, const std::string& type, ir::BufferId buffer,
                                          const Size& byte_offset) {
   argument_fields_.push_back({append(name, type, sizeof(ir::KernelArgument)), buffer, byte_offset});
-  return "p." + name;
+  return path_ + "." + name;
 }
 
 std::string ParameterBlock::add_tensor_map(const std::string& name, const CopyDescriptor& descriptor) {
   tensor_map_fields_.push_back(
       {append(name, "TensorMap", kTensorMapBytes), descriptor.buffer, tensor_map_arguments(descriptor)});
-  return "p." + name;
+  return path_ + "." + name;
+}
+
+std::string ParameterBlock::add_shared_tensor_map(const std::string& name, const CopyDescriptor& descriptor) {
+  if (!is_nested()) return add_tensor_map(name, descriptor);
+  return std::ranges::count(outer_->fields_, name, &Field::name) > 0 ? outer_->path_ + "." + name
+                                                                     : outer_->add_tensor_map(name, descriptor);
+}
+
+void ParameterBlock::nest(const std::string& name, std::span<const ParameterBlock> blocks) {
+  const auto subscript = [&](std::size_t index) { return blocks.size() > 1 ? text_of("[", index, "]") : ""; };
+  alignment_ = std::max(alignment_, blocks[0].alignment_);
+  members_ += text_of("  struct alignas(", blocks[0].alignment_, ") {\n", blocks[0].members_, "  } ", name,
+                      subscript(blocks.size()), ";\n");
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    const ParameterBlock& block = blocks[i];
+    const std::size_t start = padded(bytes_.size(), block.alignment_);
+    bytes_.resize(start);
+    std::ranges::copy(block.bytes(), std::back_inserter(bytes_));
+    for (const Field& field : block.fields_)
+      fields_.push_back(
+          {text_of(name, subscript(i), ".", field.name), start + field.position, field.bytes, field.value});
+    for (const ArgumentField& field : block.argument_fields_) argument_fields_.emplace_back(field).position += start;
+    for (const TensorMapField& field : block.tensor_map_fields_)
+      tensor_map_fields_.emplace_back(field).position += start;
+  }
 }
 
 std::string ParameterBlock::fault_record() {
+  if (is_nested()) return outer_->fault_record();
   if (!fault_record_position_) fault_record_position_ = append("fault_record", "i64", sizeof(int64_t));
   return "p.fault_record";
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "codegen/tensor_map.hpp"
 
 namespace postlude::codegen {
@@ -32,12 +34,22 @@ class ParameterBlock {
   static constexpr std::size_t kTensorMapBytes = 128;
   static constexpr std::size_t kAlignment = 64;
 
+  ParameterBlock() = default;
+  /// A block that `outer` is going to `nest`. Generated code reads its fields as members of the expression `path`.
+  ParameterBlock(ParameterBlock& outer, std::string path) : outer_(&outer), path_(std::move(path)) {}
+
+  bool is_nested() const { return outer_ != nullptr; }
+  /// Adds a block's fields as one member, which is an array if there are several blocks. They must be declared alike.
+  void nest(const std::string& name, std::span<const ParameterBlock> blocks);
+
   std::string add_integer(const std::string& name, const Size& value);
   /// For a number that the plan knows to fit 32 bits.
   std::string add_count(const std::string& name, const Size& value);
   std::string add_argument(const std::string& name, const std::string& type, ir::BufferId buffer,
                            const Size& byte_offset = 0);
   std::string add_tensor_map(const std::string& name, const CopyDescriptor& descriptor);
+  /// The same for a map that all nested blocks have alike under this name, and that the outer one holds just once.
+  std::string add_shared_tensor_map(const std::string& name, const CopyDescriptor& descriptor);
   /// The address at which a failed check leaves its cause. It is zero unless whoever launches the kernel sets it.
   std::string fault_record();
   bool has_fault_record() const { return fault_record_position_.has_value(); }
@@ -57,6 +69,8 @@ class ParameterBlock {
   /// Returns the field's position.
   std::size_t append(const std::string& name, const std::string& type, std::size_t size, const Size& value = 0);
 
+  ParameterBlock* outer_ = nullptr;
+  std::string path_ = "p";
   std::string members_;
   std::vector<Field> fields_;
   std::vector<std::byte> bytes_;

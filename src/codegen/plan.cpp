@@ -47,7 +47,7 @@ class Planner {
   }
 
   Plan plan;
-  std::vector<Accesses> stages;  // one for each launch
+  std::vector<Accesses> stages;  // one for each launch, or for each of its ranges
 
  private:
   bool attempt() {
@@ -60,6 +60,9 @@ class Planner {
         plan_segment(lowering, segment);
       } catch (const PaddingMisfit&) {
         unpadded_.insert(segment);
+        return false;
+      } catch (const RangesApart&) {
+        apart_.insert(segment);
         return false;
       } catch (const Undecodable& obstacle) {
         expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
@@ -86,39 +89,50 @@ class Planner {
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    std::vector<Ranges> launches = group_into_launches(
+        lowering, [&](const Ranges& ranges) { return !apart_.contains(segment) && target_.may_share_launch(ranges); });
     std::vector<Launch> products;
-    for (ProductStage& stage : lowering.products) {
-      products.push_back(target_.plan_product(lowering, stage));
-      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    lowering.products.clear();
+    for (Ranges& ranges : launches) {
+      products.push_back(ranges.size() > 1 ? target_.plan_ranges(lowering, ranges)
+                                           : target_.plan_product(lowering, ranges[0]));
+      std::ranges::copy(ranges, std::back_inserter(lowering.products));
     }
+    for (const ProductStage& stage : lowering.products)
+      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
     for (const LoopStage& stage : lowering.before) add_loop(lowering, stage);
-    for (int i = 0; i < length(products); ++i)
-      add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
+    for (int i = 0; i < length(products); ++i) {
+      std::vector<Accesses> ranges;
+      std::ranges::transform(launches[i], std::back_inserter(ranges), accesses_of);
+      add(lowering, std::move(products[i]), ranges, "product");
+    }
     for (const LoopStage& stage : lowering.after) add_loop(lowering, stage);
     end_segment(lowering, segments_[segment]);
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}}, "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
                                                  lowering.buffers[index->order.value_or(index->by_key)].name);
     }
   }
 
-  void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
+  void add(const Lowering& lowering, Launch launch, const std::vector<Accesses>& ranges, std::string_view kind) {
     std::vector<std::string> written;
-    for (const Store& store : stage.program.stores) {
-      const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
-      if (!contains(written, name)) written.push_back(name);
+    for (const Accesses& stage : ranges) {
+      for (const Store& store : stages.emplace_back(stage).program.stores) {
+        const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
+        if (!contains(written, name)) written.push_back(name);
+      }
     }
+    if (ranges.size() > 1) launch.description += text_of(", ", ranges.size(), " ranges of columns");
     launch.description =
         text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
     plan.launches.push_back(std::move(launch));
-    stages.push_back(std::move(stage));
   }
 
   transforms::IndexedWrites writes_;
@@ -128,6 +142,7 @@ class Planner {
   std::vector<transforms::Segment> segments_;
   std::set<BufferId> copied_;             // inputs that a result would overwrite too early
   std::set<int> unpadded_;                // segments whose padded operands are stored
+  std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
 };
 

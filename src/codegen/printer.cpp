@@ -118,7 +118,9 @@ const Printer::Fields& Printer::fields(BufferId buffer, const Affine& index) {
   Fields& found = entry->second;
   if (!fresh) return found;
   if (buffer == kNoBuffer) {
-    found.origin = index.constant == 0 ? "i64(0)" : parameters_.add_integer(name, index.constant);
+    // Nested blocks may share their code, and only the first range of a matrix starts at zero.
+    const bool is_zero = !parameters_.is_nested() && index.constant == 0;
+    found.origin = is_zero ? "i64(0)" : parameters_.add_integer(name, index.constant);
   } else {
     const std::string_view pattern = buffers_[buffer].by_value ? "$" : "Stored<$>*";
     found.origin = parameters_.add_argument(name, fill_in(pattern, stored_type(buffer)), buffer,

@@ -30,6 +30,8 @@ class Printer {
 
   /// In a long program, this makes all but the cheapest operations calls. They need the macro NEVER_INLINE.
   void outline_if_long();
+  /// The definitions of those calls, which `append_kernel` includes.
+  std::string outlined_functions() const;
   /// Adds the operations, the parameters and `body` to `source`, which must have the target's math.
   void append_kernel(Code& source, const Code& body) const;
 
@@ -72,7 +74,6 @@ class Printer {
 
   bool may_contract(const ir::Instruction& instruction) const;
   std::string function(const ir::Instruction& instruction);
-  std::string outlined_functions() const;
   const Fields& fields(ir::BufferId buffer, const ir::Affine& index);
   std::string sum(ir::BufferId buffer, const ir::Affine& index, const ir::Axes& except);
   std::string integer_parameter(const std::string& name, const Size& value);

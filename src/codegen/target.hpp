@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "codegen/parameters.hpp"
-#include "lowering/lowering.hpp"
+#include "lowering/column_ranges.hpp"
 
 namespace postlude::codegen {
 
@@ -51,6 +51,10 @@ class Target {
   virtual lowering::TileLimits limits(const lowering::Product& product) const = 0;
   /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first.
   virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
+  /// Whether `plan_ranges` is worth trying for these stages.
+  virtual bool may_share_launch(const lowering::Ranges& ranges) const = 0;
+  /// The same as `plan_product`, for several stages in one launch. It may reorder them, or throw `RangesApart`.
+  virtual Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const = 0;
   /// It may add workspace.
   virtual Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
 };

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/emit/ranges.hpp"
 #include "targets/cpu/schedule/cost_model.hpp"
 
 namespace postlude::codegen::cpu {
@@ -33,6 +33,12 @@ class CpuTarget final : public Target {
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     return emit_product(lowering, stage, processor_, switches_);
+  }
+
+  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return !std::getenv("APART"); }
+
+  Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
+    return emit_ranges(lowering, ranges, processor_, switches_);
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {

@@ -1,7 +1,7 @@
 #include "targets/cuda/target.hpp"
 
 #include "lowering/decoding/block_scales.hpp"
-#include "targets/cuda/emit/emit.hpp"
+#include "targets/cuda/emit/ranges.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -60,7 +60,14 @@ class CudaTarget final : public Target {
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     const ProductSchedule chosen = schedule_product(lowering, stage, settings_);
-    return emit_product(lowering, stage, chosen, settings_);
+    return emit_product(lowering, {&stage, 1}, {&chosen, 1}, settings_);
+  }
+
+  bool may_share_launch(const lowering::Ranges& ranges) const override { return may_share_kernel(ranges); }
+
+  Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
+    const std::vector<ProductSchedule> chosen = schedule_ranges(lowering, ranges, settings_);
+    return emit_product(lowering, ranges, chosen, settings_);
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {

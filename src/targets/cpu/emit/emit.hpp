@@ -50,8 +50,15 @@ bool needs_whole_panel(const ir::Program& program);
 void emit_epilogue(Code& code, Printer& printer, const Blocking& blocking, const Interleaving& interleaving,
                    ScratchLayout& scratch);
 
+/// What the ranges of columns in one launch have between them.
+struct SharedLaunch {
+  Code source;                           // the settings and headers
+  std::optional<ir::BufferId> arrivals;  // of slices of K
+};
+
+/// With `shared`, the launch's source has only the stage's own functions.
 Launch emit_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Processor& processor,
-                    const Switches& switches);
+                    const Switches& switches, SharedLaunch* shared = nullptr);
 Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const Processor& processor);
 
 }  // namespace postlude::codegen::cpu

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "targets/cpu/emit/addends.hpp"
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
@@ -48,14 +50,18 @@ std::string describe_decoding(const MethodChoice& choice) {
 struct SliceBuffers {
   BufferId sums;
   BufferId arrivals;
+  Size first_arrival;  // since the ranges of one launch share that buffer
 };
 
-std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductStage& stage, const Blocking& blocking) {
+std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductStage& stage, const Blocking& blocking,
+                                              std::optional<BufferId>& arrivals) {
   if (blocking.slices == 1) return std::nullopt;
   const Size count = blocking.tile_count(stage);
-  return SliceBuffers{lowering.add_workspace("sums of slices", compute_dtype(stage.operand_dtype),
-                                             {count, blocking.rows, blocking.columns}),
-                      lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
+  const BufferId sums = lowering.add_workspace("sums of slices", compute_dtype(stage.operand_dtype),
+                                               {count, blocking.rows, blocking.columns});
+  if (!arrivals) arrivals = lowering.add_workspace("arrivals", DType::Int32, {0});
+  Size& words = lowering.buffers[*arrivals].shape[0];
+  return SliceBuffers{sums, *arrivals, std::exchange(words, words + count / blocking.slices)};
 }
 
 // Prints the entry point, which describes each tile of its task to the mainloop. `stage` has its interleaved parts
@@ -73,14 +79,14 @@ class RunEmitter {
         scratch_(scratch),
         weights_(weights) {}
 
-  void emit(const Size& tiles, const std::optional<SliceBuffers>& slices) {
+  void emit(const Size& tiles, const std::optional<SliceBuffers>& slices, std::string_view linkage) {
     if (slices) {
       code_.open("static void finish_slice(const Task& task, i64 first_row, i64 rows, const Sum* sums)");
       code_.line(
           "if (join_slices(task, static_cast<const Tile&>(task).slices)) epilogue(task, first_row, rows, sums);");
       code_.close("\n");
     }
-    code_.open("extern \"C\" void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)");
+    code_.open("$ void run(const Parameters* parameters, i64 task, char* scratch, Mainloop mainloop)", linkage);
     code_.line("const Parameters& p = *parameters;");
     code_.line("Tile tile;");
     code_.line("tile.epilogue = $, tile.parameters = parameters, tile.scratch = scratch;",
@@ -191,14 +197,14 @@ class RunEmitter {
 
   // Finds where the tile's slices meet. The slice's index is what `emit_position` left in `rest`.
   void emit_slice(const SliceBuffers& buffers) {
-    const auto start = [&](const std::string& name, BufferId buffer) {
-      return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
+    const auto start = [&](const std::string& name, BufferId buffer, const Size& bytes = 0) {
+      return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer, bytes);
     };
     const std::string count = number("slices", blocking_.slices);
     const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
     code_.line("const i64 which = next - rest * (p.tiles / $);", count);
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
-               size, start("arrivals", buffers.arrivals), count, size);
+               size, start("arrivals", buffers.arrivals, buffers.first_arrival * bytes_of(DType::Int32)), count, size);
   }
 
   // Narrows the tile to its group of K, and to its slice of that.
@@ -272,7 +278,10 @@ class RunEmitter {
 
 }  // namespace
 
-Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches) {
+Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& processor, const Switches& switches,
+                    SharedLaunch* shared) {
+  SharedLaunch alone;
+  auto& [source, arrivals] = shared != nullptr ? *shared : alone;
   const Interleaving interleaving(stage);
   const ProductStage merged = interleaving.merged(stage);
   const MethodChoice choice = choose_method(lowering, merged, processor, switches);
@@ -282,7 +291,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   const bool whole_panel = needs_whole_panel(stage.program) || choice.has_mixed_parts();
   const Blocking blocking = choose_blocking(lowering, stage, method, whole_panel, processor, switches.schedule);
   assign_slots(lowering, stage, blocking.tiles(stage));
-  const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking);
+  const std::optional<SliceBuffers> slices = add_slice_buffers(lowering, stage, blocking, arrivals);
 
   Launch launch;
   if (slices) launch.sync_buffer = slices->arrivals;
@@ -300,9 +309,9 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   std::optional<WeightEmitter> weights;
   if (method.decodes) weights.emplace(lowering, merged, choice, launch.parameters).emit_functions(body);
   RunEmitter(body, printer, lowering, merged, interleaving.period(), blocking, scratch, weights)
-      .emit(blocking.tile_count(stage), slices);
+      .emit(blocking.tile_count(stage), slices, shared != nullptr ? "static" : "extern \"C\"");
 
-  Code source = begin_product_source(stage, method);
+  if (source.text().empty()) source = begin_product_source(stage, method);
   source.include(slices ? "targets/cpu/kernel/slices.hpp" : "targets/cpu/kernel/task.hpp");
   if (method.decodes) {
     source.include("targets/cpu/kernel/decoding/cells.hpp");
@@ -312,7 +321,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   if (!stage.addends.empty()) source.include("targets/cpu/kernel/addends.hpp");
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
-  launch.source = finish_source(std::move(source), printer, body);
+  launch.source = shared != nullptr ? printer.outlined_functions() + body.text() : finish_source(source, printer, body);
   launch.library_source = mainloop_source(merged, choice);
   launch.transfers = transfers_of(lowering, merged, blocking);
   launch.blocks = ceil_div(blocking.tile_count(stage), blocking.tiles_per_task);

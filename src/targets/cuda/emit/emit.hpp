@@ -49,8 +49,13 @@ void emit_block_scales(Code& code, Printer& printer, const lowering::Lowering& l
 /// Prints `struct Epilogue`, which every product kernel calls.
 void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast_math);
 
-Launch emit_product(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                    const ProductSchedule& chosen, const Settings& settings);
+/// Prints all that a mainloop calls: the operands' loads, and any decoder or scales.
+void emit_mainloop_hooks(Code& code, Printer& printer, const lowering::Lowering& lowering,
+                         const lowering::ProductStage& stage, const ProductSchedule& chosen);
+
+/// A kernel for one stage, or for several ranges of columns. Each has its own entry in `schedules`.
+Launch emit_product(const lowering::Lowering& lowering, std::span<const lowering::ProductStage> ranges,
+                    std::span<const ProductSchedule> schedules, const Settings& settings);
 Launch emit_key_index(const lowering::Lowering& lowering, const lowering::LoopStage& stage,
                       const KeyIndexSchedule& schedule, const Settings& settings);
 Launch emit_loop(const lowering::Lowering& lowering, const lowering::LoopStage& stage, const LoopSchedule& schedule,

@@ -73,7 +73,11 @@ class OperandEmitter {
                join(loads, " + ",
                     [&](const OperandLoad& load) { return text_of(groups_of(load), " * ", lines_loaded(load)); }));
     code_.open("FN void prefetch_maps(const Parameters& p)");
+    const bool has_ranges = printer_.parameters().is_nested();
+    if (has_ranges)
+      code_.open("UNROLL for (Tile tile; tile.range < sizeof p.operands / sizeof p.operands[0]; ++tile.range)");
     for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
+    if (has_ranges) code_.close();
     code_.close();
   }
 
@@ -173,14 +177,18 @@ class OperandEmitter {
     return load.last_box ? inside : fill_in("(($ + $) & -$)", inside, load.box_lines - 1, load.box_lines);
   }
 
-  std::string add_map(const CopyDescriptor& descriptor) {
-    return maps_.emplace_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), descriptor));
+  // All ranges of columns have the same A.
+  std::string add_map(const CopyDescriptor& descriptor, Axis axis = kColumn) {
+    ParameterBlock& parameters = printer_.parameters();
+    const std::string name = text_of("operand", maps_.size());
+    return maps_.emplace_back(axis == kRow ? parameters.add_shared_tensor_map(name, descriptor)
+                                           : parameters.add_tensor_map(name, descriptor));
   }
 
   void emit_tma_load(const OperandLoad& load) {
-    std::string map = add_map(load.descriptor);
+    std::string map = add_map(load.descriptor, load.axis);
     const std::string left = load.skips_boxes ? lines_left(load) : "";
-    if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
+    if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box, load.axis), map);
     for_each_box(load, [&] {
       code_.line("$copier.copy($, block + $, $, $, $);", load.skips_boxes ? fill_in("if ($ > 0) ", left) : "",
                  load.axis == kColumn ? "true" : "false", box_count_++, offset_, map,

@@ -1,4 +1,4 @@
-#include "targets/cuda/emit/emit.hpp"
+#include "targets/cuda/emit/ranges.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -11,7 +11,7 @@ constexpr int64_t kManyRows = 1 << 16;  // a kernel only asks whether the rows o
 // Prints the functions that the tile schedulers call.
 void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
   code.line("FN RowGroups row_groups(const Parameters& p) { return $; }",
-            stage.ends ? printer.row_groups(*stage.ends, "kTileRows", "p.group_tiles * p.column_tiles") : "{}");
+            stage.ends ? printer.row_groups(*stage.ends, "kTileRows", "p.tiles_across") : "{}");
   code.open("FN KRange k_range(const Parameters& p, const Tile& tile, KGroupCursor& cursor)");
   if (const std::optional<KGroups>& groups = stage.k_groups) {
     const std::string ends = printer.address(groups->ends, {});
@@ -47,7 +47,7 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
       stage.ends ? min(rows, ceil_div(2 * rows, stage.extent(kFirstBatch))) : rows * stage.batch_count();
   parameters.add_count("all_rows", min(kManyRows, all_rows));
   parameters.add_count("row_tiles", chosen.tiles.rows);
-  parameters.add_count("group_tiles", chosen.tiles.groups);
+  parameters.add_count("tiles_across", chosen.tiles_across);
   parameters.add_count("column_tiles", chosen.tiles.columns);
   parameters.add_count("band", chosen.band);
 }
@@ -75,8 +75,17 @@ std::vector<Transfer> list_transfers(const ProductSchedule& chosen) {
 
 }  // namespace
 
-Launch emit_product(const Lowering& lowering, const ProductStage& stage, const ProductSchedule& chosen,
-                    const Settings& settings) {
+void emit_mainloop_hooks(Code& code, Printer& printer, const Lowering& lowering, const ProductStage& stage,
+                         const ProductSchedule& chosen) {
+  emit_operands(code, printer, lowering, stage, chosen);
+  if (chosen.schedule.decoder) emit_decoder(code, printer, lowering, stage, chosen.schedule);
+  if (is_float8(stage.operand_dtype)) emit_block_scales(code, printer, lowering, stage, chosen.schedule);
+}
+
+Launch emit_product(const Lowering& lowering, std::span<const ProductStage> ranges,
+                    std::span<const ProductSchedule> schedules, const Settings& settings) {
+  const ProductStage& stage = ranges[0];
+  const ProductSchedule& chosen = schedules[0];
   const Schedule& schedule = chosen.schedule;
   const Tiling& tiling = schedule.tiling;
   const Architecture& architecture = *tiling.architecture;
@@ -87,10 +96,13 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   Code body;
   emit_scheduler_hooks(body, printer, stage, chosen);
-  emit_operands(body, printer, lowering, stage, chosen);
-  if (schedule.decoder) emit_decoder(body, printer, lowering, stage, schedule);
-  if (promotes) emit_block_scales(body, printer, lowering, stage, schedule);
-  emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
+  if (ranges.size() > 1) {
+    emit_ranges(body, launch.parameters, lowering, ranges, schedules, settings);
+  } else {
+    body.line("FN int enter_range(const Parameters& p, Tile& tile, int& across) { return p.column_tiles; }");
+    emit_mainloop_hooks(body, printer, lowering, stage, chosen);
+    emit_epilogue(body, printer, chosen, allows_fast_math(lowering, settings));
+  }
 
   // In order: `Config`, the parts that generated code calls, the generated code, and the parts that call it.
   Code source;
@@ -99,6 +111,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   source.include("targets/cuda/kernel/epilogue/staging.cuh");
   source.include("targets/cuda/kernel/epilogue/warp_reduction.cuh");
   source.include("codegen/kernel/row_groups.hpp");
+  if (ranges.size() > 1) source.include("targets/cuda/kernel/epilogue/ranges.cuh");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
   if (tiling.gathers) source.include("targets/cuda/kernel/loader/gather.cuh");
@@ -125,7 +138,10 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   launch.local_bytes = schedule.shared_bytes();
   launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
   launch.blocks_wait = chosen.reduction_buffer || (chosen.split_workspace && chosen.shares.split_items > 0);
-  launch.transfers = list_transfers(chosen);
+  for (const ProductSchedule& range : schedules) {
+    const std::vector<Transfer> own = list_transfers(range);
+    launch.transfers.insert(launch.transfers.end(), own.begin() + (&range == &chosen ? 0 : 1), own.end());  // A is one
+  }
   launch.schedules = chosen.candidates;
   return launch;
 }

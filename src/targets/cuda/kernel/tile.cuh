@@ -37,6 +37,7 @@ FN int first_row_of(int strip) {
 struct Tile {
   int row, group, column;                 // of its first element
   int row_slot, group_slot, column_slot;  // where it leaves the partial results of reductions
+  int range = 0;                          // of columns, in a kernel that has an epilogue for each of several
   int batch[Config::kBatchRank + 1];
   // Only in a grouped product:
   int end_row;           // of its group of rows

@@ -150,39 +150,51 @@ double epilogue_instructions(const ProductStage& stage, const Schedule& schedule
   return std::max(each_element, 1.0) * tiling.subtiles() * tiling.subtile_columns / 2 + each_row * 2 * tiling.mma_tiles;
 }
 
-std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
-                                       const Settings& settings) {
-  AccessPlanner planner(lowering, stage, settings);
-  std::vector<Candidate> candidates;
-  for (const Tiling& tiling : stage.b[0].decoding
-                                  ? decoding_tilings(lowering, stage, *form.architecture, settings.switches)
-                                  : candidate_tilings(stage, form, settings.gpu)) {
-    const std::optional<Schedule> schedule = fit_schedule(planner, lowering, stage, tiling, settings);
-    if (!schedule) continue;
-    const SlotCounts tiles = tile_counts(stage, tiling);
-    const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
-    candidates.push_back({.tiling = tiling,
-                          .form = form,
-                          .operand_dtype = stage.operand_dtype,
-                          .columns = stage.column_count().value(),
-                          .column_tiles = (tiles.groups * tiles.columns).value(),
-                          .together = together,
-                          .most_k_splits = most_k_splits(*schedule, together, settings.gpu),
-                          .stages = schedule->stages,
-                          .resident_blocks = tiling.decodes() && tiling.architecture->has_tma
-                                                 ? tiling.resident_blocks
-                                                 : settings.gpu.shared_bytes / schedule->shared_bytes(),
-                          .late_subtiles = late_subtiles(*schedule),
-                          .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
-                          .penalty = penalty_of(stage, *schedule),
-                          .decoding = schedule->decoder ? cost_of(*schedule->decoder, tiling) : DecodingCost{},
-                          .gathers_a = stage.a.gather != nullptr,
-                          .gathers_b = stage.b[0].gather != nullptr});
-  }
+std::vector<Tiling> list_tilings(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
+                                 const Settings& settings) {
+  return stage.b[0].decoding ? decoding_tilings(lowering, stage, *form.architecture, settings.switches)
+                             : candidate_tilings(stage, form, settings.gpu);
+}
+
+Candidate as_candidate(const ProductStage& stage, const OperandForm& form, const Schedule& schedule, const Gpu& gpu) {
+  const Tiling& tiling = schedule.tiling;
+  const SlotCounts tiles = tile_counts(stage, tiling);
+  const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
+  return {.tiling = tiling,
+          .form = form,
+          .operand_dtype = stage.operand_dtype,
+          .columns = stage.column_count().value(),
+          .column_tiles = (tiles.groups * tiles.columns).value(),
+          .together = together,
+          .most_k_splits = most_k_splits(schedule, together, gpu),
+          .stages = schedule.stages,
+          .resident_blocks = tiling.decodes() && tiling.architecture->has_tma
+                                 ? tiling.resident_blocks
+                                 : gpu.shared_bytes / schedule.shared_bytes(),
+          .late_subtiles = late_subtiles(schedule),
+          .epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2),
+          .penalty = penalty_of(stage, schedule),
+          .decoding = schedule.decoder ? cost_of(*schedule.decoder, tiling) : DecodingCost{},
+          .gathers_a = stage.a.gather != nullptr,
+          .gathers_b = stage.b[0].gather != nullptr};
+}
+
+void add_splits_in_memory(std::vector<Candidate>& candidates, const Settings& settings) {
   for (int i = 0, count = length(candidates); i < count && !settings.switches.portable; ++i) {
     if (const std::optional<Candidate> other = splitting_in_memory(candidates[i], settings.gpu))
       candidates.push_back(*other);
   }
+}
+
+std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
+                                       const Settings& settings) {
+  AccessPlanner planner(lowering, stage, settings);
+  std::vector<Candidate> candidates;
+  for (const Tiling& tiling : list_tilings(lowering, stage, form, settings)) {
+    if (const std::optional<Schedule> schedule = fit_schedule(planner, lowering, stage, tiling, settings))
+      candidates.push_back(as_candidate(stage, form, *schedule, settings.gpu));
+  }
+  add_splits_in_memory(candidates, settings);
   return candidates;
 }
 

@@ -13,7 +13,7 @@ bool needs_last_box(const ProductStage& stage, const Tiling& tiling, ir::Axis ax
 }  // namespace
 
 std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const ProductStage& stage, const Tiling& tiling,
-                                            const OperandForm& form, const Switches& switches) {
+                                            const OperandForm& form, const Switches& switches, bool is_ragged) {
   const auto plan = [&](const Operand& operand, ir::Axis axis, bool k_major, int first_line) {
     const int parts = axis == kColumn && form.interleaves_parts ? tiling.parts : 1;
     const int lines =
@@ -35,7 +35,7 @@ std::vector<OperandLoad> plan_operand_loads(const Lowering& lowering, const Prod
       load.descriptor.dimensions[1].extent = min(k.extent, k.box);
       load.descriptor.dimensions.push_back({kAxisKStart, k.extent, k.stride, 1});
     }
-    load.skips_boxes = tiling.architecture->has_tma && (!k_major || needs_last_box(stage, tiling, axis));
+    load.skips_boxes = tiling.architecture->has_tma && (!k_major || is_ragged || needs_last_box(stage, tiling, axis));
     if (load.skips_boxes && k_major) {
       const Size last_lines = (stage.extent(axis) - 1) % box_lines + 1;
       load.last_box = operand_descriptor(lowering, stage, operand, axis, last_lines, true);

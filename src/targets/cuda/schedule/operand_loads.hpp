@@ -26,7 +26,9 @@ struct OperandLoad {
 };
 
 /// The loads of one K block, in the order of shared memory: A, and then B as [tile][part] unless it is decoded.
+/// `is_ragged` gives B a last box whatever its width, for the sake of another range of columns that shares the code.
 std::vector<OperandLoad> plan_operand_loads(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                            const Tiling& tiling, const OperandForm& form, const Switches& switches);
+                                            const Tiling& tiling, const OperandForm& form, const Switches& switches,
+                                            bool is_ragged);
 
 }  // namespace postlude::codegen::cuda

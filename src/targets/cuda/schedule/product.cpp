@@ -49,8 +49,6 @@ std::optional<Choice> find_choice(const std::vector<Candidate>& candidates, cons
   return std::nullopt;
 }
 
-ProductSizes as_product_sizes(std::span<const int64_t> values) { return {values[0], values[1], values[2], values[3]}; }
-
 // A plan serves every size at which its kernel is the cost model's choice. The results are the candidate, its split of
 // K, and how many of its workers the GPU holds at once.
 Sizes choose_candidate(const ProductStage& stage, const std::vector<Candidate>& candidates, const Settings& settings) {
@@ -79,9 +77,14 @@ std::vector<std::string> names_from(const std::string& first, const ProductStage
 }  // namespace
 
 ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const Settings& settings) {
+  const OperandForm form = prepare_operands(lowering, stage, settings);
+  return schedule_product(lowering, stage, form, list_candidates(lowering, stage, form, settings), settings);
+}
+
+ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const OperandForm& form,
+                                 const std::vector<Candidate>& candidates, const Settings& settings) {
   ProductSchedule chosen{};
-  chosen.form = prepare_operands(lowering, stage, settings);
-  const std::vector<Candidate> candidates = list_candidates(lowering, stage, chosen.form, settings);
+  chosen.form = form;
   if (candidates.empty() && stage.b[0].decoding) throw Undecodable{"no tile of its packed fields suits the epilogue"};
   const Sizes fastest = choose_candidate(stage, candidates, settings);
   const Candidate& best = candidates[fastest[0].value()];
@@ -90,24 +93,16 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   chosen.k_splits = fastest[1];
   chosen.candidates =
       names_from(tiling.name(static_cast<int>(chosen.k_splits.example())), stage, candidates, settings.gpu);
-  chosen.tiles = tile_counts(stage, tiling);
-  // Each strip leaves a partial result of its own, so that a reduction over rows needs no barrier.
-  assign_slots(lowering, stage,
-               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.strips(), chosen.tiles.groups,
-                chosen.tiles.columns * tiling.tiles_along_n()});
-  // The accesses are planned again, because assigning slots has changed the addresses of partial results.
-  AccessPlanner planner(lowering, stage, settings);
-  chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
-  chosen.operand_loads = plan_operand_loads(lowering, stage, tiling, chosen.form, settings.switches);
-  for (const Addend& addend : stage.addends)
-    chosen.addend_loads.push_back(
-        plan_operand_loads(lowering, stage.with_only(addend), tiling, chosen.form, settings.switches));
+  place_tiles(chosen, lowering, stage, tiling, settings);
+  chosen.tiles_across = best.column_tiles;
+  plan_loads(chosen, lowering, stage, settings);
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
   chosen.band = choose_band(stage, tiling);
-  chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
-                                   step_count(tiling, whole_k(stage), stage.operand_dtype), best.together, fastest[2]);
+  chosen.shares =
+      share_work<Size>(tiling, chosen.k_splits, chosen.tiles.rows * chosen.tiles_across * stage.batch_count(),
+                       step_count(tiling, whole_k(stage), stage.operand_dtype), best.together, fastest[2]);
   if (tiling.splits_in_memory) {
     const Size slots = max(1, chosen.shares.split_items) * tiling.item_blocks();
     chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});
@@ -116,6 +111,28 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   // The split-K reduction makes a kernel take about half as long again to compile.
   chosen.schedule.may_split = chosen.k_splits > 1;
   return chosen;
+}
+
+void place_tiles(ProductSchedule& chosen, Lowering& lowering, ProductStage& stage, const Tiling& tiling,
+                 const Settings& settings) {
+  chosen.tiles = tile_counts(stage, tiling);
+  // Each strip leaves a partial result of its own, so that a reduction over rows needs no barrier.
+  assign_slots(lowering, stage,
+               {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.strips(), chosen.tiles.groups,
+                chosen.tiles.columns * tiling.tiles_along_n()});
+  // The accesses are planned again, because assigning slots has changed the addresses of partial results.
+  AccessPlanner planner(lowering, stage, settings);
+  chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
+}
+
+void plan_loads(ProductSchedule& chosen, const Lowering& lowering, const ProductStage& stage, const Settings& settings,
+                bool is_ragged) {
+  const Tiling& tiling = chosen.schedule.tiling;
+  chosen.addend_loads.clear();
+  chosen.operand_loads = plan_operand_loads(lowering, stage, tiling, chosen.form, settings.switches, is_ragged);
+  for (const Addend& addend : stage.addends)
+    chosen.addend_loads.push_back(
+        plan_operand_loads(lowering, stage.with_only(addend), tiling, chosen.form, settings.switches, is_ragged));
 }
 
 }  // namespace postlude::codegen::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/cuda/schedule/cost_model.hpp"
 #include "targets/cuda/schedule/operand_loads.hpp"
 #include "targets/cuda/schedule/schedule.hpp"
 #include "targets/cuda/schedule/work.hpp"
@@ -22,6 +23,7 @@ struct ProductSchedule {
   std::optional<ir::BufferId> tile_counter;     // of the dynamic scheduler
   std::optional<ir::BufferId> split_workspace;  // if the split goes through memory
   lowering::SlotCounts tiles;                   // in one batch, counting those of a cluster as one
+  Size tiles_across;                            // its groups and columns, and those of any other ranges in its launch
   Size band;                                    // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
   WorkShares<Size> shares;
   Size k_splits;                        // at most; a shallow K has fewer
@@ -31,5 +33,15 @@ struct ProductSchedule {
 /// Chooses how a product runs. This may change the lowering: it repacks operands, gives partial results their slots,
 /// and adds workspace.
 ProductSchedule schedule_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
+
+/// The same once the operands are prepared, among `candidates` that may cover further ranges of columns too.
+ProductSchedule schedule_product(lowering::Lowering& lowering, lowering::ProductStage& stage, const OperandForm& form,
+                                 const std::vector<Candidate>& candidates, const Settings& settings);
+
+/// The steps of that which each range takes. The first sets `tiles` and `schedule`, and the second the operands' loads.
+void place_tiles(ProductSchedule& chosen, lowering::Lowering& lowering, lowering::ProductStage& stage,
+                 const Tiling& tiling, const Settings& settings);
+void plan_loads(ProductSchedule& chosen, const lowering::Lowering& lowering, const lowering::ProductStage& stage,
+                const Settings& settings, bool is_ragged = false);
 
 }  // namespace postlude::codegen::cuda

@@ -73,16 +73,22 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   const std::optional<BlockScales> block_scales = plan_block_scales(stage, tiling);
   if (!block_scales) return std::nullopt;
   schedule.block_scales = *block_scales;
-  if (!share_out_memory(schedule, gpu)) return std::nullopt;
+  if (!fit_shared_memory(schedule, stage, gpu)) return std::nullopt;
+  schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
+  return schedule;
+}
+
+bool fit_shared_memory(Schedule& schedule, const ProductStage& stage, const Gpu& gpu) {
+  const Tiling& tiling = schedule.tiling;
+  if (!share_out_memory(schedule, gpu)) return false;
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
   const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
-  if (tiling.swapped && !holds_sums) return std::nullopt;
+  if (tiling.swapped && !holds_sums) return false;
   const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
   schedule.may_split =
       holds_sums && (tiling.decodes() || spare_registers >= kLeastRegistersToSplit) && !stage.ends && !stage.k_groups &&
       (tiling.warp_schedule == WarpSchedule::Cooperative || tiling.warp_schedule == WarpSchedule::Solo);
-  schedule.unrolled = epilogue_instructions(stage, schedule) <= kMostUnrolledInstructions;
-  return schedule;
+  return true;
 }
 
 }  // namespace postlude::codegen::cuda

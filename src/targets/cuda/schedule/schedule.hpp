@@ -52,6 +52,9 @@ struct Schedule {
   }
 };
 
+/// Sets a schedule's stages and slots, and whether it may split K. Returns whether they fit.
+bool fit_shared_memory(Schedule& schedule, const lowering::ProductStage& stage, const Gpu& gpu);
+
 /// Empty if the tiling leaves no room for a ring.
 std::optional<Schedule> fit_schedule(AccessPlanner& planner, const lowering::Lowering& lowering,
                                      const lowering::ProductStage& stage, const Tiling& tiling,

@@ -76,14 +76,13 @@ struct StagedSubtile {
 
 /// A warp's staging slots, which subtiles use in rotation. A `step` numbers the subtiles of a tile, and counts on from
 /// one staged epilogue pass into the next.
-struct Staging {
+template <int kStagedPasses, u32 kLoadingPasses>
+struct StagingSlots {
   u32 base;
   u32 barriers;
   u32 parities = 0;
 
-  FN static constexpr bool loads(int step) {
-    return step / kSubtiles < 32 && (Config::kLoadingPasses >> step / kSubtiles & 1);
-  }
+  FN static constexpr bool loads(int step) { return step / kSubtiles < 32 && (kLoadingPasses >> step / kSubtiles & 1); }
   FN u32 slot(int step) const { return base + step % Config::kSlots * Config::kSlotBytes; }
   FN Barrier filled(int step) const { return {barriers + step % Config::kSlots * 8}; }
 
@@ -93,7 +92,7 @@ struct Staging {
   FN void start_loads(Fetch fetch) const {
     if (!elected()) return;
     wait_for_tma_stores<0>();
-    UNROLL for (int step = 0; step < Config::kStagedPasses * kSubtiles; ++step) fetch(step, step < Config::kSlots);
+    UNROLL for (int step = 0; step < kStagedPasses * kSubtiles; ++step) fetch(step, step < Config::kSlots);
   }
 
   /// Waits until a step may use its slot: until its arguments have arrived or, if it loads none, until the previous TMA
@@ -124,3 +123,5 @@ struct Staging {
     fetch(step + Config::kSlots, true);
   }
 };
+
+using Staging = StagingSlots<Config::kStagedPasses, Config::kLoadingPasses>;

@@ -23,7 +23,7 @@ FN RasterPlace raster_place(int index, int band, int down, int across) {
 /// they are in one column. Where the last tile has no partner, the second block gets the rows below it, which are none.
 FN RasterPlace place_in_row_group(const Parameters& p, Tile& tile, const GroupCursor& cursor, int index, int rank) {
   const int down = (cursor.end_row - cursor.first_row + kTileRows - 1) / kTileRows;
-  const int across = p.group_tiles * p.column_tiles, band = p.band * Config::kTilesAlongM;
+  const int across = p.tiles_across, band = p.band * Config::kTilesAlongM;
   const RasterPlace place = raster_place(index * Config::kTilesAlongM, band, down, across);
   if constexpr (Config::kTilesAlongM == 1) return place;
   tile.shares_b = place.down < down - 1 || place.across == across - 1;
@@ -36,7 +36,7 @@ FN RasterPlace place_in_row_group(const Parameters& p, Tile& tile, const GroupCu
 /// strips of all the block's tiles. Successive calls with one `cursor` must not decrease `index`.
 FN Tile locate(const Parameters& p, GroupCursor& cursor, int index, int rank, int strip) {
   Tile tile;
-  const int across = p.group_tiles * p.column_tiles;
+  const int across = p.tiles_across;
   RasterPlace place;
   if constexpr (Config::kGroupedRows) {
     tile.exists = enter_row_group(p, tile, cursor, index);
@@ -56,8 +56,10 @@ FN Tile locate(const Parameters& p, GroupCursor& cursor, int index, int rank, in
   if constexpr (Config::kBlockTiles > 1) strip %= kStrips;
   tile.row = cursor.first_row + place.down * kTileRows + first_row_of(strip);
   tile.row_slot = place.down * kStrips + strip;
-  tile.group_slot = Config::kGroupedColumns ? place.across / p.column_tiles : 0;
-  tile.column_slot = (place.across - tile.group_slot * p.column_tiles) * Config::kTilesAlongN + beside;
+  // Ranges of columns lie side by side, and each counts its groups and columns from its own first tile.
+  const int column_tiles = enter_range(p, tile, place.across);
+  tile.group_slot = Config::kGroupedColumns ? place.across / column_tiles : 0;
+  tile.column_slot = (place.across - tile.group_slot * column_tiles) * Config::kTilesAlongN + beside;
   tile.group = tile.group_slot * Config::kGroups;
   tile.column = tile.column_slot * Config::kWidth;
   return tile;

@@ -1,0 +1,61 @@
+#include "lowering/column_ranges.hpp"
+
+#include "lowering/aliasing.hpp"
+
+namespace postlude::lowering {
+namespace {
+
+using namespace ir;
+
+// A kernel takes longer to compile, and more parameters, with each range.
+constexpr int kMostRanges = 4;
+
+std::set<BufferId> buffers_read(const Lowering& lowering, const ProductStage& stage) {
+  std::set<BufferId> read = accesses_of(stage).operands;
+  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
+    if (stage.program[id].opcode == Opcode::Load) read.insert(stage.program[id].buffer);
+  }
+  for (const auto& [view, memory] : lowering.retyped) {
+    if (read.contains(view)) read.insert(memory);
+  }
+  for (const auto& [input, result] : lowering.signature.aliases) {
+    if (read.contains(input)) read.insert(result);
+  }
+  return read;
+}
+
+// Stores without indices never meet, as each has a piece of its buffer to itself.
+bool disturbs(const Lowering& lowering, const ProductStage& writer, const ProductStage& other) {
+  const std::set<BufferId> read = buffers_read(lowering, other);
+  return std::ranges::any_of(writer.program.stores, [&](const Store& store) {
+    return read.contains(store.buffer) ||
+           (store.offset && std::ranges::count(other.program.stores, store.buffer, &Store::buffer) > 0);
+  });
+}
+
+bool may_run_in_any_order(const Lowering& lowering) {
+  for (const ProductStage& writer : lowering.products) {
+    for (const ProductStage& other : lowering.products) {
+      if (&writer != &other && disturbs(lowering, writer, other)) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<Ranges> group_into_launches(const Lowering& lowering, const std::function<bool(const Ranges&)>& can_share) {
+  const bool are_independent = may_run_in_any_order(lowering);
+  std::vector<Ranges> launches;
+  for (const ProductStage& stage : lowering.products) {
+    const auto takes_it = [&](Ranges ranges) {
+      ranges.push_back(stage);
+      return are_independent && length(ranges) <= kMostRanges && can_share(ranges);
+    };
+    const auto launch = std::ranges::find_if(launches, takes_it);
+    (launch == launches.end() ? launches.emplace_back() : *launch).push_back(stage);
+  }
+  return launches;
+}
+
+}  // namespace postlude::lowering

@@ -113,11 +113,11 @@ std::string Printer::integer_parameter(const std::string& name, const Size& valu
 }
 
 const Printer::Fields& Printer::fields(BufferId buffer, const Affine& index) {
-  const std::string name = text_of(prefix_, buffer == kNoBuffer ? "iota" : "at", fields_.size());
+  const std::string name = text_of(prefix_, buffer <= kNoBuffer ? "iota" : "at", fields_.size());
   const auto [entry, fresh] = fields_.try_emplace({buffer, index});
   Fields& found = entry->second;
   if (!fresh) return found;
-  if (buffer == kNoBuffer) {
+  if (buffer <= kNoBuffer) {
     // Nested blocks may share their code, and only the first range of a matrix starts at zero.
     const bool is_zero = !parameters_.is_nested() && index.constant == 0;
     found.origin = is_zero ? "i64(0)" : parameters_.add_integer(name, index.constant);

@@ -55,6 +55,9 @@ class Printer {
 
   /// The value of an iota at the current point, and its step along an axis.
   std::string position(const ir::Affine& index);
+  /// The same for a line of the matrix in `buffer`. It shares no parameter with another matrix's, as they may only
+  /// happen to be equal in one of the ranges that run this code.
+  std::string line_of(ir::BufferId buffer, const ir::Affine& index) { return sum(kNoBuffer - 1 - buffer, index, {}); }
   std::string step(const ir::Affine& index, ir::Axis axis);
 
   void declare(Code& code, ir::ValueId id, const std::string& expression) const;
@@ -70,7 +73,7 @@ class Printer {
     std::map<ir::Axis, std::string> strides;
   };
 
-  static constexpr ir::BufferId kNoBuffer = -1;
+  static constexpr ir::BufferId kNoBuffer = -1;  // nor has anything below this
 
   bool may_contract(const ir::Instruction& instruction) const;
   std::string function(const ir::Instruction& instruction);

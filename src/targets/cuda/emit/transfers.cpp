@@ -125,6 +125,16 @@ void TransferEmitter::emit_copy_out(const Store& store, const Stream& stream) {
              printer_.stride(store.buffer, store.address, kColumn), limit(kRow), limit(kColumn));
 }
 
+// A lane copies from the two rows whose offsets it has worked out, which are those of its elements 0 and 2.
+void TransferEmitter::emit_indexed_copy_out(const Store& store, const Stream& stream, int number) {
+  code_.open("UNROLL for (int e = 0, place = lane() / 4; e <= 2; e += 2, place += 8)");
+  const std::string corner = printer_.address(store.buffer, store.address);
+  code_.line("if (group < $ && row + place < $ && when$[e])", limit(kGroup), limit(kRow), number);
+  code_.line("  $.copy_row_out($ + place * i64($) + offset$[e], place, $ - column);", staged_subtile(stream), corner,
+             printer_.stride(store.buffer, store.address, kRow), number, limit(kColumn));
+  code_.close();
+}
+
 void TransferEmitter::emit_subtile_stores(const EpiloguePass& pass, const PassStreams& streams) {
   bool stores_staged = false;
   for (int i = 0; i < length(pass.stores); ++i) {
@@ -140,7 +150,8 @@ void TransferEmitter::emit_subtile_stores(const EpiloguePass& pass, const PassSt
   for (int i = 0; i < length(pass.stores); ++i) {
     if (!streams.stores[i].is_staged() || streams.stores[i].intrinsic == Intrinsic::TmaStore) continue;
     code_.line("__syncwarp();");
-    emit_copy_out(pass.stores[i], streams.stores[i]);
+    pass.stores[i].offset ? emit_indexed_copy_out(pass.stores[i], streams.stores[i], i)
+                          : emit_copy_out(pass.stores[i], streams.stores[i]);
   }
   if (!accesses_.uses_tma()) return;
   code_.open("const auto store = [&]");

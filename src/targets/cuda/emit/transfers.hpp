@@ -19,6 +19,7 @@ class TransferEmitter : public TilePrinter {
   void for_each_box(const Stream& stream, const EmitBox& emit);
   bool emit_gather(const ir::Store& store, int number);
   void emit_direct_store(const ir::Store& store, const Stream& stream, int number);
+  void emit_indexed_copy_out(const ir::Store& store, const Stream& stream, int number);
   void emit_copy_out(const ir::Store& store, const Stream& stream);
 
   int map_count_ = 0;

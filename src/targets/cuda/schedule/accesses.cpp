@@ -9,17 +9,17 @@ using namespace lowering;
 constexpr int kSwizzleLines = 8;         // the swizzle repeats after this many lines, so boxes are aligned to them
 constexpr int kMostEarlyRegisters = 24;  // for loads issued before the mainloop, which stay live throughout it
 
-// Whether an offset is known to be even, so that it keeps pairs of elements aligned.
-bool is_even(const Program& program, ValueId id) {
+// Whether an offset is known to be a multiple of `unit`, so that it keeps runs of so many elements aligned.
+bool is_multiple(const Program& program, ValueId id, int unit) {
   const Instruction& instruction = program[id];
-  const auto even = [&](ValueId operand) { return is_even(program, operand); };
-  if (instruction.opcode == Opcode::Size) return instruction.index.constant % 2 == 0;
-  if (instruction.opcode == Opcode::Constant) return instruction.value.bits % 2 == 0;
+  const auto divides = [&](ValueId operand) { return is_multiple(program, operand, unit); };
+  if (instruction.opcode == Opcode::Size) return instruction.index.constant % unit == 0;
+  if (instruction.opcode == Opcode::Constant) return instruction.value.bits % unit == 0;
   if (instruction.opcode != Opcode::Apply) return false;
   // An offset is a sum of indices times strides.
   if (instruction.op == Op::Mul)
-    return program[instruction.operands[1]].opcode == Opcode::Size && even(instruction.operands[1]);
-  return instruction.op == Op::Add && even(instruction.operands[1]) && even(instruction.operands[0]);
+    return program[instruction.operands[1]].opcode == Opcode::Size && divides(instruction.operands[1]);
+  return instruction.op == Op::Add && divides(instruction.operands[1]) && divides(instruction.operands[0]);
 }
 
 }  // namespace
@@ -119,7 +119,7 @@ class AccessPlanner::Attempt {
   Stream load_stream(ValueId id, bool may_stage) {
     const Instruction& load = program_[id];
     const auto keeps_pairs = [&](ValueId offset) {
-      return !program_.variance(offset).contains(kColumn) && is_even(program_, offset);
+      return !program_.variance(offset).contains(kColumn) && is_multiple(program_, offset, 2);
     };
     return placed(stream(load.buffer, load.index, false),
                   may_stage && load.operands.empty() ? std::vector{Intrinsic::TmaLoad} : std::vector<Intrinsic>{},
@@ -131,7 +131,11 @@ class AccessPlanner::Attempt {
     if (store.offset) {
       const bool moves_columns =
           (program_.variance(*store.offset) | program_.variance(store.when.value())).contains(kColumn);
-      return placed(std::move(result), {}, !moves_columns && is_even(program_, *store.offset));
+      const auto keeps_runs = [&](int unit) { return !moves_columns && is_multiple(program_, *store.offset, unit); };
+      const bool keeps_vectors =
+          !std::getenv("PAIRS") && keeps_runs(kFullAlignment / bytes_of(result.descriptor.dtype));
+      return placed(std::move(result), keeps_vectors ? std::vector{Intrinsic::StagedVectors} : std::vector<Intrinsic>{},
+                    keeps_runs(2));
     }
     if (store.when) return result;
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};

@@ -50,7 +50,7 @@ void FactorEmitter::open_entries(const FactorTable& table) {
   code_.line("const u32 place = entry.line * $;\n$", table.line_run, locate_);
   code_.line("const u32 k = min(first_k + (entry.k - i % $) * $, u32(p.k - $)) + i % $ * $, line = $, matrix = $;",
              count, table.k_run, table.has_vectors ? count * table.k_run : 1, count, table.k_run,
-             stage_printer_.position(decoding_.line_in(operand_.address)),
+             stage_printer_.line_of(decoding_.buffer, decoding_.line_in(operand_.address)),
              stage_printer_.position(decoding_.matrix_in(operand_.address)));
   for (const auto& [axis, digit] : decoding_.digits) {
     code_.line("const u32 $ = $ / $$;", printer_.coordinate(axis),

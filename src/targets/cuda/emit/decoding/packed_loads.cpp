@@ -10,8 +10,9 @@ void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const 
                   const std::function<void(int)>& emit_copy) {
   const Decoding& decoding = *boxes.decoding;
   const std::string k_units = text_of("step * ", tiling.depth() / decoding.along(Coordinate::K).period());
-  const std::string column_units = fill_in("int(u32($) / $)", printer.position(decoding.line_in(boxes.address)),
-                                           decoding.along(Coordinate::Line).period());
+  const std::string column_units =
+      fill_in("int(u32($) / $)", printer.line_of(decoding.buffer, decoding.line_in(boxes.address)),
+              decoding.along(Coordinate::Line).period());
   for (int box = 0; box < boxes.groups * boxes.boxes_across; ++box) {
     code.open("");
     // A group past the last is loaded again, since its address could be another part's, or past an int's range.

@@ -72,6 +72,16 @@ struct StagedSubtile {
       corner += 32 / kLanesPerRow * row_stride;
     }
   }
+
+  /// The four lanes that share a row copy it to `start`, as far as `columns` reach, 16 bytes at a time.
+  FN void copy_row_out(Stored<S>* start, int row, int columns) const {
+    constexpr int kUnit = 16 / kBytes;
+    UNROLL for (int first = 0; first < Config::kSubtileColumns; first += 4 * kUnit) {
+      const int column = first + lane() % 4 * kUnit;
+      if (column >= min(columns, Config::kSubtileColumns)) continue;
+      *reinterpret_cast<uint4*>(start + column) = *reinterpret_cast<const uint4*>(shared + offset(row, column));
+    }
+  }
 };
 
 /// A warp's staging slots, which subtiles use in rotation. A `step` numbers the subtiles of a tile, and counts on from

@@ -117,6 +117,9 @@ Value gather(const Value& x, int dim, const Value& indices);
 Value index_select(const Value& x, int dim, const Value& indices);
 /// `x`, plus each slice of `values` along `dim` at its index in the line `indices`. The sums repeat their bits.
 Value index_add(const Value& x, int dim, const Value& indices, const Value& values);
+/// `x`, with each of those slices put at its index instead. Of two at one index, either may win. If the result is the
+/// very same view as the argument `x`, only those slices are stored, as a cache needs.
+Value index_copy(const Value& x, int dim, const Value& indices, const Value& values);
 
 // Products. The operands share a dtype. Those of 8-bit floats give float32, and those of int8 give int32.
 

@@ -154,6 +154,11 @@ def index_add(x: _Any, dim: int, index: _Any, source: _Any) -> _Any:
     return _ops.call("index_add", x, dim, index, source)
 
 
+def index_copy(x: _Any, dim: int, index: _Any, source: _Any) -> _Any:
+    """`x`, with each slice of `source` along `dim` put at its place in `index`."""
+    return _ops.call("index_copy", x, dim, index, source)
+
+
 def _reduction(name: str, operation: str) -> _Callable[..., _Any]:
     def reduce(x: _Any, dim: _Integers | None = None, keepdim: bool = False) -> _Any:
         return _ops.call(operation, x, _dims(x, dim), keepdim)

@@ -63,6 +63,19 @@ Value assigned(const Value& x, int dim, const Value& indices, const Value& value
   return frontend::composite(frontend::detach(result), {surrogate}, kSurrogateRule);
 }
 
+Value put_slices(const Value& x, int dim, const Value& indices, const Value& values, bool adds) {
+  Sizes shape = shape_of(x);
+  dim = frontend::resolve_dim(dim, length(shape));
+  Sizes line(shape.size(), 1);
+  shape[dim] = line[dim] = element_count(shape_of(indices));
+  if (shape_of(indices).size() > 1 || shape_of(values) != shape) {
+    throw ArgumentError(text_of(adds ? "index_add" : "index_copy", " into ", to_string(shape_of(x)),
+                                " takes a line of indices and values of shape ", to_string(shape), ", not ",
+                                to_string(shape_of(indices)), " and ", to_string(shape_of(values))));
+  }
+  return frontend::scatter(x, dim, reshape(indices, line), values, adds);
+}
+
 }  // namespace
 
 Value frontend::compact_indices(const Value& indices, int dim) {
@@ -103,16 +116,11 @@ Value frontend::scatter(const Value& x, int dim, const Value& indices, const Val
 }
 
 Value index_add(const Value& x, int dim, const Value& indices, const Value& values) {
-  Sizes shape = shape_of(x);
-  dim = frontend::resolve_dim(dim, length(shape));
-  Sizes line(shape.size(), 1);
-  shape[dim] = line[dim] = element_count(shape_of(indices));
-  if (shape_of(indices).size() > 1 || shape_of(values) != shape) {
-    throw ArgumentError(text_of("index_add into ", to_string(shape_of(x)),
-                                " takes a line of indices and values of shape ", to_string(shape), ", not ",
-                                to_string(shape_of(indices)), " and ", to_string(shape_of(values))));
-  }
-  return frontend::scatter(x, dim, reshape(indices, line), values, true);
+  return put_slices(x, dim, indices, values, true);
+}
+
+Value index_copy(const Value& x, int dim, const Value& indices, const Value& values) {
+  return put_slices(x, dim, indices, values, false);
 }
 
 }  // namespace postlude

@@ -106,7 +106,6 @@ bool decodes_alternating_parts(const ProductStage& stage) {
 // The new parts are cut from the stage's columns, and from its groups where those are too narrow.
 bool align_columns(ProductStage& stage, const ProductStage& model) {
   const int copies = model.parts() / stage.parts();
-  if (copies > 1 && stage.parts() > 1) return false;
   const Size columns = stage.extent(kColumn);
   const Size groups = stage.extent(kGroup);
   const bool needs_groups = model.extent(kGroup) > 1;
@@ -128,7 +127,7 @@ bool align_columns(ProductStage& stage, const ProductStage& model) {
     extents.push_back(extent);
     return Affine::of(length(extents) - 1, step);
   };
-  const int alternating = decodes_alternating_parts(model) && inner % 2 == 0 ? 2 : 1;
+  const int alternating = decodes_alternating_parts(model) && stage.parts() == 1 && inner % 2 == 0 ? 2 : 1;
   Affine column = Affine::of(kColumn, alternating) + digit(alternating, 1);
   column = column + digit(inner / alternating, alternating * width);
   if (runs > 1) column = column + Affine::of(kGroup, inner * width);

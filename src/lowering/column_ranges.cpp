@@ -24,19 +24,13 @@ std::set<BufferId> buffers_read(const Lowering& lowering, const ProductStage& st
   return read;
 }
 
-// Stores without indices never meet, as each has a piece of its buffer to itself.
-bool disturbs(const Lowering& lowering, const ProductStage& writer, const ProductStage& other) {
-  const std::set<BufferId> read = buffers_read(lowering, other);
-  return std::ranges::any_of(writer.program.stores, [&](const Store& store) {
-    return read.contains(store.buffer) ||
-           (store.offset && std::ranges::count(other.program.stores, store.buffer, &Store::buffer) > 0);
-  });
-}
-
+// Stages never store to the same element, as assignments that might are left to loop stages.
 bool may_run_in_any_order(const Lowering& lowering) {
-  for (const ProductStage& writer : lowering.products) {
-    for (const ProductStage& other : lowering.products) {
-      if (&writer != &other && disturbs(lowering, writer, other)) return false;
+  for (const ProductStage& reader : lowering.products) {
+    const std::set<BufferId> read = buffers_read(lowering, reader);
+    const auto is_read = [&](const Store& store) { return read.contains(store.buffer); };
+    for (const ProductStage& writer : lowering.products) {
+      if (&writer != &reader && std::ranges::any_of(writer.program.stores, is_read)) return false;
     }
   }
   return true;

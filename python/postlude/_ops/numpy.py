@@ -85,6 +85,12 @@ def _index_add(x: Any, dim: int, index: Any, source: Any) -> Any:
     return total
 
 
+def _index_copy(x: Any, dim: int, index: Any, source: Any) -> Any:
+    result = x.copy()
+    result[(slice(None),) * (dim % x.ndim) + (index,)] = source
+    return result
+
+
 def _gather(x: Any, dim: int, index: Any) -> Any:
     used = tuple(slice(None if axis == dim % x.ndim else extent) for axis, extent in enumerate(index.shape))
     return np.take_along_axis(x[used], index, dim)
@@ -129,6 +135,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "gather": _gather,
     "index_add": _index_add,
+    "index_copy": _index_copy,
     "index_select": lambda x, dim, index: np.take(x, index, dim),
 }
 

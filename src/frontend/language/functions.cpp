@@ -183,6 +183,9 @@ std::vector<Function> composites() {
       {"index_add",
        {{"x"}, {"dim"}, {"index"}, {"source"}},
        [](const Data& x) { return index_add(x[0].value(), x[1].dim(), x[2].value(), x[3].value()); }},
+      {"index_copy",
+       {{"x"}, {"dim"}, {"index"}, {"source"}},
+       [](const Data& x) { return index_copy(x[0].value(), x[1].dim(), x[2].value(), x[3].value()); }},
   };
 }
 

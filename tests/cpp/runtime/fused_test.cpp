@@ -139,6 +139,14 @@ TEST_P(OnEachTarget, Layouts) {
   EXPECT_EQ(results_of(function), expected);
 }
 
+TEST_P(OnEachTarget, IndexCopyWritesACacheInPlace) {
+  const auto remember = [](Value x, Value cache) { return index_copy(cache, 0, 2 - 2 * arange(2), x); };
+  Floats values(9, 9);
+  const TensorView cache = view(values, {3, 3});
+  fuse(remember, {.target = GetParam()})(a, b, {cache}, {cache});
+  EXPECT_EQ(values, (Floats{3, 4, -7, 9, 9, 9, 1, 2, -3}));
+}
+
 TEST_P(OnEachTarget, Reductions) {
   const auto function = [](Value x) {
     return std::tuple{sum(x + 1, {0}), amax(x - 10, {1}), argmin(x, {-1}),

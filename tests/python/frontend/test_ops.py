@@ -46,6 +46,7 @@ CALLS = [
     "pad(accum, (1, -2)), pad(accum, (0, 1, 2, 0), value=3)",
     "grouped_matmul(accum[0], transpose(accum, 1, 2), to(index[2:], 'int32'))",
     "gather(accum, 2, reshape(index, (2, 1, 2))), index_select(accum, -1, reshape(index, (2, 2)))",
+    "index_copy(accum, -1, index[:2], -accum[..., 1:3]),",
 ]
 
 

@@ -51,8 +51,8 @@ LAYOUTS = {
     "thirds": (lambda x: (lambda r, z, n: r * z + n)(*x.unflatten(1, (-1, 3)).unbind(-1)), 1),
     "gated and saved": (lambda x: (torch.mul(*x.chunk(2, -1)), x), 1),
     "neighbours": (lambda x: x[:, 1:] - x[:, :-1], 1),
-    "segments": (lambda x: tuple(y * (i + 1) for i, y in enumerate(x.split([128, 32, 32], -1))), 3),
-    "roll": (lambda x: x.roll(5, 1), 2),
+    "segments": (lambda x: tuple(y * (i + 1) for i, y in enumerate(x.split([128, 32, 32], -1))), 1),
+    "roll": (lambda x: x.roll(5, 1), 1),
     "pad": (lambda x: F.pad(x, (0, 3), value=2.0), 2),
     "causal mask": (
         lambda x: x.masked_fill(torch.arange(192, device=x.device) > torch.arange(96, device=x.device)[:, None], 9),

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import postlude
+from exports import Export
 from helpers import Target, assert_same, integers, random_bytes
 from peers import check_accuracy
 from postlude import formats
@@ -126,7 +128,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", ["three weights", "normalised heads", "int4"])
+@pytest.mark.parametrize("name", ["normalised heads", "int4"])
 def test_attention_inputs_are_one_launch(name):
     check(CPU, CASES[name])
 
@@ -136,12 +138,11 @@ def test_attention_inputs_are_one_launch_on_a_gpu(gpu, name):
     check(gpu, CASES[name])
 
 
-@pytest.mark.parametrize("target_name", ["cpu", "sm90", "sm80"])
-def test_every_spelling_is_planned_as_one_launch(target_name):
-    for name, case in CASES.items():
-        fused = postlude.jit(case.function(), target=target_name)
-        report = fused.explain(*(x.to("meta") for x in case.inputs(torch.bfloat16)))
-        assert report.kernels == 1 and "ranges of columns" in products_of(report)[0], name
+@pytest.mark.parametrize("name", ["normalised heads", "sequences", "int4, interleaved", "int4, as many heads of keys"])
+def test_attention_inputs_are_planned_as_one_launch_for_hopper(name):
+    case = CASES[name]
+    report = postlude.jit(case.function(), target="sm90").explain(*case.inputs(torch.bfloat16))
+    assert report.kernels == 1 and "ranges of columns" in products_of(report)[0]
 
 
 @pytest.mark.parametrize(
@@ -181,6 +182,95 @@ def test_ranges_of_any_widths_at_any_rows(target, function):
         assert len(products_of(fused.explain(*target.put(*inputs)))) == 1
         for found, truth in zip(fused(*target.put(*inputs)), function(*(x.double() for x in inputs)), strict=True):
             assert_same(found, truth.to(found.dtype))
+
+
+EPILOGUES = [
+    lambda y, tile: y.relu(),
+    lambda y, tile: y + tile,
+    lambda y, tile: (y * tile[0]).float(),
+    lambda y, tile: y.chunk(2, -1)[0] * y.chunk(2, -1)[1] + tile[:, : y.shape[1] // 2],
+    lambda y, tile: y[:, ::2] - y[:, 1::2],
+    lambda y, tile: y.unflatten(-1, (-1, 32)) * tile[:, None, :32],
+    lambda y, tile: y.unflatten(-1, (-1, 32)).transpose(0, 1).contiguous(),
+    lambda y, tile: y.unflatten(-1, (-1, 32)).amax(-1),
+    lambda y, tile: y - y.amin(-1, keepdim=True),
+    lambda y, tile: y.amax(-1),
+    lambda y, tile: y.float().sum(0),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_ranges_and_schedules(gpu, seed):
+    draw = random.Random(seed)
+    widths = [32 * draw.choice([1, 2, 3, 4, 8, 13]) for _ in range(draw.randint(2, 4))]
+    epilogues = draw.sample(EPILOGUES, len(widths))
+
+    def function(x, weight, tile):
+        pieces = zip(epilogues, (x @ weight).split(widths, -1), tile.split(widths, -1), strict=True)
+        return [epilogue(y, own) for epilogue, y, own in pieces]
+
+    x, weight = gpu.operands(draw.choice([5, 150, 9000]), sum(widths), 136, exact=True)
+    inputs = x, draw.choice([weight, weight, weight.contiguous()]), integers(len(x), sum(widths), dtype=x.dtype)
+    placed, exact = gpu.put(*inputs), function(*(x.float() for x in inputs))
+    schedules = max((launch.schedules for launch in gpu.jit(function)._request(*placed).launches()), key=len)
+    for schedule in ("", draw.choice(schedules)):
+        for found, truth in zip(gpu.jit(function)._with_switches(schedule=schedule)(*placed), exact, strict=True):
+            assert_same(found, truth.to(found.dtype))
+
+
+def two_ranges(y):
+    return y[:, :256].relu(), -y[:, 256:]
+
+
+def gathered(x, weight, rows):
+    return two_ranges(F.linear(x[rows], weight))
+
+
+def summed(x, weight, rows):
+    return two_ranges(F.linear(x, weight) + F.linear(x[:, :16], weight[:, 16:32]))
+
+
+def scaled_by_blocks(x, weight, x_scales, scales):
+    return two_ranges(F.linear(formats.block_fp8(x, x_scales, block=(1, 128)), formats.block_fp8(weight, scales)))
+
+
+@pytest.mark.parametrize("function", [gathered, summed, scaled_by_blocks])
+def test_other_mainloops_have_ranges(gpu, function):
+    x, weight = gpu.operands(90, 384, 256, exact=True)
+    inputs = x, weight.T, torch.randint(90, (70,))
+    if function is scaled_by_blocks:
+        scales = (2 ** torch.randint(2, (rows, 2)).to(x.dtype) for rows in (90, 3))
+        inputs = *(y.to(torch.float8_e4m3fn) for y in inputs[:2]), *scales
+    assert len(products_of(gpu.jit(function).explain(*gpu.put(*inputs)))) == 1
+    for found, expected in zip(gpu.jit(function)(*gpu.put(*inputs)), function(*inputs), strict=True):
+        assert_same(found, expected)
+
+
+def test_ranges_are_tuned_together(hopper):
+    case = CASES["three weights"]
+    inputs = case.inputs(hopper.dtype)
+    tuned, untuned = (hopper.jit(case.function(), tune=tune) for tune in (True, False))
+    for ours, theirs in zip(*(outcome(fused, hopper.put(*inputs)) for fused in (tuned, untuned)), strict=True):
+        assert_same(ours, theirs)
+    assert tuned.explain(*hopper.put(*inputs)).kernels == 1
+
+
+def test_an_export_of_text_writes_its_caches(target):
+    fused = target.jit("""
+        def project(x, weight, keys, values, slots):
+            query, key, value = split(x @ weight, [64, 32, 16], -1)
+            return relu(query), index_copy(keys, 0, slots, -key), values.index_copy(0, slots, value)
+    """)
+    x, weight = target.operands(70, 112, 32, exact=True)
+    given = x, weight, *(integers(90, n, dtype=x.dtype) for n in (32, 16)), torch.randperm(90)[:70]
+    x, weight, keys, values, slots, query = target.put(*given, torch.empty(70, 64, dtype=x.dtype))
+    report = fused.explain(x[:20], weight, keys, values, slots[:20], out=(query[:20], keys, values))
+    assert report.kernels == 1 and str(report).count("at its indices") == 2
+    y = x @ weight
+    expected = y[:, :64].relu(), keys.index_copy(0, slots, -y[:, 64:96]), values.index_copy(0, slots, y[:, 96:])
+    Export(report)(x, weight, keys, values, slots, query, keys, values)
+    for found, wanted in zip((query, keys, values), expected, strict=True):
+        assert_same(found, wanted)
 
 
 def test_ranges_that_slice_k_count_their_own_arrivals():

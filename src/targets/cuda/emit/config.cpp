@@ -110,6 +110,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kStagingAt", schedule.staging_at(), "the slots, as [warp][slot]");
   unsigned_number("kStagedPasses", schedule.accesses.staged_passes, "epilogue passes that use the slots");
   unsigned_number("kLoadingPasses", schedule.accesses.loading_passes, "bit i: the i-th of those stages arguments");
+  number("kLoadedSubtiles", schedule.accesses.loaded_subtiles, "and for so many of its first subtiles");
 
   code.line("// The tile scheduler");
   flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");

@@ -79,6 +79,11 @@ class EpilogueEmitter : public TilePrinter {
 
   // All of a subtile is loaded before any of it is stored, so a result may overwrite an argument.
   void emit_subtiles(const EpiloguePass& pass, const PassStreams& streams) {
+    const int loaded = accesses_.loaded_subtiles;
+    const bool reuses_loads = loaded < tiling_.subtiles();
+    for (const auto& [id, stream] : streams.loads) {
+      if (stream.is_staged() && reuses_loads) code_.line("Fragment<$> loaded$[$];", printer_.type(id), id, loaded);
+    }
     code_.open("UNROLL for (int index = 0; index < kSubtiles; ++index)");
     declare_subtile();
     for (const ValueId id : pass.values) {
@@ -90,7 +95,12 @@ class EpilogueEmitter : public TilePrinter {
     if (streams.stages())
       code_.line("const int step = $ * kSubtiles + index;\nstaging.open(step);", streams.staged_index);
     for (const auto& [id, stream] : streams.loads) {
-      if (stream.is_staged()) code_.line("const auto staged$ = $.read();", id, staged_subtile(stream));
+      if (stream.is_staged() && reuses_loads) {
+        code_.line("if (g == 0) loaded$[index] = $.read();", id, staged_subtile(stream));
+        code_.line("const auto staged$ = loaded$[index % $];", id, id, loaded);
+      } else if (stream.is_staged()) {
+        code_.line("const auto staged$ = $.read();", id, staged_subtile(stream));
+      }
     }
     for (int i = 0; i < length(pass.stores); ++i) {
       code_.line("Fragment<$> out$;", printer_.type(pass.stores[i].value), i);

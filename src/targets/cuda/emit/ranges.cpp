@@ -11,7 +11,8 @@ constexpr std::size_t kMostParameterBytes = 3840;  // of a kernel's 4 KiB, which
 std::string shared_config(ProductStage stage, ProductSchedule chosen, const ProductStage& first,
                           const Settings& settings) {
   stage.program.extents[kGroup] = first.extent(kGroup);
-  chosen.schedule.accesses.staged_passes = 0, chosen.schedule.accesses.loading_passes = 0;
+  Accesses& accesses = chosen.schedule.accesses;
+  accesses.staged_passes = 0, accesses.loading_passes = 0, accesses.loaded_subtiles = 0;
   Code code;
   emit_config(code, stage, chosen, settings);
   return code.text();
@@ -63,7 +64,8 @@ void emit_ranges(Code& code, ParameterBlock& parameters, const Lowering& lowerin
     Printer printer(ranges[i].program, lowering, own, Printer::coordinates_of(ranges[i]));
     const Accesses& accesses = chosen[i].schedule.accesses;
     code.open("struct $", names.emplace_back(text_of("Range", i)));
-    code.line("using Staging = StagingSlots<$, $>;", accesses.staged_passes, accesses.loading_passes);
+    code.line("using Staging = StagingSlots<$, $, $>;", accesses.staged_passes, accesses.loading_passes,
+              accesses.loaded_subtiles);
     code.line("static constexpr bool kStagesWithoutTma = $;", accesses.staged_passes > 0 && !accesses.uses_tma());
     emit_epilogue(code, printer, chosen[i], allows_fast_math(lowering, settings));
     code.close(";");

@@ -55,10 +55,25 @@ class AccessPlanner::Attempt {
       if (streams.stages_loads()) accesses_.loading_passes |= 1U << streams.staged_index;
       if (streams.stages()) ++accesses_.staged_passes;
     }
+    accesses_.loaded_subtiles = tiling_.subtiles() / (groups_share_loads() ? tiling_.groups : 1);
     return std::move(accesses_);
   }
 
  private:
+  // Whether the staged arguments are the same in each group of columns, as a rotation's angles are in each head. They
+  // then stay in registers, where they take no more room than the first group's sums leave.
+  bool groups_share_loads() const {
+    int bytes = 0;
+    for (const PassStreams& streams : accesses_.streams) {
+      for (const auto& [id, stream] : streams.loads) {
+        if (!stream.is_staged()) continue;
+        if (program_.variance(id).contains(kGroup)) return false;
+        bytes += bytes_of(program_[id].type);
+      }
+    }
+    return !std::getenv("RELOAD") && accesses_.staged_passes == 1 && bytes > 0 && bytes <= 4 * tiling_.parts;
+  }
+
   Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kSubtileRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
     const int box_columns = std::min(tiling_.subtile_columns, kLineBytes / bytes_of(dtype));
@@ -132,8 +147,7 @@ class AccessPlanner::Attempt {
       const bool moves_columns =
           (program_.variance(*store.offset) | program_.variance(store.when.value())).contains(kColumn);
       const auto keeps_runs = [&](int unit) { return !moves_columns && is_multiple(program_, *store.offset, unit); };
-      const bool keeps_vectors =
-          !std::getenv("PAIRS") && keeps_runs(kFullAlignment / bytes_of(result.descriptor.dtype));
+      const bool keeps_vectors = keeps_runs(kFullAlignment / bytes_of(result.descriptor.dtype));
       return placed(std::move(result), keeps_vectors ? std::vector{Intrinsic::StagedVectors} : std::vector<Intrinsic>{},
                     keeps_runs(2));
     }

@@ -38,6 +38,7 @@ struct Accesses {
   int slot_bytes = 0;
   int staged_passes = 0;
   std::uint32_t loading_passes = 0;  // bit i is set if the i-th staged pass stages arguments
+  int loaded_subtiles = 0;           // of such a pass. If they are only the first group's, the others reuse them
 
   /// Without TMA a warp has finished with a slot as soon as it has copied it out.
   bool uses_tma() const {

@@ -80,7 +80,8 @@ int registers_available(const ProductStage& stage, const Tiling& tiling) {
 
 // How many of a tile's subtiles are loaded only once its epilogue has begun.
 int late_subtiles(const Schedule& schedule) {
-  return std::max(0, std::popcount(schedule.accesses.loading_passes) * schedule.tiling.subtiles() - schedule.slots);
+  return std::max(0,
+                  std::popcount(schedule.accesses.loading_passes) * schedule.accesses.loaded_subtiles - schedule.slots);
 }
 
 double penalty_of(const ProductStage& stage, const Schedule& schedule) {

@@ -86,13 +86,15 @@ struct StagedSubtile {
 
 /// A warp's staging slots, which subtiles use in rotation. A `step` numbers the subtiles of a tile, and counts on from
 /// one staged epilogue pass into the next.
-template <int kStagedPasses, u32 kLoadingPasses>
+template <int kStagedPasses, u32 kLoadingPasses, int kLoadedSubtiles>
 struct StagingSlots {
   u32 base;
   u32 barriers;
   u32 parities = 0;
 
-  FN static constexpr bool loads(int step) { return step / kSubtiles < 32 && (kLoadingPasses >> step / kSubtiles & 1); }
+  FN static constexpr bool loads(int step) {
+    return step / kSubtiles < 32 && (kLoadingPasses >> step / kSubtiles & 1) && step % kSubtiles < kLoadedSubtiles;
+  }
   FN u32 slot(int step) const { return base + step % Config::kSlots * Config::kSlotBytes; }
   FN Barrier filled(int step) const { return {barriers + step % Config::kSlots * 8}; }
 
@@ -102,7 +104,9 @@ struct StagingSlots {
   FN void start_loads(Fetch fetch) const {
     if (!elected()) return;
     wait_for_tma_stores<0>();
-    UNROLL for (int step = 0; step < kStagedPasses * kSubtiles; ++step) fetch(step, step < Config::kSlots);
+    UNROLL for (int step = 0; step < kStagedPasses * kSubtiles; ++step) {
+      if (loads(step)) fetch(step, step < Config::kSlots);
+    }
   }
 
   /// Waits until a step may use its slot: until its arguments have arrived or, if it loads none, until the previous TMA
@@ -134,4 +138,4 @@ struct StagingSlots {
   }
 };
 
-using Staging = StagingSlots<Config::kStagedPasses, Config::kLoadingPasses>;
+using Staging = StagingSlots<Config::kStagedPasses, Config::kLoadingPasses, Config::kLoadedSubtiles>;

@@ -35,7 +35,7 @@ class CpuTarget final : public Target {
     return emit_product(lowering, stage, processor_, switches_);
   }
 
-  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return !std::getenv("APART"); }
+  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return true; }
 
   Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
     return emit_ranges(lowering, ranges, processor_, switches_);

@@ -31,13 +31,13 @@ void emit_shared_mainloop(Code& code, ParameterBlock& parameters, const Lowering
     if (i == 0) code.append(hooks.text());
     texts.insert(shared_config(ranges[i], chosen[i], ranges[0], settings) + own.declaration() + hooks.text());
   }
-  if (texts.size() > 1 && std::getenv("SHOW"))
-    for (const auto& text : texts) std::printf("%s\n@@@@\n", text.c_str());
   if (texts.size() > 1) throw RangesApart{};
   parameters.nest("operands", blocks);
 }
 
 void emit_enter_range(Code& code, ParameterBlock& parameters, std::span<const ProductSchedule> chosen) {
+  // It finds the range of the tile `across` from the left, renumbers that within the range, and returns how many tiles
+  // one of the range's groups has.
   code.open("FN int enter_range(const Parameters& p, Tile& tile, int& across)");
   for (int i = 0; i < length(chosen); ++i) {
     const SlotCounts& tiles = chosen[i].tiles;

@@ -71,7 +71,7 @@ class AccessPlanner::Attempt {
         bytes += bytes_of(program_[id].type);
       }
     }
-    return !std::getenv("RELOAD") && accesses_.staged_passes == 1 && bytes > 0 && bytes <= 4 * tiling_.parts;
+    return accesses_.staged_passes == 1 && bytes > 0 && bytes <= 4 * tiling_.parts;
   }
 
   Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kSubtileRows) const {

@@ -121,8 +121,7 @@ bool is_clearly_slower(const std::vector<Kernels>& launches, const Gpu& gpu) {
     };
     double apart = 0;
     for (std::size_t i = 1; i < shortlists.size(); ++i) apart += cycles(i);
-    if (std::getenv("SHOW")) std::printf("joint %.0f apart %.0f\n", cycles(0), apart);
-    return Shape{cycles(0) > kClearlySlower * apart && !std::getenv("JOIN") ? 1 : 0};
+    return Shape{cycles(0) > kClearlySlower * apart ? 1 : 0};
   };
   return sizes::GuardScope::choose(sizes, compare)[0] == 1;
 }
@@ -130,7 +129,6 @@ bool is_clearly_slower(const std::vector<Kernels>& launches, const Gpu& gpu) {
 }  // namespace
 
 bool may_share_kernel(const Ranges& ranges) {
-  if (std::getenv("APART")) return false;
   const auto format = [](const ProductStage& stage) {
     const SharedDecoding& decoding = stage.b[0].decoding;
     return decoding ? std::optional(std::pair(decoding->bits, decoding->encoding)) : std::nullopt;

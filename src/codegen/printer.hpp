@@ -30,6 +30,8 @@ class Printer {
 
   /// In a long program, this makes all but the cheapest operations calls. They need the macro NEVER_INLINE.
   void outline_if_long();
+  /// The definitions of those calls, which `append_kernel` includes.
+  std::string outlined_functions() const;
   /// Adds the operations, the parameters and `body` to `source`, which must have the target's math.
   void append_kernel(Code& source, const Code& body) const;
 
@@ -53,6 +55,9 @@ class Printer {
 
   /// The value of an iota at the current point, and its step along an axis.
   std::string position(const ir::Affine& index);
+  /// The same for a line of the matrix in `buffer`. It shares no parameter with another matrix's, as they may only
+  /// happen to be equal in one of the ranges that run this code.
+  std::string line_of(ir::BufferId buffer, const ir::Affine& index) { return sum(kNoBuffer - 1 - buffer, index, {}); }
   std::string step(const ir::Affine& index, ir::Axis axis);
 
   void declare(Code& code, ir::ValueId id, const std::string& expression) const;
@@ -68,11 +73,10 @@ class Printer {
     std::map<ir::Axis, std::string> strides;
   };
 
-  static constexpr ir::BufferId kNoBuffer = -1;
+  static constexpr ir::BufferId kNoBuffer = -1;  // nor has anything below this
 
   bool may_contract(const ir::Instruction& instruction) const;
   std::string function(const ir::Instruction& instruction);
-  std::string outlined_functions() const;
   const Fields& fields(ir::BufferId buffer, const ir::Affine& index);
   std::string sum(ir::BufferId buffer, const ir::Affine& index, const ir::Axes& except);
   std::string integer_parameter(const std::string& name, const Size& value);

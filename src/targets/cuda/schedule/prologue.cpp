@@ -2,6 +2,7 @@
 
 #include "lowering/aliasing.hpp"
 #include "lowering/join_by_rows.hpp"
+#include "targets/cuda/schedule/product.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -52,37 +53,38 @@ Size stage_cycles(const Tiling& tiling, const Size& blocks, const Gpu& gpu) {
 
 }  // namespace
 
-std::optional<Prologue> take_prologue(Lowering& lowering, const ProductStage& stage, const Schedule& schedule,
-                                      const Size& blocks, const Settings& settings) {
-  const Tiling& tiling = schedule.tiling;
-  std::vector<LoopStage>& before = lowering.before;
+void add_prologue(Lowering& lowering, std::span<const ProductStage> ranges, std::span<ProductSchedule> chosen,
+                  const Settings& settings) {
+  const Tiling& tiling = chosen[0].schedule.tiling;
+  const Size& blocks = chosen[0].shares.blocks;
   // A kernel finds its groups and its gathered rows before it could run a prologue.
-  if (before.empty() || lowering.products.size() > 1 || !lowering.row_groups.empty() || stage.ends || stage.k_groups ||
-      tiling.gathers || settings.switches.general || !settings.switches.offers("prologue"))
-    return std::nullopt;
+  if (!lowering.may_have_prologue || ranges[0].ends || ranges[0].k_groups || tiling.gathers ||
+      !settings.switches.offers("prologue"))
+    return;
   const int threads = 32 * tiling.consumer_warps();
-  for (int count = std::min(length(before), kMostJoinedStages); count > 0; --count) {
-    const std::optional<LoopStage> joined = join_by_rows(lowering, std::span(before).last(count));
-    if (!joined || writes_b(lowering, joined->program, stage) ||
-        reads_what_is_overwritten(lowering, joined->program, stage))
-      continue;
-    std::optional<RowSchedule> rows = schedule_rows(lowering, *joined, threads);
+  for (int count = std::min(length(lowering.before), kMostJoinedStages); count > 0; --count) {
+    const std::optional<LoopStage> joined = join_by_rows(lowering, std::span(lowering.before).last(count));
+    const auto conflicts = [&](const ProductStage& stage) {
+      return writes_b(lowering, joined->program, stage) || reads_what_is_overwritten(lowering, joined->program, stage);
+    };
+    if (!joined || std::ranges::any_of(ranges, conflicts)) continue;
+    const std::optional<RowSchedule> rows = schedule_rows(lowering, *joined, threads);
     // Too much for one prologue is left whole for a kernel of its own, so nothing shorter is tried.
-    if (!rows || rows->items() > min(blocks, threads) || blocks > kMostWaves * settings.gpu.multiprocessors) break;
-    lowering.prologue.assign(before.end() - count, before.end());
-    before.erase(before.end() - count, before.end());
-    lowering.defers_stages = true;
-    const BufferId arrivals = lowering.add_workspace("prologue's arrivals", DType::UInt64, {blocks * rows->items()});
-    const bool writes_a = is_read_by_mainloop(lowering, joined->program, stage);
-    const bool feeds_tma = writes_a || is_staged_by_epilogue(lowering, joined->program, schedule);
-    return Prologue{std::move(*rows),
-                    arrivals,
-                    writes_a,
-                    feeds_tma,
-                    static_cast<int>(ceil_div(blocks, threads).value()),
-                    stage_cycles(tiling, blocks, settings.gpu)};
+    if (!rows || rows->items() > min(blocks, threads) || blocks > kMostWaves * settings.gpu.multiprocessors) return;
+
+    const bool writes_a = is_read_by_mainloop(lowering, joined->program, ranges[0]);
+    const auto stages_it = [&](const ProductSchedule& range) {
+      return is_staged_by_epilogue(lowering, joined->program, range.schedule);
+    };
+    const Prologue prologue{*rows,
+                            lowering.add_workspace("prologue's arrivals", DType::UInt64, {blocks * rows->items()}),
+                            writes_a,
+                            writes_a || std::ranges::any_of(chosen, stages_it),
+                            static_cast<int>(ceil_div(blocks, threads).value()),
+                            stage_cycles(tiling, blocks, settings.gpu)};
+    for (ProductSchedule& range : chosen) range.prologue = prologue, range.schedule.has_prologue = true;
+    return begin_prologue(lowering, count);
   }
-  return std::nullopt;
 }
 
 }  // namespace postlude::codegen::cuda

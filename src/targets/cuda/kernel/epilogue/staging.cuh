@@ -72,17 +72,28 @@ struct StagedSubtile {
       corner += 32 / kLanesPerRow * row_stride;
     }
   }
+
+  /// The four lanes that share a row copy it to `start`, as far as `columns` reach, 16 bytes at a time.
+  FN void copy_row_out(Stored<S>* start, int row, int columns) const {
+    constexpr int kUnit = 16 / kBytes;
+    UNROLL for (int first = 0; first < Config::kSubtileColumns; first += 4 * kUnit) {
+      const int column = first + lane() % 4 * kUnit;
+      if (column >= min(columns, Config::kSubtileColumns)) continue;
+      *reinterpret_cast<uint4*>(start + column) = *reinterpret_cast<const uint4*>(shared + offset(row, column));
+    }
+  }
 };
 
 /// A warp's staging slots, which subtiles use in rotation. A `step` numbers the subtiles of a tile, and counts on from
 /// one staged epilogue pass into the next.
-struct Staging {
+template <int kStagedPasses, u32 kLoadingPasses, int kLoadedSubtiles>
+struct StagingSlots {
   u32 base;
   u32 barriers;
   u32 parities = 0;
 
   FN static constexpr bool loads(int step) {
-    return step / kSubtiles < 32 && (Config::kLoadingPasses >> step / kSubtiles & 1);
+    return step / kSubtiles < 32 && (kLoadingPasses >> step / kSubtiles & 1) && step % kSubtiles < kLoadedSubtiles;
   }
   FN u32 slot(int step) const { return base + step % Config::kSlots * Config::kSlotBytes; }
   FN Barrier filled(int step) const { return {barriers + step % Config::kSlots * 8}; }
@@ -93,7 +104,9 @@ struct Staging {
   FN void start_loads(Fetch fetch) const {
     if (!elected()) return;
     wait_for_tma_stores<0>();
-    UNROLL for (int step = 0; step < Config::kStagedPasses * kSubtiles; ++step) fetch(step, step < Config::kSlots);
+    UNROLL for (int step = 0; step < kStagedPasses * kSubtiles; ++step) {
+      if (loads(step)) fetch(step, step < Config::kSlots);
+    }
   }
 
   /// Waits until a step may use its slot: until its arguments have arrived or, if it loads none, until the previous TMA
@@ -124,3 +137,5 @@ struct Staging {
     fetch(step + Config::kSlots, true);
   }
 };
+
+using Staging = StagingSlots<Config::kStagedPasses, Config::kLoadingPasses, Config::kLoadedSubtiles>;

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import layers
 import postlude
-from helpers import assert_same, integers, random_bytes
+from exports import Export
+from helpers import Target, assert_same, integers, random_bytes
 from peers import as_tuple, check_accuracy
 
 
@@ -73,12 +74,32 @@ def test_few_rows_take_one_kernel_and_many_two(name, target):
     assert counts == [1, 1, 2]
 
 
+@pytest.mark.parametrize("name", OPERANDS)
+def test_a_new_size_needs_no_new_trace(name, traces):
+    fused = postlude.jit(before(name), target="reference")
+    for m in (5, 6):
+        inputs = torch.randn(m, 16), torch.randn(16), torch.randn(8, 16)
+        torch.testing.assert_close(fused(*inputs), before(name)(*inputs))
+    assert len(traces) == 1
+
+
+def test_few_rows_take_one_kernel_on_the_cpu_and_in_its_export():
+    cpu = Target("cpu")
+    weights = cpu.normal(72), weight(cpu, 40, 72)
+    assert check(cpu, before("layer_norm"), cpu.normal(3, 72), *weights).kernels == 1
+    export = Export(cpu.jit(before("rms_norm")).explain(cpu.normal(3, 72), *weights))
+    for m in (1, 3, 2000):
+        x, found = cpu.normal(m, 72), torch.empty(m, 40)
+        export(x, *weights, found)
+        torch.testing.assert_close(found, before("rms_norm")(x, *weights))
+
+
 @pytest.mark.parametrize("name", RMS_NORMS)
 def test_a_norm_between_products_scales_the_second(name):
     def report(dtype):
         return str(planned(between(name), (2, 4096, 2048), (2048, 2048), (2048,), (4096, 2048), dtype=dtype))
 
-    assert "partials of" in report(torch.bfloat16) and "2 kernels" in report(torch.bfloat16)
+    assert re.search(r"2 kernels(?s:.*)partials of", report(torch.bfloat16))
     assert "partials of" not in report(torch.float16)
 
 

@@ -15,6 +15,7 @@ from postlude._trace import composites
 from postlude._trace.number import NeedsConstants, Number, is_live, is_number, known, numbers_in
 from postlude._trace.refusals import forgiven
 from postlude._trace.sizes import is_size
+from postlude._trace.torch.reductions import rms_norm
 from postlude._trace.torch.sizes import as_constants, for_function, for_torch
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
 from postlude._trace.tracer import mixed_frameworks, needs_data
@@ -94,6 +95,23 @@ def _one_hot(tracer: Recorder, tensor: torch.Tensor, num_classes: int = -1) -> t
         raise ArgumentError(f"one_hot takes int64 labels, not {labels.dtype}")
     checked = tracer.wrap(composites.checked_index(labels, num_classes))
     return (checked[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+
+
+def _rms_norm(
+    tracer: Recorder,
+    input: torch.Tensor,
+    normalized_shape: Sequence[int],
+    weight: torch.Tensor | None = None,
+    eps: float | None = None,
+) -> torch.Tensor:
+    """PyTorch's own code reads every size as a plain number, so it is left only mixed dtypes and bad arguments."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else ()
+    fits = shape and input.is_floating_point() and input.shape[-len(shape) :] == shape
+    has_gain = weight is None or (weight.dtype, weight.shape) == (input.dtype, shape)
+    if not fits or not has_gain or torch.is_autocast_enabled(input.device.type):
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    x, gain = view_of(input).read(), None if weight is None else view_of(weight).read()
+    return tracer.wrap(rms_norm(x, x.shape[-len(shape) :], gain, eps)[0])
 
 
 def _as_number(x: Any) -> Any:
@@ -188,6 +206,8 @@ class Calls(TorchFunctionMode):
                 if slots := [slot for number in numbers for slot in number.slots]:
                     raise NeedsConstants(slots) from None
                 raise
+        if name == "rms_norm":
+            return _rms_norm(self._tracer, *args, **kwargs)
         if name in _IN_PLACE_VIEWS:
             view = getattr(args[0], name[:-1])(*args[1:], **kwargs)
             args[0].data, args[0].traced = view, view.traced

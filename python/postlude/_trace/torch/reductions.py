@@ -89,7 +89,7 @@ def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Valu
     return _affine(y, weight, bias), mean.detach(), scale.detach()
 
 
-def _rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Any:
+def rms_norm(x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> Any:
     eps = torch.finfo(torch.float64 if x.dtype == "float64" else torch.float32).eps if eps is None else eps
     scale = op("rsqrt", _core.mean(x * x, _normalised_dims(x, shape), True) + eps)
     return _affine(x * scale, weight, None), scale.detach()
@@ -167,7 +167,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, widen: _core.log_softmax(x.relabel("float32") if widen else x, dim),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
-    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm": rms_norm,
     "nll_loss_forward": _nll_loss,
     "nll_loss2d_forward": _nll_loss,
 }

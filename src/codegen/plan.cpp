@@ -3,10 +3,12 @@
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
+#include "lowering/joint_products.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 #include "transforms/addends.hpp"
+#include "transforms/joint_products.hpp"
 
 namespace postlude::codegen {
 namespace {
@@ -85,11 +87,13 @@ class Planner {
     if (undecoded_.contains(segment))
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
+    const int earlier_splits = length(lowering.splits);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    require_gain_from_joining(lowering, earlier_splits);
     std::vector<Launch> products;
     for (ProductStage& stage : lowering.products) {
       products.push_back(target_.plan_product(lowering, stage));
-      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+      plan.product_elements += stage.element_count();
     }
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
@@ -140,12 +144,19 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
   sizes::GuardScope& scope = sizes::GuardScope::current();
   run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
     scope.lend([&] {
-      arranged = general ? graph : arrange_products(graph, signature);
+      std::vector<std::string> apart;
+      arranged = general ? graph : transforms::join_products(arrange_products(graph, signature), apart);
       std::vector<std::string> notes;
       while (const std::optional<Unsummable> obstacle = planned.emplace(*arranged, signature, target, general).run()) {
+        if (transforms::is_joint((*arranged)[obstacle->product])) {
+          apart.push_back(obstacle->reason);
+          arranged = transforms::separate_members(*arranged, obstacle->product);
+          continue;
+        }
         notes.push_back("a product that is added to another: " + obstacle->reason);
         arranged = transforms::split_addends(*arranged, obstacle->product);
       }
+      for (const std::string& reason : apart) notes.push_back("a product that meets another: " + reason);
       std::ranges::copy(notes, std::back_inserter(planned->plan.intermediates));
     });
   });

@@ -173,10 +173,37 @@ Addend operands_of(const Product& product, const Addresses& addresses, const std
   return found;
 }
 
+// An addend, with those of a point's reads that are of its accumulator.
+struct AddendReads {
+  const Product* addend;
+  int accumulator;  // counting only those that the point reads
+  std::vector<Affine> reads{};
+};
+
+// A tile has the same parts in each of its accumulators.
+std::vector<AddendReads> reads_by_addend(const Product& product, const std::vector<Affine>& reads) {
+  std::vector<AddendReads> found;
+  const auto add = [&](const Product& addend) {
+    const int member = addend.panels[0].accumulator;
+    const bool is_next = !found.empty() && found.back().addend->panels[0].accumulator != member;
+    AddendReads own{&addend, (found.empty() ? 0 : found.back().accumulator) + (is_next ? 1 : 0)};
+    std::ranges::copy_if(reads, std::back_inserter(own.reads),
+                         [&](const Affine& read) { return panel_of(product, read).accumulator == member; });
+    if (own.reads.empty()) return;
+    if (!found.empty() && own.reads.size() != found[0].reads.size())
+      throw Unfusable{"one element needs more columns of one product than of another"};
+    found.push_back(std::move(own));
+  };
+  add(product);
+  std::ranges::for_each(product.addends, add);
+  return found;
+}
+
 ProductStage form(const Lowering& lowering, Program program, const Size& column_count) {
   const Product& product = lowering.product;
   std::vector<Affine> reads = accumulator_reads(program);
   std::ranges::sort(reads);
+  std::ranges::stable_sort(reads, {}, [&](const Affine& read) { return panel_of(product, read).accumulator; });
   if (length(reads) > kMaxParts) {
     throw Unfusable{text_of("one element needs ", reads.size(),
                             " elements of the accumulator, and a tile pairs up at most ", kMaxParts)};
@@ -187,8 +214,10 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     if (row_of(lowering, read) != row || k_group_of(product, read) != k_group)
       throw Unfusable{"one element needs several rows of the accumulator"};
   }
-  std::vector<Addresses> addresses = {addresses_of(product, reads)};
-  for (const Product& addend : product.addends) addresses.push_back(addresses_of(addend, reads));
+  const std::vector<AddendReads> addends = reads_by_addend(product, reads);
+  std::vector<Addresses> addresses;
+  addresses.reserve(addends.size());
+  for (const AddendReads& each : addends) addresses.push_back(addresses_of(*each.addend, each.reads));
 
   Affine column{reads[0].constant % column_count};
   Size last_column = reads.back().constant % column_count;
@@ -214,10 +243,12 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
   }
 
   for (Addresses& each : addresses) each = {each.a.substitute(in_role), each.b.substitute(in_role)};
-  const Addend own = operands_of(product, addresses[0], reads);
+  const Addend own = operands_of(*addends[0].addend, addresses[0], addends[0].reads);
   ProductStage stage{{}, product.operand_dtype, own.k_extent, own.a, own.b, {}};
-  for (int i = 0; i < length(product.addends); ++i)
-    stage.addends.push_back(operands_of(product.addends[i], addresses[i + 1], reads));
+  for (int i = 1; i < length(addends); ++i) {
+    stage.addends.push_back(operands_of(*addends[i].addend, addresses[i], addends[i].reads));
+    stage.addends.back().accumulator = addends[i].accumulator;
+  }
   if (product.a.gather) stage.a.gathered_row = row.substitute(in_role);
   if (product.k_ends) stage.k_groups = {*product.k_ends, product.shape[0], k_group.substitute(in_role)};
   for (const Affine& read : reads)

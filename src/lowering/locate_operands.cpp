@@ -1,10 +1,12 @@
 #include "lowering/decoding/recognise.hpp"
+#include "lowering/joint_products.hpp"
 #include "lowering/operand_copy.hpp"
 #include "lowering/operand_gather.hpp"
 #include "support/invariant.hpp"
 #include "transforms/addends.hpp"
 #include "transforms/dequantisation.hpp"
 #include "transforms/gathered_rows.hpp"
+#include "transforms/joint_products.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::lowering {
@@ -255,30 +257,49 @@ class ProductLocator {
 Product locate_addend(Lowering& lowering, NodeId id, const transforms::Addend& addend, const Product& first,
                       const OperandSupport& support) {
   constexpr int kShallow = 8;  // times less deep than the first
-  const Product found = ProductLocator(lowering, id, addend, support).run();
-  const auto turn = [&](NodeId operand, int side, const Product::Matrix& matrix, const Product::Matrix& model) {
+  Product found = ProductLocator(lowering, id, addend, support).run();
+  const auto turn = [&](NodeId operand, int side, Product::Matrix& matrix, const Product::Matrix& model) {
     const bool is_along_k = model.k_stride == 1;
     if ((matrix.k_stride == 1) == is_along_k || found.k_extent == 1) return;
     if (kShallow * found.k_extent > first.k_extent || lowering.rounded.contains(operand))
       throw Unsummable{id, "their operands lie differently in memory"};
     store_rounded(lowering, operand, is_along_k == (side == 1), "it is read in the same order as a larger addend");
+    const OperandCopy copy = Locator(lowering, support).locate(operand);
+    matrix = as_matrix(copy, lowering.graph[operand].shape, side, length(found.shape));
   };
   turn(addend.a, 0, found.a, first.a);
   for (int i = 0; i < length(addend.panels); ++i)
-    turn(addend.panels[i], 1, found.panels[i].matrix, first.panels[i].matrix);
-  return ProductLocator(lowering, id, addend, support).run();
+    turn(addend.panels[i], 1, found.panels[i].matrix, first.panels[std::min(i, length(first.panels) - 1)].matrix);
+  return found;
+}
+
+// Adds a further member of a joint product, whose columns follow those that `joint` has so far.
+void locate_member(Lowering& lowering, NodeId id, const Node& member, Product& joint, const OperandSupport& support) {
+  const Product::Panel last = joint.panels.back();
+  for (const transforms::Addend& addend : transforms::addends_of(lowering.graph, member)) {
+    for (Product::Panel& panel :
+         joint.addends.emplace_back(locate_addend(lowering, id, addend, joint, support)).panels) {
+      panel.first_column += last.end_column;
+      panel.end_column += last.end_column;
+      panel.accumulator = last.accumulator + 1;
+    }
+  }
+  std::ranges::copy(joint.addends.back().panels, std::back_inserter(joint.panels));
 }
 
 }  // namespace
 
 Product locate_operands(Lowering& lowering, NodeId id, const OperandSupport& support) {
-  const std::vector<transforms::Addend> addends = transforms::addends_of(lowering.graph, lowering.graph[id]);
-  if (addends.size() == 1) return ProductLocator(lowering, id, addends[0], support).run();
+  const std::vector<Node> members = transforms::members_of(lowering.graph, lowering.graph[id]);
+  const std::vector<transforms::Addend> addends = transforms::addends_of(lowering.graph, members[0]);
+  if (members.size() > 1) require_unpadded(lowering, id);
+  if (members.size() == 1 && addends.size() == 1) return ProductLocator(lowering, id, addends[0], support).run();
   if (!support.sums) throw Unsummable{id, "the general path was asked for"};
   const OperandSupport plain{.converts = support.converts};
   Product product = ProductLocator(lowering, id, addends[0], plain).run();
   for (int i = 1; i < length(addends); ++i)
     product.addends.push_back(locate_addend(lowering, id, addends[i], product, plain));
+  for (int i = 1; i < length(members); ++i) locate_member(lowering, id, members[i], product, plain);
   return product;
 }
 

@@ -70,7 +70,8 @@ Product locate_operands(Lowering& lowering, ir::NodeId id, const OperandSupport&
 /// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
 struct PaddingMisfit {};
 
-/// Thrown by step one or by a target, if one mainloop cannot read all of a product's addends. They must be split.
+/// Thrown by step one or by a target, if one mainloop cannot read all of a product's addends, or if a joint product
+/// gains nothing. It must be split.
 struct Unsummable {
   ir::NodeId product;
   std::string reason;

@@ -30,6 +30,7 @@ struct Product {
     Matrix matrix;
     Size first_column;
     Size end_column;
+    int accumulator = 0;  // which member of a joint product it belongs to
   };
 
   DType operand_dtype = DType::Float32;
@@ -39,7 +40,9 @@ struct Product {
   std::vector<Panel> panels{};
   std::optional<ir::BufferId> ends{};    // of a grouped product
   std::optional<ir::BufferId> k_ends{};  // of one that is grouped along K. The first dimension counts the groups
-  std::vector<Product> addends{};  // further products of the same shape and panels, whose sums are added to its own
+  /// Further products of the same shape, each of which adds to the columns of its panels. In a joint product, those are
+  /// one member's, and `panels` above has every member's.
+  std::vector<Product> addends{};
 
   Size column_count() const { return shape.back(); }
   const Panel& panel_at(const Size& column) const {

@@ -50,9 +50,11 @@ struct Addend {
   Size k_extent;
   Operand a;
   std::vector<Operand> b;
+  int accumulator = 0;  // that its products go into. The stage's own go into the first
 };
 
-/// A matrix product with its epilogue. The program sees one accumulator value for each part at each point.
+/// A matrix product with its epilogue. At each point, the program sees a value of each part of each accumulator, and
+/// numbers them in that order, the parts innermost.
 struct ProductStage {
   ir::Program program;
   DType operand_dtype{};
@@ -69,7 +71,7 @@ struct ProductStage {
   ir::IdSet panels{};                 // the positions, among b's matrices, of those that the stage reads
   /// If the mainloop scales its sums block by block: a and then b's parts, as they were decoded with those scales.
   std::vector<Operand> block_scales{};
-  std::vector<Addend> addends{};  // whose products go into the same accumulator. None is deeper than `k_extent`
+  std::vector<Addend> addends{};  // in the order of their accumulators. None is deeper than `k_extent`
 
   /// The stage as it would be with just one addend's operands.
   ProductStage with_only(const Addend& addend) const {
@@ -77,7 +79,14 @@ struct ProductStage {
   }
   Size extent(ir::Axis axis) const { return program.extents[axis]; }
   int parts() const { return length(b); }
+  int accumulators() const { return addends.empty() ? 1 : addends.back().accumulator + 1; }
+  /// Whether an addend is the first of an accumulator other than the stage's own.
+  bool starts_accumulator(int addend) const {
+    return addends[addend].accumulator != (addend > 0 ? addends[addend - 1].accumulator : 0);
+  }
+  /// Of one accumulator.
   Size column_count() const { return parts() * extent(kGroup) * extent(kColumn); }
+  Size element_count() const { return accumulators() * batch_count() * extent(kRow) * column_count(); }
   /// How many groups of columns one tile must hold.
   Size least_groups() const { return whole.contains(kGroup) ? extent(kGroup) : 1; }
   int batch_rank() const { return length(program.extents) - kFirstBatch; }
@@ -140,7 +149,7 @@ struct TileLimits {
 /// How many columns a tile needs in order to hold `stage.whole`.
 inline Size held_span(const ProductStage& stage, int64_t column_unit) {
   const Size width = stage.whole.contains(kColumn) ? round_up(stage.extent(kColumn), column_unit) : column_unit;
-  return stage.parts() * width * stage.least_groups();
+  return stage.accumulators() * stage.parts() * width * stage.least_groups();
 }
 
 /// Thrown, and caught, within lowering: a value cannot be computed in the product's own kernel.

@@ -5,6 +5,7 @@
 #include "transforms/addends.hpp"
 #include "transforms/dequantisation.hpp"
 #include "transforms/gathered_rows.hpp"
+#include "transforms/joint_products.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::transforms {
@@ -117,9 +118,11 @@ class Partitioner {
       multiply(worth_storing(rows.source));
       pending.insert(pending.end(), rows.selectors.begin(), rows.selectors.end());
     };
-    for (const Addend& addend : addends_of(graph_, product)) {
-      keeps_codes ? multiply(a->codes) : multiply_source(addend.a);
-      std::ranges::for_each(addend.panels, multiply_source);
+    for (const Node& member : members_of(graph_, product)) {
+      for (const Addend& addend : addends_of(graph_, member)) {
+        keeps_codes ? multiply(a->codes) : multiply_source(addend.a);
+        std::ranges::for_each(addend.panels, multiply_source);
+      }
     }
     if (product.is_grouped()) multiply(product.operands[2]);
 

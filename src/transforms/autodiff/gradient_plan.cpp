@@ -3,6 +3,7 @@
 #include "transforms/autodiff/move_row_factors.hpp"
 #include "transforms/autodiff/order_backward.hpp"
 #include "transforms/graph_passes.hpp"
+#include "transforms/joint_products.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::transforms {
@@ -145,7 +146,13 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
       kept_.push_back(reductions_[id] = Expr(graph_, id).unrounded().id());
   }
   if (reductions_.empty()) return;
+  // Products that meet are recomputed together, chunk by chunk, so the kept columns of just one would save nothing.
+  NodeSet meeting;
+  for (const auto& [x, y] : meeting_products(graph_)) {
+    if (products.contains(x) && products.contains(y)) meeting.insert({x, y});
+  }
   for (auto& [product, leading] : recomputed_) {
+    if (meeting.contains(product)) continue;
     leading = leading_columns(graph_, product, sizes_);
     if (leading) kept_.push_back(reductions_[*leading] = *leading);
   }

@@ -54,7 +54,7 @@ std::optional<SliceBuffers> add_slice_buffers(Lowering& lowering, const ProductS
   if (blocking.slices == 1) return std::nullopt;
   const Size count = blocking.tile_count(stage);
   return SliceBuffers{lowering.add_workspace("sums of slices", compute_dtype(stage.operand_dtype),
-                                             {count, blocking.rows, blocking.columns}),
+                                             {count, blocking.rows, stage.accumulators() * blocking.columns}),
                       lowering.add_workspace("arrivals", DType::Int32, {count / blocking.slices})};
 }
 
@@ -120,9 +120,10 @@ class RunEmitter {
 
   void emit_constants() {
     const Method& method = blocking_.method;
-    const Size pitch = made_odd(blocking_.columns / method.lanes) * method.lanes;
+    const Size pitch = made_odd(stage_.accumulators() * blocking_.columns / method.lanes) * method.lanes;
     auto fields = stride_fields(stage_.a, stage_.b[0]);
-    fields.insert(fields.end(), {{"parts", stage_.parts()},
+    fields.insert(fields.end(), {{"accumulators", stage_.accumulators()},
+{"parts", stage_.parts()},
                                  {"k_extent", blocking_.slice_k},
                                  {"pitch", pitch},
                                  {"block_columns", blocking_.block_columns},
@@ -195,7 +196,7 @@ class RunEmitter {
       return printer_.parameters().add_argument(name, text_of(printer_.stored_type(buffer), "*"), buffer);
     };
     const std::string count = number("slices", blocking_.slices);
-    const std::string size = number("slice_size", blocking_.rows * blocking_.columns);
+    const std::string size = number("slice_size", blocking_.rows * stage_.accumulators() * blocking_.columns);
     code_.line("const i64 which = next - rest * (p.tiles / $);", count);
     code_.line("tile.slices = {$ + which * $ * $, $ + which, $, $, rest};", start("slice_sums", buffers.sums), count,
                size, start("arrivals", buffers.arrivals), count, size);

@@ -104,7 +104,8 @@ extern "C" void mainloop(const Task& task) {
       const Block block{first, least(task.block_columns, columns - first), k0, least(task.block_k, task.k_extent - k0)};
       if (!already_packed) pack_b(task, block, packed);
       const bool last = first + block.count == columns && k0 + block.k_extent == task.k_extent;
-      multiply_block(task, block, packed, last && first == 0 && k0 == 0 && !task.adds, last);
+      const bool only = last && first == 0 && k0 == 0 && !task.adds && task.accumulators == 1;
+      multiply_block(task, block, packed, only, last);
       if (task.keeps_b) packed += pieces_in(block.count, kTileColumns) * block.panel_words();
     }
   }

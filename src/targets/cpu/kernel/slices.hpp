@@ -14,7 +14,7 @@ struct Slices {
 
 /// Returns whether the task's sums are now those of the whole of K.
 static bool join_slices(const Task& task, const Slices& slices) {
-  const i64 columns = task.parts * task.groups * task.width;
+  const i64 columns = task.accumulators * task.parts * task.groups * task.width;
   for (i64 i = 0; i < task.rows; ++i)
     __builtin_memcpy(slices.sums + slices.own * slices.size + i * columns, task.sums + i * task.pitch,
                      columns * sizeof(Sum));

@@ -16,12 +16,13 @@ struct Stream {
   i64 row_stride, group_stride, run_bytes;
 };
 
-/// One tile of the product. Its sums lie in rows of `pitch`, each of them [part][group][`width` columns].
+/// One tile of the product. Its sums lie in rows of `pitch`, each of them [accumulator][part][group][`width` columns].
 struct Task {
   const void* a;
   i64 a_row_stride, a_k_stride;
   const void* b[4];
   i64 b_group_stride, b_column_stride, b_k_stride;
+  i64 accumulators;  // that a row of sums has. A mainloop fills only the first
   i64 rows, parts, groups, columns, k_extent;
   i64 first_k;  // where the task starts along the whole product's K
   /// How many of those rows, columns and elements of K are in memory, which may be none. The rest are padding, and read

@@ -82,7 +82,7 @@ Pairs k_choices(const Problem& problem) {
 // same sums as the forward pass.
 std::pair<int64_t, int64_t> steady_k_choice(const Problem& problem) {
   const Method& method = problem.method;
-  const int64_t block = even_piece(problem.k, kFewestSteps, method.lanes);
+  const int64_t block = steady_block_k(problem.k, method);
   return {problem.k, method.loop == Method::Loop::Packed ? std::min(problem.k, block) : problem.k};
 }
 
@@ -202,6 +202,7 @@ Blocking blocking_of(const Sizes& chosen, const Problem& problem, const ProductS
   const bool packs = method.loop == Method::Loop::Packed;
   const bool is_sliced = chosen[3] != 0;
   Blocking blocking{{method, problem.whole_panel || is_sliced}, {}};
+  blocking.is_steady = problem.magnifies_errors && packs;
   blocking.rows = chosen[0];
   blocking.groups = problem.whole_groups ? stage.extent(kGroup) : stage.extent(kGroup) == 1 ? 1 : chosen[1];
   blocking.width = problem.whole_columns ? round_up(stage.extent(kColumn), method.lanes) : chosen[2];

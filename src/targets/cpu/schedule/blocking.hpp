@@ -44,6 +44,14 @@ using Candidate = Blocks<int64_t>;
 /// An odd number of vectors from one row to the next spreads the rows over the cache's sets.
 inline Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
+/// A block's K where the epilogue magnifies errors. It depends on nothing else, so a product that is recomputed, whether
+/// alone or beside another, gets the same sums.
+template <class Number>
+Number steady_block_k(const Number& k, const Method& method) {
+  constexpr int64_t kLongest = 128;
+  return round_up(ceil_div(k, ceil_div(k, kLongest)), int64_t{method.lanes});
+}
+
 struct Blocking : Blocks<Size> {
   /// The size of each thread's buffer for packed A.
   Size packed_a_bytes(DType operand) const {
@@ -64,6 +72,7 @@ struct Blocking : Blocks<Size> {
   /// Of the blockings that the stage could have had, this one first and then the likeliest to be fastest. Each gives a
   /// tile's rows and columns, a block's K, and the number of slices, as in `96x256x384/1`.
   std::vector<std::string> names;
+  bool is_steady = false;  // whether `steady_block_k` cuts K
 };
 
 /// The widest tile that suits the cache.

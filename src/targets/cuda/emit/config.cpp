@@ -41,7 +41,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   code.line("// The tile");
   number("kTileWarps", tiling.warps, "warps that share a tile");
   number("kMmaTiles", tiling.mma_tiles, "along M, for each warp");
-  number("kParts", tiling.parts, "accumulators that the epilogue sees at each point");
+  number("kAccumulators", tiling.accumulators, "different products, which take turns along K");
+  number("kParts", tiling.parts, "sums of each that the epilogue sees at a point");
   number("kGroups", tiling.groups, "groups of columns in each part");
   number("kWidth", tiling.width, "columns in each group");
 

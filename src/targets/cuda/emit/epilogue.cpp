@@ -19,7 +19,7 @@ class EpilogueEmitter : public TilePrinter {
     code_.open("struct Epilogue");
     transfers_.emit_fetch_vectors();
     if (tiling_.architecture->has_tma) transfers_.emit_staged_loads();
-    code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums)");
+    code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const TileSums& sums)");
     for (int i = 0; i < length(schedule_.passes()); ++i) emit_pass(schedule_.passes()[i], accesses_.streams[i]);
     code_.close();
     code_.close(";");

@@ -43,6 +43,17 @@ void emit_wgmma(Code& code, const Printer& printer, const ProductStage& stage, c
   code.close();
 }
 
+// The accumulators take turns along K. This reads the parameters that the addends' loads have added.
+void emit_accumulator_steps(Code& code, const ProductStage& stage) {
+  code.open("FN int end_step_of(const Parameters& p, int accumulator)");
+  for (int i = 0; i < length(stage.addends); ++i) {
+    if (stage.starts_accumulator(i))
+      code.line("if (accumulator < $) return p.addend$_start / Config::kKBlocks;", stage.addends[i].accumulator, i);
+  }
+  code.line("return p.steps;");
+  code.close();
+}
+
 // Prints the function that fills one K block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
@@ -122,7 +133,7 @@ class OperandEmitter {
 
   // A K block past the stage's own belongs to an addend, whose loads fill the same places.
   void emit_addends(const std::function<void(const OperandLoad&)>& emit_load) {
-    const Sizes starts = addend_starts(stage_);
+    const Sizes starts = addend_starts(stage_, tiling_.k_blocks);
     ParameterBlock& parameters = printer_.parameters();
     for (int i = length(starts) - 1; i >= 0; --i) {
       const std::string start = parameters.add_count(text_of("addend", i, "_start"), starts[i]);
@@ -248,6 +259,7 @@ void emit_operands(Code& code, Printer& printer, const Lowering& lowering, const
     emitter.emit_block_copies(chosen.operand_loads, packed);
   }
   emitter.emit_gathers(lowering, chosen.operand_loads);
+  emit_accumulator_steps(code, stage);
 }
 
 }  // namespace postlude::codegen::cuda

@@ -37,7 +37,8 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("rows", stage.extent(kRow));
   parameters.add_count("columns", stage.extent(kColumn));  // unread, but this checks that coordinates fit 32 bits
   parameters.add_count("k", stage.k_extent);
-  parameters.add_count("steps", step_count(chosen.schedule.tiling, whole_k(stage), stage.operand_dtype));
+  const Tiling& tiling = chosen.schedule.tiling;
+  parameters.add_count("steps", step_count(tiling, whole_k(stage, tiling.k_blocks), stage.operand_dtype));
   parameters.add_count("items", chosen.shares.items);
   parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
   parameters.add_count("k_splits", chosen.shares.k_splits);

@@ -18,6 +18,16 @@ constexpr int kTileColumns = Config::kParts * Config::kGroups * Config::kWidth;
 
 using Sum = ComputeType<Config::Operand>;
 using Accumulators = Sum[Config::kMmaTiles][kTileColumns / 2];
+/// Where different products meet in the epilogue, each one's `Accumulators` follow the last one's.
+using TileSums = Sum[Config::kAccumulators * Config::kMmaTiles][kTileColumns / 2];
+
+/// Puts one product's sums in their place among all of a tile's.
+template <int kAllTiles, int kTiles, int kCount>
+FN void keep_sums(Sum (&all)[kAllTiles][kCount], int accumulator, const Sum (&own)[kTiles][kCount]) {
+  UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+    UNROLL for (int i = 0; i < kCount; ++i) all[accumulator * kTiles + tile][i] = own[tile][i];
+  }
+}
 
 // Where the operands are swapped, each warp multiplies this many sixteens of B's columns by all of A's rows.
 constexpr int kSwappedTiles = Config::kSwapped ? kTileColumns / (16 * Config::kTileWarps) : 1;

@@ -187,7 +187,7 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
 }
 
 Sizes sizes_of(const ProductStage& stage) {
-  const Size k = stage.k_groups ? ceil_div(stage.k_extent, stage.k_groups->count) : whole_k(stage);
+  const Size k = stage.k_groups ? ceil_div(stage.k_extent, stage.k_groups->count) : whole_k(stage, 1);
   return {stage.extent(kRow), k, stage.batch_count(), stage.ends ? stage.extent(kFirstBatch) : 0};
 }
 

@@ -106,7 +106,7 @@ class Estimate {
     // Swapped sums all move, even those of rows past M.
     const int64_t rows =
         tiling_.swapped ? tiling_.loaded_rows : std::min<int64_t>(tiling_.loaded_rows, round_up(sizes_.rows, 8));
-    const double elements = real(rows * tiling_.columns());
+    const double elements = real(tiling_.accumulators * rows * tiling_.columns());
     const double swapping = tiling_.swapped ? rates_.swap + rates_.swap_element * elements : 0;
     if (shares.whole_tiles == tiles_) return swapping;
     const double splits = real(shares.k_splits);

@@ -222,20 +222,20 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
   return form;
 }
 
-Sizes addend_starts(const ProductStage& stage) {
+Sizes addend_starts(const ProductStage& stage, int k_blocks) {
   const int64_t depth = kLineBytes / bytes_of(stage.operand_dtype);
   Sizes starts;
   Size next = ceil_div(stage.k_extent, depth);
-  for (const Addend& addend : stage.addends) {
-    starts.push_back(next);
-    next += ceil_div(addend.k_extent, depth);
+  for (int i = 0; i < length(stage.addends); ++i) {
+    starts.push_back(stage.starts_accumulator(i) ? round_up(next, k_blocks) : next);
+    next = starts.back() + ceil_div(stage.addends[i].k_extent, depth);
   }
   return starts;
 }
 
-Size whole_k(const ProductStage& stage) {
+Size whole_k(const ProductStage& stage, int k_blocks) {
   if (stage.addends.empty()) return stage.k_extent;
-  return addend_starts(stage).back() * (kLineBytes / bytes_of(stage.operand_dtype)) + stage.addends.back().k_extent;
+  return addend_starts(stage, k_blocks).back() * (kLineBytes / bytes_of(stage.operand_dtype)) + stage.addends.back().k_extent;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -15,10 +15,11 @@ const Architecture& architecture_for(DType operand_dtype, const Settings& settin
 OperandForm prepare_operands(lowering::Lowering& lowering, lowering::ProductStage& stage, const Settings& settings);
 
 /// The K block at which each of a stage's addends starts. They follow its own K, and each other, in whole blocks.
-Sizes addend_starts(const lowering::ProductStage& stage);
+/// An accumulator starts with a stage of the ring, which has `k_blocks` of those.
+Sizes addend_starts(const lowering::ProductStage& stage, int k_blocks);
 
 /// Where the last of them ends.
-Size whole_k(const lowering::ProductStage& stage);
+Size whole_k(const lowering::ProductStage& stage, int k_blocks);
 
 /// B's two parts as one matrix, if they are its even and its odd columns and those are neighbours in memory.
 std::optional<lowering::Operand> interleaved_parts(const lowering::ProductStage& stage);

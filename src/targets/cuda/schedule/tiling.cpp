@@ -74,6 +74,7 @@ std::optional<Tiling> with_columns(Tiling tiling, const ProductStage& stage, int
       std::min(round_up(stage.extent(kColumn).value(), unit), columns / stage.parts() / least_groups / unit * unit);
   if (width == 0) return std::nullopt;
   tiling.gathers = stage.a.gather || stage.b[0].gather;
+  tiling.accumulators = stage.accumulators();
   tiling.parts = stage.parts();
   tiling.width = static_cast<int>(width);
   tiling.groups = static_cast<int>(std::min(stage.extent(kGroup).value(), columns / stage.parts() / width));
@@ -126,7 +127,7 @@ int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
   const bool is_wide = operand_dtype == DType::Float64 || tiling.architecture->widens_float32;
   // An fp8 product keeps a second set of sums, to promote from.
   const int more = is_wide || ir::is_float8(operand_dtype) ? sums / tiling.pieces(operand_dtype) : 0;
-  return std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2);
+  return tiling.accumulators * std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2);
 }
 
 int consumer_registers(const Tiling& tiling) {

@@ -39,6 +39,7 @@ struct Tiling {
   bool swapped = false;           // B is wgmma's left operand, so that the tile's rows need not be a multiple of 64
   bool splits_in_memory = false;  // the blocks that share a tile's K are no cluster, so there may be any number of them
   bool gathers = false;           // the rows of an operand, which takes all of the producer's warps
+  int accumulators = 1;           // that take turns in the mainloop. Each has all of the tile's columns
   int parts = 1;
   int groups = 1;
   int width = kColumnUnit;

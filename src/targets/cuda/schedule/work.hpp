@@ -12,7 +12,7 @@ constexpr int kBandRows = 2048;  // of A, in one rasterisation band
 
 /// The workspace for each block of a split that goes through memory (kernel/accumulate/split_exchange.cuh).
 inline int split_slot_bytes(const Tiling& tiling) {
-  return 8 * kMostKSplitsInMemory + 4 * tiling.rows() * tiling.columns();
+  return 8 * kMostKSplitsInMemory + 4 * tiling.accumulators * tiling.rows() * tiling.columns();
 }
 
 /// How a launch's blocks share its tiles (kernel/scheduler/last_wave.cuh).

@@ -15,8 +15,9 @@ struct Mainloop {
   /// Sums the work's stages, which start at `ring`. It calls `first_issued` once the first stage's wgmmas have been
   /// issued, and `last_issued` once the last stage's have.
   template <class FirstIssued, class LastIssued>
-  FN void run(const Parameters&, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+  FN void run(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
+    if constexpr (Config::kAccumulators > 1) return add_up_each(p, tile, work, warp, ring, sums, first_issued, last_issued);
     // Half of all groups end within the first half of a tile. The second half is then not multiplied.
     if (Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
       Sum first_half[1][kWgmmaN / 2];
@@ -27,8 +28,30 @@ struct Mainloop {
     }
   }
 
+  /// Each accumulator has its own range of the steps. A block that has only a part of K may have none of them.
+  template <class FirstIssued, class LastIssued>
+  FN static void add_up_each(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
+                             FirstIssued first_issued, LastIssued last_issued) {
+    Work own = work;
+    UNROLL for (int accumulator = 0; accumulator < Config::kAccumulators; ++accumulator) {
+      own.end_step = min(work.end_step, end_step_of(p, accumulator));
+      const bool is_first = Config::kMaySplit ? own.first_step == work.first_step : accumulator == 0;
+      const bool is_last = Config::kMaySplit ? own.end_step == work.end_step : accumulator == Config::kAccumulators - 1;
+      Sum own_sums[kWgmmaTiles][kWgmmaN / 2];
+      if (Config::kMaySplit && own.first_step >= own.end_step) {
+        set_to_zero(own_sums);
+      } else {
+        add_up(tile, own, warp, ring, own_sums, [&] { if (is_first) first_issued(); }, [&] { if (is_last) last_issued(); });
+        ring.advance();
+        own.first_step = own.end_step;
+      }
+      keep_sums(sums, accumulator, own_sums);
+    }
+  }
+
+  /// Leaves `ring` at the last stage that it has summed.
   template <class Sums, class FirstIssued, class LastIssued>
-  FN static void add_up(const Tile& tile, const Work& work, int warp, Ring ring, Sums& sums, FirstIssued first_issued,
+  FN static void add_up(const Tile& tile, const Work& work, int warp, Ring& ring, Sums& sums, FirstIssued first_issued,
                         LastIssued last_issued) {
     const int steps = work.end_step - work.first_step;
     const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;

@@ -23,6 +23,9 @@ FN u32 partial_sums_offset(int first_row, int first_column, int lane) {
   return ((first_row / 16 * kTileColumns + first_column) / 8 * 32 + (lane ^ lane / 8 * 2)) * sizeof(Quad);
 }
 
+/// An accumulator's partial sums come after all of the last one's rows.
+FN int first_row_of_accumulator(int accumulator) { return accumulator * Config::kLoadedRows; }
+
 /// Where the operands are swapped, the tile's column that is a thread's `r`-th. `Tiling::decoded_column` must agree.
 FN u32 swapped_column(u32 warp, int r) {
   const u32 quad = threadIdx.x % 32 / 4;
@@ -36,22 +39,26 @@ FN u32 swapped_column(u32 warp, int r) {
 
 template <class Sums>
 FN void write_swapped_sums(char* to, const Sums& partial, int warp) {
-  UNROLL for (int r = 0; r < 2 * kSwappedTiles; ++r) {
-    const u32 column = swapped_column(warp, r);
+  UNROLL for (int r = 0; r < Config::kAccumulators * 2 * kSwappedTiles; ++r) {
+    const u32 column = swapped_column(warp, r % (2 * kSwappedTiles));
+    const int first_row = first_row_of_accumulator(r / (2 * kSwappedTiles));
     UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
       const Sum* const sums = partial[r / 2] + i / 2 * 8 + r % 2 * 2 + i % 2;
       const u32 quad =
-          partial_sums_offset(i / 2 * 16, column / 8 * 8, 4 * swapped_row(lane() % 4 * 2 + i % 2) + column % 8 / 2);
+          partial_sums_offset(first_row + i / 2 * 16, column / 8 * 8, 4 * swapped_row(lane() % 4 * 2 + i % 2) + column % 8 / 2);
       reinterpret_cast<HalfQuad*>(to + quad)[column % 2] = {sums[0], Config::kLoadedRows > 8 ? sums[4] : 0};
     }
   }
 }
 
 /// Reads this block's own transposed sums for a strip.
-FN void read_partial_sums(const char* from, Accumulators& sums, int strip) {
+FN void read_partial_sums(const char* from, TileSums& sums, int strip) {
+  UNROLL for (int accumulator = 0; accumulator < Config::kAccumulators; ++accumulator) {
+  const int row = first_row_of_accumulator(accumulator) + 16 * strip;
   UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
-    const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(16 * strip, 8 * c, lane()));
-    UNROLL for (int i = 0; i < 4; ++i) sums[0][4 * c + i] = quad[i];
+    const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(row, 8 * c, lane()));
+    UNROLL for (int i = 0; i < 4; ++i) sums[accumulator][4 * c + i] = quad[i];
+  }
   }
 }
 

@@ -15,7 +15,7 @@ namespace kernel {
 /// One block's part of the workspace. `split_slot_bytes` in schedule/work.hpp must match its size.
 struct SplitSlot {
   u64 arrivals[16];  // one from each other block
-  char sums[kTileRows * kTileColumns * sizeof(Sum)];
+  char sums[Config::kAccumulators * kTileRows * kTileColumns * sizeof(Sum)];
 };
 
 FN SplitSlot& slot_of(const Parameters& p, const Work& work, int part) {

@@ -21,9 +21,10 @@ FN int first_strip(const Work& work, int warp) {
 
 /// For operands that are not swapped. The first `rows` rows of the tile are inside the matrix.
 FN void write_partial_sums(char* to, const WgmmaSums& partial, int warp, int rows) {
-  UNROLL for (int mma_tile = 0; mma_tile < kWgmmaTiles; ++mma_tile) {
-    const int left = (warp / 4 * kWgmmaTiles + mma_tile) * 64 + warp % 4 * 16;
-    if (left >= rows) continue;
+  UNROLL for (int mma_tile = 0; mma_tile < Config::kAccumulators * kWgmmaTiles; ++mma_tile) {
+    const int row = (warp / 4 * kWgmmaTiles + mma_tile % kWgmmaTiles) * 64 + warp % 4 * 16;
+    if (row >= rows) continue;
+    const int left = first_row_of_accumulator(mma_tile / kWgmmaTiles) + row;
     UNROLL for (int i = 0; i < kWgmmaN / 2; i += 4) {
       const Sum* const sums = partial[mma_tile] + i;
       *reinterpret_cast<Quad*>(to + partial_sums_offset(left, 2 * i, lane())) = {sums[0], sums[1], sums[2], sums[3]};
@@ -44,14 +45,15 @@ FN void publish_partial_sums(const Parameters& p, const WgmmaSums& partial, cons
 }
 
 /// Adds the other blocks' partial sums for a strip, from the next block round to the one before this.
-FN void add_partial_sums(const Parameters& p, Accumulators& sums, const Work& work, int strip, int rows) {
+FN void add_partial_sums(const Parameters& p, TileSums& sums, const Work& work, int strip, int rows) {
   // A read from another block is slow, so a narrow tile uses its spare registers to read from several at once.
-  constexpr int kSpare = Config::kConsumerRegisters - 72 - Config::kMmaTiles * kTileColumns / 2;
+  constexpr int kSpare = Config::kConsumerRegisters - 72 - Config::kAccumulators * Config::kMmaTiles * kTileColumns / 2;
   constexpr int kFitting = kSplitsPairs ? 1 : kSpare / (kTileColumns / 2);
   constexpr int kAtOnce = kFitting < 1 ? 1 : kFitting > 4 ? 4 : kFitting;
-  UNROLL for (int mma_tile = 0; mma_tile < Config::kMmaTiles; ++mma_tile) {
-    const int row = first_row_of(strip) + mma_tile * Config::kMmaRows;
-    if (row + lane() / 4 >= rows) continue;
+  UNROLL for (int mma_tile = 0; mma_tile < Config::kAccumulators * Config::kMmaTiles; ++mma_tile) {
+    const int own_row = first_row_of(strip) + mma_tile % Config::kMmaTiles * Config::kMmaRows;
+    if (own_row + lane() / 4 >= rows) continue;
+    const int row = first_row_of_accumulator(mma_tile / Config::kMmaTiles) + own_row;
     ROLLED for (int next = 1; next < work.splits; next += kAtOnce) {
       Quad quads[kAtOnce][kTileColumns / 8] = {};
       UNROLL for (int j = 0; j < kAtOnce; ++j) {
@@ -72,12 +74,13 @@ FN void add_partial_sums(const Parameters& p, Accumulators& sums, const Work& wo
 
 /// Where a tile has few strips, one warp would take a long time to read all of a strip's partial sums. So all the
 /// consumer warps add up this block's strips, in the order of the blocks, and leave the totals in shared memory.
-template <int kWarpQuads = kTileColumns / 8 / Config::kTileWarps>
+template <int kWarpQuads = Config::kAccumulators * kTileColumns / 8 / Config::kTileWarps>
 FN void add_partial_sums_together(const Parameters& p, const Work& work, int warp, int rows) {
   constexpr int kAtOnce = kWarpQuads > 4 ? 1 : kWarpQuads > 2 ? 4 : 8 / kWarpQuads;
   ROLLED for (int strip = work.part; strip < kStrips && 16 * strip + lane() / 4 < rows; strip += work.splits) {
     const auto offset = [&](int c) {
-      return partial_sums_offset(16 * strip, 8 * (warp + c * Config::kTileWarps), lane());
+      const int row = first_row_of_accumulator(c % Config::kAccumulators) + 16 * strip;
+      return partial_sums_offset(row, 8 * (warp + c / Config::kAccumulators * Config::kTileWarps), lane());
     };
     Quad totals[kWarpQuads] = {};
     ROLLED for (int first = 0; first < work.splits; first += kAtOnce) {
@@ -110,7 +113,7 @@ FN void finish_tile(const Parameters& p, Tile tile, const Work& work, Sums& part
     constexpr bool kTogether = kStrips <= 2;
     if (kTogether && work.is_split()) add_partial_sums_together(p, work, warp, rows);
     while (strip < kStrips) {
-      Accumulators sums;
+      TileSums sums;
       read_partial_sums(kTogether ? shared : own_partial_sums(p, work), sums, strip);
       if (!kTogether && work.is_split()) add_partial_sums(p, sums, work, strip, rows);
       epilogue.run(p, tile, staging, sums);

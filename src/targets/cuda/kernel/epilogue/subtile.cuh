@@ -44,7 +44,7 @@ struct Fragment {
 
 /// Where two parts alternate column by column, a thread has summed both parts of columns q and q + 4 of every eight,
 /// and needs columns 2 q and 2 q + 1. The four lanes that share a row exchange them.
-FN Fragment<Sum> interleaved_fragment_of(const Accumulators& sums, int part, Subtile subtile) {
+FN Fragment<Sum> interleaved_fragment_of(const TileSums& sums, int part, Subtile subtile) {
   const int q = lane() % 4;
   const bool is_odd = q % 2 != 0, is_late = q >= 2;
   Fragment<Sum> fragment;
@@ -58,10 +58,11 @@ FN Fragment<Sum> interleaved_fragment_of(const Accumulators& sums, int part, Sub
   return fragment;
 }
 
-FN Fragment<Sum> fragment_of(const Accumulators& sums, int part, Subtile subtile) {
+FN Fragment<Sum> fragment_of(const TileSums& sums, int part, Subtile subtile) {
   if constexpr (Config::kInterleavedParts) return interleaved_fragment_of(sums, part, subtile);
+  const int tile = part / Config::kParts * Config::kMmaTiles + subtile.mma_tile;
+  const int column = (part % Config::kParts * Config::kGroups + subtile.g) * Config::kWidth + subtile.first_column;
   Fragment<Sum> fragment;
-  UNROLL for (int e = 0; e < kFragment; ++e) fragment[e] =
-      sums[subtile.mma_tile][((part * Config::kGroups + subtile.g) * Config::kWidth + subtile.first_column) / 2 + e];
+  UNROLL for (int e = 0; e < kFragment; ++e) fragment[e] = sums[tile][column / 2 + e];
   return fragment;
 }

@@ -25,7 +25,7 @@ struct Float64Multiplier {
 
   FN void finish(Accumulators& sums) {
     UNROLL for (int tile = 0; tile < Config::kMmaTiles; ++tile) {
-      UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[tile][i] = totals[tile][i];
+      UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sums[tile][i] = totals[tile][i], totals[tile][i] = 0;
     }
   }
 

@@ -52,7 +52,7 @@ struct MmaSyncMultiplier {
     UNROLL for (int piece = 0; piece < kAhead; ++piece) load_right(0, piece);
   }
 
-  /// Call this after the last stage.
+  /// Call this after an accumulator's last stage.
   FN void finish(Accumulators&) {}
 
   /// Adds the product of the stage at offset `stage` to the sums. It calls `refill(half)` at the start of each half of

@@ -11,10 +11,10 @@ namespace kernel {
 static_assert(Config::kKBlockBytes % 1024 == 0 && kTileColumns % 16 == 0 && kTileColumns <= 256);
 
 // A warpgroup computes kWgmmaTiles results of 64 by kWgmmaN. Where the operands are swapped, the 64 are columns of B
-// and the kWgmmaN are rows of A. Otherwise `WgmmaSums` is the same as `Accumulators`.
+// and the kWgmmaN are rows of A. Otherwise `WgmmaSums` is the same as `TileSums`.
 constexpr int kWgmmaTiles = Config::kSwapped ? kSwappedTiles : Config::kMmaTiles;
 constexpr int kWgmmaN = Config::kSwapped ? Config::kLoadedRows : kTileColumns;
-using WgmmaSums = Sum[kWgmmaTiles][kWgmmaN / 2];
+using WgmmaSums = Sum[Config::kAccumulators * kWgmmaTiles][kWgmmaN / 2];
 
 /// The matrix descriptor of the `slice`-th 32 bytes along K of an operand under the 128-byte swizzle. Groups of 8 lines
 /// lie 1,024 bytes apart. An operand that is not K-major has a box of 8,192 bytes for each 64 rows or columns.
@@ -34,8 +34,9 @@ FN void finish_multiplying(Sum (&sums)[kTiles][kCount]) {
   }
 }
 
-FN void set_to_zero(WgmmaSums& sums) {
-  UNROLL for (int i = 0; i < kWgmmaTiles * kWgmmaN / 2; ++i) sums[i % kWgmmaTiles][i / kWgmmaTiles] = 0;
+template <int kTiles>
+FN void set_to_zero(Sum (&sums)[kTiles][kWgmmaN / 2]) {
+  UNROLL for (int i = 0; i < kTiles * kWgmmaN / 2; ++i) sums[i % kTiles][i / kTiles] = 0;
 }
 
 }  // namespace kernel

@@ -56,6 +56,7 @@ void bind_node(nb::module_& module) {
       .value("SHIFTED_DOT", Reduction::ShiftedDot)
       .value("SHIFTED_EXP_DOT", Reduction::ShiftedExpDot)
       .value("SHIFTED_EXP_MOMENT", Reduction::ShiftedExpMoment)
+      .value("SHIFTED_CROSS_MOMENT", Reduction::ShiftedCrossMoment)
       .value("SQUARED_DEVIATION", Reduction::SquaredDeviation)
       .value("ARGMAX", Reduction::ArgMax)
       .value("ARGMIN", Reduction::ArgMin);

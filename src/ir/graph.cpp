@@ -24,6 +24,7 @@ std::string_view name_of(Reduction reduction) {
                                  "shifted_dot",
                                  "shifted_exp_dot",
                                  "shifted_exp_moment",
+                                 "shifted_cross_moment",
                                  "squared_deviation",
                                  "argmax",
                                  "argmin"};

@@ -61,19 +61,20 @@ enum class Reduction : std::uint8_t {
   Max,
   Min,
   LogSumExp,
-  ShiftedExpSum,     // of exp(x - shift)
-  ShiftedDot,        // the sum of (x - shift) times a weight, which is the second operand
-  ShiftedExpDot,     // the sum of exp(x - shift) times a weight
-  ShiftedExpMoment,  // the sum of exp(x - shift) (x - shift) times a weight. A zero weight leaves out an x of -inf
-  SquaredDeviation,  // the sum of squares about the mean
-  ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
+  ShiftedExpSum,       // of exp(x - shift)
+  ShiftedDot,          // the sum of (x - shift) times a weight, which is the second operand
+  ShiftedExpDot,       // the sum of exp(x - shift) times a weight
+  ShiftedExpMoment,    // the sum of exp(x - shift) (x - shift) times a weight. A zero weight leaves out an x of -inf
+  ShiftedCrossMoment,  // the sum of exp(x - shift) (y - its own shift) times a weight. y is the third operand
+  SquaredDeviation,    // the sum of squares about the mean
+  ArgMax,              // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,
 };
 
 /// Whether a reduction has a second operand.
 constexpr bool has_weights(Reduction reduction) {
   return reduction == Reduction::ShiftedDot || reduction == Reduction::ShiftedExpDot ||
-         reduction == Reduction::ShiftedExpMoment;
+         reduction == Reduction::ShiftedExpMoment || reduction == Reduction::ShiftedCrossMoment;
 }
 
 std::string_view name_of(NodeKind kind);

@@ -19,8 +19,9 @@ std::vector<DType> summary_types(Reduction reduction, DType values, DType positi
     case Reduction::ShiftedExpSum:
     case Reduction::ShiftedExpDot: return {values, result};  // the peak first
     case Reduction::ShiftedDot:
-    case Reduction::ShiftedExpMoment: return {values, result, result};  // the peak and the total weight first
-    case Reduction::SquaredDeviation: return {result, result, result};  // the count and the mean first
+    case Reduction::ShiftedExpMoment: return {values, result, result};            // the peak and the total weight first
+    case Reduction::ShiftedCrossMoment: return {values, result, values, result};  // the same, and then the peak of y
+    case Reduction::SquaredDeviation: return {result, result, result};            // the count and the mean first
     default: return {result};
   }
 }
@@ -42,6 +43,13 @@ Summary summary_nodes(Graph& graph, NodeId reduction) {
       Node mass = node;
       mass.reduction = Reduction::ShiftedExpDot;
       return {extreme(Reduction::Max), graph.add(std::move(mass)), reduction};
+    }
+    case Reduction::ShiftedCrossMoment: {
+      Node mass = node;
+      mass.reduction = Reduction::ShiftedExpDot;
+      mass.operands.pop_back();
+      return {extreme(Reduction::Max), graph.add(std::move(mass)),
+              graph.reduce(Reduction::Max, graph.detach(node.operands[2]), node.dims), reduction};
     }
     case Reduction::SquaredDeviation: {
       const Size span = element_count(graph[terms].shape) / element_count(node.shape);
@@ -125,6 +133,14 @@ Summary Combiner::summarise(Reduction reduction, const std::vector<Term>& terms,
       };
       return {dot[0], dot[1], total(moment)};
     }
+    case Reduction::ShiftedCrossMoment: {
+      const Summary dot = summarise(Reduction::ShiftedExpDot, terms);
+      const int peak = reduce(Op::Maximum, terms, [](Term term) { return term.other; });
+      const auto moment = [&](Term term) {
+        return p.apply(Op::Mul, {mass_of(term, dot[0]), gap_of({term.other}, peak)});
+      };
+      return {dot[0], dot[1], peak, total(moment)};
+    }
     case Reduction::SquaredDeviation: {
       const int weight = count ? p.convert(p.size(*count), type) : reduce(Op::Add, number(length(terms), type));
       // A warp's rows may all be padding.
@@ -153,9 +169,10 @@ Summary Combiner::merge(Reduction reduction, const Summary& partial) {
     const int scale = p.apply(Op::Exp, {p.apply(Op::Sub, {partial[0], shift_for(peak)})});
     return p.apply(Op::Mul, {sum, p.convert(scale, result_)});
   };
-  // A sum of weights times (x - shift), as it would be with the shift of `peak`.
-  const auto moved = [&](int sum, int weight, int peak) {
-    const int gap = p.apply(Op::Sub, {p.convert(shift_for(partial[0]), result_), p.convert(shift_for(peak), result_)});
+  // A sum of weights times (x - shift), as it would be with the shift of `peak`. `own` is where its own peak is.
+  const auto moved = [&](int sum, int weight, int peak, int own = 0) {
+    const int gap =
+        p.apply(Op::Sub, {p.convert(shift_for(partial[own]), result_), p.convert(shift_for(peak), result_)});
     return p.apply(Op::Add, {sum, p.apply(Op::Mul, {weight, gap})});
   };
   switch (reduction) {
@@ -169,6 +186,13 @@ Summary Combiner::merge(Reduction reduction, const Summary& partial) {
       const int peak = reduce(Op::Maximum, partial[0]);
       const int weight = rescaled(partial[1], peak);
       return {peak, reduce(Op::Add, weight), reduce(Op::Add, moved(rescaled(partial[2], peak), weight, peak))};
+    }
+    case Reduction::ShiftedCrossMoment: {
+      const int peak = reduce(Op::Maximum, partial[0]);
+      const int other = reduce(Op::Maximum, partial[kOtherPeak]);
+      const int weight = rescaled(partial[1], peak);
+      return {peak, reduce(Op::Add, weight), other,
+              reduce(Op::Add, moved(rescaled(partial[3], peak), weight, other, kOtherPeak))};
     }
     case Reduction::ShiftedDot: {
       const int peak = reduce(Op::Maximum, partial[0]);

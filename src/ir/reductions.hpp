@@ -24,10 +24,14 @@ class Algebra {
 struct Term {
   int value = 0;
   int companion = 0;  // its position for argmax and argmin, or its weight
+  int other = 0;      // a cross moment's y
 };
 
 /// What is known of some of a reduction's terms. The last entry is the reduction's value over those terms.
 using Summary = std::vector<int>;
+
+/// Where a cross moment's summary has the greatest y.
+constexpr int kOtherPeak = 2;
 
 bool needs_positions(Reduction reduction);
 bool needs_companions(Reduction reduction);

@@ -108,9 +108,11 @@ void verify(const Graph& graph, const Node& node) {
       break;
     case NodeKind::Reduce:
       expect(graph[node.operands.at(0)].dtype != DType::Bool, "a reduction is over numbers");
-      expect(length(node.operands) == (has_weights(node.reduction) ? 2 : 1) &&
+      expect(length(node.operands) == (node.reduction == Reduction::ShiftedCrossMoment ? 3
+                                       : has_weights(node.reduction)                   ? 2
+                                                                                       : 1) &&
                  graph[node.operands.back()].shape == graph[node.operands[0]].shape,
-             "a reduction has one operand, or a dot's two of one shape");
+             "a reduction has one operand, or its terms' factors, of one shape");
       expect(std::ranges::adjacent_find(node.dims) == node.dims.end(), "a reduction names a dimension once");
       break;
     case NodeKind::Gather:

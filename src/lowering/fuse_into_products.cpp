@@ -40,10 +40,12 @@ void fold_terms(Program& program, const Node& node, const std::vector<BufferId>&
   Store partial;
   for (const Store& store : program.stores) {
     if (store.buffer == partials.front()) {
-      terms[store.address].push_back({store.value, -1});
+      terms[store.address].push_back({store.value, -1, -1});
       partial = store;
     } else if (store.buffer == partials.back()) {
       std::ranges::find(terms.at(store.address), -1, &Term::companion)->companion = store.value;
+    } else if (node.reduction == Reduction::ShiftedCrossMoment && store.buffer == partials[kOtherPeak]) {
+      std::ranges::find(terms.at(store.address), -1, &Term::other)->other = store.value;
     }
   }
   std::erase_if(program.stores, [&](const Store& store) { return contains(partials, store.buffer); });

@@ -38,7 +38,7 @@ bool subtracts_peak(const Lowering& lowering) {
     if (is_pointwise(node, {Op::Sub, Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge}))
       return is_extreme[node.operands[0]] || is_extreme[node.operands[1]];
     return is_reduction(node, {Reduction::LogSumExp, Reduction::ShiftedExpSum, Reduction::ShiftedDot,
-                               Reduction::ShiftedExpDot, Reduction::ShiftedExpMoment});
+                               Reduction::ShiftedExpDot, Reduction::ShiftedExpMoment, Reduction::ShiftedCrossMoment});
   };
   std::vector<NodeId> meetings = graph.canonical_order(graph.results());
   std::erase_if(meetings, std::not_fn(meets_peak));

@@ -147,6 +147,11 @@ Program scalarise_terms(Lowering& lowering, NodeId reduction, const std::vector<
     store.value = term.companion;
     scalariser.program().stores.push_back(store);
   }
+  if (node.reduction == Reduction::ShiftedCrossMoment) {
+    store.buffer = partials[kOtherPeak];
+    store.value = term.other;
+    scalariser.program().stores.push_back(store);
+  }
   return scalariser.finish();
 }
 

@@ -267,6 +267,7 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
 Term Scalariser::term_at(const Node& reduction, const Point& point) {
   Term term{value_at(reduction.operands[0], point)};
   if (has_weights(reduction.reduction)) term.companion = value_at(reduction.operands[1], point);
+  if (reduction.reduction == Reduction::ShiftedCrossMoment) term.other = value_at(reduction.operands[2], point);
   if (!needs_positions(reduction.reduction)) return term;
   Sizes strides(point.size());
   Size count = 1;

@@ -39,8 +39,9 @@ double shift_of(const Tensor& items) {
   return std::isinf(peak) ? 0 : peak;
 }
 
-// `weights` is empty unless the reduction has them.
-Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights) {
+// `weights` and `others` are empty unless the reduction has those operands.
+Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights,
+                    const Tensor& others) {
   const auto sum_of = [&](auto term) {
     return std::accumulate(items.begin(), items.end(), 0.0, [&](double sum, Scalar x) { return sum + term(x.real()); });
   };
@@ -68,6 +69,14 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const
         return reduction == Reduction::ShiftedExpDot || weight.real() == 0 ? mass : mass * gap;
       };
       return Scalar::of_real(std::inner_product(items.begin(), items.end(), weights.begin(), 0.0, std::plus(), term));
+    }
+    case Reduction::ShiftedCrossMoment: {
+      const double shift = shift_of(items);
+      const double other_shift = shift_of(others);
+      double total = 0;
+      for (int i = 0; i < length(items); ++i)
+        total += std::exp(items[i].real() - shift) * weights[i].real() * (others[i].real() - other_shift);
+      return Scalar::of_real(total);
     }
     case Reduction::SquaredDeviation: {
       const double mean = sum_of([](double x) { return x; }) / static_cast<double>(items.size());
@@ -248,7 +257,7 @@ class Interpreter {
       const auto line = [&](int which) {
         return which < length(node.operands) ? restride(values_[node.operands[which]], span, strides, at) : Tensor();
       };
-      result.push_back(reduce_items(node.reduction, operand.dtype, line(0), line(1)));
+      result.push_back(reduce_items(node.reduction, operand.dtype, line(0), line(1), line(2)));
     });
     return result;
   }

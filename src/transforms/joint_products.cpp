@@ -131,6 +131,7 @@ std::set<std::pair<NodeId, NodeId>> meeting_products(const Graph& graph) {
 }
 
 Graph join_products(const Graph& graph, std::vector<std::string>& obstacles) {
+  if (getenv("NOJOIN")) return graph;
   for (Graph current = graph;;) {
     Matcher matcher(current);
     const std::vector<NodeId> members = matcher.find();

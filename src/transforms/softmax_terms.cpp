@@ -29,6 +29,12 @@ bool has_step(const SoftmaxTerm& term, Op op) { return std::ranges::count(term.s
 
 bool is_zero(const Node& node) { return node.kind == NodeKind::Constant && node.value == scalar_of(0, node.dtype); }
 
+// The weights that an earlier expansion has masked are not simplified yet.
+bool is_all_zeros(const Graph& graph, NodeId id) {
+  while (graph[id].is_layout() || graph[id].kind == NodeKind::Relabel) id = graph[id].operands[0];
+  return is_zero(graph[id]);
+}
+
 // Whether a number that may be NaN is applied after the term's last mask, which then no longer makes the term zero.
 bool is_scaled_after_mask(const SoftmaxTerm& term) {
   const auto last_mask = std::ranges::find(term.steps.rbegin(), term.steps.rend(), Op::Where, &SoftmaxTerm::Step::op);
@@ -237,7 +243,7 @@ class Expander {
   Terms masked(const Expr& x) {
     Terms terms;
     for (const int side : {1, 2}) {
-      if (is_zero(graph_[x->operands[side]])) continue;
+      if (is_all_zeros(graph_, x->operands[side])) continue;
       const Expr mask = side == 1 ? x.operand(0) : bitwise_xor(x.operand(0), 1);
       for (SoftmaxTerm& term : expand(x->operands[side])) {
         require(!has_step(term, Op::Add) && !(term.mask && is_scaled_after_mask(term)));

@@ -27,6 +27,8 @@ struct SoftmaxTerm {
   bool is_addend = false;               // whether it comes from an addition that the function makes
   bool is_weighted_after_mask = false;  // whether a weight of NaN counts even in a line that is masked whole
   std::vector<Step> steps{};
+
+  bool is_plain() const { return !has_exp && !has_gap; }
 };
 
 struct SoftmaxTerms {

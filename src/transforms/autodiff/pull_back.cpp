@@ -97,6 +97,11 @@ Expr through_reduction(const Expr& node, int position, const Expr& g) {
       const Expr finite_gap = where(eq(gap, -HUGE_VAL) & eq(node.operand(1), 0), 0, gap);
       return g * exp(gap) * (position == 0 ? node.operand(1) * (finite_gap + 1) : finite_gap);
     }
+    case Reduction::ShiftedCrossMoment: {
+      const Expr of_weights = g * exp(shifted(x, dims));
+      const Expr factor = position == 1 ? of_weights : of_weights * node.operand(1);
+      return position == 2 ? factor : factor * shifted(node.operand(2), dims);
+    }
     case Reduction::SquaredDeviation:
       return 2 * g * (x - x.sum(dims) / x.size(x.count() / node.count()).relabel(x->dtype));
     default: {

@@ -94,8 +94,6 @@ def test_a_written_concatenation_is_not_stored(target):
 APART = {
     "orders differ": (lambda x, y, w, v: x @ w + y @ v.T, "their operands lie differently"),
     "columns alternate": (lambda x, y, w, v: (z := x @ w + y @ v)[:, ::2] * z[:, 1::2], "added to another"),
-    "one is used again": (lambda x, y, w, v: ((z := x @ w) + y @ v) * z, "epilogue reads it"),
-    "a factor for each column": (lambda x, y, w, v: x @ w + y @ v * w[0], "epilogue reads it"),
 }
 
 

@@ -214,13 +214,19 @@ def _reduced(node: Node, operands: Sequence[Tensor], dims: list[int]) -> Tensor:
     if node.reduction is Reduction.SQUARED_DEVIATION:
         terms = (x - x.mean(dims, keepdim=True)).square()
     else:
-        peak = x.detach().amax(dims, keepdim=True)
-        shifted = x - torch.where(peak.isinf(), 0, peak)
+        shifted = _shifted(x, dims)
         terms = shifted if node.reduction is Reduction.SHIFTED_DOT else shifted.exp()
         if node.reduction is Reduction.SHIFTED_EXP_MOMENT:
             terms = terms * torch.where(shifted.isneginf() & (operands[1] == 0), 0, shifted)
         terms = terms * operands[1] if len(operands) > 1 else terms
+        if node.reduction is Reduction.SHIFTED_CROSS_MOMENT:
+            terms = terms * _shifted(operands[2], dims)
     return terms.sum(dims, keepdim=True, dtype=_computed(node))
+
+
+def _shifted(x: Tensor, dims: list[int]) -> Tensor:
+    peak = x.detach().amax(dims, keepdim=True)
+    return x - torch.where(peak.isinf(), 0, peak)
 
 
 def _declared(node: Node) -> torch.dtype:

@@ -123,7 +123,7 @@ class RunEmitter {
     const Size pitch = made_odd(stage_.accumulators() * blocking_.columns / method.lanes) * method.lanes;
     auto fields = stride_fields(stage_.a, stage_.b[0]);
     fields.insert(fields.end(), {{"accumulators", stage_.accumulators()},
-{"parts", stage_.parts()},
+                                 {"parts", stage_.parts()},
                                  {"k_extent", blocking_.slice_k},
                                  {"pitch", pitch},
                                  {"block_columns", blocking_.block_columns},

@@ -44,8 +44,8 @@ using Candidate = Blocks<int64_t>;
 /// An odd number of vectors from one row to the next spreads the rows over the cache's sets.
 inline Size made_odd(const Size& count) { return floor_div(count, 2) * 2 + 1; }
 
-/// A block's K where the epilogue magnifies errors. It depends on nothing else, so a product that is recomputed, whether
-/// alone or beside another, gets the same sums.
+/// A block's K where the epilogue magnifies errors. It depends on nothing else, so a product that is recomputed,
+/// whether alone or beside another, gets the same sums.
 template <class Number>
 Number steady_block_k(const Number& k, const Method& method) {
   constexpr int64_t kLongest = 128;

@@ -39,16 +39,16 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
   multiplier.start();
   int step = 0;
   UNROLL for (int accumulator = 0; accumulator < Config::kAccumulators; ++accumulator) {
-  Accumulators own = {};
-  ROLLED for (const int end = Config::kAccumulators > 1 ? end_step_of(p, accumulator) : steps; step < end; ++step) {
-    // Warps w and w + 4 share a tensor core. They issue their copies at different times, so that one keeps it busy.
-    const auto refill = [&](int half) {
-      if (half == (warp / 4)) fill(step + Config::kStages - 1);
-    };
-    multiplier.add(own, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
-  }
-  multiplier.finish(own);
-  keep_sums(sums, accumulator, own);
+    Accumulators own = {};
+    ROLLED for (const int end = Config::kAccumulators > 1 ? end_step_of(p, accumulator) : steps; step < end; ++step) {
+      // Warps w and w + 4 share a tensor core. They issue their copies at different times, so that one keeps it busy.
+      const auto refill = [&](int half) {
+        if (half == (warp / 4)) fill(step + Config::kStages - 1);
+      };
+      multiplier.add(own, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
+    }
+    multiplier.finish(own);
+    keep_sums(sums, accumulator, own);
   }
   __syncthreads();  // the epilogue's staging slots reuse the ring's memory
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};

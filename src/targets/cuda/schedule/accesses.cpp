@@ -155,7 +155,8 @@ AccessPlanner::AccessPlanner(const Lowering& lowering, const ProductStage& stage
     : lowering_(lowering),
       stage_(stage),
       settings_(settings),
-      passes_(std::make_shared<const std::vector<EpiloguePass>>(schedule_passes(stage.program, stage.accumulators() * stage.parts()))) {}
+      passes_(std::make_shared<const std::vector<EpiloguePass>>(
+          schedule_passes(stage.program, stage.accumulators() * stage.parts()))) {}
 
 Accesses AccessPlanner::plan(const Tiling& tiling, int slot_budget) {
   return Attempt(*this, tiling, slot_budget).run();

@@ -235,7 +235,8 @@ Sizes addend_starts(const ProductStage& stage, int k_blocks) {
 
 Size whole_k(const ProductStage& stage, int k_blocks) {
   if (stage.addends.empty()) return stage.k_extent;
-  return addend_starts(stage, k_blocks).back() * (kLineBytes / bytes_of(stage.operand_dtype)) + stage.addends.back().k_extent;
+  return addend_starts(stage, k_blocks).back() * (kLineBytes / bytes_of(stage.operand_dtype)) +
+         stage.addends.back().k_extent;
 }
 
 }  // namespace postlude::codegen::cuda

@@ -107,7 +107,8 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
   chosen.band = choose_band(stage, tiling);
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
-                                   step_count(tiling, whole_k(stage, tiling.k_blocks), stage.operand_dtype), best.together, fastest[2]);
+                                   step_count(tiling, whole_k(stage, tiling.k_blocks), stage.operand_dtype),
+                                   best.together, fastest[2]);
   if (tiling.splits_in_memory) {
     const Size slots = max(1, chosen.shares.split_items) * tiling.item_blocks();
     chosen.split_workspace = lowering.add_workspace("partial sums", DType::UInt8, {slots * split_slot_bytes(tiling)});

@@ -75,7 +75,8 @@ std::optional<Schedule> fit_schedule(AccessPlanner& planner, const Lowering& low
   schedule.block_scales = *block_scales;
   if (!share_out_memory(schedule, gpu)) return std::nullopt;
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
-  const bool holds_sums = tiling.accumulators * std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
+  const bool holds_sums =
+      tiling.accumulators * std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
   if (tiling.swapped && !holds_sums) return std::nullopt;
   const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
   schedule.may_split =

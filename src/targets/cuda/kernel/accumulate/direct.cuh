@@ -17,7 +17,8 @@ struct Mainloop {
   template <class FirstIssued, class LastIssued>
   FN void run(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {
-    if constexpr (Config::kAccumulators > 1) return add_up_each(p, tile, work, warp, ring, sums, first_issued, last_issued);
+    if constexpr (Config::kAccumulators > 1)
+      return add_up_each(p, tile, work, warp, ring, sums, first_issued, last_issued);
     // Half of all groups end within the first half of a tile. The second half is then not multiplied.
     if (Config::kGroupedRows && Config::kPingPong && Config::kMmaTiles == 2 && tile.rows_left <= 64) {
       Sum first_half[1][kWgmmaN / 2];
@@ -30,8 +31,8 @@ struct Mainloop {
 
   /// Each accumulator has its own range of the steps. A block that has only a part of K may have none of them.
   template <class FirstIssued, class LastIssued>
-  FN static void add_up_each(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
-                             FirstIssued first_issued, LastIssued last_issued) {
+  FN static void add_up_each(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring,
+                             WgmmaSums& sums, FirstIssued first_issued, LastIssued last_issued) {
     Work own = work;
     UNROLL for (int accumulator = 0; accumulator < Config::kAccumulators; ++accumulator) {
       own.end_step = min(work.end_step, end_step_of(p, accumulator));
@@ -41,7 +42,14 @@ struct Mainloop {
       if (Config::kMaySplit && own.first_step >= own.end_step) {
         set_to_zero(own_sums);
       } else {
-        add_up(tile, own, warp, ring, own_sums, [&] { if (is_first) first_issued(); }, [&] { if (is_last) last_issued(); });
+        add_up(
+            tile, own, warp, ring, own_sums,
+            [&] {
+              if (is_first) first_issued();
+            },
+            [&] {
+              if (is_last) last_issued();
+            });
         ring.advance();
         own.first_step = own.end_step;
       }

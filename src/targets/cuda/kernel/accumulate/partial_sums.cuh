@@ -44,8 +44,8 @@ FN void write_swapped_sums(char* to, const Sums& partial, int warp) {
     const int first_row = first_row_of_accumulator(r / (2 * kSwappedTiles));
     UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
       const Sum* const sums = partial[r / 2] + i / 2 * 8 + r % 2 * 2 + i % 2;
-      const u32 quad =
-          partial_sums_offset(first_row + i / 2 * 16, column / 8 * 8, 4 * swapped_row(lane() % 4 * 2 + i % 2) + column % 8 / 2);
+      const u32 quad = partial_sums_offset(first_row + i / 2 * 16, column / 8 * 8,
+                                           4 * swapped_row(lane() % 4 * 2 + i % 2) + column % 8 / 2);
       reinterpret_cast<HalfQuad*>(to + quad)[column % 2] = {sums[0], Config::kLoadedRows > 8 ? sums[4] : 0};
     }
   }
@@ -54,11 +54,11 @@ FN void write_swapped_sums(char* to, const Sums& partial, int warp) {
 /// Reads this block's own transposed sums for a strip.
 FN void read_partial_sums(const char* from, TileSums& sums, int strip) {
   UNROLL for (int accumulator = 0; accumulator < Config::kAccumulators; ++accumulator) {
-  const int row = first_row_of_accumulator(accumulator) + 16 * strip;
-  UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
-    const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(row, 8 * c, lane()));
-    UNROLL for (int i = 0; i < 4; ++i) sums[accumulator][4 * c + i] = quad[i];
-  }
+    const int row = first_row_of_accumulator(accumulator) + 16 * strip;
+    UNROLL for (int c = 0; c < kTileColumns / 8; ++c) {
+      const Quad quad = *reinterpret_cast<const Quad*>(from + partial_sums_offset(row, 8 * c, lane()));
+      UNROLL for (int i = 0; i < 4; ++i) sums[accumulator][4 * c + i] = quad[i];
+    }
   }
 }
 

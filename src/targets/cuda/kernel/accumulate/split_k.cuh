@@ -74,7 +74,7 @@ FN void add_partial_sums(const Parameters& p, TileSums& sums, const Work& work, 
 
 /// Where a tile has few strips, one warp would take a long time to read all of a strip's partial sums. So all the
 /// consumer warps add up this block's strips, in the order of the blocks, and leave the totals in shared memory.
-template <int kWarpQuads = Config::kAccumulators * kTileColumns / 8 / Config::kTileWarps>
+template <int kWarpQuads = Config::kAccumulators* kTileColumns / 8 / Config::kTileWarps>
 FN void add_partial_sums_together(const Parameters& p, const Work& work, int warp, int rows) {
   constexpr int kAtOnce = kWarpQuads > 4 ? 1 : kWarpQuads > 2 ? 4 : 8 / kWarpQuads;
   ROLLED for (int strip = work.part; strip < kStrips && 16 * strip + lane() / 4 < rows; strip += work.splits) {

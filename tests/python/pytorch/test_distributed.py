@@ -182,6 +182,12 @@ def whole_layers(mesh):
         gradients = [x.full_tensor() for x in torch.autograd.grad(found.full_tensor().sin().sum(), shared)]
         torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sin().sum(), wholes)))
 
+    def distil(x, head, y, teacher):
+        return F.kl_div(F.linear(x, head).log_softmax(-1), F.linear(y, teacher).softmax(-1), reduction="none").sum(-1)
+
+    heads = (M, K), (11, K), (M, 3), (11, 3)
+    check(distil, list(zip(heads, (R, S0, R, S0), strict=True)), R, 2)
+    check(distil, list(zip(heads, (S0, R, S0, R), strict=True)), S0, 0)
     shapes = (2, M, K), (K,), (N, K), (N, K), (K, N)
     check(gated, list(zip(shapes, (R, R, S0, S0, S1), strict=True)), R, 1)
     check(gated, list(zip(shapes, (S1, R, R, R, R), strict=True)), S1, 0)

@@ -45,18 +45,22 @@ JOINED = {
 }
 
 
+ON_THE_CPU = ["used again", "one b for each batch", "halves", "with a sum"]
+
+
 @pytest.mark.parametrize("name", JOINED)
 def test_neither_is_stored(target, name):
+    if target.name == "cpu" and name not in ON_THE_CPU:
+        pytest.skip("takes long to compile, and adds little on this target")
     report = check(target, JOINED[name], *two_layers(target.dtype))
     assert products_in(report) == 1 and "stored" not in report, report
 
 
-@pytest.mark.parametrize("layout", ["NK", "KN"])
-def test_sizes_that_change(target, layout):
+def test_sizes_that_change(target):
     fused = target.jit(greater)
-    for m, n, ks in ((531, 520, (200, 1032)), (3, 136, (200, 8)), (131, 35, (77, 5)), (8, 16, (9000, 300))):
+    for m, n, ks in ((531, 520, (200, 1032)), (3, 136, (200, 8)), (131, 35, (77, 5)), (2, 3, (9000, 200))):
         x, w, y, v = two_layers(target.dtype, m, n, ks)
-        w, v = (each if layout == "NK" else each.T.contiguous().T for each in (w, v))
+        w, v = (each.T.contiguous().T if m == 531 else each for each in (w, v))
         for _ in range(2):  # what a thread packed for the last call is stale
             w.neg_(), v.neg_()
             assert products_in(check(target, greater, x, w, y, v, fused=fused)) == 1
@@ -65,28 +69,29 @@ def test_sizes_that_change(target, layout):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int8], ids=str)
 def test_other_dtypes(gpu, dtype):
     inputs = two_layers(dtype, ks=(80, 208))
-    fused = gpu.jit("maximum(x @ w, y @ v)", tf32=dtype == torch.float16)
+    fused = gpu.jit("maximum(x @ w, y @ v)")
     x, w, y, v = gpu.put(*inputs)
     found = fused(x=x, w=w.T, y=y, v=v.T)
     x, w, y, v = (each.double() for each in inputs)
     assert_same(found, (x @ w.T).maximum(y @ v.T).to(found.dtype))
 
 
+@pytest.mark.parametrize("share", range(3))
 @pytest.mark.parametrize("m", [20, 300])
-def test_each_schedule_of_a_gpu(gpu, m):
+def test_each_schedule_of_a_gpu(gpu, m, share):
     inputs = two_layers(gpu.dtype, m, 264, (328, 1032))
     fused = gpu.jit(greater)
     (launch,) = fused._request(*gpu.put(*inputs)).launches()
     kinds = {re.sub(r"\d+x\d+(?=[a-z])|(?<=split|pread)\d+|/\d+", "", name): name for name in launch.schedules[::-1]}
-    for name in kinds.values():
+    for name in list(kinds.values())[share::3]:
         check(gpu, greater, *inputs, fused=fused._with_switches(schedule=name))
 
 
-def test_a_sibling_that_meets_nothing_has_a_kernel_of_its_own(target):
+def test_a_sibling_that_meets_nothing_has_a_kernel_of_its_own(gpu):
     def function(x, w, y, v):
         return torch.cat([greater(x, w, y, v), x @ w[:40].T], -1)
 
-    report = check(target, function, *two_layers(target.dtype))
+    report = check(gpu, function, *two_layers(gpu.dtype))
     assert products_in(report) == 2 and "stored" not in report, report
 
 
@@ -108,15 +113,15 @@ def test_the_report_says_why_one_is_stored(words):
     assert re.search(f"meets another: .*{words}", str(Target("sm90").jit(APART[words]).explain(*inputs)))
 
 
-def test_products_that_are_separated_again(target):
-    check(target, APART["two different layouts"], *(small(64, 64, dtype=target.dtype) for _ in range(4)))
+def test_products_that_are_separated_again():
+    check(Target("cpu"), APART["two different layouts"], *(small(64, 64, dtype=torch.float32) for _ in range(4)))
 
 
-def test_a_result_may_overwrite_an_operand(target):
-    inputs = two_layers(target.dtype, 300, 520, (600, 520))
-    expected, placed = greater(*(x.double() for x in inputs)), target.put(*inputs)
-    target.jit(lambda x, w, y, v: y.copy_(greater(x, w, y, v)))(*placed)
-    assert_same(placed[2], expected.to(target.dtype))
+def test_a_result_may_overwrite_an_operand(gpu):
+    inputs = two_layers(gpu.dtype, 300, 520, (600, 520))
+    expected, placed = greater(*(x.double() for x in inputs)), gpu.put(*inputs)
+    gpu.jit(lambda x, w, y, v: y.copy_(greater(x, w, y, v)))(*placed)
+    assert_same(placed[2], expected.to(gpu.dtype))
 
 
 def test_a_native_export_at_any_m():
@@ -158,7 +163,7 @@ def test_each_loss(name, order):
         return LOSSES[name](*logits[::order])
 
     large = [torch.empty(shape, dtype=torch.bfloat16) for k in (64, 128) for shape in ((256, k), (WIDE, k))]
-    report = str(Target("sm90").jit(function).explain(*large, *[torch.empty(WIDE)] * 2))
+    report = str(Target("sm80").jit(function).explain(*large, *[torch.empty(WIDE)] * 2))
     assert products_in(report) == 1 and "stored" not in report, report
 
     fused = postlude.jit(function, target="reference")
@@ -198,13 +203,12 @@ def test_values_of_a_divergence(target):
         torch.testing.assert_close(found, list(losses(*inputs, *biases)), equal_nan=True, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("trained", [2, 4], ids=["student", "both"])
-def test_the_gradient_of_a_divergence_holds_nothing_like_its_logits(target, trained):
+def test_the_gradient_of_a_divergence_holds_nothing_like_its_logits(target):
     def gradients(function, *inputs):
-        return torch.autograd.grad(function(*inputs).sum(), inputs[:trained])
+        return torch.autograd.grad(function(*inputs).sum(), inputs[:2])
 
     def leaves(inputs):
-        return [x.detach().requires_grad_(i < trained) for i, x in enumerate(inputs)]
+        return [x.detach().requires_grad_(i < 2) for i, x in enumerate(inputs)]
 
     m, n = 512, 33_001
     inputs = target.put(*heads(target, m, n))

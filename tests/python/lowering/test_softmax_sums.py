@@ -135,7 +135,7 @@ def masked_product(draw, factors):
 @pytest.mark.parametrize("seed", range(10))
 def test_masks_hide_the_nans_that_they_hide_plainly(seed):
     """The rows hold every combination of two logits, two weights, a number for the row, and two masks."""
-    choices = [(0, -math.inf, math.nan)] * 2 + [(2, math.nan)] * 3 + [(0, 1)] * 4
+    choices = [(0, -math.inf, math.inf, math.nan)] * 2 + [(2, math.nan)] * 3 + [(0, 1)] * 4
     bias, t, r, m, n = torch.tensor(list(itertools.product(*choices))).double().split([2, 2, 1, 2, 2], 1)
     a, b, rest = torch.randn(len(t), 3).double(), torch.randn(3, 2).double(), (bias, t, r, m.bool(), n.bool())
     draw = random.Random(seed)

@@ -127,7 +127,9 @@ int accumulator_registers(const Tiling& tiling, DType operand_dtype) {
   const bool is_wide = operand_dtype == DType::Float64 || tiling.architecture->widens_float32;
   // An fp8 product keeps a second set of sums, to promote from.
   const int more = is_wide || ir::is_float8(operand_dtype) ? sums / tiling.pieces(operand_dtype) : 0;
-  return tiling.accumulators * std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2);
+  // The accumulators that are finished wait as the epilogue takes them.
+  const int waiting = (tiling.accumulators - 1) * sums * (operand_dtype == DType::Float64 ? 2 : 1);
+  return std::max(sums + more, tiling.mma_tiles * tiling.columns() / 2) + waiting;
 }
 
 int consumer_registers(const Tiling& tiling) {

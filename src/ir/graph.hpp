@@ -26,6 +26,7 @@ constexpr int64_t kSurrogateRule = 0;
 using NodeId = int;
 using NodeSet = std::set<NodeId>;
 
+/// While a graph is planned, a `MatMul` may have further pairs of operands: see transforms/joint_products.hpp.
 enum class NodeKind : std::uint8_t {
   Argument,   // the call's input number `index`, or a placeholder if that is negative
   Constant,   // `value` everywhere

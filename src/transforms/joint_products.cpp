@@ -12,9 +12,10 @@ namespace {
 using namespace ir;
 
 constexpr int kMaxMembers = 4;
-// Each further accumulator narrows the tile, which slows the whole mainloop. Past this much K in all, a third costs
-// more than storing a product does.
-constexpr int64_t kDeepestCrowd = 8192;
+// Each further accumulator narrows the tile, which slows the whole mainloop. Past this much K in all, a third or a
+// fourth costs more than storing a product does.
+constexpr int64_t kDeepestThree = 8192;
+constexpr int64_t kDeepestFour = 2048;
 
 Size depth_of(const Graph& graph, NodeId product) { return graph[graph[product].operands[0]].shape.back(); }
 
@@ -76,7 +77,7 @@ class Matcher {
       if (std::ranges::any_of(members, [&](NodeId id) { return obstacle_between(id, other).has_value(); })) continue;
       Size depth = depth_of(graph_, other);
       for (const NodeId id : members) depth += depth_of(graph_, id);
-      if (getenv("CROWD") || depth <= kDeepestCrowd) members.push_back(other);
+      if (depth <= (members.size() == 2 ? kDeepestThree : kDeepestFour)) members.push_back(other);
     }
     return members;
   }
@@ -131,7 +132,6 @@ std::set<std::pair<NodeId, NodeId>> meeting_products(const Graph& graph) {
 }
 
 Graph join_products(const Graph& graph, std::vector<std::string>& obstacles) {
-  if (getenv("NOJOIN")) return graph;
   for (Graph current = graph;;) {
     Matcher matcher(current);
     const std::vector<NodeId> members = matcher.find();

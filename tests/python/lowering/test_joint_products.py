@@ -113,6 +113,11 @@ def test_the_report_says_why_one_is_stored(words):
     assert re.search(f"meets another: .*{words}", str(Target("sm90").jit(APART[words]).explain(*inputs)))
 
 
+def test_products_stay_apart_where_storing_is_faster():
+    report = str(Target("sm90").jit(greater).explain(*two_layers(torch.float32, 256, 256, (1024, 1024))))
+    assert products_in(report) == 2 and "storing one is faster" in report
+
+
 def test_products_that_are_separated_again():
     check(Target("cpu"), APART["two different layouts"], *(small(64, 64, dtype=torch.float32) for _ in range(4)))
 

@@ -151,6 +151,20 @@ bool is_wide_enough(const ProductStage& stage, const OperandForm& form, const Gp
   return (stage.extent(kColumn) > 32 || stage.extent(kGroup) == 1) && !candidate_tilings(stage, form, gpu).empty();
 }
 
+// float32 and float64 are multiplied so slowly that storing a deep product costs less than halving the tile does. Where
+// the results are far smaller than a product, the memory that is saved matters more.
+bool is_faster_apart(const ProductStage& stage, const Settings& settings) {
+  constexpr int64_t kDeep = 1024;
+  constexpr int64_t kFewRows = 128;
+  const bool is_slow =
+      stage.operand_dtype == DType::Float64 || (stage.operand_dtype == DType::Float32 && !settings.tf32);
+  const auto is_full = [](const Store& store) {
+    return store.over.contains(kRow) && store.over.contains(kColumn) && !store.when;
+  };
+  return stage.accumulators() > 1 && is_slow && std::ranges::any_of(stage.program.stores, is_full) &&
+         whole_k(stage, 1) > kDeep && stage.extent(kRow) > kFewRows;
+}
+
 const Architecture& architecture_of(const ProductStage& stage, const Settings& settings) {
   const DType dtype = stage.operand_dtype;
   const bool is_wide = dtype == DType::Float64 || (dtype == DType::Float32 && !settings.tf32);
@@ -208,6 +222,8 @@ OperandForm prepare_operands(Lowering& lowering, ProductStage& stage, const Sett
     throw Unsummable{lowering.accumulator.value(), "the epilogue pairs up columns that alternate in memory"};
   if (!stage.addends.empty() && (1 + length(stage.addends)) * stage.parts() > kMostMatricesOfB)
     throw Unsummable{lowering.accumulator.value(), "one kernel cannot take so many matrices"};
+  if (is_faster_apart(stage, settings))
+    throw Unsummable{lowering.accumulator.value(), "with operands so wide and deep, storing one is faster"};
   // A grouped product's A must be K-major: a group may start at any row, but an M-major copy must start on 16 bytes.
   const bool k_major_a = prepare(lowering, stage, {&stage.a, 1}, kRow, architecture, !stage.ends);
   if (const std::optional<Operand> both = interleaved_parts(stage); both && bytes_of(stage.operand_dtype) == 2) {

@@ -76,7 +76,7 @@ int registers_available(const ProductStage& stage, const Tiling& tiling) {
   const bool has_stage_sums = stage.operand_dtype == DType::Float32 && !tiling.architecture->widens_float32;
   // Several accumulators make a tile so narrow that it pays to let ptxas use every register, which it does without
   // spills.
-  if (tiling.accumulators > 1 && tiling.mma_tiles <= 2 && bytes_of(stage.operand_dtype) <= 2) return 248;
+  if (tiling.accumulators > 1 && tiling.warps == 8 && bytes_of(stage.operand_dtype) <= 2) return 248;
   const int for_gathering = tiling.gathers ? 4 + tiling.rows() / (4 * tiling.gather_warps()) : 0;
   return (has_stage_sums ? 160 : 184 - 6 * tiling.mma_tiles) - for_gathering;
 }

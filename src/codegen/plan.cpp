@@ -4,10 +4,12 @@
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
 #include "lowering/join_by_rows.hpp"
+#include "lowering/joint_products.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 #include "transforms/addends.hpp"
+#include "transforms/joint_products.hpp"
 
 namespace postlude::codegen {
 namespace {
@@ -89,7 +91,9 @@ class Planner {
     if (undecoded_.contains(segment))
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
+    const int earlier_splits = length(lowering.splits);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    require_gain_from_joining(lowering, earlier_splits);
     std::vector<Ranges> launches = group_into_launches(
         lowering, [&](const Ranges& ranges) { return !apart_.contains(segment) && target_.may_share_launch(ranges); });
     std::vector<Launch> products;
@@ -101,8 +105,7 @@ class Planner {
                                            : target_.plan_product(lowering, ranges[0]));
       std::ranges::copy(ranges, std::back_inserter(lowering.products));
     }
-    for (const ProductStage& stage : lowering.products)
-      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    for (const ProductStage& stage : lowering.products) plan.product_elements += stage.element_count();
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
@@ -182,12 +185,19 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
   sizes::GuardScope& scope = sizes::GuardScope::current();
   run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
     scope.lend([&] {
-      arranged = general ? graph : arrange_products(graph, signature);
+      std::vector<std::string> apart;
+      arranged = general ? graph : transforms::join_products(arrange_products(graph, signature), apart);
       std::vector<std::string> notes;
       while (const std::optional<Unsummable> obstacle = planned.emplace(*arranged, signature, target, general).run()) {
+        if (transforms::is_joint((*arranged)[obstacle->product])) {
+          apart.push_back(obstacle->reason);
+          arranged = transforms::separate_members(*arranged, obstacle->product);
+          continue;
+        }
         notes.push_back("a product that is added to another: " + obstacle->reason);
         arranged = transforms::split_addends(*arranged, obstacle->product);
       }
+      for (const std::string& reason : apart) notes.push_back("a product that meets another: " + reason);
       std::ranges::copy(notes, std::back_inserter(planned->plan.intermediates));
     });
   });

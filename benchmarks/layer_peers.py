@@ -1,6 +1,7 @@
 """What a whole layer races against, and the float64 truth that it is checked by."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +66,23 @@ def for_layer(layer: layers.Layer, device: str) -> Repacked | None:
     if layer.function in (layers.int4_swiglu, layers.int8_swiglu):
         return _then_swiglu(INT4 if layer.function is layers.int4_swiglu else INT8)
     return None
+
+
+def faiss_search(layer: layers.Layer, inputs: Inputs) -> Repacked | None:
+    """faiss's exact search, for `nearest` in float32 on the CPU, if faiss-cpu is installed."""
+    suits = layer.function is layers.nearest and inputs[0].is_cpu and inputs[0].dtype == torch.float32
+    if not suits or importlib.util.find_spec("faiss") is None:
+        return None
+    faiss = importlib.import_module("faiss")
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    k = layers.nearest(inputs[0][:1], inputs[1]).values.shape[1]
+
+    def build_index(queries: Tensor, documents: Tensor) -> Any:
+        index = faiss.IndexFlatIP(documents.shape[1])
+        index.add(documents.numpy())
+        return queries.numpy(), index
+
+    return lambda queries, index: torch.from_numpy(index.search(queries, k)[0]), build_index
 
 
 def _scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, **_: Any) -> Tensor:

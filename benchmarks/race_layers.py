@@ -25,7 +25,7 @@ import timing
 from layer_peers import Inputs, Repacked
 from layers import Layer, Make
 
-PEERS = ("eager", "compile", "pytorch")
+PEERS = ("eager", "compile", "pytorch", "faiss")
 FORMAT_GOALS = {4: 0.5, 8: 0.6}  # by the bits of a weight
 
 Shape = tuple[int, int, int]
@@ -166,6 +166,11 @@ class Race:
                     timers[name] = timer(torch.compile(layer.function, dynamic=False), input_sets)
                 elif name == "pytorch" and case.pytorch:
                     function, repack = case.pytorch
+                    repacked = [repack(*inputs) for inputs in input_sets]
+                    truth.check_peer(function, repacked[0])
+                    timers[name] = timer(function, repacked)
+                elif name == "faiss" and (search := layer_peers.faiss_search(layer, case.inputs)):
+                    function, repack = search
                     repacked = [repack(*inputs) for inputs in input_sets]
                     truth.check_peer(function, repacked[0])
                     timers[name] = timer(function, repacked)

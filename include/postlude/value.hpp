@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "postlude/size.hpp"
@@ -141,6 +142,9 @@ Value all(const Value& x, const Dims& dims, bool keepdim = false);
 Value logsumexp(const Value& x, const Dims& dims, bool keepdim = false);
 Value softmax(const Value& x, int dim);
 Value log_softmax(const Value& x, int dim);
+/// The `k` largest or smallest values along `dim`, in order, and their indices. NaN is greatest, and of equal values
+/// the one with the lower index comes first.
+std::pair<Value, Value> topk(const Value& x, const Size& k, int dim = -1, bool largest = true);
 
 // Random numbers. `seed` is an integer, or a tensor of one: make it an argument, and pass another in each call. The
 // draws in a function are independent of one another, even from one seed.

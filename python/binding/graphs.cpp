@@ -33,6 +33,7 @@ void bind_node(nb::module_& module) {
       .value("GATHER", NodeKind::Gather)
       .value("SCATTER", NodeKind::Scatter)
       .value("LAST_WRITER", NodeKind::LastWriter)
+      .value("TOP_K", NodeKind::TopK)
       .value("MATMUL", NodeKind::MatMul)
       .value("GROUPED_MATMUL", NodeKind::GroupedMatMul)
       .value("K_GROUPED_MATMUL", NodeKind::KGroupedMatMul)

@@ -131,7 +131,7 @@ void bind_operations(nb::module_& module) {
       .def("scatter", &frontend::scatter);
   module.def("sum", &sum).def("prod", &prod).def("mean", &mean).def("var", &var).def("amax", &amax).def("amin", &amin);
   module.def("argmax", &argmax).def("argmin", &argmin).def("any", &any).def("all", &all).def("logsumexp", &logsumexp);
-  module.def("softmax", &softmax).def("log_softmax", &log_softmax);
+  module.def("softmax", &softmax).def("log_softmax", &log_softmax).def("topk", &topk);
   module.def("pad", &pad).def("matmul", &matmul).def("grouped_matmul", &grouped_matmul).def("splice", &splice);
   module.def("rand", nb::overload_cast<const Sizes&, DType, const Value&>(&rand)).def("randn", &randn);
   module.def("exponential", &exponential).def("bernoulli", &bernoulli);

@@ -39,6 +39,7 @@ Traffic traffic_of(const Graph& graph, int operand_count, int64_t workspace_byte
       case NodeKind::Reduce:
       case NodeKind::Scatter:
       case NodeKind::LastWriter:
+      case NodeKind::TopK:
       case NodeKind::Gather:
         memory[id] = bytes_in(id);
         traffic.unfused += read + memory[id];

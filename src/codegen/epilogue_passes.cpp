@@ -40,6 +40,10 @@ std::vector<EpiloguePass> group_by_depth(const Program& program) {
     const Axes domain = tile_variance(program, id) | instruction.over;
     if (domain.contains(kColumn)) read_along_columns.insert(instruction.operands.begin(), instruction.operands.end());
     if (instruction.opcode == Opcode::Reduce) pass_at(depth[id]++, domain).reductions.push_back(id);
+    if (!instruction.is_list()) continue;
+    // A list is made from whole rows of its operand, once they are resident.
+    std::vector<ValueId>& kept = pass_at(depth[id]++, domain).kept;
+    if (!contains(kept, instruction.operands[0])) kept.push_back(instruction.operands[0]);
   }
   for (const Store& store : program.stores) {
     int deepest = 0;
@@ -65,7 +69,8 @@ Marks elementwise_in_accumulator(const Program& program) {
   Marks found(program.value_count());
   for (ValueId id = 0; id < program.value_count(); ++id) {
     const bool fed = std::ranges::any_of(program[id].operands, [&](ValueId operand) { return found[operand]; });
-    found[id] = program[id].opcode == Opcode::Accumulator || (fed && program[id].opcode != Opcode::Reduce);
+    found[id] = program[id].opcode == Opcode::Accumulator ||
+                (fed && program[id].opcode != Opcode::Reduce && !program[id].is_list());
   }
   return found;
 }

@@ -3,6 +3,7 @@
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
@@ -102,7 +103,8 @@ class Planner {
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    add(lowering, target_.plan_loop(lowering, stage), {stage.program},
+        find_opcode(stage.program, Opcode::TopK) ? "topk" : "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
                                                  lowering.buffers[index->order.value_or(index->by_key)].name);

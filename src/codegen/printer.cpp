@@ -176,6 +176,11 @@ void Printer::define(Code& code, ValueId id, const std::function<std::string(Val
     expression = fill_in("convert<$>($)", type_name(instruction.through), operands);
   } else if (instruction.opcode == Opcode::Reinterpret) {
     expression = fill_in("from_bits<$>($)", type_name(instruction.through), operands);
+  } else if (instruction.opcode == Opcode::NthValue || instruction.opcode == Opcode::NthPosition) {
+    const Affine& nth = instruction.index;
+    expression =
+        fill_in("$($.$[$])", type(id), operands, instruction.opcode == Opcode::NthValue ? "values" : "positions",
+                nth.is_constant() ? text_of(nth.constant) : position(nth));
   } else if (instruction.opcode == Opcode::Load && buffers_[instruction.buffer].by_value) {
     expression = fill_in("$($)", type(id), address(instruction.buffer, {}));
   } else {

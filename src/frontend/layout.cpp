@@ -200,6 +200,11 @@ Value gather(const Value& x, int dim, const Value& indices) {
     }
     if (other != dim && shape[other] < source[other]) used = slice(used, other, 0, shape[other]);
   }
+  // A top-k's positions need no check, and lowering knows its values only as a plain gather.
+  Trace& trace = Trace::current();
+  const ir::Node& chosen = trace.graph()[trace.node_of(indices)];
+  if (chosen.kind == ir::NodeKind::TopK && chosen.dims[0] == dim && chosen.operands[0] == trace.node_of(used))
+    return trace.record(trace.graph().gather(chosen.operands[0], dim, trace.node_of(indices)));
   return guarded_gather(used, dim, indices, shape);
 }
 

@@ -6,11 +6,10 @@
 namespace postlude::ir {
 
 std::string_view name_of(NodeKind kind) {
-  constexpr std::array kNames = {"argument",  "constant",    "size",      "iota",           "pointwise",
-                                 "cast",      "relabel",     "bitcast",   "reshape",        "permute",
-                                 "slice",     "concatenate", "broadcast", "reduce",         "gather",
-                                 "scatter",   "last_writer", "matmul",    "grouped_matmul", "k_grouped_matmul",
-                                 "row_group", "check",       "composite"};
+  constexpr std::array kNames = {
+      "argument",    "constant", "size",   "iota",           "pointwise",        "cast",      "relabel", "bitcast",
+      "reshape",     "permute",  "slice",  "concatenate",    "broadcast",        "reduce",    "gather",  "scatter",
+      "last_writer", "topk",     "matmul", "grouped_matmul", "k_grouped_matmul", "row_group", "check",   "composite"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -157,6 +156,14 @@ NodeId Graph::scatter(NodeId terms, int dim, NodeId indices, const Size& extent)
 NodeId Graph::last_writer(NodeId indices, int dim, const Size& extent) {
   Node node{NodeKind::LastWriter, DType::Int64, nodes_[indices].shape, {indices}};
   node.shape.at(dim) = extent;
+  node.dims = {dim};
+  return add(std::move(node));
+}
+
+NodeId Graph::top_k(NodeId x, int dim, const Size& k, bool largest) {
+  Node node{NodeKind::TopK, DType::Int64, nodes_[x].shape, {x}};
+  node.shape.at(dim) = k;
+  node.reduction = largest ? Reduction::Max : Reduction::Min;
   node.dims = {dim};
   return add(std::move(node));
 }

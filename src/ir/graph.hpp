@@ -36,15 +36,16 @@ enum class NodeKind : std::uint8_t {
   Relabel,    // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
   Bitcast,    // the same bits as another dtype of the same width. One of the two is floating
   Reshape,
-  Permute,         // result dimension i is the operand's `dims[i]`
-  Slice,           // the operand at `start + i * step` along `dims[0]`
-  Concatenate,     // along `dims[0]`
-  Broadcast,       // stretches dimensions of extent 1
-  Reduce,          // `reduction` over `dims`, which stay with extent 1
-  Gather,          // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
-  Scatter,         // the sums of the first operand, each at its index in the second along `dims[0]`. See `scatter`
-  LastWriter,      // for each place that its operand's indices could name, the last position that names it, or -1
-  MatMul,          // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
+  Permute,      // result dimension i is the operand's `dims[i]`
+  Slice,        // the operand at `start + i * step` along `dims[0]`
+  Concatenate,  // along `dims[0]`
+  Broadcast,    // stretches dimensions of extent 1
+  Reduce,       // `reduction` over `dims`, which stay with extent 1
+  Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  Scatter,      // the sums of the first operand, each at its index in the second along `dims[0]`. See `scatter`
+  LastWriter,   // for each place that its operand's indices could name, the last position that names it, or -1
+  TopK,    // the positions along `dims[0]` of the first values in the order of `reduction`, max or min. See `top_k`
+  MatMul,  // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
   GroupedMatMul,   // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
   KGroupedMatMul,  // of (1, M, K) by (1, K, N), giving (G, M, N): the third operand says where each group's K ends
   RowGroup,        // from the ends of groups of rows, each row's group; the last, for rows past every end
@@ -149,6 +150,8 @@ class Graph {
   /// index is out of range is left out.
   NodeId scatter(NodeId terms, int dim, NodeId indices, const Size& extent);
   NodeId last_writer(NodeId indices, int dim, const Size& extent);
+  /// NaN is greatest, and of equal values the earlier comes first. The values themselves are a gather of `x`.
+  NodeId top_k(NodeId x, int dim, const Size& k, bool largest);
   NodeId check(Fault fault, NodeId index, NodeId condition);
   NodeId matmul(NodeId a, NodeId b);
   NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);
@@ -167,8 +170,15 @@ class Graph {
   bool carries_gradient(const Node& node) const {
     return is_floating(node.dtype) && !is_detach(node) && node.kind != NodeKind::Bitcast;
   }
-  /// Whether a node folds its operand into fewer elements.
+  /// Whether a node gives a top-k's positions, or gathers its values.
+  bool is_top_k(const Node& node) const {
+    if (node.kind != NodeKind::Gather) return node.kind == NodeKind::TopK;
+    const Node& indices = nodes_.at(node.operands[1]);
+    return indices.kind == NodeKind::TopK && indices.operands[0] == node.operands[0] && indices.dims == node.dims;
+  }
+  /// Whether a node folds its operand into fewer elements, or is a top-k.
   bool reduces(const Node& node) const {
+    if (is_top_k(node)) return true;
     return (node.kind == NodeKind::Reduce || node.is_single_gather()) &&
            element_count(node.shape) < element_count(nodes_.at(node.operands[0]).shape);
   }

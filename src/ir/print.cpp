@@ -58,6 +58,7 @@ std::string describe(const Node& node) {
     case NodeKind::LastWriter:
     case NodeKind::Gather: return text_of(kind, " dim ", dims[0]);
     case NodeKind::Reduce: return text_of(name_of(node.reduction), " over dims ", to_string(dims));
+    case NodeKind::TopK: return text_of(kind, node.reduction == Reduction::Min ? " (smallest)" : "", " dim ", dims[0]);
     case NodeKind::Check: return text_of(kind, " (else ", name_of(node.fault), ")");
     default: return text_of(kind);
   }

@@ -24,6 +24,12 @@ std::string describe(const Instruction& instruction, const std::vector<Buffer>& 
     case Opcode::Convert: return text_of(info(instruction.through).short_name, "(", operands, ")");
     case Opcode::Reinterpret: return text_of(operands, " as ", info(instruction.through).short_name);
     case Opcode::Check: return text_of("check(", operands, ")");
+    case Opcode::TopK:
+    case Opcode::PartialTopK:
+      return text_of("top ", instruction.count.example(), " of ", operands, " by ", info(instruction.op).name, " over ",
+                     to_string(instruction.over));
+    case Opcode::NthValue: return text_of(operands, ".values[", to_string(instruction.index), "]");
+    case Opcode::NthPosition: return text_of(operands, ".positions[", to_string(instruction.index), "]");
     case Opcode::Reduce:
       return text_of("reduce ", operands, " by ", info(instruction.op).name, " over ", to_string(instruction.over));
   }
@@ -50,7 +56,7 @@ std::optional<ValueId> Program::fold(const Instruction& instruction) {
     const Size& position = instruction.index.constant;
     return position.is_constant() ? constant(Scalar::of_integer(position.value()), DType::Int64) : size(position);
   }
-  if (operands.empty()) return std::nullopt;
+  if (operands.empty() || instruction.is_list()) return std::nullopt;
   if (instruction.opcode == Opcode::Load) return fold_offset(instruction);
   if (instruction.opcode == Opcode::Check) {
     const Instruction& condition = instructions_[operands[1]];

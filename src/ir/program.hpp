@@ -21,6 +21,12 @@ enum class Opcode : std::uint8_t {
   Reinterpret,  // the bits of an integer, as the floating dtype `through`
   Reduce,       // the operand over the axes `over`, combined by `op`: add, mul, maximum or minimum. See `sum_of`
   Check,        // the second operand, a bool. Where it is false the call fails with `fault`, and reports the first
+  /// A list of the operand's first `count` values over the axes `over`, in the order of `op`: maximum or minimum. Each
+  /// has a position, which is the int32 second operand in a loop stage, and `index` in a product stage.
+  TopK,
+  PartialTopK,  // the same for the columns of one tile. It is only ever stored, and its positions go to `buffer`
+  NthValue,     // of the list that is its operand, at `index`
+  NthPosition,  // the same, as an int64
 };
 
 struct Instruction {
@@ -34,7 +40,9 @@ struct Instruction {
   Axes over{};
   Scalar value{};
   Fault fault{};
+  Size count{};
 
+  bool is_list() const { return opcode == Opcode::TopK || opcode == Opcode::PartialTopK; }
   /// For a reduction whose number of terms depends on the data, that number.
   std::optional<ValueId> term_count() const {
     return opcode == Opcode::Reduce && operands.size() > 1 ? std::optional(operands[1]) : std::nullopt;

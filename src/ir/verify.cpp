@@ -119,6 +119,11 @@ void verify(const Graph& graph, const Node& node) {
       break;
     case NodeKind::Scatter:
     case NodeKind::LastWriter: verify_scatter(graph, node); break;
+    case NodeKind::TopK:
+      expect(graph[node.operands.at(0)].dtype != DType::Bool && node.dtype == DType::Int64,
+             "a top-k is over numbers, and gives positions");
+      expect(agree_beside(graph[node.operands[0]].shape, node.shape, node.dims.at(0)), "a top-k's shapes agree");
+      break;
     case NodeKind::Check:
       expect(graph[node.operands.at(0)].dtype == DType::Int64 && graph[node.operands.at(1)].dtype == DType::Bool,
              "a check takes an index and a condition");

@@ -1,6 +1,7 @@
 #include "lowering/form_product_stage.hpp"
 
 #include "lowering/axes.hpp"
+#include "lowering/top_k.hpp"
 #include "lowering/unify_digits.hpp"
 #include "support/text.hpp"
 
@@ -224,7 +225,10 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
     stage.panels.insert(static_cast<int>(&panel_of(product, read) - product.panels.data()));
   stage.first_column = column.constant;
   stage.last_column = last_column;
-  for (const Axis axis : whole) stage.whole.insert(roles.at(axis));
+  for (ValueId id = 0; id < program.value_count(); ++id) {
+    if (program[id].opcode == Opcode::PartialTopK) continue;
+    for (const Axis axis : program[id].over) stage.whole.insert(roles.at(axis));
+  }
   stage.program = program.substituted(extents, in_role).transformed(extents, [&](Instruction& instruction) {
     if (instruction.opcode != Opcode::Accumulator) return;
     // A tile is padded along all three of its axes, even those of extent 1.
@@ -238,6 +242,7 @@ ProductStage form(const Lowering& lowering, Program program, const Size& column_
       if (extents[axis] == 1) store.over.insert(axis);
     }
   }
+  require_lists_along_columns(stage.program);
   pad(stage.a, product.a, stage, kRow, row.substitute(in_role));
   for (Operand& part : stage.b) pad(part, product.panels[0].matrix, stage, kColumn, column.substitute(in_role));
   if (product.ends) group_rows(lowering, stage, reads);
@@ -254,8 +259,8 @@ ProductStage form_product_stage(const Lowering& lowering, const std::vector<Prog
     if (!(stage.whole - Axes{kGroup, kColumn}).empty()) {
       throw Unfusable{"a reduction across rows or batches is used again, and no tile holds them all"};
     }
-    const bool may_exchange =
-        !stage.ends && stage.extent(kGroup) == 1 && stage.batch_rank() <= limits.exchanged_batch_rank;
+    const bool may_exchange = !find_opcode(stage.program, Opcode::TopK) && !stage.ends && stage.extent(kGroup) == 1 &&
+                              stage.batch_rank() <= limits.exchanged_batch_rank;
     const Size most = std::min(span, std::max(limits.widest_span, may_exchange ? limits.exchanged_span : 0));
     if (const Size needed = held_span(stage, limits.column_unit); needed > most) {
       throw Unfusable{text_of("a reduction over ", needed.example(),

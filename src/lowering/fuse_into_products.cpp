@@ -5,6 +5,7 @@
 #include "lowering/form_product_stage.hpp"
 #include "lowering/program_algebra.hpp"
 #include "lowering/scalarise.hpp"
+#include "lowering/top_k.hpp"
 #include "lowering/unify_digits.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
@@ -97,8 +98,8 @@ class Fuser {
       : lowering_(lowering),
         graph_(lowering.graph),
         limits_(limits),
-        unreduced_(graph_.descendants({*lowering.accumulator}, [](const Node& node) {
-          return node.kind != NodeKind::Reduce && !node.is_single_gather();
+        unreduced_(graph_.descendants({*lowering.accumulator}, [&](const Node& node) {
+          return node.kind != NodeKind::Reduce && !node.is_single_gather() && !lowering.graph.is_top_k(node);
         })) {}
 
   void fuse_outputs() {
@@ -256,6 +257,17 @@ class Fuser {
     return true;
   }
 
+  bool store_candidates(NodeId top) {
+    const Node& node = graph_[top];
+    const Candidates made{
+        lowering_.add_workspace(text_of("candidates for %", top), compute_dtype(graph_[node.operands[0]].dtype), {1}),
+        lowering_.add_workspace(text_of("positions of candidates for %", top), DType::Int32, {1}),
+        element_count(node.shape) / node.shape[node.dims[0]]};
+    if (!attempt([&] { return std::vector{scalarise_candidates(lowering_, top, made)}; }, kAnySpan)) return false;
+    lowering_.candidates[top] = made;
+    return true;
+  }
+
   bool store_reduction(NodeId id) {
     if (failed_reductions_ == kMaxFailedReductions || ++reductions_ > kMaxReductions) {
       obstacle_ = "the epilogue has too many reductions to try fusing each";
@@ -287,7 +299,14 @@ class Fuser {
         continue;
       }
       if (!supplied_.emplace(id, need.is_moved).second) continue;
-      if (node.kind == NodeKind::Reduce || node.is_single_gather()) {
+      if (graph_.is_top_k(node) && node.kind == NodeKind::Gather) {
+        pending.push_back({node.operands[1], need.reason});
+        continue;
+      }
+      if (node.kind == NodeKind::TopK) {
+        if (lowering_.candidates.contains(id) || store_candidates(id)) continue;
+        need = {id, text_of(describe(node), ": ", obstacle_)};
+      } else if (node.kind == NodeKind::Reduce || node.is_single_gather()) {
         if (lowering_.stored.contains(id) || lowering_.partials.contains(id) || store_reduction(id)) continue;
         need = {id, text_of(describe(node), ": ", obstacle_)};
       }

@@ -7,6 +7,7 @@
 #include "lowering/indexer.hpp"
 #include "lowering/peaks.hpp"
 #include "lowering/scalarise.hpp"
+#include "lowering/top_k.hpp"
 #include "support/text.hpp"
 
 namespace postlude::lowering {
@@ -167,6 +168,7 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
 }
 
 void add_remaining_stages(Lowering& lowering) {
+  select_into_outputs(lowering);
   std::vector<Output> last_writes;
   for (const Output& output : lowering.pending) {
     if (lowering.writes.contains(output.node) && lowering.writes.at(output.node).is_last) {

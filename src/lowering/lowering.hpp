@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lowering/candidates.hpp"
 #include "lowering/product.hpp"
 #include "lowering/stage.hpp"
 #include "transforms/indexed_writes.hpp"
@@ -26,6 +27,7 @@ struct SegmentLowering {
   std::vector<Output> pending;                               // those that no product stage writes
   std::map<ir::NodeId, std::vector<ir::BufferId>> partials;  // reductions that tiles summarise, as [slot][element]
   std::map<ir::NodeId, ir::BufferId> row_groups;             // each is written only if some stage reads it
+  std::map<ir::NodeId, Candidates> candidates;               // top-ks that tiles narrow down
   std::map<ir::NodeId, int> loop_visits;                     // how many loop stages have lately worked each node out
 
   std::vector<LoopStage> before;
@@ -55,9 +57,10 @@ struct Lowering : SegmentLowering {
   /// By the indices' node, their extents before, along and after the scatter's dimension, the scatter's extent there,
   /// and its kind.
   std::map<std::tuple<ir::NodeId, Sizes, ir::NodeKind>, KeyIndex> key_indices;
-  std::set<ir::BufferId> placed_results;   // those that some stage writes, or is about to
-  std::vector<std::string> splits;         // each reason why an accumulator-sized intermediate is stored
-  std::vector<std::string> intermediates;  // each value that is stored for a later kernel, and why
+  std::map<ir::NodeId, Selection> selections;  // top-ks that a loop stage has stored
+  std::set<ir::BufferId> placed_results;       // those that some stage writes, or is about to
+  std::vector<std::string> splits;             // each reason why an accumulator-sized intermediate is stored
+  std::vector<std::string> intermediates;      // each value that is stored for a later kernel, and why
 };
 
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.

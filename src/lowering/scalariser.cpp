@@ -3,6 +3,7 @@
 #include "ir/print.hpp"
 #include "lowering/index_keys.hpp"
 #include "lowering/program_algebra.hpp"
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
 #include "transforms/gathered_rows.hpp"
@@ -21,13 +22,16 @@ constexpr int kMaxStages = 4;
 // A sum of up to this many terms loses too little in float32 to need float64.
 constexpr int kShortSum = 32;
 
+// Each of a top-k's results may reduce this many of them again for itself, as when it is divided by their sum.
+constexpr int kRepeatedTerms = 16;
+
 bool has_long_cone(const Lowering& lowering, NodeId root) {
   std::set<NodeId> cone = {root};
   for (auto id = cone.rbegin(); id != cone.rend() && length(cone) < kLongCone; ++id) {
     for (const NodeId operand : lowering.graph[*id].operands) {
       const Node& node = lowering.graph[operand];
       if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_scatter() && !node.is_product() &&
-          !lowering.stored.contains(operand))
+          !lowering.graph.is_top_k(node) && !lowering.stored.contains(operand))
         cone.insert(operand);
     }
   }
@@ -129,6 +133,7 @@ ValueId Scalariser::declared(ValueId value, DType dtype) {
 
 ValueId Scalariser::moved(NodeId id, Point point) {
   const Node& node = graph_[id];
+  if (graph_.is_top_k(node)) return top_k(id, std::move(point));
   const bool views_computed = node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument;
   if (views_computed && is_floating(node.dtype) && !is_floating(graph_[node.operands[0]].dtype))
     return program_.reinterpret(value_at(node.operands[0], point), node.dtype);
@@ -299,8 +304,51 @@ ValueId Scalariser::merged_partials(NodeId id, const Point& point) {
 
 // A loop stage reduces on the spot only what no other point would reduce again.
 bool Scalariser::is_once_a_point(const Point& point) const {
-  return open_reductions_ == 0 && (indexer_.axes_of(domain_) - indexer_.axes_of(point)).empty() &&
+  return !stores_reductions_ && open_reductions_ == 0 &&
+         (indexer_.axes_of(domain_) - indexer_.axes_of(point)).empty() &&
          std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
+}
+
+// The few results of a top-k are not worth a kernel for each reduction of them, such as a softmax's two.
+bool Scalariser::is_cheap_to_repeat(NodeId reduction, const Point& point) const {
+  const Node& node = graph_[reduction];
+  const Axes axes = indexer_.axes_of(point);
+  const Axes domain = indexer_.axes_of(domain_);
+  const Size count = element_count(graph_[node.operands[0]].shape) / element_count(node.shape);
+  if (stores_reductions_ || !count.is_constant() || count > (axes == domain ? kMaxFusedK : kRepeatedTerms) ||
+      !(axes - domain).empty() || std::ranges::any_of(point, [](const Index& x) { return x.computed.has_value(); }))
+    return false;
+  const auto has_its_terms = [&](const Node& source) {
+    return source.kind == NodeKind::TopK && source.shape == graph_[node.operands[0]].shape;
+  };
+  return graph_.reached_from(has_its_terms, [](const Node& user) { return !user.is_product(); })[reduction];
+}
+
+Instruction Scalariser::list_at(NodeId top, const Point& point) {
+  Instruction list = list_for(graph_, top);
+  if (list.count > kMaxFusedK) throw Unfusable{text_of("tiles keep at most ", kMaxFusedK, " values of a topk")};
+  list.count = list.count.value();
+  list.operands = {value_at(graph_[top].operands[0], point)};
+  list.index = point[graph_[top].dims[0]].affine;
+  list.over = list.index.axes();
+  return list;
+}
+
+ValueId Scalariser::top_k(NodeId id, Point point) {
+  if (!adds_stages()) throw Unfusable{"it is computed"};
+  const NodeId top = top_k_of(graph_, id);
+  if (mode_ == Mode::Loop || !lowering_.from_accumulator[id]) {
+    const Selection found = select_top_k(lowering_, top);
+    return load(id == top ? found.positions : found.values, point);
+  }
+  const int dim = graph_[top].dims[0];
+  const Index nth = point[dim];
+  if (nth.computed) throw Unfusable{"the results of a topk are gathered"};
+  point[dim] = reduction_index(graph_[graph_[top].operands[0]].shape, dim, indexer_.axes_of(point));
+  return program_.add({.opcode = id == top ? Opcode::NthPosition : Opcode::NthValue,
+                       .type = compute_dtype(graph_[id].dtype),
+                       .operands = {program_.add(list_at(top, point))},
+                       .index = nth.affine});
 }
 
 // Where the element of `shape` that has the int32 row-major `number` is along one dimension.
@@ -357,7 +405,8 @@ ValueId Scalariser::last_writer(NodeId id, const Point& point) {
 ValueId Scalariser::reduction(NodeId id, Point point) {
   const Node& node = graph_[id];
   const Axes in_use = indexer_.axes_of(point);
-  if (mode_ == Mode::Loop ? !is_once_a_point(point) : !lowering_.from_accumulator[id]) {
+  if (mode_ == Mode::Loop ? !is_once_a_point(point) && !is_cheap_to_repeat(id, point)
+                          : !lowering_.from_accumulator[id]) {
     materialise(lowering_, id);
     return load(lowering_.stored.at(id), point);
   }

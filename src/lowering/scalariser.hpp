@@ -37,11 +37,13 @@ class Scalariser {
   void read_rounded_source(ir::NodeId node);
 
   /// Has earlier stages store every reduction, so that the program has none.
-  void store_reductions() { ++open_reductions_; }
+  void store_reductions() { stores_reductions_ = true; }
 
   ir::ValueId value_at(ir::NodeId node, const Point& point);
   /// One term of a reduction, at a point of its operand.
   ir::Term term_at(const ir::Node& reduction, const Point& point);
+  /// A top-k's list in a product stage, from a point that runs along its operand's line.
+  ir::Instruction list_at(ir::NodeId top, const Point& point);
 
   ir::Program finish() const;
 
@@ -59,6 +61,8 @@ class Scalariser {
   ir::ValueId concatenation(const ir::Node& node, Point point);
   void request_cut(const ir::Affine& index, const Size& boundary) const;
   bool is_once_a_point(const Point& point) const;
+  bool is_cheap_to_repeat(ir::NodeId reduction, const Point& point) const;
+  ir::ValueId top_k(ir::NodeId id, Point point);
   ir::ValueId scatter(ir::NodeId id, Point point);
   ir::ValueId last_writer(ir::NodeId id, const Point& point);
   Index position_along(int dim, const Sizes& shape, ir::ValueId number);
@@ -79,6 +83,7 @@ class Scalariser {
   std::map<ir::NodeId, int> visits_;
   std::map<std::pair<Sizes, int>, Index> reduction_indices_;
   int open_reductions_ = 0;
+  bool stores_reductions_ = false;
 };
 
 }  // namespace postlude::lowering

@@ -264,6 +264,31 @@ class Interpreter {
     return result;
   }
 
+  Tensor top_k(const Node& node) const {
+    const Node& operand = graph_[node.operands[0]];
+    const int dim = node.dims[0];
+    const auto is_greater = [&](Scalar x, Scalar y) {
+      if (is_floating(operand.dtype) && std::isnan(x.real())) return !std::isnan(y.real());
+      return evaluate(Op::Gt, operand.dtype, std::array{x, y}).bits != 0;
+    };
+    const int64_t extent = operand.shape[dim].value();
+    const int64_t k = node.shape[dim].value();
+    const int64_t stride = contiguous_strides(operand.shape)[dim].value();
+    Tensor result(element_count(node.shape).value());
+    Shape order(extent);
+    for (int64_t line = 0; line * k < std::ssize(result); ++line) {
+      const int64_t outer = line / stride;
+      const int64_t inner = line % stride;
+      const Tensor items = restride(values_[node.operands[0]], {extent}, {stride}, outer * extent * stride + inner);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+        return node.reduction == Reduction::Max ? is_greater(items[i], items[j]) : is_greater(items[j], items[i]);
+      });
+      for (int64_t i = 0; i < k; ++i) result[(outer * k + i) * stride + inner] = Scalar::of_integer(order[i]);
+    }
+    return result;
+  }
+
   // Calls `visit(position, destination)` for each element of a scatter's first operand whose index is in range.
   template <class Visit>
   void for_each_destination(const Node& node, Visit visit) const {
@@ -341,6 +366,7 @@ class Interpreter {
       case NodeKind::Concatenate: return concatenate(node);
       case NodeKind::Reduce: return reduce(node);
       case NodeKind::Gather: return gather(node);
+      case NodeKind::TopK: return top_k(node);
       case NodeKind::Scatter: return scatter(node);
       case NodeKind::LastWriter: return last_writers(node);
     }

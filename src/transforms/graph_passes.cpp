@@ -17,6 +17,7 @@ struct Pass {
 constexpr std::array kPasses = {
     Pass{"drop_detaches", drop_detaches},
     Pass{"simplify", simplify},
+    Pass{"sink_top_k", sink_top_k},
     Pass{"sink_through_log_softmax", sink_through_log_softmax},
     Pass{"expand_softmax_sums", expand_softmax_sums},
     Pass{"shift_exp_sums", shift_exp_sums},
@@ -41,7 +42,8 @@ void verify_results(const ir::Graph& before, const ir::Graph& after) {
 }  // namespace
 
 ir::Graph for_deriving(const ir::Graph& graph) {
-  const ir::Graph in_one_pass = shift_exp_sums(expand_softmax_sums(sink_through_log_softmax(simplify(graph))));
+  const ir::Graph in_one_pass =
+      shift_exp_sums(expand_softmax_sums(sink_through_log_softmax(sink_top_k(simplify(graph)))));
   return merging_copy(in_one_pass);
 }
 

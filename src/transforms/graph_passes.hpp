@@ -26,6 +26,10 @@ ir::Graph simplify(const ir::Graph& graph);
 /// row and its normaliser at once. Needs a simplified graph.
 ir::Graph sink_through_log_softmax(const ir::Graph& graph);
 
+/// Takes the top-k of a long softmax or log-softmax from its logits, and normalises only those that are chosen. No tile
+/// then needs a whole row. Needs a simplified graph.
+ir::Graph sink_top_k(const ir::Graph& graph);
+
 /// Writes a sum that is weighted by a softmax or by its logarithm, such as an entropy, a KL divergence or a loss with
 /// soft labels, as shifted reductions of the logits, which take one pass. Needs a simplified graph.
 ir::Graph expand_softmax_sums(const ir::Graph& graph);

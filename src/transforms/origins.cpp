@@ -28,6 +28,7 @@ std::vector<int> dims_behind(const Graph& graph, const Node& node, int position,
     case NodeKind::RowGroup: has_it = false; break;
     case NodeKind::Broadcast: has_it = source[dim] == node.shape[dim]; break;
     case NodeKind::Concatenate: has_it = !is_along || position == 0; break;
+    case NodeKind::TopK:
     case NodeKind::Reduce: has_it = !is_along; break;
     case NodeKind::Scatter:
     case NodeKind::LastWriter: has_it = !is_along && source[dim] == node.shape[dim]; break;

@@ -16,6 +16,7 @@ class Simplifier {
   NodeId add(Node node) {
     if (element_count(node.shape) == 0) return constant(node, {});
     if (node.is_product() && graph_[node.operands[0]].shape.back() == 0) return constant(node, {});
+    if (node.kind == NodeKind::TopK && graph_[node.operands[0]].shape[node.dims[0]] == 1) return constant(node, {});
     if (const std::optional<Scalar> value = fold(node)) return constant(node, *value);
     if (node.kind == NodeKind::Reshape && graph_[node.operands[0]].kind == NodeKind::Reshape) {
       node.operands = graph_[node.operands[0]].operands;
@@ -65,6 +66,7 @@ class Simplifier {
       case NodeKind::GroupedMatMul:
       case NodeKind::KGroupedMatMul:
       case NodeKind::RowGroup:
+      case NodeKind::TopK:
       case NodeKind::Concatenate: return std::nullopt;
       case NodeKind::Check: return values[1].bits != 0 ? std::optional(values[1]) : std::nullopt;
       default: return values[0];

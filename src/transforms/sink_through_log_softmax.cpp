@@ -31,7 +31,7 @@ std::optional<NodeId> sink_maximum(Graph& graph, const Node& maximum) {
 Graph sink_through_log_softmax(const Graph& graph) {
   return rewrite(graph, [](Graph& rewritten, Node node) {
     std::optional<NodeId> sunk;
-    if (node.kind == NodeKind::Gather) sunk = sink_gather(rewritten, node);
+    if (node.kind == NodeKind::Gather && !rewritten.is_top_k(node)) sunk = sink_gather(rewritten, node);
     if (is_reduction(node, Reduction::Max)) sunk = sink_maximum(rewritten, node);
     return sunk ? *sunk : rewritten.add(std::move(node));
   });

@@ -53,6 +53,8 @@ class RandomGraph:
         )
         for step in rng.sample(steps, len(steps)):
             step(*self.pick())
+        if seed % 8 == 7:
+            self.top_k(*self.pick())
         names = list(self.values)
         self.results += [names[-1], *rng.sample(names, min(len(names), rng.choice([0, 0, 1, 2])))]
         last = self.values[names[-1]]
@@ -254,6 +256,19 @@ class RandomGraph:
             f"{x} - {x}.amax({dims}, keepdim=True)",
             f"({x} == {x}.amin({dims}, keepdim=True)).sum({dims}, {keep})",
         )
+
+    def top_k(self, x, value):
+        """PyTorch breaks ties in any order, so each element's position is added in."""
+        if value.dim() == 0 or value.numel() == 0:
+            return
+        rng, dim = self.rng, self.dim_of(value)
+        extent = value.shape[dim]
+        positions = f"torch.arange({extent}, device=x0.device)[:{', None' * (value.dim() - 1 - dim)}]"
+        if distinct := self.add(f"{x}.double() * {4 * extent} + {positions}", f"{x}.long() * {extent} - {positions}"):
+            call = f"{distinct}.topk({min(extent, rng.choice([1, 2, 8, 9, 64, 65]))}, {dim}, {rng.random() < 0.5})"
+            self.results.append(self.add(f"{call}.indices"))
+            values = self.add(f"{call}.values")
+            rng.choice([self.pointwise, self.layout, self.reduction])(values, self.values[values])
 
     def idiom(self, x, value):
         """What models do, which single steps would seldom add up to."""

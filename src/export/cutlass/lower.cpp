@@ -76,6 +76,9 @@ Lowering lower(const Graph& graph, const Signature& signature) {
       (segments[0].product && transforms::addends_of(graph, graph[*segments[0].product]).size() > 1))
     throw refusal("it has several products");
   if (segments[0].product && graph[*segments[0].product].is_grouped()) throw refusal("its product is grouped");
+  for (const NodeId id : graph.canonical_order(graph.results())) {
+    if (graph[id].kind == NodeKind::TopK) throw refusal("it takes a topk");
+  }
   Lowering lowering(graph, signature);
   begin_segment(lowering, segments.front(), {});
   if (lowering.product.panels.size() > 1) throw refusal("its b is several matrices");

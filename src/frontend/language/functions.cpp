@@ -86,6 +86,12 @@ Datum chunks_of(const Data& x) {
   return tuple_of(chunk(x[0].value(), static_cast<int>(count), x[2].dim()));
 }
 
+// The results are always sorted, which `sorted=False` also allows.
+Datum top_k_of(const Data& x) {
+  const auto [values, indices] = topk(x[0].value(), x[1].size(), x[2].dim(), x[3].flag());
+  return tuple_of(std::array{values, indices});
+}
+
 Datum linear_of(const Data& x) {
   const Value weight = x[1].value();
   const Value product = matmul(x[0].value(), shape_of(weight).size() > 1 ? transpose(weight, -1, -2) : weight);
@@ -150,6 +156,7 @@ std::vector<Function> composites() {
        Family::Reduction},
       {"softmax", {{"x"}, {"dim"}}, [](const Data& x) { return softmax(x[0].value(), x[1].dim()); }},
       {"log_softmax", {{"x"}, {"dim"}}, [](const Data& x) { return log_softmax(x[0].value(), x[1].dim()); }},
+      {"topk", {{"x"}, {"k"}, {"dim", int64_t{-1}}, {"largest", true}, {"sorted", true}}, top_k_of},
 
       {"reshape", {{"x"}, {"new_shape"}}, reshaped, Family::Reshaping},
       {"view", {{"x"}, {"new_shape"}}, viewed, Family::Reshaping},

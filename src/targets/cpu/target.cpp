@@ -2,7 +2,8 @@
 
 #include <limits>
 
-#include "targets/cpu/emit/emit.hpp"
+#include "lowering/top_k.hpp"
+#include "targets/cpu/emit/top_k.hpp"
 #include "targets/cpu/schedule/cost_model.hpp"
 
 namespace postlude::codegen::cpu {
@@ -36,6 +37,7 @@ class CpuTarget final : public Target {
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    if (lowering::has_lists(stage.program)) return emit_selection(lowering, stage, processor_);
     return emit_loop(lowering, stage, processor_);
   }
 

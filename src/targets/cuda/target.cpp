@@ -1,7 +1,8 @@
 #include "targets/cuda/target.hpp"
 
 #include "lowering/decoding/block_scales.hpp"
-#include "targets/cuda/emit/emit.hpp"
+#include "lowering/top_k.hpp"
+#include "targets/cuda/emit/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -64,6 +65,8 @@ class CudaTarget final : public Target {
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    if (lowering::has_lists(stage.program))
+      return emit_selection(lowering, stage, schedule_selection(lowering, stage, settings_.gpu), settings_);
     if (stage.key_index)
       return emit_key_index(lowering, stage, schedule_key_index(lowering, stage, settings_), settings_);
     return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);

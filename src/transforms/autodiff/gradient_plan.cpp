@@ -34,7 +34,9 @@ GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted,
   for (const NodeId result : graph_.results()) add_output(result);
   const Derivatives derivatives = derive(differentiable_);
   choose_values(derivatives.roots());
-  if (!recomputed_.empty()) choose_reductions(derivatives);
+  const auto is_top_k = [&](NodeId id) { return graph_[id].kind == NodeKind::TopK; };
+  if (!recomputed_.empty() || std::ranges::any_of(graph_.canonical_order(derivatives.roots(), values_), is_top_k))
+    choose_reductions(derivatives);
   const bool has_more_outputs = outputs_.size() > graph_.results().size();
   needed_inputs_ = inputs_of((has_more_outputs ? derive(differentiable_) : derivatives).roots(), values_);
 }
@@ -138,7 +140,9 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   NodeSet known = values_;
   for (const NodeId id : candidates) {
     const bool is_in_one_pass = id < forward_node_count_ || !is_reduced[graph_[id].operands[0]];
-    if (!is_late[id] && is_in_one_pass && (is_recomputed[id] || !is_rounded[id])) known.insert(id);
+    // Rounding makes ties, so only the forward pass knows which places a top-k chose.
+    const bool is_choice = graph_[id].kind == NodeKind::TopK;
+    if (!is_late[id] && is_in_one_pass && (is_choice || is_recomputed[id] || !is_rounded[id])) known.insert(id);
   }
   for (const NodeId id : graph_.canonical_order(roots, known)) {
     if (known.contains(id) && !values_.contains(id))

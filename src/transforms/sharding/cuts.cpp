@@ -19,6 +19,8 @@ Size count_after(const Sizes& shape, int dim) { return element_count({shape.begi
 
 NotLocal in_groups(int axis) { return {axis, "a grouped product counts its rows from the first"}; }
 
+NotLocal along_top_k(int axis) { return {axis, "a topk runs along it"}; }
+
 }  // namespace
 
 Window Axis::window(int shard, const Size& extent) const {
@@ -93,6 +95,9 @@ std::optional<Cut> Cutting::inherited(NodeId id, int axis) const {
     case NodeKind::LastWriter:
       if (is_along) throw NotLocal{axis, "the indices of an assignment are sharded"};
       return cut;
+    case NodeKind::TopK:
+      if (is_along) throw along_top_k(axis);
+      return cut;
     case NodeKind::Scatter:
     case NodeKind::Reduce: return is_along ? std::nullopt : *first;
     case NodeKind::Slice: return is_along ? sliced(cut, axis, node.start, node.shape[cut.dim], node.step) : cut;
@@ -159,6 +164,9 @@ std::optional<Cut> Cutting::behind(const Node& node, int position, const Cut& cu
       if (cut.dim == k_dim(node, position)) return std::nullopt;
       [[fallthrough]];
     case NodeKind::Broadcast: return source[cut.dim] == 1 ? std::nullopt : std::optional(cut);
+    case NodeKind::TopK:
+      if (is_along) throw along_top_k(axis);
+      return cut;
     case NodeKind::Gather: return is_along && position == 0 ? std::nullopt : std::optional(cut);
     case NodeKind::Scatter:
     case NodeKind::LastWriter: return is_along || source[cut.dim] == 1 ? std::nullopt : std::optional(cut);

@@ -121,6 +121,15 @@ def test_any_m_is_as_accurate_as_promised(target, case):
         check_accuracy(call(target, export, inputs, plain), plain, exact)
 
 
+def test_a_top_k_holds_at_any_m(target):
+    export = Export(target.fuse(lambda x: tuple(x.float().topk(5))).explain(*target.operands(N, 1100, K)))
+    for m in (1, N, 700):
+        a, b = target.operands(m, 1100, K, exact=True)
+        expected = [x[:, :5] for x in (a.float() @ b.float()).sort(descending=True, stable=True)]
+        for found, truth in zip(call(target, export, (a, b), expected), expected, strict=True):
+            assert_same(found, truth)
+
+
 def test_a_whole_layer_holds_at_any_m(target):
     def layer(x, gate, up, down):
         y = F.linear(F.linear(x.sign(), gate).relu() * F.linear(x, up).sign(), down)

@@ -88,6 +88,7 @@ CASES = {
     "scattered_rows": (scatter_rows, [*ROWS, (LABELS.abs() % 3, S0)], [R], 1),
     "scattered_columns": (scatter_rows, [*COLUMNS, (LABELS.abs() % 3, R)], [S1], 0),
     "copied_rows": (lambda x, at: x.index_copy(0, at, x * 2), [*COLUMNS, (torch.arange(M).flip(0), R)], [S1], 0),
+    "topk": (lambda x: tuple(x.topk(3)), ROWS, [S0, S0], 0),
     "text": ("relu(accum + bias)", [*COLUMNS, ((N,), R)], [S1], 0),
 }
 GRID_CASES = {
@@ -149,6 +150,8 @@ def generated_code(mesh):
 def halves_on_different_ranks(mesh):
     with pytest.warns(RuntimeWarning, match="sharded along dimension 1.*every rank computes all of it"):
         compare(mesh, workloads.swiglu, COLUMNS, [R], 1)
+    with pytest.warns(RuntimeWarning, match="a topk runs along it; every rank computes all of it"):
+        compare(mesh, lambda x: tuple(x.topk(3)), UNEVEN, [R, R], 1)
     with pytest.raises(postlude.UnsupportedError, match=r"strict.*sharded along dimension 1"):
         postlude.fuse(workloads.swiglu, strict=True)(*(share(mesh, torch.ones(x), own) for x, own in COLUMNS))
 

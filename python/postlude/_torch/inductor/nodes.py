@@ -24,8 +24,8 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten._int_mm.default)
 _BIASED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
 # Inductor's own kernels report an index that is out of range.
 _LOOKUPS = frozenset({"embedding", "index", "index_put", "index_select"})
-# A later product starts a region of its own.
-_IN_EPILOGUES = OPERATIONS.keys() - _LOOKUPS - PRODUCTS.keys()
+# A later product starts a region of its own. A compiled model keeps PyTorch's own choice among a top-k's ties.
+_IN_EPILOGUES = OPERATIONS.keys() - _LOOKUPS - PRODUCTS.keys() - {"topk"}
 
 
 @dataclasses.dataclass(frozen=True)

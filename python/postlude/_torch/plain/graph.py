@@ -132,6 +132,8 @@ def _compute(node: Node, operands: Sequence[Tensor], sizes: _core.ForeignSizes, 
             return operands[0].gather(node.dims[0], operands[1].long())
         case NodeKind.SCATTER | NodeKind.LAST_WRITER:
             return _scattered(node, operands, extents)
+        case NodeKind.TOP_K:
+            return operands[0].topk(extents[node.dims[0]], node.dims[0], node.reduction is Reduction.MAX).indices
         case NodeKind.CHECK:
             return _checked(operands[1], node.fault)
         case NodeKind.REDUCE:

@@ -46,6 +46,11 @@ def _extreme(reduce: Callable[..., Value], position: Callable[..., Value]) -> Ca
     return handle
 
 
+def _top_k(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+    """The results are always sorted, which `sorted=False` also allows."""
+    return _core.topk(x, k, dim, largest)
+
+
 def _logical(reduce: Callable[..., Value]) -> Callable[..., Value]:
     def handle(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
         return reduce(x, composites.all_dims(x, dim), keepdim).relabel("uint8" if x.dtype == "uint8" else "bool")
@@ -149,6 +154,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(getattr(_core, name)) for name in ("amax", "amin", "argmax", "argmin")},
     "max": _extreme(_core.amax, _core.argmax),
     "min": _extreme(_core.amin, _core.argmin),
+    "topk": _top_k,
     "aminmax": lambda x, dim=None, keepdim=False: tuple(f(x, _dims(x, dim), keepdim) for f in (_core.amin, _core.amax)),
     "nansum": _reduction(lambda x, *how: _core.sum(where(op("isnan", x), False, x), *how)),
     "count_nonzero": lambda x, dim=None: _core.sum(x.ne(0), _dims(x, dim), False),

@@ -2,6 +2,7 @@
 
 #include "codegen/epilogue_passes.hpp"
 #include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/emit/top_k.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -118,7 +119,14 @@ class EpilogueEmitter {
       return program_[id].opcode == Opcode::Accumulator ? sums_of(static_cast<int>(program_[id].index.constant.value()))
                                                         : access_lanes(printer_, id, lane_axis);
     };
-    for (const ValueId id : pass.values) printer_.define(code_, id, access);
+    for (const ValueId id : pass.values) {
+      if (program_[id].is_list()) {
+        emit_list(code_, printer_, id,
+                  fill_in("resident$ + (r * tile.groups + g) * vectors", program_[id].operands[0]));
+      } else {
+        printer_.define(code_, id, access);
+      }
+    }
     for (const ValueId id : pass.kept) code_.line("$ = $;", element(id), Printer::name(id));
     for (const ValueId id : pass.reductions) {
       const std::string term = Printer::name(program_[id].operands[0]);
@@ -128,7 +136,9 @@ class EpilogueEmitter {
           "$ = $;", total,
           printer_.combine(id, total, in_lanes ? fill_in("masked($, count, $)", term, printer_.identity(id)) : term));
     }
-    for (const Store& store : pass.stores) store_lanes(code_, printer_, store, lane_axis);
+    for (const Store& store : pass.stores) {
+      if (!program_[store.value].is_list()) store_lanes(code_, printer_, store, lane_axis);
+    }
   }
 
   void emit_columns(const EpiloguePass& pass, const std::vector<ValueId>& in_lanes) {

@@ -1,7 +1,9 @@
+#include "lowering/top_k.hpp"
 #include "targets/cpu/emit/addends.hpp"
 #include "targets/cpu/emit/decoding.hpp"
 #include "targets/cpu/emit/emit.hpp"
 #include "targets/cpu/emit/gather.hpp"
+#include "targets/cpu/emit/top_k.hpp"
 #include "targets/cpu/kernel/decoding/limits.hpp"
 
 namespace postlude::codegen::cpu {
@@ -286,6 +288,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
 
   Launch launch;
   if (slices) launch.sync_buffer = slices->arrivals;
+  place_candidates(lowering, stage, launch);
   Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   printer.outline_if_long();
   ScratchLayout scratch;
@@ -310,6 +313,7 @@ Launch emit_product(Lowering& lowering, ProductStage& stage, const Processor& pr
   }
   if (interleaving.period() > 1) source.include("targets/cpu/kernel/interleaving.hpp");
   if (!stage.addends.empty()) source.include("targets/cpu/kernel/addends.hpp");
+  if (has_lists(stage.program)) source.include("targets/cpu/kernel/top_k.hpp");
   if (stage.ends) source.include("codegen/kernel/row_groups.hpp");
   if (stage.k_groups) source.include("targets/cpu/kernel/k_groups.hpp");
   launch.source = finish_source(std::move(source), printer, body);

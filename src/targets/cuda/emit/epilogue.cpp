@@ -1,3 +1,4 @@
+#include "targets/cuda/emit/top_k.hpp"
 #include "targets/cuda/emit/transfers.hpp"
 
 namespace postlude::codegen::cuda {
@@ -12,6 +13,7 @@ class EpilogueEmitter : public TilePrinter {
   EpilogueEmitter(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast)
       : TilePrinter(code, printer, chosen.schedule),
         transfers_(code, printer, chosen.schedule),
+        lists_(code, printer, chosen.schedule),
         reduction_buffer_(chosen.reduction_buffer),
         fast_(fast) {}
 
@@ -43,11 +45,16 @@ class EpilogueEmitter : public TilePrinter {
   }
 
   void emit_point(const EpiloguePass& pass, const PassStreams& streams) {
-    for (const ValueId id : pass.inputs) printer_.declare(code_, id, element(id));
+    for (const ValueId id : pass.inputs) {
+      // A list reads its operand's whole row.
+      if (pass.domain.contains(kColumn) || !axes_of(id).contains(kColumn)) printer_.declare(code_, id, element(id));
+    }
     const FastForms forms = fast_ ? find_fast_forms(program_, pass) : FastForms{};
     for (const ValueId id : pass.values) {
       if (forms.expressions.contains(id)) {
         printer_.declare(code_, id, forms.expressions.at(id));
+      } else if (program_[id].is_list()) {
+        lists_.emit_list(id);
       } else if (!forms.unneeded.contains(id)) {
         printer_.define(code_, id, [&](ValueId value) { return access(value, pass, streams); });
       }
@@ -163,10 +170,12 @@ class EpilogueEmitter : public TilePrinter {
       declare_coordinates(pass.domain);
       emit_point(pass, streams);
       for (const Store& store : pass.stores) {
+        if (program_[store.value].is_list()) continue;
         emit_store(store, store_guard(pass.domain, store.when ? Printer::name(*store.when) : ""),
                    Printer::name(store.value));
       }
       code_.close_to(depth);
+      lists_.emit_offers(pass);
     }
     for (const ValueId id : pass.reductions) {
       if (is_scattered(id)) continue;
@@ -179,6 +188,7 @@ class EpilogueEmitter : public TilePrinter {
   }
 
   TransferEmitter transfers_;
+  ListEmitter lists_;
   const std::optional<ReductionBuffer>& reduction_buffer_;
   bool fast_;
 };

@@ -1,3 +1,4 @@
+#include "lowering/top_k.hpp"
 #include "targets/cuda/emit/emit.hpp"
 
 namespace postlude::codegen::cuda {
@@ -100,6 +101,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   source.include("targets/cuda/kernel/epilogue/warp_reduction.cuh");
   source.include("codegen/kernel/row_groups.hpp");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
+  if (has_lists(stage.program)) source.include("targets/cuda/kernel/epilogue/top_k_table.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
   if (tiling.gathers) source.include("targets/cuda/kernel/loader/gather.cuh");
   if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
@@ -124,6 +126,7 @@ Launch emit_product(const Lowering& lowering, const ProductStage& stage, const P
   launch.threads = tiling.threads();
   launch.local_bytes = schedule.shared_bytes();
   launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
+  if (chosen.top_k_tables) launch.sync_buffer = chosen.top_k_tables;
   launch.blocks_wait = chosen.reduction_buffer || (chosen.split_workspace && chosen.shares.split_items > 0);
   launch.transfers = list_transfers(chosen);
   launch.schedules = chosen.candidates;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "targets/cuda/schedule/decoding/cost_model.hpp"
+#include "targets/cuda/schedule/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -173,8 +174,9 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
                                                  ? tiling.resident_blocks
                                                  : settings.gpu.shared_bytes / schedule->shared_bytes(),
                           .late_subtiles = late_subtiles(*schedule),
-                          .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2),
-                          .penalty = penalty_of(stage, *schedule),
+                          .epilogue = epilogue_instructions(stage, *schedule) * (schedule->unrolled ? 1 : 2) +
+                                      instructions_for_lists(stage.program, tiling),
+                          .penalty = penalty_of(stage, *schedule) * penalty_for_lists(stage.program, tiling),
                           .decoding = schedule->decoder ? cost_of(*schedule->decoder, tiling) : DecodingCost{},
                           .gathers_a = stage.a.gather != nullptr,
                           .gathers_b = stage.b[0].gather != nullptr});

@@ -3,6 +3,7 @@
 #include "support/invariant.hpp"
 #include "targets/cuda/schedule/candidates.hpp"
 #include "targets/cuda/schedule/shortlists.hpp"
+#include "targets/cuda/schedule/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -105,6 +106,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
+  chosen.top_k_tables = place_candidates(lowering, stage, tiling, !chosen.reduction_buffer && !chosen.tile_counter);
   chosen.band = choose_band(stage, tiling);
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
                                    step_count(tiling, whole_k(stage), stage.operand_dtype), best.together, fastest[2]);

@@ -21,6 +21,7 @@ struct ProductSchedule {
   std::optional<ReductionBuffer> reduction_buffer;
   std::optional<ir::BufferId> tile_counter;     // of the dynamic scheduler
   std::optional<ir::BufferId> split_workspace;  // if the split goes through memory
+  std::optional<ir::BufferId> top_k_tables;     // if the launch is to fill them
   lowering::SlotCounts tiles;                   // in one batch, counting those of a cluster as one
   Size band;                                    // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
   WorkShares<Size> shares;

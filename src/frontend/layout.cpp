@@ -200,11 +200,12 @@ Value gather(const Value& x, int dim, const Value& indices) {
     }
     if (other != dim && shape[other] < source[other]) used = slice(used, other, 0, shape[other]);
   }
-  // A top-k's positions need no check, and lowering knows its values only as a plain gather.
+  // A top-k's positions need no check, and lowering can then see where they come from.
   Trace& trace = Trace::current();
-  const ir::Node& chosen = trace.graph()[trace.node_of(indices)];
-  if (chosen.kind == ir::NodeKind::TopK && chosen.dims[0] == dim && chosen.operands[0] == trace.node_of(used))
-    return trace.record(trace.graph().gather(chosen.operands[0], dim, trace.node_of(indices)));
+  ir::Graph& graph = trace.graph();
+  const ir::Node& chosen = graph[trace.node_of(indices)];
+  if (chosen.kind == ir::NodeKind::TopK && chosen.dims[0] == dim && graph[chosen.operands[0]].shape == shape_of(used))
+    return trace.record(graph.gather(trace.node_of(used), dim, trace.node_of(indices)));
   return guarded_gather(used, dim, indices, shape);
 }
 

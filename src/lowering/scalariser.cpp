@@ -22,8 +22,8 @@ constexpr int kMaxStages = 4;
 // A sum of up to this many terms loses too little in float32 to need float64.
 constexpr int kShortSum = 32;
 
-// Each of a top-k's results may reduce this many of them again for itself, as when it is divided by their sum.
-constexpr int kRepeatedTerms = 16;
+// This many of a top-k's results may each work a reduction out for themselves, as when they are divided by their sum.
+constexpr int kMostRepeats = 16;
 
 bool has_long_cone(const Lowering& lowering, NodeId root) {
   std::set<NodeId> cone = {root};
@@ -134,6 +134,10 @@ ValueId Scalariser::declared(ValueId value, DType dtype) {
 ValueId Scalariser::moved(NodeId id, Point point) {
   const Node& node = graph_[id];
   if (graph_.is_top_k(node)) return top_k(id, std::move(point));
+  if (node.kind == NodeKind::Gather && adds_stages() && mode_ != Mode::Loop && node.dtype != DType::Bool &&
+      lowering_.from_accumulator[node.operands[0]] && graph_[node.operands[1]].kind == NodeKind::TopK &&
+      graph_[node.operands[1]].dims == node.dims)
+    return gather_at_top_k(node, std::move(point));
   const bool views_computed = node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument;
   if (views_computed && is_floating(node.dtype) && !is_floating(graph_[node.operands[0]].dtype))
     return program_.reinterpret(value_at(node.operands[0], point), node.dtype);
@@ -309,19 +313,34 @@ bool Scalariser::is_once_a_point(const Point& point) const {
          std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
 }
 
-// The few results of a top-k are not worth a kernel for each reduction of them, such as a softmax's two.
+// A top-k's few results are not worth a kernel for each reduction that they need, such as a softmax's two.
 bool Scalariser::is_cheap_to_repeat(NodeId reduction, const Point& point) const {
-  const Node& node = graph_[reduction];
   const Axes axes = indexer_.axes_of(point);
   const Axes domain = indexer_.axes_of(domain_);
-  const Size count = element_count(graph_[node.operands[0]].shape) / element_count(node.shape);
-  if (stores_reductions_ || !count.is_constant() || count > (axes == domain ? kMaxFusedK : kRepeatedTerms) ||
-      !(axes - domain).empty() || std::ranges::any_of(point, [](const Index& x) { return x.computed.has_value(); }))
+  Size repeats = 1;
+  for (const Axis axis : domain - axes) repeats *= program_.extents[axis];
+  if (stores_reductions_ || !(axes - domain).empty() || !repeats.is_constant() || repeats > kMostRepeats ||
+      std::ranges::any_of(point, [](const Index& index) { return index.computed.has_value(); }))
     return false;
-  const auto has_its_terms = [&](const Node& source) {
-    return source.kind == NodeKind::TopK && source.shape == graph_[node.operands[0]].shape;
-  };
+  if (lowering_.partials.contains(reduction)) return !lowering_.candidates.empty();
+  const Sizes& terms = graph_[graph_[reduction].operands[0]].shape;
+  const Size count = element_count(terms) / element_count(graph_[reduction].shape);
+  if (!count.is_constant() || count > kMaxFusedK) return false;
+  const auto has_its_terms = [&](const Node& source) { return source.kind == NodeKind::TopK && source.shape == terms; };
   return graph_.reached_from(has_its_terms, [](const Node& user) { return !user.is_product(); })[reduction];
+}
+
+// A tile cannot index its own registers, so the gather is a maximum over the row, of the one term that is wanted.
+ValueId Scalariser::gather_at_top_k(const Node& gather, Point point) {
+  const int dim = gather.dims[0];
+  const ValueId wanted = value_at(gather.operands[1], point);
+  point[dim] = reduction_index(graph_[gather.operands[0]].shape, dim, indexer_.axes_of(point));
+  const ValueId value = value_at(gather.operands[0], point);
+  const DType type = program_[value].type;
+  const ValueId is_wanted = program_.apply(
+      Op::Eq, {program_.convert(indexer_.value_of(point[dim]), DType::Int32), program_.convert(wanted, DType::Int32)});
+  const ValueId term = program_.apply(Op::Where, {is_wanted, value, program_.constant(lowest(type), type)});
+  return program_.reduce(Op::Maximum, term, indexer_.axes_of({point[dim]}));
 }
 
 Instruction Scalariser::list_at(NodeId top, const Point& point) {

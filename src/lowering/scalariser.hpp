@@ -63,6 +63,7 @@ class Scalariser {
   bool is_once_a_point(const Point& point) const;
   bool is_cheap_to_repeat(ir::NodeId reduction, const Point& point) const;
   ir::ValueId top_k(ir::NodeId id, Point point);
+  ir::ValueId gather_at_top_k(const ir::Node& gather, Point point);
   ir::ValueId scatter(ir::NodeId id, Point point);
   ir::ValueId last_writer(ir::NodeId id, const Point& point);
   Index position_along(int dim, const Sizes& shape, ir::ValueId number);

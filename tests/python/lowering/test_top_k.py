@@ -129,7 +129,7 @@ def beams(x, head):
 @pytest.mark.parametrize(("name", "architecture"), [("cpu", 0), ("sm90", 90), ("sm80", 80)])
 @pytest.mark.parametrize(
     ("function", "rows", "columns", "kernels"),
-    [(route, 4096, 128, 1), (nearest, 4096, 262144, 2), (sample, 32, 151936, 3), (beams, 32, 151936, 6)],
+    [(route, 4096, 128, 1), (nearest, 4096, 262144, 2), (sample, 32, 151936, 3), (beams, 32, 151936, 4)],
 )
 def test_the_product_is_never_stored(name, architecture, function, rows, columns, kernels):
     inputs = [torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (rows, columns)]
@@ -146,6 +146,20 @@ def test_routing(target, columns):
     found = target.jit(route, strict=True)(*target.put(a, b.T))
     assert_same(found[1], chosen)
     torch.testing.assert_close(found[0].cpu(), (chances / chances.sum(-1, keepdim=True)).float(), equal_nan=True)
+
+
+def test_routing_by_biased_scores_is_one_kernel(target):
+    def biased(a, b, bias):
+        scores = (a @ b).float()
+        chosen = (scores + bias).topk(6).indices
+        return scores.gather(1, chosen), chosen
+
+    inputs = *target.operands(70, 200, 16, exact=True), integers(200)
+    fused, scores = target.jit(biased, strict=True), inputs[0].float() @ inputs[1].float()
+    assert fused.explain(*target.put(*inputs)).kernels == 1
+    weights, chosen = fused(*target.put(*inputs))
+    assert_same(chosen, stable_top_k(scores + inputs[2], 6)[1])
+    assert_same(weights, scores.gather(1, chosen.cpu()))
 
 
 def test_a_quantised_head_samples_among_its_top_k(target):

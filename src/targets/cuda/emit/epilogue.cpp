@@ -54,7 +54,7 @@ class EpilogueEmitter : public TilePrinter {
       if (forms.expressions.contains(id)) {
         printer_.declare(code_, id, forms.expressions.at(id));
       } else if (program_[id].is_list()) {
-        lists_.emit_list(id);
+        lists_.declare_list(id);
       } else if (!forms.unneeded.contains(id)) {
         printer_.define(code_, id, [&](ValueId value) { return access(value, pass, streams); });
       }
@@ -166,6 +166,7 @@ class EpilogueEmitter : public TilePrinter {
       emit_subtiles(pass, streams);
     } else if (std::ranges::none_of(pass.inputs, [&](ValueId id) { return is_scattered(id); })) {
       const int depth = code_.depth();
+      lists_.emit_lists(pass);
       open_loops(pass.domain);
       declare_coordinates(pass.domain);
       emit_point(pass, streams);
@@ -175,7 +176,6 @@ class EpilogueEmitter : public TilePrinter {
                    Printer::name(store.value));
       }
       code_.close_to(depth);
-      lists_.emit_offers(pass);
     }
     for (const ValueId id : pass.reductions) {
       if (is_scattered(id)) continue;

@@ -7,33 +7,46 @@ namespace postlude::codegen::cuda {
 using namespace ir;
 using namespace lowering;
 
-std::string ListEmitter::columns() { return is_ragged(kColumn) ? limit(kColumn) : "0"; }
+std::string ListEmitter::terms_of(const Instruction& list) {
+  return fill_in("resident$, tile, $", list.operands[0], is_ragged(kColumn) ? limit(kColumn) : "0");
+}
 
-void ListEmitter::emit_list(ValueId id) {
-  const Instruction& list = program_[id];
-  const std::string row = fill_in("resident$[r][g], tile, $", list.operands[0], columns());
-  if (list.opcode == Opcode::TopK)
-    code_.line("const auto $ = first_of_row<$, $>($);", Printer::name(id), order_of(list), list.count, row);
-  for (const Store& store : program_.stores) {
-    if (store.value != id || table_slots(program_, list) > 0) continue;
-    const std::string values = printer_.address(store.buffer, store.address);
-    code_.line("store_first_in_tile<$, $>($, $, $, $);", order_of(list), min(list.count, tiling_.width), row,
-               join(inside({kRow, kGroup}), " && "), values, printer_.address(list.buffer, store.address));
+void ListEmitter::emit_partial_list(const Store& store) {
+  const Instruction& list = program_[store.value];
+  const int slots = table_slots(program_, list);
+  if (slots > 0) {
+    code_.open("offer_to_tables<$, $, $>($, [&](int r, int g)", order_of(list), list.count, slots, terms_of(list));
+  } else {
+    code_.open("store_first_in_tile<$, $>($, [&](int r, int g, int nth, auto entry)", order_of(list),
+               min(list.count, tiling_.width), terms_of(list));
+  }
+  declare_coordinates({kRow, kGroup});
+  const std::string is_inside = join(inside({kRow, kGroup}), " && ");
+  const std::string values = printer_.address(store.buffer, store.address);
+  if (slots > 0) {
+    code_.line("return RowTable{$, $};", values, is_inside);
+  } else {
+    code_.line("if ($) ($)[nth] = entry.value, ($)[nth] = entry.position;", is_inside, values,
+               printer_.address(list.buffer, store.address));
+  }
+  code_.close(");");
+}
+
+void ListEmitter::emit_lists(const EpiloguePass& pass) {
+  for (const ValueId id : pass.values) {
+    const Instruction& list = program_[id];
+    if (list.opcode != Opcode::TopK) continue;
+    code_.open("");  // closed with the pass, as a later one may find the same list again
+    code_.line("List<$, $> lists$[kRows][Config::kGroups] = {};", type_name(list.type), list.count, id);
+    code_.line("list_rows<$>($, lists$);", order_of(list), terms_of(list), id);
+  }
+  for (const Store& store : pass.stores) {
+    if (program_[store.value].is_list()) emit_partial_list(store);
   }
 }
 
-void ListEmitter::emit_offers(const EpiloguePass& pass) {
-  for (const Store& store : pass.stores) {
-    const Instruction& list = program_[store.value];
-    const int slots = table_slots(program_, list);
-    if (slots == 0) continue;
-    code_.open("offer_to_tables<$, $, $>(resident$, tile, $, [&](int r, int g)", order_of(list), list.count, slots,
-               list.operands[0], columns());
-    declare_coordinates({kRow, kGroup});
-    code_.line("return $ ? reinterpret_cast<u64*>($) : nullptr;", join(inside({kRow, kGroup}), " && "),
-               printer_.address(store.buffer, store.address));
-    code_.close(");");
-  }
+void ListEmitter::declare_list(ValueId id) {
+  if (program_[id].opcode == Opcode::TopK) code_.line("const auto& $ = lists$[r][g];", Printer::name(id), id);
 }
 
 Launch emit_selection(const Lowering& lowering, const LoopStage& stage, const SelectionSchedule& schedule,

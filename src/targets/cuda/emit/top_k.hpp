@@ -10,13 +10,14 @@ class ListEmitter : public TilePrinter {
  public:
   using TilePrinter::TilePrinter;
 
-  /// At a point of a pass over rows.
-  void emit_list(ir::ValueId id);
-  /// After such a pass, as a thread offers several rows to their tables at once.
-  void emit_offers(const EpiloguePass& pass);
+  /// Before a pass over rows: finds its lists, and stores those that are partial. It may open blocks.
+  void emit_lists(const EpiloguePass& pass);
+  /// At a point of that pass.
+  void declare_list(ir::ValueId id);
 
  private:
-  std::string columns();
+  std::string terms_of(const ir::Instruction& list);
+  void emit_partial_list(const ir::Store& store);
 };
 
 Launch emit_selection(const lowering::Lowering& lowering, const lowering::LoopStage& stage,

@@ -1,5 +1,6 @@
 #include "targets/cuda/schedule/product.hpp"
 
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "targets/cuda/schedule/candidates.hpp"
 #include "targets/cuda/schedule/shortlists.hpp"
@@ -96,6 +97,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   assign_slots(lowering, stage,
                {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.strips(), chosen.tiles.groups,
                 chosen.tiles.columns * tiling.tiles_along_n()});
+  const std::vector<BufferId> tables = place_candidates(lowering, stage, tiling);
   // The accesses are planned again, because assigning slots has changed the addresses of partial results.
   AccessPlanner planner(lowering, stage, settings);
   chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();
@@ -106,7 +108,11 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
-  chosen.top_k_tables = place_candidates(lowering, stage, tiling, !chosen.reduction_buffer && !chosen.tile_counter);
+  // A launch fills one buffer itself.
+  if (!tables.empty() && !chosen.reduction_buffer && !chosen.tile_counter) chosen.top_k_tables = tables.front();
+  for (const BufferId buffer : tables) {
+    if (buffer != chosen.top_k_tables) fill_with_ones(lowering, buffer);
+  }
   chosen.band = choose_band(stage, tiling);
   chosen.shares = share_work<Size>(tiling, chosen.k_splits, chosen.tiles.total() * stage.batch_count(),
                                    step_count(tiling, whole_k(stage), stage.operand_dtype), best.together, fastest[2]);

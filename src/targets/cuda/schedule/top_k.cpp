@@ -65,12 +65,12 @@ int table_slots(const Program& program, const Instruction& list) {
 // Comparisons and selections issue at half the rate of arithmetic.
 double instructions_for_lists(const Program& program, const Tiling& tiling) {
   const double scanning = 2 * tiling.width / 4.0;
-  const double taking_one = 5 * scanning + 60;
+  const double taking_one = 2 * scanning + 40;
   double each_row = 0;
   for (ValueId id = 0; id < program.value_count(); ++id) {
     if (!program[id].is_list()) continue;
     const auto count = static_cast<double>(std::min<int64_t>(program[id].count.value(), tiling.width));
-    each_row += scanning + (table_slots(program, program[id]) > 0 ? (taking_one + 200) / 2 : count * taking_one);
+    each_row += scanning + (table_slots(program, program[id]) > 0 ? (taking_one + 100) / 2 : count * taking_one);
   }
   return each_row * 2 * tiling.mma_tiles * tiling.groups;
 }
@@ -78,22 +78,19 @@ double instructions_for_lists(const Program& program, const Tiling& tiling) {
 double penalty_for_lists(const Program& program, const Tiling& tiling) {
   double penalty = 1;
   for (ValueId id = 0; id < program.value_count(); ++id) {
-    if (program[id].opcode == Opcode::PartialTopK && table_slots(program, program[id]) == 0)
-      penalty += 2.0 * static_cast<double>(program[id].count.value()) / tiling.width;
+    if (program[id].opcode != Opcode::PartialTopK || table_slots(program, program[id]) > 0) continue;
+    const double share_kept = static_cast<double>(program[id].count.value()) / tiling.width;
+    penalty += 16 * share_kept * share_kept;
   }
   return penalty;
 }
 
-std::optional<BufferId> place_candidates(Lowering& lowering, ProductStage& stage, const Tiling& tiling, bool may_sync) {
-  std::optional<BufferId> synced;
+std::vector<BufferId> place_candidates(Lowering& lowering, ProductStage& stage, const Tiling& tiling) {
+  std::vector<BufferId> tables;
   for (const auto& [candidates, list] : candidates_of(lowering, stage)) {
     if (const int slots = table_slots(stage.program, list); slots > 0) {
       lay_out_tables(lowering, stage, *candidates, list, slots);
-      if (may_sync && !synced) {
-        synced = candidates->values;
-      } else {
-        fill_with_ones(lowering, candidates->values);
-      }
+      tables.push_back(candidates->values);
       continue;
     }
     const Size each = min(list.count, tiling.width);
@@ -103,7 +100,7 @@ std::optional<BufferId> place_candidates(Lowering& lowering, ProductStage& stage
       if (store.buffer == candidates->values) store.address = store.address + Affine::of(kColumnSlot, each);
     }
   }
-  return synced;
+  return tables;
 }
 
 SelectionSchedule schedule_selection(Lowering& lowering, const LoopStage& stage, const Gpu& gpu) {

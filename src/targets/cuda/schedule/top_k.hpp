@@ -14,10 +14,10 @@ double instructions_for_lists(const ir::Program& program, const Tiling& tiling);
 /// A factor on the time of a tile that is too narrow to leave much less than its sums.
 double penalty_for_lists(const ir::Program& program, const Tiling& tiling);
 
-/// Lays out what a stage's tiles leave of its top-ks. Tables must be filled with ones first. If `may_sync`, one of them
-/// is returned, for the launch to fill. Earlier stages fill the rest.
-std::optional<ir::BufferId> place_candidates(lowering::Lowering& lowering, lowering::ProductStage& stage,
-                                             const Tiling& tiling, bool may_sync);
+/// Lays out what a stage's tiles leave of its top-ks. Returns the buffers of tables, which must first be filled with
+/// ones.
+std::vector<ir::BufferId> place_candidates(lowering::Lowering& lowering, lowering::ProductStage& stage,
+                                           const Tiling& tiling);
 
 /// How a kernel of kernel/select.cuh runs a loop stage that selects a top-k.
 struct SelectionSchedule {

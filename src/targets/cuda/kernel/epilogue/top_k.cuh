@@ -1,10 +1,14 @@
 #pragma once
 
-// A top-k within one tile. The four lanes that share a row each take their terms out in order, and compare the heads.
+// A top-k within one tile. Each round finds the best value that is left in a row, and then its first column.
 
 #include "targets/cuda/kernel/epilogue/subtile.cuh"
+#include "targets/cuda/kernel/epilogue/warp_reduction.cuh"
 
 #include "codegen/kernel/ranking.hpp"
+
+template <class T>
+using TileTerms = T[kRows][Config::kGroups][kColumns];
 
 /// Whichever of two values comes first.
 template <class Order, class T>
@@ -18,102 +22,121 @@ FN T first_of(T x, T y) {
   }
 }
 
-/// A thread's terms of one row, less those that it has taken out, which hold `Order::last()`.
+/// A thread's terms of one row, and which of them it has yet to take.
 template <class Order, class T = typename Order::Value>
 struct Remaining {
   using Mask = Either<(kColumns > 32), u64, u32>;
-  static constexpr Mask kAll = ~Mask(0) >> (8 * sizeof(Mask) - kColumns);
 
   T terms[kColumns];
   Mask left;
-  T best;
 
-  /// The matrix has `columns`, or zero stands for a whole number of tiles.
-  FN void start(const T (&row)[kColumns], const Tile& tile, int columns) {
+  /// Returns the best term. The matrix has `columns`, or zero stands for a whole number of tiles.
+  FN T start(const T (&row)[kColumns], const Tile& tile, int columns) {
     UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = row[c];
-    left = kAll;
+    left = ~Mask(0) >> (kBits<Mask> - kColumns);
     if (columns != 0 && tile.column + Config::kWidth > columns) {
+      // A thread has the first two of every eight columns, counting from its own first.
+      const int beyond = max(columns - tile.column_of(0), 0), count = beyond / 8 * 2 + min(beyond % 8, 2);
+      UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = c < count ? terms[c] : Order::last();
+      if (count < kColumns) left = (Mask(1) << count) - 1;
+    }
+    T best[2] = {terms[0], terms[1]};
+    UNROLL for (int c = 2; c < kColumns; ++c) best[c % 2] = first_of<Order>(best[c % 2], terms[c]);
+    return first_of<Order>(best[0], best[1]);
+  }
+
+  /// Given a value that no remaining term precedes, returns those that tie with it, and finds the best after it.
+  FN Mask ties_with(T value, T& next) const {
+    u32 ties[2] = {};
+    T after[2] = {Order::last(), Order::last()};
+    if (kSame<T, f32> && value == value) {
+      UNROLL for (int c = 0; c < kColumns; ++c) compare(terms[c], value, after[c % 2], ties[c / 32], 1U << c % 32);
+    } else {
       UNROLL for (int c = 0; c < kColumns; ++c) {
-        if (tile.column_of(c) >= columns) terms[c] = Order::last(), left &= ~(Mask(1) << c);
+        const bool is_after =
+            Order::kDescends ? Order::is_greater(value, terms[c]) : Order::is_greater(terms[c], value);
+        after[c % 2] = is_after ? first_of<Order>(after[c % 2], terms[c]) : after[c % 2];
+        ties[c / 32] |= is_after ? 0 : 1U << c % 32;
       }
     }
-    find_best();
+    next = first_of<Order>(after[0], after[1]);
+    return Mask(u64(ties[1]) << 32 | ties[0]) & left;
   }
 
-  FN void find_best() {
-    T even = terms[0], odd = terms[1];
-    UNROLL for (int c = 2; c < kColumns; c += 2) even = first_of<Order>(even, terms[c]),
-                                                 odd = first_of<Order>(odd, terms[c + 1]);
-    best = first_of<Order>(even, odd);
+  /// One step of that, for a float32 that is no NaN. It takes three instructions, where the compiler would use five.
+  FN static void compare(T term, T value, T& after, u32& ties, u32 bit) {
+#define POSTLUDE_COMPARE(is_after, better)                                                                     \
+  asm("{.reg .pred p; setp." is_after ".f32 p, %2, %3; @p " better ".f32 %0, %0, %2; @!p add.u32 %1, %1, %4;}" \
+      : "+f"(after), "+r"(ties)                                                                                \
+      : "f"(term), "f"(value), "r"(bit))
+    if constexpr (kSame<T, f32> && Order::kDescends) POSTLUDE_COMPARE("lt", "max");
+    if constexpr (kSame<T, f32> && !Order::kDescends) POSTLUDE_COMPARE("gtu", "min");
   }
 
-  /// Finds the `c` of the best term, and leaves its very bits in `best`. Some term must be left.
-  FN int locate() {
-    int found = 0;
-    if (best == best && best != Order::last() && !(kIsReal<T> && best == 0)) {
-      UNROLL for (int c = kColumns - 1; c >= 0; --c) found = terms[c] == best ? c : found;
-      return found;
+  /// Twice the column of the first of `ties`, plus one if it is a negative zero, which `value` alone would not show.
+  FN u32 place_of(Mask ties, T value, const Tile& tile) const {
+    const int first = (kColumns > 32 ? __ffsll(ties) : __ffs(ties)) - 1;
+    u32 place = 2 * u32(tile.column_of(first & 63));
+    if constexpr (kIsReal<T>) {
+      if (value == 0) {
+        UNROLL for (int c = 0; c < kColumns; ++c) value = c == first ? terms[c] : value;
+        place += reinterpret<Either<sizeof(T) == 8, i64, i32>>(value) < 0;
+      }
     }
-    // Equality would miss a NaN, find a term that has been taken out, or lose the sign of a zero.
-    const T wanted = best;
-    UNROLL for (int c = kColumns - 1; c >= 0; --c) {
-      if (Order::is_tie(terms[c], wanted) && (left >> c & 1)) found = c, best = terms[c];
-    }
-    return found;
-  }
-
-  FN void remove(int found) {
-    left &= ~(Mask(1) << found);
-    UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = c == found ? Order::last() : terms[c];
-    find_best();
-  }
-
-  FN Entry<T> take(const Tile& tile) {
-    if (left == 0) return {Order::last(), kNoPosition};
-    const int found = locate();
-    const Entry<T> entry{best, tile.column_of(found)};
-    remove(found);
-    return entry;
+    return ties == 0 ? ~0U : place;
   }
 };
 
-/// Calls `use(nth, entry)` in every lane, for the first `count` of the tile's terms in a row.
+/// Calls `use(r, nth, entry)` in every lane, for the first `count` terms of the rows `r` and `r + 1`. Taking two rows
+/// at once hides the latency of their shuffles.
 template <class Order, class T, class Use>
-FN void for_first_in_tile(const T (&row)[kColumns], const Tile& tile, int columns, int count, Use use) {
-  Remaining<Order> remaining;
-  remaining.start(row, tile, columns);
-  Entry<T> head;
-  bool needs_head = true;
+FN void for_first_in_tile(const TileTerms<T>& terms, int r, int g, const Tile& tile, int columns, int count, Use use) {
+  const auto better = [](T x, T y) { return first_of<Order>(x, y); };
+  Remaining<Order> rows[2];
+  T best[2];
+  UNROLL for (int i = 0; i < 2; ++i) best[i] =
+      across_lanes<kColumnLanes>(rows[i].start(terms[r + i][g], tile, columns), better);
   ROLLED for (int nth = 0; nth < count; ++nth) {
-    if (needs_head) head = remaining.take(tile);
-    Entry<T> first = head;
-    UNROLL for (int bit = 1; bit < 4; bit *= 2) {
-      const Entry<T> other{__shfl_xor_sync(~0U, first.value, bit), __shfl_xor_sync(~0U, first.position, bit)};
-      if (Order::precedes(other, first)) first = other;
+    typename Remaining<Order>::Mask ties[2];
+    T next[2];
+    u32 own[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      ties[i] = rows[i].ties_with(best[i], next[i]);
+      own[i] = rows[i].place_of(ties[i], best[i], tile);
     }
-    needs_head = first.position == head.position;
-    use(nth, first);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const u32 place = across_lanes<kColumnLanes>(own[i], [](u32 x, u32 y) { return min(x, y); });
+      use(r + i, nth, Entry<T>{kIsReal<T> && best[i] == 0 ? place % 2 ? T(-0.0) : T(0) : best[i], i32(place / 2)});
+      const auto taken = place == own[i] ? ties[i] & -ties[i] : 0;
+      rows[i].left ^= taken;
+      best[i] = across_lanes<kColumnLanes>(ties[i] != taken ? best[i] : next[i], better);
+    }
   }
 }
 
 /// For a tile that holds whole rows.
 template <class Order, int kCount, class T>
-FN List<T, kCount> first_of_row(const T (&row)[kColumns], const Tile& tile, int columns) {
-  List<T, kCount> list = {};
-  // Entries shift in at the end, since an index that is known only at run time would move the list to local memory.
-  for_first_in_tile<Order>(row, tile, columns, kCount, [&](int, Entry<T> entry) {
-    UNROLL for (int i = 1; i < kCount; ++i) list.values[i - 1] = list.values[i],
-                                                            list.positions[i - 1] = list.positions[i];
-    list.values[kCount - 1] = entry.value, list.positions[kCount - 1] = entry.position;
-  });
-  return list;
+FN void list_rows(const TileTerms<T>& terms, const Tile& tile, int columns,
+                  List<T, kCount> (&lists)[kRows][Config::kGroups]) {
+  UNROLL for (int pair = 0; pair < Config::kGroups * kRows; pair += 2) {
+    const int g = pair / kRows;
+    for_first_in_tile<Order>(terms, pair % kRows, g, tile, columns, kCount, [&](int r, int, Entry<T> entry) {
+      // Entries shift in at the end, since an index that is known only at run time would put the list in local memory.
+      List<T, kCount>& list = lists[r][g];
+      UNROLL for (int i = 1; i < kCount; ++i) list.values[i - 1] = list.values[i],
+                                                              list.positions[i - 1] = list.positions[i];
+      list.values[kCount - 1] = entry.value, list.positions[kCount - 1] = entry.position;
+    });
+  }
 }
 
-/// Leaves the tile's own first `kCount` for a later kernel.
-template <class Order, int kCount, class T>
-FN void store_first_in_tile(const T (&row)[kColumns], const Tile& tile, int columns, bool is_inside, T* values,
-                            i32* positions) {
-  for_first_in_tile<Order>(row, tile, columns, kCount, [&](int nth, Entry<T> entry) {
-    if (is_inside && lane() % 4 == 0) values[nth] = entry.value, positions[nth] = entry.position;
-  });
+/// Leaves the tile's own first `kCount` of each row for a later kernel, through `store(r, g, nth, entry)`.
+template <class Order, int kCount, class T, class Store>
+FN void store_first_in_tile(const TileTerms<T>& terms, const Tile& tile, int columns, Store store) {
+  UNROLL for (int pair = 0; pair < Config::kGroups * kRows; pair += 2) {
+    const int g = pair / kRows;
+    for_first_in_tile<Order>(terms, pair % kRows, g, tile, columns, kCount, [&](int r, int nth, Entry<T> entry) {
+      if ((lane() & kColumnLanes) == 0) store(r, g, nth, entry);
+    });
+  }
 }

@@ -49,6 +49,7 @@ Program unroll_axis(const Program& program, Axis axis) {
       instruction.index = at_step(instruction.index, step);
       for (ValueId& operand : instruction.operands) operand = copies[step][operand];
       if (instruction.over.erase(axis) > 0) {
+        if (instruction.is_list()) throw Unfusable{"a topk runs over several parts of the product"};
         const ValueId term = program[id].operands[0];
         ValueId& total = instruction.operands[0] = copies[0][term];
         for (int64_t other = 1; other < extent; ++other)

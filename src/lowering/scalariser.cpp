@@ -315,19 +315,23 @@ bool Scalariser::is_once_a_point(const Point& point) const {
 
 // A top-k's few results are not worth a kernel for each reduction that they need, such as a softmax's two.
 bool Scalariser::is_cheap_to_repeat(NodeId reduction, const Point& point) const {
+  const Node& node = graph_[reduction];
+  const auto has_its_terms = [&](const Node& top) {
+    return top.kind == NodeKind::TopK && top.dims == node.dims && top.shape == graph_[node.operands[0]].shape &&
+           top.shape[top.dims[0]] <= kMaxFusedK;
+  };
+  const bool is_small =
+      lowering_.partials.contains(reduction)
+          ? !lowering_.candidates.empty()
+          : graph_.reached_from(has_its_terms, [](const Node& user) { return !user.is_product(); })[reduction];
   const Axes axes = indexer_.axes_of(point);
   const Axes domain = indexer_.axes_of(domain_);
-  Size repeats = 1;
-  for (const Axis axis : domain - axes) repeats *= program_.extents[axis];
-  if (stores_reductions_ || !(axes - domain).empty() || !repeats.is_constant() || repeats > kMostRepeats ||
+  if (!is_small || stores_reductions_ || !(axes - domain).empty() ||
       std::ranges::any_of(point, [](const Index& index) { return index.computed.has_value(); }))
     return false;
-  if (lowering_.partials.contains(reduction)) return !lowering_.candidates.empty();
-  const Sizes& terms = graph_[graph_[reduction].operands[0]].shape;
-  const Size count = element_count(terms) / element_count(graph_[reduction].shape);
-  if (!count.is_constant() || count > kMaxFusedK) return false;
-  const auto has_its_terms = [&](const Node& source) { return source.kind == NodeKind::TopK && source.shape == terms; };
-  return graph_.reached_from(has_its_terms, [](const Node& user) { return !user.is_product(); })[reduction];
+  Size repeats = 1;
+  for (const Axis axis : domain - axes) repeats *= program_.extents[axis];
+  return repeats <= kMostRepeats;
 }
 
 // A tile cannot index its own registers, so the gather is a maximum over the row, of the one term that is wanted.

@@ -82,6 +82,8 @@ Program scalarise_candidates(Lowering& lowering, NodeId top, const Candidates& c
 void require_lists_along_columns(const Program& program) {
   for (ValueId id = 0; id < program.value_count(); ++id) {
     const Instruction& list = program[id];
+    if ((list.opcode == Opcode::NthValue || list.opcode == Opcode::NthPosition) && !list.index.is_constant())
+      throw Unfusable{"the results of a topk meet the product's elements one for one"};
     if (!list.is_list()) continue;
     const bool has_every_element = (kTileAxes - program.variance(list.operands[0])).empty();
     if (list.over != Axes{kColumn} || list.index != Affine::of(kColumn) || !has_every_element)

@@ -19,7 +19,8 @@ ir::Instruction list_for(const ir::Graph& graph, ir::NodeId top);
 /// For a product stage: stores what each tile knows of a top-k. Throws `Unfusable`.
 ir::Program scalarise_candidates(Lowering& lowering, ir::NodeId top, const Candidates& candidates);
 
-/// Throws `Unfusable` unless each of a product stage's lists is along its columns, in their order.
+/// Throws `Unfusable` unless each of a product stage's lists is along its columns, in their order, and is read only
+/// at constant places.
 void require_lists_along_columns(const ir::Program& program);
 
 /// Gives each line's candidates `pitch` places in both buffers, of which the first `count` are read.

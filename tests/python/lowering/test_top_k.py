@@ -182,6 +182,13 @@ def test_groups_of_columns_and_two_top_ks(target):
     assert_top_k(found[2:], y, 2, -1, False)
 
 
+@pytest.mark.parametrize("terms", [lambda y: torch.cat([y, -y], 1), lambda y: y.flip(1)], ids=["parts", "reversed"])
+def test_lines_that_are_not_the_columns_in_order(target, terms):
+    a, b = target.operands(5, 6, 16, exact=True)
+    found = target.jit(lambda a, b: terms((a @ b).float()).topk(4))(*target.put(a, b))
+    assert_same(found[1], stable_top_k(terms(a.float() @ b.float()), 4)[1])
+
+
 @pytest.mark.parametrize(("k", "dim", "reason"), [(65, 1, "at most 64"), (3, 0, "along the product's columns")])
 def test_a_stored_product_is_reported(k, dim, reason):
     with pytest.raises(postlude.UnsupportedError, match=reason):

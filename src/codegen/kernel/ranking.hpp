@@ -19,11 +19,11 @@ struct Order {
   using Value = T;
   static constexpr bool kDescends = kLargestFirst;
 
-  FN static bool is_greater(T x, T y) { return x > y || (x != x && y == y); }
-  FN static bool is_tie(T x, T y) { return x == y || (x != x && y != y); }
+  // These have no branches, since a sort's comparisons cannot be predicted.
+  FN static bool is_greater(T x, T y) { return !(x <= y) & (y == y); }
+  FN static bool is_before(T x, T y) { return kDescends ? is_greater(x, y) : is_greater(y, x); }
   FN static bool precedes(Entry<T> x, Entry<T> y) {
-    if (is_tie(x.value, y.value)) return x.position < y.position;
-    return kDescends ? is_greater(x.value, y.value) : is_greater(y.value, x.value);
+    return is_before(x.value, y.value) | (!is_before(y.value, x.value) & (x.position < y.position));
   }
 
   /// No value comes after this one.

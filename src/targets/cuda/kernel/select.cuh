@@ -20,11 +20,36 @@ struct Selector {
   FN Entry<T> at(u32 i) const { return {values[i], positions[i]}; }
   FN void put(u32 i, Entry<T> entry) const { values[i] = entry.value, positions[i] = entry.position; }
 
-  /// A bitonic network whose comparisons all point the same way, so those that reach past `count` can be left out.
+  /// One step of the network below, between lanes.
+  FN static void exchange(Entry<T>& own, int mask, int distance) {
+    const Entry<T> other{__shfl_xor_sync(~0U, own.value, mask), __shfl_xor_sync(~0U, own.position, mask)};
+    if (Order::precedes(other, own) == ((lane() & distance) == 0)) own = other;
+  }
+
+  /// Runs `steps` on each 32 entries, in a warp's registers.
+  template <class Steps>
+  FN void within_warps(u32 count, Steps steps) const {
+    ROLLED for (u32 i = threadIdx.x; i - lane() < count; i += blockDim.x) {
+      Entry<T> own = i < count ? at(i) : Entry<T>{Order::last(), kNoPosition};
+      steps(own);
+      if (i < count) put(i, own);
+    }
+    __syncthreads();
+  }
+
+  /// A bitonic network whose comparisons all point the same way, so those that reach past `count` can be left out. To
+  /// merge two runs, the first step compares one with the other's mirror image.
   FN void sort(u32 count) const {
-    for (u32 run = 1; run < count; run *= 2) {
-      for (u32 distance = run; distance > 0; distance /= 2) {
-        for (u32 pair = threadIdx.x, low; (low = 2 * pair - (pair & (distance - 1))) < count; pair += blockDim.x) {
+    within_warps(count, [](Entry<T>& own) {
+      UNROLL for (int run = 1; run < 32; run *= 2) {
+        exchange(own, 2 * run - 1, run);
+        UNROLL for (int distance = run / 2; distance > 0; distance /= 2) exchange(own, distance, distance);
+      }
+    });
+    ROLLED for (u32 run = 32; run < count; run *= 2) {
+      ROLLED for (u32 distance = run; distance >= 32; distance /= 2) {
+        ROLLED for (u32 pair = threadIdx.x, low; (low = 2 * pair - (pair & (distance - 1))) < count;
+                    pair += blockDim.x) {
           const u32 high = low ^ (distance == run ? 2 * run - 1 : distance);
           if (high >= count) continue;
           const Entry<T> x = at(low), y = at(high);
@@ -32,6 +57,9 @@ struct Selector {
         }
         __syncthreads();
       }
+      within_warps(count, [](Entry<T>& own) {
+        UNROLL for (int distance = 16; distance > 0; distance /= 2) exchange(own, distance, distance);
+      });
     }
   }
 

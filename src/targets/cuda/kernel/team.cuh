@@ -16,6 +16,10 @@ struct Team {
   /// shared memory for a value from each thread.
   template <class T, class Combine>
   FN T reduce(T value, Combine combine) const {
+    if (spacing == 1 && size <= 32) {
+      for (int half = size / 2; half > 0; half /= 2) value = combine(value, __shfl_down_sync(~0U, value, half));
+      return __shfl_sync(~0U, value, 0, size);
+    }
     T* const values = reinterpret_cast<T*>(shared);
     __syncthreads();
     values[threadIdx.x] = value;

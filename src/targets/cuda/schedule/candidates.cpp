@@ -57,6 +57,9 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
         needed += count * bytes_of(program[id].type) / 4;
       }
     }
+    // With mma.sync, a list can use the registers that the operands had.
+    for (const ValueId id : pass.values)
+      needed += program[id].is_list() && tiling.architecture->mma == Mma::Wgmma ? kListRegisters : 0;
     const int row_addresses = 4 * tiling.mma_tiles;
     for (const auto& [id, stream] : streams.loads)
       needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);

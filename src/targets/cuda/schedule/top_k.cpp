@@ -70,7 +70,8 @@ double instructions_for_lists(const Program& program, const Tiling& tiling) {
   for (ValueId id = 0; id < program.value_count(); ++id) {
     if (!program[id].is_list()) continue;
     const auto count = static_cast<double>(std::min<int64_t>(program[id].count.value(), tiling.width));
-    each_row += scanning + (table_slots(program, program[id]) > 0 ? (taking_one + 100) / 2 : count * taking_one);
+    // A table's bound stops most terms, and lets more through for a larger k.
+    each_row += scanning + (table_slots(program, program[id]) > 0 ? count * scanning / 4 : count * taking_one);
   }
   return each_row * 2 * tiling.mma_tiles * tiling.groups;
 }
@@ -78,7 +79,12 @@ double instructions_for_lists(const Program& program, const Tiling& tiling) {
 double penalty_for_lists(const Program& program, const Tiling& tiling) {
   double penalty = 1;
   for (ValueId id = 0; id < program.value_count(); ++id) {
-    if (program[id].opcode != Opcode::PartialTopK || table_slots(program, program[id]) > 0) continue;
+    if (program[id].opcode != Opcode::PartialTopK) continue;
+    if (table_slots(program, program[id]) > 0) {
+      // Tiles side by side run at once, so neither gains from the other's bound.
+      penalty += tiling.tiles_along_n() > 1 ? 0.03 : 0;
+      continue;
+    }
     const double share_kept = static_cast<double>(program[id].count.value()) / tiling.width;
     penalty += 16 * share_kept * share_kept;
   }
@@ -107,7 +113,7 @@ SelectionSchedule schedule_selection(Lowering& lowering, const LoopStage& stage,
   const SelectionParts parts(stage);
   const Instruction& list = stage.program[parts.list];
   SelectionSchedule schedule;
-  const Size busy = power_of_two_from(ceil_div(parts.candidates, SelectionSchedule::kBatch));
+  const Size busy = power_of_two_from(ceil_div(parts.candidates, 2));
   schedule.threads = static_cast<int>(clamp(busy, 32, SelectionSchedule::kMostThreads).value());
   // Room for twice k keeps the sorts few. An even capacity keeps the next block's buffer aligned.
   const Size roomy = 2 * list.count + SelectionSchedule::kBatch * schedule.threads;

@@ -4,6 +4,8 @@
 
 namespace postlude::codegen::cuda {
 
+constexpr int kListRegisters = 40;  // that a thread needs for a list, beside the terms
+
 /// How many slots each row's table has (kernel/epilogue/top_k_table.cuh), or zero if a list needs none, since each tile
 /// finds its own first k.
 int table_slots(const ir::Program& program, const ir::Instruction& list);
@@ -11,7 +13,7 @@ int table_slots(const ir::Program& program, const ir::Instruction& list);
 /// What a stage's lists cost a thread in each tile.
 double instructions_for_lists(const ir::Program& program, const Tiling& tiling);
 
-/// A factor on the time of a tile that is too narrow to leave much less than its sums.
+/// A factor on the time of a tile that suits them badly, such as one too narrow to leave much less than its sums.
 double penalty_for_lists(const ir::Program& program, const Tiling& tiling);
 
 /// Lays out what a stage's tiles leave of its top-ks. Returns the buffers of tables, which must first be filled with

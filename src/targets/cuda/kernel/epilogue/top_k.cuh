@@ -18,7 +18,7 @@ FN T first_of(T x, T y) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
     return x;
   } else {
-    return Order::is_greater(x, y) == Order::kDescends ? x : y;
+    return Order::is_before(x, y) ? x : y;
   }
 }
 
@@ -53,8 +53,7 @@ struct Remaining {
       UNROLL for (int c = 0; c < kColumns; ++c) compare(terms[c], value, after[c % 2], ties[c / 32], 1U << c % 32);
     } else {
       UNROLL for (int c = 0; c < kColumns; ++c) {
-        const bool is_after =
-            Order::kDescends ? Order::is_greater(value, terms[c]) : Order::is_greater(terms[c], value);
+        const bool is_after = Order::is_before(value, terms[c]);
         after[c % 2] = is_after ? first_of<Order>(after[c % 2], terms[c]) : after[c % 2];
         ties[c / 32] |= is_after ? 0 : 1U << c % 32;
       }

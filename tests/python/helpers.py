@@ -36,6 +36,14 @@ def plain_product(a, b):
     return a.float() @ b.float() if a.dtype.itemsize == 1 else a @ b
 
 
+def stable_top_k(x, k, dim=-1, largest=True, sorted=True):
+    """`topk` with Postlude's rule for ties, which PyTorch breaks in any order."""
+    if x.dim() == 0:
+        return x.topk(k, dim)
+    indices = x.sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k)
+    return x.gather(dim, indices), indices
+
+
 def assert_same(found, expected):
     """Equal, with NaN in the same places."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

@@ -69,6 +69,10 @@ TEST_P(OnEachTarget, ResultsMayBeATuplePairArrayOrVector) {
   EXPECT_EQ(results_of([](auto x) { return std::vector{x, relu(x)}; }), expected);
 }
 
+TEST_P(OnEachTarget, TopKGivesValuesAndIndices) {
+  EXPECT_EQ(results_of([](Value x) { return topk(x, 2); }), (std::vector<Floats>{{2, 1, 4, 3}, {1, 0, 1, 0}}));
+}
+
 TEST_P(OnEachTarget, RandomNumbersFollowTheirSeed) {
   const auto noisy = [](Value x, Value seed) {
     return std::pair{dropout(x, 0.5, seed), rand({x.extent(0), x.extent(1)}, DType::Float32, seed)};

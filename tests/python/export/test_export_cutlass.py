@@ -163,6 +163,7 @@ def test_a_traced_evt_function_takes_any_m_though_its_examples_have_one(tmp_path
         (lambda x: (x[:, :16].relu(), x[:, 16:]), "different epilogues"),
         (lambda x: x.unflatten(1, (-1, 16)).sum(-1), "as groups"),
         (lambda x: x.argmax(-1), "argmax carries more than one number"),
+        (lambda x: x.topk(3), "it takes a topk"),
         (lambda x: x.amax(1).sum(), "reduces something other than"),
         (lambda x: x + torch.arange(N), "an element's position"),
         (lambda x: x.int() // 3, "on int32, and a tree computes in float32"),

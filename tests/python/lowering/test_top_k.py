@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import postlude
-from helpers import assert_same, integers, random_bytes
-
-
-def stable_top_k(x, k, dim=-1, largest=True):
-    indices = x.sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k)
-    return x.gather(dim, indices), indices
+from helpers import assert_same, integers, random_bytes, stable_top_k
 
 
 def assert_top_k(found, x, *how):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import postlude
+from helpers import stable_top_k
 
 pytest.importorskip("expecttest", reason="PyTorch's database imports it")
 with torch.random.fork_rng([]), warnings.catch_warnings():
@@ -25,6 +26,7 @@ MOST_ELEMENTS = 4096
 # So that a tracer that refused everything would not pass.
 SUPPORTED = {
     *("add", "clamp", "sinc", "xlogy", "logit", "atan2", "softmax", "amax", "max.reduction_with_dim", "std", "cat"),
+    "topk",
     *(f"nn.functional.{name}" for name in ("relu6", "hardswish", "binary_cross_entropy", "cosine_similarity")),
     *(f"nn.functional.{name}" for name in ("cross_entropy", "layer_norm", "normalize", "huber_loss", "softshrink")),
 }
@@ -87,13 +89,15 @@ class Sample:
 
 
 class CalledNames(TorchFunctionMode):
+    """Notes what plain PyTorch calls, and settles the ties that it leaves open."""
+
     def __init__(self):
         super().__init__()
         self.names = set()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.names.add(function.__name__)
-        return function(*args, **kwargs or {})
+        return (stable_top_k if function is torch.topk else function)(*args, **kwargs or {})
 
 
 def gradients_of(results, inputs):
@@ -199,7 +203,8 @@ def test_a_trace_is_right_at_each_size_that_finds_it(op, pytestconfig):
         for other in (extent, extent + 3, max(extent - 1, 2)):
             tensors = [resized(x, extent, other) for x in sample.tensors]
             try:
-                expected = sample.call(*(x.clone() for x in tensors))
+                with CalledNames():
+                    expected = sample.call(*(x.clone() for x in tensors))
             except Exception:  # the sample's other arguments do not suit this size
                 continue
             state = torch.get_rng_state()

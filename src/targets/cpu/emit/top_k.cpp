@@ -2,6 +2,7 @@
 
 #include "codegen/selection.hpp"
 #include "lowering/top_k.hpp"
+#include "targets/cpu/kernel/top_k_sizes.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -15,7 +16,7 @@ constexpr int64_t kTaskCandidates = 1 << 11;
 
 void place_candidates(lowering::Lowering& lowering, lowering::ProductStage& stage, Launch& launch) {
   for (const auto& [candidates, list] : candidates_of(lowering, stage)) {
-    lay_out_candidates(lowering, stage, *candidates, list.count, list.count + 2);
+    lay_out_candidates(lowering, stage, *candidates, list.count, list.count + kListPadding + 2);
     if (launch.sync_buffer) {
       fill_with_ones(lowering, candidates->positions);
     } else {
@@ -77,8 +78,7 @@ Launch emit_selection(const lowering::Lowering& lowering, const lowering::LoopSt
       lane_axis ? fill_in("least(kLanes, $ - $)", printer.extent(*lane_axis), printer.coordinate(*lane_axis)) : "1");
   for (const ValueId id : parts.before)
     printer.define(body, id, [&](ValueId value) { return access_lanes(printer, value, lane_axis); });
-  body.line("$.offer_lanes($, count, [&](int lane) { return $[lane]; });", heap, Printer::name(list.operands[0]),
-            Printer::name(list.operands[1]));
+  body.line("$.offer_lanes($, count);", heap, join(list.operands, ", ", Printer::name));
   body.close_to(depth);
   body.line("$.sort();", heap);
   const std::string& nth = printer.coordinate(parts.nth);
@@ -88,7 +88,7 @@ Launch emit_selection(const lowering::Lowering& lowering, const lowering::LoopSt
   body.close_to(0);
 
   Code source = begin_source(DType::Float32, processor.vector_bytes / bytes_of(DType::Float32));
-  source.include("targets/cpu/kernel/top_k.hpp");
+  source.include("targets/cpu/kernel/select.hpp");
   launch.source = finish_source(std::move(source), printer, body);
   launch.blocks = ceil_div(parts.lines, lines_per_task);
   launch.local_bytes = scratch.used();

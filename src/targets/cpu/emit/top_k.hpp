@@ -4,7 +4,7 @@
 
 namespace postlude::codegen::cpu {
 
-/// Gives each row of a stage's top-ks its shared heap (kernel/top_k.hpp), and has those reset before `launch`.
+/// Gives each row of a stage's top-ks its shared list (kernel/top_k.hpp), and has those reset before `launch`.
 void place_candidates(lowering::Lowering& lowering, lowering::ProductStage& stage, Launch& launch);
 
 /// Prints what an epilogue does for a list, given the address of its operand's row.

@@ -1,0 +1,4 @@
+#pragma once
+
+/// The places after a sorted list's own, which let it move whole vectors.
+constexpr int kListPadding = 16;

@@ -102,7 +102,9 @@ class EpilogueEmitter {
 
   void read_inputs(const EpiloguePass& pass, bool along_columns) {
     for (const ValueId id : pass.inputs) {
-      if (varies(id, kColumn) == along_columns) printer_.declare(code_, id, element(id));
+      if (varies(id, kColumn) == along_columns)
+        printer_.declare(code_, id,
+                         is_in_sums(id) ? sums_of(static_cast<int>(program_[id].index.constant.value())) : element(id));
     }
   }
 
@@ -113,6 +115,17 @@ class EpilogueEmitter {
                    interleaving_.turn_of(part), period);
   }
 
+  // A list of the sums themselves reads them where they lie.
+  bool is_in_sums(ValueId id) const {
+    return program_[id].opcode == Opcode::Accumulator && interleaving_.period() == 1;
+  }
+
+  std::string row_of(ValueId id) const {
+    if (!is_in_sums(id)) return fill_in("resident$ + (r * tile.groups + g) * vectors", id);
+    return fill_in("reinterpret_cast<const V<Sum>*>(sums + r * tile.pitch + ($ * tile.groups + g) * tile.width)",
+                   program_[id].index.constant);
+  }
+
   void emit_point(const EpiloguePass& pass) {
     const std::optional<Axis> lane_axis = pass.domain.contains(kColumn) ? std::optional(kColumn) : std::nullopt;
     const auto access = [&](ValueId id) {
@@ -121,13 +134,14 @@ class EpilogueEmitter {
     };
     for (const ValueId id : pass.values) {
       if (program_[id].is_list()) {
-        emit_list(code_, printer_, id,
-                  fill_in("resident$ + (r * tile.groups + g) * vectors", program_[id].operands[0]));
+        emit_list(code_, printer_, id, row_of(program_[id].operands[0]));
       } else {
         printer_.define(code_, id, access);
       }
     }
-    for (const ValueId id : pass.kept) code_.line("$ = $;", element(id), Printer::name(id));
+    for (const ValueId id : pass.kept) {
+      if (!is_in_sums(id)) code_.line("$ = $;", element(id), Printer::name(id));
+    }
     for (const ValueId id : pass.reductions) {
       const std::string term = Printer::name(program_[id].operands[0]);
       const bool in_lanes = program_[id].over.contains(kColumn);

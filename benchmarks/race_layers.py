@@ -1,7 +1,8 @@
 """Races whole layers under `postlude.jit` against their bare products, eager PyTorch, torch.compile and its kernels.
 
 Every figure is a time divided by the bare, dense products' in the same round, so lower is better. Results are checked
-first. A case or contestant that fails prints its error, and the race goes on.
+first. A case or contestant that fails prints its error, and the race goes on. On the CPU, `nearest` also races faiss's
+exact search, after `pip install faiss-cpu`.
 """
 
 import argparse

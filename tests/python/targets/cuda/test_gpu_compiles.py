@@ -54,6 +54,12 @@ def test_ragged_and_transposed(dtype, architecture):
     assert_no_spills(lambda accum, bias: (accum + bias.float()).relu(), (a.T, b, bias), architecture)
 
 
+@pytest.mark.parametrize(("columns", "k"), [(128, 8), (151936, 50)])
+def test_top_k_does_not_spill(columns, k):
+    a, b = (torch.empty(n, 512, dtype=torch.bfloat16) for n in (32, columns))
+    assert_no_spills(lambda accum: tuple(accum.topk(k)), (a, b.T), 90)
+
+
 @pytest.mark.parametrize("n", [2048, 2816])
 def test_experts_do_not_spill(n):
     a, b = torch.empty(65536, 2048, dtype=torch.bfloat16), torch.empty(64, n, 2048, dtype=torch.bfloat16).mT

@@ -1,7 +1,8 @@
 """Races whole layers under `postlude.jit` against their bare products, eager PyTorch, torch.compile and its kernels.
 
 Every figure is a time divided by the bare, dense products' in the same round, so lower is better. Results are checked
-first. A case or contestant that fails prints its error, and the race goes on.
+first. A case or contestant that fails prints its error, and the race goes on. On the CPU, `nearest` also races faiss's
+exact search, after `pip install faiss-cpu`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import timing
 from layer_peers import Inputs, Repacked
 from layers import Layer, Make
 
-PEERS = ("eager", "compile", "pytorch")
+PEERS = ("eager", "compile", "pytorch", "faiss")
 FORMAT_GOALS = {4: 0.5, 8: 0.6}  # by the bits of a weight
 
 Shape = tuple[int, int, int]
@@ -166,6 +167,11 @@ class Race:
                     timers[name] = timer(torch.compile(layer.function, dynamic=False), input_sets)
                 elif name == "pytorch" and case.pytorch:
                     function, repack = case.pytorch
+                    repacked = [repack(*inputs) for inputs in input_sets]
+                    truth.check_peer(function, repacked[0])
+                    timers[name] = timer(function, repacked)
+                elif name == "faiss" and (search := layer_peers.faiss_search(layer, case.inputs)):
+                    function, repack = search
                     repacked = [repack(*inputs) for inputs in input_sets]
                     truth.check_peer(function, repacked[0])
                     timers[name] = timer(function, repacked)

@@ -5,6 +5,7 @@
 #include "lowering/decoding/arrange_products.hpp"
 #include "lowering/join_by_rows.hpp"
 #include "lowering/joint_products.hpp"
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
@@ -144,7 +145,8 @@ class Planner {
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}}, "loop");
+    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}},
+        find_opcode(stage.program, Opcode::TopK) ? "topk" : "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
                                                  lowering.buffers[index->order.value_or(index->by_key)].name);

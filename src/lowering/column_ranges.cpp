@@ -1,6 +1,7 @@
 #include "lowering/column_ranges.hpp"
 
 #include "lowering/aliasing.hpp"
+#include "lowering/top_k.hpp"
 
 namespace postlude::lowering {
 namespace {
@@ -44,7 +45,10 @@ std::vector<Ranges> group_into_launches(const Lowering& lowering, const std::fun
   for (const ProductStage& stage : lowering.products) {
     const auto takes_it = [&](Ranges ranges) {
       ranges.push_back(stage);
-      return are_independent && length(ranges) <= kMostRanges && can_share(ranges);
+      // A top-k needs its launch to fill workspace first.
+      const auto ranks = [](const ProductStage& range) { return has_lists(range.program); };
+      return are_independent && std::ranges::none_of(ranges, ranks) && length(ranges) <= kMostRanges &&
+             can_share(ranges);
     };
     const auto launch = std::ranges::find_if(launches, takes_it);
     (launch == launches.end() ? launches.emplace_back() : *launch).push_back(stage);

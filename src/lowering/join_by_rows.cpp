@@ -1,5 +1,7 @@
 #include "lowering/join_by_rows.hpp"
 
+#include "lowering/top_k.hpp"
+
 namespace postlude::lowering {
 namespace {
 
@@ -13,7 +15,8 @@ bool is_plain(const Lowering& lowering, const LoopStage& stage) {
     const auto is_overwritten = [&](const auto& alias) { return alias.second == store.buffer; };
     return !store.when && std::ranges::none_of(lowering.signature.aliases, is_overwritten);
   };
-  return !stage.key_index && !stage.counts_terms() && std::ranges::all_of(stage.program.stores, is_plain_store);
+  return !stage.key_index && !has_lists(stage.program) && !stage.counts_terms() &&
+         std::ranges::all_of(stage.program.stores, is_plain_store);
 }
 
 // The extents of a stage's outermost axes that make `rows` between them.

@@ -1,5 +1,7 @@
 #include "targets/cpu/schedule/prologue.hpp"
 
+#include "lowering/top_k.hpp"
+
 namespace postlude::codegen::cpu {
 namespace {
 
@@ -14,7 +16,9 @@ void choose_prologue(lowering::Lowering& lowering) {
   int values = 0;
   for (auto stage = lowering.before.rbegin(); stage != lowering.before.rend(); ++stage, ++count) {
     values += stage->program.value_count();
-    if (stage->key_index || values > kMostValues || stage->point_count() * stage->most_terms() > kMostElements) break;
+    if (stage->key_index || lowering::has_lists(stage->program) || values > kMostValues ||
+        stage->point_count() * stage->most_terms() > kMostElements)
+      break;
   }
   begin_prologue(lowering, count);
 }

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "targets/cuda/schedule/decoding/cost_model.hpp"
+#include "targets/cuda/schedule/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -56,6 +57,9 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
         needed += count * bytes_of(program[id].type) / 4;
       }
     }
+    // With mma.sync, a list can use the registers that the operands had.
+    for (const ValueId id : pass.values)
+      needed += program[id].is_list() && tiling.architecture->mma == Mma::Wgmma ? kListRegisters : 0;
     const int row_addresses = 4 * tiling.mma_tiles;
     for (const auto& [id, stream] : streams.loads)
       needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
@@ -176,8 +180,9 @@ Candidate as_candidate(const ProductStage& stage, const OperandForm& form, const
                                  ? tiling.resident_blocks
                                  : gpu.shared_bytes / schedule.shared_bytes(),
           .late_subtiles = late_subtiles(schedule),
-          .epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2),
-          .penalty = penalty_of(stage, schedule),
+          .epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2) +
+                      instructions_for_lists(stage.program, tiling),
+          .penalty = penalty_of(stage, schedule) * penalty_for_lists(stage.program, tiling),
           .decoding = schedule.decoder ? cost_of(*schedule.decoder, tiling) : DecodingCost{},
           .gathers_a = stage.a.gather != nullptr,
           .gathers_b = stage.b[0].gather != nullptr};

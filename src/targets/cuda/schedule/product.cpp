@@ -1,8 +1,10 @@
 #include "targets/cuda/schedule/product.hpp"
 
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "targets/cuda/schedule/candidates.hpp"
 #include "targets/cuda/schedule/shortlists.hpp"
+#include "targets/cuda/schedule/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -117,6 +119,9 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   if (reduces_across_blocks(stage, tiling)) chosen.reduction_buffer = add_reduction_buffer(lowering, stage);
   if (chosen.schedule.dynamic_scheduler)
     chosen.tile_counter = lowering.add_workspace("tile counter", DType::UInt32, {1});
+  for (const BufferId buffer : chosen.top_k_tables) {
+    if (buffer != chosen.sync_buffer()) fill_with_ones(lowering, buffer);
+  }
   chosen.band = choose_band(stage, tiling);
   chosen.shares = share_work<Size>(
       tiling, chosen.k_splits, chosen.tiles.rows * chosen.tiles_across * stage.batch_count(),
@@ -138,6 +143,7 @@ void place_tiles(ProductSchedule& chosen, Lowering& lowering, ProductStage& stag
   assign_slots(lowering, stage,
                {ceil_div(stage.extent(kRow), tiling.rows()) * tiling.strips(), chosen.tiles.groups,
                 chosen.tiles.columns * tiling.tiles_along_n()});
+  chosen.top_k_tables = place_candidates(lowering, stage, tiling);
   // The accesses are planned again, because assigning slots has changed the addresses of partial results.
   AccessPlanner planner(lowering, stage, settings);
   chosen.schedule = fit_schedule(planner, lowering, stage, tiling, settings).value();

@@ -31,14 +31,21 @@ struct ProductSchedule {
   std::optional<ReductionBuffer> reduction_buffer;
   std::optional<ir::BufferId> tile_counter;     // of the dynamic scheduler
   std::optional<ir::BufferId> split_workspace;  // if the split goes through memory
-  lowering::SlotCounts tiles;                   // in one batch, counting those of a cluster as one
-  Size tiles_across;                            // its groups and columns, and those of any other ranges in its launch
-  Size band;                                    // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
+  std::vector<ir::BufferId> top_k_tables;
+  lowering::SlotCounts tiles;  // in one batch, counting those of a cluster as one
+  Size tiles_across;           // its groups and columns, and those of any other ranges in its launch
+  Size band;                   // rows of tiles in a rasterisation band (kernel/scheduler/raster.cuh)
   WorkShares<Size> shares;
   Size k_splits;                        // at most; a shallow K has fewer
   std::vector<std::string> candidates;  // the name of every schedule that suits these sizes, likeliest first
   std::optional<Prologue> prologue;
   std::optional<MainloopReduction> operand_reduction;
+
+  /// The one buffer that the launch itself fills with ones.
+  std::optional<ir::BufferId> sync_buffer() const {
+    if (reduction_buffer) return reduction_buffer->buffer;
+    return tile_counter || top_k_tables.empty() ? tile_counter : top_k_tables.front();
+  }
 };
 
 /// Chooses how a product runs. This may change the lowering: it repacks operands, gives partial results their slots,

@@ -11,6 +11,8 @@ using namespace ir;
 using namespace lowering;
 
 constexpr int kMostWaves = 4;  // of blocks, as each block waits for the prologue
+// Hopper starts the next kernel early. For more of A than this, that beats a prologue by over a microsecond.
+constexpr int kMostItemsOfA = 16;
 
 bool writes(const Lowering& lowering, const Program& program, BufferId buffer) {
   const BufferId memory = lowering.retyped.contains(buffer) ? lowering.retyped.at(buffer) : buffer;
@@ -48,9 +50,10 @@ bool uses_what_is_overwritten(const Lowering& lowering, const Program& prologue,
   });
 }
 
+// At about half of the memory's bandwidth, which was fastest.
 Size stage_cycles(const Tiling& tiling, const Size& blocks, const Gpu& gpu) {
   const int64_t bytes = tiling.stage_bytes() - tiling.k_blocks * tiling.loaded_rows * kLineBytes;
-  return blocks * bytes / (std::getenv("PACE") ? atoi(std::getenv("PACE")) : gpu.memory_gbps * 2 / 5);
+  return blocks * bytes / (gpu.memory_gbps / 4);
 }
 
 }  // namespace
@@ -75,6 +78,7 @@ void add_prologue(Lowering& lowering, std::span<const ProductStage> ranges, std:
     if (!rows || rows->items() > min(blocks, threads) || blocks > kMostWaves * settings.gpu.multiprocessors) return;
 
     const bool writes_a = is_read_by_mainloop(lowering, joined->program, ranges[0]);
+    if (writes_a && tiling.architecture->has_tma && rows->items() > kMostItemsOfA) return;
     const auto stages_it = [&](const ProductSchedule& range) {
       return is_staged_by_epilogue(lowering, joined->program, range.schedule);
     };

@@ -17,7 +17,7 @@ struct Prologue {
   bool writes_a;          // or else only what the epilogue reads
   bool feeds_tma;         // which loads A, and some of what the epilogue reads
   int thread_readers;     // how many blocks each of its threads announces an item to
-  Size stage_cycles;      // that memory takes to deliver a stage of B to every block
+  Size stage_cycles;      // between the stages of B that a block asks for meanwhile
 };
 
 struct ProductSchedule;

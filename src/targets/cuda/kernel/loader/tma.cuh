@@ -91,7 +91,8 @@ FN int stage_bytes_of(const Parameters& p, const Tile& tile) {
 }
 
 /// Starts an empty ring on B while a prologue writes A, adds A when `a_written` completes, and takes those steps off
-/// `work`. B is asked for no faster than memory delivers it, or the prologue's own accesses would queue behind it.
+/// `work`. B is asked for slowly, and into L2 once the ring is full, or the prologue's own accesses would queue behind
+/// it.
 FN void load_b_then_a(const Parameters& p, const Tile& tile, Work& work, Ring& ring, Barrier a_written) {
   const auto load = [&](int stage, bool loads_b) {
     const int step = work.first_step + stage;
@@ -105,18 +106,20 @@ FN void load_b_then_a(const Parameters& p, const Tile& tile, Work& work, Ring& r
     }
   };
   const u32 start = clock();
-  int steps = 0, lead = 0;
+  int asked = 0;
   while (!a_written.has_completed(0)) {
-    const bool is_due = u32(clock()) - start >= (steps + lead) * p.stage_cycles;
-    if (is_due && steps < min(work.end_step - work.first_step, Config::kStages))
-      load(steps++, true);
-    else if (Config::kLead && is_due && work.first_step + steps + lead < work.end_step) {
-      const int step = work.first_step + steps + lead++;
-      for_each_packed_box(p, tile, step, BoxPrefetcher{});
-      ROLLED for (int block = 0; block < Config::kKBlocks; ++block)
-          for_each_box(p, tile, step * Config::kKBlocks + block, BoxPrefetcher{});
+    const int step = work.first_step + asked;
+    if (u32(clock()) - start < asked * p.stage_cycles || step >= work.end_step) continue;
+    if (asked < Config::kStages) {
+      load(asked, true);
+    } else if constexpr (!Config::kDecodes) {
+      ROLLED for (int block = 0; block < Config::kKBlocks; ++block) {
+        for_each_box(p, tile, step * Config::kKBlocks + block, BoxPrefetcher{});
+      }
     }
+    ++asked;
   }
+  const int steps = min(asked, Config::kStages);
   ROLLED for (int stage = 0; stage < steps; ++stage, ring.advance()) load(stage, false);
   work.first_step += steps;
 }

@@ -5,6 +5,8 @@ python examples/generate.py model-Q4_0.gguf "Why is the sky blue?"
 """
 
 import argparse
+import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +46,7 @@ class Llama:
         self.before = [weights(x, "attn_norm", "attn_q", "attn_k", "attn_v") for x in layers]
         self.after = [weights(x, "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down") for x in layers]
         self.embedding, self.head = self.placed(checkpoint.weights["token_embd"]), weights("", "output_norm", "output")
-        shape = checkpoint.key_heads, context, self.head_size
+        shape = 1, checkpoint.key_heads, context, self.head_size
         self.caches = [tuple(torch.zeros(shape, dtype=self.dtype, device=device) for _ in "kv") for _ in layers]
         self.frequencies = checkpoint.frequencies.to(device)
         self.first, self.between, self.last = jit(self.embed), jit(self.next_layer), jit(self.sample)
@@ -70,7 +72,7 @@ class Llama:
 
         normed = self.norm(x, gain)
         query, key, value = (self.linear(normed, weight).unflatten(-1, (-1, self.head_size)) for weight in matrices)
-        keys[:, positions], values[:, positions] = rotate(key).transpose(0, 1), value.transpose(0, 1)
+        keys[:, :, positions], values[:, :, positions] = rotate(key).transpose(0, 1), value.transpose(0, 1)
         return rotate(query)
 
     def after_attention(self, x: Tensor, attended: Tensor, weights: Tensors) -> Tensor:
@@ -96,8 +98,8 @@ class Llama:
         return (logits - temperature * torch.empty_like(logits).exponential_().log()).argmax(-1)
 
     def attend(self, query: Tensor, cache: Tensors, end: int, mask: Tensor | None) -> Tensor:
-        keys, values = (x[None, :, :end] for x in cache)
-        if len(query) == 1:  # the heads that share a key can then be its rows of queries
+        keys, values = cache[0].narrow(2, 0, end), cache[1].narrow(2, 0, end)
+        if query.shape[0] == 1:  # the heads that share a key can then be its rows of queries
             query = query.view(1, keys.shape[1], -1, self.head_size)
             return F.scaled_dot_product_attention(query, keys, values, mask).reshape(1, -1)
         heads = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, is_causal=True, enable_gqa=True)
@@ -171,10 +173,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("the prompt is empty")
 
     torch.manual_seed(options.seed)
-    model = Llama(checkpoint, len(prompt) + options.tokens, options.device)
+    # Kernels are compiled for the cache's size, so a round one lets later runs find them on disk.
+    model = Llama(checkpoint, math.ceil((len(prompt) + options.tokens) / 512) * 512, options.device)
     streamer = transformers.TextStreamer(checkpoint.tokenizer, skip_special_tokens=True)
     times = [time.perf_counter()]
-    for token in model.generate(prompt, options.temperature):
+    for token in itertools.islice(model.generate(prompt, options.temperature), options.tokens):
         times.append(time.perf_counter())
         if token in checkpoint.end_tokens:
             break

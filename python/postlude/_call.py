@@ -37,6 +37,7 @@ class Call:
         "objects",
         "outputs",
         "parameters",
+        "values",
     )
 
     def __init__(
@@ -65,7 +66,8 @@ class Call:
         key: list[object] = [len(args), len(self.outputs), framework.context()]
         kernel_args: list[int | float] = []
         array_places: list[int] = []  # in the key
-        self.key, self.kernel_args, self.array_places = key, kernel_args, array_places
+        values: list[Any] = []  # the array or number behind each of the kernels' arguments
+        self.key, self.kernel_args, self.array_places, self.values = key, kernel_args, array_places, values
         # Most arrays have the class of the first, and then need no check, and no call of `_add_array`.
         usual, describe = type(first) if leaves is None else None, framework.describe
         if len(args) + len(kwargs) > _LONGEST_WALK:
@@ -76,8 +78,20 @@ class Call:
                 array_places.append(len(key))
                 key.append(layout)
                 kernel_args.append(address)
+                values.append(value)
             elif slot < 2 and parameters.is_epilogue:
                 self._add_operand(slot, value)
+            elif type(value) is tuple and len(kernel_args) + len(value) <= _LONGEST_WALK:  # as of a layer's weights
+                key.append((tuple, len(value)))
+                for place, item in enumerate(value):
+                    if type(item) is usual and item.ndim:
+                        layout, address = describe(item)
+                        array_places.append(len(key))
+                        key.append(layout)
+                        kernel_args.append(address)
+                        values.append(item)
+                    else:
+                        self._add_item((slot, place), item, 1)
             elif type(value) in FRAMEWORK_BY_TYPE and value.ndim:
                 self._add_array(slot, value)
             else:
@@ -145,6 +159,7 @@ class Call:
         self.array_places.append(len(self.key))
         self.key.append(layout)
         self.kernel_args.append(address)
+        self.values.append(array)
         if self.leaves is not None:
             self.leaves.append(Leaf(slot, array, True))
 
@@ -175,9 +190,7 @@ class Call:
             if kind is dict:
                 self.objects += tuple(place for place in value if type(place) is not str and not is_value(place))
             for place, item in items:
-                if len(self.kernel_args) > _LONGEST_WALK:
-                    raise too_many_arguments()
-                self._add((slot, place), item, depth + 1)
+                self._add_item((slot, place), item, depth + 1)
         elif is_instance(value, "numpy", "generic") and value.dtype.kind not in "bSU":
             dtype = dtype_name(value.dtype)
             self._add_number(slot, value, value.item(), dtype if self.framework.keeps_scalar_dtypes else None)
@@ -193,12 +206,18 @@ class Call:
             self.key.append(kind)
             self.objects += (value,)
 
+    def _add_item(self, slot: Slot, item: Any, depth: int) -> None:
+        if len(self.kernel_args) > _LONGEST_WALK:
+            raise too_many_arguments()
+        self._add(slot, item, depth)
+
     def _add_number(self, slot: Slot, value: Any, number: int | float, dtype: str | None) -> None:
         if slot in self.constant_slots:
             self.key.append((dtype, type(value), constant_key(number)))
             return
         self.key.append((dtype, type(number)))
         self.kernel_args.append(number)
+        self.values.append(value)
         if self.leaves is not None:
             self.leaves.append(Leaf(slot, value, False, dtype))
 

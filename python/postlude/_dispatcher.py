@@ -2,7 +2,7 @@
 
 import abc
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from postlude import _core
@@ -44,6 +44,12 @@ class Dispatcher(abc.ABC):
         """Dynamo may trace this. A compiled graph's call has its own tensors for the members already."""
         members = MEMBERS not in kwargs and self._parameters.members(args, kwargs)
         return {**kwargs, MEMBERS: members} if members else kwargs
+
+    def _repeated(self, args: Sequence[Any], out: Sequence[Any]) -> Callable[[list[Any], Sequence[Any]], Any]:
+        """For a derived graph: what runs calls just like this one, from their kernels' arguments and their `out`."""
+        found, kernel_args = self._specialiser.find(self._specialiser.call(args, {}, out))
+        assert found.is_direct
+        return found.repeated(kernel_args, len(out))
 
     def _request(self, /, *args: Any, out: Any = None, **kwargs: Any) -> _core.Request:
         return self._resolve(self._specialiser.call(args, self._with_members(args, kwargs), out))[2]

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import pathlib
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from postlude import _core
@@ -74,18 +74,26 @@ class Specialisation:
 
     def inputs(self, call: Call) -> list[Any]:
         """The arrays and run-time numbers, in the order that the graph knows them by."""
-        return [leaf.value for leaf in call.with_leaves(self.trace.constant_slots).leaves or ()]
+        return self._as_traced(call).values.copy()
+
+    def _as_traced(self, call: Call) -> Call:
+        """Tracing the call may have found that some of its numbers have to be constants."""
+        slots = self.trace.constant_slots
+        return call if call.constant_slots == slots else call.with_leaves(slots)
 
     def run_layer(self, compiler: Compiler, call: Call) -> Any:
-        inputs = self.inputs(call)
+        call = self._as_traced(call)
+        inputs = call.values
         if self._layered is None and self.trace.layer:
             self._layered = self.trace.layer(compiler, self, inputs)
         if not self.symbolic.writes:
             assert self._layered
             return self.symbolic.pack(self._layered(inputs))
         inputs = inputs[: len(inputs) - len(call.outputs)]
-        overwrites_operand = self.overwrites_operand(call.kernel_args[: len(inputs)], inputs)
-        return self.symbolic.pack(self.in_place(compiler, inputs)(inputs, call.outputs, overwrites_operand))
+        kernel_args = call.kernel_args[: len(inputs)]
+        overwrites_operand = self.overwrites_operand(kernel_args, inputs)
+        in_place = self.in_place(compiler, inputs)
+        return self.symbolic.pack(in_place(inputs, self.with_constants(kernel_args, 0), call.outputs, overwrites_operand))
 
     def in_place(self, compiler: Compiler, inputs: Sequence[Any]) -> InPlace:
         if self._in_place is None:
@@ -134,12 +142,18 @@ class Specialisation:
             [(write.position, first_result + write.result) for write in writes if write.result >= len(call.outputs)]
         )
 
-    def run(self, kernel_args: list[Any], outputs: Sequence[Any]) -> Any:
+    def repeated(self, kernel_args: list[Any], outputs: int) -> Callable[[list[Any], Sequence[Any]], Any]:
+        """`run`, for calls whose arrays are known to share memory just as these do."""
+        aliases = tuple(self.sized.find_aliases(self.with_constants(kernel_args, outputs)))
+        return functools.partial(self.run, aliases=aliases)
+
+    def run(self, kernel_args: list[Any], outputs: Sequence[Any], aliases: Aliases | None = None) -> Any:
         framework = self.trace.framework
         if self.trace.constant_addresses:
             kernel_args = self.with_constants(kernel_args, len(outputs))
         if outputs:
-            aliases = tuple(self.sized.find_aliases(kernel_args))
+            if aliases is None:
+                aliases = tuple(self.sized.find_aliases(kernel_args))
             for output in outputs:
                 framework.mark_written(output)
             if aliases and self.trace.may_fail:

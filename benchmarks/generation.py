@@ -126,7 +126,8 @@ def race_int4(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     ours, blocks = random_checkpoint(make, sizes, int4), random_checkpoint(make, sizes, q4_0)
     repacked = {
-        name: tuple(layer_peers.INT4[1](x[1], *x)[1:]) if isinstance(x, tuple) else x for name, x in ours.weights.items()
+        name: tuple(layer_peers.INT4[1](x[1], *x)[1:]) if isinstance(x, tuple) else x
+        for name, x in ours.weights.items()
     }
     theirs = dataclasses.replace(ours, weights=repacked)
     compile_statically = functools.partial(torch.compile, dynamic=False, fullgraph=True)

@@ -102,7 +102,9 @@ class Llama:
         if query.shape[0] == 1:  # the heads that share a key can then be its rows of queries
             query = query.view(1, keys.shape[1], -1, self.head_size)
             return F.scaled_dot_product_attention(query, keys, values, mask).reshape(1, -1)
-        heads = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, is_causal=True, enable_gqa=True)
+        heads = F.scaled_dot_product_attention(
+            query.transpose(0, 1)[None], keys, values, is_causal=True, enable_gqa=True
+        )
         return heads[0].transpose(0, 1).flatten(1)
 
     def layers(self, tokens: Tensor, positions: Tensor, end: int, mask: Tensor | None = None) -> tuple[Any, ...]:
@@ -148,7 +150,9 @@ def tokens_of(text: str, tokenizer: Any) -> list[int]:
     """A model that was tuned to chat gets the text as a user's message."""
     if not tokenizer.chat_template:
         return list(tokenizer.encode(text))
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False)
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+    )
     return list(tokenizer.encode(chat, add_special_tokens=False))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, overload
 
@@ -29,6 +30,8 @@ class Fused(Dispatcher):
         for method in (Fused.__call__, Fused.explain):
             hide_from_dynamo(method)  # here, since PyTorch may be imported after Postlude
         functools.update_wrapper(self, function, updated=())
+        if isinstance(function, types.MethodType) and hasattr(function, "__code__"):
+            self.__code__ = function.__code__  # which torch.export reads, after `module.forward = jit(module.forward)`
         super().__init__(function, is_epilogue, options, switches)
 
     @traced_by_dynamo_as(call_in_graph)

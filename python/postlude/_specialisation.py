@@ -93,7 +93,9 @@ class Specialisation:
         kernel_args = call.kernel_args[: len(inputs)]
         overwrites_operand = self.overwrites_operand(kernel_args, inputs)
         in_place = self.in_place(compiler, inputs)
-        return self.symbolic.pack(in_place(inputs, self.with_constants(kernel_args, 0), call.outputs, overwrites_operand))
+        return self.symbolic.pack(
+            in_place(inputs, self.with_constants(kernel_args, 0), call.outputs, overwrites_operand)
+        )
 
     def in_place(self, compiler: Compiler, inputs: Sequence[Any]) -> InPlace:
         if self._in_place is None:

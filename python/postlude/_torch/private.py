@@ -106,6 +106,9 @@ def release_saved_tensors(ctx: Any) -> None:
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """A write under `vmap` is counted only by the tensor inside."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor._version
 
 

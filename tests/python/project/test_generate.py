@@ -47,25 +47,22 @@ def tiny(tmp_path_factory):
 
 
 @torch.inference_mode()
-def logits_of(model, tokens, prompt_length):
+def logits_of(name, tokens, prompt_length, target):
     """After the prompt, and after each further token."""
-    tokens, places = torch.tensor(tokens, device=model.device), torch.arange(len(tokens), device=model.device)
+    model, tokens, places = llama(name, "cpu", 64, target=target), torch.tensor(tokens), torch.arange(len(tokens))
     spans = itertools.pairwise([0, *range(prompt_length, len(tokens) + 1)])
-    head = model.jit(model.logits)
-    return torch.cat([head(*model.layers(tokens[a:b].clone(), places[a:b].clone(), b)) for a, b in spans]).cpu()
+    head = postlude.jit(model.logits, target=target)
+    return torch.cat([head(*model.layers(tokens[a:b].clone(), places[a:b].clone(), b)) for a, b in spans])
 
 
-def llama(name, device="cpu", context=16, **options):
-    jit = functools.partial(postlude.jit, **options)
-    model = generate.Llama(load(name), context, device, jit)
-    model.jit = jit
-    return model
+def llama(name, device, context=16, **options):
+    return generate.Llama(load(name), context, device, functools.partial(postlude.jit, **options))
 
 
 def test_a_gguf_file_agrees_with_transformers(tiny):
     expected = tiny[1](torch.tensor([PROMPT])).logits[0, 2:]
     # The head is decoded to float16.
-    assert relative_error(logits_of(llama(tiny[0], target="reference"), PROMPT, 3), expected) < 5e-4
+    assert relative_error(logits_of(tiny[0], PROMPT, 3, "reference"), expected) < 5e-4
 
 
 def test_a_folder_with_scaled_rotations_agrees_with_transformers(tmp_path):
@@ -73,7 +70,7 @@ def test_a_folder_with_scaled_rotations_agrees_with_transformers(tmp_path):
     model = tiny_model(tie_word_embeddings=True, rope_parameters={"rope_type": "llama3", "rope_theta": 1e3, **scaling})
     model.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    found = logits_of(llama(str(tmp_path), target="reference"), PROMPT, 3)
+    found = logits_of(str(tmp_path), PROMPT, 3, "reference")
     assert relative_error(found, model(torch.tensor([PROMPT])).logits[0, 2:]) < 1e-5
 
 
@@ -85,9 +82,9 @@ def test_generating_on_a_gpu_takes_likely_tokens(gpu, tiny):
 
 
 def test_the_command_prints_the_likeliest_text(tiny, capsys):
-    generate.main([tiny[0], "a", "--tokens", "6", "--temperature", "0", "--device", "cpu"])
+    generate.main([tiny[0], "c", "--tokens", "6", "--temperature", "0", "--device", "cpu"])
     tokenizer = tiny_tokenizer()
-    expected = tiny[1].generate(torch.tensor([tokenizer.encode("a")]), max_new_tokens=6, do_sample=False)[0, 1:]
+    expected = tiny[1].generate(torch.tensor([tokenizer.encode("c")]), max_new_tokens=6, do_sample=False)[0, 1:]
     printed = capsys.readouterr()
     assert printed.out == tokenizer.decode(expected) + "\n" and "tokens a second" in printed.err
 
@@ -136,5 +133,5 @@ def test_smollm2_agrees_with_transformers(kind, tmp_path, pytestconfig):
     if kind != "safetensors":
         write_gguf(name := str(tmp_path / "smol.gguf"), model, tokenizer, lambda x: "Q8_0" if "embd" in x else kind)
     tokens = generate.tokens_of("Why is the sky blue?", tokenizer)
-    found = logits_of(llama(name, context=64), tokens, len(tokens) - 3)
+    found = logits_of(name, tokens, len(tokens) - 3, "cpu")
     assert relative_error(found, model(torch.tensor([tokens])).logits[0, -4:]) < 1e-5

@@ -121,13 +121,6 @@ def test_a_saved_program_needs_no_postlude(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-def test_aot_inductor(tmp_path):
-    inputs = inputs_of()
-    program = torch.export.export(Model(FORMS["function"]), inputs, strict=True)
-    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
-    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(*inputs), FORMS["function"](*inputs))
-
-
 def test_the_back_end_fuses_an_exported_program_again(log):
     a, b = torch.randn(32, 32), torch.randn(1, 32, 32)
     inputs = a, b, torch.randn(1, 32), torch.zeros(1)

@@ -236,3 +236,21 @@ def test_compiled_code_writes_too(function, needs_gradient):
 
     compiled = torch.compile(lambda a, b, x: fused(a, b, x), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(run(compiled), run(lambda a, b, x: function(a @ b, x)))
+
+
+def test_repeated_calls_write_their_own_arrays_and_still_refuse_overlaps(target):
+    """The first call finds that `count` has to be a constant, and later ones take a shorter path."""
+
+    def function(count, x, arrays):
+        weight, residual, other = arrays
+        for _ in range(count):
+            residual += x @ weight
+        return residual + other
+
+    fused = postlude.jit(function, target=target.name)
+    for _ in range(3):
+        x, weight, residual, other = integers(4, 16, 16).to(target.device).unbind()
+        expected = residual + 2 * x @ weight
+        assert torch.equal(fused(2, x, (weight, residual, other)), expected + other) and torch.equal(residual, expected)
+    with pytest.raises(postlude.ArgumentError, match="shares memory"):
+        fused(2, x, (weight, residual, residual.view(16, 16)))

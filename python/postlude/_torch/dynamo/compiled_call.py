@@ -24,7 +24,7 @@ from postlude._torch.dynamo.operators import BACKWARD, CALL, FORWARD, WRITE, Pla
 from postlude._torch.fake_calls import meta_arguments, symbolic_shapes, traced
 from postlude._torch.meta_tensors import hidden_from_tracers
 from postlude._torch.observers import has_function_mode
-from postlude._torch.plain.call import call_function, call_plainly, deliver, outputs_of
+from postlude._torch.plain.call import call_inlined, call_plainly, outputs_of
 from postlude._torch.private import comptime, is_fake, make_contiguous_strides_for
 
 
@@ -39,7 +39,7 @@ def call_in_graph(fused: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
         guards.is_exporting() and (not fits or guards.has_written() or fused._parameters.may_have_members)
     )
     if needs_inlining and first is not None and not isinstance(fused._function, Text):
-        return deliver(call_function(fused, args, kwargs), out)
+        return call_inlined(fused, args, kwargs, out)
     if not fits:
         return _outside_graph(fused, args, kwargs, out)
     number = guards.add_call(id(fused))

@@ -37,7 +37,7 @@ def call_observed(
         recipe = tuple(origin), examples and tuple(examples.items()), dataclasses.astuple(fused._options)
         return record(call_text, recipe, tuple(args), dict(kwargs), out)
     results = call_function(fused, args, kwargs, record)
-    return deliver(results, None) if out is None else record(deliver, results, out)
+    return deliver(results, None, symbolic) if out is None else record(deliver, results, out)
 
 
 def call_plainly(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
@@ -48,9 +48,17 @@ def call_plainly(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, An
     if isinstance(fused._function, Text | Derived):
         args = TORCH.with_operands(args) if fused._parameters.is_epilogue else args
         return deliver(evaluate(fused, (tuple(args), dict(kwargs)), rounds=out is None), out)
-    versions = [(x, private.version_of(x)) for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
+    versions = [(x, None if x.is_inference() else private.version_of(x)) for x in inputs if isinstance(x, Tensor)]
     results = call_function(fused, args, kwargs)
-    return deliver(results, out, [x for x, version in versions if private.version_of(x) != version])
+    # An inference tensor does not count its writes, so it may have been written.
+    return deliver(results, out, [x for x, version in versions if version is None or private.version_of(x) != version])
+
+
+def call_inlined(fused: Dispatcher, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+    """For Dynamo to trace. It does not show which arguments are written, so any of them may have been."""
+    inputs: list[Any] = []
+    substituted(0, (tuple(args), fused._with_members(args, dict(kwargs))), lambda _, x: inputs.append(x))
+    return deliver(call_function(fused, args, kwargs), out, [x for x in inputs if isinstance(x, Tensor)])
 
 
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -75,7 +83,7 @@ def call_function(
     return fused._function(*args, **kwargs)
 
 
-def deliver(results: Any, out: Any, written: Sequence[Tensor] = ()) -> Any:
+def deliver(results: Any, out: Any, written: Sequence[Any] = ()) -> Any:
     """Dynamo may trace this. The caller counts on what a kernel gives: contiguous results that share no memory.
 
     An argument that the function has `written` is returned as itself.

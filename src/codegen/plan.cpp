@@ -62,6 +62,9 @@ class Planner {
       } catch (const PaddingMisfit&) {
         unpadded_.insert(segment);
         return false;
+      } catch (const RangesApart&) {
+        apart_.insert(segment);
+        return false;
       } catch (const Undecodable& obstacle) {
         expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
         return false;
@@ -87,18 +90,30 @@ class Planner {
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    std::vector<Ranges> launches = group_into_launches(
+        lowering, [&](const Ranges& ranges) { return !apart_.contains(segment) && target_.may_share_launch(ranges); });
     std::vector<Launch> products;
-    for (ProductStage& stage : lowering.products) {
-      products.push_back(target_.plan_product(lowering, stage));
-      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    lowering.products.clear();
+    // Whatever is put in front of the products from now on could otherwise need the prologue's results.
+    lowering.may_have_prologue = !general_ && launches.size() == 1 && lowering.row_groups.empty();
+    for (Ranges& ranges : launches) {
+      products.push_back(ranges.size() > 1 ? target_.plan_ranges(lowering, ranges)
+                                           : target_.plan_product(lowering, ranges[0]));
+      std::ranges::copy(ranges, std::back_inserter(lowering.products));
     }
+    for (const ProductStage& stage : lowering.products)
+      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
     add_loops(lowering, lowering.before);
     for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
-    for (int i = 0; i < length(products); ++i)
-      add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
+    for (int i = 0; i < length(products); ++i) {
+      if (!lowering.prologue.empty()) products[i].description += ", with a prologue";
+      std::vector<Accesses> ranges;
+      std::ranges::transform(launches[i], std::back_inserter(ranges), accesses_of);
+      add(lowering, std::move(products[i]), ranges, "product");
+    }
     // The next product's kernel may be able to run these first. Those that subtract a peak must be printed as their own
     // segment's are.
     std::vector<LoopStage> carried;
@@ -117,7 +132,7 @@ class Planner {
     for (int count = general_ ? 1 : std::min(length(loops), kMostJoinedStages); count > 1; --count) {
       const std::optional<LoopStage> joined = join_by_rows(lowering, loops.first(count));
       if (std::optional<Launch> launch = joined ? target_.plan_rows(lowering, *joined) : std::nullopt) {
-        add(lowering, std::move(*launch), {joined->program}, "loop");
+        add(lowering, std::move(*launch), {Accesses{joined->program}}, "loop");
         return count;
       }
     }
@@ -126,23 +141,25 @@ class Planner {
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}}, "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
                                                  lowering.buffers[index->order.value_or(index->by_key)].name);
     }
   }
 
-  void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
+  void add(const Lowering& lowering, Launch launch, const std::vector<Accesses>& ranges, std::string_view kind) {
     std::vector<std::string> written;
-    for (const Store& store : stage.program.stores) {
-      const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
-      if (!contains(written, name)) written.push_back(name);
+    for (const Accesses& stage : ranges) {
+      for (const Store& store : stages.emplace_back(stage).program.stores) {
+        const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
+        if (!contains(written, name)) written.push_back(name);
+      }
     }
+    if (ranges.size() > 1) launch.description += text_of(", ", ranges.size(), " ranges of columns");
     launch.description =
         text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
     plan.launches.push_back(std::move(launch));
-    stages.push_back(std::move(stage));
   }
 
   transforms::IndexedWrites writes_;
@@ -152,6 +169,7 @@ class Planner {
   std::vector<transforms::Segment> segments_;
   std::set<BufferId> copied_;             // inputs that a result would overwrite too early
   std::set<int> unpadded_;                // segments whose padded operands are stored
+  std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
 };
 

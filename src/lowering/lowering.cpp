@@ -167,6 +167,13 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
   }
 }
 
+void begin_prologue(Lowering& lowering, int count) {
+  std::vector<LoopStage>& before = lowering.before;
+  lowering.prologue.assign(before.end() - count, before.end());
+  before.erase(before.end() - count, before.end());
+  lowering.defers_stages = lowering.defers_stages || count > 0;
+}
+
 void add_remaining_stages(Lowering& lowering) {
   std::vector<Output> last_writes;
   const auto add = [&](const Output& output) {

@@ -31,6 +31,7 @@ struct SegmentLowering {
   /// Whether a product's kernel leaves something that does not depend on the product. Stages that are added from then
   /// on may read that, so they all run after it.
   bool defers_stages = false;
+  bool may_have_prologue = false;
 
   std::vector<LoopStage> before;
   std::vector<LoopStage> prologue;  // the last of `before`, if the product's own kernel runs them first
@@ -103,6 +104,9 @@ inline SlotCounts count_tiles(const ProductStage& stage, const Size& rows, const
 
 /// Step three, once a product stage's tile is chosen. Gives each tile's partial results a place.
 void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& counts);
+
+/// Has the product's own kernel run the last `count` of the stages before it.
+void begin_prologue(Lowering& lowering, int count);
 
 /// Step four. Adds the stages that compute the pending outputs, and the rows' groups if they are needed.
 void add_remaining_stages(Lowering& lowering);

@@ -2,8 +2,9 @@
 
 #include <limits>
 
-#include "targets/cpu/emit/emit.hpp"
+#include "targets/cpu/emit/ranges.hpp"
 #include "targets/cpu/schedule/cost_model.hpp"
+#include "targets/cpu/schedule/prologue.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -32,7 +33,15 @@ class CpuTarget final : public Target {
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
+    choose_prologue(lowering);
     return emit_product(lowering, stage, processor_, switches_);
+  }
+
+  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return true; }
+
+  Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
+    choose_prologue(lowering);
+    return emit_ranges(lowering, ranges, processor_, switches_);
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {

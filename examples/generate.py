@@ -127,7 +127,7 @@ class Llama:
 
         def step() -> None:
             if on_gpu:  # a CUDA graph's shapes are fixed, so it attends to the whole cache, through a mask
-                mask = torch.where(places <= position, 0, -torch.inf).to(self.dtype).view(1, 1, 1, -1)
+                mask = (places <= position).to(self.dtype).log().view(1, 1, 1, -1)  # 0 or minus infinity
                 inputs = self.layers(token, position, self.context, mask)
             else:
                 inputs = self.layers(token, position, int(position) + 1)

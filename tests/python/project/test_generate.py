@@ -97,7 +97,7 @@ def test_a_layer_on_hopper_stores_no_weight_and_no_logits(tiny):
     head = model.last.explain(x, x.clone(), model.after[1], model.head, 0.6)
     stored = [line for line in f"{layer}\n{head}".splitlines() if line.startswith("stored")]
     assert all("(1, " in line and "258)" not in line for line in stored)
-    assert layer.kernels <= 7
+    assert layer.kernels <= 5
 
 
 def test_bad_checkpoints_get_clear_errors(tmp_path):

@@ -49,8 +49,16 @@ FN V<i32> load_neighbour(const u8* first, i64 stride, int count, int byte) {
     __builtin_memcpy(&bytes, first + lane * stride, kBytes);
     return i32(bytes);
   };
-  if (count < kLanes) return load<u8>(first + byte, stride, count);
-  return unrolled_lanes<i32>(read, AllLanes<kLanes>{}) >> V<i32>(8 * byte) & V<i32>(0xFF);
+  V<i32> lanes(0);
+  if (count == kLanes) {
+    lanes = unrolled_lanes<i32>(read, AllLanes<kLanes>{});
+  } else {
+    // Blended in registers, since a wide load of narrow stores would stall once in every row of a short weight.
+    ROLLED for (int lane = 0; lane < count; ++lane) {
+      lanes = where(lane_numbers<i32>() == V<i32>(lane), V<i32>(read(lane)), lanes);
+    }
+  }
+  return lanes >> V<i32>(8 * byte) & V<i32>(0xFF);
 }
 
 /// exp2 of whole numbers that are at most 252 in size. Two factors reach the subnormals, and infinity.

@@ -34,10 +34,12 @@ def decoded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 class Llama:
     """Runs one sequence of up to `context` tokens. Each compiled function reaches from one attention to the next."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int, device: str, jit: Any = postlude.jit) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, context: int, device: str, jit: Any = postlude.jit, top_k: int = 0
+    ) -> None:
         self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self.device, self.context, self.epsilon = device, context, checkpoint.epsilon
-        self.head_size = 2 * len(checkpoint.frequencies)
+        self.head_size, self.top_k = 2 * len(checkpoint.frequencies), top_k
 
         def weights(prefix: str, *names: str) -> Tensors:
             return tuple(self.placed(checkpoint.weights[prefix + name]) for name in names)
@@ -95,7 +97,9 @@ class Llama:
     def sample(self, x: Tensor, attended: Tensor, weights: Tensors, head: Tensors, temperature: float) -> Tensor:
         """The greatest logit, once Gumbel noise is added, is a draw from the softmax. No logit is stored."""
         logits = self.logits(x, attended, weights, head)
-        return (logits - temperature * torch.empty_like(logits).exponential_().log()).argmax(-1)
+        logits, tokens = logits.topk(min(self.top_k, logits.shape[-1])) if self.top_k else (logits, None)
+        winner = (logits - temperature * torch.empty_like(logits).exponential_().log()).argmax(-1)
+        return winner if tokens is None else tokens.gather(-1, winner[:, None]).flatten()
 
     def attend(self, query: Tensor, cache: Tensors, end: int, mask: Tensor | None) -> Tensor:
         keys, values = cache[0].narrow(2, 0, end), cache[1].narrow(2, 0, end)
@@ -162,11 +166,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=256, help="the most to generate (default: 256)")
     parser.add_argument("--temperature", type=float, default=0.6, help="0 takes the likeliest token (default: 0.6)")
+    parser.add_argument("--top-k", type=int, default=0, help="draw from only this many of the likeliest (default: all)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
-    if options.tokens < 1 or not options.temperature >= 0:
-        parser.error("--tokens must be at least 1, and --temperature at least 0")
+    if options.tokens < 1 or options.top_k < 0 or not options.temperature >= 0:
+        parser.error("--tokens must be at least 1, and --top-k and --temperature at least 0")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     try:
@@ -178,7 +183,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     torch.manual_seed(options.seed)
     # Kernels are compiled for the cache's size, so a round one lets later runs find them on disk.
-    model = Llama(checkpoint, math.ceil((len(prompt) + options.tokens) / 512) * 512, options.device)
+    model = Llama(
+        checkpoint, math.ceil((len(prompt) + options.tokens) / 512) * 512, options.device, top_k=options.top_k
+    )
     streamer = transformers.TextStreamer(checkpoint.tokenizer, skip_special_tokens=True)
     times = [time.perf_counter()]
     for token in itertools.islice(model.generate(prompt, options.temperature), options.tokens):

@@ -33,6 +33,7 @@ void bind_node(nb::module_& module) {
       .value("GATHER", NodeKind::Gather)
       .value("SCATTER", NodeKind::Scatter)
       .value("LAST_WRITER", NodeKind::LastWriter)
+      .value("TOP_K", NodeKind::TopK)
       .value("MATMUL", NodeKind::MatMul)
       .value("GROUPED_MATMUL", NodeKind::GroupedMatMul)
       .value("K_GROUPED_MATMUL", NodeKind::KGroupedMatMul)
@@ -56,6 +57,7 @@ void bind_node(nb::module_& module) {
       .value("SHIFTED_DOT", Reduction::ShiftedDot)
       .value("SHIFTED_EXP_DOT", Reduction::ShiftedExpDot)
       .value("SHIFTED_EXP_MOMENT", Reduction::ShiftedExpMoment)
+      .value("SHIFTED_CROSS_MOMENT", Reduction::ShiftedCrossMoment)
       .value("SQUARED_DEVIATION", Reduction::SquaredDeviation)
       .value("ARGMAX", Reduction::ArgMax)
       .value("ARGMIN", Reduction::ArgMin);

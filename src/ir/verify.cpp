@@ -108,9 +108,11 @@ void verify(const Graph& graph, const Node& node) {
       break;
     case NodeKind::Reduce:
       expect(graph[node.operands.at(0)].dtype != DType::Bool, "a reduction is over numbers");
-      expect(length(node.operands) == (has_weights(node.reduction) ? 2 : 1) &&
+      expect(length(node.operands) == (node.reduction == Reduction::ShiftedCrossMoment ? 3
+                                       : has_weights(node.reduction)                   ? 2
+                                                                                       : 1) &&
                  graph[node.operands.back()].shape == graph[node.operands[0]].shape,
-             "a reduction has one operand, or a dot's two of one shape");
+             "a reduction has one operand, or its terms' factors, of one shape");
       expect(std::ranges::adjacent_find(node.dims) == node.dims.end(), "a reduction names a dimension once");
       break;
     case NodeKind::Gather:
@@ -119,6 +121,11 @@ void verify(const Graph& graph, const Node& node) {
       break;
     case NodeKind::Scatter:
     case NodeKind::LastWriter: verify_scatter(graph, node); break;
+    case NodeKind::TopK:
+      expect(graph[node.operands.at(0)].dtype != DType::Bool && node.dtype == DType::Int64,
+             "a top-k is over numbers, and gives positions");
+      expect(agree_beside(graph[node.operands[0]].shape, node.shape, node.dims.at(0)), "a top-k's shapes agree");
+      break;
     case NodeKind::Check:
       expect(graph[node.operands.at(0)].dtype == DType::Int64 && graph[node.operands.at(1)].dtype == DType::Bool,
              "a check takes an index and a condition");

@@ -63,10 +63,14 @@ void split_rows(ProductStage& stage, const ProductStage& model) {
 bool align_rows(ProductStage& stage, const ProductStage& model) {
   if (stage.batch_rank() == 0 && model.batch_rank() > 0 && !stage.a.gather && may_change_axes(stage))
     split_rows(stage, model);
-  const auto same_a = [](const Addend& x, const Addend& y) { return x.a.address == y.a.address; };
+  // The ranges of a joint product may be of different members.
+  const auto same_a = [](const auto& x, const auto& y) {
+    return std::tie(x.a.buffer, x.a.address, x.a.k_stride, x.k_extent) ==
+           std::tie(y.a.buffer, y.a.address, y.a.k_stride, y.k_extent);
+  };
   return stage.batch_rank() == model.batch_rank() &&
          std::ranges::all_of(row_axes(model), [&](Axis axis) { return stage.extent(axis) == model.extent(axis); }) &&
-         stage.a.address == model.a.address && stage.a.gathered_row == model.a.gathered_row &&
+         same_a(stage, model) && stage.a.gathered_row == model.a.gathered_row &&
          std::ranges::equal(stage.addends, model.addends, same_a);
 }
 

@@ -7,6 +7,7 @@
 #include "lowering/indexer.hpp"
 #include "lowering/peaks.hpp"
 #include "lowering/scalarise.hpp"
+#include "lowering/top_k.hpp"
 #include "support/text.hpp"
 
 namespace postlude::lowering {
@@ -48,11 +49,6 @@ BufferId copy_of(Lowering& lowering, BufferId input) {
   lowering.before.push_back(copy_stage(source.shape, source.dtype, input, address(source.strides), copy,
                                        address(lowering.buffers[copy].strides)));
   return copy;
-}
-
-void add_stage(Lowering& lowering, NodeId node, const Program& program) {
-  (lowering.from_accumulator[node] || lowering.defers_stages ? lowering.after : lowering.before)
-      .push_back(as_loop_stage(program));
 }
 
 // The result that a node is, if that depends on no product and is still to be written.
@@ -167,6 +163,14 @@ void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& cou
   }
 }
 
+std::vector<LoopStage>& stages_for(Lowering& lowering, NodeId node) {
+  return lowering.from_accumulator[node] || lowering.defers_stages ? lowering.after : lowering.before;
+}
+
+void add_stage(Lowering& lowering, NodeId node, const Program& program) {
+  stages_for(lowering, node).push_back(as_loop_stage(program));
+}
+
 void begin_prologue(Lowering& lowering, int count) {
   std::vector<LoopStage>& before = lowering.before;
   lowering.prologue.assign(before.end() - count, before.end());
@@ -175,6 +179,7 @@ void begin_prologue(Lowering& lowering, int count) {
 }
 
 void add_remaining_stages(Lowering& lowering) {
+  select_into_outputs(lowering);
   std::vector<Output> last_writes;
   const auto add = [&](const Output& output) {
     const Program program = scalarise_loop(lowering, output);  // which may first add stages of its own

@@ -3,6 +3,7 @@
 #include "ir/print.hpp"
 #include "lowering/index_keys.hpp"
 #include "lowering/program_algebra.hpp"
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
 #include "transforms/gathered_rows.hpp"
@@ -21,13 +22,16 @@ constexpr int kMaxStages = 4;
 // A sum of up to this many terms loses too little in float32 to need float64.
 constexpr int kShortSum = 32;
 
+// This many of a top-k's results may each work a reduction out for themselves, as when they are divided by their sum.
+constexpr int kMostRepeats = 16;
+
 bool has_long_cone(const Lowering& lowering, NodeId root) {
   std::set<NodeId> cone = {root};
   for (auto id = cone.rbegin(); id != cone.rend() && length(cone) < kLongCone; ++id) {
     for (const NodeId operand : lowering.graph[*id].operands) {
       const Node& node = lowering.graph[operand];
       if (!node.operands.empty() && node.kind != NodeKind::Reduce && !node.is_scatter() && !node.is_product() &&
-          !lowering.stored.contains(operand))
+          !lowering.graph.is_top_k(node) && !lowering.stored.contains(operand))
         cone.insert(operand);
     }
   }
@@ -129,6 +133,11 @@ ValueId Scalariser::declared(ValueId value, DType dtype) {
 
 ValueId Scalariser::moved(NodeId id, Point point) {
   const Node& node = graph_[id];
+  if (graph_.is_top_k(node)) return top_k(id, std::move(point));
+  if (node.kind == NodeKind::Gather && adds_stages() && mode_ != Mode::Loop && node.dtype != DType::Bool &&
+      lowering_.from_accumulator[node.operands[0]] && graph_[node.operands[1]].kind == NodeKind::TopK &&
+      graph_[node.operands[1]].dims == node.dims)
+    return gather_at_top_k(node, std::move(point));
   const bool views_computed = node.kind == NodeKind::Bitcast && graph_[node.operands[0]].kind != NodeKind::Argument;
   if (views_computed && is_floating(node.dtype) && !is_floating(graph_[node.operands[0]].dtype))
     return program_.reinterpret(value_at(node.operands[0], point), node.dtype);
@@ -267,6 +276,7 @@ ValueId Scalariser::concatenation(const Node& node, Point point) {
 Term Scalariser::term_at(const Node& reduction, const Point& point) {
   Term term{value_at(reduction.operands[0], point)};
   if (has_weights(reduction.reduction)) term.companion = value_at(reduction.operands[1], point);
+  if (reduction.reduction == Reduction::ShiftedCrossMoment) term.other = value_at(reduction.operands[2], point);
   if (!needs_positions(reduction.reduction)) return term;
   Sizes strides(point.size());
   Size count = 1;
@@ -298,8 +308,70 @@ ValueId Scalariser::merged_partials(NodeId id, const std::vector<BufferId>& buff
 
 // A loop stage reduces on the spot only what no other point would reduce again.
 bool Scalariser::is_once_a_point(const Point& point) const {
-  return open_reductions_ == 0 && (indexer_.axes_of(domain_) - indexer_.axes_of(point)).empty() &&
+  return !stores_reductions_ && open_reductions_ == 0 &&
+         (indexer_.axes_of(domain_) - indexer_.axes_of(point)).empty() &&
          std::ranges::none_of(point, [](const Index& index) { return index.computed.has_value(); });
+}
+
+// A top-k's few results are not worth a kernel for each reduction that they need, such as a softmax's two.
+bool Scalariser::is_cheap_to_repeat(NodeId reduction, const Point& point) const {
+  const Node& node = graph_[reduction];
+  const auto has_its_terms = [&](const Node& top) {
+    return top.kind == NodeKind::TopK && top.dims == node.dims && top.shape == graph_[node.operands[0]].shape &&
+           top.shape[top.dims[0]] <= kMaxFusedK;
+  };
+  const bool is_small =
+      lowering_.partials.contains(reduction)
+          ? !lowering_.candidates.empty()
+          : graph_.reached_from(has_its_terms, [](const Node& user) { return !user.is_product(); })[reduction];
+  const Axes axes = indexer_.axes_of(point);
+  const Axes domain = indexer_.axes_of(domain_);
+  if (!is_small || stores_reductions_ || !(axes - domain).empty() ||
+      std::ranges::any_of(point, [](const Index& index) { return index.computed.has_value(); }))
+    return false;
+  Size repeats = 1;
+  for (const Axis axis : domain - axes) repeats *= program_.extents[axis];
+  return repeats <= kMostRepeats;
+}
+
+// A tile cannot index its own registers, so the gather is a maximum over the row, of the one term that is wanted.
+ValueId Scalariser::gather_at_top_k(const Node& gather, Point point) {
+  const int dim = gather.dims[0];
+  const ValueId wanted = value_at(gather.operands[1], point);
+  point[dim] = reduction_index(graph_[gather.operands[0]].shape, dim, indexer_.axes_of(point));
+  const ValueId value = value_at(gather.operands[0], point);
+  const DType type = program_[value].type;
+  const ValueId is_wanted = program_.apply(
+      Op::Eq, {program_.convert(indexer_.value_of(point[dim]), DType::Int32), program_.convert(wanted, DType::Int32)});
+  const ValueId term = program_.apply(Op::Where, {is_wanted, value, program_.constant(lowest(type), type)});
+  return program_.reduce(Op::Maximum, term, indexer_.axes_of({point[dim]}));
+}
+
+Instruction Scalariser::list_at(NodeId top, const Point& point) {
+  Instruction list = list_for(graph_, top);
+  if (list.count > kMaxFusedK) throw Unfusable{text_of("tiles keep at most ", kMaxFusedK, " values of a topk")};
+  list.count = list.count.value();
+  list.operands = {value_at(graph_[top].operands[0], point)};
+  list.index = point[graph_[top].dims[0]].affine;
+  list.over = list.index.axes();
+  return list;
+}
+
+ValueId Scalariser::top_k(NodeId id, Point point) {
+  if (!adds_stages()) throw Unfusable{"it is computed"};
+  const NodeId top = top_k_of(graph_, id);
+  if (mode_ == Mode::Loop || !lowering_.from_accumulator[id]) {
+    const Selection found = select_top_k(lowering_, top);
+    return load(id == top ? found.positions : found.values, point);
+  }
+  const int dim = graph_[top].dims[0];
+  const Index nth = point[dim];
+  if (nth.computed) throw Unfusable{"the results of a topk are gathered"};
+  point[dim] = reduction_index(graph_[graph_[top].operands[0]].shape, dim, indexer_.axes_of(point));
+  return program_.add({.opcode = id == top ? Opcode::NthPosition : Opcode::NthValue,
+                       .type = compute_dtype(graph_[id].dtype),
+                       .operands = {program_.add(list_at(top, point))},
+                       .index = nth.affine});
 }
 
 // Where the element of `shape` that has the int32 row-major `number` is along one dimension.
@@ -356,7 +428,8 @@ ValueId Scalariser::last_writer(NodeId id, const Point& point) {
 ValueId Scalariser::reduction(NodeId id, Point point) {
   const Node& node = graph_[id];
   const Axes in_use = indexer_.axes_of(point);
-  if (mode_ == Mode::Loop ? !is_once_a_point(point) : !lowering_.from_accumulator[id]) {
+  if (mode_ == Mode::Loop ? !is_once_a_point(point) && !is_cheap_to_repeat(id, point)
+                          : !lowering_.from_accumulator[id]) {
     materialise(lowering_, id);
     return load(lowering_.stored.at(id), point);
   }

@@ -88,6 +88,7 @@ CASES = {
     "scattered_rows": (scatter_rows, [*ROWS, (LABELS.abs() % 3, S0)], [R], 1),
     "scattered_columns": (scatter_rows, [*COLUMNS, (LABELS.abs() % 3, R)], [S1], 0),
     "copied_rows": (lambda x, at: x.index_copy(0, at, x * 2), [*COLUMNS, (torch.arange(M).flip(0), R)], [S1], 0),
+    "topk": (lambda x: tuple(x.topk(3)), ROWS, [S0, S0], 0),
     "text": ("relu(accum + bias)", [*COLUMNS, ((N,), R)], [S1], 0),
 }
 GRID_CASES = {
@@ -149,6 +150,8 @@ def generated_code(mesh):
 def halves_on_different_ranks(mesh):
     with pytest.warns(RuntimeWarning, match="sharded along dimension 1.*every rank computes all of it"):
         compare(mesh, workloads.swiglu, COLUMNS, [R], 1)
+    with pytest.warns(RuntimeWarning, match="a topk runs along it; every rank computes all of it"):
+        compare(mesh, lambda x: tuple(x.topk(3)), UNEVEN, [R, R], 1)
     with pytest.raises(postlude.UnsupportedError, match=r"strict.*sharded along dimension 1"):
         postlude.fuse(workloads.swiglu, strict=True)(*(share(mesh, torch.ones(x), own) for x, own in COLUMNS))
 
@@ -182,6 +185,12 @@ def whole_layers(mesh):
         gradients = [x.full_tensor() for x in torch.autograd.grad(found.full_tensor().sin().sum(), shared)]
         torch.testing.assert_close(gradients, list(torch.autograd.grad(expected.sin().sum(), wholes)))
 
+    def distil(x, head, y, teacher):
+        return F.kl_div(F.linear(x, head).log_softmax(-1), F.linear(y, teacher).softmax(-1), reduction="none").sum(-1)
+
+    heads = (M, K), (11, K), (M, 3), (11, 3)
+    check(distil, list(zip(heads, (R, S0, R, S0), strict=True)), R, 2)
+    check(distil, list(zip(heads, (S0, R, S0, R), strict=True)), S0, 0)
     shapes = (2, M, K), (K,), (N, K), (N, K), (K, N)
     check(gated, list(zip(shapes, (R, R, S0, S0, S1), strict=True)), R, 1)
     check(gated, list(zip(shapes, (S1, R, R, R, R), strict=True)), S1, 0)

@@ -1,3 +1,4 @@
+#include "lowering/top_k.hpp"
 #include "targets/cuda/emit/ranges.hpp"
 
 namespace postlude::codegen::cuda {
@@ -37,7 +38,8 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("rows", stage.extent(kRow));
   parameters.add_count("columns", stage.extent(kColumn));
   parameters.add_count("k", stage.k_extent);
-  parameters.add_count("steps", step_count(chosen.schedule.tiling, whole_k(stage), stage.operand_dtype));
+  const Tiling& tiling = chosen.schedule.tiling;
+  parameters.add_count("steps", step_count(tiling, whole_k(stage, tiling.k_blocks), stage.operand_dtype));
   parameters.add_count("items", chosen.shares.items);
   parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
   parameters.add_count("k_splits", chosen.shares.k_splits);
@@ -116,6 +118,7 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   source.include("codegen/kernel/row_groups.hpp");
   if (ranges.size() > 1) source.include("targets/cuda/kernel/epilogue/ranges.cuh");
   if (chosen.reduction_buffer) source.include("targets/cuda/kernel/epilogue/cross_block_reduction.cuh");
+  if (has_lists(stage.program)) source.include("targets/cuda/kernel/epilogue/top_k_table.cuh");
   if (!architecture.has_tma) source.include("targets/cuda/kernel/loader/cp_async.cuh");
   if (tiling.gathers) source.include("targets/cuda/kernel/loader/gather.cuh");
   if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
@@ -144,7 +147,7 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   launch.cluster_blocks = chosen.shares.cluster_blocks;
   launch.threads = tiling.threads();
   launch.local_bytes = schedule.shared_bytes();
-  launch.sync_buffer = chosen.reduction_buffer ? chosen.reduction_buffer->buffer : chosen.tile_counter;
+  launch.sync_buffer = chosen.sync_buffer();
   launch.blocks_wait = chosen.reduction_buffer || (chosen.split_workspace && chosen.shares.split_items > 0);
   for (const ProductSchedule& range : schedules) {
     const std::vector<Transfer> own = list_transfers(range);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "targets/cuda/schedule/decoding/cost_model.hpp"
+#include "targets/cuda/schedule/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -56,6 +57,9 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
         needed += count * bytes_of(program[id].type) / 4;
       }
     }
+    // With mma.sync, a list can use the registers that the operands had.
+    for (const ValueId id : pass.values)
+      needed += program[id].is_list() && tiling.architecture->mma == Mma::Wgmma ? kListRegisters : 0;
     const int row_addresses = 4 * tiling.mma_tiles;
     for (const auto& [id, stream] : streams.loads)
       needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
@@ -74,6 +78,9 @@ int registers_available(const ProductStage& stage, const Tiling& tiling) {
   if (tiling.architecture->mma == Mma::Wgmma) return consumer_registers(tiling);
   // mma.sync holds its operands in registers, cp.async its addresses, and true float32 a stage's own sums.
   const bool has_stage_sums = stage.operand_dtype == DType::Float32 && !tiling.architecture->widens_float32;
+  // Several accumulators make a tile so narrow that it pays to let ptxas use every register, which it does without
+  // spills.
+  if (tiling.accumulators > 1 && tiling.warps == 8 && bytes_of(stage.operand_dtype) <= 2) return 248;
   const int for_gathering = tiling.gathers ? 4 + tiling.rows() / (4 * tiling.gather_warps()) : 0;
   return (has_stage_sums ? 160 : 184 - 6 * tiling.mma_tiles) - for_gathering;
 }
@@ -173,8 +180,9 @@ Candidate as_candidate(const ProductStage& stage, const OperandForm& form, const
                                  ? tiling.resident_blocks
                                  : gpu.shared_bytes / schedule.shared_bytes(),
           .late_subtiles = late_subtiles(schedule),
-          .epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2),
-          .penalty = penalty_of(stage, schedule),
+          .epilogue = epilogue_instructions(stage, schedule) * (schedule.unrolled ? 1 : 2) +
+                      instructions_for_lists(stage.program, tiling),
+          .penalty = penalty_of(stage, schedule) * penalty_for_lists(stage.program, tiling),
           .decoding = schedule.decoder ? cost_of(*schedule.decoder, tiling) : DecodingCost{},
           .gathers_a = stage.a.gather != nullptr,
           .gathers_b = stage.b[0].gather != nullptr};
@@ -200,7 +208,7 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
 }
 
 Sizes sizes_of(const ProductStage& stage) {
-  const Size k = stage.k_groups ? ceil_div(stage.k_extent, stage.k_groups->count) : whole_k(stage);
+  const Size k = stage.k_groups ? ceil_div(stage.k_extent, stage.k_groups->count) : whole_k(stage, 1);
   return {stage.extent(kRow), k, stage.batch_count(), stage.ends ? stage.extent(kFirstBatch) : 0};
 }
 

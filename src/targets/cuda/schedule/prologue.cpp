@@ -39,7 +39,9 @@ bool writes_b(const Lowering& lowering, const Program& prologue, ProductStage st
 }
 
 // A block that starts late still runs its part of the prologue, perhaps after another has stored its results.
-bool reads_what_is_overwritten(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
+bool uses_what_is_overwritten(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
+  const auto is_overwritten = [&](const Store& store) { return writes(lowering, stage.program, store.buffer); };
+  if (std::ranges::any_of(prologue.stores, is_overwritten)) return true;
   const std::set<BufferId> loaded = loaded_buffers(lowering, prologue);
   return std::ranges::any_of(lowering.signature.aliases, [&](const auto& alias) {
     return loaded.contains(alias.first) && writes(lowering, stage.program, alias.second);
@@ -65,7 +67,7 @@ void add_prologue(Lowering& lowering, std::span<const ProductStage> ranges, std:
   for (int count = std::min(length(lowering.before), kMostJoinedStages); count > 0; --count) {
     const std::optional<LoopStage> joined = join_by_rows(lowering, std::span(lowering.before).last(count));
     const auto conflicts = [&](const ProductStage& stage) {
-      return writes_b(lowering, joined->program, stage) || reads_what_is_overwritten(lowering, joined->program, stage);
+      return writes_b(lowering, joined->program, stage) || uses_what_is_overwritten(lowering, joined->program, stage);
     };
     if (!joined || std::ranges::any_of(ranges, conflicts)) continue;
     const std::optional<RowSchedule> rows = schedule_rows(lowering, *joined, threads);

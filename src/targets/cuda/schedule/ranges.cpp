@@ -136,7 +136,8 @@ bool may_share_kernel(const Ranges& ranges) {
   const auto fits = [&](const ProductStage& stage) {
     return format(stage) == format(ranges[0]) && held_span(stage, kColumnUnit) <= widest_tile(stage.operand_dtype);
   };
-  if (ranges[0].ends || ranges[0].k_groups) return false;
+  const auto has_accumulators = [](const ProductStage& stage) { return stage.accumulators() > 1; };
+  if (ranges[0].ends || ranges[0].k_groups || std::ranges::any_of(ranges, has_accumulators)) return false;
   const std::optional<Ranges> aligned = align_ranges(ranges);
   return aligned && std::ranges::all_of(*aligned, fits);
 }

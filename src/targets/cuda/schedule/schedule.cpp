@@ -82,7 +82,8 @@ bool fit_shared_memory(Schedule& schedule, const ProductStage& stage, const Gpu&
   const Tiling& tiling = schedule.tiling;
   if (!share_out_memory(schedule, gpu)) return false;
   // Sums that are split or swapped pass through the ring's memory, which no other warpgroup may still be using.
-  const bool holds_sums = std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
+  const bool holds_sums =
+      tiling.accumulators * std::max(tiling.loaded_rows, kSubtileRows) * tiling.columns() * 4 <= schedule.ring_bytes();
   if (tiling.swapped && !holds_sums) return false;
   const int spare_registers = consumer_registers(tiling) - accumulator_registers(tiling, stage.operand_dtype);
   schedule.may_split =

@@ -22,7 +22,7 @@ struct EpilogueOfRanges {
   }
 
   template <class Parameters>
-  FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums) {
+  FN void run(const Parameters& p, const Tile& tile, Staging& staging, const TileSums& sums) {
     tile.range == kIndex ? own.run(p, tile, staging, sums) : later.run(p, tile, staging, sums);
   }
 };
@@ -42,7 +42,7 @@ struct EpilogueOfRanges<kIndex, Range> {
   }
 
   template <class Parameters>
-  FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums) {
+  FN void run(const Parameters& p, const Tile& tile, Staging& staging, const TileSums& sums) {
     typename Range::Staging slots{staging.base, staging.barriers, staging.parities};
     epilogue.run(p, tile, slots, sums);
     staging.parities = slots.parities;

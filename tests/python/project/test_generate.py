@@ -81,6 +81,13 @@ def test_generating_on_a_gpu_takes_likely_tokens(gpu, tiny):
     assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.25
 
 
+def test_a_hot_draw_stays_among_the_top_k(tiny):
+    model = generate.Llama(load(tiny[0]), 13, "cpu", postlude.jit(target="reference"), top_k=3)
+    tokens = list(model.generate(PROMPT, 100.0))
+    logits = tiny[1](torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    assert 0 < (logits > logits[range(len(tokens)), tokens][:, None]).sum(-1).max() < 3
+
+
 def test_the_command_prints_the_likeliest_text(tiny, capsys):
     generate.main([tiny[0], "c", "--tokens", "6", "--temperature", "0", "--device", "cpu"])
     tokenizer = tiny_tokenizer()
@@ -95,8 +102,8 @@ def test_a_layer_on_hopper_stores_no_weight_and_no_logits(tiny):
     place = torch.empty(1, dtype=torch.int64, device="meta"), angles, angles.clone()
     layer = model.between.explain(x, x.clone(), model.after[0], model.before[1], model.caches[1], place)
     head = model.last.explain(x, x.clone(), model.after[1], model.head, 0.6)
-    stored = [line for line in f"{layer}\n{head}".splitlines() if line.startswith("stored")]
-    assert all("(1, " in line and "258)" not in line for line in stored)
+    stored = [line for line in f"{layer}\n{head}".splitlines() if line.startswith("stored: %")]
+    assert stored and all("(1, " in line and "258)" not in line for line in stored)
     assert layer.kernels <= 5
 
 

@@ -48,7 +48,6 @@ void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
       return source ? "source" : std::array{"scalar", "column", "row", "tile"}.at(static_cast<std::size_t>(kind));
     });
   }
-  if (lowering.computed_operand) record(lowering.computed_operand->program, [](ValueId) { return "operand"; });
   for (const auto* stages : {&lowering.before, &lowering.prologue, &lowering.after}) {
     for (const LoopStage& stage : *stages) {
       record(stage.program, [&](ValueId id) { return stage.program.variance(id).empty() ? "scalar" : "elementwise"; });

@@ -36,8 +36,7 @@ struct SegmentLowering {
   bool may_have_prologue = false;
 
   std::vector<LoopStage> before;
-  std::vector<LoopStage> prologue;            // the last of `before`, if the product's own kernel runs them first
-  std::optional<LoopStage> computed_operand;  // the program of an `a` that the mainloop computes
+  std::vector<LoopStage> prologue;  // the last of `before`, if the product's own kernel runs them first
   std::vector<ProductStage> products;
   std::vector<LoopStage> after;
 };

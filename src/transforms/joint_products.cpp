@@ -45,6 +45,8 @@ class Matcher {
 
   void list_obstacles(std::vector<std::string>& obstacles) {
     for (const auto& [x, y] : meetings_) {
+      // A residual meets the next product in every layer, and the report already says that it is stored for that.
+      if (needs(x, y) || needs(y, x)) continue;
       if (const auto reason = obstacle_between(x, y); reason && !contains(obstacles, *reason))
         obstacles.push_back(*reason);
     }

@@ -12,9 +12,6 @@ using namespace ir;
 // Bounds the search. No usual spelling puts more than this between a norm's factor and the product.
 constexpr std::size_t kLongestPath = 10;
 
-// A mainloop can apply the gain to this many rows as it loads them, and find their factors in the same pass.
-constexpr int kFewRows = 16;
-
 // How a product's `a` is some rows, each scaled by a function of its own sum of squares.
 struct Norm {
   std::vector<NodeId> path;  // from `a` down to the node that multiplies or divides by the factor
@@ -41,7 +38,7 @@ class Matcher {
     for (const NodeId id : order) {
       if (graph_[id].kind != NodeKind::MatMul) continue;
       const NodeId a = graph_[id].operands[0];
-      if (!has_range(graph_[a].dtype) || !needs_whole_row_[a] || !is_worth_moving(a)) continue;
+      if (!graph_.is_from_product(a) || !has_range(graph_[a].dtype) || !needs_whole_row_[a]) continue;
       const auto multiplies_a = [&](NodeId user) {
         return graph_[user].kind == NodeKind::MatMul && graph_[user].operands[0] == a;
       };
@@ -52,13 +49,6 @@ class Matcher {
   }
 
  private:
-  // Otherwise the norm is stored in any case, and its factor costs least there.
-  bool is_worth_moving(NodeId a) const {
-    const Node& node = graph_[a];
-    return graph_.is_from_product(a) ||
-           (node.dtype == DType::BFloat16 && element_count(node.shape) <= kFewRows * node.shape.back());
-  }
-
   NodeId behind_conversions(NodeId id) const {
     while (is_conversion(graph_[id])) id = graph_[id].operands[0];
     return id;
@@ -77,7 +67,7 @@ class Matcher {
       const Node& node = graph_[*id];
       if (is_reduction(node, Reduction::Sum)) {
         const Node& term = graph_[behind_conversions(node.operands[0])];
-        return is_pointwise(term, Op::Mul) && term.operands[0] == term.operands[1] &&
+        return is_pointwise(term, Op::Mul) && term.operands[0] == term.operands[1] && graph_.is_from_product(rows) &&
                node.dims == std::vector{length(node.shape) - 1} && is_multiple_of(rows, term.operands[0]);
       }
       for (const NodeId operand : node.operands) {

@@ -96,7 +96,6 @@ def test_a_sibling_that_meets_nothing_has_a_kernel_of_its_own(gpu):
 
 
 APART = {
-    "computed from the other": lambda x, w, y, v: (z := x @ w).maximum(z.relu() @ v),
     "different dtypes": lambda x, w, y, v: (x @ w).maximum(y.half() @ v.half()),
     "gathered": lambda x, w, y, v: (x[y[:, 0].long()] @ w).maximum(y @ v),
     "padded": lambda x, w, y, v: (x @ F.pad(w[:, :56], (0, 8))).maximum(y @ v),
@@ -111,6 +110,12 @@ APART = {
 def test_the_report_says_why_one_is_stored(words):
     inputs = [small(64, 64, dtype=torch.bfloat16) for _ in range(4)]
     assert re.search(f"meets another: .*{words}", str(Target("sm90").jit(APART[words]).explain(*inputs)))
+
+
+def test_a_product_that_is_computed_from_the_other_is_reported_once():
+    fused = Target("sm90").jit(lambda x, w, v: (z := x @ w).maximum(z.relu() @ v))
+    report = str(fused.explain(*(small(64, 64, dtype=torch.bfloat16) for _ in range(3))))
+    assert "a later product's epilogue reads it" in report and "meets another" not in report
 
 
 def test_products_stay_apart_where_storing_is_faster():

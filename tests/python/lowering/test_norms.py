@@ -95,24 +95,6 @@ def test_few_rows_take_one_kernel_on_the_cpu_and_in_its_export():
 
 
 @pytest.mark.parametrize("name", RMS_NORMS)
-def test_hopper_normalises_few_rows_as_it_loads_them(name):
-    report = planned(before(name), (2, 8, 1024), (1024,), (6144, 1024))
-    assert "computing its rows" in str(report) and report.workspace_bytes == 0
-
-
-@pytest.mark.parametrize("m", [1, 7, 16])
-def test_rows_that_are_computed_as_they_are_loaded(hopper, m):
-    def layer(x, w, shift):
-        return ((x[1:, 8:] - x[0, 8:]) * shift[8:] + shift[0]) @ w.T - x[1:, 8:].sum(-1, keepdim=True)
-
-    for n, k in ((6144, 1000), (40000, 200), (520, 8192)):
-        shapes = (m + 1, k + 8), (n, k), (k + 8,)
-        inputs = hopper.put(*(integers(*shape, dtype=hopper.dtype, bound=1) for shape in shapes))
-        assert_same(hopper.jit(layer)(*inputs), layer(*map(widened, inputs)).to(hopper.dtype))
-    assert "computing its rows" in str(planned(layer, (m + 1, 1008), (6144, 1000), (1008,)))
-
-
-@pytest.mark.parametrize("name", RMS_NORMS)
 def test_a_norm_between_products_scales_the_second(name):
     def report(dtype):
         return str(planned(between(name), (2, 4096, 2048), (2048, 2048), (2048,), (4096, 2048), dtype=dtype))
@@ -176,14 +158,13 @@ def test_a_prologue_before_a_decoded_weight(gpu, m):
     assert check(gpu, layer, *inputs).kernels == 1
 
 
-@pytest.mark.parametrize("name", ["llama", "layer_norm"])
-def test_few_rows_under_every_schedule_and_without_waiting(gpu, name):
-    inputs = gpu.normal(12, 2056), gpu.normal(2056), weight(gpu, 4096, 2056)
-    (launch,) = gpu.jit(before(name))._request(*gpu.put(*inputs)).launches()
-    kinds = {re.sub(r"^\d+x\d+|\d*/\d+$", "", each): each for each in reversed(launch.schedules)}
+def test_a_prologue_under_every_schedule_and_without_waiting(gpu):
+    inputs = gpu.normal(12, 2048), gpu.normal(2048), weight(gpu, 4096, 2048)
+    (launch,) = gpu.jit(before("llama"))._request(*gpu.put(*inputs)).launches()
+    kinds = {re.sub(r"^\d+x\d+|\d*/\d+$", "", name): name for name in reversed(launch.schedules)}
     for schedule in kinds.values():
-        check(gpu, before(name), *inputs, schedule=schedule)
-    assert "prologue" in str(check(gpu, before(name), *inputs, disabled_intrinsics=["computed_rows", "prologue.wait"]))
+        check(gpu, before("llama"), *inputs, schedule=schedule)
+    assert "prologue" in str(check(gpu, before("llama"), *inputs, disabled_intrinsics=["prologue.wait"]))
 
 
 @pytest.mark.parametrize("disabled", [[], ["prologue.wait"]])
@@ -192,7 +173,7 @@ def test_each_call_waits_for_its_own_prologue(gpu, disabled):
         return (x - x.amax(-1, keepdim=True)) @ w.T
 
     fused = gpu.jit(layer)._with_switches(disabled_intrinsics=disabled)
-    xs, w = gpu.put(integers(200, 24, 1024, dtype=gpu.dtype), integers(4096, 1024, dtype=gpu.dtype, bound=1))
+    xs, w = gpu.put(integers(200, 16, 1024, dtype=gpu.dtype), integers(4096, 1024, dtype=gpu.dtype, bound=1))
     found = torch.stack([fused(x[: 2 + call % 15], w)[:2] for call, x in enumerate(xs)])
     assert_same(found, layer(xs[:, :2].double(), w.double()).to(gpu.dtype))
 

@@ -121,8 +121,6 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
          "before a block stops waiting for the others' parts");
   flag("kPrologueFeedsTma", chosen.prologue && chosen.prologue->feeds_tma, "TMA loads something that they store");
   number("kPrologueReaders", chosen.prologue ? chosen.prologue->thread_readers : 0, "blocks that each thread tells so");
-  flag("kComputesRows", chosen.computed_rows.has_value(), "the mainloop computes A from what it loads");
-  number("kRowSumsAt", schedule.has_row_sums ? schedule.tile_queue_at() : -1, "and leaves a sum of each row here");
   flag("kReducesOperand", chosen.operand_reduction.has_value(), "the mainloop folds A or B along K");
   code.line("// The tile scheduler");
   flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");

@@ -53,10 +53,6 @@ void emit_epilogue(Code& code, Printer& printer, const ProductSchedule& chosen, 
 void emit_prologue(Code& code, Printer& stage_printer, const lowering::Lowering& lowering, const Prologue& prologue,
                    const Tiling& tiling);
 
-/// Prints `struct RowProgram`, which kernel/accumulate/computed_rows.cuh runs.
-void emit_computed_rows(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
-                        const lowering::ComputedRows& rows);
-
 /// Prints `struct OperandTerms`, which kernel/accumulate/operand_reduction.cuh folds.
 void emit_operand_reduction(Code& code, Printer& stage_printer, const lowering::Lowering& lowering,
                             const MainloopReduction& folded);

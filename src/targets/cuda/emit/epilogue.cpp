@@ -15,7 +15,6 @@ class EpilogueEmitter : public TilePrinter {
         transfers_(code, printer, chosen.schedule),
         lists_(code, printer, chosen.schedule),
         reduction_buffer_(chosen.reduction_buffer),
-        row_sums_(chosen.computed_rows ? chosen.computed_rows->row_sums : std::nullopt),
         fast_(fast) {}
 
   void emit() {
@@ -33,9 +32,6 @@ class EpilogueEmitter : public TilePrinter {
     if (program_[id].opcode == Opcode::Accumulator) return fill_in("part$[e]", program_[id].index.constant);
     if (program_[id].opcode == Opcode::Check)
       return check_element(printer_, id, inside(pass.domain), tiling_.architecture->mma == Mma::Wgmma);
-    if (program_[id].opcode == Opcode::Load && program_[id].buffer == row_sums_)
-      return fill_in("reinterpret_cast<const f32*>(shared + Config::kRowSumsAt)[$]",
-                     program_[id].index.is_constant() ? "0" : "row");
     if (accesses_.early_loads.contains(id))
       return fill_in("widen<$>(early$$)", type_of_load(id), id, subscripts(axes_of(id)));
     if (is_subtile_pass(pass) && accesses_.row_vectors.contains(id)) return fill_in("vector$[e]", id);
@@ -204,7 +200,6 @@ class EpilogueEmitter : public TilePrinter {
   TransferEmitter transfers_;
   ListEmitter lists_;
   const std::optional<ReductionBuffer>& reduction_buffer_;
-  std::optional<BufferId> row_sums_;  // which the mainloop leaves in shared memory
   bool fast_;
 };
 

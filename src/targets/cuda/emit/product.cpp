@@ -100,7 +100,6 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   Code body;
   emit_scheduler_hooks(body, printer, stage, chosen);
   if (chosen.prologue) emit_prologue(body, printer, lowering, *chosen.prologue, tiling);
-  if (chosen.computed_rows) emit_computed_rows(body, printer, lowering, *chosen.computed_rows);
   if (chosen.operand_reduction) emit_operand_reduction(body, printer, lowering, *chosen.operand_reduction);
   if (ranges.size() > 1) {
     emit_ranges(body, launch.parameters, lowering, ranges, schedules, settings);
@@ -125,13 +124,11 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   if (promotes) source.include("targets/cuda/kernel/decoder/factor_table.cuh");
   if (schedule.decoder) source.include("targets/cuda/kernel/decoder/fragments.cuh");
   if (schedule.decoder && !architecture.has_tma) source.include("targets/cuda/kernel/loader/packed.cuh");
-  if (chosen.computed_rows) source.include("targets/cuda/kernel/vector.cuh");
   if (chosen.prologue) source.include("targets/cuda/kernel/row_team.cuh");
   append_kernel(source, lowering, settings, printer, body);
   source.include(chosen.prologue ? "targets/cuda/kernel/prologue.cuh" : "targets/cuda/kernel/no_prologue.cuh");
-  source.include(chosen.computed_rows       ? "targets/cuda/kernel/accumulate/computed_rows.cuh"
-                 : chosen.operand_reduction ? "targets/cuda/kernel/accumulate/operand_reduction.cuh"
-                                            : "targets/cuda/kernel/accumulate/operand_pass.cuh");
+  source.include(chosen.operand_reduction ? "targets/cuda/kernel/accumulate/operand_reduction.cuh"
+                                          : "targets/cuda/kernel/accumulate/no_operand_reduction.cuh");
   if (schedule.decoder)
     source.include(tiling.multiplies_sync() ? "targets/cuda/kernel/multiplier/decoded_mma_sync.cuh"
                                             : "targets/cuda/kernel/multiplier/decoded_wgmma.cuh");
@@ -144,7 +141,6 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   launch.description =
       fill_in("$, schedule $, $ stages", (schedule.decoder && tiling.multiplies_sync() ? kSm80 : architecture).mma_name,
               tiling.name(static_cast<int>(chosen.k_splits.example())), schedule.stages);
-  if (chosen.computed_rows) launch.description += ", computing its rows";
   if (chosen.operand_reduction) launch.description += ", reducing an operand";
   launch.source = source.text();
   launch.blocks = chosen.shares.blocks;

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
   TileSums sums;
   const u32 b_at = (kTileRows + warp / Config::kTileWarps * kTileColumns) * 128;
   Multiplier multiplier{warp % Config::kTileWarps * Config::kMmaTiles * 16, b_at};
-  OperandPass operands(p, tile, 0, warp, b_at);
+  OperandReduction reduction(p, tile, 0, warp % Config::kTileWarps, b_at);
   Ring::wait_for_next();
   multiplier.start();
   int step = 0;
@@ -47,13 +47,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) postlude(const
       const auto refill = [&](int half) {
         if (half == (warp / 4)) fill(step + Config::kStages - 1);
       };
-      operands.read(p, step, Ring::offset_of(step));
+      reduction.add(p, step, Ring::offset_of(step));
       multiplier.add(own, Ring::offset_of(step), Ring::offset_of(step + 1), refill, [] { Ring::wait_for_next(); });
     }
     multiplier.finish(own);
     keep_sums(sums, accumulator, own);
   }
-  operands.finish(p, tile, 0, 1);
+  reduction.store(p, tile, 0, 1);
   __syncthreads();  // the epilogue's staging slots reuse the ring's memory
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), 0};
   epilogue.run(p, tile, staging, sums);

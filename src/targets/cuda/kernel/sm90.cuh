@@ -71,7 +71,7 @@ FN void produce(const Parameters& p, int rank) {
 
 /// Whether all of a warpgroup's rows lie past the last row of the matrix, or of their group.
 FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
-  if (Config::kReducesOperand || Config::kComputesRows) return false;  // every warp has its share of that
+  if (Config::kReducesOperand) return false;  // every warp has its share of that
   if (Config::kSwapped || (kTileRows == Config::kMmaRows && Config::kTilesAlongM == 1)) return false;
   return tile.row - warp % 4 * 16 >= (Config::kGroupedRows ? tile.end_row : p.rows);
 }
@@ -86,7 +86,6 @@ FN void consume(const Parameters& p, int rank, int warp) {
   GroupCursor cursor;
   u32 grouped_steps = 0;  // that the block's tiles have taken so far, if they are grouped along K
   Mainloop mainloop(warp);
-  OperandPass::prefetch(p, warp);
   prefetch_for_prologue(p, 32 * warp + lane());
   wait_for_previous_kernel();
   run_prologue(p, 32 * warp + lane());

@@ -3,7 +3,6 @@
 #include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "targets/cuda/schedule/candidates.hpp"
-#include "targets/cuda/schedule/computed_rows.hpp"
 #include "targets/cuda/schedule/shortlists.hpp"
 #include "targets/cuda/schedule/top_k.hpp"
 
@@ -97,10 +96,6 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   const OperandForm form = prepare_operands(lowering, stage, settings);
   ProductSchedule chosen =
       schedule_product(lowering, stage, form, list_candidates(lowering, stage, form, settings), settings);
-  if (compute_rows(lowering, {&stage, 1}, {&chosen, 1}, settings)) {
-    plan_loads(chosen, lowering, stage, settings);
-    return chosen;
-  }
   add_prologue(lowering, {&stage, 1}, {&chosen, 1}, settings);
   if (!settings.switches.general) chosen.operand_reduction = fold_operand_reduction(lowering, stage, chosen);
   return chosen;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "lowering/computed_rows.hpp"
 #include "lowering/operand_reduction.hpp"
 #include "targets/cuda/schedule/cost_model.hpp"
 #include "targets/cuda/schedule/operand_loads.hpp"
@@ -39,7 +38,6 @@ struct ProductSchedule {
   WorkShares<Size> shares;
   Size k_splits;                        // at most; a shallow K has fewer
   std::vector<std::string> candidates;  // the name of every schedule that suits these sizes, likeliest first
-  std::optional<lowering::ComputedRows> computed_rows;
   std::optional<Prologue> prologue;
   std::optional<MainloopReduction> operand_reduction;
 

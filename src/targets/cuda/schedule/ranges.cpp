@@ -4,7 +4,6 @@
 
 #include "lowering/align_ranges.hpp"
 #include "targets/cuda/schedule/candidates.hpp"
-#include "targets/cuda/schedule/computed_rows.hpp"
 #include "targets/cuda/schedule/shortlists.hpp"
 
 namespace postlude::codegen::cuda {
@@ -168,12 +167,12 @@ std::vector<ProductSchedule> schedule_ranges(Lowering& lowering, Ranges& ranges,
   for (int i = 0; i < length(ranges); ++i) {
     chosen[i].form = form;
     if (i > 0) place_tiles(chosen[i], lowering, ranges[i], tiling, settings);
+    plan_loads(chosen[i], lowering, ranges[i], settings, is_ragged);
     schedules.push_back(&chosen[i].schedule);
   }
   if (!share_memory(schedules, ranges[0], settings.gpu) || (splits && !schedules[0]->may_split)) throw RangesApart{};
   for (Schedule* schedule : schedules) schedule->may_split = splits;
-  if (!compute_rows(lowering, ranges, chosen, settings)) add_prologue(lowering, ranges, chosen, settings);
-  for (int i = 0; i < length(ranges); ++i) plan_loads(chosen[i], lowering, ranges[i], settings, is_ragged);
+  add_prologue(lowering, ranges, chosen, settings);
   return chosen;
 }
 

@@ -13,7 +13,7 @@ constexpr int kTileQueueEntryBytes = 24;
 
 /// A tiling, fitted into shared memory. This is the one definition of shared memory's layout, which is in order: the
 /// ring of stages, the epilogue's staging slots, each warp's tables of factors, the look-up tables, the barriers, and
-/// the tile queue, a prologue's scratch memory or the sums of A's rows.
+/// the tile queue or a prologue's scratch memory.
 struct Schedule {
   Tiling tiling;
   SharedPasses shared_passes;
@@ -27,7 +27,6 @@ struct Schedule {
   std::optional<Decoder> decoder{};
   BlockScales block_scales{};
   bool has_prologue = false;
-  bool has_row_sums = false;  // of an A that the mainloop computes
 
   const std::vector<EpiloguePass>& passes() const { return *shared_passes; }
 
@@ -54,7 +53,6 @@ struct Schedule {
   /// A prologue's reductions. Without TMA nothing is loaded until they end, so they can use the ring.
   int prologue_at() const { return tiling.architecture->has_tma ? tile_queue_at() : 0; }
   int shared_bytes() const {
-    if (has_row_sums) return tile_queue_at() + 4 * kSubtileRows;
     if (has_prologue) return std::max(tile_queue_at(), prologue_at() + 8 * tiling.consumer_warps());
     return tile_queue_at() + (dynamic_scheduler ? kTileQueueLength * kTileQueueEntryBytes : 0);
   }

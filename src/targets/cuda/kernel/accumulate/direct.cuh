@@ -63,30 +63,28 @@ struct Mainloop {
                         FirstIssued first_issued, LastIssued last_issued) {
     const int steps = work.end_step - work.first_step;
     const int first_mma_tile = Config::kPingPong ? 0 : warp / 4 * kWgmmaTiles;
-    OperandPass operands(p, tile, work.first_step, warp, Config::kLoadedRows * 128);
     // The first stage is peeled from the loop so that the compiler sees it overwrite the sums. Otherwise it would keep
     // the previous tile's sums in their registers throughout that tile's epilogue.
     ring.wait_until_full();
-    operands.prepare(p, work.first_step, ring.stage * Config::kStageBytes);
     if constexpr (Config::kGroupedK) {
       start_multiplying_past_padding(sums, ring.stage, first_mma_tile, (tile.first_k - k_of(tile, 0)) / 16);
     } else {
       start_multiplying(sums, false, ring.stage, first_mma_tile);
     }
     first_issued();
-    operands.read(p, work.first_step, ring.stage * Config::kStageBytes);
+    OperandReduction reduction(p, tile, work.first_step, warp % Config::kTileWarps, Config::kLoadedRows * 128);
+    reduction.add(p, work.first_step, ring.stage * Config::kStageBytes);
     ROLLED for (int step = 1; step < steps; ++step) {
       const u32 previous = ring.stage;
       ring.advance();
       ring.wait_until_full();
-      operands.prepare(p, work.first_step + step, ring.stage * Config::kStageBytes);
       start_multiplying(sums, true, ring.stage, first_mma_tile);
       wgmma_wait<1>();
       Ring::release(previous);
-      operands.read(p, work.first_step + step, ring.stage * Config::kStageBytes);
+      reduction.add(p, work.first_step + step, ring.stage * Config::kStageBytes);
     }
     last_issued();
-    operands.finish(p, tile, work.part, work.splits);
+    reduction.store(p, tile, work.part, work.splits);
     finish_multiplying(sums);
     Ring::release(ring.stage);
   }

@@ -2,8 +2,7 @@
 
 // Folds each of A's rows or B's columns along K, from the stages that are loaded for the product. The generated
 // `OperandTerms` says how. The tiles that load the same lines take turns with the steps, so that none is much slower
-// than the others, and each leaves partial results for a later kernel to merge. operand_pass.cuh describes the
-// interface.
+// than the others, and each leaves partial results for a later kernel to merge.
 
 #include "targets/cuda/kernel/epilogue/warp_reduction.cuh"
 #include "targets/cuda/kernel/multiplier/load_operand.cuh"
@@ -11,7 +10,7 @@
 
 namespace kernel {
 
-struct OperandPass {
+struct OperandReduction {
   static constexpr bool kOfA = OperandTerms::kOfA;
   static constexpr int kLines = kOfA ? (Config::kLoadedRows + 15) / 16 * 16 : kTileColumns;
   static constexpr int kLinesAtOnce = 16 * Config::kTileWarps;
@@ -27,18 +26,15 @@ struct OperandPass {
     return !kOfA ? tile.row_slot / kStrips : tile.group_slot == 0 ? tile.column_slot : p.reduction_turns;
   }
 
-  FN static void prefetch(const Parameters&, int /*warp*/) {}
-
-  FN OperandPass(const Parameters& p, const Tile& tile, int first_step, int warp, u32 b_at)
-      : first_line(warp % Config::kTileWarps * 16), operand_at(kOfA ? 0 : b_at) {
+  /// `warp` counts those that share the tile.
+  FN OperandReduction(const Parameters& p, const Tile& tile, int first_step, int warp, u32 b_at)
+      : first_line(16 * warp), operand_at(kOfA ? 0 : b_at) {
     const int turn = turn_of(p, tile), turns = p.reduction_turns;
     next_step = turn < turns ? first_step + (turn + turns - first_step % turns) % turns : -1;
     UNROLL for (int i = 0; i < 2 * kRounds; ++i) totals[i / 2][i % 2] = OperandTerms::identity();
   }
 
-  FN void prepare(const Parameters&, int /*step*/, u32 /*stage*/) {}
-
-  FN void read(const Parameters& p, int step, u32 stage) {
+  FN void add(const Parameters& p, int step, u32 stage) {
     if (step != next_step) return;
     next_step += p.reduction_turns;
     ROLLED for (int block = 0; block < Config::kKBlocks; ++block) {
@@ -65,8 +61,8 @@ struct OperandPass {
     asm volatile("" : "+f"(totals[0]), "+f"(totals[1])::"memory");
   }
 
-  /// A tile that is not split fills all slots.
-  FN void finish(const Parameters& p, const Tile& tile, int part, int splits) const {
+  /// This block is number `part` of the `splits` that share the tile's K. A tile that is not split fills all slots.
+  FN void store(const Parameters& p, const Tile& tile, int part, int splits) const {
     if (next_step < 0) return;
     const int lines = kOfA ? p.rows : p.columns;
     const int first = kOfA ? tile.row_slot / kStrips * kTileRows : tile.column;

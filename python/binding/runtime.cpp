@@ -206,6 +206,8 @@ void bind_runtime(nb::module_& module) {
   nb::class_<codegen::Plan>(module, "Plan")
       .def_prop_ro("kernels", [](const codegen::Plan& self) { return self.launches.size(); })
       .def_ro("splits", &codegen::Plan::splits)
+      .def_prop_ro("indexed_writes", [](const codegen::Plan& self) { return self.partly_written.size(); })
+      .def_prop_ro("workspace_bytes", [](const codegen::Plan& self) { return self.workspace_bytes.example(); })
       .def_prop_ro("product_elements", [](const codegen::Plan& self) { return self.product_elements.example(); });
   nb::class_<Report::Copy>(module, "ReportedCopy")
       .def_ro("tensor", &Report::Copy::tensor)

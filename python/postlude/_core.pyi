@@ -45,6 +45,8 @@ class Launch:
 class Plan:
     kernels: int
     splits: list[str]
+    indexed_writes: int
+    workspace_bytes: int
     product_elements: int
 
 class ReportedCopy:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from functorch.compile import make_boxed_func
 
 
@@ -10,7 +11,8 @@ def uncompiled(monkeypatch):
         "postlude._torch.inductor.compile_fx_inner",
         lambda graph, *_, **__: graphs.append(graph) or make_boxed_func(graph),
     )
-    return graphs
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield graphs
 
 
 @pytest.fixture

@@ -250,15 +250,14 @@ def test_the_log_says_why_a_product_is_left(log, uncompiled, monkeypatch):
     assert "neither a CPU nor a Hopper GPU" in log("left")[-3] and not log("fused")
 
 
-@pytest.mark.parametrize("planner", ["grouped.function.Function", "epilogue.Epilogue"])
-def test_a_fault_of_ours_warns_and_the_users_error_is_raised(planner, uncompiled, monkeypatch):
+def test_a_fault_of_ours_warns_and_the_users_error_is_raised(uncompiled, monkeypatch):
     def layer(x, chosen, weights, up, down):
         return with_index_add(x, chosen, weights, up, down), (x.repeat(64, 1) @ up[0].repeat(1, 64)).relu()
 
-    def plan(_):
+    def plan(*_, **__):
         raise error
 
-    monkeypatch.setattr(f"postlude._torch.inductor.{planner}.plan", plan)
+    monkeypatch.setattr("postlude._torch.inductor.function.Function.plan", plan)
     error = KeyError("ours")
     with pytest.warns(RuntimeWarning, match=r"could not fuse .*KeyError\('ours'\)"):
         check(layer, layer_inputs(training=False))

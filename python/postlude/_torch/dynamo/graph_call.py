@@ -68,8 +68,9 @@ class GraphCall:
 
     by_number: ClassVar["weakref.WeakValueDictionary[int, GraphCall]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, fused: Dispatcher) -> None:
+    def __init__(self, fused: Dispatcher, recipe: str = "") -> None:
         self.fused = fused
+        self.recipe = recipe  # of a function that the back end has cut out
         self.number = next(_numbers)
         self.sites: list[Any] = []  # only so that they live
         self.is_frozen = False  # set where the graph cannot follow a change, so that any change must fail the guard

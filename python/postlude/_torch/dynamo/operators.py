@@ -7,7 +7,7 @@ import itertools
 import math
 import pathlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from postlude._dispatcher import Dispatcher
 from postlude._specialisation import Specialisation
 from postlude._torch import private
 from postlude._torch.autograd.gradients import Gradients
+from postlude._torch.dynamo import recipes
 from postlude._torch.dynamo.graph_call import GraphCall, Modes
 from postlude._torch.dynamo.shortcut import Shortcut
 from postlude._torch.meta_tensors import hint
@@ -46,7 +47,7 @@ class Site:
     fused: Dispatcher
     arguments: Any  # (args, kwargs), with placeholders
     results: tuple[tuple[torch.dtype, int], ...]  # the dtype and rank of each
-    origin: GraphCall | None = None  # None for the back end's own epilogues, which read no state
+    origin: GraphCall | None = None  # None for the back end's own regions, which read no state
     modes: Modes | None = None
     requires_grad: tuple[bool, ...] = ()  # for each tensor
     has_writes: bool = False  # to arguments. But for WRITE, an operator only returns their new values
@@ -56,9 +57,12 @@ class Site:
 
     def register(self, identity: str) -> str:
         """The key that operators take. Inductor's cache sees only this, so it covers their results' dtypes too."""
+        assert self.origin
+        if self.origin.recipe:
+            return recipes.key_of(self.origin.recipe, self.arguments, self.results, self.modes, self.requires_grad)
         key = hashlib.sha256(repr((_CODE, identity, self.results, self.requires_grad)).encode()).hexdigest()[:16]
         if _SITES.setdefault(key, self) is self:
-            (self.origin.sites if self.origin else _BACK_END_SITES).append(self)
+            self.origin.sites.append(self)
         return key
 
     def filled(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
@@ -89,12 +93,17 @@ class Site:
 
 
 _SITES: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
-_BACK_END_SITES: list[Site] = []  # one for each distinct epilogue. They hold code, and nothing of the user's
+# The back end sets this. Its keys hold all that makes a site, so they also serve a graph from PyTorch's disk cache.
+site_from_key: Callable[[str], Site] = _SITES.__getitem__
 # For each memo, the trace that filled it, as the function's state may change before the backward pass. The site and the
 # call's objects are kept with it, since the user may drop those before then too.
 _FORWARD_PASSES: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Specialisation, Site, Any]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def site_of(key: str) -> Site:
+    return site_from_key(key) if key.startswith(recipes.PREFIX) else _SITES[key]
 
 
 def memo_bytes(gradients: Gradients, inputs: Sequence[Any]) -> Any:
@@ -166,7 +175,7 @@ def _has_saved_tensor_hooks() -> bool:
 
 def call(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int]) -> list[Tensor]:
     descriptions, addresses = zip(*map(TORCH.describe, tensors), strict=True)
-    return _run(_SITES[key], descriptions, addresses, tensors, sizes, layouts)
+    return _run(site_of(key), descriptions, addresses, tensors, sizes, layouts)
 
 
 def call_on_known_layouts(
@@ -174,7 +183,7 @@ def call_on_known_layouts(
 ) -> list[Tensor]:
     """For a caller that has one `name` for each set of devices, dtypes, shapes and strides that the tensors have."""
     addresses = [*map(Tensor.data_ptr, tensors)]
-    return _run(_SITES[key], (name, *[x & ALIGNMENT_MASK for x in addresses]), addresses, tensors, sizes, layouts)
+    return _run(site_of(key), (name, *[x & ALIGNMENT_MASK for x in addresses]), addresses, tensors, sizes, layouts)
 
 
 def _run(
@@ -212,13 +221,17 @@ def _write(
     key: str, tensors: list[Tensor], sizes: list[int], places: list[int], written: list[Tensor], fresh: list[Tensor]
 ) -> None:
     """Stores straight into `written`, which belong at the rising `places` among `tensors`. `fresh` get the rest."""
-    site, tensors = _SITES[key], list(tensors)
+    site, tensors = site_of(key), list(tensors)
     for place, x in zip(places, written, strict=True):
         tensors.insert(place, x)
     if site.origin and _is_capturing(tensors[0]):
         site.origin.is_frozen = True
     with unobserved() if is_observed() else contextlib.nullcontext(), site.as_traced():
-        found, inputs = _checked_for_writes(site, *site.filled(site.as_given(tensors), sizes))
+        args, kwargs = site.filled(site.as_given(tensors), sizes)
+        if not site.has_writes:  # a region of the back end's, whose last results are its caches' new values
+            site.fused(*args, out=[*fresh, *(args[place] for place in places)], **kwargs)
+            return
+        found, inputs = _checked_for_writes(site, args, kwargs)
         results = list(fresh)
         for write in sorted(found.symbolic.writes, key=lambda write: write.result):
             results.insert(write.result, inputs[write.position])
@@ -236,7 +249,7 @@ def _checked_for_writes(site: Site, args: Any, kwargs: Any) -> tuple[Specialisat
 
 def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[int], room: int) -> list[Tensor]:
     *results, memo = outputs = _forward_outputs(key, tensors, sizes, layouts, room)
-    gradients, inputs = _differentiated(_SITES[key], tensors, sizes, memo, is_forward=True)
+    gradients, inputs = _differentiated(site_of(key), tensors, sizes, memo, is_forward=True)
     if (kept := _kept_in(memo, gradients)) is None:
         for result, value in zip(results, gradients.forward(inputs, memo.device)[0], strict=False):
             result.copy_(value)
@@ -246,11 +259,11 @@ def _forward(key: str, tensors: list[Tensor], sizes: list[int], layouts: list[in
 
 
 def _forward_outputs(key: str, tensors: list[Tensor], _: list[int], layouts: list[int], room: int) -> list[Tensor]:
-    return [*_SITES[key].allocate(tensors[0], layouts), tensors[0].new_empty(room, dtype=torch.uint8)]
+    return [*site_of(key).allocate(tensors[0], layouts), tensors[0].new_empty(room, dtype=torch.uint8)]
 
 
 def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, seeds: list[Any]) -> list[Tensor]:
-    site = _SITES[key]
+    site = site_of(key)
     gradients, inputs = _differentiated(site, tensors, sizes, memo, is_forward=False)
     kept = _kept_in(memo, gradients)
     kept = list(gradients.forward(inputs, memo.device)[1]) if kept is None else kept
@@ -271,7 +284,7 @@ def _backward(key: str, tensors: list[Tensor], sizes: list[int], memo: Tensor, s
 
 
 def _backward_outputs(key: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x in itertools.compress(tensors, _SITES[key].requires_grad)]
+    return [torch.empty_like(x) for x in itertools.compress(tensors, site_of(key).requires_grad)]
 
 
 def _define(name: str, parameters: str, run: Any, outputs: Any, layout: torch.Tag) -> Any:
@@ -286,7 +299,7 @@ CALL = _define(
     "call",
     "SymInt[] layouts",
     call,
-    lambda key, tensors, _, layouts: _SITES[key].allocate(tensors[0], layouts),
+    lambda key, tensors, _, layouts: site_of(key).allocate(tensors[0], layouts),
     torch.Tag.flexible_layout,
 )
 FORWARD = _define("forward", "SymInt[] layouts, SymInt room", _forward, _forward_outputs, torch.Tag.flexible_layout)

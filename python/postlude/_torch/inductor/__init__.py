@@ -1,19 +1,21 @@
-"""`torch.compile(model, backend="postlude")`: fuses each product's epilogue, and leaves the rest to Inductor."""
+"""`torch.compile(model, backend="postlude")`: gives `jit` the code around each product, and Inductor the rest."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from postlude._options import Options
 from postlude._torch import private
-from postlude._torch.inductor import direct_calls, vendor
+from postlude._torch.inductor import direct_calls, sites
 from postlude._torch.inductor.fuse_products import fuse_products
-from postlude._torch.inductor.grouped.fuse_layers import fuse_layers
-from postlude._torch.inductor.saved_values import SaveResidualSums
+from postlude._torch.inductor.layers.fuse_layers import fuse_layers
+from postlude._torch.inductor.log import is_log_wanted, log
+from postlude._torch.inductor.preview import is_preview, stand_ins
+from postlude._torch.inductor.settings import settings_for
 from postlude._torch.private import compile_fx, compile_fx_inner, inductor_config
 
 direct_calls.register()
+sites.register()
 
 
 def compile_model(
@@ -23,22 +25,23 @@ def compile_model(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's. Where they ask for autotuning, the fused products are tuned too."""
-    settings = private.InductorWrapper(mode, options, None).config
-    if inductor_config.joint_custom_post_pass is None:
-        settings.setdefault("joint_custom_post_pass", SaveResidualSums())
-    # Inductor pads a ragged product's operands by copying them. Those that the vendor's kernel keeps still need it.
-    matrices = [x for x in example_inputs if isinstance(x, torch.Tensor) and x.dim() > 1]
-    wide = any(x.dtype == torch.float32 for x in matrices) and not torch.is_autocast_enabled("cuda")
-    if not wide and all(vendor.can_match(x.device) for x in matrices):
-        settings.setdefault("shape_padding", False)
-    own = Options("auto", strict=False, tune=bool(settings.get("max_autotune")), precise=False, tf32=False)
-    fuse_layers(module, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
+    """`mode` and `options` are Inductor's, but for options such as "postlude.precise"."""
+    own, settings = settings_for(mode, options or {}, example_inputs)
+    previews = is_preview(own, example_inputs)
+    changed, example_inputs = stand_ins(module, example_inputs) if previews else (module, example_inputs)
+    if previews:
+        log(f"postlude: a preview for {own.target}; the graph itself runs eagerly")
+    fuse_layers(changed, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
 
     def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         fuse_products(graph, own, "backward" if kwargs.get("is_backward") else "forward")
-        return compile_fx_inner(graph, inputs, **kwargs)
+        return private.make_boxed_func(graph) if previews else compile_fx_inner(graph, inputs, **kwargs)
 
-    # AOTAutograd's cache cannot tell this back end from plain Inductor, and a hit would pass over it.
-    with private.functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return compile_fx(module, example_inputs, compile_graph, settings)  # type: ignore[no-any-return]
+    patches = {"force_non_lazy_backward_lowering": True} if previews else {}
+    if (
+        previews or is_log_wanted()
+    ):  # a hit in AOTAutograd's cache would pass over the back end, which would say nothing
+        patches |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    with private.functorch_config.patch(patches):
+        compiled = compile_fx(changed, example_inputs, compile_graph, settings)
+    return module.forward if previews else compiled  # type: ignore[no-any-return]

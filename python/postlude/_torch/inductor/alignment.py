@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from postlude._fused import Fused
 from postlude._options import Options
-from postlude._torch.dynamo.operators import Placeholder, Site
 from postlude._torch.inductor.calls import insert_call
+from postlude._torch.inductor.function import Function
 from postlude._torch.inductor.nodes import aten, has_ragged_lines, is_supported, is_view, product_of, source
 from postlude._torch.private import ExternKernel, detect_fake_mode, noop_registry, register_lowering
 
@@ -102,9 +101,8 @@ def _align(graph: Graph, node: Node, strides: list[int], options: Options) -> No
 
 def _copy(graph: Graph, node: Node, strides: list[int], options: Options) -> Node:
     """By a kernel of ours, since Inductor's is slower on lines that are not aligned."""
-    value: Tensor = node.meta["val"]
-    site = Site(Fused(lambda x: x, False, options, {}), ((Placeholder(True, 0),), {}), ((value.dtype, 2),))
-    (copy,) = insert_call(graph, site, f"copy {options}", [node], [], [(value.shape, strides)])
+    function = Function([], [node], options, [node])
+    (copy,) = insert_call(graph, function, [(node.meta["val"].shape, strides)], {})
     return copy
 
 

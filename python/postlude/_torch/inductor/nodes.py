@@ -1,4 +1,4 @@
-"""What the back end needs to know about a node of an ATen graph."""
+"""What the back end needs to know about a node of an ATen graph. The first few serve Dynamo's graph too."""
 
 import dataclasses
 import math
@@ -19,38 +19,22 @@ from postlude._trace.torch.table import OPERATIONS
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
+IOTA = torch.ops.prims.iota.default
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten._int_mm.default)
 _BIASED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
-# Inductor's own kernels report an index that is out of range.
-_LOOKUPS = frozenset({"embedding", "index", "index_put", "index_select"})
-# A later product starts a region of its own.
-_IN_EPILOGUES = OPERATIONS.keys() - _LOOKUPS - PRODUCTS.keys()
+# After a product, Inductor's own kernels report an index that is out of range.
+_LOOKUPS = frozenset({"embedding", "index", "index_select"})
+_BEFORE_PRODUCTS = OPERATIONS.keys() - PRODUCTS.keys() - {"index_put"}
+_AFTER_PRODUCTS = _BEFORE_PRODUCTS - _LOOKUPS
 
 
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """`beta * bias + alpha * (a @ b)`."""
-
-    a: Node
-    b: Node
-    bias: Node | None = None
-    alpha: Any = 1
-    beta: Any = 1
-
-
-def product_of(node: Node) -> Product | None:
-    operands: Any = node.args
-    if node.target in _PRODUCTS:
-        return Product(*operands)
-    if node.target not in _BIASED_PRODUCTS or any(isinstance(x, Node) for x in node.kwargs.values()):
-        return None
-    bias, a, b = operands
-    return Product(a, b, None if node.kwargs.get("beta") == 0 else bias, **node.kwargs)
+def value_of(node: Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    value = node.meta.get("val")
+    value = value_of(node)
     return [x for x in (value if isinstance(value, tuple | list) else [value]) if isinstance(x, torch.Tensor)]
 
 
@@ -60,6 +44,25 @@ def elements(node: Node) -> int:
 
 def nbytes(node: Node) -> int:
     return sum(math.prod(map(hint, x.shape)) * x.element_size() for x in tensors_of(node))
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`beta * bias + alpha * (a @ b)`."""
+
+    a: Node
+    b: Node
+    has_bias: bool = False
+    alpha: Any = 1
+
+
+def product_of(node: Node) -> Product | None:
+    operands: Any = node.args
+    if node.target in _PRODUCTS:
+        return Product(*operands)
+    if node.target not in _BIASED_PRODUCTS or any(isinstance(x, Node) for x in node.kwargs.values()):
+        return None
+    return Product(operands[1], operands[2], node.kwargs.get("beta") != 0, node.kwargs.get("alpha", 1))
 
 
 def has_ragged_lines(node: Node) -> bool:
@@ -99,12 +102,28 @@ def is_free(node: Node) -> bool:
     return tensors_of(source(node))[0].element_size() < tensors_of(node)[0].element_size()
 
 
-def is_supported(node: Node) -> bool:
-    """Whether an epilogue can hold it."""
+def behind_free_nodes(node: Node) -> Node:
+    while is_free(node):
+        node = source(node)
+    return node
+
+
+def cache_of(node: Node) -> Node | None:
+    """The input of the graph that `node` assigns to through indices, if nothing needs that input's old value."""
+    if node.target is not aten.index_put.default or any(node.args[3:]) or node.kwargs.get("accumulate"):
+        return None
+    cache = source(node)
+    others = [(x.target, x.args[:2]) for x in cache.users if x is not node]
+    return cache if cache.op == "placeholder" and others == [(aten.copy_.default, (cache, node))] else None
+
+
+def is_supported(node: Node, before_product: bool = False) -> bool:
+    """Whether a region can hold it, other than as one of its products."""
     if node.target is operator.getitem:
         return is_supported(source(node))
     name, tensors = _aten_name(node), tensors_of(node)
-    if not tensors or not (node.target is CAST or is_view(node) or name in _IN_EPILOGUES):
+    known = _BEFORE_PRODUCTS if before_product else _AFTER_PRODUCTS
+    if not tensors or not (node.target in (CAST, IOTA) or is_view(node) or name in known):
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return False

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from postlude._torch.inductor.nodes import value_of
 from postlude._torch.private import PythonReferenceAnalysis, sympy_interp
 
 
@@ -23,9 +24,7 @@ def _binding(graph: Graph, symbol: Any) -> Node:
     def is_it(value: Any) -> bool:
         return isinstance(value, torch.SymInt) and value.node.expr == symbol
 
-    inputs: dict[Node, Any] = {  # Dynamo's graphs and ATen's keep their examples under different names
-        node: node.meta.get("val", node.meta.get("example_value")) for node in graph.find_nodes(op="placeholder")
-    }
+    inputs = {node: value_of(node) for node in graph.find_nodes(op="placeholder")}
     for node, value in inputs.items():
         if is_it(value):
             return node

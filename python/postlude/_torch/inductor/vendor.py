@@ -1,18 +1,16 @@
 """How Postlude's product compares with the vendor's, before any epilogue is counted."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.fx import Node
 
 from postlude import _core
 from postlude._options import Options
-from postlude._torch.inductor.nodes import aten, elements, has_hints, has_ragged_lines, nbytes, product_of, tensors_of
+from postlude._torch.inductor.nodes import aten, elements, has_hints, has_ragged_lines, product_of, tensors_of, value_of
 from postlude._torch.meta_tensors import hint
 
-# Arithmetic that takes as long as moving a byte: an H100's tensor cores against its memory, and a core against DRAM.
-_GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 230, 30
-_LEAST_GAIN = 0.03  # of the product's time; two kernels for one product can differ by this much
+# The K at which storing and loading a result is 3% of a product's time, for an H100 and for a core. With few rows,
+# a launch counts for more than either.
+_LONGEST_ON_GPU, _LONGEST_ON_CPU, _FEW_ROWS = 2**14, 2**12, 256
 # A product this small cannot fill a GPU even with K split, if K is this many times the longer of M and N.
 _FEW_ELEMENTS, _DEEP = 2**16, 4
 _FLOAT32_ELEMENTS, _FLOAT32_LINES = 2**22, 256  # a few waves of tiles, since the kernel for float32 does not split K
@@ -20,7 +18,7 @@ _SHALLOW, _MANY_ELEMENTS = 1024, 2**25  # a K at which storing a tile takes a go
 
 
 def is_for_gpu(node: Node, options: Options) -> bool:
-    return options.target.startswith("sm") or bool(node.meta["val"].is_cuda)
+    return options.target.startswith("sm") or bool(value_of(node).is_cuda)
 
 
 def is_hopper(device: torch.device) -> bool:
@@ -29,8 +27,8 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def can_match(device: torch.device) -> bool:
-    """Whether Postlude's product is as fast as the vendor's there."""
-    return device.type == "cpu" or is_hopper(device)
+    """Whether Postlude's product is as fast as the vendor's there. Only a preview plans for the meta device."""
+    return device.type in ("cpu", "meta") or is_hopper(device)
 
 
 def obstacle(node: Node, options: Options) -> str | None:
@@ -47,45 +45,52 @@ def obstacle(node: Node, options: Options) -> str | None:
         return "alpha is 0, and the vendor's kernel decides whether an infinite product then counts"
     if product.a.meta["val"].element_size() == 1 and node.meta["val"].element_size() == 1:
         return "its sums have only 8 bits"
-    k = _depth(node)
-    if not elements(node) * k:
+    if not elements(node) * _depth(node):
         return "it is empty"
-    if is_for_gpu(node, options):
-        if product.a.meta["val"].element_size() > 2:
-            return _wide_obstacle(node, product.a.meta["val"], product.b.meta["val"])
-        is_deep = k > _DEEP * max(map(hint, node.meta["val"].shape[-2:]))
-        if is_deep and elements(node) < _FEW_ELEMENTS and not _padded_bytes(node):
-            return f"K is {k}, which is too deep for so few tiles"
+    if is_for_gpu(node, options) and product.a.meta["val"].element_size() > 2:
+        return _wide_obstacle(node, product.a.meta["val"], product.b.meta["val"], options)
     return None
 
 
-def least_saving(products: Sequence[Node], options: Options) -> float:
-    """The bytes of traffic that are worth a change of kernel."""
-    flops = sum(2 * elements(x) * _depth(x) for x in products)
-    return _LEAST_GAIN * flops / (_GPU_FLOPS_PER_BYTE if is_for_gpu(products[0], options) else _CPU_FLOPS_PER_BYTE)
+def obstacle_alone(node: Node, options: Options) -> str | None:
+    """Why it is to be kept, unless it joins an earlier product's call."""
+    k = _depth(node)
+    is_deep = k > _DEEP * max(map(hint, node.meta["val"].shape[-2:]))
+    if is_for_gpu(node, options) and is_deep and elements(node) < _FEW_ELEMENTS and not _is_ragged(node):
+        return f"K is {k}, which is too deep for so few tiles"
+    return None
+
+
+def dwarfs_epilogue(node: Node, options: Options) -> bool:
+    """Whether a pass over its result takes under 3% of its time. Two kernels for one product can differ by that much."""
+    longest = _LONGEST_ON_GPU if is_for_gpu(node, options) else _LONGEST_ON_CPU
+    return _depth(node) > longest and hint(value_of(node).shape[-2]) > _FEW_ROWS
 
 
 def is_slower(node: Node, options: Options) -> bool:
     """Whether the product is worth taking with no epilogue at all."""
-    if not is_for_gpu(node, options):
-        return False
     product = product_of(node)
-    if product and product.a.meta["val"].dtype == torch.float32:  # only those that have no obstacle come here
+    assert product
+    if not is_for_gpu(node, options):
+        return product.has_bias  # which the vendor adds in a pass of its own
+    if product.a.meta["val"].dtype == torch.float32:  # only those that have no obstacle come here
         return True
-    return _padded_bytes(node) + _hidden_bytes(node) >= least_saving([node], options)
+    # On Hopper one tile is stored while the next is multiplied.
+    on_hopper = options.target == "sm90" or is_hopper(node.meta["val"].device)
+    return _is_ragged(node) or (on_hopper and _depth(node) <= _SHALLOW and elements(node) >= _MANY_ELEMENTS)
 
 
-def _wide_obstacle(node: Node, a: torch.Tensor, b: torch.Tensor) -> str | None:
+def _wide_obstacle(node: Node, a: torch.Tensor, b: torch.Tensor, options: Options) -> str | None:
     """Postlude multiplies float32 with the float64 tensor cores, which beats the vendor's FMAs."""
     if a.dtype != torch.float32:
         return "on a GPU, the vendor's kernels are faster for float64"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "the vendor's kernels may use TF32 for it"
-    if not a.is_cuda or not _core.has_fast_float64(a.device.index):
+    if not (_core.has_fast_float64(a.device.index) if a.is_cuda else options.target == "sm90"):
         return "on this GPU, the vendor's kernels are faster for float32"
     if elements(node) < _FLOAT32_ELEMENTS or min(map(hint, node.meta["val"].shape[-2:])) < _FLOAT32_LINES:
         return "it is too small to be faster than the vendor's in float32"
-    if hint(a.stride(-1)) != 1 or hint(b.stride(-2)) != 1 or _padded_bytes(node):
+    if hint(a.stride(-1)) != 1 or hint(b.stride(-2)) != 1 or _is_ragged(node):
         return "its float32 operands would have to be repacked"
     return None
 
@@ -96,14 +101,8 @@ def _depth(node: Node) -> int:
     return hint(product.a.meta["val"].shape[-1])
 
 
-def _padded_bytes(node: Node) -> int:
+def _is_ragged(node: Node) -> bool:
     """The vendor's fast kernels need aligned lines, so each matrix without them would be read and written once more."""
     product = product_of(node)
     assert product
-    return sum(2 * nbytes(x) for x in (product.a, product.b, node) if has_ragged_lines(x))
-
-
-def _hidden_bytes(node: Node) -> int:
-    """On Hopper one tile is stored while the next is multiplied. Half of the result is an estimate of the lead."""
-    overlaps = is_hopper(node.meta["val"].device) and _depth(node) <= _SHALLOW and elements(node) >= _MANY_ELEMENTS
-    return nbytes(node) // 2 if overlaps else 0
+    return any(map(has_ragged_lines, (product.a, product.b, node)))

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from postlude._torch.dynamo.compiled_call import as_operator
-from postlude._torch.inductor.grouped.effects import is_size_query, memory_of, value_of
-from postlude._torch.inductor.grouped.function import Function
-from postlude._torch.inductor.grouped.region import EffectsOf, is_view, own_memory
+from postlude._torch.inductor.layers.effects import is_size_query, memory_of
+from postlude._torch.inductor.nodes import value_of
+from postlude._torch.inductor.sites import call_layer
+from postlude._torch.inductor.function import Function
+from postlude._torch.inductor.layers.experts import EffectsOf, is_view, own_memory
 from postlude._torch.inductor.symbols import node_for
 
 
@@ -44,8 +45,7 @@ def replace(nodes: Sequence[Node], function: Function, effects_of: EffectsOf) ->
     with graph.inserting_before(nodes[-1].next):
         options = {"dtype": torch.uint8, "device": value_of(function.tensors[0]).device}
         extents = [graph.call_function(torch.empty, (_from_inputs(n, nodes[0]), 0), options) for n in function.extents]
-        arguments: Any = (*function.tensors, *extents, *function.numbers), {}
-        call = graph.call_function(as_operator, (function.call.number, arguments, None))
+        call = graph.call_function(call_layer, (function.recipe, *function.tensors, *extents, *function.numbers))
         results = {x: graph.call_function(operator.getitem, (call, at)) for at, x in enumerate(function.results)}
         for node, result in results.items():
             result.meta = dict(node.meta)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import torch
 from torch.fx import Node
 
-from postlude._torch.inductor.grouped.effects import Effects, is_size_query, memory_of, tensors_of, value_of
+from postlude._torch.inductor.layers.effects import Effects, is_size_query, memory_of
+from postlude._torch.inductor.nodes import tensors_of, value_of
 from postlude._torch.meta_tensors import hint
 from postlude._trace.torch.products import PRODUCTS
 from postlude._trace.torch.reductions import REDUCTIONS
@@ -39,6 +40,12 @@ def is_view(node: Node, effects_of: EffectsOf) -> bool:
     """An alias that writes nothing."""
     effects = effects_of(node)
     return is_alias(node) and effects is not None and not effects.written
+
+
+def names_of(node: Node, effects_of: EffectsOf) -> set[str]:
+    """Of the operators that it comes to."""
+    effects = effects_of(node)
+    return {x.overloadpacket.__name__ for x in effects.operations} if effects else set()
 
 
 def own_memory(nodes: Sequence[Node]) -> set[Hashable]:
@@ -121,10 +128,6 @@ class _Growth:
                 wanted = (wanted | arguments) - self.members
                 weights |= arguments if is_weight else set()
 
-    def _names(self, node: Node) -> set[str]:
-        effects = self._effects_of(node)
-        return {x.overloadpacket.__name__ for x in effects.operations} if effects else set()
-
     def _results_read_by(self, node: Node) -> list[torch.Tensor]:
         arguments = [x for x in node.all_input_nodes if x in self.members or memory_of(x) & self._results]
         return [x for argument in arguments for x in tensors_of(argument)]
@@ -144,7 +147,7 @@ class _Growth:
 
     def is_filled(self, node: Node) -> bool:
         """Whether it makes a tensor from nothing, as `zeros_like` does."""
-        names = {name.removeprefix("new_").removesuffix("_like") for name in self._names(node)}
+        names = {name.removeprefix("new_").removesuffix("_like") for name in names_of(node, self._effects_of)}
         is_factory = bool(names) and names <= {"zeros", "ones", "full", "empty"}
         return is_factory and all(x.is_floating_point() for x in tensors_of(node))
 
@@ -156,7 +159,7 @@ class _Growth:
         effects = self._effects_of(node)
         if effects and any(torch.Tag.nondeterministic_seeded in x.tags for x in effects.operations):
             return "it draws random numbers, which Inductor orders"
-        if not is_grouped_product(node) and not self._names(node).isdisjoint(PRODUCTS):
+        if not is_grouped_product(node) and not names_of(node, self._effects_of).isdisjoint(PRODUCTS):
             return "it is a product of its own"
         if isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             return "it reads a number from a tensor"
@@ -166,11 +169,13 @@ class _Growth:
         if is_grouped_product(node) or is_view(node, self._effects_of):
             return None
         results = self._results_read_by(node)
-        is_narrowing = self._names(node) == {"_to_copy"} and value_of(node).itemsize < results[0].itemsize
+        is_narrowing = (
+            names_of(node, self._effects_of) == {"_to_copy"} and value_of(node).itemsize < results[0].itemsize
+        )
         if not is_narrowing and not any(map(self._has_rows, results)):
             return "the rows are combined by then"
         # A call's results are contiguous, and a later view may count on other strides.
-        return None if is_alias(node) or all(map(_is_contiguous, tensors_of(node))) else "its result is not contiguous"
+        return None if is_alias(node) or all(map(is_contiguous, tensors_of(node))) else "its result is not contiguous"
 
     def _with_aliases(self, place: int) -> list[Node]:
         """The node at `place`, with the views of it and the writes to it. They move together or not at all."""
@@ -181,20 +186,24 @@ class _Growth:
     def _can_take(self, nodes: Sequence[Node]) -> bool:
         inside = self.members.union(nodes)
         for node in nodes:
-            if self._obstacle(node) or not self._names(node).isdisjoint(REDUCTIONS) or is_grouped_product(node):
+            if (
+                self._obstacle(node)
+                or not names_of(node, self._effects_of).isdisjoint(REDUCTIONS)
+                or is_grouped_product(node)
+            ):
                 return False
             passed = [x for x in self._order[self._order.index(node) : self._end] if x not in inside]
             read = memory_of(*node.all_input_nodes)
             if any(read & self.written_by(x) for x in passed):
                 return False
             # What the region adds its rows to becomes a result, which later nodes may read.
-            is_result = bool(memory_of(node) & self._results) and all(map(_is_contiguous, tensors_of(nodes[0])))
+            is_result = bool(memory_of(node) & self._results) and all(map(is_contiguous, tensors_of(nodes[0])))
             if any(x in passed or not is_result for x in node.users if x not in inside and not is_size_query(x)):
                 return False
         return True
 
 
-def _is_contiguous(tensor: torch.Tensor) -> bool:
+def is_contiguous(tensor: torch.Tensor) -> bool:
     """At the sizes in hand, so as to leave no guard."""
     strides = [hint(stride) for extent, stride in zip(tensor.shape, tensor.stride(), strict=True) if hint(extent) > 1]
     return strides == sorted(strides, reverse=True)

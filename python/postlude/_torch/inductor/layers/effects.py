@@ -11,20 +11,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate, map_arg
 
 from postlude._torch import private
-from postlude._torch.inductor.nodes import has_hints
+from postlude._torch.inductor.nodes import has_hints, tensors_of, value_of
 from postlude._torch.meta_tensors import hint
 from postlude._torch.private import TorchDispatchMode
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-
-
-def value_of(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def tensors_of(node: Node) -> list[torch.Tensor]:
-    value = value_of(node)
-    return [x for x in (value if isinstance(value, tuple | list) else [value]) if isinstance(x, torch.Tensor)]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

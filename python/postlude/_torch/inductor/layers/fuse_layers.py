@@ -1,26 +1,23 @@
-"""Makes one call of each layer of grouped products in Dynamo's graph, before AOTAutograd differentiates it."""
+"""Makes one call of each layer of experts and each loss in Dynamo's graph, before AOTAutograd differentiates it."""
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
-from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
 from postlude._torch import private
 from postlude._torch.inductor import vendor
-from postlude._torch.inductor.grouped.effects import effects_of, is_plain, tensors_of, value_of
-from postlude._torch.inductor.grouped.function import Function
-from postlude._torch.inductor.grouped.region import EffectsOf, grow, is_grouped_product, is_view, operands_of
-from postlude._torch.inductor.grouped.replace import replace, results_of
-from postlude._torch.inductor.log import log, warn_or_raise
+from postlude._torch.inductor.function import REFUSALS, Function
+from postlude._torch.inductor.layers import experts, losses
+from postlude._torch.inductor.layers.effects import effects_of, is_plain
+from postlude._torch.inductor.layers.experts import EffectsOf, is_grouped_product, is_view, operands_of
+from postlude._torch.inductor.layers.replace import replace, results_of
+from postlude._torch.inductor.log import describe, log, log_fused, reason_of, warn_or_raise
+from postlude._torch.inductor.nodes import tensors_of, value_of
 from postlude._torch.meta_tensors import hint
-
-_REFUSALS = (UnsupportedError, ArgumentError)
-_LOCATION = re.compile(r"^<eval_with_key>.*?:\d+: ")  # a line of FX's code, which the user cannot look up
 
 
 def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, title: str = "model") -> None:
@@ -29,19 +26,20 @@ def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, ti
         if node.target is private.tag_activation_checkpoint:
             with _autocast_at(node):
                 fuse_layers(getattr(module, node.args[0].target), options, rounds_as_eager, "checkpointed")
-    products = [node for node in graph.nodes if is_grouped_product(node)]
-    if not products:
+    grouped, heads = [*filter(is_grouped_product, graph.nodes)], [*filter(losses.is_head, graph.nodes)]
+    if not grouped and not heads:
         return
-    log(f"postlude: {title} graph with {len(products)} grouped products")
+    counts = [f"{len(grouped)} grouped products"] * bool(grouped) + [f"{len(heads)} heads"] * bool(heads)
+    log(f"postlude: {title} graph with {' and '.join(counts)}")
     if rounds_as_eager:
         log("  left all: emulate_precision_casts is on, and a fused layer would skip roundings")
         return
-    obstacles = {x: why for x in products if (why := _obstacle(x))}
+    obstacles = {x: why for x in (*grouped, *heads) if (why := _obstacle(x, options))}
     known_effects = functools.cache(effects_of)
     taken: set[Node] = set()
-    for node in products:
+    for node in (*grouped, *heads):
         if node in obstacles:
-            log(f"  left {_describe([node])}: {obstacles[node]}")
+            log(f"  left {describe([node])}: {obstacles[node]}")
         elif node not in taken:
             with _autocast_at(node):
                 taken.update(_fuse(node, options, known_effects, dict(obstacles)))
@@ -66,51 +64,56 @@ def _autocast_at(node: Node) -> Iterator[None]:
         yield
 
 
-def _describe(products: Sequence[Node]) -> str:
-    return ", ".join(f"{x.name} [{'x'.join(map(str, value_of(x).shape))}]" for x in products)
-
-
-def _obstacle(product: Node) -> str | None:
+def _obstacle(product: Node, options: Options) -> str | None:
     """Why the vendor's product is to be kept, whatever surrounds it."""
     if not all(is_plain(x) for node in (product, *product.all_input_nodes) for x in tensors_of(node)):
         return "its operands are not plain tensors, or their shapes depend on data"
-    if not (operands := operands_of(product)):
+    operands = operands_of(product) if is_grouped_product(product) else [product]
+    if not operands:
         return "it does not multiply groups of rows by a matrix each"
     if not vendor.can_match(device := value_of(product).device):
         return f"the vendor's kernels may be faster on {device}, which is neither a CPU nor a Hopper GPU"
-    if device.type != "cpu" and value_of(operands[0]).itemsize > 2:
-        return "on a GPU, the back end takes only 16-bit grouped products"
+    if vendor.is_for_gpu(product, options) and value_of(operands[0]).itemsize > 2:
+        return "on a GPU, the back end derives the backward pass of only 16-bit products"
     return None if all(hint(value_of(x).numel()) for x in operands) else "it is empty"
 
 
 def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: dict[Node, str]) -> list[Node]:
     """Returns the nodes that it has replaced. Each node that `jit` refuses is left out, and the region grown again."""
     order, notes = list(product.graph.nodes), list[str]()
+    grow = experts.grow if is_grouped_product(product) else losses.grow
     while product not in refused:
         region = grow(product, order, known_effects, refused)
+        if isinstance(region, str):
+            refused[product] = f"its logits are kept, as {region}"
+            break
         nodes, results = region.nodes, results_of(region.nodes, known_effects)
-        products = [x for x in nodes if is_grouped_product(x)]
+        products = [x for x in nodes if x is product or is_grouped_product(x)]
         work = [x for x in nodes if x not in products and not is_view(x, known_effects)]
         if not work or not results:
             refused[product] = f"fusing it would save nothing; it stops at {region.stop}"
             break
         try:
             function = Function(nodes, results, options)
-            kernels = function.plan()
-        except _REFUSALS as error:
+            function.trace()
+            with torch.set_grad_enabled(function.needs_gradients()):
+                plan = function.plan(function.examples())
+        except REFUSALS as error:
             culprit = _first_refused(nodes, options) or nodes[-1]
             refused[culprit] = "jit refuses it"
-            notes.append(f"not with {culprit.name}, as {_LOCATION.sub('', str(error).splitlines()[0])}")
+            notes.append(f"not with {culprit.name}, as {reason_of(error)}")
             continue
         except Exception as error:
             warn_or_raise(error, product.name)
             refused[product] = f"fusing it raised {error!r}"
             break
-        summary = [f"{kernels} kernel{'s' * (kernels > 1)}", f"it stops at {region.stop}", *notes]
-        log(f"  fused {_describe(products)} with {', '.join(x.name for x in work)}: {'; '.join(summary)}")
+        if plan.splits and not is_grouped_product(product):
+            refused[product] = f"its logits are kept, as the call would store them: {plan.splits[0]}"
+            break
+        log_fused(products, ", ".join(x.name for x in work), plan.kernels, [f"it stops at {region.stop}", *notes])
         replace(nodes, function, known_effects)
         return nodes
-    log(f"  left {_describe([product])}: {'; '.join([refused[product], *notes])}")
+    log(f"  left {describe([product])}: {'; '.join([refused[product], *notes])}")
     return []
 
 
@@ -121,6 +124,6 @@ def _first_refused(nodes: Sequence[Node], options: Options) -> Node | None:
             function = Function(nodes[:count], tensors, options)
             if function.tensors:  # a call runs where its tensors are, so zeros alone cannot be traced
                 function.trace()
-        except _REFUSALS:
+        except REFUSALS:
             return node
     return None

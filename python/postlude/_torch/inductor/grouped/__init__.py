@@ -1,1 +1,0 @@
-"""Layers of grouped products. They are cut out of Dynamo's graph, so that Postlude derives their backward pass."""

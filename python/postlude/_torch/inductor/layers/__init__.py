@@ -1,0 +1,1 @@
+"""Experts and losses. They are cut out of Dynamo's graph, so that Postlude derives their backward pass."""

@@ -1,8 +1,8 @@
 """Whole Hugging Face models under torch.compile, with Postlude's back end and with plain Inductor.
 
-On a GPU: GPT-2, BERT, a Llama and two layers of Qwen3-MoE in bfloat16, with random weights.
+On a GPU: GPT-2, BERT, a Llama, Qwen3 with and without experts or LoRA, and ViT, in bfloat16, with random weights.
 On a CPU: all-MiniLM-L6-v2 embedding a batch.
-Every figure is a speed-up within one interleaved run, so higher is better. Results are checked first.
+Every figure but the memory is a speed-up within one interleaved run, so higher is better. Results are checked first.
 """
 
 import argparse
@@ -20,12 +20,22 @@ import torch
 import transformers
 from torch import Tensor
 
+import model_parts
 import peers
 import timing
 
 Inputs = dict[str, Tensor]
 
-# The model, its configuration with dropout off, and the length of a sequence. The Llama has Llama 3.2 1B's shapes.
+_QWEN3 = {  # Qwen3-1.7B's shapes, with four of its layers
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+# The model, its configuration, and the length of a sequence. The Llama has Llama 3.2 1B's shapes.
 ON_A_GPU: dict[str, tuple[Any, dict[str, Any], int]] = {
     "gpt2": (transformers.GPT2LMHeadModel, {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, 1024),
     "bert": (transformers.BertForMaskedLM, {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}, 512),
@@ -59,27 +69,54 @@ ON_A_GPU: dict[str, tuple[Any, dict[str, Any], int]] = {
         },
         2048,
     ),
+    "qwen3": (transformers.Qwen3ForCausalLM, _QWEN3, 2048),
+    "qwen3-lora": (transformers.Qwen3ForCausalLM, _QWEN3, 2048),
+    "bert-dropout": (transformers.BertForMaskedLM, {"num_hidden_layers": 4}, 512),
+    "vit": (transformers.ViTForImageClassification, {"num_hidden_layers": 4, "num_labels": 1000}, 197),
 }
-TOKENS = dict.fromkeys(ON_A_GPU, 16384) | {"qwen3-moe": 8192}  # in a step
-PHASES = "inference", "training", "headless"
+# In a step. ViT's are 128 images.
+TOKENS = dict.fromkeys(ON_A_GPU, 16384) | dict.fromkeys(("qwen3-moe", "qwen3", "qwen3-lora"), 8192) | {"vit": 128 * 197}
+PHASES = "inference", "training", "headless", "loss", "head", "decoding"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_TINY = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "num_experts": 8}
+_TINY |= {"intermediate_size": 128, "moe_intermediate_size": 32, "vocab_size": 512, "image_size": 32}
+_LORA_RANK, _DECODED_LAYERS, _CACHE_LENGTH = 16, 8, 1024
 
 
-def from_config(name: str, layers: int | None, tokens: int, phase: str) -> tuple[Any, Inputs]:
+def from_config(name: str, layers: int | None, tokens: int, phase: str, tiny: bool = False) -> tuple[Any, Inputs]:
     """Training has the model's head and loss. Inference stops at the hidden states, as embedding and prefill do.
 
-    The headless phase trains as far as the hidden states, since a head outweighs a model of few layers.
+    The headless phase trains as far as the hidden states, since a head outweighs a model of few layers. The loss phase
+    trains a model that returns no logits, and the head phase only its head. Decoding has a sequence for each token.
     """
     kind, settings, length = ON_A_GPU[name]
     config = kind.config_class(**settings, use_cache=False)
-    config.num_hidden_layers = layers or config.num_hidden_layers
-    with torch.device("cuda"):
-        model = kind(config).to(torch.bfloat16).train(phase != "inference").requires_grad_(phase != "inference")
-        ids = torch.randint(config.vocab_size, (max(tokens // length, 1), min(length, tokens)))
-    inputs = {"input_ids": ids, "labels": ids} if phase == "training" else {"input_ids": ids}
-    if name == "bert":  # as its tokeniser gives. With none, transformers makes a mask that no fused attention takes
-        inputs["attention_mask"] = torch.ones_like(ids)
-    return model if phase == "training" else model.base_model, inputs
+    config.num_hidden_layers = layers or (_DECODED_LAYERS if phase == "decoding" else config.num_hidden_layers)
+    config.update({key: value for key, value in _TINY.items() if tiny and hasattr(config, key)})
+    length = 1 if phase == "decoding" else min(length, tokens)
+    count, trains = max(tokens // length, 1), phase not in ("inference", "decoding")
+    with torch.device("cpu" if tiny else "cuda"):
+        model = kind(config).to(torch.bfloat16).train(trains)
+        if name.endswith("-lora"):
+            model_parts.add_adapters(model, _LORA_RANK)
+        if name == "vit":
+            inputs = {"pixel_values": torch.randn(count, 3, config.image_size, config.image_size).bfloat16()}
+            labels = torch.randint(config.num_labels, (count,))
+        else:
+            inputs = {"input_ids": (labels := torch.randint(config.vocab_size, (count, length)))}
+        if name.startswith("bert"):  # as its tokeniser gives. Else transformers makes one that no fused attention takes
+            inputs["attention_mask"] = torch.ones_like(labels)
+        if phase == "head":
+            head = model_parts.HeadAlone(model.get_output_embeddings().requires_grad_(), labels)
+            return head, {"input_ids": torch.arange(count), "labels": labels}
+    if phase in ("training", "loss"):
+        return model_parts.LossAlone(model) if phase == "loss" else model, inputs | {"labels": labels}
+    model = model.base_model if trains else model.base_model.requires_grad_(False)
+    return model_parts.DecodingStep(model, count, _CACHE_LENGTH) if phase == "decoding" else model, inputs
+
+
+def trained(model: Any) -> dict[str, Tensor]:
+    return {name: x for name, x in model.named_parameters() if x.requires_grad}
 
 
 def step(model: Any, inputs: Inputs) -> tuple[Tensor, ...]:
@@ -89,7 +126,7 @@ def step(model: Any, inputs: Inputs) -> tuple[Tensor, ...]:
             return (model(**inputs).last_hidden_state,)
     results = model(**inputs)
     loss = results.loss if "labels" in inputs else results.last_hidden_state[..., ::2].mean()
-    return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return torch.autograd.grad(loss, list(trained(model).values()), materialize_grads=True)
 
 
 @contextlib.contextmanager
@@ -115,12 +152,25 @@ def decisive_routing(model: Any) -> Iterator[None]:
             x.detach().copy_(original)
 
 
+@contextlib.contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """No two back ends draw the same masks. So a model with dropout is compiled once more, to be checked."""
+    rates = {x: x.p for x in model.modules() if isinstance(x, torch.nn.Dropout)}
+    for module in rates:
+        module.p = 0.0
+    try:
+        yield
+    finally:
+        for module, rate in rates.items():
+            module.p = rate
+
+
 def check(model: Any, compiled: Any, inputs: Inputs) -> None:
     """Holds the hidden states, or the gradients together, to Postlude's promise. The truth is one size wider.
 
     Experts' gradients are held to it apart, as the others are large enough to hide them.
     """
-    kinds = [".experts." in name for name, _ in model.named_parameters()] if model.training else [False]
+    kinds = [".experts." in name for name in trained(model)] if model.training else [False]
 
     def flat(function: Any, inputs: Inputs) -> list[Tensor]:
         results = list(zip(step(function, inputs), kinds, strict=True))
@@ -132,18 +182,21 @@ def check(model: Any, compiled: Any, inputs: Inputs) -> None:
         sums = functools.reduce(lambda sums, part: [*map(Tensor.add_, sums, part)], parts)
         return [x.div_(count) for x in sums]
 
-    with decisive_routing(model):
+    with decisive_routing(model), without_dropout(model):
         plain, found = flat(model, inputs), flat(compiled, inputs)
         wide_model = copy.deepcopy(model).to(torch.float64 if model.dtype == torch.float32 else torch.float32)
-    # A sequence at a time, since a wide model's activations may not fit.
-    count = len(inputs["input_ids"])
-    truth = joined(flat(wide_model, {name: x[row : row + 1] for name, x in inputs.items()}) for row in range(count))
+    count = len(next(iter(inputs.values())))
+    if isinstance(model, model_parts.DecodingStep):
+        truth = flat(model_parts.DecodingStep(wide_model.model, count, _CACHE_LENGTH), inputs)
+    else:  # a sequence at a time, since a wide model's activations may not fit
+        truth = joined(flat(wide_model, {name: x[row : row + 1] for name, x in inputs.items()}) for row in range(count))
     del wide_model
     peers.check_accuracy(found, plain, truth)
 
 
 def build(name: str, phase: str, options: argparse.Namespace) -> tuple[Any, Inputs]:
-    model, inputs = from_config(name, options.layers, options.tokens or TOKENS[name], phase)
+    usual = 1 if phase == "decoding" else 64 if options.tiny else TOKENS[name]
+    model, inputs = from_config(name, options.layers, options.tokens or usual, phase, options.tiny)
     if options.one_graph and name == "gpt2":
         model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning that breaks the graph
     return model, inputs
@@ -166,13 +219,27 @@ def contestants(model: Any, inputs: Inputs, mode: str | None) -> dict[str, Calla
     check(model, ours, inputs)
     variants = {"postlude": ours, "compile": torch.compile(model, mode=mode, dynamic=False), "eager": model}
     steps = {name: functools.partial(step, variant, inputs) for name, variant in variants.items()}
+    steps["postlude"]()
     steps["compile"]()
     return dict(steps)
 
 
-def report(title: str, steps: dict[str, Callable[[], Any]], on_gpu: bool, rounds: int) -> None:
-    seconds, ratios = timing.race({name: timing.step_timer(own, on_gpu) for name, own in steps.items()}, rounds)
-    print(f"| {title} | {seconds * 1e3:.1f} | {ratios['eager']:.2f} | {ratios['compile']:.2f} |", flush=True)
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """Beyond what the GPU held before the step."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def report(title: str, steps: dict[str, Callable[[], Any]], on_gpu: bool, rounds: int, in_graph: bool = False) -> None:
+    memory = f"{peak_bytes(steps['postlude']) / peak_bytes(steps['compile']):.2f}" if on_gpu else ""
+    timers = {
+        name: timing.gpu_timer(own, [()], 0.02) if on_gpu and in_graph else timing.step_timer(own, on_gpu)
+        for name, own in steps.items()
+    }
+    seconds, ratios = timing.race(timers, rounds)
+    print(f"| {title} | {seconds * 1e3:.2f} | {ratios['eager']:.2f} | {ratios['compile']:.2f} | {memory} |", flush=True)
 
 
 def print_profile(title: str, run: Callable[[], Any], repeats: int = 3) -> None:
@@ -195,10 +262,11 @@ def print_profile(title: str, run: Callable[[], Any], repeats: int = 3) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", nargs="+", choices=ON_A_GPU, default=ON_A_GPU)
+    parser.add_argument("--only", nargs="+", choices=ON_A_GPU, default=list(ON_A_GPU)[:4])
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES[:2])
     parser.add_argument("--layers", type=int, help="fewer than the model has, to compile sooner")
-    parser.add_argument("--tokens", type=int, help="in a step: 16,384 on a GPU, 8,192 for experts, 2,048 on a CPU")
+    parser.add_argument("--tokens", type=int, help="in a step: 16,384, or 8,192 for Qwen3, 2,048 on a CPU, 1 to decode")
+    parser.add_argument("--tiny", action="store_true", help="try the GPU's models on the CPU, at tiny sizes")
     parser.add_argument("--mode", help="torch.compile's, for both back ends")
     parser.add_argument("--one-graph", action="store_true", help="keep GPT-2's loss in the model's graph")
     parser.add_argument("--rounds", type=int, default=9)
@@ -211,11 +279,13 @@ def main() -> None:
         for model, inputs in (build(name, phase, options) for name, phase in cases):
             step(torch.compile(model, backend=options.compile_only, mode=options.mode, dynamic=False), inputs)
         return
-    on_gpu = options.device == "cuda"
+    on_gpu = options.device == "cuda" and not options.tiny
     timing.keep_freed_memory_mapped()
     torch.manual_seed(0)
-    print(f"{timing.machine(on_gpu)}\n\n| Model | Postlude, ms | Over eager | Over torch.compile |\n|---|---|---|---|")
-    if not on_gpu:
+    print(f"{timing.machine(on_gpu)}\n")
+    print("| Model | Postlude, ms | Over eager | Over torch.compile | Peak memory, of torch.compile's |")
+    print("|---|---|---|---|---|")
+    if not on_gpu and not options.tiny:
         model = transformers.AutoModel.from_pretrained(EMBEDDER).eval()
         ids = torch.randint(model.config.vocab_size, (max((options.tokens or 2048) // 128, 1), 128))
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -225,7 +295,7 @@ def main() -> None:
         fill_caches(cases, options.jobs)
     for name, phase in cases:
         steps = contestants(*build(name, phase, options), options.mode)
-        report(f"{name}, {phase}", steps, on_gpu, options.rounds)
+        report(f"{name}, {phase}", steps, on_gpu, options.rounds, in_graph=phase == "decoding")
         for contestant in ("postlude", "compile") if options.profile else ():
             print_profile(f"{name}, {phase}, {contestant}", steps[contestant])
 

@@ -1,4 +1,4 @@
-"""torch.compile(backend="postlude") on what lies around a product: norms, weights, adapters, dropout, caches, losses."""
+"""torch.compile(backend="postlude") on norms, quantised weights, adapters, dropout, caches and losses."""
 
 import uuid
 

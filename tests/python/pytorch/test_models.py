@@ -62,7 +62,7 @@ def test_outputs_match(pretrained, log):
     with torch.no_grad():
         found = torch.compile(model, backend=peers.backend())(tokens).logits
         assert relative_error(found, model(tokens).logits) < 1e-5
-    assert len(log("fused")) >= 3 * model.config.num_hidden_layers
+    assert sum(line.count("[") for line in log("fused")) >= 3 * model.config.num_hidden_layers
 
 
 def test_the_loss_matches_over_twenty_steps(pretrained, log, reused_memory):
@@ -82,7 +82,7 @@ def test_the_loss_matches_over_twenty_steps(pretrained, log, reused_memory):
     assert len(log("fused")) >= 4 * model.config.num_hidden_layers  # the backward graph adds the activation's slope
 
 
-@pytest.mark.parametrize("name", models.ON_A_GPU)
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama", "qwen3-moe", "qwen3-lora"])
 def test_training_in_bfloat16_is_as_accurate_as_eager(hopper, name, log):
     model, inputs = models.from_config(name, layers=2, tokens=1024, phase="training")
     models.check(model, torch.compile(model, backend=peers.backend()), inputs)

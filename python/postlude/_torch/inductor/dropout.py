@@ -50,7 +50,7 @@ def _kept(mask: Node, draw: Node, rate: float) -> Node:
 
     arguments: Any = draw.args
     (*rows, columns), seed, _ = arguments
-    keys = add(CAST, add(private.inductor_prims.randint, -(2**31), 2**31, [2, *rows, 1], seed), torch.int32)
+    keys = add(CAST, add(private.inductor_prims.randint, 0, 2**31 - 1, [2, *rows, 1], seed), torch.int32)
     keys.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     first, second = (add(aten.select.int, keys, 0, at) for at in range(2))
     layout = {"dtype": torch.int32, "device": value_of(mask).device, "requires_grad": False}

@@ -106,7 +106,7 @@ class _Cutter:
         for products in dict.fromkeys(map(tuple, (layer, siblings, [node]))):
             before = self._fusible_operands(products)
             is_wanted = len(products) > 1 or bool(before) or vendor.is_slower(node, self._options)
-            last = None
+            last, is_explained = None, len(products) > 1
             for reach in reversed(Reach):
                 region = grow(products, self.candidates, reach)
                 if not region or (last and region.nodes == last.nodes):
@@ -114,7 +114,8 @@ class _Cutter:
                 last = region
                 if (region.has_epilogue and (before or not is_long)) or (is_wanted and not _names(region)):
                     yield region.extended(before)
-                elif len(products) == 1 and (_names(region) or not notes):
+                elif not is_explained:
+                    is_explained = True
                     stop = f"it stops at {', '.join(region.frontier)}"
                     gain = "too little" if region.has_epilogue else "nothing"
                     notes.append(f"fusing {_names(region) or 'it'} would save {gain}; {stop}")

@@ -1,4 +1,4 @@
-"""What the back end needs to know about a node of an ATen graph. The first few serve Dynamo's graph too."""
+"""What the back end needs to know about a node of an ATen graph. Those about its value serve Dynamo's too."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ def nbytes(node: Node) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`beta * bias + alpha * (a @ b)`."""
+    """`alpha * (a @ b)`, perhaps with a bias."""
 
     a: Node
     b: Node
@@ -62,7 +62,7 @@ def product_of(node: Node) -> Product | None:
         return Product(*operands)
     if node.target not in _BIASED_PRODUCTS or any(isinstance(x, Node) for x in node.kwargs.values()):
         return None
-    return Product(operands[1], operands[2], node.kwargs.get("beta") != 0, node.kwargs.get("alpha", 1))
+    return Product(operands[1], operands[2], bool(node.kwargs.get("beta") != 0), node.kwargs.get("alpha", 1))
 
 
 def has_ragged_lines(node: Node) -> bool:

@@ -24,7 +24,7 @@ def _binding(graph: Graph, symbol: Any) -> Node:
     def is_it(value: Any) -> bool:
         return isinstance(value, torch.SymInt) and value.node.expr == symbol
 
-    inputs = {node: value_of(node) for node in graph.find_nodes(op="placeholder")}
+    inputs: dict[Node, Any] = {node: value_of(node) for node in graph.find_nodes(op="placeholder")}
     for node, value in inputs.items():
         if is_it(value):
             return node

@@ -62,7 +62,7 @@ def obstacle_alone(node: Node, options: Options) -> str | None:
 
 
 def dwarfs_epilogue(node: Node, options: Options) -> bool:
-    """Whether a pass over its result takes under 3% of its time. Two kernels for one product can differ by that much."""
+    """Whether a pass over its result is under 3% of its time, which two kernels for one product can differ by."""
     longest = _LONGEST_ON_GPU if is_for_gpu(node, options) else _LONGEST_ON_CPU
     return _depth(node) > longest and hint(value_of(node).shape[-2]) > _FEW_ROWS
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from postlude._torch.inductor.function import Function
 from postlude._torch.inductor.layers.effects import is_size_query, memory_of
+from postlude._torch.inductor.layers.experts import EffectsOf, is_view, own_memory
 from postlude._torch.inductor.nodes import value_of
 from postlude._torch.inductor.sites import call_layer
-from postlude._torch.inductor.function import Function
-from postlude._torch.inductor.layers.experts import EffectsOf, is_view, own_memory
 from postlude._torch.inductor.symbols import node_for
 
 

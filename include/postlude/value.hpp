@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "postlude/size.hpp"
@@ -117,6 +118,9 @@ Value gather(const Value& x, int dim, const Value& indices);
 Value index_select(const Value& x, int dim, const Value& indices);
 /// `x`, plus each slice of `values` along `dim` at its index in the line `indices`. The sums repeat their bits.
 Value index_add(const Value& x, int dim, const Value& indices, const Value& values);
+/// `x`, with each of those slices put at its index instead. Of two at one index, either may win. If the result is the
+/// very same view as the argument `x`, only those slices are stored, as a cache needs.
+Value index_copy(const Value& x, int dim, const Value& indices, const Value& values);
 
 // Products. The operands share a dtype. Those of 8-bit floats give float32, and those of int8 give int32.
 
@@ -141,6 +145,9 @@ Value all(const Value& x, const Dims& dims, bool keepdim = false);
 Value logsumexp(const Value& x, const Dims& dims, bool keepdim = false);
 Value softmax(const Value& x, int dim);
 Value log_softmax(const Value& x, int dim);
+/// The `k` largest or smallest values along `dim`, in order, and their indices. NaN is greatest, and of equal values
+/// the one with the lower index comes first.
+std::pair<Value, Value> topk(const Value& x, const Size& k, int dim = -1, bool largest = true);
 
 // Random numbers. `seed` is an integer, or a tensor of one: make it an argument, and pass another in each call. The
 // draws in a function are independent of one another, even from one seed.

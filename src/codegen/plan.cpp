@@ -4,10 +4,13 @@
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
 #include "lowering/join_by_rows.hpp"
+#include "lowering/joint_products.hpp"
+#include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 #include "transforms/addends.hpp"
+#include "transforms/joint_products.hpp"
 
 namespace postlude::codegen {
 namespace {
@@ -62,6 +65,9 @@ class Planner {
       } catch (const PaddingMisfit&) {
         unpadded_.insert(segment);
         return false;
+      } catch (const RangesApart&) {
+        apart_.insert(segment);
+        return false;
       } catch (const Undecodable& obstacle) {
         expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
         return false;
@@ -86,19 +92,32 @@ class Planner {
     if (undecoded_.contains(segment))
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
+    const int earlier_splits = length(lowering.splits);
     fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
+    require_gain_from_joining(lowering, earlier_splits);
+    std::vector<Ranges> launches = group_into_launches(
+        lowering, [&](const Ranges& ranges) { return !apart_.contains(segment) && target_.may_share_launch(ranges); });
     std::vector<Launch> products;
-    for (ProductStage& stage : lowering.products) {
-      products.push_back(target_.plan_product(lowering, stage));
-      plan.product_elements += stage.batch_count() * stage.extent(kRow) * stage.column_count();
+    lowering.products.clear();
+    // Whatever is put in front of the products from now on could otherwise need the prologue's results.
+    lowering.may_have_prologue = !general_ && launches.size() == 1 && lowering.row_groups.empty();
+    for (Ranges& ranges : launches) {
+      products.push_back(ranges.size() > 1 ? target_.plan_ranges(lowering, ranges)
+                                           : target_.plan_product(lowering, ranges[0]));
+      std::ranges::copy(ranges, std::back_inserter(lowering.products));
     }
+    for (const ProductStage& stage : lowering.products) plan.product_elements += stage.element_count();
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
     add_loops(lowering, lowering.before);
     for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
-    for (int i = 0; i < length(products); ++i)
-      add(lowering, std::move(products[i]), accesses_of(lowering.products[i]), "product");
+    for (int i = 0; i < length(products); ++i) {
+      if (!lowering.prologue.empty()) products[i].description += ", with a prologue";
+      std::vector<Accesses> ranges;
+      std::ranges::transform(launches[i], std::back_inserter(ranges), accesses_of);
+      add(lowering, std::move(products[i]), ranges, "product");
+    }
     // The next product's kernel may be able to run these first. Those that subtract a peak must be printed as their own
     // segment's are.
     std::vector<LoopStage> carried;
@@ -117,7 +136,7 @@ class Planner {
     for (int count = general_ ? 1 : std::min(length(loops), kMostJoinedStages); count > 1; --count) {
       const std::optional<LoopStage> joined = join_by_rows(lowering, loops.first(count));
       if (std::optional<Launch> launch = joined ? target_.plan_rows(lowering, *joined) : std::nullopt) {
-        add(lowering, std::move(*launch), {joined->program}, "loop");
+        add(lowering, std::move(*launch), {Accesses{joined->program}}, "loop");
         return count;
       }
     }
@@ -126,23 +145,26 @@ class Planner {
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {stage.program}, "loop");
+    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}},
+        find_opcode(stage.program, Opcode::TopK) ? "topk" : "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
                                                  lowering.buffers[index->order.value_or(index->by_key)].name);
     }
   }
 
-  void add(const Lowering& lowering, Launch launch, Accesses stage, std::string_view kind) {
+  void add(const Lowering& lowering, Launch launch, const std::vector<Accesses>& ranges, std::string_view kind) {
     std::vector<std::string> written;
-    for (const Store& store : stage.program.stores) {
-      const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
-      if (!contains(written, name)) written.push_back(name);
+    for (const Accesses& stage : ranges) {
+      for (const Store& store : stages.emplace_back(stage).program.stores) {
+        const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
+        if (!contains(written, name)) written.push_back(name);
+      }
     }
+    if (ranges.size() > 1) launch.description += text_of(", ", ranges.size(), " ranges of columns");
     launch.description =
         text_of(kind, launch.description.empty() ? "" : " (" + launch.description + ")", ", writing ", join(written));
     plan.launches.push_back(std::move(launch));
-    stages.push_back(std::move(stage));
   }
 
   transforms::IndexedWrites writes_;
@@ -152,6 +174,7 @@ class Planner {
   std::vector<transforms::Segment> segments_;
   std::set<BufferId> copied_;             // inputs that a result would overwrite too early
   std::set<int> unpadded_;                // segments whose padded operands are stored
+  std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
 };
 
@@ -164,12 +187,19 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
   sizes::GuardScope& scope = sizes::GuardScope::current();
   run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
     scope.lend([&] {
-      arranged = general ? graph : arrange_products(graph, signature);
+      std::vector<std::string> apart;
+      arranged = general ? graph : transforms::join_products(arrange_products(graph, signature), apart);
       std::vector<std::string> notes;
       while (const std::optional<Unsummable> obstacle = planned.emplace(*arranged, signature, target, general).run()) {
+        if (transforms::is_joint((*arranged)[obstacle->product])) {
+          apart.push_back(obstacle->reason);
+          arranged = transforms::separate_members(*arranged, obstacle->product);
+          continue;
+        }
         notes.push_back("a product that is added to another: " + obstacle->reason);
         arranged = transforms::split_addends(*arranged, obstacle->product);
       }
+      for (const std::string& reason : apart) notes.push_back("a product that meets another: " + reason);
       std::ranges::copy(notes, std::back_inserter(planned->plan.intermediates));
     });
   });

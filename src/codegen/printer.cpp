@@ -113,12 +113,14 @@ std::string Printer::integer_parameter(const std::string& name, const Size& valu
 }
 
 const Printer::Fields& Printer::fields(BufferId buffer, const Affine& index) {
-  const std::string name = text_of(prefix_, buffer == kNoBuffer ? "iota" : "at", fields_.size());
+  const std::string name = text_of(prefix_, buffer <= kNoBuffer ? "iota" : "at", fields_.size());
   const auto [entry, fresh] = fields_.try_emplace({buffer, index});
   Fields& found = entry->second;
   if (!fresh) return found;
-  if (buffer == kNoBuffer) {
-    found.origin = index.constant == 0 ? "i64(0)" : parameters_.add_integer(name, index.constant);
+  if (buffer <= kNoBuffer) {
+    // Nested blocks may share their code, and only the first range of a matrix starts at zero.
+    const bool is_zero = !parameters_.is_nested() && index.constant == 0;
+    found.origin = is_zero ? "i64(0)" : parameters_.add_integer(name, index.constant);
   } else {
     const std::string_view pattern = buffers_[buffer].by_value ? "$" : "Stored<$>*";
     found.origin = parameters_.add_argument(name, fill_in(pattern, stored_type(buffer)), buffer,
@@ -176,6 +178,11 @@ void Printer::define(Code& code, ValueId id, const std::function<std::string(Val
     expression = fill_in("convert<$>($)", type_name(instruction.through), operands);
   } else if (instruction.opcode == Opcode::Reinterpret) {
     expression = fill_in("from_bits<$>($)", type_name(instruction.through), operands);
+  } else if (instruction.opcode == Opcode::NthValue || instruction.opcode == Opcode::NthPosition) {
+    const Affine& nth = instruction.index;
+    expression =
+        fill_in("$($.$[$])", type(id), operands, instruction.opcode == Opcode::NthValue ? "values" : "positions",
+                nth.is_constant() ? text_of(nth.constant) : position(nth));
   } else if (instruction.opcode == Opcode::Load && buffers_[instruction.buffer].by_value) {
     expression = fill_in("$($)", type(id), address(instruction.buffer, {}));
   } else {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "codegen/parameters.hpp"
-#include "lowering/lowering.hpp"
+#include "lowering/column_ranges.hpp"
 
 namespace postlude::codegen {
 
@@ -36,7 +36,8 @@ struct Launch {
   Size local_bytes = 0;  // shared memory for each block, or scratch memory for each thread
   // Where blocks exchange partial results or take tiles from a counter. It is filled with ones before each launch.
   std::optional<ir::BufferId> sync_buffer;
-  bool blocks_wait = false;  // for each other, so that all must be resident
+  bool blocks_wait = false;   // for each other, so that all must be resident
+  bool has_prologue = false;  // on the CPU, `kPrologueTask` runs alone before the others
   std::vector<Transfer> transfers;
   std::vector<std::string> schedules;  // those that could have been used, likeliest first
 };
@@ -52,6 +53,10 @@ class Target {
   /// Chooses the tile and assigns the stage's slots. It may add stages that repack an operand first, and
   /// may make some of those before it the prologue.
   virtual Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const = 0;
+  /// Whether `plan_ranges` is worth trying for these stages.
+  virtual bool may_share_launch(const lowering::Ranges& ranges) const = 0;
+  /// The same as `plan_product`, for several stages in one launch. It may reorder them, or throw `RangesApart`.
+  virtual Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const = 0;
   /// It may add workspace.
   virtual Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const = 0;
 

@@ -26,6 +26,7 @@ constexpr int64_t kSurrogateRule = 0;
 using NodeId = int;
 using NodeSet = std::set<NodeId>;
 
+/// While a graph is planned, a `MatMul` may have further pairs of operands: see transforms/joint_products.hpp.
 enum class NodeKind : std::uint8_t {
   Argument,   // the call's input number `index`, or a placeholder if that is negative
   Constant,   // `value` everywhere
@@ -36,15 +37,16 @@ enum class NodeKind : std::uint8_t {
   Relabel,    // a conversion that promotion implies: into a float, it only changes the declared dtype. See `detach`
   Bitcast,    // the same bits as another dtype of the same width. One of the two is floating
   Reshape,
-  Permute,         // result dimension i is the operand's `dims[i]`
-  Slice,           // the operand at `start + i * step` along `dims[0]`
-  Concatenate,     // along `dims[0]`
-  Broadcast,       // stretches dimensions of extent 1
-  Reduce,          // `reduction` over `dims`, which stay with extent 1
-  Gather,          // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
-  Scatter,         // the sums of the first operand, each at its index in the second along `dims[0]`. See `scatter`
-  LastWriter,      // for each place that its operand's indices could name, the last position that names it, or -1
-  MatMul,          // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
+  Permute,      // result dimension i is the operand's `dims[i]`
+  Slice,        // the operand at `start + i * step` along `dims[0]`
+  Concatenate,  // along `dims[0]`
+  Broadcast,    // stretches dimensions of extent 1
+  Reduce,       // `reduction` over `dims`, which stay with extent 1
+  Gather,       // the first operand, at the second along `dims[0]`. Indices are in range; other extents agree
+  Scatter,      // the sums of the first operand, each at its index in the second along `dims[0]`. See `scatter`
+  LastWriter,   // for each place that its operand's indices could name, the last position that names it, or -1
+  TopK,    // the positions along `dims[0]` of the first values in the order of `reduction`, max or min. See `top_k`
+  MatMul,  // of two matrices of one rank and dtype, each rounded to that dtype. A batch extent of 1 broadcasts
   GroupedMatMul,   // of (M, K) by (G, K, N), with a third operand that says where each group's rows end
   KGroupedMatMul,  // of (1, M, K) by (1, K, N), giving (G, M, N): the third operand says where each group's K ends
   RowGroup,        // from the ends of groups of rows, each row's group; the last, for rows past every end
@@ -61,19 +63,20 @@ enum class Reduction : std::uint8_t {
   Max,
   Min,
   LogSumExp,
-  ShiftedExpSum,     // of exp(x - shift)
-  ShiftedDot,        // the sum of (x - shift) times a weight, which is the second operand
-  ShiftedExpDot,     // the sum of exp(x - shift) times a weight
-  ShiftedExpMoment,  // the sum of exp(x - shift) (x - shift) times a weight. A zero weight leaves out an x of -inf
-  SquaredDeviation,  // the sum of squares about the mean
-  ArgMax,            // the row-major position, among the reduced dimensions, of the first maximum or NaN
+  ShiftedExpSum,       // of exp(x - shift)
+  ShiftedDot,          // the sum of (x - shift) times a weight, which is the second operand
+  ShiftedExpDot,       // the sum of exp(x - shift) times a weight
+  ShiftedExpMoment,    // the sum of exp(x - shift) (x - shift) times a weight. A zero weight leaves out an x of -inf
+  ShiftedCrossMoment,  // the sum of exp(x - shift) (y - its own shift) times a weight. y is the third operand
+  SquaredDeviation,    // the sum of squares about the mean
+  ArgMax,              // the row-major position, among the reduced dimensions, of the first maximum or NaN
   ArgMin,
 };
 
 /// Whether a reduction has a second operand.
 constexpr bool has_weights(Reduction reduction) {
   return reduction == Reduction::ShiftedDot || reduction == Reduction::ShiftedExpDot ||
-         reduction == Reduction::ShiftedExpMoment;
+         reduction == Reduction::ShiftedExpMoment || reduction == Reduction::ShiftedCrossMoment;
 }
 
 std::string_view name_of(NodeKind kind);
@@ -149,6 +152,8 @@ class Graph {
   /// index is out of range is left out.
   NodeId scatter(NodeId terms, int dim, NodeId indices, const Size& extent);
   NodeId last_writer(NodeId indices, int dim, const Size& extent);
+  /// NaN is greatest, and of equal values the earlier comes first. The values themselves are a gather of `x`.
+  NodeId top_k(NodeId x, int dim, const Size& k, bool largest);
   NodeId check(Fault fault, NodeId index, NodeId condition);
   NodeId matmul(NodeId a, NodeId b);
   NodeId grouped_matmul(NodeId a, NodeId b, NodeId ends);
@@ -167,8 +172,15 @@ class Graph {
   bool carries_gradient(const Node& node) const {
     return is_floating(node.dtype) && !is_detach(node) && node.kind != NodeKind::Bitcast;
   }
-  /// Whether a node folds its operand into fewer elements.
+  /// Whether a node gives a top-k's positions, or gathers its values.
+  bool is_top_k(const Node& node) const {
+    if (node.kind != NodeKind::Gather) return node.kind == NodeKind::TopK;
+    const Node& indices = nodes_.at(node.operands[1]);
+    return indices.kind == NodeKind::TopK && indices.operands[0] == node.operands[0] && indices.dims == node.dims;
+  }
+  /// Whether a node folds its operand into fewer elements, or is a top-k.
   bool reduces(const Node& node) const {
+    if (is_top_k(node)) return true;
     return (node.kind == NodeKind::Reduce || node.is_single_gather()) &&
            element_count(node.shape) < element_count(nodes_.at(node.operands[0]).shape);
   }

@@ -74,7 +74,7 @@ Destinations index_keys(Lowering& lowering, NodeId scatter) {
       {add_buffer("keys", {count}), indexer.dot(point, contiguous_strides(shape)).affine, key, indexer.axes_of(point)}};
   LoopStage stage = as_loop_stage(scalariser.finish());
   stage.key_index = lowering.key_indices[identity] = made;
-  (lowering.from_accumulator[indices] ? lowering.after : lowering.before).push_back(std::move(stage));
+  stages_for(lowering, indices).push_back(std::move(stage));
   return {made, key_strides, shape};
 }
 

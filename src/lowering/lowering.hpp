@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lowering/candidates.hpp"
 #include "lowering/product.hpp"
 #include "lowering/stage.hpp"
 #include "transforms/indexed_writes.hpp"
@@ -26,11 +27,13 @@ struct SegmentLowering {
   std::vector<Output> pending;                               // those that no product stage writes
   std::map<ir::NodeId, std::vector<ir::BufferId>> partials;  // reductions that tiles summarise, as [slot][element]
   std::map<ir::NodeId, ir::BufferId> row_groups;             // each is written only if some stage reads it
+  std::map<ir::NodeId, Candidates> candidates;               // top-ks that tiles narrow down
   std::map<ir::NodeId, int> loop_visits;                     // how many loop stages have lately worked each node out
 
   /// Whether a product's kernel leaves something that does not depend on the product. Stages that are added from then
   /// on may read that, so they all run after it.
   bool defers_stages = false;
+  bool may_have_prologue = false;
 
   std::vector<LoopStage> before;
   std::vector<LoopStage> prologue;  // the last of `before`, if the product's own kernel runs them first
@@ -63,9 +66,10 @@ struct Lowering : SegmentLowering {
   /// By the indices' node, their extents before, along and after the scatter's dimension, the scatter's extent there,
   /// and its kind.
   std::map<std::tuple<ir::NodeId, Sizes, ir::NodeKind>, KeyIndex> key_indices;
-  std::set<ir::BufferId> placed_results;   // those that some stage writes, or is about to
-  std::vector<std::string> splits;         // each reason why an accumulator-sized intermediate is stored
-  std::vector<std::string> intermediates;  // each value that is stored for a later kernel, and why
+  std::map<ir::NodeId, Selection> selections;  // top-ks that a loop stage has stored
+  std::set<ir::BufferId> placed_results;       // those that some stage writes, or is about to
+  std::vector<std::string> splits;             // each reason why an accumulator-sized intermediate is stored
+  std::vector<std::string> intermediates;      // each value that is stored for a later kernel, and why
 };
 
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
@@ -78,7 +82,8 @@ Product locate_operands(Lowering& lowering, ir::NodeId id, const OperandSupport&
 /// Thrown by step two if a stage's axes do not follow a padded operand's. The operand must then be stored instead.
 struct PaddingMisfit {};
 
-/// Thrown by step one or by a target, if one mainloop cannot read all of a product's addends. They must be split.
+/// Thrown by step one or by a target, if one mainloop cannot read all of a product's addends, or if a joint product
+/// gains nothing. It must be split.
 struct Unsummable {
   ir::NodeId product;
   std::string reason;
@@ -104,11 +109,18 @@ inline SlotCounts count_tiles(const ProductStage& stage, const Size& rows, const
 /// Step three, once a product stage's tile is chosen. Gives each tile's partial results a place.
 void assign_slots(Lowering& lowering, ProductStage& stage, const SlotCounts& counts);
 
+/// Has the product's own kernel run the last `count` of the stages before it.
+void begin_prologue(Lowering& lowering, int count);
+
 /// Step four. Adds the stages that compute the pending outputs, and the rows' groups if they are needed.
 void add_remaining_stages(Lowering& lowering);
 
 /// Step five, once the segment's stages have been taken. Lets later segments read its outputs.
 void end_segment(Lowering& lowering, const transforms::Segment& segment);
+
+/// Where a loop stage that computes `node` goes: before the products, if it can.
+std::vector<LoopStage>& stages_for(Lowering& lowering, ir::NodeId node);
+void add_stage(Lowering& lowering, ir::NodeId node, const ir::Program& program);
 
 /// Adds a loop stage that writes `node` to workspace in its compute dtype, unless one has.
 void materialise(Lowering& lowering, ir::NodeId node);

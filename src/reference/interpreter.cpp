@@ -39,8 +39,9 @@ double shift_of(const Tensor& items) {
   return std::isinf(peak) ? 0 : peak;
 }
 
-// `weights` is empty unless the reduction has them.
-Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights) {
+// `weights` and `others` are empty unless the reduction has those operands.
+Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const Tensor& weights,
+                    const Tensor& others) {
   const auto sum_of = [&](auto term) {
     return std::accumulate(items.begin(), items.end(), 0.0, [&](double sum, Scalar x) { return sum + term(x.real()); });
   };
@@ -68,6 +69,14 @@ Scalar reduce_items(Reduction reduction, DType dtype, const Tensor& items, const
         return reduction == Reduction::ShiftedExpDot || weight.real() == 0 ? mass : mass * gap;
       };
       return Scalar::of_real(std::inner_product(items.begin(), items.end(), weights.begin(), 0.0, std::plus(), term));
+    }
+    case Reduction::ShiftedCrossMoment: {
+      const double shift = shift_of(items);
+      const double other_shift = shift_of(others);
+      double total = 0;
+      for (int i = 0; i < length(items); ++i)
+        total += std::exp(items[i].real() - shift) * weights[i].real() * (others[i].real() - other_shift);
+      return Scalar::of_real(total);
     }
     case Reduction::SquaredDeviation: {
       const double mean = sum_of([](double x) { return x; }) / static_cast<double>(items.size());
@@ -248,7 +257,7 @@ class Interpreter {
       const auto line = [&](int which) {
         return which < length(node.operands) ? restride(values_[node.operands[which]], span, strides, at) : Tensor();
       };
-      result.push_back(reduce_items(node.reduction, operand.dtype, line(0), line(1)));
+      result.push_back(reduce_items(node.reduction, operand.dtype, line(0), line(1), line(2)));
     });
     return result;
   }
@@ -261,6 +270,31 @@ class Interpreter {
     for_each_offset(node.shape.values(), strides, 0, [&](int64_t at) {
       result.push_back(values_[node.operands[0]].at(at + index++->integer() * stride));
     });
+    return result;
+  }
+
+  Tensor top_k(const Node& node) const {
+    const Node& operand = graph_[node.operands[0]];
+    const int dim = node.dims[0];
+    const auto is_greater = [&](Scalar x, Scalar y) {
+      if (is_floating(operand.dtype) && std::isnan(x.real())) return !std::isnan(y.real());
+      return evaluate(Op::Gt, operand.dtype, std::array{x, y}).bits != 0;
+    };
+    const int64_t extent = operand.shape[dim].value();
+    const int64_t k = node.shape[dim].value();
+    const int64_t stride = contiguous_strides(operand.shape)[dim].value();
+    Tensor result(element_count(node.shape).value());
+    Shape order(extent);
+    for (int64_t line = 0; line * k < std::ssize(result); ++line) {
+      const int64_t outer = line / stride;
+      const int64_t inner = line % stride;
+      const Tensor items = restride(values_[node.operands[0]], {extent}, {stride}, outer * extent * stride + inner);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+        return node.reduction == Reduction::Max ? is_greater(items[i], items[j]) : is_greater(items[j], items[i]);
+      });
+      for (int64_t i = 0; i < k; ++i) result[(outer * k + i) * stride + inner] = Scalar::of_integer(order[i]);
+    }
     return result;
   }
 
@@ -341,6 +375,7 @@ class Interpreter {
       case NodeKind::Concatenate: return concatenate(node);
       case NodeKind::Reduce: return reduce(node);
       case NodeKind::Gather: return gather(node);
+      case NodeKind::TopK: return top_k(node);
       case NodeKind::Scatter: return scatter(node);
       case NodeKind::LastWriter: return last_writers(node);
     }

@@ -32,7 +32,8 @@ class CpuExecutable final : public Executable {
                           {plan, launch.parameters, evaluator},
                           SyncBuffer::of(plan, launch, evaluator),
                           evaluator.add(launch.blocks),
-                          evaluator.add(launch.local_bytes)});
+                          evaluator.add(launch.local_bytes),
+                          launch.has_prologue});
     }
   }
 
@@ -49,13 +50,8 @@ class CpuExecutable final : public Executable {
       const void* parameters = kernel.parameters.pack(call);
       if (const std::optional<SyncBuffer>& sync = kernel.sync_buffer)
         std::memset(ir::address_in(sync->address.in(call)), 0xFF, sizeof(std::uint32_t) * sizes[sync->words]);
-      std::atomic_flag has_failed;
-      FaultRecord failure{};
-      run_tasks(sizes[kernel.tasks], sizes[kernel.scratch_bytes], [&](int64_t task, std::byte* scratch) {
-        kernel.entry(parameters, task, scratch, kernel.mainloop);
-        if (fault_in(scratch).fault != 0 && !has_failed.test_and_set()) failure = fault_in(scratch);
-      });
-      if (failure.fault != 0) ir::throw_fault(static_cast<ir::Fault>(failure.fault), failure.index);
+      if (kernel.has_prologue) run_kernel(kernel, parameters, kPrologueTask, 1, sizes[kernel.scratch_bytes]);
+      run_kernel(kernel, parameters, 0, sizes[kernel.tasks], sizes[kernel.scratch_bytes]);
     }
   }
 
@@ -68,7 +64,19 @@ class CpuExecutable final : public Executable {
     std::optional<SyncBuffer> sync_buffer;
     sizes::Evaluator::Slot tasks;
     sizes::Evaluator::Slot scratch_bytes;
+    bool has_prologue;
   };
+
+  static void run_kernel(const Kernel& kernel, const void* parameters, int64_t first_task, int64_t tasks,
+                         int64_t scratch_bytes) {
+    std::atomic_flag has_failed;
+    FaultRecord failure{};
+    run_tasks(tasks, scratch_bytes, [&](int64_t task, std::byte* scratch) {
+      kernel.entry(parameters, first_task + task, scratch, kernel.mainloop);
+      if (fault_in(scratch).fault != 0 && !has_failed.test_and_set()) failure = fault_in(scratch);
+    });
+    if (failure.fault != 0) ir::throw_fault(static_cast<ir::Fault>(failure.fault), failure.index);
+  }
 
   sizes::Evaluator::Slot workspace_bytes_;
   std::vector<Kernel> kernels_;

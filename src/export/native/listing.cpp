@@ -26,6 +26,9 @@ class Lister {
                    formulas_(Sizes{launch.blocks, launch.cluster_blocks, launch.threads, launch.local_bytes}),
                    launch.blocks_wait ? "true" : "false");
       } else {
+        if (launch.has_prologue)
+          code_.line("call.launcher.launch($::run, nullptr, p, 1, $, kPrologueTask);", kernel,
+                     formulas_(launch.local_bytes));
         code_.line("call.launcher.launch($::run, $, p, $);", kernel, kernels_.add_mainloop(launch),
                    formulas_(Sizes{launch.blocks, launch.local_bytes}));
       }

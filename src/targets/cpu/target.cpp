@@ -2,8 +2,11 @@
 
 #include <limits>
 
-#include "targets/cpu/emit/emit.hpp"
+#include "lowering/top_k.hpp"
+#include "targets/cpu/emit/ranges.hpp"
+#include "targets/cpu/emit/top_k.hpp"
 #include "targets/cpu/schedule/cost_model.hpp"
+#include "targets/cpu/schedule/prologue.hpp"
 
 namespace postlude::codegen::cpu {
 namespace {
@@ -32,10 +35,19 @@ class CpuTarget final : public Target {
   }
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
+    choose_prologue(lowering);
     return emit_product(lowering, stage, processor_, switches_);
   }
 
+  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return true; }
+
+  Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
+    choose_prologue(lowering);
+    return emit_ranges(lowering, ranges, processor_, switches_);
+  }
+
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    if (lowering::has_lists(stage.program)) return emit_selection(lowering, stage, processor_);
     return emit_loop(lowering, stage, processor_);
   }
 

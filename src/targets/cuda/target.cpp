@@ -1,7 +1,9 @@
 #include "targets/cuda/target.hpp"
 
 #include "lowering/decoding/block_scales.hpp"
-#include "targets/cuda/emit/emit.hpp"
+#include "lowering/top_k.hpp"
+#include "targets/cuda/emit/ranges.hpp"
+#include "targets/cuda/emit/top_k.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -60,10 +62,19 @@ class CudaTarget final : public Target {
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     const ProductSchedule chosen = schedule_product(lowering, stage, settings_);
-    return emit_product(lowering, stage, chosen, settings_);
+    return emit_product(lowering, {&stage, 1}, {&chosen, 1}, settings_);
+  }
+
+  bool may_share_launch(const lowering::Ranges& ranges) const override { return may_share_kernel(ranges); }
+
+  Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
+    const std::vector<ProductSchedule> chosen = schedule_ranges(lowering, ranges, settings_);
+    return emit_product(lowering, ranges, chosen, settings_);
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
+    if (lowering::has_lists(stage.program))
+      return emit_selection(lowering, stage, schedule_selection(lowering, stage, settings_.gpu), settings_);
     if (stage.key_index)
       return emit_key_index(lowering, stage, schedule_key_index(lowering, stage, settings_), settings_);
     return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);

@@ -3,6 +3,7 @@
 #include "transforms/autodiff/move_row_factors.hpp"
 #include "transforms/autodiff/order_backward.hpp"
 #include "transforms/graph_passes.hpp"
+#include "transforms/joint_products.hpp"
 #include "transforms/panels.hpp"
 
 namespace postlude::transforms {
@@ -34,7 +35,9 @@ GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted,
   for (const NodeId result : graph_.results()) add_output(result);
   const Derivatives derivatives = derive(differentiable_);
   choose_values(derivatives.roots());
-  if (!recomputed_.empty()) choose_reductions(derivatives);
+  const auto is_top_k = [&](NodeId id) { return graph_[id].kind == NodeKind::TopK; };
+  if (!recomputed_.empty() || std::ranges::any_of(graph_.canonical_order(derivatives.roots(), values_), is_top_k))
+    choose_reductions(derivatives);
   const bool has_more_outputs = outputs_.size() > graph_.results().size();
   needed_inputs_ = inputs_of((has_more_outputs ? derive(differentiable_) : derivatives).roots(), values_);
 }
@@ -138,14 +141,22 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   NodeSet known = values_;
   for (const NodeId id : candidates) {
     const bool is_in_one_pass = id < forward_node_count_ || !is_reduced[graph_[id].operands[0]];
-    if (!is_late[id] && is_in_one_pass && (is_recomputed[id] || !is_rounded[id])) known.insert(id);
+    // Rounding makes ties, so only the forward pass knows which places a top-k chose.
+    const bool is_choice = graph_[id].kind == NodeKind::TopK;
+    if (!is_late[id] && is_in_one_pass && (is_choice || is_recomputed[id] || !is_rounded[id])) known.insert(id);
   }
   for (const NodeId id : graph_.canonical_order(roots, known)) {
     if (known.contains(id) && !values_.contains(id))
       kept_.push_back(reductions_[id] = Expr(graph_, id).unrounded().id());
   }
   if (reductions_.empty()) return;
+  // Products that meet are recomputed together, chunk by chunk, so the kept columns of just one would save nothing.
+  NodeSet meeting;
+  for (const auto& [x, y] : meeting_products(graph_)) {
+    if (products.contains(x) && products.contains(y)) meeting.insert({x, y});
+  }
   for (auto& [product, leading] : recomputed_) {
+    if (meeting.contains(product)) continue;
     leading = leading_columns(graph_, product, sizes_);
     if (leading) kept_.push_back(reductions_[*leading] = *leading);
   }

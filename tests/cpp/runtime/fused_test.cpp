@@ -69,6 +69,10 @@ TEST_P(OnEachTarget, ResultsMayBeATuplePairArrayOrVector) {
   EXPECT_EQ(results_of([](auto x) { return std::vector{x, relu(x)}; }), expected);
 }
 
+TEST_P(OnEachTarget, TopKGivesValuesAndIndices) {
+  EXPECT_EQ(results_of([](Value x) { return topk(x, 2); }), (std::vector<Floats>{{2, 1, 4, 3}, {1, 0, 1, 0}}));
+}
+
 TEST_P(OnEachTarget, RandomNumbersFollowTheirSeed) {
   const auto noisy = [](Value x, Value seed) {
     return std::pair{dropout(x, 0.5, seed), rand({x.extent(0), x.extent(1)}, DType::Float32, seed)};
@@ -137,6 +141,14 @@ TEST_P(OnEachTarget, Layouts) {
   };
   const std::vector<Floats> expected = {{1, 3, 2, 4, -3, -7}, {1, -3, 3, -7}, {2, -3, 1, 4, -7, 3}, {-7, 4}};
   EXPECT_EQ(results_of(function), expected);
+}
+
+TEST_P(OnEachTarget, IndexCopyWritesACacheInPlace) {
+  const auto remember = [](Value x, Value cache) { return index_copy(cache, 0, 2 - 2 * arange(2), x); };
+  Floats values(9, 9);
+  const TensorView cache = view(values, {3, 3});
+  fuse(remember, {.target = GetParam()})(a, b, {cache}, {cache});
+  EXPECT_EQ(values, (Floats{3, 4, -7, 9, 9, 9, 1, 2, -3}));
 }
 
 TEST_P(OnEachTarget, Reductions) {

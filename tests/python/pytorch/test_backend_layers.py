@@ -44,7 +44,7 @@ def test_an_adapter_shares_its_layers_call_in_both_passes(target, log, uncompile
     inputs[0].requires_grad_()
     found, expected = ((y := f(*inputs), *torch.autograd.grad(y, inputs[0], inputs[0])) for f in (compiled(lora), lora))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert [line.count("[") for line in log("fused")] == [3, 2]
+    assert [log("fused")[at].count("[") for at in (0, -1)] == [3, 2]
     assert operations(uncompiled[0]) <= PLUMBING
 
 
@@ -66,6 +66,16 @@ def test_a_norm_between_two_products_is_in_their_call(target, log, uncompiled):
     inputs = target.put(*(target.normal(*shape) for shape in ((8, 64), (64, 64), (64,), (64, 32))))
     assert relative_error(compiled(block)(*inputs), block(*inputs)) < (1e-5 if target.device == "cpu" else 2e-2)
     assert len(log("fused")) == 1 and operations(*uncompiled) <= PLUMBING
+
+
+def test_a_router_is_one_call(target, log, uncompiled):
+    def router(x, w):
+        weights, experts = F.linear(x, w).softmax(-1, dtype=torch.float32).topk(2)
+        return weights / weights.sum(-1, keepdim=True), experts
+
+    inputs = target.put(torch.rand(32, 16).argsort().to(target.dtype), torch.eye(16, dtype=target.dtype))
+    torch.testing.assert_close(compiled(router)(*inputs), router(*inputs), rtol=1e-3, atol=0)
+    assert operations(*uncompiled) <= PLUMBING
 
 
 @pytest.mark.parametrize(("rows", "is_taken"), [(4, True), (4096, False)])

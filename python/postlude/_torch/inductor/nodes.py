@@ -125,6 +125,8 @@ def is_supported(node: Node, before_product: bool = False) -> bool:
     known = _BEFORE_PRODUCTS if before_product else _AFTER_PRODUCTS
     if not tensors or not (node.target in (CAST, IOTA) or is_view(node) or name in known):
         return False
+    if name == "topk" and "recompute" in node.meta:  # both passes of a checkpoint must choose alike among ties
+        return False
     if torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
         return False
     for operand in node.all_input_nodes:

@@ -36,7 +36,7 @@ struct Launcher {
 
   template <class Parameters, class Mainloop>
   void launch(void (*run)(const Parameters*, i64, char*, Mainloop), void* mainloop, const Parameters& parameters,
-              i64 tasks, i64 scratch_bytes) {
+              i64 tasks, i64 scratch_bytes, i64 first_task = 0) {
     if (status != POSTLUDE_OK) return;
     // A kernel and its mainloop each declare the task that passes between them, so they must be optimised apart.
     const Mainloop volatile opaque = reinterpret_cast<Mainloop>(mainloop);
@@ -51,7 +51,7 @@ struct Launcher {
 #pragma omp for schedule(guided) nowait  // neighbouring tasks share their packed blocks
 #endif
       for (i64 task = 0; task < tasks; ++task) {
-        if (scratch != nullptr) run(&parameters, task, scratch, opaque);
+        if (scratch != nullptr) run(&parameters, first_task + task, scratch, opaque);
       }
       has_fault = scratch != nullptr && fault_in(scratch).fault != 0;
     }

@@ -66,6 +66,21 @@ void emit_reductions(Code& body, Printer& printer, const std::vector<ValueId>& t
   body.close_to(depth);
 }
 
+std::optional<Axis> lane_axis_of(const LoopStage& stage) {
+  return stage.rank > 0 ? std::optional(stage.rank - 1) : std::nullopt;
+}
+
+// Computes and stores the `count` points from the current one on.
+void emit_points(Code& body, Printer& printer, const LoopStage& stage) {
+  const std::optional<Axis> lane_axis = lane_axis_of(stage);
+  print_point(
+      body, printer, stage, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
+      [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
+        emit_reductions(body, printer, totals, lane_axis, define_terms);
+      });
+  for (const Store& store : stage.program.stores) store_lanes(body, printer, store, lane_axis);
+}
+
 void emit_key_index(Code& body, Printer& printer, const LoopStage& stage, const lowering::KeyIndex& index) {
   const std::string keys = printer.address(stage.program.stores.at(0).buffer, {});
   const std::string count = printer.parameters().add_integer("points", stage.point_count());
@@ -80,13 +95,36 @@ void emit_key_index(Code& body, Printer& printer, const LoopStage& stage, const 
 
 }  // namespace
 
+std::string emit_prologue(Code& code, const lowering::Lowering& lowering, Launch& launch) {
+  launch.has_prologue = !lowering.prologue.empty();
+  if (!launch.has_prologue) return "";
+  code.open("static void prologue(const Parameters p, char* scratch)");
+  for (int i = 0; i < length(lowering.prologue); ++i) {
+    const LoopStage& stage = lowering.prologue[i];
+    Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage),
+                    text_of("prologue", i, "_"));
+    code.open("");
+    for (Axis axis = 0; axis < stage.rank; ++axis) {
+      const std::string& counter = printer.coordinate(axis);
+      const bool has_lanes = axis == lane_axis_of(stage);
+      code.open("for (i64 $ = 0; $ < $; $ += $)", counter, counter, printer.extent(axis), counter,
+                has_lanes ? "kLanes" : "1");
+      if (has_lanes) code.line("const i64 count = least(kLanes, $ - $);", printer.extent(axis), counter);
+    }
+    emit_points(code, printer, stage);
+    code.close_to(1);
+  }
+  code.close("\n");
+  return fill_in("if (task == $) return prologue(*parameters, scratch);", kPrologueTask);
+}
+
 // Lanes run along the innermost axis. An item is one vector of points, or a few, and a task is a run of items.
 Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Processor& processor) {
   const int lanes = processor.vector_bytes / bytes_of(DType::Float32);
   const int vectors = vectors_per_item(stage, lanes);
   const LoopStage unrolled = with_vectors(stage, vectors, lanes);
   const Program& program = unrolled.program;
-  const std::optional<Axis> lane_axis = unrolled.rank > 0 ? std::optional(unrolled.rank - 1) : std::nullopt;
+  const std::optional<Axis> lane_axis = lane_axis_of(unrolled);
   const Size line = lane_axis ? program.extents[*lane_axis] : 1;
   const int item_points = vectors * lanes;
   const Size items = unrolled.point_count() / line * ceil_div(line, item_points);
@@ -110,12 +148,7 @@ Launch emit_loop(const lowering::Lowering& lowering, const LoopStage& stage, con
     body.line("const i64 $ = first, count = $;", printer.coordinate(*lane_axis),
               vectors > 1 ? "kLanes" : "least(kLanes, line - first)");
   }
-  print_point(
-      body, printer, unrolled, [&](ValueId id) { return access_lanes(printer, id, lane_axis); },
-      [&](const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
-        emit_reductions(body, printer, totals, lane_axis, define_terms);
-      });
-  for (const Store& store : program.stores) store_lanes(body, printer, store, lane_axis);
+  emit_points(body, printer, unrolled);
   body.close_to(1);
   if (unrolled.key_index) emit_key_index(body, printer, unrolled, *unrolled.key_index);
   body.close();

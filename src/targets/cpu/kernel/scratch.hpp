@@ -12,6 +12,9 @@
 constexpr int kScratchHeaderBytes = 64;
 constexpr int kFaultRecordOffset = 48;
 
+/// The task that runs a kernel's prologue.
+constexpr int kPrologueTask = -1;
+
 /// The first check that failed in one thread. `fault` is zero if none has.
 struct FaultRecord {
   long long fault, index;

@@ -1,3 +1,4 @@
+#include "targets/cuda/emit/top_k.hpp"
 #include "targets/cuda/emit/transfers.hpp"
 
 namespace postlude::codegen::cuda {
@@ -12,6 +13,7 @@ class EpilogueEmitter : public TilePrinter {
   EpilogueEmitter(Code& code, Printer& printer, const ProductSchedule& chosen, bool fast)
       : TilePrinter(code, printer, chosen.schedule),
         transfers_(code, printer, chosen.schedule),
+        lists_(code, printer, chosen.schedule),
         reduction_buffer_(chosen.reduction_buffer),
         fast_(fast) {}
 
@@ -19,7 +21,7 @@ class EpilogueEmitter : public TilePrinter {
     code_.open("struct Epilogue");
     transfers_.emit_fetch_vectors();
     if (tiling_.architecture->has_tma) transfers_.emit_staged_loads();
-    code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const Accumulators& sums)");
+    code_.open("FN void run(const Parameters& p, const Tile& tile, Staging& staging, const TileSums& sums)");
     for (int i = 0; i < length(schedule_.passes()); ++i) emit_pass(schedule_.passes()[i], accesses_.streams[i]);
     code_.close();
     code_.close(";");
@@ -43,11 +45,16 @@ class EpilogueEmitter : public TilePrinter {
   }
 
   void emit_point(const EpiloguePass& pass, const PassStreams& streams) {
-    for (const ValueId id : pass.inputs) printer_.declare(code_, id, element(id));
+    for (const ValueId id : pass.inputs) {
+      // A list reads its operand's whole row.
+      if (pass.domain.contains(kColumn) || !axes_of(id).contains(kColumn)) printer_.declare(code_, id, element(id));
+    }
     const FastForms forms = fast_ ? find_fast_forms(program_, pass) : FastForms{};
     for (const ValueId id : pass.values) {
       if (forms.expressions.contains(id)) {
         printer_.declare(code_, id, forms.expressions.at(id));
+      } else if (program_[id].is_list()) {
+        lists_.declare_list(id);
       } else if (!forms.unneeded.contains(id)) {
         printer_.define(code_, id, [&](ValueId value) { return access(value, pass, streams); });
       }
@@ -79,6 +86,11 @@ class EpilogueEmitter : public TilePrinter {
 
   // All of a subtile is loaded before any of it is stored, so a result may overwrite an argument.
   void emit_subtiles(const EpiloguePass& pass, const PassStreams& streams) {
+    const int loaded = accesses_.loaded_subtiles;
+    const bool reuses_loads = loaded < tiling_.subtiles();
+    for (const auto& [id, stream] : streams.loads) {
+      if (stream.is_staged() && reuses_loads) code_.line("Fragment<$> loaded$[$];", printer_.type(id), id, loaded);
+    }
     code_.open("UNROLL for (int index = 0; index < kSubtiles; ++index)");
     declare_subtile();
     for (const ValueId id : pass.values) {
@@ -90,7 +102,12 @@ class EpilogueEmitter : public TilePrinter {
     if (streams.stages())
       code_.line("const int step = $ * kSubtiles + index;\nstaging.open(step);", streams.staged_index);
     for (const auto& [id, stream] : streams.loads) {
-      if (stream.is_staged()) code_.line("const auto staged$ = $.read();", id, staged_subtile(stream));
+      if (stream.is_staged() && reuses_loads) {
+        code_.line("if (g == 0) loaded$[index] = $.read();", id, staged_subtile(stream));
+        code_.line("const auto staged$ = loaded$[index % $];", id, id, loaded);
+      } else if (stream.is_staged()) {
+        code_.line("const auto staged$ = $.read();", id, staged_subtile(stream));
+      }
     }
     for (int i = 0; i < length(pass.stores); ++i) {
       code_.line("Fragment<$> out$;", printer_.type(pass.stores[i].value), i);
@@ -159,10 +176,12 @@ class EpilogueEmitter : public TilePrinter {
       emit_subtiles(pass, streams);
     } else if (std::ranges::none_of(pass.inputs, [&](ValueId id) { return is_scattered(id); })) {
       const int depth = code_.depth();
+      lists_.emit_lists(pass);
       open_loops(pass.domain);
       declare_coordinates(pass.domain);
       emit_point(pass, streams);
       for (const Store& store : pass.stores) {
+        if (program_[store.value].is_list()) continue;
         emit_store(store, store_guard(pass.domain, store.when ? Printer::name(*store.when) : ""),
                    Printer::name(store.value));
       }
@@ -179,6 +198,7 @@ class EpilogueEmitter : public TilePrinter {
   }
 
   TransferEmitter transfers_;
+  ListEmitter lists_;
   const std::optional<ReductionBuffer>& reduction_buffer_;
   bool fast_;
 };

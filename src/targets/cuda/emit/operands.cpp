@@ -43,6 +43,17 @@ void emit_wgmma(Code& code, const Printer& printer, const ProductStage& stage, c
   code.close();
 }
 
+// The accumulators take turns along K. This reads the parameters that the addends' loads have added.
+void emit_accumulator_steps(Code& code, const ProductStage& stage) {
+  code.open("FN int end_step_of(const Parameters& p, int accumulator)");
+  for (int i = 0; i < length(stage.addends); ++i) {
+    if (stage.starts_accumulator(i))
+      code.line("if (accumulator < $) return p.addend$_start / Config::kKBlocks;", stage.addends[i].accumulator, i);
+  }
+  code.line("return p.steps;");
+  code.close();
+}
+
 // Prints the function that fills one K block of a stage: A, then B as [tile][part][group][column].
 class OperandEmitter {
  public:
@@ -73,7 +84,11 @@ class OperandEmitter {
                join(loads, " + ",
                     [&](const OperandLoad& load) { return text_of(groups_of(load), " * ", lines_loaded(load)); }));
     code_.open("FN void prefetch_maps(const Parameters& p)");
+    const bool has_ranges = printer_.parameters().is_nested();
+    if (has_ranges)
+      code_.open("UNROLL for (Tile tile; tile.range < sizeof p.operands / sizeof p.operands[0]; ++tile.range)");
     for (const std::string& map : maps_) code_.line("prefetch_map($);", map);
+    if (has_ranges) code_.close();
     code_.close();
   }
 
@@ -122,7 +137,7 @@ class OperandEmitter {
 
   // A K block past the stage's own belongs to an addend, whose loads fill the same places.
   void emit_addends(const std::function<void(const OperandLoad&)>& emit_load) {
-    const Sizes starts = addend_starts(stage_);
+    const Sizes starts = addend_starts(stage_, tiling_.k_blocks);
     ParameterBlock& parameters = printer_.parameters();
     for (int i = length(starts) - 1; i >= 0; --i) {
       const std::string start = parameters.add_count(text_of("addend", i, "_start"), starts[i]);
@@ -173,14 +188,18 @@ class OperandEmitter {
     return load.last_box ? inside : fill_in("(($ + $) & -$)", inside, load.box_lines - 1, load.box_lines);
   }
 
-  std::string add_map(const CopyDescriptor& descriptor) {
-    return maps_.emplace_back(printer_.parameters().add_tensor_map(text_of("operand", maps_.size()), descriptor));
+  // All ranges of columns have the same A.
+  std::string add_map(const CopyDescriptor& descriptor, Axis axis = kColumn) {
+    ParameterBlock& parameters = printer_.parameters();
+    const std::string name = text_of("operand", maps_.size());
+    return maps_.emplace_back(axis == kRow ? parameters.add_shared_tensor_map(name, descriptor)
+                                           : parameters.add_tensor_map(name, descriptor));
   }
 
   void emit_tma_load(const OperandLoad& load) {
-    std::string map = add_map(load.descriptor);
+    std::string map = add_map(load.descriptor, load.axis);
     const std::string left = load.skips_boxes ? lines_left(load) : "";
-    if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box), map);
+    if (load.last_box) map = fill_in("$ < $ ? $ : $", left, load.box_lines, add_map(*load.last_box, load.axis), map);
     for_each_box(load, [&] {
       code_.line("$copier.copy($, block + $, $, $, $);", load.skips_boxes ? fill_in("if ($ > 0) ", left) : "",
                  load.axis == kColumn ? "true" : "false", box_count_++, offset_, map,
@@ -248,6 +267,7 @@ void emit_operands(Code& code, Printer& printer, const Lowering& lowering, const
     emitter.emit_block_copies(chosen.operand_loads, packed);
   }
   emitter.emit_gathers(lowering, chosen.operand_loads);
+  emit_accumulator_steps(code, stage);
 }
 
 }  // namespace postlude::codegen::cuda

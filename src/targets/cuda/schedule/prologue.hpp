@@ -1,7 +1,9 @@
 #pragma once
 
+#include <span>
+
 #include "targets/cuda/schedule/rows.hpp"
-#include "targets/cuda/schedule/schedule.hpp"
+#include "targets/cuda/target.hpp"
 
 namespace postlude::codegen::cuda {
 
@@ -18,9 +20,11 @@ struct Prologue {
   Size stage_cycles;      // that memory takes to deliver a stage of B to every block
 };
 
-/// Moves the last stages of `lowering.before` into the prologue, if they are so small that the kernel's `blocks` can
-/// run them at once, in less time than another launch takes.
-std::optional<Prologue> take_prologue(lowering::Lowering& lowering, const lowering::ProductStage& stage,
-                                      const Schedule& schedule, const Size& blocks, const Settings& settings);
+struct ProductSchedule;
+
+/// Gives a launch's ranges a prologue, if the last stages before them are so small that its blocks can run them at
+/// once.
+void add_prologue(lowering::Lowering& lowering, std::span<const lowering::ProductStage> ranges,
+                  std::span<ProductSchedule> chosen, const Settings& settings);
 
 }  // namespace postlude::codegen::cuda

@@ -103,6 +103,11 @@ def log_softmax(x: _Any, dim: int) -> _Any:
     return _ops.call("log_softmax", x, dim)
 
 
+def topk(x: _Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> _Any:
+    """The values and their indices."""
+    return _ops.call("topk", x, k, dim, largest, sorted)
+
+
 def reshape(x: _Any, new_shape: _Integers) -> _Any:
     return _ops.call("reshape", x, _integers(new_shape))
 

@@ -67,6 +67,17 @@ def _position(find: Callable[..., Any], x: Any, dims: tuple[int, ...], keepdim: 
     return found.reshape([1 if dim in dims else x.shape[dim] for dim in range(x.ndim)]) if keepdim else found
 
 
+def _top_k(x: Any, k: int, dim: int, largest: bool, _: bool) -> tuple[Any, Any]:
+    if isinstance(x, TracedArray):
+        return x.top_k(k, dim, largest)
+    if not 0 <= k <= x.shape[dim]:
+        raise ArgumentError(f"topk cannot select {k} of {x.shape[dim]} values")
+    # NumPy only sorts upwards. Reversing both the values and their order still gives a tie to the lower index.
+    order = np.argsort(np.flip(x, dim) if largest else x, dim, kind="stable")
+    indices = np.take(x.shape[dim] - 1 - np.flip(order, dim) if largest else order, range(k), dim)
+    return np.take_along_axis(x, indices, dim), indices
+
+
 def _expand(x: Any, shape: Sequence[int]) -> Any:
     return np.broadcast_to(x, [x.shape[dim] if shape[dim] == -1 else shape[dim] for dim in range(-len(shape), 0)])
 
@@ -124,6 +135,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logsumexp": _logsumexp,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
+    "topk": _top_k,
     "permute": np.transpose,
     "transpose": np.swapaxes,
     "unsqueeze": np.expand_dims,

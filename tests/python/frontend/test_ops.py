@@ -46,6 +46,7 @@ CALLS = [
     "pad(accum, (1, -2)), pad(accum, (0, 1, 2, 0), value=3)",
     "grouped_matmul(accum[0], transpose(accum, 1, 2), to(index[2:], 'int32'))",
     "gather(accum, 2, reshape(index, (2, 1, 2))), index_select(accum, -1, reshape(index, (2, 2)))",
+    "topk(accum + to(index, 'float32') / 64, 3) + topk(accum + to(index, 'float32') / 64, 2, dim=2, largest=False)",
     "index_copy(accum, -1, index[:2], -accum[..., 1:3]),",
 ]
 
@@ -70,6 +71,14 @@ def test_it_has_the_languages_names_and_parameters():
     assert set(ops.__all__) == LANGUAGE.keys() - only_in_text
     for name in ops.__all__:
         assert list(inspect.signature(getattr(ops, name)).parameters) == LANGUAGE[name]
+
+
+def test_numpys_topk_ranks_nan_first_and_ties_by_index():
+    x = np.array([1.0, 2.0, np.nan, 2.0, 1.0])
+    assert ops.topk(x, 4)[1].tolist() == [2, 1, 3, 0]
+    assert ops.topk(x, 4, largest=False)[1].tolist() == [0, 4, 1, 3]
+    with pytest.raises(postlude.ArgumentError, match="6 of 5"):
+        ops.topk(x, 6)
 
 
 def test_numbers_give_numbers():

@@ -155,7 +155,8 @@ def test_fields_from_distant_parts_of_the_weight(unpack, shape, kernels, target)
     inputs = integers(5, 512, dtype=target.dtype), random_bytes(*shape), powers_of_two(96, 8, dtype=target.dtype)
     fused, placed = target.jit(function), target.put(*inputs)
     report = fused.explain(*placed)
-    assert report.kernels == kernels and report.workspace_bytes <= inputs[0].nbytes  # only `x` is permuted
+    assert report.workspace_bytes <= inputs[0].nbytes  # only `x` is permuted, which a CPU does in a prologue
+    assert report.kernels == (1 if target.name == "cpu" else kernels)
     assert_same(fused(*placed), function(*widened(inputs)).to(target.dtype))
 
 

@@ -71,7 +71,8 @@ def test_jit_of_an_epilogue_is_fuse(target):
 
 
 def test_a_computed_operand_is_stored_and_named(target):
-    report = check_exactly(target, lambda x, w, s: x @ (w * s), *signs(target, (M, K), (K, N), (N,)), kernels=2)
+    report = check_exactly(target, lambda x, w, s: x @ (w * s), *signs(target, (M, K), (K, N), (N,)))
+    assert report.kernels == (1 if target.name == "cpu" else 2)  # a CPU's prologue may compute either operand
     assert "a product reads it, and it is computed" in str(report)
 
 

@@ -138,6 +138,10 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         """One of the table's operations on floats, for which NumPy has no function."""
         return self._tracer.ufunc(operation, operands, None)
 
+    def top_k(self, k: int, dim: int, largest: bool) -> tuple["TracedArray", "TracedArray"]:
+        values, indices = _core.topk(self.traced.read(), k, dim, largest)
+        return self._tracer.computed(values), self._tracer.computed(indices)
+
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **options: Any) -> Any:
         name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_scipy_").removeprefix("special_")
         if name == "where":

@@ -60,6 +60,8 @@ class Lister final : public Target {
   std::string name() const override { return target_->name(); }
   lowering::OperandSupport operand_support() const override { return target_->operand_support(); }
   lowering::TileLimits limits(const lowering::Product& product) const override { return target_->limits(product); }
+  bool may_share_launch(const lowering::Ranges& /*ranges*/) const override { return false; }
+  Launch plan_ranges(lowering::Lowering& /*lowering*/, lowering::Ranges& /*ranges*/) const override { return {}; }
   Launch plan_loop(lowering::Lowering& /*lowering*/, const lowering::LoopStage& /*stage*/) const override { return {}; }
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     found_ = list_candidates(lowering, stage, prepare_operands(lowering, stage, settings_), settings_);

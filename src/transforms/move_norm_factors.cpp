@@ -93,7 +93,9 @@ class Matcher {
   }
 
   std::optional<Norm> match_through(std::vector<NodeId> path, NodeId operand) const {
-    if (uses_[operand] != 1 || path.size() == kLongestPath || !has_range(graph_[operand].dtype)) return std::nullopt;
+    const DType dtype = graph_[operand].dtype;
+    const bool loses_range = dtype == DType::Float64 && graph_[path[0]].dtype != DType::Float64;
+    if (uses_[operand] != 1 || path.size() == kLongestPath || !has_range(dtype) || loses_range) return std::nullopt;
     path.push_back(operand);
     return match(path);
   }
@@ -130,13 +132,14 @@ Graph with_factor_last(const Graph& graph, NodeId a, const Norm& norm) {
   Sizes column = graph[a].shape;
   column.back() = 1;
   const Expr factor = Expr(moved, norm.factor).reshape(column).relabel(compute_dtype(graph[a].dtype));
-  const Expr scale = graph[norm.path.back()].op == Op::Div ? 1 / factor : factor;
+  const bool divides = graph[norm.path.back()].op == Op::Div;
   std::map<NodeId, NodeId> products;
   for (const NodeId id : graph.canonical_order(graph.results())) {
     Node product = graph[id];
     if (product.kind != NodeKind::MatMul || product.operands[0] != a) continue;
     product.operands[0] = unscaled;
-    products[id] = (Expr(moved, moved.add(product)).unrounded() * scale).relabel(product.dtype).id();
+    const Expr sums = Expr(moved, moved.add(product)).unrounded();
+    products[id] = (divides ? sums / factor : sums * factor).relabel(product.dtype).id();
   }
   moved.set_results(substitute(moved, moved.results(), products));
   return merging_copy(moved);

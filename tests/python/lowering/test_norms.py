@@ -123,6 +123,22 @@ def test_float16_near_overflow(target):
     check(target, between("rms_norm"), x, first / 64, gain, second)
 
 
+@pytest.mark.parametrize(
+    ("norm", "x"),
+    [
+        (lambda x: F.rms_norm(x, (8,)).float(), torch.full((2, 8), 1e60, dtype=torch.float64)),
+        (lambda x: F.normalize(x, dim=-1, eps=1e-40), torch.zeros(2, 8)),
+    ],
+    ids=["rows beyond float32", "a subnormal divisor"],
+)
+def test_a_factor_at_the_ends_of_the_range(norm, x):
+    def layer(x, first, second):
+        return norm(x @ first) @ second
+
+    inputs = x, torch.eye(8, dtype=x.dtype), torch.eye(8)
+    torch.testing.assert_close(postlude.jit(layer)(*inputs), layer(*inputs))
+
+
 def test_a_large_mean(target):
     x, gain = target.normal(9, 600) + (30 if target.device == "cuda" else 3000), target.normal(600)
     check(target, before("layer_norm"), x, gain, weight(target, 264, 600))

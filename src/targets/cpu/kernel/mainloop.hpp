@@ -25,7 +25,8 @@ FN Strip strip_of_a(const Task& task, const Block& block, i64 row) {
     pack_rows<kMethod>(place, stored);
     // Padding is packed as zeros and multiplied like the rest, so that an infinity in B gives NaN, as in plain code.
     const i64 stored_vectors = pieces_in(stored.k_extent, kKPerVector);
-    ROLLED for (i64 r = stored_vectors < vectors ? 0 : stored.lines; r < least(kPackedRows, rows); ++r) {
+    const i64 packed_rows = least(kPackedRows, rows);
+    ROLLED for (i64 r = stored_vectors < vectors ? 0 : stored.lines; r < packed_rows; ++r) {
       ROLLED for (i64 vector = r < stored.lines ? stored_vectors : 0; vector < vectors; ++vector)
           store_whole(place(r, vector), V<Word>(0));
     }

@@ -73,7 +73,8 @@ FN void run_prologue(const Parameters& p, int thread) {
     ROLLED for (int item = runs_all ? 0 : blockIdx.x; item < end; ++item)
         run_rows<false>(p, item, {thread, Config::kPrologueAt});
     all_of_threads<kPrologueThreads>(true);
-    if (runs_all || all_of_threads<kPrologueThreads>(trade_arrivals(p, thread))) break;
+    // The vote shows ptxas that a warp leaves together. Without it, ptxas serialises a decoding mainloop's wgmma.
+    if (runs_all || __all_sync(~0U, all_of_threads<kPrologueThreads>(trade_arrivals(p, thread)))) break;
   }
   if constexpr (Config::kPrologueFeedsTma) fence_global_for_tma();
 }

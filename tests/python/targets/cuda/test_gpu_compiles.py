@@ -5,10 +5,11 @@ import unittest.mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import postlude
 import workloads
-from postlude import _core
+from postlude import _core, formats
 from postlude._specialisation import find_nvrtc
 from random_graphs import RandomGraph
 
@@ -52,6 +53,22 @@ def test_other_gpus(name, architecture):
 def test_ragged_and_transposed(dtype, architecture):
     a, b, bias = (torch.empty(shape, dtype=dtype) for shape in ((520, 4104), (520, 1001), (1001,)))
     assert_no_spills(lambda accum, bias: (accum + bias.float()).relu(), (a.T, b, bias), architecture)
+
+
+def test_top_k_of_a_ragged_softmax_does_not_spill():
+    a, b = (torch.empty(n, 1024, dtype=torch.bfloat16) for n in (4096, 5000))
+    assert_no_spills(lambda accum: tuple(accum.log_softmax(-1).topk(2)), (a, b.T), 90)
+
+
+def test_a_prologue_does_not_serialise_a_decoding_mainloop():
+    def layer(x, gain, packed, scales):
+        return F.linear(F.rms_norm(x, gain.shape, gain), formats.int4(packed, scales))
+
+    x, gain, scales = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((16, 4096), 4096, (4096, 32)))
+    find_nvrtc()
+    request = postlude.jit(layer, target="sm90")._request(x, gain, torch.empty(4096, 512, dtype=torch.int32), scales)
+    (launch,) = request.launches()
+    assert "Performance Loss" not in _core.ptxas_log(launch.source, 90)
 
 
 @pytest.mark.parametrize(("columns", "k"), [(128, 8), (151936, 50)])

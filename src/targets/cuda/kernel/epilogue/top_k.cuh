@@ -31,15 +31,16 @@ struct Remaining {
   Mask left;
 
   /// Returns the best term. The matrix has `columns`, or zero stands for a whole number of tiles.
-  FN T start(const T (&row)[kColumns], const Tile& tile, int columns) {
-    UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = row[c];
+  /// Terms past the last column are replaced in `row` itself, so that a later pass does not keep a second copy alive.
+  FN T start(T (&row)[kColumns], const Tile& tile, int columns) {
     left = ~Mask(0) >> (kBits<Mask> - kColumns);
     if (columns != 0 && tile.column + Config::kWidth > columns) {
       // A thread has the first two of every eight columns, counting from its own first.
       const int beyond = max(columns - tile.column_of(0), 0), count = beyond / 8 * 2 + min(beyond % 8, 2);
-      UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = c < count ? terms[c] : Order::last();
+      UNROLL for (int c = 0; c < kColumns; ++c) row[c] = c < count ? row[c] : Order::last();
       if (count < kColumns) left = (Mask(1) << count) - 1;
     }
+    UNROLL for (int c = 0; c < kColumns; ++c) terms[c] = row[c];
     T best[2] = {terms[0], terms[1]};
     UNROLL for (int c = 2; c < kColumns; ++c) best[c % 2] = first_of<Order>(best[c % 2], terms[c]);
     return first_of<Order>(best[0], best[1]);
@@ -89,7 +90,7 @@ struct Remaining {
 /// Calls `use(r, nth, entry)` in every lane, for the first `count` terms of the rows `r` and `r + 1`. Taking two rows
 /// at once hides the latency of their shuffles.
 template <class Order, class T, class Use>
-FN void for_first_in_tile(const TileTerms<T>& terms, int r, int g, const Tile& tile, int columns, int count, Use use) {
+FN void for_first_in_tile(TileTerms<T>& terms, int r, int g, const Tile& tile, int columns, int count, Use use) {
   const auto better = [](T x, T y) { return first_of<Order>(x, y); };
   Remaining<Order> rows[2];
   T best[2];
@@ -115,7 +116,7 @@ FN void for_first_in_tile(const TileTerms<T>& terms, int r, int g, const Tile& t
 
 /// For a tile that holds whole rows.
 template <class Order, int kCount, class T>
-FN void list_rows(const TileTerms<T>& terms, const Tile& tile, int columns,
+FN void list_rows(TileTerms<T>& terms, const Tile& tile, int columns,
                   List<T, kCount> (&lists)[kRows][Config::kGroups]) {
   UNROLL for (int pair = 0; pair < Config::kGroups * kRows; pair += 2) {
     const int g = pair / kRows;
@@ -131,7 +132,7 @@ FN void list_rows(const TileTerms<T>& terms, const Tile& tile, int columns,
 
 /// Leaves the tile's own first `kCount` of each row for a later kernel, through `store(r, g, nth, entry)`.
 template <class Order, int kCount, class T, class Store>
-FN void store_first_in_tile(const TileTerms<T>& terms, const Tile& tile, int columns, Store store) {
+FN void store_first_in_tile(TileTerms<T>& terms, const Tile& tile, int columns, Store store) {
   UNROLL for (int pair = 0; pair < Config::kGroups * kRows; pair += 2) {
     const int g = pair / kRows;
     for_first_in_tile<Order>(terms, pair % kRows, g, tile, columns, kCount, [&](int r, int nth, Entry<T> entry) {

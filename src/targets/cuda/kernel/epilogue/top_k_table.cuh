@@ -134,7 +134,7 @@ struct RowTable {
 
 /// `table_of(r, g)` gives a `RowTable`.
 template <class Order, int kCount, int kSlots, class T, class TableOf>
-FN void offer_to_tables(const TileTerms<T>& terms, const Tile& tile, int columns, TableOf table_of) {
+FN void offer_to_tables(TileTerms<T>& terms, const Tile& tile, int columns, TableOf table_of) {
   UNROLL for (int g = 0; g < Config::kGroups; ++g) {
     Offer<Order, kCount, kSlots> rows[kRows];
     u32 bounds[kRows] = {};

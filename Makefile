@@ -19,11 +19,12 @@ OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
 # The tests that meet PyTorch's private names, which differ between its versions.
 TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
-  $(addprefix pytorch/test_,backend backend_experts compiled_calls distributed gradients other_tracers) \
+  $(addprefix pytorch/test_,backend backend_experts backend_layers compiled_calls distributed gradients other_tracers) \
   $(addprefix tracing/test_,autograd_inside jit opinfo spellings state_torch))
-# The tests that compile whole models or CUTLASS, start several processes, or plan the largest graphs.
+# The tests that compile whole models, CUTLASS or very many kernels, start several processes, or plan the largest graphs.
 SLOW_TESTS = $(patsubst %,tests/python/%.py,export/test_export_cutlass frontend/test_limits \
-  $(addprefix pytorch/test_,distributed gpt2 models))
+  $(addprefix pytorch/test_,deployment distributed gpt2 models) targets/cpu/test_cpu_decoding \
+  targets/cuda/test_gpu_compiles tracing/test_opinfo)
 
 CXX_FILES = $(shell find include src python/binding benchmarks examples tests/cpp tests/fuzz -name '*.[ch]pp' -o -name '*.c' -o -name '*.cuh')
 # Kernel headers are compiled at run time and no source includes them, so clang-tidy never meets them.

@@ -20,7 +20,7 @@ PROMPT = [5, 17, 3, 200, 41]
 
 def tiny_model(**settings):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=258, num_hidden_layers=2, initializer_range=0.1, **sizes, **settings)
+    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.1, **sizes, **settings)
     model = transformers.LlamaForCausalLM(config).requires_grad_(False).eval()
     for gain in (x for x in model.parameters() if x.ndim == 1):
         gain.uniform_(0.5, 1.5)
@@ -28,8 +28,10 @@ def tiny_model(**settings):
 
 
 def tiny_tokenizer():
-    words = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ab", "<|endoftext|>"]
-    return transformers.GPT2Tokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[("a", "b")])
+    words = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ab", "abc", "<|endoftext|>"]
+    return transformers.GPT2Tokenizer(
+        vocab={word: index for index, word in enumerate(words)}, merges=[("a", "b"), ("ab", "c")]
+    )
 
 
 def mixed_types(name):
@@ -103,7 +105,7 @@ def test_a_layer_on_hopper_stores_no_weight_and_no_logits(tiny):
     layer = model.between.explain(x, x.clone(), model.after[0], model.before[1], model.caches[1], place)
     head = model.last.explain(x, x.clone(), model.after[1], model.head, 0.6)
     stored = [line for line in f"{layer}\n{head}".splitlines() if line.startswith("stored: %")]
-    assert stored and all("(1, " in line and "258)" not in line for line in stored)
+    assert stored and all("(1, " in line and "259)" not in line for line in stored)
     assert layer.kernels <= 5
 
 

@@ -90,15 +90,20 @@ def _split(x: Any, sizes: int | Sequence[int], dim: int) -> tuple[Any, ...]:
     return tuple(np.split(x, list(itertools.accumulate(sizes[:-1])), dim))
 
 
+def _along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that applies `index` to one dimension."""
+    return (*[slice(None)] * (dim % x.ndim), index)
+
+
 def _index_add(x: Any, dim: int, index: Any, source: Any) -> Any:
     total = x.copy()
-    np.add.at(total, (slice(None),) * (dim % x.ndim) + (index,), source)
+    np.add.at(total, _along(x, dim, index), source)
     return total
 
 
 def _index_copy(x: Any, dim: int, index: Any, source: Any) -> Any:
     result = x.copy()
-    result[(slice(None),) * (dim % x.ndim) + (index,)] = source
+    result[_along(x, dim, index)] = source
     return result
 
 

@@ -38,9 +38,8 @@ def compile_model(
         return private.make_boxed_func(graph) if previews else compile_fx_inner(graph, inputs, **kwargs)
 
     patches = {"force_non_lazy_backward_lowering": True} if previews else {}
-    if (
-        previews or is_log_wanted()
-    ):  # a hit in AOTAutograd's cache would pass over the back end, which would say nothing
+    # A hit in AOTAutograd's cache would pass over the back end, which would then say nothing.
+    if previews or is_log_wanted():
         patches |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     with private.functorch_config.patch(patches):
         compiled = compile_fx(changed, example_inputs, compile_graph, settings)

@@ -69,6 +69,10 @@ def _names(region: Region) -> str:
     return ", ".join(x.name for x in region.nodes if not is_view(x) and x not in region.products)
 
 
+def _stop(region: Region) -> str:
+    return f"it stops at {', '.join(region.frontier)}"
+
+
 class _Cutter:
     def __init__(self, candidates: set[Node], options: Options) -> None:
         self.candidates = candidates  # the products that a call may yet take
@@ -90,8 +94,7 @@ class _Cutter:
                 warn_or_raise(error, _names(region))
                 notes.append(f"not with {_names(region)}, which raised {error!r}")
             else:
-                stop = f"it stops at {', '.join(region.frontier)}"
-                log_fused(region.products, _names(region), plan.kernels, [stop, *notes])
+                log_fused(region.products, _names(region), plan.kernels, [_stop(region), *notes])
                 return call
         log(f"  left {describe([node])}: {'; '.join(notes)}")
         return None
@@ -116,9 +119,8 @@ class _Cutter:
                     yield region.extended(before)
                 elif not is_explained:
                     is_explained = True
-                    stop = f"it stops at {', '.join(region.frontier)}"
                     gain = "too little" if region.has_epilogue else "nothing"
-                    notes.append(f"fusing {_names(region) or 'it'} would save {gain}; {stop}")
+                    notes.append(f"fusing {_names(region) or 'it'} would save {gain}; {_stop(region)}")
 
     def _siblings(self, node: Node) -> list[Node]:
         """The products of the same `a` that need none of each other's results."""
@@ -126,9 +128,11 @@ class _Cutter:
         alike = {x for x in self.candidates if value_key(_product(x).a) == wanted}
         found, downstream, x = [node], {node}, node
         while not alike <= downstream and (x := x.next).op != "root":
-            is_dependent = not downstream.isdisjoint(x.all_input_nodes)
-            found += [x] * (x in alike and not is_dependent)
-            downstream.update([x] * (x in alike or is_dependent))
+            if not downstream.isdisjoint(x.all_input_nodes):
+                downstream.add(x)
+            elif x in alike:
+                found.append(x)
+                downstream.add(x)
         return found
 
     def _with_partners(self, siblings: list[Node]) -> list[Node]:

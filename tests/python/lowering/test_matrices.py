@@ -26,13 +26,17 @@ def weights(target, *widths, k=72, batch=()):
 
 
 @pytest.mark.parametrize(
-    ("function", "widths", "most_kernels"),
+    ("function", "widths", "kernels"),
     [
         (gated, (136, 136), 1),
         (lambda accum: accum.chunk(3, -1), (72, 72, 72), 1),
         (lambda accum: tuple(x.unflatten(-1, (-1, 8)).transpose(0, 1) for x in accum.chunk(3, -1)), (64,) * 3, 1),
         (lambda accum: accum.split((136, 24, 24), -1), (136, 24, 24), 1),
-        (lambda accum: accum + torch.arange(accum.shape[-1], device=accum.device) % 5, (1, 0, 40, 17), 3),
+        (
+            lambda accum: accum + torch.arange(accum.shape[-1], device=accum.device) % 5,
+            (1, 0, 40, 17),
+            {"cpu": 3, "sm90": 1, "sm80": 3},
+        ),
         (gated, (48, 48, 48), 1),
         (lambda accum: accum[:, 1::3], (50, 31), 1),
         (lambda accum: (accum - accum.amax(-1, keepdim=True), accum.sum(0), accum.argmax(-1)), (40, 24), None),
@@ -40,13 +44,14 @@ def weights(target, *widths, k=72, batch=()):
         (lambda accum: accum, (8,) * 16, None),
     ],
 )
-def test_a_tuple_is_its_matrices_side_by_side(any_target, function, widths, most_kernels):
+def test_a_tuple_is_its_matrices_side_by_side(any_target, function, widths, kernels):
     (a,), b = any_target.put(integers(70, 72, dtype=any_target.dtype, bound=1)), weights(any_target, *widths)
     fused = any_target.fuse(function)
     compare(fused(a, b), function(a.float() @ torch.cat(b, -1).float()))
-    if most_kernels and any_target.name != "reference":
+    if kernels and any_target.name != "reference":
         report = fused.explain(a, b)
-        assert report.kernels <= most_kernels and report.workspace_bytes == 0
+        expected = kernels[any_target.name] if isinstance(kernels, dict) else kernels
+        assert (report.kernels, report.workspace_bytes) == (expected, 0)
 
 
 @pytest.mark.parametrize("a_shape", [(72,), (3, 1, 5, 72)])

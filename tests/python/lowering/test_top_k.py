@@ -190,10 +190,11 @@ def test_a_stored_product_is_reported(k, dim, reason):
         postlude.jit(lambda a, b: (a @ b).topk(k, dim), strict=True)(torch.ones(70, 8), torch.ones(8, 100))
 
 
+@pytest.mark.parametrize("name", ["reference", "cpu"])
 @pytest.mark.parametrize("k", [3, 12])
-def test_the_gradient_goes_to_the_chosen_places(k):
+def test_the_gradient_goes_to_the_chosen_places(k, name):
     a, b, seed = integers(9, 8).requires_grad_(), integers(8, 40).requires_grad_(), integers(9, k)
-    found = postlude.jit(lambda a, b: (a @ b).topk(k).values, target="reference")(a, b)
+    found = postlude.jit(lambda a, b: (a @ b).topk(k).values, target=name)(a, b)
     expected = stable_top_k(a @ b, k)[0]
     for x, y in zip(*(torch.autograd.grad(z, (a, b), seed) for z in (found, expected)), strict=True):
         assert_same(x, y)

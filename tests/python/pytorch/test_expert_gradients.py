@@ -111,14 +111,19 @@ def test_gradients_are_as_accurate_as_plain_code(target, combine, has_biases):
         assert not gradient[COUNTS.index(0)].any()
 
 
-@pytest.mark.parametrize(("combine", "loops"), [(gathered, 3), (added, 2)])
-def test_the_backward_pass_makes_no_needless_pass_and_frees_as_it_goes(target, rounds, combine, loops):
+@pytest.mark.parametrize(
+    ("combine", "on_gpu", "on_cpu"),  # where one loop is a prologue
+    [
+        (gathered, "sort loop product sort product loop loop", "sort product sort product loop loop"),
+        (added, "sort product loop sort product loop", "sort product product sort loop"),
+    ],
+)
+def test_the_backward_pass_makes_no_needless_pass_and_frees_as_it_goes(target, rounds, combine, on_gpu, on_cpu):
     floats, routing = make_inputs(target.dtype)
     with_gradients(target.jit(layer_with(combine, False)), target.put(*floats), target.put(*routing), floats[0])
     _, first, down, (last, alive) = rounds
-    loops -= target.name == "cpu"  # where one is a prologue
-    kernels = ["loop"] * loops + ["product", "product", "sort", "sort"]
-    assert (sorted(first[0]), down[0], last) == (kernels, ["product"], ["product"])
+    kernels = (on_cpu if target.name == "cpu" else on_gpu).split()
+    assert (first[0], down[0], last) == (kernels, ["product"], ["product"])
     assert [shape for shape in alive if shape[0] == sum(COUNTS)] == [(sum(COUNTS), 2 * INNER)]
 
 

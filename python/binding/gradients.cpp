@@ -1,4 +1,5 @@
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/set.h>
 
 #include "binding.hpp"
@@ -28,10 +29,18 @@ std::vector<int> inputs_with_gradients(const ir::Graph& traced) {
 
 std::pair<GradientPlan, sizes::Evaluator> plan_gradients(const ir::Graph& traced, const Shape& numbers,
                                                          const std::vector<bool>& wanted,
-                                                         const Conventions& conventions, const ChunkSizes& chunks) {
+                                                         const Conventions& conventions, const ChunkSizes& chunks,
+                                                         bool strict) {
   const sizes::GuardScope scope;
-  GradientPlan plan(traced.with_sizes(sizes::Substitution::with_examples(numbers)), wanted, conventions, chunks);
+  GradientPlan plan(traced.with_sizes(sizes::Substitution::with_examples(numbers)), wanted, conventions, chunks,
+                    strict);
   return {std::move(plan), sizes::Evaluator(scope.guards())};
+}
+
+// It decides nothing anew, so the plan's own guards cover it.
+std::vector<ir::Subgraph> plan_forward(GradientPlan& plan, const std::vector<ir::NodeId>& nodes) {
+  const sizes::GuardScope scope;
+  return plan.forward(nodes);
 }
 
 std::pair<BackwardPass, sizes::Evaluator> plan_backward(const GradientPlan& plan, const Shape& numbers,
@@ -54,13 +63,15 @@ void bind_gradients(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("smallest", &ChunkSizes::smallest)
       .def_rw("tile", &ChunkSizes::tile)
-      .def_rw("deep", &ChunkSizes::deep);
+      .def_rw("deep", &ChunkSizes::deep)
+      .def_rw("long_line", &ChunkSizes::long_line);
   nb::class_<BackwardPass::Gradient>(module, "Gradient")
       .def_ro("input", &BackwardPass::Gradient::input)
       .def_ro("node", &BackwardPass::Gradient::node)
       .def_ro("is_transposed", &BackwardPass::Gradient::is_transposed);
   nb::class_<BackwardPass>(module, "BackwardPass")
       .def_ro("rounds", &BackwardPass::rounds)
+      .def_ro("aligned", &BackwardPass::aligned)
       .def_ro("gradients", &BackwardPass::gradients);
   nb::class_<GradientPlan>(module, "GradientPlan")
       .def_prop_ro("graph", &GradientPlan::graph)
@@ -69,6 +80,9 @@ void bind_gradients(nb::module_& module) {
       .def_prop_ro("differentiable", &GradientPlan::differentiable)
       .def_prop_ro("kept", &GradientPlan::kept)
       .def_prop_ro("needed_inputs", &GradientPlan::needed_inputs)
+      .def_prop_ro("overwritten_by", &GradientPlan::overwritten_by)
+      .def_prop_ro("is_early", &GradientPlan::is_early)
+      .def("forward", &plan_forward)
       .def("backward", &plan_backward);
   module.def("plan_gradients", &plan_gradients);
 }

@@ -351,6 +351,7 @@ class ChunkSizes:
     smallest: int
     tile: int
     deep: int
+    long_line: int
 
 class Gradient:
     input: int
@@ -360,6 +361,7 @@ class Gradient:
 class BackwardPass:
     rounds: list[Subgraph]
     gradients: list[Gradient]
+    aligned: list[int]
 
 class GradientPlan:
     graph: Graph
@@ -368,12 +370,21 @@ class GradientPlan:
     differentiable: list[bool]
     kept: list[int]
     needed_inputs: set[int]
+    overwritten_by: dict[int, int]
+    is_early: bool
+    def forward(self, nodes: _Integers, /) -> list[Subgraph]: ...
     def backward(
         self, numbers: _Integers, present: Sequence[bool], uses_reductions: bool, /
     ) -> tuple[BackwardPass, SizeGuards]: ...
 
 def plan_gradients(
-    traced: Graph, numbers: _Integers, wanted: Sequence[bool], conventions: Conventions, sizes: ChunkSizes, /
+    traced: Graph,
+    numbers: _Integers,
+    wanted: Sequence[bool],
+    conventions: Conventions,
+    sizes: ChunkSizes,
+    strict: bool,
+    /,
 ) -> tuple[GradientPlan, SizeGuards]: ...
 
 # sharding.cpp

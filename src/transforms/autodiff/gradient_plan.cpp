@@ -2,6 +2,7 @@
 
 #include "transforms/autodiff/move_row_factors.hpp"
 #include "transforms/autodiff/order_backward.hpp"
+#include "transforms/autodiff/stored_values.hpp"
 #include "transforms/graph_passes.hpp"
 #include "transforms/joint_products.hpp"
 #include "transforms/panels.hpp"
@@ -23,10 +24,25 @@ bool swaps_last_two(Graph& graph, NodeId id) {
   return graph[id].kind == NodeKind::Permute && graph.transpose(id) == graph[id].operands[0];
 }
 
+// The number that a loss is a multiple of, as a mean is of its sum.
+NodeId behind_factors(const Graph& graph, NodeId loss, const std::vector<bool>& connected) {
+  while (true) {
+    const Node& node = graph[loss];
+    std::vector<NodeId> operands;
+    std::ranges::copy_if(node.operands, std::back_inserter(operands), [&](NodeId id) -> bool { return connected[id]; });
+    if (operands.size() != 1) return loss;
+    const bool scales =
+        node.op == Op::Mul || node.op == Op::Neg || (node.op == Op::Div && operands[0] == node.operands[0]);
+    const bool keeps = node.kind == NodeKind::Reshape || node.kind == NodeKind::Relabel || node.kind == NodeKind::Cast;
+    if (node.kind == NodeKind::Pointwise ? !scales : !keeps) return loss;
+    loss = operands[0];
+  }
+}
+
 }  // namespace
 
 GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted, Conventions conventions,
-                           const ChunkSizes& sizes)
+                           const ChunkSizes& sizes, bool strict)
     : graph_(move_row_factors(for_deriving(traced))),
       forward_node_count_(graph_.node_count()),
       sources_(sources_of(graph_, wanted)),
@@ -36,8 +52,10 @@ GradientPlan::GradientPlan(const Graph& traced, const std::vector<bool>& wanted,
   const Derivatives derivatives = derive(differentiable_);
   choose_values(derivatives.roots());
   const auto is_top_k = [&](NodeId id) { return graph_[id].kind == NodeKind::TopK; };
-  if (!recomputed_.empty() || std::ranges::any_of(graph_.canonical_order(derivatives.roots(), values_), is_top_k))
-    choose_reductions(derivatives);
+  choose_rounded_first(derivatives.roots());
+  const bool needs_reductions = !recomputed_.empty() || !rounded_first_.empty() ||
+                                std::ranges::any_of(graph_.canonical_order(derivatives.roots(), values_), is_top_k);
+  if (needs_reductions && (strict || !choose_early_gradients())) choose_reductions(derivatives);
   const bool has_more_outputs = outputs_.size() > graph_.results().size();
   needed_inputs_ = inputs_of((has_more_outputs ? derive(differentiable_) : derivatives).roots(), values_);
 }
@@ -119,6 +137,56 @@ NodeId GradientPlan::best_value_for(NodeId product, const std::vector<NodeId>& r
   return needs_more ? product : value;
 }
 
+// float16 is left out, because its gradients underflow unless the seed has scaled them first.
+bool GradientPlan::choose_early_gradients() {
+  const auto loss = std::ranges::find(differentiable_, true) - differentiable_.begin();
+  if (!values_.empty() || recomputed_.size() != 1 || std::ranges::count(differentiable_, true) != 1) return false;
+  const Expr result(graph_, outputs_[loss]);
+  if (result.count() != 1) return false;
+  const auto slopes = [&](NodeId of, const NodeSet& sources) {
+    return differentiate(graph_, {{of, Expr(graph_, of).like(1).id()}}, sources, conventions_);
+  };
+  // Factors come last, so that the gradient of a label's logit is near -1, where rounding it loses least.
+  const NodeId sum = behind_factors(graph_, result.id(), connected_to(graph_, sources_));
+  std::vector<BackwardPass::Gradient> gradients = as_stored(slopes(sum, sources_));
+  std::vector<NodeId> targets = outputs_;
+  for (const auto& gradient : gradients) targets.push_back(gradient.node);
+  targets.push_back(slopes(result.id(), {sum}).gradients.at(sum));
+  const auto is_obstacle = [&](NodeId id) {
+    const Node& node = graph_[id];
+    const bool is_large_sum = node.is_scatter() && graph_.is_from_product(id);  // each chunk would add up all of it
+    return node.dtype == DType::Float16 || node.kind == NodeKind::TopK || is_large_sum;
+  };
+  if (std::ranges::any_of(graph_.canonical_order(targets), is_obstacle)) return false;
+
+  const NodeId product = recomputed_.begin()->first;
+  const NodeId logits = behind_views(graph_, best_value_for(product, targets));
+  for (NodeId& id : targets) id = Expr(graph_, id).unrounded().id();
+  early_ = plan_early_gradients(graph_, targets, product, logits, sizes_);
+  if (!early_) return false;
+  targets.assign(early_->targets.begin() + length(outputs_), early_->targets.end());
+  for (int i = 0; i < length(gradients); ++i) gradients[i].node = targets[i];
+  early_gradients_ = std::move(gradients);
+  early_factor_ = targets.back();
+  std::ranges::copy_if(graph_.canonical_order(targets, early_->computed), std::back_inserter(kept_),
+                       [&](NodeId id) { return early_->computed.contains(id); });
+  return true;
+}
+
+// The backward pass would read a long line twice, if it had to reduce that again.
+void GradientPlan::choose_rounded_first(const std::vector<NodeId>& roots) {
+  const std::vector<NodeId> order = graph_.canonical_order(roots, values_);
+  for (const NodeId value : values_) {
+    const std::vector<bool> reads = epilogue_of(graph_, value);
+    const auto reduces_long_lines = [&](NodeId id) {
+      const Node& node = graph_[id];
+      return id < forward_node_count_ && id != value && reads[id] && node.kind == NodeKind::Reduce &&
+             element_count(graph_[node.operands[0]].shape) >= element_count(node.shape) * sizes_.long_line;
+    };
+    if (std::ranges::any_of(order, reduces_long_lines)) rounded_first_.insert(value);
+  }
+}
+
 // Keeps each reduction that the backward pass reads, and that the forward pass has or can have in the same pass.
 void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   const std::vector<NodeId> roots = derivatives.roots();
@@ -133,7 +201,9 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   const std::vector<bool> is_late = graph_.descendants(placeholders);
   const std::vector<bool> is_reduced = graph_.descendants(candidates, within_epilogue);
   // A reduction of a kept value must agree with that value as it was rounded, so it is taken again.
-  const std::vector<bool> is_rounded = graph_.descendants(values_, within_epilogue);
+  NodeSet rounded_later = values_;
+  std::erase_if(rounded_later, [&](NodeId id) { return rounded_first_.contains(id); });
+  const std::vector<bool> is_rounded = graph_.descendants(rounded_later, within_epilogue);
   NodeSet products;
   for (const auto& entry : recomputed_) products.insert(entry.first);
   const std::vector<bool> is_recomputed = graph_.descendants(products);
@@ -162,22 +232,69 @@ void GradientPlan::choose_reductions(const Derivatives& derivatives) {
   }
 }
 
-BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_reductions) {
-  const Derivatives derivatives = derive(present);
-  BackwardPass pass;
-  std::vector<NodeId> targets;
+std::vector<Subgraph> GradientPlan::forward(const std::vector<NodeId>& nodes) {
+  if (!early_) {
+    Subgraph only = extract(graph_, rounded_first_.empty() ? nodes : with_rounded(graph_, nodes, rounded_first_));
+    only.outputs = nodes;
+    return {only};
+  }
+  std::vector<NodeId> results(outputs_.size());
+  for (int i = 0; i < length(results); ++i) results[i] = graph_.relabel(early_->targets[i], graph_[outputs_[i]].dtype);
+  std::vector<Subgraph> rounds = early_->rounds;
+  rounds.emplace_back(extract(graph_, results, early_->computed)).outputs = outputs_;
+  return rounds;
+}
+
+std::map<NodeId, NodeId> GradientPlan::overwritten_by() const {
+  return early_ ? early_->overwritten_by : std::map<NodeId, NodeId>{};
+}
+
+std::vector<BackwardPass::Gradient> GradientPlan::as_stored(const Derivatives& derivatives) {
+  std::vector<BackwardPass::Gradient> gradients;
   for (const auto& [source, gradient] : derivatives.gradients) {
     const int input = graph_[source].index;
     const bool is_transposed = conventions_.transposed_inputs.contains(input) && swaps_last_two(graph_, gradient);
-    pass.gradients.push_back(
-        {input, targets.emplace_back(is_transposed ? graph_[gradient].operands[0] : gradient), is_transposed});
+    gradients.push_back({input, is_transposed ? graph_[gradient].operands[0] : gradient, is_transposed});
   }
+  return gradients;
+}
+
+BackwardPass GradientPlan::scale_early_gradients() {
+  const auto loss = std::ranges::find(differentiable_, true) - differentiable_.begin();
+  const Expr factor = Expr(graph_, early_factor_).reshape({});
+  const Expr scale = factor * Expr(graph_, seeds_[loss]).reshape({}).relabel(factor->dtype);
+  BackwardPass pass{{}, as_stored(derive(differentiable_))};
+  std::vector<NodeId> outputs;
+  for (int i = 0; i < length(pass.gradients); ++i) {
+    const Expr early(graph_, early_gradients_.at(i).node);
+    NodeId& gradient = pass.gradients[i].node;
+    // A mean over no labels has an infinite factor, and gradients of zero.
+    const Expr scaled = where(eq(early, 0), early, early * scale.relabel(early->dtype));
+    outputs.push_back(gradient = scaled.relabel(graph_[gradient].dtype).id());
+  }
+  pass.rounds.push_back(extract(graph_, outputs, {kept_.begin(), kept_.end()}));
+  return pass;
+}
+
+BackwardPass GradientPlan::backward(const std::vector<bool>& present, bool uses_reductions) {
+  if (early_ && uses_reductions) return scale_early_gradients();
+  BackwardPass pass{{}, as_stored(derive(present))};
+  std::vector<NodeId> targets(pass.gradients.size());
+  std::ranges::transform(pass.gradients, targets.begin(), &BackwardPass::Gradient::node);
 
   // For each node that is kept in its compute dtype, the node under which the caller has it.
   const std::map<NodeId, NodeId> stored = uses_reductions ? reductions_ : std::map<NodeId, NodeId>{};
   NodeSet given = values_;
   for (const auto& entry : stored) given.insert(entry.first);
-  for (const std::vector<NodeId>& outputs : order_backward(graph_, targets, given)) {
+  // Both products read the gradient of kept logits, and would each copy it if a vocabulary left its rows unaligned.
+  if (uses_reductions && recomputed_.empty() && values_.size() == 1 && !rounded_first_.empty())
+    pass.aligned = operands_from(graph_, *values_.begin(), targets, given);
+  std::erase_if(pass.aligned, [&](NodeId id) { return contains(targets, id); });
+  NodeSet given_later = given;
+  given_later.insert(pass.aligned.begin(), pass.aligned.end());
+  std::vector<std::vector<NodeId>> rounds = order_backward(graph_, targets, given_later);
+  if (!pass.aligned.empty()) rounds.insert(rounds.begin(), pass.aligned);
+  for (const std::vector<NodeId>& outputs : rounds) {
     std::vector<NodeId> computed = outputs;
     for (const auto& [product, leading] : recomputed_) {
       if (uses_reductions) computed = chunk(graph_, computed, product, leading, given, sizes_);

@@ -12,6 +12,7 @@ from postlude import _core
 from postlude._errors import UnsupportedError
 from postlude._layers import Compiler, SizedTrace
 from postlude._torch.autograd.conventions import share_at_bound
+from postlude._torch.autograd.rounds import Layouts, Rounds
 from postlude._torch.program import Program, arguments_of
 from postlude._trace.torch.derivatives import derivative_of
 from postlude._trace.traced import Traced
@@ -35,7 +36,10 @@ class _Plan:
         check_differentiable(traced, wanted)
         transposed = {at for at, x in enumerate(traced.buffers) if len(x.strides) > 1 and x.strides[-2] < x.strides[-1]}
         conventions = _core.Conventions(derivative_of, share_at_bound, transposed)
-        plan, self.guards = _core.plan_gradients(found.symbolic.graph, found.numbers, wanted, conventions, CHUNK_SIZES)
+        plan, self.guards = _core.plan_gradients(
+            found.symbolic.graph, found.numbers, wanted, conventions, CHUNK_SIZES, compiler._options.strict
+        )
+        self.is_early = plan.is_early
         self._compiler, self._plan = compiler, plan
         self.graph: _core.Graph = plan.graph
         self.result_count = len(traced.graph.results)
@@ -54,11 +58,18 @@ class _Plan:
 
     @functools.cached_property
     def forward(self) -> Program:
-        return Program(self.graph.extract(self.stored), self._compiler)
+        return Program(self._plan.forward(self.stored)[-1], self._compiler)
 
     @functools.cached_property
     def forward_into(self) -> Program:
-        return Program(self.graph.extract(self.graph.result_nodes + self.kept), self._compiler)
+        return Program(self._plan.forward(self.graph.result_nodes + self.kept)[-1], self._compiler)
+
+    @functools.cached_property
+    def early(self) -> tuple[Rounds, Program]:
+        """The rounds that leave the gradients, and then what gives the results."""
+        *rounds, last = self._plan.forward(self.outputs)
+        needed, overwritten_by = [*self.kept, *last.inputs], self._plan.overwritten_by
+        return Rounds(rounds, needed, self._compiler, overwritten_by), Program(last, self._compiler)
 
     def backward(self, numbers: Sequence[int], is_differentiated: bool, *present: bool) -> "_Backward":
         return _holding_at(
@@ -88,6 +99,7 @@ class Gradients:
         known: list[_Plan] = found.shared.setdefault((Gradients, *wanted), [])
         self._plan = plan = _holding_at(known, found.numbers, lambda: _Plan(compiler, found, wanted))
         self.kept, self.differentiable, self.result_count = plan.kept, plan.differentiable, plan.result_count
+        self.is_early = plan.is_early
         self._passes: dict[tuple[bool, ...], _Backward] = {}
 
     @functools.cached_property
@@ -97,11 +109,26 @@ class Gradients:
     def forward(self, inputs: Sequence[Any], device: torch.device) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The results with the kept values that have a history, and then all that is kept, which may be among them."""
         plan = self._plan
+        if plan.is_early:
+            kept = [torch.empty(self._layouts[x][1], dtype=self._layouts[x][0], device=device) for x in self.kept]
+            return self._forward_early(inputs, kept), kept
         outputs = plan.forward(self._values(inputs), device, self._numbers)
         return outputs[: len(plan.outputs)], [outputs[plan.stored.index(node)] for node in self.kept]
 
     def forward_into(self, inputs: Sequence[Any], results: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
-        self._plan.forward_into(self._values(inputs), results[0].device, self._numbers, out=(*results, *kept))
+        if self.is_early:
+            self._forward_early(inputs, kept, results)
+        else:
+            self._plan.forward_into(self._values(inputs), results[0].device, self._numbers, out=(*results, *kept))
+
+    @functools.cached_property
+    def _layouts(self) -> Layouts:
+        return self._plan.early[0].layouts(self._numbers)
+
+    def _forward_early(self, inputs: Sequence[Any], kept: Sequence[Tensor], out: Any = None) -> Sequence[Tensor]:
+        (rounds, last), values = self._plan.early, self._values(inputs)
+        rounds.run(values, kept[0].device, self._numbers, self._layouts, dict(zip(self.kept, kept, strict=True)))
+        return last(values, kept[0].device, self._numbers, out=out)
 
     def needs(self, position: int) -> bool:
         """Whether the backward pass reads an input. Autograd need not hold the others."""
@@ -128,21 +155,13 @@ class Gradients:
 
 
 class _Backward:
-    """Rounds of generated kernels. Each value is dropped after the last round that reads it."""
-
     def __init__(self, plan: _core.BackwardPass, guards: _core.SizeGuards, compiler: Compiler) -> None:
         self.guards = guards
         self._gradients = [(x.input, x.node, x.is_transposed) for x in plan.gradients]
-        self._rounds: list[tuple[Program, set[int]]] = []
-        needed = {x.node for x in plan.gradients}
-        for part in reversed(plan.rounds):
-            # Storing the gradient of a product is what a backward pass is for, so `strict` does not apply.
-            self._rounds.insert(0, (Program(part, compiler, strict=False), set(part.inputs) - needed))
-            needed.update(part.inputs)
+        self._rounds = Rounds(plan.rounds, [x.node for x in plan.gradients], compiler, {})
+        self._aligned = plan.aligned
 
     def __call__(self, values: dict[int, Any], device: torch.device, numbers: Sequence[int]) -> dict[int, Tensor]:
-        for kernels, last_read in self._rounds:
-            kernels.update(values, device, numbers)
-            for node in last_read:
-                del values[node]
+        layouts = self._rounds.layouts(numbers, self._aligned) if self._aligned else {}
+        self._rounds.run(values, device, numbers, layouts, {})
         return {at: values[node].mT if is_transposed else values[node] for at, node, is_transposed in self._gradients}

@@ -9,8 +9,10 @@ from postlude._torch import private
 from postlude._torch.inductor import direct_calls, sites
 from postlude._torch.inductor.fuse_products import fuse_products
 from postlude._torch.inductor.layers.fuse_layers import fuse_layers
+from postlude._torch.inductor.layers.tail import split_off
 from postlude._torch.inductor.log import is_log_wanted, log
 from postlude._torch.inductor.preview import is_preview, stand_ins
+from postlude._torch.inductor.respell import respell
 from postlude._torch.inductor.settings import settings_for
 from postlude._torch.private import compile_fx, compile_fx_inner, inductor_config
 
@@ -31,7 +33,9 @@ def compile_model(
     changed, example_inputs = stand_ins(module, example_inputs) if previews else (module, example_inputs)
     if previews:
         log(f"postlude: a preview for {own.target}; the graph itself runs eagerly")
-    fuse_layers(changed, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
+    last = fuse_layers(changed, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
+    tail = split_off(last) if last else None
+    respell(changed, own)
 
     def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         fuse_products(graph, own, "backward" if kwargs.get("is_backward") else "forward")
@@ -43,4 +47,6 @@ def compile_model(
         patches |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     with private.functorch_config.patch(patches):
         compiled = compile_fx(changed, example_inputs, compile_graph, settings)
-    return module.forward if previews else compiled  # type: ignore[no-any-return]
+    if previews:
+        return module.forward
+    return (lambda *arguments: tail.forward(*compiled(*arguments))) if tail else compiled

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from postlude import _core
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._options import Options
+from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.fake_calls import find_trace
 from postlude._torch.inductor import sites
 from postlude._torch.inductor.nodes import tensors_of, value_of
@@ -113,15 +114,16 @@ class Function:
         """Dynamo's graph may have switched gradients on or off by this point, and its examples show whether it has."""
         return any(x.requires_grad for node in self.results for x in tensors_of(node))
 
-    def trace(self) -> None:
-        """Raises an `Error` if `jit` does not support the function, or its gradients."""
+    def trace(self) -> Gradients | None:
+        """Plans its gradients, if it needs any. Raises an `Error` if `jit` does not support the function, or those."""
         examples, needs_gradients, call = self.examples(), self.needs_gradients(), sites.graph_call_of(self.recipe)
         with torch.set_grad_enabled(needs_gradients):
             found, given = find_trace(call.fused, (examples, {}))
-            if needs_gradients:
-                with hidden_from_tracers():
-                    wanted = [x.requires_grad for x in examples if isinstance(x, MetaTensor)]
-                    call.gradients(found, found.inputs(given), wanted)
+            if not needs_gradients:
+                return None
+            with hidden_from_tracers():
+                wanted = [x.requires_grad for x in examples if isinstance(x, MetaTensor)]
+                return call.gradients(found, found.inputs(given), wanted)
 
 
 def _is_number(value: Any) -> bool:

@@ -33,6 +33,11 @@ def value_of(node: Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
+def name_of(node: Node) -> str:
+    """That of the function or method which a node of Dynamo's graph calls."""
+    return str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
     value = value_of(node)
     return [x for x in (value if isinstance(value, tuple | list) else [value]) if isinstance(x, torch.Tensor)]

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import GraphModule, Node
 
+from postlude import _core
 from postlude._options import Options
 from postlude._torch import private
+from postlude._torch.autograd.gradients import Gradients
 from postlude._torch.inductor import vendor
 from postlude._torch.inductor.function import REFUSALS, Function
 from postlude._torch.inductor.layers import experts, losses
@@ -20,7 +22,8 @@ from postlude._torch.inductor.nodes import tensors_of, value_of
 from postlude._torch.meta_tensors import hint
 
 
-def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, title: str = "model") -> None:
+def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, title: str = "model") -> Node | None:
+    """Returns the call that is best run after the rest of the graph, if there is one."""
     graph = module.graph
     for node in graph.nodes:
         if node.target is private.tag_activation_checkpoint:
@@ -28,23 +31,27 @@ def fuse_layers(module: GraphModule, options: Options, rounds_as_eager: bool, ti
                 fuse_layers(getattr(module, node.args[0].target), options, rounds_as_eager, "checkpointed")
     grouped, heads = [*filter(is_grouped_product, graph.nodes)], [*filter(losses.is_head, graph.nodes)]
     if not grouped and not heads:
-        return
+        return None
     counts = [f"{len(grouped)} grouped products"] * bool(grouped) + [f"{len(heads)} heads"] * bool(heads)
     log(f"postlude: {title} graph with {' and '.join(counts)}")
     if rounds_as_eager:
         log("  left all: emulate_precision_casts is on, and a fused layer would skip roundings")
-        return
+        return None
     obstacles = {x: why for x in (*grouped, *heads) if (why := _obstacle(x, options))}
+    returned = [*filter(losses.is_returned, heads)]
+    last = returned.pop() if returned and title == "model" else None
+    obstacles |= dict.fromkeys(returned, "its logits are kept, as the graph returns them")
     known_effects = functools.cache(effects_of)
-    taken: set[Node] = set()
+    calls: dict[Node, Node] = {}  # for each node that has been replaced
     for node in (*grouped, *heads):
         if node in obstacles:
             log(f"  left {describe([node])}: {obstacles[node]}")
-        elif node not in taken:
+        elif node not in calls:
             with _autocast_at(node):
-                taken.update(_fuse(node, options, known_effects, dict(obstacles)))
+                calls.update(_fuse(node, options, known_effects, dict(obstacles)))
     graph.lint()
     module.recompile()
+    return calls.get(last) if last else None
 
 
 @contextlib.contextmanager
@@ -78,8 +85,8 @@ def _obstacle(product: Node, options: Options) -> str | None:
     return None if all(hint(value_of(x).numel()) for x in operands) else "it is empty"
 
 
-def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: dict[Node, str]) -> list[Node]:
-    """Returns the nodes that it has replaced. Each node that `jit` refuses is left out, and the region grown again."""
+def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: dict[Node, str]) -> dict[Node, Node]:
+    """Returns the call for each node that it has replaced. Each node that `jit` refuses is left out, and the region grown again."""
     order, notes = list(product.graph.nodes), list[str]()
     grow = experts.grow if is_grouped_product(product) else losses.grow
     while product not in refused:
@@ -95,7 +102,7 @@ def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: di
             break
         try:
             function = Function(nodes, results, options)
-            function.trace()
+            gradients = function.trace()
             with torch.set_grad_enabled(function.needs_gradients()):
                 plan = function.plan(function.examples())
         except REFUSALS as error:
@@ -107,14 +114,22 @@ def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: di
             warn_or_raise(error, product.name)
             refused[product] = f"fusing it raised {error!r}"
             break
-        if plan.splits and not is_grouped_product(product):
-            refused[product] = f"its logits are kept, as the call would store them: {plan.splits[0]}"
+        if not is_grouped_product(product) and (why := _drawback(product, function, plan, gradients)):
+            refused[product] = f"its logits are kept, as {why}"
             break
         log_fused(products, ", ".join(x.name for x in work), plan.kernels, [f"it stops at {region.stop}", *notes])
-        replace(nodes, function, known_effects)
-        return nodes
+        return dict.fromkeys(nodes, replace(nodes, function, known_effects))
     log(f"  left {describe([product])}: {'; '.join([refused[product], *notes])}")
-    return []
+    return {}
+
+
+def _drawback(head: Node, function: Function, plan: _core.Plan, gradients: Gradients | None) -> str | None:
+    """Why a head's call would be no better than what Inductor makes of it."""
+    if plan.splits:
+        return f"the call would store them: {plan.splits[0]}"
+    if losses.is_returned(head):
+        return "the graph returns them, and the loss reads a number that varies" if function.numbers else None
+    return None if gradients and gradients.is_early else "multiplying them again would be slower"
 
 
 def _first_refused(nodes: Sequence[Node], options: Options) -> Node | None:

@@ -28,7 +28,7 @@ def results_of(nodes: Sequence[Node], effects_of: EffectsOf) -> list[Node]:
     return [x for x in tensors if x in first.values()]
 
 
-def replace(nodes: Sequence[Node], function: Function, effects_of: EffectsOf) -> None:
+def replace(nodes: Sequence[Node], function: Function, effects_of: EffectsOf) -> Node:
     graph = nodes[0].graph
     for query in dict.fromkeys(user for x in nodes for user in x.users if is_size_query(user)):
         query.replace_all_uses_with(_from_inputs(value_of(query), query))
@@ -55,6 +55,7 @@ def replace(nodes: Sequence[Node], function: Function, effects_of: EffectsOf) ->
                 user.replace_input_with(node, outside(node))
     for node in reversed(nodes):
         graph.erase_node(node)
+    return call
 
 
 def _from_inputs(value: Any, near: Node) -> Node:

@@ -136,19 +136,24 @@ def race_int4(options: argparse.Namespace) -> None:
         "Postlude, Q4_0": (Llama(blocks, options.tokens, device), blocks),
         "torch.compile, int4": (PyTorchLlama(theirs, options.tokens, device, compile_statically), theirs),
     }
+    int4_model, q4_0_model, peer = (model for model, _ in contestants.values())
+    for model, plain in ((int4_model, peer), (q4_0_model, Llama(blocks, options.tokens, device, jit=lambda f: f))):
+        if not (difference := peers.relative_error(first_logits(model), first_logits(plain))) < 0.05:
+            sys.exit(f"the logits differ from PyTorch's by {difference:.3f}")
+    timers = {name: functools.partial(step_seconds, model) for name, (model, _) in contestants.items()}
+    for timer in timers.values():
+        timer()
+    first, ratios = timing.race(timers, options.rounds)
     peak = bandwidth(device)
     print(f"{timing.machine(device == 'cuda')}, which reads {peak / 1e9:.0f} GB/s", end="\n\n")
     print("| Model | Tokens a second | Weights, GB | Share of the bandwidth |\n" + "|---" * 4 + "|")
-    for name, (model, checkpoint) in contestants.items():
-        seconds, size = statistics.median(step_seconds(model) for _ in range(options.rounds)), bytes_read(checkpoint)
+    for name, (_, checkpoint) in contestants.items():
+        seconds, size = first * ratios[name], bytes_read(checkpoint)
         print(f"| {name} | {1 / seconds:.1f} | {size / 1e9:.2f} | {size / seconds / peak:.0%} |", flush=True)
-    first, _, last = (model for model, _ in contestants.values())
     if options.profile:
         with torch.profiler.profile() as profile:
-            step_seconds(first)
+            step_seconds(int4_model)
         print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=14, max_name_column_width=48))
-    if not (difference := peers.relative_error(first_logits(first), first_logits(last))) < 0.05:
-        sys.exit(f"the two int4 models' logits differ by {difference:.3f}")
 
 
 def main() -> None:

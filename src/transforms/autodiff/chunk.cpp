@@ -29,7 +29,7 @@ std::vector<NodeId> chunk_all(Graph& graph, const std::vector<NodeId>& targets, 
     const std::optional<NodeId> kept = dim == length(shape) - 1 ? leading : std::nullopt;
     const Axis axis{{dim, {extent}}, chunk_bounds(extent, width.value(), kept ? graph[*kept].shape.back() : 0)};
     try {
-      return Chunks(graph, targets, given, {product, {axis}}, kept).join();
+      return Chunks(graph, targets, given, {product, {axis}}, kept).join(length(targets));
     } catch (const NotLocal&) {
       continue;
     }

@@ -63,12 +63,13 @@ NodeId Chunks::partial(int chunk, int exchange) const {
   return within_one_pass(chunks_[chunk], chunks_[chunk].exchanges[exchange].partial);
 }
 
-std::vector<NodeId> Chunks::join(const std::map<int, NodeId>& sums) {
+std::vector<NodeId> Chunks::join(int target_count, const std::map<int, NodeId>& sums) {
   std::map<NodeId, NodeId> replacements;
   for (int i = 0; i < length(exchanges()); ++i)
     replacements[exchanges()[i].result] = sums.contains(i) ? sums.at(i) : combine(i);
   for (const NodeId id : given_) replacements.emplace(id, id);
-  std::vector<NodeId> targets = substitute(graph_, chunks_[0].results, std::move(replacements));
+  const auto first = chunks_[0].results.begin();
+  std::vector<NodeId> targets = substitute(graph_, {first, first + target_count}, std::move(replacements));
   for (int i = 0; i < length(targets); ++i) {
     const std::optional<Cut>& cut = cutting_.of_results()[i][0];
     if (!cut) continue;

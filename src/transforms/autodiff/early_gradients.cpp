@@ -94,8 +94,7 @@ class EarlyPlanner {
     for (int chunk = 0; chunk < chunks_.count(); ++chunk) add_chunk(chunk, marked_count);
     std::map<int, NodeId> totals;
     for (const auto& [exchange, sum] : sums_) totals[exchange] = sum.value().id();
-    plan_.targets = chunks_.join(totals);
-    plan_.targets.resize(logits_);
+    plan_.targets = chunks_.join(logits_, totals);
     return std::move(plan_);
   }
 

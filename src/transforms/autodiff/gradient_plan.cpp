@@ -160,7 +160,7 @@ bool GradientPlan::choose_early_gradients() {
   if (std::ranges::any_of(graph_.canonical_order(targets), is_obstacle)) return false;
 
   const NodeId product = recomputed_.begin()->first;
-  const NodeId logits = behind_views(graph_, best_value_for(product, targets));
+  const NodeId logits = best_value_for(product, targets);
   for (NodeId& id : targets) id = Expr(graph_, id).unrounded().id();
   early_ = plan_early_gradients(graph_, targets, product, logits, sizes_);
   if (!early_) return false;

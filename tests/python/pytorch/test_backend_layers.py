@@ -156,16 +156,46 @@ def test_a_loss_keeps_no_logits(target, log, uncompiled):
     bound = 1e-5 if target.device == "cpu" else 2e-2
     assert all(relative_error(x.detach(), y.detach()) < bound for x, y in zip(found, expected, strict=True))
     values = [node.meta.get("val") for graph in uncompiled for node in graph.graph.nodes]
-    assert max(x.numel() for x in values if torch.is_tensor(x)) == inputs[1].numel()
+    kept = 4 * (inputs[0].numel() + inputs[1].numel())  # the two gradients, unrounded
+    assert max(x.nbytes for x in values if torch.is_tensor(x)) <= kept + 512
 
 
-def test_logits_that_are_returned_are_kept(log):
-    def both(hidden, weight):
-        logits = F.linear(hidden, weight)
-        return logits.logsumexp(-1), logits
+def test_a_loss_is_taken_as_far_as_its_one_number(target, log, uncompiled):
+    def masked_mean(hidden, weight, labels):
+        chosen = F.linear(hidden, weight).float().log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+        return -(chosen * (labels % 3 > 0)).sum() / (labels % 3 > 0).sum()
 
-    preview(both, (512, 64), (8192, 64), training=True)
-    assert "the graph returns them" in log("left")[0]
+    inputs = loss_inputs(target)
+    found, expected = (torch.autograd.grad(f(*inputs), inputs[:2]) for f in (compiled(masked_mean), masked_mean))
+    bound = 1e-5 if target.device == "cpu" else 2e-2
+    assert all(relative_error(x, y) < bound for x, y in zip(found, expected, strict=True))
+    assert "sum" in log("fused")[0] and not log("left")
+
+
+def test_logits_are_kept_where_that_is_faster(log):
+    preview(lambda x, w: F.linear(x, w).logsumexp(-1), (512, 64), (8192, 64), training=True)
+    assert "the graph's loss is not one number" in log("left")[0]
+    preview(lambda x, w: F.linear(x, w).logsumexp(-1).sum(), (512, 512), (16384, 512), training=True)
+    assert any("multiplying them again would be slower" in line for line in log("left"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_head_whose_logits_are_returned_runs_after_the_graph(target, dynamic, log, uncompiled):
+    def model(hidden, weight, labels):
+        states = hidden.tanh()
+        logits = F.linear(states, weight)
+        loss = F.cross_entropy(logits.float().view(-1, logits.shape[-1]), labels.view(-1))
+        return loss + states.float().square().mean(), logits.view(logits.shape[0], -1), None, states
+
+    ours, bound = compiled(model, dynamic=dynamic), 1e-5 if target.device == "cpu" else 2e-2
+    for tokens in (128, 136)[: 1 + dynamic]:
+        inputs = loss_inputs(target, tokens, vocabulary=16385)
+        for total in (lambda y: y[0], lambda y: y[0] + y[1].float().square().mean()):
+            found, expected = (
+                (*(y := f(*inputs))[:2], *torch.autograd.grad(total(y), inputs[:2])) for f in (ours, model)
+            )
+            assert all(relative_error(x.detach(), y.detach()) < bound for x, y in zip(found, expected, strict=True))
+    assert len(uncompiled) == 2 and not {"mm", "forward", "backward"} & set().union(*map(operations, uncompiled))
 
 
 def test_a_cached_graph_needs_nothing_from_the_process_that_compiled_it(target, monkeypatch):

@@ -86,7 +86,7 @@ def _obstacle(product: Node, options: Options) -> str | None:
 
 
 def _fuse(product: Node, options: Options, known_effects: EffectsOf, refused: dict[Node, str]) -> dict[Node, Node]:
-    """Returns the call for each node that it has replaced. Each node that `jit` refuses is left out, and the region grown again."""
+    """Gives each replaced node's call. Each node that `jit` refuses is left out, and the region grown again."""
     order, notes = list(product.graph.nodes), list[str]()
     grow = experts.grow if is_grouped_product(product) else losses.grow
     while product not in refused:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from postlude import _core
 from postlude._core import Value
 from postlude._errors import ArgumentError, UnsupportedError
-from postlude._trace.composites import Flattened, from_end
-from postlude._trace.views import Span, take
+from postlude._trace.composites import Flattened, from_end, index
+from postlude._trace.views import Span, View, take
 
 
 def index_put(
@@ -23,6 +23,16 @@ def index_put(
         value = _core.reshape(value, value.shape[1:])
     values = _core.reshape(_core.expand(value, shape), flat.shape_with(count))
     return flat.undone(put_slices(flat.of(x), flat.dim, flat.position, values, adds))
+
+
+def select_at(view: View, dim: int, position: Value, wraps: bool = False) -> View:
+    """Indexing by one integer gives a view, through which writes go, even if only the kernel knows that integer."""
+    indices = [*[None] * dim, position]
+    return view.without_dim(
+        dim,
+        lambda whole: index(whole, indices, wraps=wraps),
+        lambda whole, new: index_put(whole, indices, new, adds=False, wraps=wraps),
+    )
 
 
 def put_slices(x: Value, dim: int, indices: Value, values: Value, adds: bool) -> Value:

@@ -10,6 +10,14 @@ from postlude._dtypes import dtype_name
 from postlude._errors import ArgumentError, UnsupportedError
 from postlude._trace.views import View
 
+_ALTERNATIVES = {
+    **dict.fromkeys(
+        ("sort", "argsort", "partition", "argpartition"), "use postlude.ops.topk, or sort outside the function"
+    ),
+    "multinomial": "to draw one index from each row of p, write (p / torch.empty_like(p).exponential_()).argmax(-1)",
+    "_is_all_true": "torch.distributions calls it to check its arguments, so pass validate_args=False",
+}
+
 
 def captured_array() -> UnsupportedError:
     return UnsupportedError(
@@ -20,12 +28,18 @@ def captured_array() -> UnsupportedError:
 
 def escaped_stand_in() -> UnsupportedError:
     return UnsupportedError(
-        "a traced tensor cannot enter a fused call: a compiled function can neither make one nor keep its tensors"
+        "a traced tensor cannot enter a fused call. Inside a compiled function, call the plain function "
+        "(a Fused's __wrapped__); and return a tensor instead of keeping it for later"
     )
 
 
 def needs_data(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} needs a tensor's values, which do not exist until the kernel runs; use where")
+
+
+def what_to_write(refused: str) -> str:
+    """The end of the message that refuses a function, if there is a usual way round it."""
+    return f"; {_ALTERNATIVES[refused]}" if refused in _ALTERNATIVES else ""
 
 
 def mixed_frameworks(user: str, owner: str) -> UnsupportedError:

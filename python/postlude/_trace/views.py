@@ -277,6 +277,10 @@ class View:
         position = index + extent if index < 0 else index
         return self.slice(dim, slice(position, position + 1)).squeeze([dim])
 
+    def without_dim(self, dim: int, read: Callable[[Value], Value], put: Callable[[Value, Value], Value]) -> "View":
+        """As `select`, where the caller says how to `read` the slice from the whole and `put` a new one back."""
+        return self._then(_Step(read, put), self.strides[:dim] + self.strides[dim + 1 :], read(self.read()))
+
     def split(self, dim: int, extents: Sequence[int]) -> list["View"]:
         if sum(extents) != self.shape[resolve_dim(dim, len(self.shape))] or min(extents, default=0) < 0:
             raise ArgumentError(f"cannot split dimension {dim} of {self.shape} into {tuple(extents)}")

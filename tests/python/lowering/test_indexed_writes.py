@@ -313,3 +313,77 @@ def test_a_bad_slot_fails_an_assertion_on_a_gpu(gpu, values):
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert (child.returncode, child.stdout.split()[0]) == (1, "passed"), child.stderr
     assert "CUDA error" in child.stderr and "is out of bounds" in child.stdout + child.stderr
+
+
+def assigns_at(cache, at, rows):
+    cache[at] = rows[0]
+
+
+def copies_into_a_view(cache, at, rows):
+    cache[at].copy_(rows[0])
+
+
+def adds_at(cache, at, rows):
+    cache[..., at] += rows[0, :, 0]
+
+
+def assigns_within_a_view(cache, at, rows):
+    cache[at][1, 2:5] = rows[0, 0, :3]
+
+
+def sees_a_later_write(cache, at, rows):
+    view = cache[None, at, :, at]
+    cache *= 2
+    return view + 1
+
+
+def beside_other_indices(cache, at, rows):
+    lines = torch.arange(HEADS, device=at.device)
+    return cache.unflatten(0, (4, 10))[lines, at, lines] + cache[[3, 1], ..., at][..., :1]
+
+
+ONE_POSITION = [assigns_at, copies_into_a_view, adds_at, assigns_within_a_view, sees_a_later_write]
+
+
+@pytest.mark.parametrize("function", [*ONE_POSITION, beside_other_indices])
+@pytest.mark.parametrize("position", [3, -2])
+def test_a_0d_index_gives_a_view(any_target, function, position):
+    cache, _, rows = inputs(any_target.dtype)
+    agree(any_target, function, cache, torch.tensor(position), rows)
+
+
+@pytest.mark.parametrize("function", [assigns_at, copies_into_a_view])
+def test_a_0d_index_stores_only_its_place(function):
+    cache, _, rows = inputs()
+    report = CPU.jit(function).explain(cache, torch.tensor(3), rows)
+    assert kernels_of(report) == ["loop, writing cache at its indices"]
+    with pytest.raises(IndexError, match=str(SLOTS)):
+        CPU.jit(function)(cache, torch.tensor(SLOTS), rows)
+
+
+@pytest.mark.parametrize("function", ONE_POSITION)
+def test_gradients_through_a_0d_index(function):
+    def squares(cache, at, rows):
+        cache = cache + 1
+        returned = function(cache, at, rows)
+        with torch.no_grad():
+            constant = cache[at].sum()
+        return (cache if returned is None else returned).square().sum() + constant + rows.sum()
+
+    cache, _, rows = inputs()
+    given = cache.requires_grad_(), torch.tensor(3), rows.requires_grad_()
+    found, expected = (
+        torch.autograd.grad(f(*given), (cache, rows)) for f in (postlude.jit(squares, target="reference"), squares)
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_same(ours, theirs)
+
+
+def test_a_numpy_scalar_as_an_index_gives_a_view():
+    def clear_best(table, scores):
+        table[:, scores.argmax()][1:] = 0
+        return table[scores.argmin(), [0, 2]]
+
+    ours, theirs, scores = *np.arange(12.0).reshape(1, 4, 3).repeat(2, 0), np.array([1.0, 0.0, 5.0])
+    np.testing.assert_array_equal(postlude.jit(clear_best)(ours, scores), clear_best(theirs, scores))
+    np.testing.assert_array_equal(ours, theirs)

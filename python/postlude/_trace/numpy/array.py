@@ -229,7 +229,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         """The view that the slices, integers and new axes give, and then any arrays that index that view."""
         items = list(key) if isinstance(key, tuple) else [key]
         advanced = [
-            isinstance(item, list | tuple | range) or bool(getattr(item, "ndim", 0)) or isinstance(item, TracedArray)
+            isinstance(item, list | tuple | range) or bool(getattr(item, "ndim", 0)) or _is_traced_array(item)
             for item in items
         ]
         is_mask = [getattr(item, "dtype", None) == np.bool_ for item in items]
@@ -248,12 +248,21 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
                 view = view.unsqueeze(len(indices)) if item is None else view.slice(len(indices), item)
                 indices.append(None)
             elif any(advanced):  # beside an array, an integer is one too
-                indices.append(self._tracer.value_of(item if is_array else as_size(item)))
+                indices.append(
+                    self._tracer.value_of(item if is_array or isinstance(item, TracedArray) else as_size(item))
+                )
             elif isinstance(item, bool | np.bool_):
                 raise UnsupportedError("indexing by a bool is not supported")
+            elif isinstance(item, TracedArray):
+                view = scatters.select_at(view, len(indices), item.traced.read(), self._tracer.wraps_indices)
             else:
                 view = view.select(len(indices), as_size(item))
         return view, indices if any(advanced) else None
+
+
+def _is_traced_array(item: Any) -> bool:
+    """An integer scalar, such as the result of `argmax`, indexes as a Python integer does."""
+    return isinstance(item, TracedArray) and not (item.is_scalar and item.dtype.kind in "iu")
 
 
 def _are_apart(key: Any) -> bool:

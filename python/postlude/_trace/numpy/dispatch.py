@@ -18,7 +18,7 @@ from postlude._trace.numpy.array import TracedArray, numpy_dtype
 from postlude._trace.numpy.rewrites import REWRITES
 from postlude._trace.numpy.table import COMBINERS, FUNCTIONS, NEVER_SCALAR, REARRANGING, REDUCTIONS, UFUNCS, VIEWS
 from postlude._trace.sizes import is_size
-from postlude._trace.tracer import Tracer, captured_array, dtype_in_function
+from postlude._trace.tracer import Tracer, captured_array, dtype_in_function, what_to_write
 from postlude._trace.views import View
 
 _ARRAY_PARAMETERS = ("a", "x", "m", "ary", "array", "arrays", "tup", "prototype")
@@ -154,7 +154,7 @@ class NumPyTracer(Tracer):
             options = {key: known(value) if is_number(value) else value for key, value in options.items()}
             return self._view(name, *args, **options) if name in VIEWS else self._reduce(name, *args, **options)
         if name not in FUNCTIONS:
-            raise UnsupportedError(f"{name} is not supported")
+            raise UnsupportedError(f"{name} is not supported{what_to_write(name)}")
         out = options.pop("out", None)
         value = self._checked(name, FUNCTIONS[name], self, *args, **options)
         if out is not None:

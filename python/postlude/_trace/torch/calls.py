@@ -57,6 +57,8 @@ class Recorder(Protocol):
 
     def multiply(self, name: str, *tensors: torch.Tensor | None) -> Any: ...
 
+    def select_at(self, tensor: torch.Tensor, dim: int, position: torch.Tensor) -> TracedTensor: ...
+
     def multiply_groups(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> TracedTensor: ...
 
 
@@ -78,6 +80,32 @@ def _is_plain_product(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _is_position(key: Any) -> bool:
     return isinstance(key, TracedTensor) and not key.dim() and key.dtype in (torch.int32, torch.int64)
+
+
+def _dims_indexed(item: Any) -> int:
+    """How many of a tensor's dimensions one item of a subscript stands for. An ellipsis is left to the caller."""
+    if item is None or item is ... or isinstance(item, bool):
+        return 0
+    depth = 0
+    while isinstance(item, list | tuple) and item:
+        item, depth = item[0], depth + 1
+    is_mask = isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith(("bool", "uint8"))
+    return depth + getattr(item, "ndim", 0) if is_mask else 1
+
+
+def _at_positions(tracer: Recorder, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """The view that a subscript's 0-d tensors select, and the subscript's rest. PyTorch would read their values."""
+    items = key if isinstance(key, tuple) else (key,)
+    if not any(map(_is_position, items)):
+        return tensor, key
+    counts = [_dims_indexed(item) for item in items]
+    if (spare := tensor.dim() - sum(counts)) < 0:
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    for at in reversed(range(len(items))):  # from the last, so that the earlier dimensions keep their numbers
+        if _is_position(items[at]):
+            skipped = spare if any(item is ... for item in items[:at]) else 0
+            tensor = tracer.select_at(tensor, sum(counts[:at]) + skipped, items[at])
+    return tensor, tuple(item for item in items if not _is_position(item))
 
 
 def _autograd_feature(name: str, function: Any) -> str | None:
@@ -215,8 +243,8 @@ class Calls(TorchFunctionMode):
         if name == "__set__" and function.__self__ is torch.Tensor.data:
             self._tracer.refuse_gradients("it assigns to .data", WRITE_WITH_DETACH, view_of(args[0]).read())
             args[0].traced = view_of(args[1].detach())
-        if name == "__getitem__" and _is_position(args[1]):
-            return args[0][args[1][None]][0]  # PyTorch would read the position, to make a view
+        if name in ("__getitem__", "__setitem__"):
+            args = *_at_positions(self._tracer, args[0], args[1]), *args[2:]
         return function(*args, **kwargs)
 
     def _call_with_numbers(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

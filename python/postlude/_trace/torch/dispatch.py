@@ -14,6 +14,7 @@ from postlude._errors import ArgumentError, UnsupportedError
 from postlude._torch import private
 from postlude._torch.autocast import as_operand
 from postlude._torch.private import TorchDispatchMode
+from postlude._trace.scatters import select_at
 from postlude._trace.torch.calls import WRITE_WITH_DETACH, Calls
 from postlude._trace.torch.derivatives import LOSSES, needs_rule, with_derivative
 from postlude._trace.torch.layouts import VIEWS
@@ -21,7 +22,7 @@ from postlude._trace.torch.modules import protected
 from postlude._trace.torch.sizes import as_constants, for_tracer
 from postlude._trace.torch.table import OPERATIONS
 from postlude._trace.torch.tensor import TracedTensor, mapped, real_dtype, tensors_in, view_of
-from postlude._trace.tracer import Tracer, captured_array, dtype_in_function, needs_data
+from postlude._trace.tracer import Tracer, captured_array, dtype_in_function, needs_data, what_to_write
 from postlude._trace.views import View
 
 __all__ = ["TorchTracer", "TracedTensor"]
@@ -128,6 +129,7 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
         name = operation.overloadpacket.__name__
         is_plumbing = call in str(operation) or operation.namespace != "aten" or "as_strided" in name
         unsupported = f"{call} is not supported" + ("" if is_plumbing else f" (it needs {operation})")
+        unsupported += what_to_write(call)
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise needs_data("a branch or a conversion to a number" if call.startswith("__") else call)
         decomposition = (
@@ -274,6 +276,10 @@ class TorchTracer(Tracer):
         """Records matmul or linear whole. PyTorch would first fold, expand or copy the operands for its own kernels."""
         operation = getattr(torch.ops.aten, name).default
         return self.record(operation, *self.in_grad_mode(operation, tuple(map(as_operand, tensors)), {}))
+
+    def select_at(self, tensor: torch.Tensor, dim: int, position: torch.Tensor) -> TracedTensor:
+        (tensor,), _ = self.in_grad_mode(torch.ops.aten.select.int, (tensor,), {})
+        return self.wrap(select_at(view_of(tensor), dim, view_of(position).read()))
 
     def multiply_groups(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> TracedTensor:
         tensors, _ = self.in_grad_mode(torch.ops.aten.matmul.default, (as_operand(a), as_operand(b), ends), {})

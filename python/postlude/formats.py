@@ -206,6 +206,8 @@ def _fields(words: Tensor, bits: int = 4) -> Tensor:
     """Adds a last dimension of each word's fields, the lowest first."""
     import torch
 
+    if isinstance(words, torch.Tensor) and words.is_floating_point():  # a proxy from torch.fx has no dtype
+        raise TypeError(f"packed weights and zero points are integers, not {words.dtype}; check the arguments' order")
     shifts = torch.arange(0, 8 * words.dtype.itemsize, bits, dtype=words.dtype, device=words.device)
     return (words[..., None] >> shifts) & ((1 << bits) - 1)
 
@@ -276,5 +278,12 @@ def _gguf_blocks(blocks: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Each block's float16 scale, and the `size` bytes that follow it."""
     import torch
 
+    if not isinstance(blocks, (torch.Tensor, torch.fx.Proxy)):
+        raise TypeError(f"GGUF blocks must be a tensor, not {blocks.__class__.__name__}; use torch.from_numpy")
+    if isinstance(blocks, torch.Tensor) and (blocks.dtype.itemsize != 1 or blocks.shape[-1] % (2 + size)):
+        raise RuntimeError(
+            f"this GGUF type has blocks whose size is {2 + size} bytes, and a row of {blocks.shape[-1]} {blocks.dtype} "
+            "is not made of those; check the tensor's type in the file"
+        )
     blocks = _cut(blocks, -1, 2 + size)
     return blocks[..., :2].view(torch.float16), blocks[..., 2:]

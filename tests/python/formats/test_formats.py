@@ -169,6 +169,18 @@ def test_quantised_peaks_are_not_taken_for_plain_ones():
         formats.nf4(packed, codes, table, (16, 64))
 
 
+def test_the_usual_mistakes_in_loading_are_named():
+    packed, scales, zeros = FORMATS["gptq"].tensors(16, 256)
+    (blocks,) = FORMATS["q8_0"].tensors(16, 64)
+    with pytest.raises(TypeError, match="the arguments' order"):
+        formats.gptq(packed, zeros, scales)
+    with pytest.raises(TypeError, match="from_numpy"):
+        formats.q8_0(blocks.numpy())
+    for decode in (formats.q4_0, postlude.jit(formats.q4_0)):
+        with pytest.raises(RuntimeError, match="18 bytes, and a row of 68"):
+            decode(blocks)
+
+
 def saved_while(function, *inputs):
     """The result, and the shapes of what autograd saved beside the inputs."""
     saved, given = [], {x.data_ptr() for x in inputs}

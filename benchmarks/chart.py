@@ -1,90 +1,93 @@
-"""Draws the README's chart, docs/speed.svg, from the tables in docs/performance.md. It measures nothing."""
+"""Draws the README's chart, docs/speed.svg, from the tables of layers in docs/performance.md. It measures nothing."""
 
+import math
 import pathlib
 import re
-from typing import NamedTuple
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 CHART = DOCS / "speed.svg"
 
-# The heading above each table, and the chart's title for it.
-PANELS = {"## Hopper": "One H200, mostly in bfloat16", "## CPU": "Two EPYC cores, in float32"}
+WIDTH, LEFT, RIGHT, TOP, PITCH = 860, 190, 830, 78, 24  # in pixels
+BLUE, ORANGE, GREEN, GREY = "#1f5fa8", "#e08214", "#1b9e77", "#777"
 
-LONGEST = 3  # a greater ratio is drawn at the edge, with its figure
-PANEL_WIDTH, LABEL_WIDTH, UNIT, TOP, PITCH = 450, 150, 84, 84, 20  # in pixels
-BLUE, ORANGE, GREY = "#1f5fa8", "#e08214", "#777"
+# Each column's name in the legend, and its marker around the origin. Later ones are drawn on top.
+CONTESTANTS = {
+    "Eager": ("Eager PyTorch", f'<circle r="4.5" fill="white" stroke="{GREY}" stroke-width="1.5"/>'),
+    "PyTorch's own": ("PyTorch's quantised kernel", f'<path d="M0 -10l8 15h-16z" fill="{GREEN}"/>'),
+    "torch.compile": ("torch.compile", f'<path d="M0 -8l8 8l-8 8l-8 -8z" fill="{ORANGE}"/>'),
+    "Postlude": ("Postlude", f'<circle r="5" fill="{BLUE}" stroke="white"/>'),
+}
+
+Ratios = dict[str, float]  # by contestant
 
 
-class Row(NamedTuple):
-    workload: str
-    eager: str
-    compiled: str
-    fused: str
-
-
-def read_table(page: str, heading: str) -> list[Row]:
-    """The first table of workloads after a heading. Where it has columns for two machines, the first's are taken."""
-    table = re.search(rf"^{heading}$.*?^(\| Workload .*?)\n\n", page, re.MULTILINE | re.DOTALL)
-    if not table:
-        raise ValueError(f"performance.md has no table of workloads under {heading!r}")
-    header, _, *lines = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table[1].splitlines())
-    columns = [header.index(name) for name in ("Workload", "Eager", "torch.compile", "Postlude")]
-    return [Row(*(line[column] for column in columns)) for line in lines]
+def read_layers(page: str) -> dict[str, Ratios]:
+    """The layers that were timed on Hopper beside a peer. A range such as "0.54 to 0.56" gives its slower end."""
+    section = page.partition("\n## Hopper\n")[2].partition("\n## ")[0]
+    layers = {}
+    for table in re.findall(r"^\| Layer .*\n(?:\|.*\n)+", section, re.MULTILINE):
+        header, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        for row in rows:
+            cells = dict(zip(header, row, strict=True))
+            ratios = {name: float(cells[name].split()[-1]) for name in CONTESTANTS if cells.get(name)}
+            if "Postlude" in ratios and len(ratios) > 1:
+                layers[cells["Layer"]] = ratios
+    if not layers:
+        raise ValueError("under '## Hopper', performance.md has no table of layers with a peer's column")
+    return layers
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x:g}" y="{y + 4:g}"{style}>{words}</text>'
+    return f'<text x="{x:.1f}" y="{y + 4:g}"{style}>{words}</text>'
 
 
-def bar(x: float, y: float, width: float) -> str:
-    return f'<rect x="{x:g}" y="{y - 7:g}" width="{width:g}" height="14" fill="{BLUE}"/>'
+def marker(contestant: str, x: float, y: float) -> str:
+    return f'<g transform="translate({x:.1f} {y:g})">{CONTESTANTS[contestant][1]}</g>'
 
 
-def diamond(x: float, y: float) -> str:
-    return f'<path d="M{x:g} {y - 6:g}l6 6l-6 6l-6 -6z" fill="{ORANGE}" stroke="white"/>'
+def legend(y: float) -> list[str]:
+    shapes, x = [], LEFT
+    for contestant, (label, _) in reversed(CONTESTANTS.items()):
+        shapes += [marker(contestant, x, y), text(x + 12, y, label)]
+        x += 44 + 6 * len(label)
+    return shapes
 
 
-def circle(x: float, y: float) -> str:
-    return f'<circle cx="{x:g}" cy="{y:g}" r="4" fill="white" stroke="{GREY}" stroke-width="1.5"/>'
+def plot(layers: dict[str, Ratios], bottom: int) -> list[str]:
+    """The axis is logarithmic, since the peers' times span two orders of magnitude."""
+    powers = [math.log2(ratio) for ratios in layers.values() for ratio in ratios.values()]
+    low, high = math.floor(min(powers)), max(powers)
 
+    def position(ratio: float) -> float:
+        return LEFT + (RIGHT - LEFT) * (math.log2(ratio) - low) / (high - low)
 
-def panel(left: int, title: str, rows: list[Row]) -> list[str]:
-    origin, bottom = left + LABEL_WIDTH + 40, TOP + PITCH * len(rows) - 8
-    shapes = [text(origin, TOP - 24, title, ' font-weight="bold"')]
-    for ratio in range(LONGEST + 1):
-        x: float = origin + UNIT * ratio
-        shapes.append(f'<path d="M{x} {TOP - 12}V{bottom}" stroke="{"black" if ratio == 1 else "#ddd"}"/>')
-        shapes.append(text(x, bottom + 10, "bare product" if ratio == 1 else str(ratio), ' text-anchor="middle"'))
-    for index, row in enumerate(rows):
+    shapes = []
+    for power in range(low, math.floor(high) + 1):
+        x = position(2**power)
+        shapes.append(f'<path d="M{x:.1f} {TOP - 12}V{bottom}" stroke="{"#ddd" if power else "black"}"/>')
+        shapes.append(text(x, bottom + 10, f"{2**power:g}" if power else "1 (bare matmuls)", ' text-anchor="middle"'))
+    for index, (layer, ratios) in enumerate(layers.items()):
         y = TOP + PITCH * index
-        shapes.append(text(left + LABEL_WIDTH, y, row.workload, ' text-anchor="end"'))
-        shapes.append(text(left + LABEL_WIDTH + 6, y, row.fused, f' fill="{BLUE}" font-weight="bold"'))
-        shapes.append(bar(origin, y, UNIT * float(row.fused)))
-        for marker, figure in ((circle, row.eager), (diamond, row.compiled)):
-            if not figure:  # not measured
-                continue
-            x = origin + UNIT * min(float(figure), LONGEST)
-            shapes.append(marker(x, y))
-            if float(figure) > LONGEST:
-                shapes.append(text(x + 7, y, figure, f' fill="{GREY}"'))
+        shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#eee"/>')
+        shapes.append(text(LEFT - 48, y, layer, ' text-anchor="end"'))
+        shapes.append(text(LEFT - 40, y, f"{ratios['Postlude']:.2f}", f' fill="{BLUE}" font-weight="bold"'))
+        shapes += [marker(contestant, position(ratio), y) for contestant, ratio in ratios.items()]
     return shapes
 
 
 def draw() -> str:
-    page = (DOCS / "performance.md").read_text()
-    tables = {title: read_table(page, heading) for heading, title in PANELS.items()}
-    width, height = PANEL_WIDTH * len(tables) + 20, TOP + PITCH * max(map(len, tables.values())) + 20
+    layers = read_layers((DOCS / "performance.md").read_text())
+    bottom = TOP + PITCH * len(layers) - 10
+    height = bottom + 28
+    title = "Time of a whole layer on Hopper, relative to its bare matmuls. Further left is faster."
     shapes = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" '
         'font-family="Helvetica, Arial, Liberation Sans, sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(16, 22, "Time of product and epilogue, over the bare product's. Lower is better.", ' font-size="15"'),
-        *(bar(570, 22, 24), text(600, 22, "Postlude")),
-        *(diamond(675, 22), text(686, 22, "torch.compile")),
-        *(circle(785, 22), text(795, 22, "Eager PyTorch")),
+        text(16, 20, title, ' font-size="15"'),
+        *legend(48),
+        *plot(layers, bottom),
     ]
-    for index, (title, rows) in enumerate(tables.items()):
-        shapes += panel(PANEL_WIDTH * index, title, rows)
     return "\n".join([*shapes, "</svg>\n"])
 
 

@@ -5,8 +5,6 @@ import re
 import textwrap
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from postlude._trace.numpy import rewrites as numpy_rewrites
 from postlude._trace.numpy import table as numpy_table
@@ -15,24 +13,14 @@ PAGE = pathlib.Path(__file__).with_suffix(".md")
 TABLE = PAGE.parents[1] / "include" / "postlude" / "detail" / "operations.def"
 
 TYPINGS = {
-    "Number": "numbers",
-    "Real": "floats",
-    "Rounding": "numbers",
-    "Integer": "integers",
-    "Bits": "integers or bools",
-    "Comparison": "numbers, giving bool",
-    "Selection": "a bool, then anything",
+    "Number": "Any numbers",
+    "Rounding": "Any numbers",
+    "Real": "Floats, converting integers first",
+    "Integer": "Integers",
+    "Bits": "Integers or bools",
+    "Comparison": "Any numbers, giving bools",
+    "Selection": "A bool, and two values",
 }
-# Where PyTorch's function has another name.
-TORCH_SPELLINGS = {
-    "gelu_tanh": 'F.gelu(x, approximate="tanh")',
-    "trunc_divide": 'torch.div(x, y, rounding_mode="trunc")',
-}
-
-
-def in_torch(name: str) -> str:
-    found = [f"{prefix}.{name}" for prefix, module in (("torch", torch), ("F", F)) if hasattr(module, name)]
-    return TORCH_SPELLINGS.get(name, found[0] if found else "")
 
 
 def in_numpy(name: str) -> list[str]:
@@ -41,7 +29,7 @@ def in_numpy(name: str) -> list[str]:
 
 
 def as_code(names: list[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names if name)
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def rows() -> list[tuple[str, str, str]]:
@@ -49,11 +37,12 @@ def rows() -> list[tuple[str, str, str]]:
 
 
 def pointwise() -> str:
-    lines = ["| Operation | Takes | PyTorch | NumPy |", "|---|---|---|---|"]
-    for name, arity, typing in rows():
-        call = f"{name}({', '.join('xyz'[: int(arity)])})"
-        lines.append(f"| `{call}` | {TYPINGS[typing]} | {as_code([in_torch(name)])} | {as_code(in_numpy(name))} |")
-    return "\n".join(lines)
+    groups: dict[str, list[str]] = {}
+    for name, _, typing in rows():
+        others = [spelling for spelling in in_numpy(name) if spelling != name]
+        groups.setdefault(TYPINGS[typing], []).append(f"`{name}` ({as_code(others)})" if others else f"`{name}`")
+    lines = [f"| {takes} | {', '.join(names)} |" for takes, names in groups.items()]
+    return "\n".join(["| Inputs | Operations |", "|---|---|", *lines])
 
 
 def numpy() -> str:

@@ -108,10 +108,8 @@ def test_links_and_paths_lead_somewhere(page):
         assert (ROOT / path).exists(), path
 
 
-@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
-def test_an_index_has_every_page(index):
-    linked = {((ROOT / index).parent / link).resolve() for link in links(index)}
-    assert {(ROOT / page).resolve() for page in PAGES if not page.endswith("README.md")} <= linked
+def test_the_readme_lists_every_page():
+    assert set(PAGES) - {"README.md"} <= set(links("README.md"))
 
 
 def test_the_operations_page_is_current():

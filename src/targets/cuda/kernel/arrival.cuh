@@ -1,7 +1,8 @@
 #pragma once
 
-// Words of workspace by which one block tells another that it has got somewhere. No other data is likely to match all
-// 64 bits of a message, and whoever reads one clears it, so the workspace never needs a kernel to clear it.
+// Flags in workspace, by which one block tells another that its results are ready. A flag is set by writing a 64-bit
+// hash of its address, which leftover data is most unlikely to match, and its reader clears it. So no kernel has to
+// initialise the workspace.
 
 #include "targets/cuda/kernel/scalar.cuh"
 

@@ -3,8 +3,8 @@
 // Runs small loop stages, such as the norm of a few rows, before a product and in its kernel. Meanwhile the weights
 // load. The first blocks take one item of rows each, leave the results in workspace, and tell every block so.
 //
-// Nothing ensures that all blocks are resident at once. So one that has waited too long runs all of the items itself.
-// It writes the same bits as the others do, and cannot disturb them.
+// Nothing ensures that all blocks are resident at once, so waiting could deadlock. A block that has waited too long
+// therefore runs all of the items itself. It stores the same bits as the others do, so it cannot disturb them.
 
 #include "targets/cuda/kernel/arrival.cuh"
 
@@ -52,7 +52,7 @@ FN bool trade_arrivals(const Parameters& p, int thread) {
   if (readers > 0) fence_for_other_blocks();
   u64 before[Config::kPrologueReaders];
   for_each_reader([&](int i, u64& word) { before[i] = exchange(word, arrived(word)); });
-  // The answers to those are read last, so that the two round trips overlap.
+  // The exchanges' old values are used only after the wait, so that the two trips to memory overlap.
   const bool has_item = thread >= p.prologue_items || wait_for_item(p, thread);
   for_each_reader([&](int i, u64& word) {
     if (before[i] == abandoned(word)) clear_arrival(word);
@@ -67,7 +67,8 @@ FN void prefetch_for_prologue(const Parameters& p, int thread) {
 
 /// All threads of the warps that multiply call this. When it returns, the whole prologue's results can be loaded.
 FN void run_prologue(const Parameters& p, int thread) {
-  // A few statistics are sooner found by every block than waited for. A whole row is not, as its stores would queue.
+  // If the prologue is one item of statistics, it is quicker for every block to compute them than to wait. That does
+  // not hold for rows of A, since all blocks' stores to the same addresses would queue.
   ROLLED for (bool runs_all = !Config::kPrologueWritesA && p.prologue_items == 1;; runs_all = true) {
     const int end = runs_all ? p.prologue_items : min(int(blockIdx.x) + 1, p.prologue_items);
     ROLLED for (int item = runs_all ? 0 : blockIdx.x; item < end; ++item)
@@ -76,7 +77,7 @@ FN void run_prologue(const Parameters& p, int thread) {
     // The vote shows ptxas that a warp leaves together. Without it, ptxas serialises a decoding mainloop's wgmma.
     if (runs_all || __all_sync(~0U, all_of_threads<kPrologueThreads>(trade_arrivals(p, thread)))) break;
   }
-  if constexpr (Config::kPrologueFeedsTma) fence_global_for_tma();
+  if constexpr (Config::kPrologueFeedsTma) fence_async_proxy_global();
 }
 
 }  // namespace kernel

@@ -119,7 +119,7 @@ FN bool check(bool holds, bool counts, i64 record, i64 fault, i64 index) {
 }
 
 /// Orders this thread's accesses to global memory with TMA's, which go through another proxy.
-FN void fence_global_for_tma() {
+FN void fence_async_proxy_global() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.global;" ::: "memory");
 #endif

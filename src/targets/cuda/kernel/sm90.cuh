@@ -22,13 +22,13 @@ FN Barrier slot_barrier(int warp, int slot) { return barrier(2 * Config::kStages
 /// Completes when the prologue's results can be loaded.
 FN Barrier prologue_barrier() { return slot_barrier(Config::kConsumerWarps, 0); }
 
-/// Whether all that a block's peer does to its shared memory is to fill and release stages. The block may then exit
-/// once its ring has drained, which saves half a microsecond over a barrier with a fence after the epilogue.
+/// Whether the cluster's other block touches this one's shared memory only to fill and release stages. This block may
+/// then exit once every stage has been released, which saves half a microsecond over a cluster barrier.
 FN bool ends_by_draining(const Parameters& p) {
   return kMulticasts && !Config::kDynamicScheduler && !ends_with_split(p);
 }
 
-/// Leaves a tile's own steps in its work, where they depend on its group.
+/// In a grouped product a tile's number of steps depends on its group, so it is known only once the tile is located.
 FN void set_steps(Work& work, const Tile& tile) {
   if (Config::kGroupedK) work.end_step = tile.steps;
   if (tile.is_zero) work.end_step = work.first_step;
@@ -56,12 +56,14 @@ FN void produce(const Parameters& p, int rank) {
       if (reads_b_once(p)) as_leader([&] { prefetch_tile(p, tile, work); });
       wait_for_previous_kernel();
     }
-    // The next kernel's blocks can start beside solo ones. Started now, they spread evenly over the multiprocessors.
+    // Solo blocks leave room for the next kernel's. If those start while all of these still run, they are spread evenly
+    // over the multiprocessors.
     if (Config::kSolo && !Config::kDecodes && !work.is_split()) let_next_kernel_start();
     if (Config::kPrologueWritesA && iteration == 0) load_b_then_a(p, tile, work, ring, prologue_barrier());
     load_tile(p, tile, work, ring);
   }
-  // Clusters spread evenly anyway. They start only now, so that their prefetches keep memory busy as this kernel ends.
+  // A solo block that decodes or splits K lets the next kernel start only after its last load, so that the next one's
+  // prefetches keep memory busy while this one ends.
   if (Config::kSolo) let_next_kernel_start();
   // Ping-pong warpgroups read alternate indices, so the second one needs an index past the end too.
   if (Config::kPingPong) as_leader([&] { Scheduler::producer_tile(p, iteration + 1, rank); });
@@ -84,7 +86,7 @@ FN void consume(const Parameters& p, int rank, int warp) {
   const int warpgroup = warp / 4;
   Staging staging{u32(Config::kStagingAt + warp * Config::kSlots * Config::kSlotBytes), slot_barrier(warp, 0).address};
   GroupCursor cursor;
-  u32 grouped_steps = 0;  // that the block's tiles have taken so far, if they are grouped along K
+  u32 grouped_steps = 0;  // the ring's position, if groups of K give tiles different numbers of steps
   Mainloop mainloop(warp);
   prefetch_for_prologue(p, 32 * warp + lane());
   wait_for_previous_kernel();
@@ -150,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     for (int slot = 0; consumes && slot < Config::kSlots; ++slot) slot_barrier(warp, slot).initialise(1);
     if (Config::kPrologueWritesA && warp == 0) prologue_barrier().initialise(1);
     publish_barriers();
-    fence_for_tma();
+    fence_async_proxy();
   }
   __syncthreads();
   if constexpr (kMulticasts) cluster_sync();

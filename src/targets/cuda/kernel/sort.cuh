@@ -1,7 +1,8 @@
 #pragma once
 
 // What a scatter needs to know about its keys; see `KeyIndex` in src/lowering/stage.hpp. `key_of(point)` computes a
-// key, which is negative if the point is left out.
+// key, which is negative if the point is left out. Loops that stride by the whole grid count in u32, because their last
+// step may pass the largest int.
 
 #include "targets/cuda/kernel/ptx/common.cuh"
 #include "targets/cuda/kernel/sort_sizes.hpp"
@@ -16,9 +17,9 @@ FN void find_last_writers(int count, int key_count, int* writers, KeyOf key_of) 
     for (int key = threadIdx.x; key < key_count; key += kSortThreads) writers[key] = -1;
     __syncthreads();
   }
-  for (int point = blockIdx.x * kSortThreads + threadIdx.x; point < count; point += gridDim.x * kSortThreads) {
+  for (u32 point = blockIdx.x * kSortThreads + threadIdx.x; point < count; point += gridDim.x * kSortThreads) {
     const int key = key_of(point);
-    if (key >= 0) atomicMax(writers + key, point);
+    if (key >= 0) atomicMax(writers + key, int(point));
   }
 }
 
@@ -40,7 +41,7 @@ struct Sort {
   template <class KeyOf>
   FN void run(KeyOf key_of) {
     const int thread = blockIdx.x * kSortThreads + threadIdx.x, threads = gridDim.x * kSortThreads;
-    for (int key = thread; key < key_count; key += threads) reinterpret_cast<int2*>(ranges)[key] = {0, 0};
+    for (u32 key = thread; key < key_count; key += threads) reinterpret_cast<int2*>(ranges)[key] = {0, 0};
     const int passes = max((32 - __clz(key_count - 1) + kDigitBits - 1) / kDigitBits, 1);
     // The last pass must write to `order`.
     const bool is_odd = passes % 2 != 0;
@@ -57,7 +58,7 @@ struct Sort {
       const Copy written = to;
       to = from, from = written;
     }
-    for (int place = thread; place < size; place += threads) {
+    for (u32 place = thread; place < size; place += threads) {
       const int key = load_fresh(from.keys + place);
       const int before = place > 0 ? load_fresh(from.keys + place - 1) : -1;
       const int after = place + 1 < size ? load_fresh(from.keys + place + 1) : -1;
@@ -97,7 +98,8 @@ struct Sort {
     __syncthreads();
   }
 
-  /// The lanes that have the same digit, which may also be `kDigits`. `match.any` takes time for each different one.
+  /// The lanes that have the same digit, which may also be `kDigits`. This uses ballots, because the time of
+  /// `match.any` grows with the number of different digits.
   FN static u32 lanes_with(int digit) {
     u32 lanes = ~0U;
     UNROLL for (int bit = 0; bit <= kDigitBits; ++bit) {

@@ -9,7 +9,7 @@ struct alignas(kCount * sizeof(T)) Vector {
   T at[kCount];
 };
 
-/// The compiler would move a struct one member at a time.
+/// A built-in type of `kBytes`, which moves in one instruction. The compiler would move a struct one member at a time.
 template <int kBytes>
 using Whole =
     Either<kBytes == 16, uint4, Either<kBytes == 8, uint2, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>>;

@@ -34,14 +34,15 @@ struct Mainloop {
       decoder.decode(stage, warp, multiplier);
       if constexpr (Config::kMultipliesSync) {
         // Without the fence, the release can overtake the last reads of A, and TMA then overwrites what they read.
-        fence_for_tma();
+        fence_async_proxy();
         __syncwarp();
         Ring::release(ring.stage);
       }
       previous = ring.stage;
     }
     last_issued();
-    if constexpr (!Config::kMultipliesSync) finish_multiplying(sums);  // the block has no other tile to release it for
+    // The last stage is not released after wgmma, since the block has no further tile to load.
+    if constexpr (!Config::kMultipliesSync) finish_multiplying(sums);
     rescale(sums, decoder);
   }
 };

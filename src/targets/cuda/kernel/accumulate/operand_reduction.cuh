@@ -16,17 +16,17 @@ struct OperandReduction {
   static constexpr int kLinesAtOnce = 16 * Config::kTileWarps;
   static constexpr int kRounds = (kLines + kLinesAtOnce - 1) / kLinesAtOnce;
 
-  int next_step;   // that is this tile's turn
+  int next_step;   // the next one that this tile folds, or -1 if it folds none
   int first_line;  // of this warp's, within the tile
   u32 operand_at;  // within a K block
   f32 totals[kRounds][2];
 
-  /// It is past the last turn if the tile has none.
+  /// The tile's place among those that take turns. It is `p.reduction_turns` or more if the tile folds nothing.
   FN static int turn_of(const Parameters& p, const Tile& tile) {
     return !kOfA ? tile.row_slot / kStrips : tile.group_slot == 0 ? tile.column_slot : p.reduction_turns;
   }
 
-  /// `warp` counts those that share the tile.
+  /// `warp` is numbered among the warps that share the tile.
   FN OperandReduction(const Parameters& p, const Tile& tile, int first_step, int warp, u32 b_at)
       : first_line(16 * warp), operand_at(kOfA ? 0 : b_at) {
     const int turn = turn_of(p, tile), turns = p.reduction_turns;

@@ -76,7 +76,7 @@ struct Mainloop {
       Sum& sum = sums[(first + i) / (kWgmmaN / 2)][(first + i) % (kWgmmaN / 2)];
       sum = fmaf(piece[i / (Config::kPieceColumns / 2)][i % (Config::kPieceColumns / 2)],
                  kReadsEarly ? early[i] : scale_at(first + i), sum);
-      fence_register(sum);  // or the next piece would start first, in registers that have to be spilled
+      fence_register(sum);  // keeps the next piece from starting first, which would spill
     }
   }
 };

@@ -24,7 +24,7 @@ FN SplitSlot& slot_of(const Parameters& p, const Work& work, int part) {
   return reinterpret_cast<SplitSlot*>(split_workspace(p))[piece * kItemBlocks + (kMulticasts ? work.member : 0)];
 }
 
-/// In a cluster, they overwrite the ring of stages.
+/// Where this block leaves its partial sums. In shared memory they overwrite the ring of stages.
 FN char* own_partial_sums(const Parameters& p, const Work& work) {
   return Config::kSplitsInMemory && work.is_split() ? slot_of(p, work, work.part).sums : shared;
 }

@@ -33,7 +33,7 @@ FN void store_factor(u32 at, f32 factor) {
 FN void store_split_factor(u32 at, u32 rest_at, f32 factor) {
   const f32 rest = factor - convert<bf16>(factor);
   store_factor<bf16>(at, factor);
-  store_factor<bf16>(rest_at, rest == rest ? rest : 0);  // an infinity loses nothing
+  store_factor<bf16>(rest_at, rest == rest ? rest : 0);  // the rest of an infinity would be NaN
 }
 
 }  // namespace kernel

@@ -47,6 +47,6 @@ struct EpilogueOfRanges<kIndex, Range> {
     epilogue.run(p, tile, slots, sums);
     staging.parities = slots.parities;
     // A range that does not use TMA itself has no fence, and TMA may fill its slots for the next tile's range.
-    if constexpr (Config::kHasTma && Range::kStagesWithoutTma) fence_for_tma(), __syncwarp();
+    if constexpr (Config::kHasTma && Range::kStagesWithoutTma) fence_async_proxy(), __syncwarp();
   }
 };

@@ -127,7 +127,7 @@ struct StagingSlots {
   /// Issues a step's bulk stores, and then the loads of the next step to use its slot.
   template <class Store, class Fetch>
   FN void close(int step, Store store, Fetch fetch) const {
-    fence_for_tma();
+    fence_async_proxy();
     __syncwarp();
     if (!elected()) return;
     store();

@@ -63,7 +63,8 @@ struct Remaining {
     return Mask(u64(ties[1]) << 32 | ties[0]) & left;
   }
 
-  /// One step of that, for a float32 that is no NaN. It takes three instructions, where the compiler would use five.
+  /// One step of `ties_with`, for a float32 that is no NaN. It takes three instructions, where the compiler would use
+  /// five.
   FN static void compare(T term, T value, T& after, u32& ties, u32 bit) {
 #define POSTLUDE_COMPARE(is_after, better)                                                                     \
   asm("{.reg .pred p; setp." is_after ".f32 p, %2, %3; @p " better ".f32 %0, %0, %2; @!p add.u32 %1, %1, %4;}" \

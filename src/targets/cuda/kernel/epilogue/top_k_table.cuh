@@ -27,7 +27,7 @@ FN u64 key_of(T value, u32 place) {
   return u64(Order::kDescends ? ~rising : rising) << 32 | place;
 }
 
-// These take their condition as a predicate. Behind a branch, each would wait for its answer before the next began.
+// These two are predicated instructions. Behind a branch, each would wait for memory before the next could start.
 
 template <class Word>
 FN void load_if(bool condition, Word& word, const Word* address) {
@@ -53,7 +53,7 @@ template <class Order, int kCount, int kSlots, class T = typename Order::Value>
 struct Offer {
   u64* table;
   Remaining<Order> remaining;
-  T best;     // of those
+  T best;     // among the remaining terms
   u64 limit;  // no key above this is among the row's first k
 
   FN static u32 scrambled(u32 x, u32 range) { return __umulhi(x * 0x9E3779B1, range); }
@@ -77,7 +77,7 @@ struct Offer {
     return key <= limit ? key : kNoKey;
   }
 
-  /// The highest of this lane's quarter of the buckets, if the row's four lanes want it.
+  /// The highest key in this lane's quarter of the buckets. Unless it is `wanted`, this loads nothing and gives no key.
   FN u64 read_buckets(bool wanted) const {
     u64 highest = 0;
     UNROLL for (int first = 0; first < kCount; first += 4) {

@@ -13,7 +13,7 @@
 
 constexpr i32 kNoRow = -0x7FFFFFFF - 1;
 
-/// Where this thread's share of a box's `kLines` rows is. A warp has every `kGatherWarps`-th four of them.
+/// The places of the rows that this thread copies into a box of `kLines`. The warps take turns, four rows at a time.
 template <int kLines>
 struct GatheredBox {
   static constexpr int kFours = (kLines + 4 * Config::kGatherWarps - 1) / (4 * Config::kGatherWarps);

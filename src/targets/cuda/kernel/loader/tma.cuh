@@ -12,7 +12,7 @@ namespace kernel {
 /// Whether whole warps run the producer's code, in order to gather rows or to find a tile's group together.
 constexpr bool kWarpsProduce = Config::kGatherWarps > 0 || (Config::kGroupedRows && Config::kSwapped);
 
-/// Has just one of the producer's threads do something.
+/// Runs `action` in just one of the producer's threads.
 template <class Action>
 FN void as_leader(Action action) {
   if constexpr (kWarpsProduce) {
@@ -90,9 +90,9 @@ FN int stage_bytes_of(const Parameters& p, const Tile& tile) {
   return Config::kKBlocks * lines_loaded(p, tile) * 128 + Config::kPackedBytes;
 }
 
-/// Starts an empty ring on B while a prologue writes A, adds A when `a_written` completes, and takes those steps off
-/// `work`. B is asked for slowly, and into L2 once the ring is full, or the prologue's own accesses would queue behind
-/// it.
+/// Fills the first stages while a prologue is still writing A. B's boxes are loaded at once, and A's once `a_written`
+/// completes; those steps are then taken off `work`. When the ring is full, B's later steps are prefetched into L2. The
+/// requests are paced, or the prologue's own accesses would queue behind them.
 FN void load_b_then_a(const Parameters& p, const Tile& tile, Work& work, Ring& ring, Barrier a_written) {
   const auto load = [&](int stage, bool loads_b) {
     const int step = work.first_step + stage;

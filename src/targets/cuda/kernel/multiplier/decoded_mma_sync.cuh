@@ -45,7 +45,7 @@ struct FragmentMultiplier {
     }
   }
 
-  /// Ends a group of the thread's `r`-th column.
+  /// At the end of a scale's group of K, scales the sums of the thread's `r`-th column and adds them to the totals.
   FN void add_scaled(int r, f32 scale) {
     UNROLL for (int i = 0; i < 2 * kEights; ++i) {
       const int element = i / 2 * 4 + r % 2 * 2 + i % 2;

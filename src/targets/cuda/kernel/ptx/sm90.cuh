@@ -139,8 +139,9 @@ FN void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-/// Orders this thread's accesses to shared memory before the copy engine's.
-FN void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// TMA and wgmma reach shared memory through the async proxy, and barriers alone do not order that with ordinary loads,
+/// stores and cp.async. This orders those that precede it before the async proxy's accesses that follow it.
+FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // wgmma itself names each of its accumulator registers, so it is generated for the tile's width.
 FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

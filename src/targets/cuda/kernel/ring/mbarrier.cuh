@@ -26,7 +26,7 @@ struct Ring {
   /// Waiting for parity 1 of a new barrier returns at once, so the producer finds every stage empty on its first lap.
   FN static Ring for_producer() { return {0, 1}; }
 
-  /// Where a tile starts, if the block's earlier tiles took so many stages, less any pairs of laps.
+  /// Where a tile starts, if the block's earlier tiles took `steps_before` stages. That may be modulo two laps.
   FN static Ring for_consumer(u32 steps_before) {
     return {steps_before % Config::kStages, steps_before / Config::kStages % 2};
   }
@@ -42,7 +42,13 @@ struct Ring {
   /// The producer waits until every stage that it has filled has been released.
   FN void drain() { ROLLED for (int i = 0; i < Config::kStages; ++i, advance()) wait_until_empty(); }
 
-  FN void wait_until_full() const { full(stage).wait(parity); }
+  FN void wait_until_full() const {
+    full(stage).wait(parity);
+    // cp.async writes gathered rows through the generic proxy, and wgmma reads them through the async proxy. The
+    // consumers fence between the two, because a producer could do so only by waiting for its copies to arrive.
+    constexpr bool kUsesWgmma = !(Config::kDecodes && Config::kMultipliesSync);
+    if constexpr (Config::kGatherWarps > 0 && kUsesWgmma) fence_async_proxy();
+  }
 
   /// A consumer warp tells each block that may load into a stage that it has finished reading the stage.
   FN static void release(int stage) {

@@ -13,7 +13,8 @@ namespace kernel {
 /// Whether the two blocks of a cluster compute neighbouring tiles, and share an operand.
 constexpr bool kMulticasts = Config::kTilesAlongM * Config::kTilesAlongN > 1;
 constexpr int kItemBlocks = kMulticasts ? 2 : 1;
-/// Whether such a cluster stops sharing in the last wave, where it splits one of its two tiles and the next the other.
+/// Whether such a cluster stops multicasting in the last wave. Its two blocks then split K for one tile of the pair,
+/// and the next cluster does so for the other.
 constexpr bool kSplitsPairs = kMulticasts && !Config::kSplitsInMemory;
 
 /// A block's part in one work item.

@@ -111,7 +111,7 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kStagingAt", schedule.staging_at(), "the slots, as [warp][slot]");
   unsigned_number("kStagedPasses", schedule.accesses.staged_passes, "epilogue passes that use the slots");
   unsigned_number("kLoadingPasses", schedule.accesses.loading_passes, "bit i: the i-th of those stages arguments");
-  number("kLoadedSubtiles", schedule.accesses.loaded_subtiles, "and for so many of its first subtiles");
+  number("kLoadedSubtiles", schedule.accesses.loaded_subtiles, "of such a pass, whose arguments the later ones reuse");
 
   code.line("// Other work");
   flag("kHasPrologue", schedule.has_prologue, "loop stages run first");
@@ -120,7 +120,8 @@ void emit_config(Code& code, const lowering::ProductStage& stage, const ProductS
   number("kProloguePolls", settings.switches.offers("prologue.wait") ? kProloguePolls : 0,
          "before a block stops waiting for the others' parts");
   flag("kPrologueFeedsTma", chosen.prologue && chosen.prologue->feeds_tma, "TMA loads something that they store");
-  number("kPrologueReaders", chosen.prologue ? chosen.prologue->thread_readers : 0, "blocks that each thread tells so");
+  number("kPrologueReaders", chosen.prologue ? chosen.prologue->thread_readers : 0,
+         "blocks to which each thread announces its own block's item");
   flag("kReducesOperand", chosen.operand_reduction.has_value(), "the mainloop folds A or B along K");
   code.line("// The tile scheduler");
   flag("kDynamicScheduler", schedule.dynamic_scheduler, "tiles are taken from a counter");

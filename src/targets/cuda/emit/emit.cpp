@@ -11,9 +11,19 @@ void append_kernel(Code& source, const lowering::Lowering& lowering, const Setti
   printer.append_kernel(source, body);
 }
 
+void open_loop_kernel(Code& body, int threads, std::optional<int> resident_blocks) {
+  body.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
+            resident_blocks ? text_of(threads, ", ", *resident_blocks) : text_of(threads));
+  body.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+}
+
 std::string address_of(Printer& printer, ValueId load, const Axes& except) {
+  return address_at(printer, load, printer.program()[load].index, except);
+}
+
+std::string address_at(Printer& printer, ValueId load, const Affine& index, const Axes& except) {
   const Instruction& instruction = printer.program()[load];
-  std::string address = printer.address(instruction.buffer, instruction.index, except);
+  std::string address = printer.address(instruction.buffer, index, except);
   for (const ValueId offset : instruction.operands) address += " + " + Printer::name(offset);
   return address;
 }
@@ -36,6 +46,16 @@ std::string check_element(Printer& printer, ValueId id, const std::vector<std::s
   if (!has_wgmma) return fill_in("check($, $, \"postlude: $\")", holds, counts, name_of(check.fault));
   return fill_in("check($, $, $, $, $)", holds, counts, printer.parameters().fault_record(),
                  static_cast<int>(check.fault), Printer::name(check.operands[0]));
+}
+
+std::string access_or_check(Printer& printer, ValueId id, bool has_wgmma) {
+  return printer.program()[id].opcode == Opcode::Check ? check_element(printer, id, {}, has_wgmma)
+                                                       : access_element(printer, id);
+}
+
+std::string vector_to_store(const Printer& printer, std::span<const Store> stores) {
+  return fill_in("narrow_all<$>({$})", printer.stored_type(stores[0].buffer),
+                 join(stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
 }
 
 std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further) {

@@ -12,6 +12,10 @@ namespace postlude::codegen::cuda {
 void append_kernel(Code& source, const lowering::Lowering& lowering, const Settings& settings, const Printer& printer,
                    const Code& body);
 
+/// Opens the function of a kernel that has no product. It has nothing to set up, so it waits for the previous kernel
+/// at once. The last two arguments are its launch bounds.
+void open_loop_kernel(Code& body, int threads, std::optional<int> resident_blocks = std::nullopt);
+
 /// The expression for an iota, or for a load of one element.
 std::string access_element(Printer& printer, ir::ValueId id);
 
@@ -19,9 +23,18 @@ std::string access_element(Printer& printer, ir::ValueId id);
 /// the kernel uses wgmma anywhere.
 std::string check_element(Printer& printer, ir::ValueId id, const std::vector<std::string>& inside, bool has_wgmma);
 
-/// The address of a load's element.
+/// Whichever of those two suits the instruction, at a point that is never padding.
+std::string access_or_check(Printer& printer, ir::ValueId id, bool has_wgmma);
+
+/// The values of neighbouring stores, as one vector of their stored type.
+std::string vector_to_store(const Printer& printer, std::span<const ir::Store> stores);
+
+/// The address of a load's or a store's element.
 std::string address_of(Printer& printer, ir::ValueId load, const ir::Axes& except = {});
 std::string address_of(Printer& printer, const ir::Store& store);
+
+/// The address that a load would have with another `index`, such as that of the vector which holds its element.
+std::string address_at(Printer& printer, ir::ValueId load, const ir::Affine& index, const ir::Axes& except = {});
 
 /// A descriptor's corner as TMA takes it, from the variables that hold each axis.
 std::string corner_of(const Printer& printer, const CopyDescriptor& descriptor, int columns_further = 0);

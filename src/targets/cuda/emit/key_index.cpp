@@ -12,15 +12,10 @@ Launch emit_key_index(const lowering::Lowering& lowering, const lowering::LoopSt
   Launch launch;
   Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage));
   Code body;
-  body.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-            kSortThreads);
-  body.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+  open_loop_kernel(body, kSortThreads);
   body.open("const auto key_of = [&](u32 point)");
   printer.decompose(body, "u32", "point", first_axes(stage.rank));
-  const auto access = [&](ValueId id) {
-    return stage.program[id].opcode == Opcode::Check ? check_element(printer, id, {}, false)
-                                                     : access_element(printer, id);
-  };
+  const auto access = [&](ValueId id) { return access_or_check(printer, id, false); };
   print_point(body, printer, stage, access, {});
   body.line("return $;", Printer::name(keys.value));
   body.close(";");

@@ -21,11 +21,7 @@ class LoopEmitter {
   Code emit(const Settings& settings) {
     const Size terms = stage_.most_terms();
     body_.line("using Index = $;", max(terms, stage_.point_count()) < (int64_t{1} << 31) ? "u32" : "i64");
-    const std::string bounds =
-        schedule_.resident_blocks ? text_of(kLoopThreads, ", ", *schedule_.resident_blocks) : text_of(kLoopThreads);
-    body_.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-               bounds);
-    body_.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+    open_loop_kernel(body_, kLoopThreads, schedule_.resident_blocks);
     for (const Fault fault : faults()) body_.line("bool $ = true;", flag_of(fault));
     if (schedule_.uses_teams) {
       emit_with_teams();
@@ -45,20 +41,20 @@ class LoopEmitter {
     return fill_in("Index($)", launch_.parameters.add_integer(name, value));
   }
 
-  // Nearby loads share one pointer, and equal vectors are loaded once.
+  // Nearby loads are printed as one address plus a constant, so the compiler keeps one pointer for them all. It also
+  // merges the loads of elements that lie in one vector, as their expressions are equal.
   std::string element_of_vector(ValueId id) {
     const Instruction& load = program_[id];
     const VectorLoad& vector = schedule_.vectors->loads.at(id);
     const std::string_view type = printer_.stored_type(load.buffer);
     const int64_t first = vector.index.constant.value();
     const int64_t origin = floor_div(first, kNearbyElements) * kNearbyElements;
-    std::string address = printer_.address(load.buffer, {origin, vector.index.terms});
-    for (const ValueId offset : load.operands) address += " + " + Printer::name(offset);
+    const std::string address = address_at(printer_, id, {origin, vector.index.terms});
     return fill_in("widen<$>(load_vector<$>($ + $).at[$])", type, vector.count, address, first - origin,
                    load.index.constant - first);
   }
 
-  // PyTorch lets a GPU divide by zero.
+  // The faults that the kernel reports. Division by zero is not among them, since PyTorch allows it on a GPU.
   std::set<Fault> faults() const {
     std::set<Fault> found;
     for (ValueId id = 0; id < program_.value_count(); ++id) {
@@ -92,11 +88,11 @@ class LoopEmitter {
     if (instruction.opcode != Opcode::Check) return access_element(printer_, id);
     std::string holds = Printer::name(instruction.operands[1]);
     if (instruction.fault != Fault::Divisor) body_.line("$ &= $;", flag_of(instruction.fault), holds);
-    // The kernel fails before it stores anything, so a mask that only fills in NaNs would be wasted on every lane.
+    // A bad index makes the kernel fail before it stores anything, so there is no need to mask what that index loads.
     return instruction.fault == Fault::Index && only_masks_floats(id) ? "true" : holds;
   }
 
-  // No load is behind a branch, so all of a batch are in flight together.
+  // Terms past the end are clamped and then masked. With no branch, all of a batch's loads are in flight together.
   void emit_fixed_terms(const std::vector<ValueId>& totals, const std::function<void()>& define_terms) {
     const Size count = stage_.term_count(totals[0]);
     const std::string terms = index_parameter(text_of("terms", totals[0]), count);
@@ -150,12 +146,6 @@ class LoopEmitter {
         });
   }
 
-  std::string vector_to_store(int first, int lanes) const {
-    const std::span stores = std::span(program_.stores).subspan(first, lanes);
-    return fill_in("narrow_all<$>({$})", printer_.stored_type(stores[0].buffer),
-                   join(stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
-  }
-
   // A thread's points are spread evenly along the innermost axis, so that a warp's are neighbours. All are loaded
   // before any is stored.
   void emit_elementwise() {
@@ -177,7 +167,7 @@ class LoopEmitter {
     };
     open_points();
     emit_point();
-    body_.line("values[j] = $;", vector_to_store(0, length(program_.stores)));
+    body_.line("values[j] = $;", vector_to_store(printer_, program_.stores));
     if (first.offset)
       body_.line("offsets[j] = $, is_stored[j] = $;", Printer::name(*first.offset), Printer::name(first.when.value()));
     body_.close();
@@ -207,7 +197,8 @@ class LoopEmitter {
     for (int first = 0; first < length(program_.stores); first += lanes) {
       const Store& store = program_.stores[first];
       body_.line("$store_vector($, $);", store.when ? fill_in("if ($) ", Printer::name(*store.when)) : "",
-                 address_of(printer_, store), vector_to_store(first, lanes));
+                 address_of(printer_, store),
+                 vector_to_store(printer_, std::span(program_.stores).subspan(first, lanes)));
     }
   }
 

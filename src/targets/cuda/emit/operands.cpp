@@ -43,7 +43,8 @@ void emit_wgmma(Code& code, const Printer& printer, const ProductStage& stage, c
   code.close();
 }
 
-// The accumulators take turns along K. This reads the parameters that the addends' loads have added.
+// Prints the step at which each accumulator's range of K ends. It must follow the addends' loads, since they add the
+// parameters that it reads.
 void emit_accumulator_steps(Code& code, const ProductStage& stage) {
   code.open("FN int end_step_of(const Parameters& p, int accumulator)");
   for (int i = 0; i < length(stage.addends); ++i) {
@@ -135,7 +136,7 @@ class OperandEmitter {
     code_.open("$(const Parameters& p, const Tile& tile, int block, $)", head, last_parameter);
   }
 
-  // A K block past the stage's own belongs to an addend, whose loads fill the same places.
+  // In a sum of products, the later products' K blocks follow the first one's, and fill the same places in a stage.
   void emit_addends(const std::function<void(const OperandLoad&)>& emit_load) {
     const Sizes starts = addend_starts(stage_, tiling_.k_blocks);
     ParameterBlock& parameters = printer_.parameters();
@@ -188,7 +189,7 @@ class OperandEmitter {
     return load.last_box ? inside : fill_in("(($ + $) & -$)", inside, load.box_lines - 1, load.box_lines);
   }
 
-  // All ranges of columns have the same A.
+  // All ranges of columns have the same A, so they share its tensor maps. Each has its own for B.
   std::string add_map(const CopyDescriptor& descriptor, Axis axis = kColumn) {
     ParameterBlock& parameters = printer_.parameters();
     const std::string name = text_of("operand", maps_.size());

@@ -7,7 +7,7 @@ namespace {
 using namespace ir;
 using namespace lowering;
 
-constexpr int64_t kManyRows = 1 << 16;  // a kernel only asks whether the rows of all batches fit one tile
+constexpr int64_t kManyRows = 1 << 16;  // `all_rows` is capped at this, as it is only compared with a tile's
 
 // Prints the functions that the tile schedulers call.
 void emit_scheduler_hooks(Code& code, Printer& printer, const ProductStage& stage, const ProductSchedule& chosen) {
@@ -43,7 +43,7 @@ void add_counts(ParameterBlock& parameters, const ProductStage& stage, const Pro
   parameters.add_count("items", chosen.shares.items);
   parameters.add_count("whole_tiles", chosen.shares.whole_tiles);
   parameters.add_count("k_splits", chosen.shares.k_splits);
-  // Few groups have more than twice the average number of rows.
+  // The host does not know the groups' sizes. Twice the average is an estimate that few of them exceed.
   const Size rows = stage.extent(kRow);
   const Size all_rows =
       stage.ends ? min(rows, ceil_div(2 * rows, stage.extent(kFirstBatch))) : rows * stage.batch_count();
@@ -151,7 +151,8 @@ Launch emit_product(const Lowering& lowering, std::span<const ProductStage> rang
   launch.blocks_wait = chosen.reduction_buffer || (chosen.split_workspace && chosen.shares.split_items > 0);
   for (const ProductSchedule& range : schedules) {
     const std::vector<Transfer> own = list_transfers(range);
-    launch.transfers.insert(launch.transfers.end(), own.begin() + (&range == &chosen ? 0 : 1), own.end());  // A is one
+    launch.transfers.insert(launch.transfers.end(), own.begin() + (&range == &chosen ? 0 : 1),
+                            own.end());  // the ranges share A's copy
   }
   launch.schedules = chosen.candidates;
   return launch;

@@ -7,7 +7,7 @@ using namespace lowering;
 
 constexpr std::size_t kMostParameterBytes = 3840;  // of a kernel's 4 KiB, which leaves some for its other parts
 
-// A range's `Config`, but for what may differ from the first range's.
+// A range's `Config`, with the members that may differ between ranges made equal, so that the rest can be compared.
 std::string shared_config(ProductStage stage, ProductSchedule chosen, const ProductStage& first,
                           const Settings& settings) {
   stage.program.extents[kGroup] = first.extent(kGroup);
@@ -35,9 +35,9 @@ void emit_shared_mainloop(Code& code, ParameterBlock& parameters, const Lowering
   parameters.nest("operands", blocks);
 }
 
+// Prints the function that finds which range holds the tile that is `across` from the left. It makes `across` count
+// from that range's first tile, and returns how many tiles each of the range's groups has.
 void emit_enter_range(Code& code, ParameterBlock& parameters, std::span<const ProductSchedule> chosen) {
-  // It finds the range of the tile `across` from the left, renumbers that within the range, and returns how many tiles
-  // one of the range's groups has.
   code.open("FN int enter_range(const Parameters& p, Tile& tile, int& across)");
   for (int i = 0; i < length(chosen); ++i) {
     const SlotCounts& tiles = chosen[i].tiles;

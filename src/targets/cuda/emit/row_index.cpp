@@ -32,8 +32,7 @@ void emit_row_index(Code& code, Printer& stage_printer, const Lowering& lowering
   open_function("i32 chunk");
   const auto access = [&](ValueId id) {
     if (is_fetched(id)) return fill_in("widen<$>(fetched$)", printer.stored_type(program[id].buffer), id);
-    return program[id].opcode == Opcode::Check ? check_element(printer, id, {}, tiling.architecture->mma == Mma::Wgmma)
-                                               : access_element(printer, id);
+    return access_or_check(printer, id, tiling.architecture->mma == Mma::Wgmma);
   };
   for (ValueId id = 0; id < program.value_count(); ++id) printer.define(code, id, access);
   code.line("return $ ? i32($ * $ >> 4) : kNoRow;", Printer::name(gather.is_read()), Printer::name(gather.offset()),

@@ -50,17 +50,13 @@ class RowEmitter {
     printer_.decompose(code_, "u32", "min(step, length - 1)", {line.begin(), line.end()});
   }
 
-  std::string vector_address(ValueId id) {
-    std::string address = printer_.address(program_[id].buffer, schedule_.loop.loads.at(id).index);
-    for (const ValueId offset : program_[id].operands) address += " + " + Printer::name(offset);
-    return address;
-  }
+  std::string vector_address(ValueId id) { return address_at(printer_, id, schedule_.loop.loads.at(id).index); }
 
   std::string load_vector(ValueId id) {
     return fill_in("load_vector<$>($)", schedule_.loop.loads.at(id).count, vector_address(id));
   }
 
-  // The lines that loops run along.
+  // A line is the set of axes that one loop over a row runs along. Each reduction and each store has one.
   std::set<Axes> lines() const {
     std::set<Axes> found;
     for (ValueId id = 0; id < program_.value_count(); ++id) found.insert(program_[id].over);
@@ -69,7 +65,7 @@ class RowEmitter {
     return found;
   }
 
-  // All of a row's loads are in flight together, even those that only its last pass needs.
+  // Issues all of a row's loads first, even those that only its last pass needs, so that their latencies overlap.
   void emit_early_loads() {
     for (const Axes& line : lines()) {
       std::vector<ValueId> firsts;
@@ -90,9 +86,8 @@ class RowEmitter {
 
   std::string access(ValueId id) {
     const Instruction& load = program_[id];
-    if (load.opcode == Opcode::Check) return check_element(printer_, id, {}, has_wgmma_);
     const auto found = schedule_.loop.loads.find(id);
-    if (found == schedule_.loop.loads.end()) return access_element(printer_, id);
+    if (found == schedule_.loop.loads.end()) return access_or_check(printer_, id, has_wgmma_);
     const VectorLoad& vector = found->second;
     const auto early = early_.find({load.buffer, vector.index, vector.count});
     const bool is_early =
@@ -131,9 +126,8 @@ class RowEmitter {
       const std::span stores = std::span(program_.stores).subspan(first, stores_in_vector(lowering_, program_, first));
       first += length(stores);
       if (!is_along_line(stores[0])) continue;
-      code_.line("if (is_inside && place < rows) store_vector($, narrow_all<$>({$}));", address_of(printer_, stores[0]),
-                 printer_.stored_type(stores[0].buffer),
-                 join(stores, ", ", [](const Store& store) { return Printer::name(store.value); }));
+      code_.line("if (is_inside && place < rows) store_vector($, $);", address_of(printer_, stores[0]),
+                 vector_to_store(printer_, stores));
     }
     code_.close();
   }
@@ -156,9 +150,7 @@ Launch emit_rows(const Lowering& lowering, const RowSchedule& schedule, const Se
   Printer printer(schedule.program(), lowering, launch.parameters, Printer::coordinates_of(schedule.loop.stage));
   Code body;
   RowEmitter(body, printer, lowering, schedule, false).emit();
-  body.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-            schedule.threads);
-  body.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+  open_loop_kernel(body, schedule.threads);
   body.line("run_rows<false>(p, blockIdx.x, {int(threadIdx.x), 0});");
   body.close();
 

@@ -88,7 +88,7 @@ void TilePrinter::open_fragment_loop(int step) {
   declare_coordinates(kTileAxes);
 }
 
-// Where a pass lacks rows or columns, several lanes hold the same value and the first of them stores it.
+// A value that does not vary along rows, or along columns, is held by several lanes. Only the first of them stores it.
 std::string TilePrinter::store_guard(const Axes& domain, const std::string& when) {
   std::vector<std::string> conditions = inside(domain);
   if (!domain.contains(kColumn)) conditions.emplace_back("(lane() & kColumnLanes) == 0");

@@ -36,7 +36,7 @@ void ListEmitter::emit_lists(const EpiloguePass& pass) {
   for (const ValueId id : pass.values) {
     const Instruction& list = program_[id];
     if (list.opcode != Opcode::TopK) continue;
-    code_.open("");  // closed with the pass, as a later one may find the same list again
+    code_.open("");  // a scope for this pass, since a later pass may declare the same list
     code_.line("List<$, $> lists$[kRows][Config::kGroups] = {};", type_name(list.type), list.count, id);
     code_.line("list_rows<$>($, lists$);", order_of(list), terms_of(list), id);
   }
@@ -66,9 +66,7 @@ Launch emit_selection(const Lowering& lowering, const LoopStage& stage, const Se
   const std::string k = fill_in("int($)", printer.extent(parts.nth));
 
   Code body;
-  body.open("extern \"C\" __global__ void __launch_bounds__($) postlude(const __grid_constant__ Parameters p)",
-            SelectionSchedule::kMostThreads);
-  body.line("wait_for_previous_kernel();\nlet_next_kernel_start();");
+  open_loop_kernel(body, SelectionSchedule::kMostThreads);
   body.line("const Selector<$, $> $($, $);", order_of(list), SelectionSchedule::kBatch, selector, memory,
             launch.parameters.add_count("capacity", schedule.capacity));
   body.open("for (i64 line = blockIdx.x; line < $; line += gridDim.x)",
@@ -77,12 +75,8 @@ Launch emit_selection(const Lowering& lowering, const LoopStage& stage, const Se
   body.open("$.select($, $, *reinterpret_cast<int*>(shared), [&](u32 candidate)", selector,
             launch.parameters.add_count("candidates", parts.candidates), k);
   printer.decompose(body, "u32", "candidate", parts.candidate_axes);
-  for (const ValueId id : parts.before) {
-    printer.define(body, id, [&](ValueId value) {
-      return program[value].opcode == Opcode::Check ? check_element(printer, value, {}, false)
-                                                    : access_element(printer, value);
-    });
-  }
+  for (const ValueId id : parts.before)
+    printer.define(body, id, [&](ValueId value) { return access_or_check(printer, value, false); });
   body.line("return Entry<$>{$};", type_name(list.type), join(list.operands, ", ", Printer::name));
   body.close(");");
   const std::string& nth = printer.coordinate(parts.nth);

@@ -12,7 +12,7 @@ class ListEmitter : public TilePrinter {
 
   /// Before a pass over rows: finds its lists, and stores those that are partial. It may open blocks.
   void emit_lists(const EpiloguePass& pass);
-  /// At a point of that pass.
+  /// Within that pass's loops: names the current row's list.
   void declare_list(ir::ValueId id);
 
  private:

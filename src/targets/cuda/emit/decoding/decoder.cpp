@@ -52,7 +52,7 @@ class DecoderEmitter {
   }
 
  private:
-  // What a one in each part's fragments stands for.
+  // A part may be decoded too small or too large by a power of two. Its unit is the factor that corrects its sums.
   void emit_units() {
     for (const LookUp& table : decoder_.look_ups) code_.line("f32 unit$ = 1;", table.offset);
     const auto unit = [&](const DecodedPart& part) {
@@ -78,7 +78,7 @@ class DecoderEmitter {
     code_.close();
   }
 
-  // Each batch's reads of shared memory are issued before the batch ahead of it is decoded.
+  // Each batch's reads of shared memory are printed before the previous batch's arithmetic, which hides their latency.
   Code decode_stage() {
     const int slices = tiling_.batch_slices();
     const int mma_tiles = tiling_.columns() / (16 * tiling_.warps);

@@ -42,7 +42,7 @@ void FactorEmitter::emit_members(const FactorTable& table) {
   }
 }
 
-// An entry past the end of K repeats one of the last, and multiplies only zeros.
+// Opens the loop over a lane's entries. Those past the end of K are clamped, which is harmless, as A is zero there.
 void FactorEmitter::open_entries(const FactorTable& table) {
   const int count = table.has_vectors ? table.entries_per_lane() : 1;
   code_.open("UNROLL for (int i = 0; i < $; ++i)", table.entries_per_lane());
@@ -60,8 +60,7 @@ void FactorEmitter::open_entries(const FactorTable& table) {
 }
 
 std::string FactorEmitter::access(ValueId id) {
-  if (decoding_.factors[id].opcode != Opcode::Check) return access_element(printer_, id);
-  return check_element(printer_, id, {}, tiling_.architecture->mma == Mma::Wgmma);
+  return access_or_check(printer_, id, tiling_.architecture->mma == Mma::Wgmma);
 }
 
 std::string FactorEmitter::read_staged(const FactorTable& table, ValueId id) const {

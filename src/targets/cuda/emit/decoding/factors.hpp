@@ -17,7 +17,7 @@ class FactorEmitter {
   /// For tables with staged loads, where in shared memory the block of the entry at `place` starts.
   std::function<std::string(const FactorTable&)> block_address;
 
-  /// Declares the registers that hold a table's loads between the other two.
+  /// Declares the registers that `emit_fetch` loads into, and that `emit_store` computes the table's entries from.
   void emit_members(const FactorTable& table);
   void emit_fetch(const FactorTable& table);
   void emit_store(const FactorTable& table);
@@ -59,7 +59,7 @@ class FactorEmitters {
   std::deque<std::pair<FactorEmitter, std::vector<const FactorTable*>>> operands_;
 };
 
-/// Declares `group` and `column` for column `place` of a part of the tile. A column past the last is the last.
+/// Declares `group` and `column` for column `place` of a part of the tile. Both are clamped into the matrix.
 std::string locate_column(Printer& printer, const std::string& place);
 
 }  // namespace postlude::codegen::cuda

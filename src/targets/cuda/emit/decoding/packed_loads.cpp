@@ -15,7 +15,7 @@ void for_each_box(Code& code, Printer& printer, const PackedBoxes& boxes, const 
               decoding.along(Coordinate::Line).period());
   for (int box = 0; box < boxes.groups * boxes.boxes_across; ++box) {
     code.open("");
-    // A group past the last is loaded again, since its address could be another part's, or past an int's range.
+    // Groups past the last are clamped to it, since their addresses could be another part's, or overflow an int.
     code.line("const int column = tile.column, group = min(tile.group + $, int($) - 1);", box / boxes.boxes_across,
               printer.extent(kGroup));
     code.line("const int byte = $ * $ + $, line = $, matrix = $;", boxes.k_major ? k_units : column_units,

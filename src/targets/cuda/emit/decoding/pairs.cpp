@@ -53,7 +53,7 @@ class PairEmitter {
     return fill_in("multiply_split($, $, $)", pair, factor(*part_.scale), rest);
   }
 
-  // The scale of the sums that end with this pair, if they do.
+  // If scales multiply sums, and this pair is the last of its group of K, the scale for that group's sums.
   std::optional<std::string> scale_of_sums() {
     if (8 * (chunk_ + 1) % (part_.scales_sums ? part_.scale->k_run : tiling_.depth()) != 0) return std::nullopt;
     return part_.scales_sums ? factor(*part_.scale) + ".low" : "1";

@@ -12,7 +12,7 @@ ThreadValues::Table ThreadValues::tabulate(const Function& function) const {
   return table;
 }
 
-// Only one period of a table is kept.
+// A table that repeats, as from one warp to the next, is cut down to one period. A constant one becomes a literal.
 std::string ThreadValues::name_of(Table table) {
   for (const int period : {1, 4, 32}) {
     if (period < length(table) && std::equal(table.begin() + period, table.end(), table.begin())) table.resize(period);

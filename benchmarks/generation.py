@@ -77,6 +77,9 @@ class Int4Llama(Llama):
 
 
 class PyTorchLlama(Int4Llama):
+    def attend_through_mask(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(query, keys, values, mask)
+
     def linear(self, x: Tensor, weight: Any) -> Tensor:
         return layer_peers.INT4[0](x, *weight)  # type: ignore[no-any-return]
 

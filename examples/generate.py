@@ -52,6 +52,7 @@ class Llama:
         self.caches = [tuple(torch.zeros(shape, dtype=self.dtype, device=device) for _ in "kv") for _ in layers]
         self.frequencies = checkpoint.frequencies.to(device)
         self.first, self.between, self.last = jit(self.embed), jit(self.next_layer), jit(self.sample)
+        self.masked = jit(self.attend_through_mask)
 
     def placed(self, weight: Tensor) -> Any:
         """A CPU's kernels widen a 16-bit matrix as they read it, so there it stays as it is stored."""
@@ -101,11 +102,17 @@ class Llama:
         winner = (logits - temperature * torch.empty_like(logits).exponential_().log()).argmax(-1)
         return winner if tokens is None else tokens.gather(-1, winner[:, None]).flatten()
 
+    def attend_through_mask(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """For one token on a GPU. Unlike PyTorch's attention, these kernels start while the one before them ends."""
+        scores = (query @ keys.mT).float() / math.sqrt(self.head_size) + mask
+        return scores.softmax(-1).to(values.dtype) @ values
+
     def attend(self, query: Tensor, cache: Tensors, end: int, mask: Tensor | None) -> Tensor:
         keys, values = cache[0].narrow(2, 0, end), cache[1].narrow(2, 0, end)
         if query.shape[0] == 1:  # the heads that share a key can then be its rows of queries
             query = query.view(1, keys.shape[1], -1, self.head_size)
-            return F.scaled_dot_product_attention(query, keys, values, mask).reshape(1, -1)
+            attend = F.scaled_dot_product_attention if mask is None else self.masked
+            return attend(query, keys, values, mask).reshape(1, -1)
         heads = F.scaled_dot_product_attention(
             query.transpose(0, 1)[None], keys, values, is_causal=True, enable_gqa=True
         )

@@ -22,7 +22,8 @@ class Chunks {
   const std::vector<Exchange>& exchanges() const { return chunks_[0].exchanges; }
   ir::NodeId partial(int chunk, int exchange) const;
 
-  /// The first `target_count` targets, whole. `sums` has the totals of any exchanges that the caller has added up itself.
+  /// The first `target_count` targets, whole. `sums` has the totals of any exchanges that the caller has added up
+  /// itself.
   std::vector<ir::NodeId> join(int target_count, const std::map<int, ir::NodeId>& sums = {});
 
  private:

@@ -29,9 +29,9 @@ struct RunningSum {
     if (!is_narrow) return void(parts = {sum});
     Graph& graph = sum.graph();
     const Expr rounded(graph, graph.cast(sum.id(), DType::BFloat16));
-    const Expr error = round((sum / rounded.unrounded() - 1) * kErrorScale);
-    // The quotient means nothing for a zero, a subnormal, an infinity or a NaN.
-    parts = {rounded, {graph, graph.cast(where(abs(error) < 128, error, 0).id(), DType::Int8)}};
+    // The byte means nothing for a zero, an infinity or a NaN, but no byte can change one of those.
+    const Expr error = sum / rounded.unrounded() * kErrorScale - kErrorScale;
+    parts = {rounded, {graph, graph.cast(error.id(), DType::Int8)}};
   }
 };
 

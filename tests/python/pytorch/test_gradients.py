@@ -188,8 +188,8 @@ def test_gradients_are_as_accurate_as_pytorchs(target, name):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """The number of chunks in each backward pass that has them."""
-    counts, plan = [], autograd._Backward.__init__
+    """The number of chunks in each backward pass that has them. No gradient comes early."""
+    counts, plan, plan_gradients = [], autograd._Backward.__init__, _core.plan_gradients
 
     def counting(self, backward, *args):
         for graph in (x.graph for x in backward.rounds):
@@ -199,6 +199,7 @@ def small_chunks(monkeypatch):
 
     monkeypatch.setattr(autograd.CHUNK_SIZES, "smallest", 1)
     monkeypatch.setattr(autograd._Backward, "__init__", counting)
+    monkeypatch.setattr(_core, "plan_gradients", lambda *args: plan_gradients(*args[:-1], True))
     return counts
 
 

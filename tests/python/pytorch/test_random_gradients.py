@@ -49,16 +49,17 @@ def test_each_call_keeps_its_own_seed(function):
 
 
 @pytest.mark.parametrize("shape", [(2048, 6), (6, 2048)])
-def test_chunks_see_their_places_in_the_whole(shape, monkeypatch):
+@pytest.mark.parametrize("strict", [False, True])  # which keeps the gradients from coming early
+def test_chunks_see_their_places_in_the_whole(shape, strict, monkeypatch):
     monkeypatch.setattr(autograd.CHUNK_SIZES, "smallest", 1)
-    rounds, plan = [], autograd._Backward.__init__
-    monkeypatch.setattr(autograd._Backward, "__init__", lambda *args: rounds.extend(args[1].rounds) or plan(*args))
+    rounds, plan = [], autograd.Rounds.__init__
+    monkeypatch.setattr(autograd.Rounds, "__init__", lambda *args: rounds.extend(args[1]) or plan(*args))
     a, b = (torch.randn(x, dtype=torch.float64, requires_grad=True) for x in ((shape[0], 2), (2, shape[1])))
     torch.manual_seed(0)
     scales = postlude.jit(dropped, target="reference")(torch.ones(shape))
     assert 0.9 < scales.mean() < 1.1
     torch.manual_seed(0)
-    found = postlude.fuse(lambda accum: dropped(accum).logsumexp(1).sum(), target="reference")(a, b)
+    found = postlude.fuse(lambda accum: dropped(accum).logsumexp(1).sum(), target="reference", strict=strict)(a, b)
     expected = (a @ b * scales).logsumexp(1).sum()
     torch.testing.assert_close(torch.autograd.grad(found, (a, b)), torch.autograd.grad(expected, (a, b)))
     nodes = [x.graph[node] for x in rounds for node in x.graph.order()]

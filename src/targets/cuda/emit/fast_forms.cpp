@@ -126,6 +126,14 @@ class Finder {
 
 }  // namespace
 
+bool allows_fast_math(const lowering::Lowering& lowering, const Settings& settings) {
+  if (settings.precise) return false;
+  if (lowering.accumulator) return bytes_of(lowering.product.operand_dtype) <= 2;
+  return std::ranges::all_of(lowering.graph.results(), [&](NodeId id) {
+    return is_floating(lowering.graph[id].dtype) && bytes_of(lowering.graph[id].dtype) == 2;
+  });
+}
+
 FastForms find_fast_forms(const Program& program, const EpiloguePass& pass) { return Finder(program, pass).run(); }
 
 }  // namespace postlude::codegen::cuda

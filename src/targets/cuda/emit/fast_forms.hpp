@@ -5,10 +5,8 @@
 
 namespace postlude::codegen::cuda {
 
-/// Narrow operands allow the cheaper math of kernel/fast_math.cuh.
-inline bool allows_fast_math(const lowering::Lowering& lowering, const Settings& settings) {
-  return !settings.precise && ir::bytes_of(lowering.product.operand_dtype) <= 2;
-}
+/// Narrow operands allow the cheaper math of kernel/fast_math.cuh. Where there is no product, narrow results do.
+bool allows_fast_math(const lowering::Lowering& lowering, const Settings& settings);
 
 /// Cheaper expressions of a pass's values, for fast math. NVRTC never reassociates, so constant factors are folded here
 /// into the coefficients of exp, sigmoid and 1 + erf. The last needs erf only to an absolute error, which is cheaper

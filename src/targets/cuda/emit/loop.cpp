@@ -54,6 +54,16 @@ class LoopEmitter {
                    load.index.constant - first);
   }
 
+  // A position along a line of vectors, in 32 bits where those are enough, which halves the work of comparing it.
+  std::optional<std::string> position_in_vectors(const Affine& index) const {
+    if (!schedule_.vectors || index.terms.size() != 1 || !index.constant.is_constant()) return std::nullopt;
+    const auto& [axis, step] = *index.terms.begin();
+    if (!step.is_constant() || step != schedule_.vectors->lanes || index.constant < 0 || index.constant >= step ||
+        program_.extents[axis] * step >= (int64_t{1} << 31))
+      return std::nullopt;
+    return fill_in("i64(u32($) * $ + $)", printer_.coordinate(axis), step, index.constant);
+  }
+
   // The faults that the kernel reports. Division by zero is not among them, since PyTorch allows it on a GPU.
   std::set<Fault> faults() const {
     std::set<Fault> found;
@@ -85,6 +95,9 @@ class LoopEmitter {
   std::string access(ValueId id) {
     const Instruction& instruction = program_[id];
     if (schedule_.vectors && schedule_.vectors->loads.contains(id)) return element_of_vector(id);
+    if (instruction.opcode == Opcode::Iota) {
+      if (const std::optional<std::string> position = position_in_vectors(instruction.index)) return *position;
+    }
     if (instruction.opcode != Opcode::Check) return access_element(printer_, id);
     std::string holds = Printer::name(instruction.operands[1]);
     if (instruction.fault != Fault::Divisor) body_.line("$ &= $;", flag_of(instruction.fault), holds);

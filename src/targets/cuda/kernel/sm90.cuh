@@ -81,6 +81,19 @@ FN bool has_no_rows(const Parameters& p, const Tile& tile, int warp) {
 /// This warp's index among the consumers.
 FN int consumer_warp() { return warp_index() - (Config::kSolo ? 0 : 4); }
 
+/// It is a template so that the branch is discarded for a mainloop that has nothing to prefetch.
+template <class Loop = Mainloop>
+FN void prefetch_for_mainloop(const Parameters& p, int rank, int warp) {
+  if constexpr (Config::kDecodes && !Config::kGroupedRows && !Config::kDynamicScheduler) {
+    GroupCursor cursor;
+    const int item = Scheduler::consumer_tile(0);
+    if (item >= p.items || !reads_b_once(p)) return;
+    const Work work = work_of(p, item, rank);
+    if (const Tile tile = locate(p, cursor, work.tile, work.member, 0); tile.exists)
+      Loop::prefetch(p, tile, work, warp);
+  }
+}
+
 FN void consume(const Parameters& p, int rank, int warp) {
   constexpr bool kPingPong = Config::kPingPong;
   const int warpgroup = warp / 4;
@@ -88,6 +101,7 @@ FN void consume(const Parameters& p, int rank, int warp) {
   GroupCursor cursor;
   u32 grouped_steps = 0;  // the ring's position, if groups of K give tiles different numbers of steps
   Mainloop mainloop(warp);
+  prefetch_for_mainloop(p, rank, warp);
   prefetch_for_prologue(p, 32 * warp + lane());
   wait_for_previous_kernel();
   run_prologue(p, 32 * warp + lane());

@@ -14,7 +14,10 @@ constexpr int kShortProgram = 12;
 constexpr int kResidentBlocks = 2;
 constexpr int kLongestBoundedProgram = 160;
 constexpr int kTermsPerNeighbour = 1 << 16;
-constexpr int kFewTerms = 32;  // which one thread adds up sooner than a team could share them
+constexpr int kFewTerms = 32;    // which one thread adds up sooner than a team could share them
+constexpr int kCostlyLine = 16;  // values that a line's points share, from which a thread had better take more points
+constexpr int kPointsToFill =
+    1 << 15;  // for each multiprocessor, so that there are still several waves of such threads
 
 // Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
 bool terms_are_adjacent(const LoopStage& stage) {
@@ -36,7 +39,15 @@ bool gathers_vectors(const VectorLoop& loop) {
   return program.value_count() <= kLongestBoundedProgram && std::ranges::any_of(loop.loads, is_gathered);
 }
 
-LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& scalar) {
+// Each thread computes them for itself, such as a row's normaliser and its label's checks.
+int count_shared_by_line(const LoopStage& stage) {
+  int count = 0;
+  for (ValueId id = 0; id < stage.program.value_count(); ++id)
+    count += stage.program[id].opcode != Opcode::Constant && !stage.program.variance(id).contains(stage.rank - 1);
+  return count;
+}
+
+LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const LoopStage& scalar, const Gpu& gpu) {
   LoopSchedule schedule;
   schedule.vectors = vectorise_points(lowering, scalar);
   const LoopStage& stage = schedule.vectors ? schedule.vectors->stage : scalar;
@@ -46,6 +57,9 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
       bytes_of(lowering.buffers[program.stores[0].buffer].dtype) < 4 && program.value_count() <= kShortProgram;
   const Size line = program.extents[stage.rank - 1];
   schedule.thread_points = schedule.vectors ? kVectors : narrow ? 2 * kLeastPoints : kLeastPoints;
+  if (count_shared_by_line(stage) >= kCostlyLine && line >= kLoopThreads &&
+      stage.point_count() >= int64_t{kPointsToFill} * gpu.multiprocessors)
+    schedule.thread_points = schedule.vectors ? 2 * kVectors : 4 * kLeastPoints;
   schedule.point_spacing = ceil_div(line, schedule.thread_points);
   schedule.busy_threads = stage.point_count() / line * schedule.point_spacing;
   schedule.term_batch = kTermsPerThread;
@@ -85,7 +99,7 @@ LoopSchedule schedule_teams(const lowering::Lowering& lowering, const LoopStage&
 
 LoopSchedule schedule_loop(const lowering::Lowering& lowering, const LoopStage& stage, const Gpu& gpu) {
   return stage.counts_terms() || stage.most_terms() > 1 || stage.rank == 0 ? schedule_teams(lowering, stage, gpu)
-                                                                           : schedule_elementwise(lowering, stage);
+                                                                           : schedule_elementwise(lowering, stage, gpu);
 }
 
 }  // namespace postlude::codegen::cuda

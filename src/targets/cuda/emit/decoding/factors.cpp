@@ -88,6 +88,23 @@ void FactorEmitter::emit_fetch(const FactorTable& table) {
   code_.close();
 }
 
+// Along a dense line, one request covers as many stretches as share a sector.
+void FactorEmitter::emit_prefetch(const FactorTable& table) {
+  constexpr int kSectorBytes = 32;
+  for (const ValueId load : early_loads(decoding_, table)) {
+    const int bytes = table.ks * bytes_of(printer_.buffer(decoding_.factors[load].buffer).dtype);
+    const int stretches = table.k_first ? std::max(1, kSectorBytes / bytes) : 1;
+    code_.open("ROLLED for (u32 first_k = start; first_k < end; first_k += $ * kDepth)", stretches);
+    open_entries(table);
+    for (const ValueId id : decoding_.factors.cone(load)) {
+      if (id != load) printer_.define(code_, id, [&](ValueId value) { return access(value); });
+    }
+    code_.line("$prefetch($);", table.has_vectors ? "if (i == 0) " : "", address_of(printer_, load));
+    code_.close();
+    code_.close();
+  }
+}
+
 void FactorEmitter::emit_store(const FactorTable& table) {
   const std::vector<ValueId> loads = early_loads(decoding_, table);
   open_entries(table);
@@ -136,6 +153,9 @@ void FactorEmitters::emit(Code& code, const std::function<void()>& while_loading
   store(false);
   code.open("FN void fetch_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k)");
   for_each_table(true, &FactorEmitter::emit_fetch);
+  code.close();
+  code.open("FN static void prefetch_factors(const Parameters& p, const Tile& tile, int warp, u32 start, u32 end)");
+  for_each_table(true, &FactorEmitter::emit_prefetch);
   code.close();
   code.open("FN void store_factors(const Parameters& p, const Tile& tile, int warp, u32 first_k, u32 stage = 0)");
   store(true);

@@ -20,6 +20,7 @@ class FactorEmitter {
   /// Declares the registers that `emit_fetch` loads into, and that `emit_store` computes the table's entries from.
   void emit_members(const FactorTable& table);
   void emit_fetch(const FactorTable& table);
+  void emit_prefetch(const FactorTable& table);
   void emit_store(const FactorTable& table);
 
  private:
@@ -44,6 +45,7 @@ class FactorEmitter {
 /// Prints the members of a struct that fill several operands' tables:
 /// - `prepare` fills those that are the same all along K;
 /// - `fetch_factors` starts the loads for the others, at a stretch of K;
+/// - `prefetch_factors` asks L2 for what those will load over a range of K;
 /// - `store_factors` fills them from those loads, and from the stage of the ring at `stage`.
 class FactorEmitters {
  public:

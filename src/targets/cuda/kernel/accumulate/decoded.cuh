@@ -14,6 +14,11 @@ struct Mainloop {
 
   FN explicit Mainloop(int warp) : decoder(warp) {}
 
+  /// Each step waits for its factors, which would come late if they had to queue for memory behind the weights.
+  FN static void prefetch(const Parameters& p, const Tile& tile, const Work& work, int warp) {
+    Decoder::prefetch_factors(p, tile, warp, work.first_step * kDepth, work.end_step * kDepth);
+  }
+
   template <class FirstIssued, class LastIssued, class Multiplier = FragmentMultiplier>
   FN void run(const Parameters& p, const Tile& tile, const Work& work, int warp, Ring ring, WgmmaSums& sums,
               FirstIssued first_issued, LastIssued last_issued) {

@@ -34,6 +34,8 @@ double instructions_for(const Stream& stream, const Tiling& tiling) {
     case Intrinsic::TmaLoad:
     case Intrinsic::TmaStore: return 0.75 + 64.0 / tiling.subtile_columns;
     case Intrinsic::StagedVectors: return 1 + 96.0 / tiling.subtile_columns;
+    // Rows that are not aligned start and end within sectors, which the next subtile then writes again.
+    case Intrinsic::StagedElements: return 5.5 + 128.0 / tiling.subtile_columns;
     case Intrinsic::Pairs: return 5;
     default: return 7 + 32.0 / tiling.subtile_columns;
   }
@@ -63,7 +65,12 @@ int registers_needed(const ProductStage& stage, const Schedule& schedule) {
     const int row_addresses = 4 * tiling.mma_tiles;
     for (const auto& [id, stream] : streams.loads)
       needed += stream.subtile_bytes(tiling) / 128 + (stream.is_staged() ? 0 : row_addresses);
-    for (const Stream& stream : streams.stores) needed += stream.is_staged() ? 0 : row_addresses;
+    for (const Stream& stream : streams.stores) {
+      const bool copies_elements = stream.intrinsic == Intrinsic::StagedElements;
+      needed += copies_elements && !pass.reductions.empty() ? 2 * row_addresses
+                : stream.is_staged()                        ? 0
+                                                            : row_addresses;
+    }
     for (const Store& store : pass.stores) needed += store.when ? 8 * tiling.mma_tiles : 0;  // each row's gather index
     for (const ValueId id : pass.values)
       needed += schedule.accesses.row_vectors.contains(id) ? tiling.subtile_columns / 8 : 0;

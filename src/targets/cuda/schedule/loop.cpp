@@ -17,7 +17,11 @@ constexpr int kTermsPerNeighbour = 1 << 16;
 constexpr int kFewTerms = 32;    // which one thread adds up sooner than a team could share them
 constexpr int kCostlyLine = 16;  // values that a line's points share, from which a thread had better take more points
 constexpr int kPointsToFill =
-    1 << 15;  // for each multiprocessor, so that there are still several waves of such threads
+    1 << 15;                       // for each multiprocessor, so that there are still several waves of such threads
+constexpr int kMostElements = 32;  // that such a thread takes
+constexpr int kMostPoints = 16;
+constexpr int kWarp = 32;
+constexpr int64_t kLongLine = 16 * kWarp;  // in threads, so that rounding their number up wastes little
 
 // Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
 bool terms_are_adjacent(const LoopStage& stage) {
@@ -56,11 +60,14 @@ LoopSchedule schedule_elementwise(const lowering::Lowering& lowering, const Loop
   const bool narrow =
       bytes_of(lowering.buffers[program.stores[0].buffer].dtype) < 4 && program.value_count() <= kShortProgram;
   const Size line = program.extents[stage.rank - 1];
-  schedule.thread_points = schedule.vectors ? kVectors : narrow ? 2 * kLeastPoints : kLeastPoints;
+  const int lanes = schedule.vectors ? schedule.vectors->lanes : 1;
+  schedule.thread_points = lanes > 2 ? kVectors : narrow ? 2 * kLeastPoints : kLeastPoints;
   if (count_shared_by_line(stage) >= kCostlyLine && line >= kLoopThreads &&
       stage.point_count() >= int64_t{kPointsToFill} * gpu.multiprocessors)
-    schedule.thread_points = schedule.vectors ? 2 * kVectors : 4 * kLeastPoints;
-  schedule.point_spacing = ceil_div(line, schedule.thread_points);
+    schedule.thread_points = std::min(kMostElements / lanes, kMostPoints);
+  // A warp's stores then start on sectors of memory, if its line does.
+  const bool is_long = line.is_constant() && line >= kLongLine * schedule.thread_points;
+  schedule.point_spacing = round_up(ceil_div(line, schedule.thread_points), is_long ? kWarp : 1);
   schedule.busy_threads = stage.point_count() / line * schedule.point_spacing;
   schedule.term_batch = kTermsPerThread;
   schedule.blocks = ceil_div(schedule.busy_threads, kLoopThreads);

@@ -140,8 +140,12 @@ Program with_pieces(Program program, Axis axis, int pieces) {
 std::optional<VectorLoop> vectorise_points(const Lowering& lowering, const LoopStage& stage) {
   const Store& store = stage.program.stores.at(0);
   const Buffer& destination = lowering.buffers[store.buffer];
-  const int lanes = lanes_for(destination);
   const Axis inner = stage.rank - 1;
+  int lanes = lanes_for(destination);
+  // A long line that whole vectors do not divide, such as a vocabulary, may still be divided by shorter ones.
+  if (const Size& line = stage.program.extents[inner]; line.is_constant() && line >= kLeastTerms) {
+    while (lanes > 2 && line % lanes != 0) lanes /= 2;
+  }
   const int per_lane = count_along(stage.program, inner);
   if (per_lane > kLongestProgram || !always_divides(lanes, store.address.constant)) return std::nullopt;
   std::optional<Program> unrolled = unroll_lanes(stage.program, stage.rank, lanes);

@@ -94,7 +94,7 @@ void FactorEmitter::emit_prefetch(const FactorTable& table) {
   for (const ValueId load : early_loads(decoding_, table)) {
     const int bytes = table.ks * bytes_of(printer_.buffer(decoding_.factors[load].buffer).dtype);
     const int stretches = table.k_first ? std::max(1, kSectorBytes / bytes) : 1;
-    code_.open("ROLLED for (u32 first_k = start; first_k < end; first_k += $ * kDepth)", stretches);
+    code_.open("ROLLED for (u32 first_k = start; first_k < end; first_k += $)", stretches * table.ks * table.k_run);
     open_entries(table);
     for (const ValueId id : decoding_.factors.cone(load)) {
       if (id != load) printer_.define(code_, id, [&](ValueId value) { return access(value); });

@@ -23,13 +23,16 @@ struct TileQueueEntry {
   FN void write(int tile) const {
     empty().wait(parity ^ 1);
     index() = tile;
-    full().arrive_in_block(0);
+    full().arrive();
     if constexpr (kItemBlocks > 1) full().send_to_block(1, at + 16, tile);
   }
 
-  FN int read() const {
+  /// Reads the index, and releases the entry.
+  FN int take() const {
     full().wait(parity);
-    return index();
+    const int tile = index();
+    blockIdx.x % kItemBlocks == 0 ? empty().arrive() : empty().arrive_in_block(0);
+    return tile;
   }
 };
 
@@ -47,21 +50,14 @@ struct DynamicScheduler {
 
   FN static int producer_tile(const Parameters& p, int iteration, int rank) {
     const TileQueueEntry entry(iteration);
-    if (rank > 0) {
-      const int tile = entry.read();
-      entry.empty().arrive_in_block(0);
-      return tile;
-    }
+    if (rank > 0) return entry.take();
     const int tile = atomicAdd(tile_counter(p), 1U) + 1;  // the host sets the counter to -1 before each launch
     entry.write(tile);
     return tile;
   }
 
   FN static int consumer_tile(int iteration) {
-    const TileQueueEntry entry(iteration);
-    const int tile = __shfl_sync(~0U, entry.read(), 0);
-    if (lane() == 0) entry.empty().arrive_in_block(0);
-    return tile;
+    return __shfl_sync(~0U, lane() == 0 ? TileQueueEntry(iteration).take() : 0, 0);
   }
 
   FN static bool is_last(const Parameters&, int /*iteration*/) { return false; }

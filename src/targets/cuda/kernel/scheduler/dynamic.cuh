@@ -27,13 +27,12 @@ struct TileQueueEntry {
     if constexpr (kItemBlocks > 1) full().send_to_block(1, at + 16, tile);
   }
 
-  /// Reads the index, and releases the entry.
-  FN int take() const {
+  FN int read() const {
     full().wait(parity);
-    const int tile = index();
-    blockIdx.x % kItemBlocks == 0 ? empty().arrive() : empty().arrive_in_block(0);
-    return tile;
+    return index();
   }
+
+  FN void release() const { blockIdx.x % kItemBlocks == 0 ? empty().arrive() : empty().arrive_in_block(0); }
 };
 
 /// Has the interface of `StaticScheduler`.
@@ -50,14 +49,22 @@ struct DynamicScheduler {
 
   FN static int producer_tile(const Parameters& p, int iteration, int rank) {
     const TileQueueEntry entry(iteration);
-    if (rank > 0) return entry.take();
+    if (rank > 0) {
+      const int tile = entry.read();
+      entry.release();
+      return tile;
+    }
     const int tile = atomicAdd(tile_counter(p), 1U) + 1;  // the host sets the counter to -1 before each launch
     entry.write(tile);
     return tile;
   }
 
   FN static int consumer_tile(int iteration) {
-    return __shfl_sync(~0U, lane() == 0 ? TileQueueEntry(iteration).take() : 0, 0);
+    const TileQueueEntry entry(iteration);
+    const int tile = __shfl_sync(~0U, entry.read(), 0);
+    __syncwarp();  // orders every lane's read before the release
+    if (lane() == 0) entry.release();
+    return tile;
   }
 
   FN static bool is_last(const Parameters&, int /*iteration*/) { return false; }

@@ -9,7 +9,7 @@ namespace {
 constexpr double kStart = 1050;       // for each wave
 constexpr double kLargeStart = 600;   // a block that fills its multiprocessor cannot start beside the previous kernel's
 constexpr double kSumElement = 0.05;  // to transpose it, beside the epilogue's own instructions
-constexpr double kSplit = 2950;
+constexpr double kSplit = 2200;
 constexpr double kSpread = 2800;
 constexpr double kSpreadPeer = 200;
 constexpr double kSplitElement = 0.32;  // that crosses to another block
@@ -113,11 +113,11 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const int64_t blocks = ceil_div(shares.blocks, usable);
   const int64_t neighbours = std::min(blocks, resident);
   const int64_t block_steps = ceil_div(all_steps, int64_t{k_splits});
-  const bool may_crowd = shares.blocks > usable && blocks < resident;
+  // Even fewer blocks than multiprocessors double up, on those that the previous kernel leaves first.
+  const int64_t spare = std::clamp<int64_t>(resident - blocks, 0, shares.blocks > usable ? resident : 1);
   const bool has_large_clusters = k_splits > 2 && !tiling.splits_in_memory && resident > 1;
-  const double steps = (real(blocks) * (has_large_clusters ? kLargeClusters : 1) +
-                        (may_crowd ? kCrowding * real(resident - blocks) : 0)) *
-                       real(block_steps);
+  const double steps =
+      (real(blocks) * (has_large_clusters ? kLargeClusters : 1) + kCrowding * real(spare)) * real(block_steps);
 
   const double pairs = steps * tiling.columns() * tiling.depth() / 64;  // counting each warp's 32 as one
   const double issuing = (pairs * cost.instructions + steps * tiling.warps * kStepInstructions) / 4 *

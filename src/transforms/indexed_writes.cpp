@@ -1,5 +1,6 @@
 #include "transforms/indexed_writes.hpp"
 
+#include "ir/expr.hpp"
 #include "support/overlap.hpp"
 #include "support/text.hpp"
 
@@ -9,9 +10,10 @@ namespace {
 using namespace ir;
 
 struct Assignment {
-  NodeId node;
+  std::pair<NodeId, int> origin;  // the node that makes it, and for a concatenation which of its pieces
   NodeId values;
-  NodeId writers;
+  int dim;
+  std::optional<NodeId> writers;  // none if it fills the whole destination, as an assignment to a slice does
   BufferView destination;
 };
 
@@ -93,9 +95,12 @@ class Follower {
   std::optional<Contents> follow(NodeId id) const {
     const Node& node = graph_[id];
     if (node.kind == NodeKind::Argument && node.index == input_) return Contents{whole_};
+    if (node.kind == NodeKind::Concatenate) {
+      std::optional<Contents> contents = joined(node);
+      return contents ? contents : with_slices_assigned(id);
+    }
     if (node.operands.empty() || !known_.contains(node.operands.back())) return std::nullopt;
     if (node.kind == NodeKind::Reshape) return known_.at(node.operands[0]);
-    if (node.kind == NodeKind::Concatenate) return joined(node);
     if (node.kind == NodeKind::Pointwise && node.op == Op::Where) return assigned(id);
     if (node.kind != NodeKind::Permute && node.kind != NodeKind::Slice) return std::nullopt;
     std::optional<Contents> contents = strided(node.operands[0]);
@@ -133,7 +138,7 @@ class Follower {
         gather.dims != graph_[*writers].dims)
       return std::nullopt;
     Contents contents = strided(node.operands[2]).value_or(known_.at(node.operands[2]));
-    contents.assignments.push_back({id, gather.operands[0], *writers, contents.view});
+    contents.assignments.push_back({{id, 0}, gather.operands[0], gather.dims[0], writers, contents.view});
     return contents;
   }
 
@@ -148,7 +153,8 @@ class Follower {
     Contents result = pieces[0];
     std::vector<Assignment>& assignments = result.assignments;
     for (const Contents& piece : pieces) {
-      const auto ends = std::ranges::mismatch(assignments, piece.assignments, {}, &Assignment::node, &Assignment::node);
+      const auto ends =
+          std::ranges::mismatch(assignments, piece.assignments, {}, &Assignment::origin, &Assignment::origin);
       assignments.erase(ends.in1, assignments.end());
     }
     const int shared = result.first_inside = length(assignments);
@@ -164,6 +170,38 @@ class Follower {
       assignments.insert(assignments.end(), piece.assignments.begin() + shared, piece.assignments.end());
     }
     return result;
+  }
+
+  // The front end writes `x[3:7] = y` as x's other slices with y between them. Where those are the smaller part, it
+  // costs little to store them too.
+  std::optional<Contents> with_slices_assigned(NodeId id) const {
+    const Node& node = graph_[id];
+    const int dim = node.dims[0];
+    std::optional<NodeId> base;
+    std::vector<std::pair<int, Size>> assigned;  // pieces, and where they start
+    Size start = 0;
+    Size unchanged = 0;
+    for (int i = 0; i < length(node.operands); ++i) {
+      const Node& piece = graph_[node.operands[i]];
+      const bool stays = piece.kind == NodeKind::Slice && piece.dims[0] == dim && piece.step == 1 &&
+                         known_.contains(piece.operands[0]) && piece.operands[0] == base.value_or(piece.operands[0]) &&
+                         piece.start == start && graph_[piece.operands[0]].shape == node.shape;
+      if (stays) {
+        base = piece.operands[0];
+        unchanged += piece.shape[dim];
+      } else {
+        assigned.emplace_back(i, start);
+      }
+      start += piece.shape[dim];
+    }
+    std::optional<Contents> contents = base && unchanged * 2 > start ? strided(*base) : std::nullopt;
+    if (!contents) return std::nullopt;
+    for (const auto& [i, first] : assigned) {
+      const BufferView& view = contents->view;
+      const BufferView slice{graph_[node.operands[i]].shape, view.strides, view.offset + first * view.strides[dim]};
+      contents->assignments.push_back({{id, i}, node.operands[i], dim, std::nullopt, slice});
+    }
+    return contents;
   }
 
   const Graph& graph_;
@@ -182,10 +220,12 @@ bool are_disjoint(const std::vector<Assignment>& assignments) {
 }
 
 NodeId add_scatter(Graph& graph, const Assignment& assignment) {
-  const Node& writers = graph[assignment.writers];
-  const int dim = writers.dims[0];
+  const int dim = assignment.dim;
   const bool is_bool = graph[assignment.values].dtype == DType::Bool;  // which a scatter's terms cannot be
   const NodeId values = is_bool ? graph.relabel(assignment.values, DType::Int32) : assignment.values;
+  if (!assignment.writers)
+    return graph.scatter(values, dim, Expr(graph, values).positions(dim).id(), graph[values].shape[dim]);
+  const Node& writers = graph[*assignment.writers];
   return graph.scatter(values, dim, writers.operands[0], writers.shape[dim]);
 }
 
@@ -206,13 +246,11 @@ IndexedWrites find_indexed_writes(const Graph& graph, const Signature& signature
   for (const auto& [input, result] : signature.aliases) {
     const int position = result - signature.result(0);
     const std::vector<NodeId> nodes = copy.canonical_order({results[position]});
-    if (std::ranges::none_of(nodes, [&](NodeId id) { return copy[id].is_scatter(); }) || !reads(copy, nodes, input))
-      continue;
+    if (!reads(copy, nodes, input)) continue;
     const std::vector<Assignment> assignments = Follower(copy, input, signature.buffers[input]).run(nodes);
-    if (assignments.empty()) {
+    if (assignments.empty() && std::ranges::any_of(nodes, [&](NodeId id) { return copy[id].is_scatter(); })) {
       found.missed.push_back(
           text_of("all of ", signature.buffers[input].name, ": it changes other than by assignments through indices"));
-      continue;
     }
     const bool keeps_order = !are_disjoint(assignments);
     for (const Assignment& assignment : assignments) {

@@ -30,8 +30,8 @@ struct IndexedWrites {
   std::vector<std::string> missed{};  // each scattered argument that is stored whole, and why
 };
 
-/// Finds each result that is the very same view as an argument, and is that argument with some indexed places
-/// assigned. Only those places then need to be stored.
+/// Finds each result that is the very same view as an argument, and is that argument with some indexed places or
+/// slices assigned. Only those places then need to be stored.
 IndexedWrites find_indexed_writes(const ir::Graph& graph, const ir::Signature& signature);
 
 }  // namespace postlude::transforms

@@ -53,6 +53,19 @@ def fill(cache, slots, rows):
     cache.index_fill_(0, slots, 7)
 
 
+def a_slice(cache, slots, rows):
+    cache[3:9] = rows
+
+
+def inner_slices(cache, slots, rows):
+    cache[-1, :, 2:7] = rows[0, :, :5]
+    cache[:6, 1] = rows[:, 0]
+
+
+def shifts_a_slice(cache, slots, rows):
+    cache[1:7] = cache[:6] + rows
+
+
 def reads_first(cache, slots, rows):
     total = cache.sum(0)
     cache[slots] = rows
@@ -78,7 +91,7 @@ def scales_too(cache, slots, rows):
     cache *= 2
 
 
-DIRECT = [assign, two_indices, two_indices_apart, halves, inner_slice, last_dimension, elements, fill]
+DIRECT = [assign, two_indices, two_indices_apart, halves, inner_slice, last_dimension, elements, fill, a_slice]
 LAST = [reads_first, reads_after, moves_rows, twice]
 
 
@@ -104,7 +117,7 @@ def hugging_face(keys, positions, new):
     return keys.index_copy_(2, positions, new)
 
 
-@pytest.mark.parametrize("function", [*DIRECT, *LAST, scales_too])
+@pytest.mark.parametrize("function", [*DIRECT, *LAST, inner_slices, shifts_a_slice, scales_too])
 def test_spellings(any_target, function):
     agree(any_target, function, *inputs(any_target.dtype))
 

@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(postlude VERSION 0.1.0 LANGUAGES CXX)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+project(postlude VERSION ${version} LANGUAGES CXX)
 
 option(POSTLUDE_PYTHON "Build the Python extension" OFF)
 find_package(CLI11 2.1 CONFIG QUIET)
@@ -69,10 +73,10 @@ if(POSTLUDE_INSTALL)
 endif()
 
 if(POSTLUDE_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE postlude_cli)
   install(TARGETS _core LIBRARY DESTINATION postlude COMPONENT python EXCLUDE_FROM_ALL)
 endif()

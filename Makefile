@@ -15,8 +15,19 @@ TORCH ?= 2.16.0
 NEWEST_GCC := 16.2.0
 NEWEST_CLANG := 23.1.3
 
+# A wheel that is built by this Python is on the stable ABI, so it serves every later one too.
+STABLE_PYTHON := 3.12
+# 3.10 or 3.11 gives a wheel for that version alone.
+WHEEL_PYTHON ?= $(STABLE_PYTHON)
+# The oldest that PyTorch's own wheels run on.
+GLIBC := 2.28
+WHEEL_TOOLS := auditwheel==6.8.2 build==1.6.1 nanobind scikit-build-core
+
+ARCH := $(shell uname -m)
+CONDA_PLATFORM := linux-$(ARCH:x86_64=64)
 OTHER_TORCH := build/torch-$(TORCH)
-COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)
+COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)-python-$(STABLE_PYTHON)
+MANYLINUX := build/manylinux-$(GLIBC)-gcc-$(NEWEST_GCC)-python-$(WHEEL_PYTHON)
 # The tests that meet PyTorch's private names, which differ between its versions.
 TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
   $(addprefix pytorch/test_,backend backend_experts backend_layers compiled_calls distributed gradients other_tracers) \
@@ -58,6 +69,13 @@ PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip wheel --quiet --no-build-isolation --n
 $(BIN)/pip install --quiet --no-deps --force-reinstall build/wheel/*.whl
 endef
 
+# $(call conda,a folder,conda-forge's packages)
+define conda
+@command -v micromamba >/dev/null || { echo "This takes compilers from conda-forge: install micromamba." >&2; false; }
+rm -rf $(1)
+micromamba create --quiet --yes --prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge $(2)
+endef
+
 # Unoptimised, and by clang, which takes little over half of GCC's time for that.
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -gline-tables-only -D_GLIBCXX_ASSERTIONS
@@ -74,7 +92,7 @@ FUZZ ?= -max_total_time=60
 # The seeds of the random graphs that run under the sanitizers.
 GRAPHS ?= 0:12
 
-.PHONY: run build test test-slow test-torch compilers sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
+.PHONY: run build wheel test test-slow test-torch compilers sanitized-build sanitize fuzz lint lint-python lint-cpp tidy format clean
 .PHONY: environment tools compiler python test-tools clang-tools sanitizer-tools
 .NOTPARALLEL:
 
@@ -86,6 +104,19 @@ run: compiler $(ENVIRONMENT)
 
 build: compiler test-tools $(ENVIRONMENT)
 	$(call install,$(call on_if,$(HAS_GTEST)),$(call on_if,$(HAS_CLI11)))
+
+# The C++ library is linked in, since an old system's is too old for C++20. A wheel reaches dist only once it has run.
+wheel: export PATH := $(CURDIR)/$(MANYLINUX)/tools/bin:$(PATH)
+wheel: export CXX := $(ARCH)-conda-linux-gnu-g++
+wheel: $(MANYLINUX)/.installed
+	rm -rf $(MANYLINUX)/dist $(MANYLINUX)/site
+	python -I -m build --no-isolation --sdist --wheel --outdir $(MANYLINUX)/dist -Cbuild-dir=$(MANYLINUX)/cmake \
+	  -Ccmake.define.CMAKE_CXX_FLAGS= \
+	  -Ccmake.define.CMAKE_MODULE_LINKER_FLAGS='-static-libstdc++ "-Wl,--version-script=$(CURDIR)/cmake/wheel.map"'
+	auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --only-plat --wheel-dir $(MANYLINUX)/dist $(MANYLINUX)/dist/*.whl
+	python -I -m pip install --quiet --root-user-action ignore --target $(MANYLINUX)/site $(MANYLINUX)/dist/*manylinux*.whl
+	PYTHONPATH=$(MANYLINUX)/site POSTLUDE_CACHE_DIR=$(MANYLINUX)/cache python -m postlude run $(LAYER) --shape 128x3072x768
+	mkdir -p dist && cp $(MANYLINUX)/dist/*manylinux*.whl $(MANYLINUX)/dist/*.tar.gz dist && ls dist/*
 
 test: build
 	@if $(HAS_GTEST); then export POSTLUDE_CACHE_DIR=build/test-cache; \
@@ -102,9 +133,10 @@ test-torch: build $(OTHER_TORCH)/.installed
 	$(OTHER_TORCH)/bin/pytest -q -n 2 --dist worksteal $(TORCH_TESTS)
 
 # The newest g++ has the fewest incidental includes, so it is the one to go without a precompiled header.
+# It also holds the bindings to the stable ABI.
 compilers: compiler $(ENVIRONMENT) $(COMPILERS)/.installed
 	$(call need,$(HAS_CLI11),libcli11-dev)
-	.ci/syntax $(COMPILERS)/bin/g++
+	STABLE_ABI_HEADERS=$(COMPILERS)/include/python$(STABLE_PYTHON) .ci/syntax $(COMPILERS)/bin/g++
 	.ci/syntax $(COMPILERS)/bin/clang++ --precompiled
 	.ci/syntax $(CXX) --precompiled
 
@@ -190,7 +222,13 @@ $(OTHER_TORCH)/.installed: requirements-dev.txt | $(ENVIRONMENT)
 	touch $@
 
 $(COMPILERS)/.installed:
-	@command -v micromamba >/dev/null || { echo "The newest compilers come from conda-forge: install micromamba." >&2; false; }
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$(COMPILERS)" --override-channels --channel conda-forge \
-	  gxx=$(NEWEST_GCC) clangxx=$(NEWEST_CLANG)
+	$(call conda,$(COMPILERS),gxx=$(NEWEST_GCC) clangxx=$(NEWEST_CLANG) python=$(STABLE_PYTHON))
+	touch $@
+
+# conda-forge's specs file only makes GCC write this folder into the library search path of all that it links.
+$(MANYLINUX)/.installed: requirements-dev.txt
+	$(call conda,$(MANYLINUX)/tools,gxx_impl_$(CONDA_PLATFORM)=$(NEWEST_GCC) sysroot_$(CONDA_PLATFORM)=$(GLIBC) \
+	  python=$(WHEEL_PYTHON) pip cmake ninja patchelf)
+	rm $(MANYLINUX)/tools/lib/gcc/*/*/specs
+	$(MANYLINUX)/tools/bin/python -I -m pip install --quiet --root-user-action ignore -c requirements-dev.txt $(WHEEL_TOOLS)
 	touch $@

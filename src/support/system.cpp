@@ -111,10 +111,14 @@ bool run_program(const std::vector<std::string>& command, const std::filesystem:
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  if (descriptor) {
+    // Copying it away and back clears its close-on-exec flag. Copying it onto itself does so only from glibc 2.29 on.
+    posix_spawn_file_actions_adddup2(&actions, *descriptor, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, *descriptor);
+  }
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
                                    S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-  if (descriptor) posix_spawn_file_actions_adddup2(&actions, *descriptor, *descriptor);
   pid_t child = 0;
   const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);

@@ -28,6 +28,9 @@ CONDA_PLATFORM := linux-$(ARCH:x86_64=64)
 OTHER_TORCH := build/torch-$(TORCH)
 COMPILERS := build/gcc-$(NEWEST_GCC)-clang-$(NEWEST_CLANG)-python-$(STABLE_PYTHON)
 MANYLINUX := build/manylinux-$(GLIBC)-gcc-$(NEWEST_GCC)-python-$(WHEEL_PYTHON)
+STAGE := $(MANYLINUX)/stage
+OLDEST_LIBRARIES := $(MANYLINUX)/tools/$(ARCH)-conda-linux-gnu/sysroot/lib64
+ON_OLDEST_GLIBC := $(OLDEST_LIBRARIES)/ld-$(GLIBC).so --library-path $(OLDEST_LIBRARIES):$(MANYLINUX)/tools/lib
 # The tests that meet PyTorch's private names, which differ between its versions.
 TORCH_TESTS = $(patsubst %,tests/python/%.py,runtime/test_calls runtime/test_in_place \
   $(addprefix pytorch/test_,backend backend_experts backend_layers compiled_calls distributed gradients other_tracers) \
@@ -105,18 +108,20 @@ run: compiler $(ENVIRONMENT)
 build: compiler test-tools $(ENVIRONMENT)
 	$(call install,$(call on_if,$(HAS_GTEST)),$(call on_if,$(HAS_CLI11)))
 
-# The C++ library is linked in, since an old system's is too old for C++20. A wheel reaches dist only once it has run.
+# An old system's C++ library lacks much of C++20, so the wheel holds its own.
+# It reaches dist only once auditwheel has passed it, and it has built and run a kernel on the oldest glibc.
 wheel: export PATH := $(CURDIR)/$(MANYLINUX)/tools/bin:$(PATH)
 wheel: export CXX := $(ARCH)-conda-linux-gnu-g++
 wheel: $(MANYLINUX)/.installed
-	rm -rf $(MANYLINUX)/dist $(MANYLINUX)/site
-	python -I -m build --no-isolation --sdist --wheel --outdir $(MANYLINUX)/dist -Cbuild-dir=$(MANYLINUX)/cmake \
+	rm -rf $(STAGE)
+	python -I -m build --no-isolation --sdist --wheel --outdir $(STAGE) -Cbuild-dir=$(MANYLINUX)/cmake \
 	  -Ccmake.define.CMAKE_CXX_FLAGS= \
 	  -Ccmake.define.CMAKE_MODULE_LINKER_FLAGS='-static-libstdc++ "-Wl,--version-script=$(CURDIR)/cmake/wheel.map"'
-	auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --only-plat --wheel-dir $(MANYLINUX)/dist $(MANYLINUX)/dist/*.whl
-	python -I -m pip install --quiet --root-user-action ignore --target $(MANYLINUX)/site $(MANYLINUX)/dist/*manylinux*.whl
-	PYTHONPATH=$(MANYLINUX)/site POSTLUDE_CACHE_DIR=$(MANYLINUX)/cache python -m postlude run $(LAYER) --shape 128x3072x768
-	mkdir -p dist && cp $(MANYLINUX)/dist/*manylinux*.whl $(MANYLINUX)/dist/*.tar.gz dist && ls dist/*
+	auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --only-plat --wheel-dir $(STAGE)/audited $(STAGE)/*.whl
+	python -I -m pip install --quiet --root-user-action ignore --target $(STAGE)/site $(STAGE)/audited/*.whl
+	PYTHONPATH=$(STAGE)/site POSTLUDE_CACHE_DIR=$(STAGE)/cache $(ON_OLDEST_GLIBC) $(MANYLINUX)/tools/bin/python \
+	  -m postlude run $(LAYER) --shape 128x768x256
+	mkdir -p dist && cp -v $(STAGE)/audited/*.whl $(STAGE)/*.tar.gz dist
 
 test: build
 	@if $(HAS_GTEST); then export POSTLUDE_CACHE_DIR=build/test-cache; \
@@ -183,7 +188,7 @@ format: clang-tools $(ENVIRONMENT)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
 
 environment: $(ENVIRONMENT)
 

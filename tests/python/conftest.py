@@ -17,9 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--opinfo-target", default="reference", help="the host target that runs those samples")
     parser.addoption("--cutlass", action="store_true", help="build every CUTLASS export, which takes minutes each")
     parser.addoption("--whole-models", action="store_true", help="compile every layer of the pretrained models")
-    parser.addoption(
-        "--all-installs", action="store_true", help="install the sdist and the git URL, as well as the wheel"
-    )
+    parser.addoption("--all-installs", action="store_true", help="also install the manylinux wheel, sdist and git URL")
     parser.addoption("--cmake-build", default="build/cmake", metavar="FOLDER", help="where CMake built the command")
 
 

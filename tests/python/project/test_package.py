@@ -1,4 +1,4 @@
-"""The Python package, in a new environment outside the checkout. Each way but the wheel compiles for minutes."""
+"""The Python package, in a new environment outside the checkout. The sdist and the git URL compile for minutes."""
 
 import importlib.metadata
 import os
@@ -11,6 +11,8 @@ import venv
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -61,14 +63,24 @@ def sdist(tmp_path_factory):
     return next(folder.iterdir())
 
 
-@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+def manylinux_wheel():
+    """The newest in dist that this Python can install."""
+    wheels = [path for path in ROOT.glob("dist/*.whl") if parse_wheel_filename(path.name)[3] & set(sys_tags())]
+    if not wheels:
+        pytest.skip("needs `make wheel`, and before Python 3.12 its WHEEL_PYTHON")
+    return max(wheels, key=os.path.getmtime)
+
+
+@pytest.fixture(scope="module", params=["wheel", "manylinux", "sdist", "git"])
 def environment(request, tmp_path_factory):
     if request.param == "wheel":
         source = next(ROOT.glob("build/wheel/*.whl"), None) or pytest.skip("needs `make build`")
-    elif request.config.getoption("--all-installs"):
-        source = request.getfixturevalue("sdist") if request.param == "sdist" else f"git+{ROOT.as_uri()}"
-    else:
+    elif not request.config.getoption("--all-installs"):
         pytest.skip("needs --all-installs")
+    elif request.param == "manylinux":
+        source = manylinux_wheel()
+    else:
+        source = request.getfixturevalue("sdist") if request.param == "sdist" else f"git+{ROOT.as_uri()}"
     venv.create(folder := tmp_path_factory.mktemp(request.param))
     run(sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", source, cwd=folder)
     return folder

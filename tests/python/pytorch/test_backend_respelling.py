@@ -55,10 +55,10 @@ def as_in_transformers(x):
 @pytest.mark.parametrize(
     ("repeat", "heads", "queries", "mask_shape", "is_folded"),
     [
-        (as_in_transformers, 2, 1, (3, 1, 1, 16), True),
+        (as_in_transformers, 2, 1, (32, 1, 1, 16), True),
         (as_in_transformers, 1, 1, (1, 16), True),
-        (lambda x: x.repeat_interleave(2, dim=1), 3, 1, (3, 6, 1, 16), True),
-        (as_in_transformers, 2, 4, (3, 1, 4, 16), False),
+        (lambda x: x.repeat_interleave(2, dim=1), 3, 1, (32, 6, 1, 16), True),
+        (as_in_transformers, 2, 4, (32, 1, 4, 16), False),
         (lambda x: x.repeat(1, 3, 1, 1), 2, 1, (1, 16), False),
         (lambda x: x[:, None].expand(-1, 3, -1, -1, -1).flatten(1, 2), 2, 1, (1, 16), False),
     ],
@@ -67,10 +67,10 @@ def test_heads_that_share_keys(target, repeat, heads, queries, mask_shape, is_fo
     def attend(query, cache, mask):
         keys, values = repeat(cache[0]), repeat(cache[1])
         cache.mul_(2)
-        return F.scaled_dot_product_attention(query, keys, values, mask, scale=0.3).view(3, 6, -1)
+        return F.scaled_dot_product_attention(query, keys, values, mask, scale=0.3).view(32, 6, -1)
 
     query, cache, mask = (
-        target.normal(*x).to(target.device) for x in ((3, 6, queries, 8), (2, 3, heads, 16, 8), mask_shape)
+        target.normal(*x).to(target.device) for x in ((32, 6, queries, 8), (2, 32, heads, 16, 8), mask_shape)
     )
     found, expected = (f(query, cache.clone(), mask) for f in (compiled(attend), attend))
     assert peers.relative_error(found, expected) < (1e-6 if target.device == "cpu" else 1e-2)

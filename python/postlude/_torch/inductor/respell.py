@@ -1,6 +1,5 @@
 """Respells operators of Dynamo's graph whose usual spelling hides a cheaper product."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,16 +13,19 @@ from postlude._torch.inductor import vendor
 from postlude._torch.inductor.layers.effects import is_plain, memory_of
 from postlude._torch.inductor.log import log
 from postlude._torch.inductor.nodes import name_of, tensors_of, value_of
+from postlude._torch.meta_tensors import hint
 
 _CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
 _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+# On a GPU, each folded head has a block that reads all of its keys alone. With fewer, copying the cache is faster.
+_FEWEST_HEADS = 32
 _ProxyOf = Callable[[Node | None], Any]  # operations on a proxy add their nodes to the graph
 
 
 def respell(module: GraphModule, options: Options) -> None:
     """The new nodes have no example values, so this comes after whatever needs those."""
-    rules: dict[Any, Callable[[Node, _ProxyOf], Any]] = {F.scaled_dot_product_attention: _fold_query_heads}
-    rules |= dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), functools.partial(_multiply_patches, options=options))
+    rules: dict[Any, Callable[[Node, _ProxyOf, Options], Any]] = {F.scaled_dot_product_attention: _fold_query_heads}
+    rules |= dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _multiply_patches)
     tracer = GraphAppendingTracer(module.graph)
     for node in [x for x in module.graph.nodes if x.op == "call_function" and x.target in rules]:
         tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
@@ -32,7 +34,7 @@ def respell(module: GraphModule, options: Options) -> None:
         if not tensors or not vendor.can_match(tensors[0].device):
             continue
         with module.graph.inserting_before(node):
-            result = rules[node.target](node, lambda x: x and Proxy(x, tracer))
+            result = rules[node.target](node, lambda x: x and Proxy(x, tracer), options)
         if result is not None:
             result.node.meta = dict(node.meta)
             node.replace_all_uses_with(result.node)
@@ -79,7 +81,7 @@ def _multiply_patches(node: Node, proxy: _ProxyOf, options: Options) -> Any:
     return y.contiguous() if result.is_contiguous() else y  # the other layout is channels last, which y has
 
 
-def _fold_query_heads(node: Node, proxy: _ProxyOf) -> Any:
+def _fold_query_heads(node: Node, proxy: _ProxyOf, options: Options) -> Any:
     """When one token attends, the heads that share a key can be its rows of queries. No copy of the cache is made."""
     given = _arguments(node, _ATTENTION)
     query, mask = value_of(given["query"]), given.get("attn_mask")
@@ -87,6 +89,8 @@ def _fold_query_heads(node: Node, proxy: _ProxyOf) -> Any:
         return None
     heads = [_distinct_heads(given[name], query.shape[1]) for name in ("key", "value")]
     if given.get("dropout_p") or given.get("is_causal") or not heads[0] or heads[0] != heads[1]:
+        return None
+    if vendor.is_for_gpu(node, options) and hint(query.shape[0]) * heads[0] < _FEWEST_HEADS:
         return None
     keys, values = (_unrepeated(given[name], proxy) for name in ("key", "value"))
     has_head_masks = mask is not None and value_of(mask).dim() > 2 and value_of(mask).shape[-3] != 1

@@ -173,8 +173,8 @@ void bind_plans(nb::module_& module) {
              return runtime::find_aliases(self.signature(), arguments_of(arguments), self.operand_count());
            })
       .def("find_overlaps",
-           [](const SizedCall& self, const nb::list& arguments, ir::BufferId input) {
-             return runtime::find_overlaps(self.signature(), arguments_of(arguments), input);
+           [](const SizedCall& self, const nb::list& arguments, const std::set<ir::BufferId>& written) {
+             return runtime::find_overlaps(self.signature(), arguments_of(arguments), written);
            })
       .def("request",
            [](const SizedCall& self, const runtime::Plans::Aliases& aliases) {

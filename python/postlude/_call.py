@@ -15,7 +15,7 @@ from postlude._parameters import Parameters
 
 _INT64 = range(-(2**63), 2**63)
 # The walk stops here, however long the call is. A derived graph may need this many; a trace holds users to the limits.
-_LONGEST_WALK = 1024
+_LONGEST_WALK = 4 * MOST_ARGUMENTS
 # The classes that have turned out to be no array, number, container or value. It takes microseconds to find that out.
 _OBJECT_KINDS: set[type] = set()
 _MOST_KINDS = 256

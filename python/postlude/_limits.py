@@ -1,6 +1,6 @@
 """The library's limits, for the walks that must stop before it is asked."""
 
-MOST_ARGUMENTS = 64
-MOST_RESULTS = 32
+MOST_ARGUMENTS = 4096
+MOST_RESULTS = 256
 MOST_MATRICES = 16
 MOST_NESTING = 200

@@ -34,6 +34,7 @@ class SymbolicTrace:
         self.traced = dataclasses.replace(traced, graph=plans.graph, buffers=[])
         self.plans = plans
         self.layer = layer
+        self.written = {write.position for write in traced.writes}
         self.shared: dict[Hashable, Any] = {}
         self.gpu = call.framework.gpu(call.first)
         self.may_fail = self.gpu is None and traced.graph.has(_core.NodeKind.CHECK)
@@ -106,18 +107,16 @@ class Specialisation:
         """Whether an argument that the function writes overlaps `a` or `b`. Overlapping another argument is refused."""
         kernel_args, arrays = self.with_constants(kernel_args, 0), [*inputs, *self.symbolic.constants]
         found = False
-        for write in self.symbolic.writes:
-            for other in self.sized.find_overlaps(kernel_args, write.position):
-                if (
-                    not kernel_args[write.position] and arrays[other] is not arrays[write.position]
-                ):  # a DTensor has no address
-                    continue
-                if other >= self.symbolic.operand_count:
-                    raise ArgumentError(
-                        f"the function writes to {write.name}, which shares memory with "
-                        f"{self.sized.buffers[other].name}; pass a copy of one"
-                    )
-                found = True
+        for position, other in self.sized.find_overlaps(kernel_args, self.trace.written):
+            if not kernel_args[position] and arrays[other] is not arrays[position]:  # a DTensor has no address
+                continue
+            if other >= self.symbolic.operand_count:
+                name = next(write.name for write in self.symbolic.writes if write.position == position)
+                raise ArgumentError(
+                    f"the function writes to {name}, which shares memory with "
+                    f"{self.sized.buffers[other].name}; pass a copy of one"
+                )
+            found = True
         return found
 
     def why_writes_are_copied(self, call: Call) -> str | None:

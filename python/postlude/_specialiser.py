@@ -27,6 +27,7 @@ from postlude._watching.guard import Guard
 
 _MEMOISED_TRACES = 1024
 _MEMOISED_SIZES = 1024
+_MEMOISED_ARGUMENTS = 256 * _MEMOISED_SIZES  # over all sizes, since what is kept for one grows with its arguments
 _MOST_CHANGES = 3  # caches are full after a run or two, but a counter would count each extra run as a call
 
 
@@ -41,6 +42,7 @@ class _Variant(NamedTuple):
         return self.guard.holds(call.objects) and (self.agrees is None or self.agrees(call.kernel_args))
 
 
+_Key = tuple[object, ...]
 _Known = tuple[tuple[_Variant, Specialisation], ...]  # for one key, with the last used first
 
 
@@ -90,7 +92,7 @@ class Specialiser:
             return object()
         return tuple([guard for guard in self._guards if guard.holds(())])
 
-    def _recall(self, call: Call, key: Hashable, known: _Known) -> Specialisation | None:
+    def _recall(self, call: Call, key: _Key, known: _Known) -> Specialisation | None:
         """Finds a trace that holds for the call, at these sizes or at others. `known` is from the memo."""
         for variant, found in known:
             if variant.suits(call):
@@ -102,10 +104,10 @@ class Specialiser:
                 return self._remember(key, variant, Specialisation(variant.trace, sized, numbers), known)
         return None
 
-    def _remember(self, key: Hashable, variant: _Variant, found: Specialisation, others: _Known) -> Specialisation:
+    def _remember(self, key: _Key, variant: _Variant, found: Specialisation, others: _Known) -> Specialisation:
         memo = self._memo
         memo[key] = (variant, found), *others
-        if len(memo) > _MEMOISED_SIZES:
+        if len(memo) > min(_MEMOISED_SIZES, _MEMOISED_ARGUMENTS // len(key)):
             memo.popitem(last=False)
         return found
 

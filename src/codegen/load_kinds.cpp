@@ -18,8 +18,7 @@ LoadKind kind_of(const Program& program, ValueId load) {
 
 void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
   const auto note = [&](BufferId buffer, const std::string& name) {
-    if (lowering.retyped.contains(buffer)) buffer = lowering.retyped.at(buffer);
-    const auto input = std::ranges::find(lowering.inputs, buffer);
+    const auto input = std::ranges::find(lowering.inputs, lowering.memory_of(buffer));
     if (input == lowering.inputs.end()) return;
     std::vector<std::string>& names = kinds[static_cast<BufferId>(input - lowering.inputs.begin())];
     if (!contains(names, name)) names.push_back(name);

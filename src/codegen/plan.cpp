@@ -7,6 +7,7 @@
 #include "lowering/joint_products.hpp"
 #include "lowering/top_k.hpp"
 #include "support/invariant.hpp"
+#include "support/progress.hpp"
 #include "support/stack.hpp"
 #include "support/text.hpp"
 #include "transforms/addends.hpp"
@@ -20,6 +21,14 @@ using namespace lowering;
 
 // Lowering recurses at each layout operation and reduction, and a graph may be one long chain of them.
 constexpr std::size_t kStackBytesPerNode = 16 << 10;
+
+int longest_chain(const Graph& graph) {
+  std::vector<int> lengths(graph.node_count(), 1);
+  for (NodeId id = 0; id < graph.node_count(); ++id) {
+    for (const NodeId operand : graph[id].operands) lengths[id] = std::max(lengths[id], lengths[operand] + 1);
+  }
+  return std::ranges::max(lengths);
+}
 
 NodeSet last_writes(const transforms::IndexedWrites& writes) {
   NodeSet last;
@@ -38,16 +47,12 @@ class Planner {
         general_(general),
         segments_(transforms::partition(writes_.graph, true, last_writes(writes_))) {}
 
-  /// An attempt may find that an input must be copied or an operand stored, and then the next one does that. Only
-  /// another graph can mend a sum of products, so that ends the run.
-  std::optional<Unsummable> run() {
-    try {
-      while (!attempt()) {
-      }
-    } catch (const Unsummable& obstacle) {
-      return obstacle;
+  /// An attempt may find that an input must be copied, and then the next one does that. Only another graph can mend
+  /// a sum of products, so the plan is of no use if any of those are returned.
+  std::vector<Unsummable> run() {
+    while (!attempt()) {
     }
-    return std::nullopt;
+    return unsummable_;
   }
 
   Plan plan;
@@ -59,20 +64,13 @@ class Planner {
     stages.clear();
     Lowering lowering(writes_.graph, signature_, copied_);
     lowering.writes = writes_.by_node;
+    Progress progress("planning products", length(segments_));
     for (int segment = 0; segment < length(segments_); ++segment) {
-      try {
-        plan_segment(lowering, segment);
-      } catch (const PaddingMisfit&) {
-        unpadded_.insert(segment);
-        return false;
-      } catch (const RangesApart&) {
-        apart_.insert(segment);
-        return false;
-      } catch (const Undecodable& obstacle) {
-        expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
-        return false;
+      while (!attempt_segment(lowering, segment)) {
       }
+      progress.advance();
     }
+    if (!unsummable_.empty()) return true;
     const std::size_t copies = copied_.size();
     for (const auto& [input, result] : signature_.aliases) {
       if (!can_share_memory(lowering, stages, input, result)) copied_.insert(input);
@@ -84,6 +82,29 @@ class Planner {
     plan.intermediates.insert(plan.intermediates.end(), writes_.missed.begin(), writes_.missed.end());
     for (const auto& [id, write] : writes_.by_node) plan.partly_written.insert(write.buffer);
     return copied_.size() == copies;
+  }
+
+  // An obstacle costs only its own segment's work, as every layer of a deep function may meet the same one. They all
+  // arise before the segment has added to the plan.
+  bool attempt_segment(Lowering& lowering, int segment) {
+    const Checkpoint start(lowering);
+    try {
+      plan_segment(lowering, segment);
+      return true;
+    } catch (const PaddingMisfit&) {
+      unpadded_.insert(segment);
+    } catch (const RangesApart&) {
+      apart_.insert(segment);
+    } catch (const Undecodable& obstacle) {
+      expect(undecoded_.emplace(segment, obstacle.reason).second, "a stored operand is not decoded");
+    } catch (const Unsummable& obstacle) {
+      unsummable_.push_back(obstacle);
+      start.restore();
+      skip_segment(lowering, segments_[segment]);
+      return true;
+    }
+    start.restore();
+    return false;
   }
 
   void plan_segment(Lowering& lowering, int segment) {
@@ -176,7 +197,22 @@ class Planner {
   std::set<int> unpadded_;                // segments whose padded operands are stored
   std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
+  std::vector<Unsummable> unsummable_;
 };
+
+// Gives each member of the joint products among them a product of its own or, if there are none, each addend.
+Graph taken_apart(const Graph& graph, const std::vector<Unsummable>& obstacles, std::vector<std::string>& joint_reasons,
+                  std::vector<std::string>& sum_reasons) {
+  const auto is_joint = [&](const Unsummable& obstacle) { return transforms::is_joint(graph[obstacle.product]); };
+  const bool has_joint = std::ranges::any_of(obstacles, is_joint);
+  NodeSet products;
+  for (const Unsummable& obstacle : obstacles) {
+    if (is_joint(obstacle) != has_joint) continue;
+    products.insert(obstacle.product);
+    (has_joint ? joint_reasons : sum_reasons).push_back(obstacle.reason);
+  }
+  return has_joint ? transforms::separate_members(graph, products) : transforms::split_addends(graph, products);
+}
 
 }  // namespace
 
@@ -185,22 +221,19 @@ Plan make_plan(const Graph& graph, const Signature& signature, const Target& tar
   std::optional<Graph> arranged;
   std::optional<Planner> planned;
   sizes::GuardScope& scope = sizes::GuardScope::current();
-  run_with_stack(kStackBytesPerNode * graph.node_count(), [&] {
+  run_with_stack(kStackBytesPerNode * longest_chain(graph), [&] {
     scope.lend([&] {
       std::vector<std::string> apart;
       arranged = general ? graph : transforms::join_products(arrange_products(graph, signature), apart);
-      std::vector<std::string> notes;
-      while (const std::optional<Unsummable> obstacle = planned.emplace(*arranged, signature, target, general).run()) {
-        if (transforms::is_joint((*arranged)[obstacle->product])) {
-          apart.push_back(obstacle->reason);
-          arranged = transforms::separate_members(*arranged, obstacle->product);
-          continue;
-        }
-        notes.push_back("a product that is added to another: " + obstacle->reason);
-        arranged = transforms::split_addends(*arranged, obstacle->product);
+      std::vector<std::string> split;
+      for (;;) {
+        const std::vector<Unsummable> obstacles = planned.emplace(*arranged, signature, target, general).run();
+        if (obstacles.empty()) break;
+        arranged = taken_apart(*arranged, obstacles, apart, split);
       }
+      std::vector<std::string>& notes = planned->plan.intermediates;
+      for (const std::string& reason : split) notes.push_back("a product that is added to another: " + reason);
       for (const std::string& reason : apart) notes.push_back("a product that meets another: " + reason);
-      std::ranges::copy(notes, std::back_inserter(planned->plan.intermediates));
     });
   });
   Planner& planner = planned.value();

@@ -88,14 +88,14 @@ class BuildFolder {
 
 // The loader maps an anonymous file in memory. A file on a network file system could be deleted by another machine,
 // which would take the code away from under this process.
-void* load(const std::string& binary, const char* function) {
+LoadedFunction load(const std::string& binary, const char* function) {
   const MemoryFile file(binary);
   // dlopen returns the library that it already has for a path, and /proc/self/fd/N repeats as descriptors are reused.
   // So it is given a link that is named after the contents.
   const BuildFolder build;
   const std::optional<Library> library = Library::open({build.link(digest(binary) + ".so", file.path())});
   if (!library) throw TargetError("cannot load a compiled kernel: " + Library::last_error());
-  return library->function<void>(function);
+  return {library->function<void>(function), [opened = *library] { opened.close(); }};
 }
 
 }  // namespace

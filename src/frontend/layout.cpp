@@ -116,9 +116,9 @@ std::vector<Value> chunk(const Value& x, int count, int dim) {
 
 Value cat(const std::vector<Value>& pieces, int dim) {
   if (pieces.empty()) throw ArgumentError("there is nothing to concatenate");
-  if (length(pieces) > ir::kMaxOperations)
+  if (length(pieces) > ir::kMaxChunks)
     throw UnsupportedError(
-        text_of("a concatenation of ", pieces.size(), " is past the limit of ", ir::kMaxOperations, " nodes"));
+        text_of("a concatenation of ", pieces.size(), " is past the limit of ", ir::kMaxChunks, " pieces"));
   Sizes expected = shape_of(pieces[0]);
   dim = resolve_dim(dim, length(expected));
   const DType dtype = frontend::common_dtype(pieces);

@@ -61,6 +61,15 @@ Value Trace::record(ir::NodeId node, bool weak) {
   if (++operation_count_ > ir::kMaxOperations) {
     throw UnsupportedError(text_of("the function is past the limit of ", ir::kMaxOperations, " nodes"));
   }
+  for (ir::NodeId id = length(chains_); id < graph_.node_count(); ++id) {
+    int longest = 0;
+    for (const ir::NodeId operand : graph_[id].operands) longest = std::max(longest, chains_[operand]);
+    chains_.push_back(longest + (id == node ? 1 : 0));
+  }
+  if (chains_[node] > ir::kMaxChain) {
+    throw UnsupportedError(
+        text_of("the function is past the limit of ", ir::kMaxChain, " nodes in a chain, each reading the one before"));
+  }
   return wrap(node, weak);
 }
 

@@ -65,6 +65,7 @@ class Trace {
   DType default_float_;
   int operation_count_ = 0;
   Draws draws_;
+  std::vector<int> chains_;  // for each node, the most operations on a path to it
 };
 
 }  // namespace postlude::frontend

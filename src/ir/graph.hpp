@@ -14,9 +14,11 @@
 
 namespace postlude::ir {
 
-constexpr int kMaxOperations = 4096;
-constexpr int kMaxArguments = 64;
-constexpr int kMaxResults = 32;
+constexpr int kMaxOperations = 65536;
+constexpr int kMaxChain = 8192;   // operations that each read the one before
+constexpr int kMaxChunks = 4096;  // that one operation joins, or cuts a tensor into
+constexpr int kMaxArguments = 4096;
+constexpr int kMaxResults = 256;
 constexpr int kMaxRank = 8;
 constexpr int kMaxPanels = 16;  // matrices that lie side by side as one product's b
 

@@ -1,5 +1,7 @@
 #include "ir/subgraph.hpp"
 
+#include <span>
+
 #include "support/invariant.hpp"
 
 namespace postlude::ir {
@@ -86,6 +88,28 @@ std::vector<NodeId> substitute(Graph& graph, const std::vector<NodeId>& roots, s
     if (!replaced.contains(id)) replacements[id] = copy_into(graph, graph[id], replacements);
   }
   return translated(roots, replacements);
+}
+
+Graph with_replacements(const Graph& graph, const std::map<NodeId, NodeId>& replacements) {
+  constexpr NodeId kNotCopied = -1;
+  Graph copy = Graph::merging();
+  std::vector<NodeId> copies(graph.node_count(), kNotCopied);
+  const auto is_missing = [&](NodeId id) { return copies[id] == kNotCopied; };
+  std::vector<NodeId> pending(graph.results().rbegin(), graph.results().rend());
+  while (!pending.empty()) {
+    const NodeId id = pending.back();
+    const bool is_replaced = replacements.contains(id);
+    const std::span<const NodeId> sources = is_replaced ? std::span(&replacements.at(id), 1) : graph[id].operands;
+    if (const auto missing = std::ranges::find_if(sources, is_missing); missing != sources.end()) {
+      pending.push_back(*missing);
+      expect(pending.size() <= copies.size() + graph.results().size(), "no replacement needs what it replaces");
+      continue;
+    }
+    if (is_missing(id)) copies[id] = is_replaced ? copies[sources[0]] : copy_into(copy, graph[id], copies);
+    pending.pop_back();
+  }
+  copy.set_results(translated(graph.results(), copies));
+  return copy;
 }
 
 }  // namespace postlude::ir

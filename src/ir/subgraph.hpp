@@ -27,4 +27,8 @@ Graph with_argument_shapes(const Graph& graph, const std::vector<Sizes>& shapes)
 /// Adds copies of `roots` in which each key of `replacements` has become its value.
 std::vector<NodeId> substitute(Graph& graph, const std::vector<NodeId>& roots, std::map<NodeId, NodeId> replacements);
 
+/// What the results need once each key of `replacements` has become its value, in a graph that holds equal nodes once.
+/// A value may be computed from other keys, which are replaced there too. So one copy can make many changes.
+Graph with_replacements(const Graph& graph, const std::map<NodeId, NodeId>& replacements);
+
 }  // namespace postlude::ir

@@ -27,9 +27,7 @@ Accesses accesses_of(const ProductStage& stage) {
 
 // Kernels do all of a point's loads before any of its stores, but a reduction makes them visit a point more than once.
 bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& stages, BufferId input, BufferId result) {
-  const auto is_input = [&](BufferId id) {
-    return id == input || (lowering.retyped.contains(id) && lowering.retyped.at(id) == input);
-  };
+  const auto is_input = [&](BufferId id) { return lowering.memory_of(id) == input; };
   const auto is_safe = [&](const Accesses& stage) {
     const Program& program = stage.program;
     bool reads = false;

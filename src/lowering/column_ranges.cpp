@@ -1,6 +1,7 @@
 #include "lowering/column_ranges.hpp"
 
 #include "lowering/aliasing.hpp"
+#include "lowering/join_by_rows.hpp"
 #include "lowering/top_k.hpp"
 
 namespace postlude::lowering {
@@ -12,13 +13,8 @@ using namespace ir;
 constexpr int kMostRanges = 4;
 
 std::set<BufferId> buffers_read(const Lowering& lowering, const ProductStage& stage) {
-  std::set<BufferId> read = accesses_of(stage).operands;
-  for (ValueId id = 0; id < stage.program.value_count(); ++id) {
-    if (stage.program[id].opcode == Opcode::Load) read.insert(stage.program[id].buffer);
-  }
-  for (const auto& [view, memory] : lowering.retyped) {
-    if (read.contains(view)) read.insert(memory);
-  }
+  std::set<BufferId> read = loaded_buffers(lowering, stage.program);
+  for (const BufferId operand : accesses_of(stage).operands) read.insert(lowering.memory_of(operand));
   for (const auto& [input, result] : lowering.signature.aliases) {
     if (read.contains(input)) read.insert(result);
   }

@@ -71,8 +71,7 @@ class Joiner {
 
   // What an earlier stage has stored is at hand only in the same row, and at the same place in it.
   std::optional<ValueId> load(const Instruction& instruction) {
-    const auto view = lowering_.retyped.find(instruction.buffer);
-    const BufferId memory = view == lowering_.retyped.end() ? instruction.buffer : view->second;
+    const BufferId memory = lowering_.memory_of(instruction.buffer);
     if (std::ranges::count(joined_.stores, memory, &Store::buffer) == 0) return joined_.add(instruction);
     for (const Store& store : joined_.stores) {
       if (store.buffer == instruction.buffer && store.address == instruction.index && instruction.operands.empty())
@@ -103,9 +102,7 @@ bool have_memory_in_common(const Lowering& lowering, std::span<const LoopStage> 
 std::set<BufferId> loaded_buffers(const Lowering& lowering, const Program& program) {
   std::set<BufferId> loaded;
   for (ValueId id = 0; id < program.value_count(); ++id) {
-    if (program[id].opcode != Opcode::Load) continue;
-    const auto view = lowering.retyped.find(program[id].buffer);
-    loaded.insert(view == lowering.retyped.end() ? program[id].buffer : view->second);
+    if (program[id].opcode == Opcode::Load) loaded.insert(lowering.memory_of(program[id].buffer));
   }
   return loaded;
 }

@@ -1,6 +1,7 @@
 #include "lowering/lowering.hpp"
 
 #include <numeric>
+#include <tuple>
 
 #include "ir/print.hpp"
 #include "lowering/axes.hpp"
@@ -64,17 +65,39 @@ std::optional<BufferId> take_result(Lowering& lowering, NodeId node) {
 }
 
 // In `cache[to] = cache[from]`, every row must be read before any is written.
-void store_what_writes_could_change(Lowering& lowering, NodeId write) {
-  const auto is_written = [&](const Node& node) {
-    return node.kind == NodeKind::Argument && std::ranges::any_of(lowering.writes, [&](const auto& entry) {
-             return contains(lowering.signature.aliases, std::pair(node.index, entry.second.buffer));
-           });
-  };
-  const std::vector<bool> may_change =
-      lowering.graph.reached_from(is_written, [](const Node& node) { return !node.is_product(); });
-  for (const NodeId operand : lowering.graph[write].operands) {
-    if (may_change[operand]) materialise(lowering, operand);
+std::vector<bool> what_writes_could_change(const Lowering& lowering) {
+  std::set<BufferId> results;
+  for (const auto& entry : lowering.writes) results.insert(entry.second.buffer);
+  std::set<BufferId> inputs;
+  for (const auto& [input, result] : lowering.signature.aliases) {
+    if (results.contains(result)) inputs.insert(input);
   }
+  return lowering.graph.reached_from(
+      [&](const Node& node) { return node.kind == NodeKind::Argument && inputs.contains(node.index); },
+      [](const Node& node) { return !node.is_product(); });
+}
+
+void add_outputs(Lowering& lowering, const transforms::Segment& segment) {
+  const Graph& graph = lowering.graph;
+  for (const transforms::ResultPiece& piece : segment.results) {
+    if (lowering.writes.contains(piece.node)) {
+      lowering.outputs.push_back({piece.node, lowering.writes.at(piece.node).buffer});
+      continue;
+    }
+    const BufferId buffer = lowering.signature.result(piece.result);
+    const Sizes& strides = lowering.buffers[buffer].strides;
+    const Size offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), Size());
+    const bool is_written = lowering.rounded.contains(piece.node) && lowering.rounded.at(piece.node) == buffer;
+    if (!is_written && element_count(graph[piece.node].shape) > 0)
+      lowering.outputs.push_back({piece.node, buffer, offset, piece.is_beside});
+  }
+  const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
+    if (!output_holding(lowering, id, dtype))
+      lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
+  };
+  for (const NodeId id : segment.operands) hand_on(id, graph[id].dtype, "a later product reads it");
+  for (const NodeId id : segment.shared)
+    hand_on(id, compute_dtype(graph[id].dtype), "a later product's epilogue reads it");
 }
 
 }  // namespace
@@ -103,28 +126,10 @@ Lowering::Lowering(const Graph& graph, const Signature& signature, const std::se
 
 void begin_segment(Lowering& lowering, const transforms::Segment& segment, const OperandSupport& support) {
   const Graph& graph = lowering.graph;
-  for (const transforms::ResultPiece& piece : segment.results) {
-    if (lowering.writes.contains(piece.node)) {
-      lowering.outputs.push_back({piece.node, lowering.writes.at(piece.node).buffer});
-      continue;
-    }
-    const BufferId buffer = lowering.signature.result(piece.result);
-    const Sizes& strides = lowering.buffers[buffer].strides;
-    const Size offset = std::inner_product(piece.corner.begin(), piece.corner.end(), strides.begin(), Size());
-    const bool is_written = lowering.rounded.contains(piece.node) && lowering.rounded.at(piece.node) == buffer;
-    if (!is_written && element_count(graph[piece.node].shape) > 0)
-      lowering.outputs.push_back({piece.node, buffer, offset, piece.is_beside});
-  }
-  const auto hand_on = [&](NodeId id, DType dtype, const std::string& reason) {
-    if (!output_holding(lowering, id, dtype))
-      lowering.outputs.push_back({id, add_intermediate(lowering, id, dtype, reason)});
-  };
-  for (const NodeId id : segment.operands) hand_on(id, graph[id].dtype, "a later product reads it");
-  for (const NodeId id : segment.shared)
-    hand_on(id, compute_dtype(graph[id].dtype), "a later product's epilogue reads it");
-
+  add_outputs(lowering, segment);
   lowering.accumulator = segment.product;
   lowering.from_accumulator = graph.descendants(segment.product ? NodeSet{*segment.product} : NodeSet{});
+  if (lowering.behind_peaks.empty()) lowering.behind_peaks = find_behind_peaks(graph);
   lowering.subtracts_peak = subtracts_peak(lowering);
   if (segment.product) lowering.product = locate_operands(lowering, *segment.product, support);
   for (const Output& output : lowering.outputs) lowering.placed_results.insert(output.buffer);
@@ -136,6 +141,32 @@ void end_segment(Lowering& lowering, const transforms::Segment& segment) {
   for (const NodeId id : segment.shared)
     lowering.stored[id] = output_holding(lowering, id, compute_dtype(graph[id].dtype)).value();
   static_cast<SegmentLowering&>(lowering) = {};
+}
+
+void skip_segment(Lowering& lowering, const transforms::Segment& segment) {
+  add_outputs(lowering, segment);
+  for (const Output& output : lowering.outputs) lowering.placed_results.insert(output.buffer);
+  end_segment(lowering, segment);
+}
+
+Checkpoint::Checkpoint(Lowering& lowering)
+    : lowering_(lowering),
+      buffer_count_(length(lowering.buffers)),
+      split_count_(length(lowering.splits)),
+      intermediate_count_(length(lowering.intermediates)) {
+  const auto restorer = [](auto&... tables) {
+    return [&tables..., saved = std::tuple(tables...)] { std::tie(tables...) = saved; };
+  };
+  restore_tables_ = restorer(static_cast<SegmentLowering&>(lowering), lowering.stored, lowering.rounded,
+                             lowering.retyped, lowering.reduced, lowering.operand_partials, lowering.key_indices,
+                             lowering.selections, lowering.placed_results);
+}
+
+void Checkpoint::restore() const {
+  restore_tables_();
+  lowering_.buffers.resize(buffer_count_);
+  lowering_.splits.resize(split_count_);
+  lowering_.intermediates.resize(intermediate_count_);
 }
 
 BufferId Lowering::add_workspace(std::string name, DType dtype, const Sizes& shape) {
@@ -181,13 +212,17 @@ void begin_prologue(Lowering& lowering, int count) {
 void add_remaining_stages(Lowering& lowering) {
   select_into_outputs(lowering);
   std::vector<Output> last_writes;
+  std::vector<bool> may_change;
   const auto add = [&](const Output& output) {
     const Program program = scalarise_loop(lowering, output);  // which may first add stages of its own
     lowering.after.push_back(as_loop_stage(program));
   };
   for (const Output& output : lowering.pending) {
     if (lowering.writes.contains(output.node) && lowering.writes.at(output.node).is_last) {
-      store_what_writes_could_change(lowering, output.node);
+      if (last_writes.empty()) may_change = what_writes_could_change(lowering);
+      for (const NodeId operand : lowering.graph[output.node].operands) {
+        if (may_change[operand]) materialise(lowering, operand);
+      }
       last_writes.push_back(output);
     } else {
       add(output);

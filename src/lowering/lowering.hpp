@@ -41,13 +41,15 @@ struct SegmentLowering {
   std::vector<LoopStage> after;
 };
 
-/// A graph on its way to becoming kernels, one segment at a time.
+/// A graph on its way to becoming kernels, one segment at a time. `Checkpoint` must cover each member that changes.
 struct Lowering : SegmentLowering {
   /// Stages read a copy of each input that is `copied`, which is made before any result is written.
   Lowering(const ir::Graph& graph, const ir::Signature& signature, const std::set<ir::BufferId>& copied = {});
 
   ir::BufferId add_workspace(std::string name, DType dtype, const Sizes& shape);
   bool is_output(ir::BufferId buffer) const { return std::ranges::count(outputs, buffer, &Output::buffer) > 0; }
+  /// The buffer itself, unless it is `retyped`.
+  ir::BufferId memory_of(ir::BufferId buffer) const { return retyped.contains(buffer) ? retyped.at(buffer) : buffer; }
 
   const ir::Graph& graph;
   const ir::Signature& signature;
@@ -70,6 +72,25 @@ struct Lowering : SegmentLowering {
   std::set<ir::BufferId> placed_results;       // those that some stage writes, or is about to
   std::vector<std::string> splits;             // each reason why an accumulator-sized intermediate is stored
   std::vector<std::string> intermediates;      // each value that is stored for a later kernel, and why
+
+  std::vector<bool> behind_peaks;  // see peaks.hpp. The first segment finds them
+};
+
+/// Lets a lowering go back to how it is now. It only counts the buffers and notes, of which a deep function has
+/// thousands, so those that are there already must not change meanwhile.
+class Checkpoint {
+ public:
+  explicit Checkpoint(Lowering& lowering);
+
+  void restore() const;
+  bool has_buffer(ir::BufferId buffer) const { return buffer < buffer_count_; }
+
+ private:
+  Lowering& lowering_;
+  std::function<void()> restore_tables_;
+  int buffer_count_;
+  int split_count_;
+  int intermediate_count_;
 };
 
 /// Step one, for each segment in turn. Gives its outputs their memory, and finds its product's operands.
@@ -117,6 +138,9 @@ void add_remaining_stages(Lowering& lowering);
 
 /// Step five, once the segment's stages have been taken. Lets later segments read its outputs.
 void end_segment(Lowering& lowering, const transforms::Segment& segment);
+
+/// In the place of all five steps, goes on as if the segment had left its outputs. Later segments can then be tried.
+void skip_segment(Lowering& lowering, const transforms::Segment& segment);
 
 /// Where a loop stage that computes `node` goes: before the products, if it can.
 std::vector<LoopStage>& stages_for(Lowering& lowering, ir::NodeId node);

@@ -19,8 +19,7 @@ bool keeps_values(const Node& node) {
 
 }  // namespace
 
-bool subtracts_peak(const Lowering& lowering) {
-  const Graph& graph = lowering.graph;
+std::vector<bool> find_behind_peaks(const Graph& graph) {
   const std::vector<bool> is_extreme = graph.reached_from(
       [](const Node& node) {
         return is_reduction(node, {Reduction::Max, Reduction::Min});
@@ -47,19 +46,23 @@ bool subtracts_peak(const Lowering& lowering) {
   for (NodeId id = 0; id < graph.node_count(); ++id) {
     if (graph[id].is_product()) products.insert(id);
   }
-  const std::vector<NodeId> behind = graph.canonical_order(meetings, products);
-  const NodeSet involved(behind.begin(), behind.end());
+  std::vector<bool> behind(graph.node_count());
+  for (const NodeId id : graph.canonical_order(meetings, products)) behind[id] = true;
+  return behind;
+}
 
-  std::vector<NodeId> roots;
-  for (const Output& output : lowering.outputs) roots.push_back(output.node);
-  NodeSet earlier;
-  for (const auto* values : {&lowering.stored, &lowering.rounded}) {
-    for (const auto& entry : *values) earlier.insert(entry.first);
+bool subtracts_peak(const Lowering& lowering) {
+  std::vector<NodeId> pending;
+  for (const Output& output : lowering.outputs) pending.push_back(output.node);
+  for (NodeSet seen; !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    if (lowering.stored.contains(id) || lowering.rounded.contains(id) || !seen.insert(id).second) continue;
+    const Node& node = lowering.graph[id];
+    if (!node.operands.empty() && !node.is_layout() && lowering.behind_peaks[id]) return true;
+    pending.insert(pending.end(), node.operands.begin(), node.operands.end());
   }
-  return std::ranges::any_of(graph.canonical_order(roots, earlier), [&](NodeId id) {
-    const bool computes = !graph[id].operands.empty() && !graph[id].is_layout() && !earlier.contains(id);
-    return computes && involved.contains(id);
-  });
+  return false;
 }
 
 }  // namespace postlude::lowering

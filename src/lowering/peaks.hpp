@@ -11,4 +11,7 @@ namespace postlude::lowering {
 /// contracted multiply-add, for one, would take the rounded maximum from an unrounded term.
 bool subtracts_peak(const Lowering& lowering);
 
+/// For each node, whether it goes into such a meeting, with no product on the way.
+std::vector<bool> find_behind_peaks(const ir::Graph& graph);
+
 }  // namespace postlude::lowering

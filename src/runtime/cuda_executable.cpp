@@ -21,7 +21,7 @@ class CudaExecutable final : public Executable {
   CudaExecutable(const codegen::Plan& plan, sizes::Evaluator& evaluator, int device_index)
       : device_(CudaDevice::get(device_index)), workspace_bytes_(evaluator.add(plan.workspace_bytes)) {
     const compile::CudaPlatform platform{device_.gpu().architecture, cuda_driver_version()};
-    const auto load = [&](const std::string& cubin) { return device_.load_kernel(cubin); };
+    const auto load = [&](const std::string& cubin) { return compile::LoadedFunction{device_.load_kernel(cubin)}; };
     std::vector<compile::CompileJob> jobs;
     const auto add_job = [&](const std::string& source, bool counted) {
       jobs.push_back({compile::nvrtc_identity(platform) + source,
@@ -34,13 +34,13 @@ class CudaExecutable final : public Executable {
       fill.include("targets/cuda/kernel/fill.cuh");
       add_job(fill.text(), false);
     }
-    const std::vector<void*> functions = compile::obtain(jobs);
-    fill_kernel_ = functions.empty() ? nullptr : functions.back();
+    const std::vector<std::shared_ptr<void>> functions = compile::obtain(jobs);
+    fill_kernel_ = functions.empty() ? nullptr : functions.back().get();
     for (int i = 0; i < length(plan.launches); ++i) {
       const codegen::Launch& launch = plan.launches[i];
       codegen::ParameterBlock parameters = launch.parameters;
       if (parameters.has_fault_record()) parameters.set_fault_record(trap_record(device_));
-      kernels_.push_back({functions[i],
+      kernels_.push_back({functions[i].get(),
                           {plan, parameters, evaluator},
                           SyncBuffer::of(plan, launch, evaluator),
                           evaluator.add(launch.blocks),

@@ -23,12 +23,12 @@ class CpuExecutable final : public Executable {
       if (!launch.library_source.empty())
         jobs.emplace_back(compiler.job(launch.library_source, "mainloop")).counted = false;
     }
-    const std::vector<void*> functions = compile::obtain(jobs);
-    auto next = functions.begin();
+    functions_ = compile::obtain(jobs);
+    auto next = functions_.begin();
     for (const codegen::Launch& launch : plan.launches) {
-      const auto entry = reinterpret_cast<Entry>(*next++);
+      const auto entry = reinterpret_cast<Entry>((next++)->get());
       kernels_.push_back({entry,
-                          launch.library_source.empty() ? nullptr : *next++,
+                          launch.library_source.empty() ? nullptr : (next++)->get(),
                           {plan, launch.parameters, evaluator},
                           SyncBuffer::of(plan, launch, evaluator),
                           evaluator.add(launch.blocks),
@@ -79,6 +79,7 @@ class CpuExecutable final : public Executable {
   }
 
   sizes::Evaluator::Slot workspace_bytes_;
+  std::vector<std::shared_ptr<void>> functions_;  // which keep the kernels loaded
   std::vector<Kernel> kernels_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 
 #include "ir/signature.hpp"
@@ -20,8 +21,9 @@ std::vector<std::pair<ir::BufferId, ir::BufferId>> find_aliases(const ir::Signat
                                                                 std::span<const ir::KernelArgument> arguments,
                                                                 int operand_count);
 
-/// The other inputs that may share memory with `input`.
-std::vector<ir::BufferId> find_overlaps(const ir::Signature& signature, std::span<const ir::KernelArgument> arguments,
-                                        ir::BufferId input);
+/// Each of the `written` inputs, paired with each other input that may share memory with it.
+std::vector<std::pair<ir::BufferId, ir::BufferId>> find_overlaps(const ir::Signature& signature,
+                                                                 std::span<const ir::KernelArgument> arguments,
+                                                                 const std::set<ir::BufferId>& written);
 
 }  // namespace postlude::runtime

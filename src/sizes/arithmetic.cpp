@@ -71,7 +71,12 @@ Size ceil_div(const Size& x, const Size& y) {
 
 Size operator/(const Size& x, const Size& y) { return (x < 0) == (y < 0) ? floor_div(x, y) : ceil_div(x, y); }
 
-Size operator%(const Size& x, const Size& y) { return x - x / y * y; }
+Size operator%(const Size& x, const Size& y) {
+  // Scheduling asks about alignment for every tile that it weighs, and long division is slow.
+  const auto is_multiple = [&](const Term& term) { return term.coefficient % y.example() == 0; };
+  const bool may_divide_terms = !x.is_constant() && y.is_constant() && y.example() > 0;
+  return may_divide_terms && std::ranges::all_of(Polynomial::terms_of(x), is_multiple) ? 0 : x - x / y * y;
+}
 
 Size min(const Size& x, const Size& y) {
   return x.is_constant() && y.is_constant() ? std::min(x.example(), y.example()) : extreme(Atom::Kind::Least, x, y);

@@ -88,6 +88,7 @@ int64_t Size::value() const {
 
 bool operator==(const Size& x, const Size& y) {
   const bool equal = x.example() == y.example();
+  if (equal && sizes::identical(x, y)) return true;
   if (!x.is_constant() || !y.is_constant()) sizes::require(x - y, equal ? Relation::Zero : Relation::NotZero);
   return equal;
 }
@@ -105,6 +106,7 @@ bool operator<(const Size& x, const Size& y) {
 // over. Quotients may agree at every size that the guards allow, as half of an even number does with the rest of it.
 std::strong_ordering operator<=>(const Size& x, const Size& y) {
   if (x.example() != y.example() || (x.is_constant() && y.is_constant())) return x.example() <=> y.example();
+  if (sizes::identical(x, y)) return std::strong_ordering::equal;
   const Size difference = x - y;
   if (!difference.is_constant() && sizes::has_only_symbols(difference))
     return sizes::Polynomial::hash_of(x) <=> sizes::Polynomial::hash_of(y);

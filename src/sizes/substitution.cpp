@@ -1,5 +1,7 @@
 #include "sizes/substitution.hpp"
 
+#include <utility>
+
 #include "sizes/arithmetic.hpp"
 #include "support/invariant.hpp"
 
@@ -30,6 +32,75 @@ std::optional<Solution> solution_of(const Size& zero) {
   }
   return found;
 }
+
+Substitution replacing(std::map<int, Size> values) {
+  return Substitution([values = std::move(values)](int index, int64_t example) {
+    return values.contains(index) ? values.at(index) : symbol(index, example);
+  });
+}
+
+// A deep function has thousands of symbols, so eliminating one rewrites only the formulas that mention it.
+class Solver {
+ public:
+  explicit Solver(const Guards& guards) {
+    for (const Guard& guard : guards) add(guard);
+  }
+
+  Substitution run(Guards& guards) {
+    while (!untried_.empty()) {
+      const Guard& guard = guards_[untried_.extract(untried_.begin()).value()];
+      if (const std::optional<Solution> solution = solution_of(guard.size)) eliminate(*solution);
+    }
+    GuardScope distinct;
+    for (const Guard& guard : guards_) distinct.add(guard);
+    guards = distinct.guards();
+    return replacing(std::move(solved_));
+  }
+
+ private:
+  using Mentions = std::map<int, std::set<int>>;  // by symbol
+
+  static void note(Mentions& mentions, const Size& size, int place) {
+    std::set<int> symbols;
+    add_symbols(size, symbols);
+    for (const int index : symbols) mentions[index].insert(place);
+  }
+
+  void add(const Guard& guard) {
+    guards_.push_back(guard);
+    note_guard(length(guards_) - 1);
+  }
+
+  void note_guard(int place) {
+    const Guard& guard = guards_[place];
+    note(in_guards_, guard.size, place);
+    if (guard.relation == Guard::Relation::Zero && !guard.size.is_constant()) untried_.insert(place);
+  }
+
+  void eliminate(const Solution& solution) {
+    const auto& [index, formula] = solution;
+    Substitution substitute = replacing({solution});
+    for (const int other : std::exchange(in_solved_[index], {}))
+      note(in_solved_, solved_[other] = substitute(solved_[other]), other);
+    note(in_solved_, solved_[index] = formula, index);
+    for (const int place : std::exchange(in_guards_[index], {})) {
+      Guard& guard = guards_[place];
+      GuardScope simplified;
+      simplified.add({substitute(guard.size), guard.relation, guard.branch});
+      guard.size = simplified.guards().empty() ? 0 : simplified.guards()[0].size;  // a constant is dropped at the end
+      untried_.erase(place);
+      note_guard(place);
+    }
+    // What relied on the symbol's own bound now relies on its formula's.
+    if (!is_at_least(formula, kLeastSymbol)) add({formula - kLeastSymbol, Guard::Relation::NotNegative});
+  }
+
+  Guards guards_;
+  std::set<int> untried_;  // the places of the equalities that may have a solution
+  std::map<int, Size> solved_;
+  Mentions in_guards_;  // the places of the guards that mention each symbol
+  Mentions in_solved_;  // and the solved symbols whose formulas do
+};
 
 }  // namespace
 
@@ -82,30 +153,7 @@ Sizes Substitution::operator()(Sizes sizes) {
   return sizes;
 }
 
-Substitution solve(Guards& guards) {
-  std::map<int, Size> solved;
-  const auto replacing = [](std::map<int, Size> values) {
-    return Substitution([values = std::move(values)](int index, int64_t example) {
-      return values.contains(index) ? values.at(index) : symbol(index, example);
-    });
-  };
-  for (int next = 0; next < length(guards); ++next) {
-    if (guards[next].relation != Guard::Relation::Zero) continue;
-    const std::optional<Solution> solution = solution_of(guards[next].size);
-    if (!solution) continue;
-    Substitution eliminate = replacing({*solution});
-    for (auto& entry : solved) entry.second = eliminate(entry.second);
-    solved.insert(*solution);
-    GuardScope rewritten;
-    // What relied on the symbol's own bound now relies on its formula's.
-    if (!is_at_least(solution->second, kLeastSymbol))
-      rewritten.add({solution->second - kLeastSymbol, Guard::Relation::NotNegative});
-    for (const Guard& guard : guards) rewritten.add({eliminate(guard.size), guard.relation, guard.branch});
-    guards = rewritten.guards();
-    next = -1;
-  }
-  return replacing(std::move(solved));
-}
+Substitution solve(Guards& guards) { return Solver(guards).run(guards); }
 
 Guards plain_equalities(Guards guards) {
   std::erase_if(guards, [](const Guard& guard) {

@@ -33,9 +33,11 @@ std::vector<Addend> addends_of(const Graph& graph, const Node& product) {
   return addends;
 }
 
-Graph split_addends(const Graph& graph, NodeId product) {
+Graph split_addends(const Graph& graph, const NodeSet& products) {
+  std::set<const Node*> chosen;
+  for (const NodeId id : products) chosen.insert(&graph[id]);
   return rewrite(graph, [&](Graph& rewritten, Node node, const Node& original) {
-    if (&original != &graph[product]) return rewritten.add(std::move(node));
+    if (!chosen.contains(&original)) return rewritten.add(std::move(node));
     std::optional<NodeId> sum;
     for (const Addend& addend : addends_of(rewritten, node)) {
       node.operands = {addend.a, rewritten.concatenate(addend.panels, length(node.shape) - 1)};

@@ -16,7 +16,7 @@ struct Addend {
 /// The deepest comes first. Any other product is its own only addend.
 std::vector<Addend> addends_of(const ir::Graph& graph, const ir::Node& product);
 
-/// Makes a product of each addend of one product, and adds those up.
-ir::Graph split_addends(const ir::Graph& graph, ir::NodeId product);
+/// Makes a product of each addend of these products, and adds those up.
+ir::Graph split_addends(const ir::Graph& graph, const ir::NodeSet& products);
 
 }  // namespace postlude::transforms

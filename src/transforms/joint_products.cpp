@@ -35,12 +35,19 @@ class Matcher {
     std::erase_if(meetings_, [&](const auto& pair) { return graph[pair.first].index != graph[pair.second].index; });
   }
 
-  /// The members of one joint product, or none.
-  std::vector<NodeId> find() {
+  /// The members of each joint product. None needs a later one, so joining them all makes no cycle.
+  std::vector<std::vector<NodeId>> find() {
+    std::vector<std::vector<NodeId>> found;
+    NodeSet unavailable;  // the members so far, and all that they need
+    const auto is_unavailable = [&](NodeId id) { return unavailable.contains(id); };
     for (const auto& [x, y] : meetings_) {
-      if (!obstacle_between(x, y)) return with_others({x, y});
+      if (is_unavailable(x) || is_unavailable(y) || obstacle_between(x, y)) continue;
+      const std::vector<NodeId> members = with_others({x, y});
+      if (std::ranges::any_of(members, is_unavailable)) continue;
+      for (const NodeId id : graph_.canonical_order(members, unavailable)) unavailable.insert(id);
+      found.push_back(members);
     }
-    return {};
+    return found;
   }
 
   void list_obstacles(std::vector<std::string>& obstacles) {
@@ -89,7 +96,8 @@ class Matcher {
   std::map<NodeId, std::vector<bool>> descendants_;
 };
 
-Graph joined(Graph graph, std::vector<NodeId> members) {
+// `slices` gets the part of it that takes each member's place.
+void add_joint(Graph& graph, std::vector<NodeId> members, std::map<NodeId, NodeId>& slices) {
   const auto deepest_addend = [&](NodeId id) { return graph[addends_of(graph, graph[id])[0].a].shape.back(); };
   std::ranges::stable_sort(members, [&](NodeId x, NodeId y) { return deepest_addend(x) > deepest_addend(y); });
   Node joint = graph[members[0]];
@@ -98,14 +106,11 @@ Graph joined(Graph graph, std::vector<NodeId> members) {
     joint.shape.back() += graph[members[i]].shape.back();
   }
   const NodeId whole = graph.add(joint);
-  std::map<NodeId, NodeId> slices;
   Size start = 0;
   for (const NodeId id : members) {
     slices[id] = graph.slice(whole, length(joint.shape) - 1, start, graph[id].shape.back(), 1);
     start += graph[id].shape.back();
   }
-  graph.set_results(substitute(graph, graph.results(), slices));
-  return merging_copy(graph);
 }
 
 }  // namespace
@@ -136,12 +141,14 @@ std::set<std::pair<NodeId, NodeId>> meeting_products(const Graph& graph) {
 Graph join_products(const Graph& graph, std::vector<std::string>& obstacles) {
   for (Graph current = graph;;) {
     Matcher matcher(current);
-    const std::vector<NodeId> members = matcher.find();
-    if (members.empty()) {
+    const std::vector<std::vector<NodeId>> joints = matcher.find();
+    if (joints.empty()) {
       matcher.list_obstacles(obstacles);
       return current;
     }
-    current = joined(current, members);
+    std::map<NodeId, NodeId> slices;
+    for (const std::vector<NodeId>& members : joints) add_joint(current, members, slices);
+    current = with_replacements(current, slices);
   }
 }
 
@@ -157,9 +164,9 @@ std::vector<Node> members_of(const Graph& graph, const Node& product) {
 }
 
 // All that reads a joint product is a slice of one whole member.
-Graph separate_members(const Graph& graph, NodeId product) {
+Graph separate_members(const Graph& graph, const NodeSet& products) {
   const Graph separated = rewrite(graph, [&](Graph& rewritten, Node node, const Node& original) {
-    if (!contains(original.operands, product)) return rewritten.add(std::move(node));
+    if (original.operands.empty() || !products.contains(original.operands[0])) return rewritten.add(std::move(node));
     const std::vector<Node> members = members_of(rewritten, rewritten[node.operands[0]]);
     int index = 0;
     for (Size start = 0; start != node.start; ++index) start += members.at(index).shape.back();

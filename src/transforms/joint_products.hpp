@@ -20,7 +20,7 @@ inline bool is_joint(const ir::Node& node) { return node.kind == ir::NodeKind::M
 /// The deepest comes first. Any other product is its own only member.
 std::vector<ir::Node> members_of(const ir::Graph& graph, const ir::Node& product);
 
-/// Undoes one join.
-ir::Graph separate_members(const ir::Graph& graph, ir::NodeId product);
+/// Undoes the joins that made these.
+ir::Graph separate_members(const ir::Graph& graph, const ir::NodeSet& products);
 
 }  // namespace postlude::transforms

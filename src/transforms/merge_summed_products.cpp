@@ -1,5 +1,4 @@
 #include "ir/expr.hpp"
-#include "ir/rewriter.hpp"
 #include "ir/subgraph.hpp"
 #include "transforms/addends.hpp"
 #include "transforms/dequantisation.hpp"
@@ -36,21 +35,37 @@ class Matcher {
  public:
   explicit Matcher(const Graph& graph) : graph_(graph), uses_(graph.count_uses()) {}
 
-  std::optional<Merger> find() const {
+  /// No two of them share a node. A sum that holds one which changes waits for the next search.
+  std::vector<Merger> find() const {
+    std::vector<Merger> mergers;
+    NodeSet changing;
+    const auto changes = [&](const Term& term) {
+      return std::ranges::any_of(term.path, [&](NodeId id) { return changing.contains(id); });
+    };
     for (const NodeId id : graph_.canonical_order(graph_.results())) {
       if (!is_sum(graph_[id]) || !graph_.is_from_product(id)) continue;
       std::vector<Term> terms;
       collect({{id}}, terms);
-      for (const Term& host : terms) {
-        for (const Term& guest : terms) {
-          if (host.path[1] != guest.path[1] && can_merge(host, guest)) return Merger{host, guest};
-        }
+      if (std::ranges::any_of(terms, changes)) {
+        changing.insert(id);
+      } else if (std::optional<Merger> merger = find_among(terms)) {
+        changing.insert(id);
+        mergers.push_back(std::move(*merger));
+      }
+    }
+    return mergers;
+  }
+
+ private:
+  std::optional<Merger> find_among(const std::vector<Term>& terms) const {
+    for (const Term& host : terms) {
+      for (const Term& guest : terms) {
+        if (host.path[1] != guest.path[1] && can_merge(host, guest)) return Merger{host, guest};
       }
     }
     return std::nullopt;
   }
 
- private:
   static bool is_sum(const Node& node) {
     return is_floating(node.dtype) && (is_pointwise(node, Op::Add) || is_pointwise(node, Op::Sub));
   }
@@ -156,16 +171,16 @@ std::pair<NodeId, NodeId> without(Graph& graph, const std::vector<NodeId>& path)
 }  // namespace
 
 Graph merge_summed_products(const Graph& graph) {
-  Graph current = graph;
-  while (const std::optional<Merger> merger = Matcher(current).find()) {
-    const std::pair<NodeId, NodeId> remainder = without(current, merger->guest.path);
-    const std::map<NodeId, NodeId> host = {{merger->host.product(), merged_product(current, *merger)}};
-    std::map<NodeId, NodeId> changes = host;
-    changes[remainder.first] = substitute(current, {remainder.second}, host)[0];
-    current.set_results(substitute(current, current.results(), changes));
-    current = merging_copy(current);
+  for (Graph current = graph;;) {
+    const std::vector<Merger> mergers = Matcher(current).find();
+    if (mergers.empty()) return current;
+    std::map<NodeId, NodeId> replacements;
+    for (const Merger& merger : mergers) {
+      replacements.insert(without(current, merger.guest.path));
+      replacements[merger.host.product()] = merged_product(current, merger);
+    }
+    current = with_replacements(current, replacements);
   }
-  return current;
 }
 
 }  // namespace postlude::transforms

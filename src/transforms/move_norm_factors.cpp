@@ -1,5 +1,4 @@
 #include "ir/expr.hpp"
-#include "ir/rewriter.hpp"
 #include "ir/subgraph.hpp"
 #include "transforms/graph_passes.hpp"
 #include "transforms/patterns.hpp"
@@ -16,7 +15,8 @@ constexpr std::size_t kLongestPath = 10;
 struct Norm {
   std::vector<NodeId> path;  // from `a` down to the node that multiplies or divides by the factor
   NodeId rows;
-  NodeId factor;  // it has one column
+  NodeId factor;                   // it has one column
+  std::vector<NodeId> products{};  // that multiply `a`
 };
 
 // float16 holds a normalised row, but may not hold the row before that. The others can, wherever its squares add up
@@ -33,19 +33,27 @@ class Matcher {
         needs_whole_row_(graph.reached_from([](const Node& node) { return node.kind == NodeKind::Reduce; },
                                             [](const Node& node) { return !node.is_product(); })) {}
 
-  std::optional<std::pair<NodeId, Norm>> find() const {
+  /// Moving a factor makes what follows its products need whole rows, so a norm of that waits for the next search.
+  std::vector<Norm> find() const {
     const std::vector<NodeId> order = graph_.canonical_order(graph_.results());
+    std::map<NodeId, std::vector<NodeId>> products;  // by their `a`
     for (const NodeId id : order) {
-      if (graph_[id].kind != NodeKind::MatMul) continue;
-      const NodeId a = graph_[id].operands[0];
-      if (!graph_.is_from_product(a) || !has_range(graph_[a].dtype) || !needs_whole_row_[a]) continue;
-      const auto multiplies_a = [&](NodeId user) {
-        return graph_[user].kind == NodeKind::MatMul && graph_[user].operands[0] == a;
-      };
-      if (std::ranges::count_if(order, multiplies_a) != uses_[a]) continue;
-      if (std::optional<Norm> norm = match({a})) return std::pair(a, std::move(*norm));
+      if (graph_[id].kind == NodeKind::MatMul) products[graph_[id].operands[0]].push_back(id);
     }
-    return std::nullopt;
+    std::vector<Norm> norms;
+    std::vector<bool> changes(graph_.node_count());
+    for (const NodeId id : order) {
+      if (graph_[id].is_product()) continue;
+      changes[id] = std::ranges::any_of(graph_[id].operands, [&](NodeId operand) -> bool { return changes[operand]; });
+      if (changes[id] || !products.contains(id) || length(products.at(id)) != uses_[id]) continue;
+      if (!graph_.is_from_product(id) || !has_range(graph_[id].dtype) || !needs_whole_row_[id]) continue;
+      if (std::optional<Norm> norm = match({id})) {
+        norm->products = products.at(id);
+        for (const NodeId product : norm->products) changes[product] = true;
+        norms.push_back(std::move(*norm));
+      }
+    }
+    return norms;
   }
 
  private:
@@ -126,31 +134,32 @@ NodeId without_factor(Graph& graph, const Norm& norm) {
   return value;
 }
 
-Graph with_factor_last(const Graph& graph, NodeId a, const Norm& norm) {
-  Graph moved = graph;
-  const NodeId unscaled = without_factor(moved, norm);
-  Sizes column = graph[a].shape;
+// Adds each product anew with the factor after it, and notes that in `replacements`.
+void add_with_factor_last(Graph& graph, const Norm& norm, std::map<NodeId, NodeId>& replacements) {
+  const NodeId unscaled = without_factor(graph, norm);
+  const Node& a = graph[norm.path[0]];
+  Sizes column = a.shape;
   column.back() = 1;
-  const Expr factor = Expr(moved, norm.factor).reshape(column).relabel(compute_dtype(graph[a].dtype));
+  const Expr factor = Expr(graph, norm.factor).reshape(column).relabel(compute_dtype(a.dtype));
   const bool divides = graph[norm.path.back()].op == Op::Div;
-  std::map<NodeId, NodeId> products;
-  for (const NodeId id : graph.canonical_order(graph.results())) {
+  for (const NodeId id : norm.products) {
     Node product = graph[id];
-    if (product.kind != NodeKind::MatMul || product.operands[0] != a) continue;
     product.operands[0] = unscaled;
-    const Expr sums = Expr(moved, moved.add(product)).unrounded();
-    products[id] = (divides ? sums / factor : sums * factor).relabel(product.dtype).id();
+    const Expr sums = Expr(graph, graph.add(product)).unrounded();
+    replacements[id] = (divides ? sums / factor : sums * factor).relabel(product.dtype).id();
   }
-  moved.set_results(substitute(moved, moved.results(), products));
-  return merging_copy(moved);
 }
 
 }  // namespace
 
 Graph move_norm_factors(const Graph& graph) {
-  Graph current = graph;
-  while (const auto found = Matcher(current).find()) current = with_factor_last(current, found->first, found->second);
-  return current;
+  for (Graph current = graph;;) {
+    const std::vector<Norm> norms = Matcher(current).find();
+    if (norms.empty()) return current;
+    std::map<NodeId, NodeId> replacements;
+    for (const Norm& norm : norms) add_with_factor_last(current, norm, replacements);
+    current = with_replacements(current, replacements);
+  }
 }
 
 }  // namespace postlude::transforms

@@ -82,7 +82,7 @@ Datum pieces_of(const Data& x) {
 
 Datum chunks_of(const Data& x) {
   const int64_t count = x[1].integer();
-  if (count < 1 || count > ir::kMaxOperations) throw ArgumentError(text_of("cannot make ", count, " chunks"));
+  if (count < 1 || count > ir::kMaxChunks) throw ArgumentError(text_of("cannot make ", count, " chunks"));
   return tuple_of(chunk(x[0].value(), static_cast<int>(count), x[2].dim()));
 }
 

@@ -30,7 +30,7 @@ NodeId swap_runs(Graph& graph, NodeId x, int from_end, const Size& outer, const 
 
 class Arranger {
  public:
-  Arranger(Graph& graph, const Signature& signature) : graph_(graph), signature_(signature) {}
+  Arranger(Graph& graph, const Signature& signature) : graph_(graph), lowering_(graph, signature), fresh_(lowering_) {}
 
   NodeId arrange(const Node& original) {
     Node product = original;
@@ -53,26 +53,26 @@ class Arranger {
   }
 
  private:
-  std::variant<SharedDecoding, std::string> recognise(NodeId operand, int side) const {
+  std::variant<SharedDecoding, std::string> recognise(NodeId operand, int side) {
     if (graph_.is_from_product(operand) || graph_[transforms::behind_views(graph_, operand)].operands.empty())
       return "";
-    Lowering lowering(graph_, signature_);
-    lowering.from_accumulator.resize(graph_.node_count());
-    return as_decoding(lowering, operand, side);
+    fresh_.restore();
+    lowering_.from_accumulator.resize(graph_.node_count());
+    return as_decoding(lowering_, operand, side);
   }
 
-  bool has_distant_fields(NodeId operand, int side) const {
+  bool has_distant_fields(NodeId operand, int side) {
     const auto found = recognise(operand, side);
     return std::holds_alternative<std::string>(found) && std::get<std::string>(found) == kDistantFields;
   }
 
-  bool has_bytes(NodeId a) const {
+  bool has_bytes(NodeId a) {
     const auto found = recognise(a, 0);
     return std::holds_alternative<SharedDecoding>(found) && std::get<SharedDecoding>(found)->bits == 8;
   }
 
   // A plain cast of bytes is as likely to be data, and a mainloop may well load that as it is.
-  bool is_weight(NodeId operand, int side) const {
+  bool is_weight(NodeId operand, int side) {
     const auto found = recognise(side == 1 ? transforms::panels_of(graph_, operand)[0] : operand, side);
     const auto* decoding = std::get_if<SharedDecoding>(&found);
     if (decoding == nullptr) return std::get<std::string>(found) == kDistantFields;
@@ -102,15 +102,18 @@ class Arranger {
   }
 
   Graph& graph_;
-  const Signature& signature_;
+  Lowering lowering_;
+  Checkpoint fresh_;
 };
 
 }  // namespace
 
 Graph arrange_products(const Graph& graph, const Signature& signature) {
+  std::optional<Arranger> arranger;
   return rewrite(graph, [&](Graph& rewritten, Node node) {
+    if (!arranger) arranger.emplace(rewritten, signature);
     const bool may_decode = node.kind == NodeKind::MatMul && is_floating(rewritten[node.operands[0]].dtype);
-    return may_decode ? Arranger(rewritten, signature).arrange(node) : rewritten.add(std::move(node));
+    return may_decode ? arranger->arrange(node) : rewritten.add(std::move(node));
   });
 }
 

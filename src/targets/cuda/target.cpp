@@ -2,6 +2,8 @@
 
 #include "lowering/decoding/block_scales.hpp"
 #include "lowering/top_k.hpp"
+#include "postlude/error.hpp"
+#include "support/text.hpp"
 #include "targets/cuda/emit/ranges.hpp"
 #include "targets/cuda/emit/top_k.hpp"
 
@@ -15,6 +17,8 @@ constexpr int kCrossBlockColumns = 128;
 // With more rows, decoding each weight once into workspace costs less than decoding it for each tile of rows.
 constexpr int kMostDecodingRows = 1024;
 constexpr int kMostTransposedRows = 256;  // where each value of K has scales of its own, which take longer to fetch
+
+constexpr std::size_t kMostParameterBytes = 32764;
 
 std::optional<std::string> objection_to_decoding(const lowering::Product& product, const Settings& settings) {
   if (product.a.decoding) {
@@ -30,6 +34,14 @@ std::optional<std::string> objection_to_decoding(const lowering::Product& produc
       most_rows * decoding.extent(lowering::Coordinate::Matrix) * product.column_count())
     return "with so many rows it is faster to decode it once";
   return std::nullopt;
+}
+
+Launch within_limits(Launch launch) {
+  if (const std::size_t bytes = launch.parameters.bytes().size(); bytes > kMostParameterBytes) {
+    throw UnsupportedError(text_of("one kernel would take so many tensors that their ", bytes,
+                                   " bytes of parameters are past the GPU's limit of ", kMostParameterBytes));
+  }
+  return launch;
 }
 
 class CudaTarget final : public Target {
@@ -62,27 +74,28 @@ class CudaTarget final : public Target {
 
   Launch plan_product(lowering::Lowering& lowering, lowering::ProductStage& stage) const override {
     const ProductSchedule chosen = schedule_product(lowering, stage, settings_);
-    return emit_product(lowering, {&stage, 1}, {&chosen, 1}, settings_);
+    return within_limits(emit_product(lowering, {&stage, 1}, {&chosen, 1}, settings_));
   }
 
   bool may_share_launch(const lowering::Ranges& ranges) const override { return may_share_kernel(ranges); }
 
   Launch plan_ranges(lowering::Lowering& lowering, lowering::Ranges& ranges) const override {
     const std::vector<ProductSchedule> chosen = schedule_ranges(lowering, ranges, settings_);
-    return emit_product(lowering, ranges, chosen, settings_);
+    return within_limits(emit_product(lowering, ranges, chosen, settings_));
   }
 
   Launch plan_loop(lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
     if (lowering::has_lists(stage.program))
-      return emit_selection(lowering, stage, schedule_selection(lowering, stage, settings_.gpu), settings_);
+      return within_limits(
+          emit_selection(lowering, stage, schedule_selection(lowering, stage, settings_.gpu), settings_));
     if (stage.key_index)
-      return emit_key_index(lowering, stage, schedule_key_index(lowering, stage, settings_), settings_);
-    return emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_);
+      return within_limits(emit_key_index(lowering, stage, schedule_key_index(lowering, stage, settings_), settings_));
+    return within_limits(emit_loop(lowering, stage, schedule_loop(lowering, stage, settings_.gpu), settings_));
   }
 
   std::optional<Launch> plan_rows(const lowering::Lowering& lowering, const lowering::LoopStage& stage) const override {
     const std::optional<RowSchedule> schedule = schedule_rows(lowering, stage);
-    return schedule ? std::optional(emit_rows(lowering, *schedule, settings_)) : std::nullopt;
+    return schedule ? std::optional(within_limits(emit_rows(lowering, *schedule, settings_))) : std::nullopt;
   }
 
  private:

@@ -95,6 +95,7 @@ void GradientPlan::choose_values(const std::vector<NodeId>& roots) {
 NodeId GradientPlan::best_value_for(NodeId product, const std::vector<NodeId>& roots) {
   const std::vector<NodeId> order = graph_.canonical_order(roots, values_);
   NodeId value = product;
+  NodeSet entering = {product};  // what the steps from the product to `value` are computed from
   while (!contains(graph_.results(), value) && !contains(roots, value)) {
     std::vector<NodeId> users;
     std::ranges::copy_if(order, std::back_inserter(users),
@@ -103,12 +104,16 @@ NodeId GradientPlan::best_value_for(NodeId product, const std::vector<NodeId>& r
     const bool is_same_elements = user.kind == NodeKind::Pointwise || user.kind == NodeKind::Reshape;
     if (users.size() > 1 || users[0] >= forward_node_count_ || !is_same_elements || user.dtype != graph_[value].dtype)
       break;
+    std::ranges::remove_copy(user.operands, std::inserter(entering, entering.end()), value);
     value = users[0];
   }
   if (value == product) return product;
   // A second derivative passes through the kept value, and must then need no more than the first one does.
+  // Only those steps can differ, so it is followed no further back.
+  const std::vector<bool> is_connected = connected_to(graph_, sources_);
+  std::erase_if(entering, [&](NodeId id) { return !is_connected[id]; });
   const NodeId seed = graph_.placeholder(graph_[value].dtype, graph_[value].shape);
-  const std::vector<NodeId> further = differentiate(graph_, {{value, seed}}, sources_, conventions_).roots();
+  const std::vector<NodeId> further = differentiate(graph_, {{value, seed}}, entering, conventions_).roots();
   NodeSet given = values_;
   given.insert(product);
   const std::set<int> needed = inputs_of(roots, given);

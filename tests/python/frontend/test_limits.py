@@ -23,25 +23,45 @@ def repeated(step, count):
     return function
 
 
+def unchained(count):
+    """Text, which is traced sooner than PyTorch's operations."""
+    return "def f(accum):\n" + " x = -accum\n" * count + " return x"
+
+
 def test_a_long_epilogue_runs(target):
     a, b = target.operands(exact=True)
     chain = repeated(lambda x, _: x + 1, 1500)
     assert_same(target.run(lambda accum: chain(accum.float()), a, b), (a @ b).float() + 1500)
 
 
-def test_the_most_nodes():
+def test_thousands_of_nodes_in_one_kernel():
     function = repeated(lambda x, _: torch.maximum(-x, x).tanh().sin(), 1024)
     torch.testing.assert_close(postlude.fuse(function, strict=True)(A, B), function(A @ B))
 
 
-def test_the_most_arguments(target):
+def test_the_most_nodes():
+    assert_same(postlude.fuse(unchained(65535))(A, B), -(A @ B))
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_the_longest_chain(target):
+    function, a = repeated(lambda x, index: x.T if index % 2 else -x, 8191), integers(4, 4).numpy()
+    np.testing.assert_array_equal(postlude.fuse(function, target=target)(a, a), function(a @ a))
+
+
+def test_many_arguments_in_one_kernel(target):
     a, b = target.operands(exact=True)
     arguments = [integers(*[(70, 136), (136,), (70, 1), ()][index % 4]) for index in range(64)]
     found = target.run(lambda accum, *rest: sum(rest, accum.float()), a, b, *arguments)
     assert_same(found, sum(arguments, (a @ b).float()))
 
 
-def test_the_most_results(target):
+def test_the_most_results():
+    found = postlude.fuse(lambda accum: [accum + index for index in range(256)], target="reference")(A, B)
+    assert_same(torch.stack(found), A @ B + torch.arange(256)[:, None, None])
+
+
+def test_many_results_in_one_kernel(target):
     def function(accum):
         return *(accum + index for index in range(30)), accum.float().sum(0), accum.amax(1)
 
@@ -53,7 +73,7 @@ def test_the_most_results(target):
 def test_the_most_arguments_beside_the_most_matrices():
     fused = postlude.fuse(lambda accum, *rest: sum(rest, accum), target="reference")
     b = postlude.grouped((B[None],) * 16, torch.tensor([5], dtype=torch.int32))
-    assert_same(fused(A, b, *[1.0] * 64), (A @ B).repeat(1, 16) + 64)
+    assert_same(fused(A, b, *[1.0] * 4096), (A @ B).repeat(1, 16) + 4096)
 
 
 def test_the_deepest_arguments_and_results():
@@ -118,14 +138,15 @@ def test_more_reductions_than_are_fused_give_the_right_values():
 @pytest.mark.parametrize(
     ("function", "count", "message"),
     [
-        (repeated(lambda x, _: -x, 4097), 0, "4096 nodes"),
-        (lambda accum, *rest: accum, 65, "64 arguments"),
-        (lambda accum: (accum,) * 33, 0, "limit of 32"),
+        (repeated(lambda x, _: -x, 8193), 0, "8192 nodes"),
+        (unchained(65537), 0, "65536 nodes"),
+        (lambda accum, *rest: accum, 4097, "4096 arguments"),
+        (lambda accum: (accum,) * 257, 0, "limit of 256"),
         (lambda accum: accum.reshape(5, 6, *[1] * 7), 0, "rank 8"),
         ("accum".ljust(2**20 + 1), 0, "1 MiB"),
         ("(" * 201 + "accum" + ")" * 201, 0, "nesting 200"),
     ],
-    ids=["nodes", "arguments", "results", "rank", "text", "nesting"],
+    ids=["chain", "nodes", "arguments", "results", "rank", "text", "nesting"],
 )
 def test_just_past_a_limit(function, count, message):
     with pytest.raises(postlude.UnsupportedError, match=message):
@@ -133,18 +154,18 @@ def test_just_past_a_limit(function, count, message):
 
 
 FAR_PAST = {
-    "fuse(lambda x: reduce(lambda x, _: -x, range(10**12), x))(a, b)": "4096 nodes",
-    "fuse('accum' + '+1' * 30_000)(a, b)": "4096 nodes",
-    "fuse(lambda x: np.concatenate([x] * 20_000))(a, b)": "4096 nodes",
-    "fuse(lambda x, *rest: x)(a, b, *[a] * 3_000_000)": "64 arguments",
-    "fuse(lambda x, **rest: x)(a, b, **dict.fromkeys(map(str, range(300_000)), a))": "64 arguments",
-    "fuse(lambda x, y: x)(a, b, [[[1.0] * 60] * 60] * 10**6)": "64 arguments",
-    "fuse('accum' + ''.join(f'+x{i}' for i in range(20_000)))(a, b)": "64 arguments",
-    "fuse(lambda x: (x,) * 10**6)(a, b)": "limit of 32",
-    "fuse(lambda x: reduce(lambda x, _: (x, x), range(100), x))(a, b)": "limit of 32",
-    "fuse(lambda x: x)(a, b, out=[a] * 10**6)": "limit of 32",
+    "fuse(lambda x: reduce(lambda x, _: -x, range(10**12), x))(a, b)": "8192 nodes",
+    "fuse('accum' + '+1' * 30_000)(a, b)": "8192 nodes",
+    "fuse(lambda x: np.concatenate([x] * 20_000))(a, b)": "4096 pieces",
+    "fuse(lambda x, *rest: x)(a, b, *[a] * 3_000_000)": "4096 arguments",
+    "fuse(lambda x, **rest: x)(a, b, **dict.fromkeys(map(str, range(300_000)), a))": "4096 arguments",
+    "fuse(lambda x, y: x)(a, b, [[[1.0] * 60] * 60] * 10**6)": "4096 arguments",
+    "fuse('accum' + ''.join(f'+x{i}' for i in range(20_000)))(a, b)": "4096 arguments",
+    "fuse(lambda x: (x,) * 10**6)(a, b)": "limit of 256",
+    "fuse(lambda x: reduce(lambda x, _: (x, x), range(100), x))(a, b)": "limit of 256",
+    "fuse(lambda x: x)(a, b, out=[a] * 10**6)": "limit of 256",
     "fuse(lambda x: reduce(lambda x, _: (x,), range(5_000), x))(a, b)": "nesting 200",
-    "fuse('accum,' * 20_000)(a, b)": "limit of 32",
+    "fuse('accum,' * 20_000)(a, b)": "limit of 256",
     "fuse(lambda x: x)(a, (b,) * 10**6)": "16 matrices",
     "fuse(lambda x: x)(a.reshape(*[1] * 30, 2, 2), b)": "rank 8",
     "fuse('accum.reshape(2, 3' + ', 1' * 20_000 + ')')(a, b)": "rank 8",

@@ -213,8 +213,8 @@ def test_other_refusals_name_their_cause():
     module.up.register_full_backward_hook(lambda *_: None)
     with pytest.raises(postlude.UnsupportedError, match="up has a backward hook"):
         fused(x)
-    with pytest.raises(postlude.UnsupportedError, match="64 arguments, counting each of its module's parameters"):
-        jit(nn.Sequential(*(nn.Linear(4, 4) for _ in range(33))))(x)
+    with pytest.raises(postlude.UnsupportedError, match="4096 arguments, counting each of its module's parameters"):
+        jit(nn.Sequential(*(nn.Linear(4, 4) for _ in range(2049))))(x)
     with pytest.raises(postlude.ArgumentError, match="per_group is for fuse alone"):
         jit(lambda x, b: x + b)(x, postlude.per_group(x))
 

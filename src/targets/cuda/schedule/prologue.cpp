@@ -15,8 +15,7 @@ constexpr int kMostWaves = 4;  // of blocks, as each block waits for the prologu
 constexpr int kMostItemsOfA = 16;
 
 bool writes(const Lowering& lowering, const Program& program, BufferId buffer) {
-  const BufferId memory = lowering.retyped.contains(buffer) ? lowering.retyped.at(buffer) : buffer;
-  return std::ranges::count(program.stores, memory, &Store::buffer) > 0;
+  return std::ranges::count(program.stores, lowering.memory_of(buffer), &Store::buffer) > 0;
 }
 
 bool is_read_by_mainloop(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {

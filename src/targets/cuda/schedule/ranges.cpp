@@ -20,8 +20,8 @@ struct Kernels {
   Sizes sizes;
 };
 
-bool repacks_b(const ProductStage& prepared, const Lowering& before) {
-  return std::ranges::any_of(prepared.b, [&](const Operand& part) { return part.buffer >= length(before.buffers); });
+bool repacks_b(const ProductStage& prepared, const Checkpoint& before) {
+  return std::ranges::any_of(prepared.b, [&](const Operand& part) { return !before.has_buffer(part.buffer); });
 }
 
 // If A must be repacked, one copy serves them all.
@@ -143,17 +143,20 @@ bool may_share_kernel(const Ranges& ranges) {
 }
 
 std::vector<ProductSchedule> schedule_ranges(Lowering& lowering, Ranges& ranges, const Settings& settings) {
-  const Lowering before = lowering;
+  const Checkpoint before(lowering);
   std::ranges::stable_sort(ranges, std::greater{}, [](const ProductStage& x) { return x.column_count().value(); });
   Ranges alone = std::exchange(ranges, align_ranges(ranges).value());
-  const OperandForm form = prepare_ranges(lowering, ranges, settings);
-  std::vector<Kernels> launches = {{list_shared_candidates(lowering, ranges, form, settings), sizes_of(ranges[0])}};
-  for (int i = 0; i < length(alone); ++i) {
-    Lowering trial = before;
-    const OperandForm own = prepare_operands(trial, alone[i], settings);
-    if (repacks_b(ranges[i], before) && !repacks_b(alone[i], before)) throw RangesApart{};
-    launches.push_back({list_candidates(trial, alone[i], own, settings), sizes_of(alone[i])});
+  std::vector<Kernels> launches(1);  // the shared one comes first
+  for (ProductStage& stage : alone) {
+    const OperandForm own = prepare_operands(lowering, stage, settings);
+    launches.push_back({list_candidates(lowering, stage, own, settings), sizes_of(stage)});
+    before.restore();
   }
+  const OperandForm form = prepare_ranges(lowering, ranges, settings);
+  for (int i = 0; i < length(alone); ++i) {
+    if (repacks_b(ranges[i], before) && !repacks_b(alone[i], before)) throw RangesApart{};
+  }
+  launches[0] = {list_shared_candidates(lowering, ranges, form, settings), sizes_of(ranges[0])};
   if (is_clearly_slower(launches, settings.gpu)) throw RangesApart{};
 
   std::vector<ProductSchedule> chosen(ranges.size());

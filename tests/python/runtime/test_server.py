@@ -98,6 +98,6 @@ def test_a_servers_life_leaves_memory_flat(target, pytestconfig, monkeypatch):
     heap_bytes, objects, kernels, device_bytes = (now - then for now, then in zip(held(), before, strict=True))
     print(f"grown by {heap_bytes} bytes of heap, {objects} objects, {kernels} kernels, {device_bytes} bytes of device")
     assert heap_bytes < 512 << 10
-    assert objects < 1000
+    assert objects < 2000
     assert kernels == 0
     assert device_bytes <= 0

@@ -74,15 +74,21 @@ class AccessPlanner::Attempt {
     return accesses_.staged_passes == 1 && bytes > 0 && bytes <= 4 * tiling_.parts;
   }
 
-  Stream stream(BufferId buffer, const Affine& address, bool stores, int rows = kSubtileRows) const {
+  Copy& copy_of(BufferId buffer, const Affine& address, bool stores, int rows = kSubtileRows) const {
     const DType dtype = lowering_.buffers[buffer].dtype;
     const int box_columns = std::min(tiling_.subtile_columns, kLineBytes / bytes_of(dtype));
-    const auto [entry, fresh] = planner_.descriptors_.try_emplace({buffer, address, stores, rows, box_columns});
+    const auto [entry, fresh] = planner_.copies_.try_emplace({buffer, address, stores, rows, box_columns});
     if (fresh) {
-      entry->second = describe_copy({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores},
-                                    planner_.stage_, lowering_.buffers);
+      entry->second.descriptor = describe_copy({buffer, address, {{kRow, rows}, {kColumn, box_columns}}, dtype, stores},
+                                               planner_.stage_, lowering_.buffers);
     }
-    return {entry->second, Intrinsic::Elements};
+    return entry->second;
+  }
+
+  Intrinsic intrinsic_for(Copy& copy, const std::vector<Intrinsic>& wanted) const {
+    const auto [entry, fresh] = copy.intrinsics.try_emplace(wanted);
+    if (fresh) entry->second = choose_intrinsic(copy.descriptor, wanted, settings_.switches);
+    return entry->second;
   }
 
   bool reserve_early(int registers) {
@@ -108,21 +114,21 @@ class AccessPlanner::Attempt {
     const int registers = (tiling_.groups * tiling_.width + 63) / 64 * ((bytes_loaded(id) + 1) / 2);
     if (program_.variance(id).contains(kRow) || !program_[id].operands.empty() || !reserve_early(registers))
       return false;
-    Stream vector = stream(program_[id].buffer, program_[id].index, false, 1);
-    vector.intrinsic = choose_intrinsic(vector.descriptor, {Intrinsic::Pairs}, settings_.switches);
-    accesses_.row_vectors.emplace(id, vector);
+    Copy& copy = copy_of(program_[id].buffer, program_[id].index, false, 1);
+    accesses_.row_vectors.emplace(id, Stream{copy.descriptor, intrinsic_for(copy, {Intrinsic::Pairs})});
     return true;
   }
 
   // Chooses a stream's intrinsic. One of `staged` is preferred if the slot has room, and that room is then reserved.
-  Stream placed(Stream stream, std::vector<Intrinsic> staged, bool may_pair) {
+  Stream placed(Copy& copy, std::vector<Intrinsic> staged, bool may_pair) {
+    Stream stream{copy.descriptor, Intrinsic::Elements};
     const int64_t alignment =
         kSwizzleLines * stream.descriptor.dimensions[0].box.value() * stream.descriptor.element_bytes();
     const int start = static_cast<int>(round_up(used_, alignment));
     const int end = static_cast<int>(round_up(start + stream.subtile_bytes(tiling_), kSwizzleLines * kLineBytes));
     if (end > slot_budget_) staged.clear();
     if (may_pair) staged.push_back(Intrinsic::Pairs);
-    stream.intrinsic = choose_intrinsic(stream.descriptor, staged, settings_.switches);
+    stream.intrinsic = intrinsic_for(copy, staged);
     if (stream.is_staged()) {
       stream.offset = start;
       used_ = start + stream.subtile_bytes(tiling_);
@@ -136,26 +142,26 @@ class AccessPlanner::Attempt {
     const auto keeps_pairs = [&](ValueId offset) {
       return !program_.variance(offset).contains(kColumn) && is_multiple(program_, offset, 2);
     };
-    return placed(stream(load.buffer, load.index, false),
+    return placed(copy_of(load.buffer, load.index, false),
                   may_stage && load.operands.empty() ? std::vector{Intrinsic::TmaLoad} : std::vector<Intrinsic>{},
                   std::ranges::all_of(load.operands, keeps_pairs));
   }
 
   Stream store_stream(const Store& store) {
-    Stream result = stream(store.buffer, store.address, true);
+    Copy& copy = copy_of(store.buffer, store.address, true);
     if (store.offset) {
       const bool moves_columns =
           (program_.variance(*store.offset) | program_.variance(store.when.value())).contains(kColumn);
       const auto keeps_runs = [&](int unit) { return !moves_columns && is_multiple(program_, *store.offset, unit); };
-      const bool keeps_vectors = keeps_runs(kFullAlignment / bytes_of(result.descriptor.dtype));
-      return placed(std::move(result), keeps_vectors ? std::vector{Intrinsic::StagedVectors} : std::vector<Intrinsic>{},
+      const bool keeps_vectors = keeps_runs(kFullAlignment / bytes_of(copy.descriptor.dtype));
+      return placed(copy, keeps_vectors ? std::vector{Intrinsic::StagedVectors} : std::vector<Intrinsic>{},
                     keeps_runs(2));
     }
-    if (store.when) return result;
+    if (store.when) return {copy.descriptor, Intrinsic::Elements};
     std::vector staged = {Intrinsic::StagedVectors, Intrinsic::StagedElements};
     // TMA would write on past the end of a group of rows.
     if (tiling_.architecture->has_tma && !planner_.stage_.ends) staged.insert(staged.begin(), Intrinsic::TmaStore);
-    return placed(std::move(result), staged, true);
+    return placed(copy, staged, true);
   }
 
   AccessPlanner& planner_;

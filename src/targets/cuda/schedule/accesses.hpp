@@ -68,12 +68,16 @@ class AccessPlanner {
  private:
   class Attempt;
   using Box = std::tuple<ir::BufferId, ir::Affine, bool, int, int>;
+  struct Copy {
+    CopyDescriptor descriptor;
+    std::map<std::vector<Intrinsic>, Intrinsic> intrinsics{};  // the choice from each list of them
+  };
 
   const lowering::Lowering& lowering_;
   const lowering::ProductStage& stage_;
   const Settings& settings_;
   SharedPasses passes_;
-  std::map<Box, CopyDescriptor> descriptors_;  // a cache: the copy pass is slow, and tilings share most boxes
+  std::map<Box, Copy> copies_;  // a cache: matching and checking a copy are slow, and tilings share most boxes
 };
 
 }  // namespace postlude::codegen::cuda

@@ -14,11 +14,14 @@ namespace {
 thread_local Trace* innermost = nullptr;
 std::atomic<std::uint64_t> traces_started = 0;
 
+void require_at_most(int count, int limit, std::string_view things) {
+  if (count > limit) throw UnsupportedError(text_of("the function is past the limit of ", limit, " ", things));
+}
+
 }  // namespace
 
 void require_within_limits(int arguments, int results) {
-  if (arguments > ir::kMaxArguments)
-    throw UnsupportedError(text_of("the function is past the limit of ", ir::kMaxArguments, " arguments"));
+  require_at_most(arguments, ir::kMaxArguments, "arguments");
   if (results > ir::kMaxResults)
     throw UnsupportedError(text_of("the function returns ", results, " results, past the limit of ", ir::kMaxResults));
 }
@@ -58,18 +61,15 @@ ir::NodeId Trace::node_of(const Value& value) {
 }
 
 Value Trace::record(ir::NodeId node, bool weak) {
-  if (++operation_count_ > ir::kMaxOperations) {
-    throw UnsupportedError(text_of("the function is past the limit of ", ir::kMaxOperations, " nodes"));
-  }
   for (ir::NodeId id = length(chains_); id < graph_.node_count(); ++id) {
     int longest = 0;
     for (const ir::NodeId operand : graph_[id].operands) longest = std::max(longest, chains_[operand]);
-    chains_.push_back(longest + (id == node ? 1 : 0));
+    chains_.push_back(graph_[id].is_product() ? 0 : longest + (id == node ? 1 : 0));
+    product_count_ += graph_[id].is_product() ? 1 : 0;
   }
-  if (chains_[node] > ir::kMaxChain) {
-    throw UnsupportedError(
-        text_of("the function is past the limit of ", ir::kMaxChain, " nodes in a chain, each reading the one before"));
-  }
+  require_at_most(++operation_count_, ir::kMaxOperations, "nodes");
+  require_at_most(product_count_, ir::kMaxProducts, "products");
+  require_at_most(chains_[node], ir::kMaxChain, "nodes in a chain with no product");
   return wrap(node, weak);
 }
 

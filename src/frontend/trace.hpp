@@ -65,7 +65,8 @@ class Trace {
   DType default_float_;
   int operation_count_ = 0;
   Draws draws_;
-  std::vector<int> chains_;  // for each node, the most operations on a path to it
+  std::vector<int> chains_;  // for each node, the most operations on a path to it that has no product
+  int product_count_ = 0;
 };
 
 }  // namespace postlude::frontend

@@ -15,7 +15,8 @@
 namespace postlude::ir {
 
 constexpr int kMaxOperations = 65536;
-constexpr int kMaxChain = 8192;   // operations that each read the one before
+constexpr int kMaxProducts = 4096;
+constexpr int kMaxChain = 4096;   // operations that each read the one before, with no product among them
 constexpr int kMaxChunks = 4096;  // that one operation joins, or cuts a tensor into
 constexpr int kMaxArguments = 4096;
 constexpr int kMaxResults = 256;

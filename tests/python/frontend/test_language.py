@@ -238,7 +238,7 @@ def test_other_syntax_is_refused(line, message):
         pytest.param("accum" + " ** 1" * 5000, "limit of nesting 200", id="powers"),
         pytest.param("accum" + "".join(f" + x{i}" for i in range(4097)), "limit of 4096 arguments", id="arguments"),
         pytest.param("accum #" + "." * 2**20, "limit of 1 MiB", id="size"),
-        pytest.param("accum" + " + 1" * 200_000, "limit of 8192 nodes", id="nodes"),
+        pytest.param("accum" + " + 1" * 200_000, "limit of 4096 nodes", id="nodes"),
         pytest.param("accum," * 257, "limit of 256", id="results"),
         pytest.param("t = (1,)\n" + "t = t + t\n" * 99 + "accum", "limit of 262144 items", id="doubling"),
         pytest.param("t = ()\n" + "t = (t, t)\n" * 9999 + "accum", "limit of nesting 200", id="deep tuples"),

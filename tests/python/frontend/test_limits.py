@@ -28,13 +28,17 @@ def unchained(count):
     return "def f(accum):\n" + " x = -accum\n" * count + " return x"
 
 
+def products(count):
+    return "def f(x, w):\n" + " x = x @ w\n" * count + " return x"
+
+
 def test_a_long_epilogue_runs(target):
     a, b = target.operands(exact=True)
     chain = repeated(lambda x, _: x + 1, 1500)
     assert_same(target.run(lambda accum: chain(accum.float()), a, b), (a @ b).float() + 1500)
 
 
-def test_thousands_of_nodes_in_one_kernel():
+def test_the_longest_chain():
     function = repeated(lambda x, _: torch.maximum(-x, x).tanh().sin(), 1024)
     torch.testing.assert_close(postlude.fuse(function, strict=True)(A, B), function(A @ B))
 
@@ -43,10 +47,9 @@ def test_the_most_nodes():
     assert_same(postlude.fuse(unchained(65535))(A, B), -(A @ B))
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu"])
-def test_the_longest_chain(target):
-    function, a = repeated(lambda x, index: x.T if index % 2 else -x, 8191), integers(4, 4).numpy()
-    np.testing.assert_array_equal(postlude.fuse(function, target=target)(a, a), function(a @ a))
+def test_the_most_products():
+    identity = torch.eye(4)
+    assert_same(postlude.jit(products(4096), target="reference")(A, identity), A)
 
 
 def test_many_arguments_in_one_kernel(target):
@@ -138,7 +141,7 @@ def test_more_reductions_than_are_fused_give_the_right_values():
 @pytest.mark.parametrize(
     ("function", "count", "message"),
     [
-        (repeated(lambda x, _: -x, 8193), 0, "8192 nodes"),
+        (repeated(lambda x, _: -x, 4097), 0, "4096 nodes"),
         (unchained(65537), 0, "65536 nodes"),
         (lambda accum, *rest: accum, 4097, "4096 arguments"),
         (lambda accum: (accum,) * 257, 0, "limit of 256"),
@@ -153,9 +156,20 @@ def test_just_past_a_limit(function, count, message):
         postlude.fuse(function)(A, B, *[A] * count)
 
 
+def test_past_the_most_products():
+    with pytest.raises(postlude.UnsupportedError, match="4096 products"):
+        postlude.jit(products(4097))(A, torch.eye(4))
+
+
+def test_past_the_parameters_of_a_gpus_kernel():
+    fused = postlude.jit(lambda *arrays: sum(arrays[1:], arrays[0]), target="sm90")
+    with pytest.raises(postlude.UnsupportedError, match="parameters are past the GPU's limit"):
+        fused.explain(*[A] * 4096)
+
+
 FAR_PAST = {
-    "fuse(lambda x: reduce(lambda x, _: -x, range(10**12), x))(a, b)": "8192 nodes",
-    "fuse('accum' + '+1' * 30_000)(a, b)": "8192 nodes",
+    "fuse(lambda x: reduce(lambda x, _: -x, range(10**12), x))(a, b)": "4096 nodes",
+    "fuse('accum' + '+1' * 30_000)(a, b)": "4096 nodes",
     "fuse(lambda x: np.concatenate([x] * 20_000))(a, b)": "4096 pieces",
     "fuse(lambda x, *rest: x)(a, b, *[a] * 3_000_000)": "4096 arguments",
     "fuse(lambda x, **rest: x)(a, b, **dict.fromkeys(map(str, range(300_000)), a))": "4096 arguments",

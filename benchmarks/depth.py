@@ -24,7 +24,7 @@ def linear(x: Tensor, weight: Any) -> Tensor:
 
 
 def heads_of(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (-1, HEAD_SIZE)).transpose(0, 1)
+    return torch.unflatten(x, -1, (-1, HEAD_SIZE)).transpose(0, 1)
 
 
 def decoder(x: Tensor, layers: Sequence[Any], positions: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
@@ -108,6 +108,8 @@ def main() -> None:
     print("| Target | Layer | Layers | First call, ms | Warm call, us | New kernels |\n" + "|---" * 6 + "|")
     for target in options.targets:
         for kind in options.kinds:
+            if kind == "training" and target != "cpu":  # a report has no backward pass
+                continue
             measure(1, kind, target)  # PyTorch imports much on first use
             for depth in options.depths:
                 print(f"| {target} | {kind} | {depth} | {measure(depth, kind, target)} |", flush=True)

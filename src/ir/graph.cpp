@@ -1,6 +1,7 @@
 #include "ir/graph.hpp"
 
 #include <array>
+#include <limits>
 #include <numeric>
 
 namespace postlude::ir {
@@ -224,12 +225,16 @@ std::set<int> Graph::symbols() const {
 std::vector<NodeId> Graph::canonical_order(const std::vector<NodeId>& roots, const NodeSet& given) const {
   std::vector<NodeId> order;
   std::vector<int> operands_seen(nodes_.size());
+  for (const NodeId id : given) operands_seen.at(id) = std::numeric_limits<int>::max();
   std::vector<bool> placed(nodes_.size());
   std::vector<NodeId> path(roots.rbegin(), roots.rend());
   while (!path.empty()) {
     const NodeId id = path.back();
-    if (operands_seen[id] < length(nodes_[id].operands) && !given.contains(id)) {
-      path.push_back(nodes_[id].operands[operands_seen[id]++]);
+    const std::vector<NodeId>& operands = nodes_[id].operands;
+    int& seen = operands_seen[id];
+    while (seen < length(operands) && placed[operands[seen]]) ++seen;
+    if (seen < length(operands)) {
+      path.push_back(operands[seen++]);
       continue;
     }
     path.pop_back();

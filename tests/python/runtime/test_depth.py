@@ -1,10 +1,10 @@
 """Functions of many layers. benchmarks/depth.py measures how long they take to compile."""
 
-import contextlib
 import os
 import pty
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,16 +56,19 @@ def test_each_layer_is_planned_as_it_would_be_alone(target, meeting):
     assert_same(fused(x, layers), function(x, layers))
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_slow_compiles_show_progress_only_on_a_terminal(tmp_path, is_terminal):
+def test_slow_compiles_show_progress_only_on_a_terminal(tmp_path):
     compiler = script(tmp_path / "slow", 'case "$*" in *-lm*) sleep 2;; esac\nexec c++ "$@"\n')
-    code = "assert postlude.jit(lambda x: x - x.sum(0) - x.sum(1, keepdims=True))(a).tolist() == [[-6, -7], [-8, -9]]"
-    reader, writer = pty.openpty() if is_terminal else os.pipe()
-    environment = {**os.environ, "CXX": compiler, "POSTLUDE_CACHE_DIR": str(tmp_path / "cache")}
-    subprocess.run([sys.executable, "-c", PRELUDE + code], stderr=writer, env=environment, check=True)
-    os.close(writer)
-    shown = b""
-    with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as stream:  # a terminal ends with an error
-        while more := stream.read(4096):
-            shown += more
-    assert (b"postlude: compiling kernels, 1 of" in shown and shown.endswith(b" \r")) if is_terminal else not shown
+    code = "assert postlude.jit(lambda x: x - x.sum(0))(a).tolist() == [[-3, -4], [-1, -2]]"
+
+    def shown(reader, writer):
+        environment = {**os.environ, "CXX": compiler, "POSTLUDE_CACHE_DIR": str(tmp_path / str(reader))}
+        subprocess.run([sys.executable, "-c", PRELUDE + code], stderr=writer, env=environment, check=True)
+        os.close(writer)
+        with open(reader, "rb", buffering=0) as stream:
+            return stream.read(4096)
+
+    with ThreadPoolExecutor() as pool:
+        on_terminal, in_pipe = pool.map(shown, *zip(pty.openpty(), os.pipe(), strict=True))
+    line = b"postlude: compiling kernels, 1 of 2"
+    assert on_terminal == b"\r" + line + b"\r" + b" " * len(line) + b"\r"
+    assert not in_pipe

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +83,8 @@ def test_a_servers_life_leaves_memory_flat(target, pytestconfig, monkeypatch):
         if on_gpu:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-            device_bytes = -torch.cuda.mem_get_info()[0]
+            is_shared = "PYTEST_XDIST_WORKER" in os.environ  # other workers then change how much is free
+            device_bytes = torch.cuda.memory_allocated() if is_shared else -torch.cuda.mem_get_info()[0]
         return memory.heap_bytes(), sys.getallocatedblocks(), sum(postlude.stats().values()), device_bytes
 
     kinds, draw = (Client.infer, Client.write, Client.train), random.Random(0)

@@ -180,16 +180,16 @@ bool GradientPlan::choose_early_gradients() {
 
 // The backward pass would read a long line twice, if it had to reduce that again.
 void GradientPlan::choose_rounded_first(const std::vector<NodeId>& roots) {
-  const std::vector<NodeId> order = graph_.canonical_order(roots, values_);
-  for (const NodeId value : values_) {
-    const std::vector<bool> reads = epilogue_of(graph_, value);
-    const auto reduces_long_lines = [&](NodeId id) {
-      const Node& node = graph_[id];
-      return id < forward_node_count_ && id != value && reads[id] && node.kind == NodeKind::Reduce &&
-             element_count(graph_[node.operands[0]].shape) >= element_count(node.shape) * sizes_.long_line;
-    };
-    if (std::ranges::any_of(order, reduces_long_lines)) rounded_first_.insert(value);
-  }
+  std::vector<NodeId> reductions = graph_.canonical_order(roots, values_);
+  std::erase_if(reductions, [&](NodeId id) {
+    const Node& node = graph_[id];
+    return id >= forward_node_count_ || node.kind != NodeKind::Reduce || values_.contains(id) ||
+           element_count(graph_[node.operands[0]].shape) < element_count(node.shape) * sizes_.long_line;
+  });
+  NodeSet ends = values_;
+  for (const auto& entry : recomputed_) ends.insert(entry.first);
+  std::ranges::copy_if(graph_.canonical_order(reductions, ends), std::inserter(rounded_first_, rounded_first_.end()),
+                       [&](NodeId id) { return values_.contains(id); });
 }
 
 // Keeps each reduction that the backward pass reads, and that the forward pass has or can have in the same pass.

@@ -171,7 +171,8 @@ std::vector<Tiling> list_tilings(const Lowering& lowering, const ProductStage& s
                              : candidate_tilings(stage, form, settings.gpu);
 }
 
-Candidate as_candidate(const ProductStage& stage, const OperandForm& form, const Schedule& schedule, const Gpu& gpu) {
+Candidate as_candidate(const Lowering& lowering, const ProductStage& stage, const OperandForm& form,
+                       const Schedule& schedule, const Gpu& gpu) {
   const Tiling& tiling = schedule.tiling;
   const SlotCounts tiles = tile_counts(stage, tiling);
   const int64_t together = reduces_across_blocks(stage, tiling) ? tiles.columns.value() : 1;
@@ -192,7 +193,8 @@ Candidate as_candidate(const ProductStage& stage, const OperandForm& form, const
           .penalty = penalty_of(stage, schedule) * penalty_for_lists(stage.program, tiling),
           .decoding = schedule.decoder ? cost_of(*schedule.decoder, tiling) : DecodingCost{},
           .gathers_a = stage.a.gather != nullptr,
-          .gathers_b = stage.b[0].gather != nullptr};
+          .gathers_b = stage.b[0].gather != nullptr,
+          .follows_kernel = stage.a.buffer >= lowering.signature.input_count};
 }
 
 void add_splits_in_memory(std::vector<Candidate>& candidates, const Settings& settings) {
@@ -208,7 +210,7 @@ std::vector<Candidate> list_candidates(const Lowering& lowering, const ProductSt
   std::vector<Candidate> candidates;
   for (const Tiling& tiling : list_tilings(lowering, stage, form, settings)) {
     if (const std::optional<Schedule> schedule = fit_schedule(planner, lowering, stage, tiling, settings))
-      candidates.push_back(as_candidate(stage, form, *schedule, settings.gpu));
+      candidates.push_back(as_candidate(lowering, stage, form, *schedule, settings.gpu));
   }
   add_splits_in_memory(candidates, settings);
   return candidates;

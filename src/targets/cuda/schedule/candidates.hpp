@@ -11,8 +11,8 @@ double epilogue_instructions(const lowering::ProductStage& stage, const Schedule
 /// The three steps of `list_candidates`.
 std::vector<Tiling> list_tilings(const lowering::Lowering& lowering, const lowering::ProductStage& stage,
                                  const OperandForm& form, const Settings& settings);
-Candidate as_candidate(const lowering::ProductStage& stage, const OperandForm& form, const Schedule& schedule,
-                       const Gpu& gpu);
+Candidate as_candidate(const lowering::Lowering& lowering, const lowering::ProductStage& stage, const OperandForm& form,
+                       const Schedule& schedule, const Gpu& gpu);
 void add_splits_in_memory(std::vector<Candidate>& candidates, const Settings& settings);
 
 /// Every kernel that could run a stage, with what the cost model needs to know of it. The list is the same whatever

@@ -48,6 +48,7 @@ struct Candidate {
   DecodingCost decoding{};
   bool gathers_a = false;
   bool gathers_b = false;
+  bool follows_kernel = false;  // another of the same call writes its A
 };
 
 /// A way to run a product.

@@ -33,7 +33,10 @@ ReductionBuffer add_reduction_buffer(Lowering& lowering, const ProductStage& sta
 }
 
 // How many rows of tiles a rasterisation band has.
-Size choose_band(const ProductStage& stage, const Tiling& tiling) {
+Size choose_band(const ProductStage& stage, const OperandForm& form, const Tiling& tiling) {
+  // In the gradient of a tall weight, a wave holds whole rows of tiles. A band that two waves share would be read
+  // twice.
+  if (!form.k_major_a && stage.column_count() <= kBandRows && stage.extent(kRow) >= 4 * kBandRows) return 1;
   if (reduces_across_blocks(stage, tiling)) return 1;  // the tiles of a row must have consecutive indices
   return min(tile_counts(stage, tiling).rows, kBandRows / (tiling.rows() * tiling.tiles_along_m()));
 }
@@ -122,7 +125,7 @@ ProductSchedule schedule_product(Lowering& lowering, ProductStage& stage, const 
   for (const BufferId buffer : chosen.top_k_tables) {
     if (buffer != chosen.sync_buffer()) fill_with_ones(lowering, buffer);
   }
-  chosen.band = choose_band(stage, tiling);
+  chosen.band = choose_band(stage, form, tiling);
   chosen.shares = share_work<Size>(
       tiling, chosen.k_splits, chosen.tiles.rows * chosen.tiles_across * stage.batch_count(),
       step_count(tiling, whole_k(stage, tiling.k_blocks), stage.operand_dtype), best.together, fastest[2]);

@@ -93,9 +93,9 @@ std::vector<Candidate> list_shared_candidates(const Lowering& lowering, const Ra
       all.push_back(&(schedules[i] = std::move(*schedule)));
     }
     if (!share_memory(all, ranges[0], settings.gpu)) return std::nullopt;
-    Candidate candidate = as_candidate(ranges[0], form, schedules[0], settings.gpu);
+    Candidate candidate = as_candidate(lowering, ranges[0], form, schedules[0], settings.gpu);
     for (int i = 1; i < length(ranges); ++i)
-      candidate = side_by_side(candidate, as_candidate(ranges[i], form, schedules[i], settings.gpu));
+      candidate = side_by_side(candidate, as_candidate(lowering, ranges[i], form, schedules[i], settings.gpu));
     return candidate;
   };
   std::vector<Candidate> candidates;

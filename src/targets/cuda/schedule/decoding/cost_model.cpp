@@ -9,7 +9,8 @@ namespace {
 constexpr double kStart = 1050;       // for each wave
 constexpr double kLargeStart = 600;   // a block that fills its multiprocessor cannot start beside the previous kernel's
 constexpr double kSumElement = 0.05;  // to transpose it, beside the epilogue's own instructions
-constexpr double kSplit = 2200;
+constexpr double kSplit = 2950;
+constexpr double kHiddenSplit = 750;  // of that, which passes while another kernel ends
 constexpr double kSpread = 2800;
 constexpr double kSpreadPeer = 200;
 constexpr double kSplitElement = 0.32;  // that crosses to another block
@@ -40,12 +41,14 @@ double overlapped(std::initializer_list<double> times) {
 }
 
 // Handing partial sums to the blocks that finish them.
-double exchange_cycles(const Tiling& tiling, int k_splits, int64_t rows, int64_t neighbours) {
+double exchange_cycles(const Candidate& candidate, int k_splits, int64_t rows, int64_t neighbours) {
   if (k_splits == 1) return 0;
+  const Tiling& tiling = candidate.tiling;
+  const double in_cluster = kSplit - (candidate.follows_kernel ? kHiddenSplit : 0);
   const double share = real(std::min<int64_t>(tiling.loaded_rows, round_up(rows, int64_t{8})) * tiling.columns()) /
                        std::min(k_splits, tiling.strips());
   return tiling.splits_in_memory ? kSpread + (kSpreadPeer + kSplitElement * share * real(neighbours)) * k_splits
-                                 : kSplit + kSplitElement * share * (k_splits - 1);
+                                 : in_cluster + kSplitElement * share * (k_splits - 1);
 }
 
 // For each pair: to make its numbers and to apply its factors. Reading its bytes takes half an instruction.
@@ -113,8 +116,9 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const int64_t blocks = ceil_div(shares.blocks, usable);
   const int64_t neighbours = std::min(blocks, resident);
   const int64_t block_steps = ceil_div(all_steps, int64_t{k_splits});
-  // Even fewer blocks than multiprocessors double up, on those that the previous kernel leaves first.
-  const int64_t spare = std::clamp<int64_t>(resident - blocks, 0, shares.blocks > usable ? resident : 1);
+  // After another kernel, even fewer blocks than multiprocessors double up, on those that it leaves first.
+  const int64_t most_spare = shares.blocks > usable ? resident : candidate.follows_kernel ? 1 : 0;
+  const int64_t spare = std::clamp<int64_t>(resident - blocks, 0, most_spare);
   const bool has_large_clusters = k_splits > 2 && !tiling.splits_in_memory && resident > 1;
   const double steps =
       (real(blocks) * (has_large_clusters ? kLargeClusters : 1) + kCrowding * real(spare)) * real(block_steps);
@@ -142,7 +146,7 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const double each_wave = kStart + kSumElement * tiling.loaded_rows * tiling.columns() +
                            candidate.epilogue * real(ceil_div(int64_t{tiling.strips()}, int64_t{tiling.warps})) / 2;
   return candidate.penalty * (first_stage + mainloop + waves * each_wave + (resident > 1 ? 0 : kLargeStart) +
-                              exchange_cycles(tiling, k_splits, sizes.rows, neighbours));
+                              exchange_cycles(candidate, k_splits, sizes.rows, neighbours));
 }
 
 }  // namespace postlude::codegen::cuda

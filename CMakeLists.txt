@@ -79,6 +79,13 @@ if(POSTLUDE_PYTHON)
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE postlude_cli)
   install(TARGETS _core LIBRARY DESTINATION postlude COMPONENT python EXCLUDE_FROM_ALL)
+  # The module has nanobind and its hash map linked in, and their licences ask that their notices go with it.
+  file(GLOB nanobind_notice "${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE")
+  file(READ "${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h" header)
+  string(REGEX REPLACE "\\*/.*" "*/\n" notice "${header}")
+  file(WRITE "${PROJECT_BINARY_DIR}/robin_map.txt" "${notice}")
+  install(FILES "${PROJECT_BINARY_DIR}/robin_map.txt" DESTINATION postlude/notices COMPONENT python EXCLUDE_FROM_ALL)
+  install(FILES ${nanobind_notice} RENAME nanobind.txt DESTINATION postlude/notices COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 
 if(POSTLUDE_TESTS)

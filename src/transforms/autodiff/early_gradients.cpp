@@ -1,7 +1,5 @@
 #include "transforms/autodiff/early_gradients.hpp"
 
-#include <utility>
-
 #include "transforms/autodiff/chunks.hpp"
 #include "transforms/autodiff/stored_values.hpp"
 
@@ -122,18 +120,17 @@ class EarlyPlanner {
       RunningSum& sum = sums_.at(i);
       const std::vector<Expr> before = sum.parts;
       sum.add({graph_, chunks_.partial(chunk, i)});
-      for (int part = 0; part < length(before); ++part)
-        overwrites_.emplace_back(before[part].id(), sum.parts[part].id());
+      for (int part = 0; part < length(before); ++part) overwrite(before[part].id(), sum.parts[part].id());
       for (const Expr& part : sum.parts) outputs.push_back(part.id());
     }
-    if (!operands.empty()) overwrites_.emplace_back(logits, operands[0]);
-    const std::vector<NodeId> read = graph_.canonical_order(outputs, plan_.computed);
+    if (!operands.empty() && !contains(graph_.canonical_order(outputs, plan_.computed), logits))
+      overwrite(logits, operands[0]);
     add_round(outputs);
-    for (const auto& [old, fresh] : std::exchange(overwrites_, {})) {
-      const bool is_alike =
-          old != fresh && graph_[old].dtype == graph_[fresh].dtype && graph_[old].shape == graph_[fresh].shape;
-      if (is_alike && (old != logits || !contains(read, logits))) plan_.overwritten_by[old] = fresh;
-    }
+  }
+
+  void overwrite(NodeId old, NodeId fresh) {
+    if (old != fresh && graph_[old].dtype == graph_[fresh].dtype && graph_[old].shape == graph_[fresh].shape)
+      plan_.overwritten_by[old] = fresh;
   }
 
   // Later rounds get the `unrounded` nodes in their compute dtype.
@@ -157,7 +154,6 @@ class EarlyPlanner {
   int logits_;  // among the chunks' targets, which the landmarks follow
   int first_operand_;
   std::map<int, RunningSum> sums_;  // by exchange
-  std::vector<std::pair<NodeId, NodeId>> overwrites_;
   EarlyGradients plan_;
 };
 

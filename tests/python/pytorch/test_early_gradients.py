@@ -55,6 +55,18 @@ def test_losses(early, loss, sizes):
     assert early == [True]
 
 
+def test_a_weight_that_is_used_again_and_an_addend_of_the_logits_size(early):
+    def function(hidden, weight, tile, labels):
+        logits = F.linear(hidden * weight[0], weight) + tile
+        return F.cross_entropy(logits.mT, labels) * 2 + weight.square().sum(), logits.detach()
+
+    hidden, weight, _, labels = example(5, 3)
+    inputs = hidden, weight, torch.randn(5, 3, len(weight), dtype=torch.float64, requires_grad=True), labels
+    for each in (function, lambda *inputs: function(*inputs)[0]):
+        torch.testing.assert_close(gradients(postlude.jit(each), inputs), gradients(each, inputs))
+    assert early == [False, True]
+
+
 def test_kernels_keep_the_accuracy_over_many_chunks(target, early):
     function = head(lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten()))
     inputs = example(1, 1300, torch.bfloat16, target.device, width=32, vocabulary=301)

@@ -18,6 +18,19 @@ std::string finish_source(Code source, Printer& printer, const Code& body) {
   return source.text();
 }
 
+std::optional<Axis> open_lane_loops(Code& code, Printer& printer, const std::vector<Axis>& axes) {
+  std::string count = "1";
+  for (const Axis axis : axes) {
+    const std::string& counter = printer.coordinate(axis);
+    const std::string extent = printer.extent(axis);
+    code.open("for (i64 $ = 0; $ < $; $ += $)", counter, counter, extent, counter,
+              axis == axes.back() ? "kLanes" : "1");
+    count = fill_in("least(kLanes, $ - $)", extent, counter);
+  }
+  code.line("const int count = $;", count);
+  return axes.empty() ? std::nullopt : std::optional(axes.back());
+}
+
 std::string access_lanes(Printer& printer, ValueId id, std::optional<Axis> lane_axis) {
   const Instruction& instruction = printer.program()[id];
   const Affine& index = instruction.index;

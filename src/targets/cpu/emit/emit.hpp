@@ -40,6 +40,10 @@ std::string finish_source(Code source, Printer& printer, const Code& body);
 std::string access_lanes(Printer& printer, ir::ValueId id, std::optional<ir::Axis> lane_axis);
 void store_lanes(Code& code, Printer& printer, const ir::Store& store, std::optional<ir::Axis> lane_axis);
 
+/// Opens a loop over each of `axes`, and declares `count`. The last loop takes a vector of that many lanes at a time,
+/// and its axis is returned.
+std::optional<ir::Axis> open_lane_loops(Code& code, Printer& printer, const std::vector<ir::Axis>& axes);
+
 /// The fields of a `Task` that hold its operands' strides, with their values.
 std::vector<std::pair<std::string, Size>> stride_fields(const lowering::Operand& a, const lowering::Operand& b);
 

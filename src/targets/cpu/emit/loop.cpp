@@ -104,13 +104,7 @@ std::string emit_prologue(Code& code, const lowering::Lowering& lowering, Launch
     Printer printer(stage.program, lowering, launch.parameters, Printer::coordinates_of(stage),
                     text_of("prologue", i, "_"));
     code.open("");
-    for (Axis axis = 0; axis < stage.rank; ++axis) {
-      const std::string& counter = printer.coordinate(axis);
-      const bool has_lanes = axis == lane_axis_of(stage);
-      code.open("for (i64 $ = 0; $ < $; $ += $)", counter, counter, printer.extent(axis), counter,
-                has_lanes ? "kLanes" : "1");
-      if (has_lanes) code.line("const i64 count = least(kLanes, $ - $);", printer.extent(axis), counter);
-    }
+    open_lane_loops(code, printer, first_axes(stage.rank));
     emit_points(code, printer, stage);
     code.close_to(1);
   }

@@ -66,16 +66,7 @@ Launch emit_selection(const lowering::Lowering& lowering, const lowering::LoopSt
   printer.decompose(body, "i64", "line", parts.line_axes);
   body.line("Heap<$> ${$, $, $};", order_of(list), heap, values, positions, printer.extent(parts.nth));
   const int depth = body.depth();
-  std::optional<Axis> lane_axis;
-  for (const Axis axis : parts.candidate_axes) {
-    const std::string& counter = printer.coordinate(axis);
-    if (axis == parts.candidate_axes.back()) lane_axis = axis;
-    body.open("for (i64 $ = 0; $ < $; $ += $)", counter, counter, printer.extent(axis), counter,
-              lane_axis ? "kLanes" : "1");
-  }
-  body.line(
-      "const int count = $;",
-      lane_axis ? fill_in("least(kLanes, $ - $)", printer.extent(*lane_axis), printer.coordinate(*lane_axis)) : "1");
+  const std::optional<Axis> lane_axis = open_lane_loops(body, printer, parts.candidate_axes);
   for (const ValueId id : parts.before)
     printer.define(body, id, [&](ValueId value) { return access_lanes(printer, value, lane_axis); });
   body.line("$.offer_lanes($, count);", heap, join(list.operands, ", ", Printer::name));

@@ -36,6 +36,9 @@ void emit_decoder(Code& source, const Decoder& decoder) {
               truth(decoder.has_whole_offset));
   source.line("constexpr f32 kConstantOffset = $;",
               decoder.constant_offset ? text_of(*decoder.constant_offset) : "-0.0F");
+  const InlineScale scale = decoder.inline_scale.value_or(InlineScale{DType::Float32});
+  source.line("constexpr bool kHasInlineScale = $;", truth(decoder.inline_scale.has_value()));
+  source.line("using InlineScale = $;\nconstexpr i64 kInlineScaleByte = $;", type_name(scale.dtype), scale.byte);
 }
 
 int WeightEmitter::first_reader(int part) const {
@@ -45,8 +48,8 @@ int WeightEmitter::first_reader(int part) const {
 void WeightEmitter::emit_functions(Code& code) {
   for (int part = 0; part < stage_.parts(); ++part) {
     if (first_reader(part) != part) continue;
-    emit_factors(code, text_of("factors", part), lowering_, *stage_.b[part].decoding, choice_.parts[part].decoder,
-                 parameters_);
+    if (const Decoder& decoder = choice_.parts[part].decoder; decoder.has_factors())
+      emit_factors(code, text_of("factors", part), lowering_, *stage_.b[part].decoding, decoder, parameters_);
     emit_description(code, part);
   }
 }
@@ -69,7 +72,7 @@ void WeightEmitter::emit_description(Code& code, int part) {
   code.line("weight.row_period_bytes = $;",
             number("row_period_bytes", decoding.along(decoder.row_coordinate()).stride / 8));
   code.line("weight.positions = $;", number("positions", decoding.extent(decoder.lane_coordinate)));
-  code.line("weight.compute_factors = factors$;", part);
+  if (decoder.has_factors()) code.line("weight.compute_factors = factors$;", part);
   if (const Program& table = decoding.table; decoding.encoding == Encoding::Table) {
     Printer printer(table, lowering_, parameters_, {}, name + "_table_");
     for (ValueId id = 0; id < table.value_count(); ++id)

@@ -43,7 +43,8 @@ std::string describe_decoding(const MethodChoice& choice) {
     const std::string_view direction = decoder.is_scattered() ? "one at a time"
                                        : decoder.is_along_k() ? "along K"
                                                               : "along the columns";
-    const std::string way = fill_in("$-bit fields $", decoder.bits, direction);
+    const std::string way =
+        fill_in("$-bit fields $$", decoder.bits, direction, decoder.inline_scale ? " with inline scales" : "");
     if (!contains(ways, way)) ways.push_back(way);
   }
   return ways.empty() ? "" : ", decoding " + join(ways, " and ");

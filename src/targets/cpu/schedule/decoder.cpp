@@ -206,4 +206,13 @@ void order_by_words(Decoder& decoder, const Decoding& decoding, int lanes) {
   }
 }
 
+void inline_scale(Decoder& decoder, const Decoding& decoding) {
+  const int size = decoder.unit.size();
+  if (decoder.is_scattered() || decoder.has_offset || decoder.has_bias || decoder.run != size) return;
+  // Only whole units are read with their scales.
+  if (!divides_rows(decoder, decoding, size)) return;
+  decoder.inline_scale = find_inline_scale(decoding);
+  if (decoder.inline_scale) decoder.has_scale = false;
+}
+
 }  // namespace postlude::codegen::cpu

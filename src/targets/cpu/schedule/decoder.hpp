@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lowering/product.hpp"
+#include "targets/cpu/schedule/inline_scale.hpp"
 
 namespace postlude::codegen::cpu {
 
@@ -33,15 +34,17 @@ struct Decoder {
   int64_t run = lowering::Factor::kEndless;
   int64_t row_run = lowering::Factor::kEndless;
   bool has_offset = false;  // other than `constant_offset`
-  bool has_scale = false;
+  bool has_scale = false;   // other than `inline_scale`
   bool has_bias = false;
   std::optional<int64_t> constant_offset;
-  bool has_whole_offset = true;  // it is an integer that stays exact when 2^23 is added to it
+  std::optional<InlineScale> inline_scale;  // of each unit
+  bool has_whole_offset = true;             // it is an integer that stays exact when 2^23 is added to it
 
   bool is_along_k() const { return lane_coordinate == lowering::Coordinate::K; }
   lowering::Coordinate row_coordinate() const {
     return is_along_k() ? lowering::Coordinate::Line : lowering::Coordinate::K;
   }
+  bool has_factors() const { return has_offset || has_scale || has_bias; }
   bool is_scattered() const { return unit.window_words == 0; }
   bool operator==(const Decoder&) const = default;
 };
@@ -58,5 +61,8 @@ void order_by_words(Decoder& decoder, const lowering::Decoding& decoding, int la
 
 /// Joins units, so that more vectors share a loop's overhead, a prefetch and a scale.
 void lengthen_unit(Decoder& decoder, const lowering::Decoding& decoding, int most_fields);
+
+/// Leaves the scale to the mainloop of dot products, if each unit has its own beside it and needs no other factor.
+void inline_scale(Decoder& decoder, const lowering::Decoding& decoding);
 
 }  // namespace postlude::codegen::cpu

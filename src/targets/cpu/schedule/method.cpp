@@ -76,6 +76,7 @@ void decode_in_registers(DecodingMethod& part, const Decoding& decoding, const P
   if (decoder.is_along_k()) {
     order_by_words(decoder, decoding, method.lanes);
     lengthen_unit(decoder, decoding, kVectorsForDots * method.lanes);
+    inline_scale(decoder, decoding);
     method.loop = Loop::Dots;
     // A product that is known to have one row compiles no taller tile.
     const bool has_one_row = stage.extent(kRow) == 1;

@@ -39,6 +39,15 @@ def gguf(n, k, size):
     return [torch.cat([scales(n, k // 32, 1, dtype=F16).view(U8), random_bytes(n, k // 32, size)], -1).flatten(1)]
 
 
+def bytes_then_scale(dtype, size):
+    """Blocks of `size` signed bytes, each followed by its scale."""
+
+    def draw(n, k):
+        return [torch.cat([random_bytes(n, k // size, size), scales(n, k // size, 1, dtype=dtype).view(U8)], -1)]
+
+    return draw, lambda x: (x[..., :size].view(I8) * x[..., size:].view(dtype).float()).flatten(-2)
+
+
 def two_bits_with_a_bias(packed, scale, bias):
     values = fields(packed.T, 2).float()
     return values * in_groups(values, scale) + in_groups(values, bias)
@@ -68,6 +77,7 @@ class Layout:
         return [at_the_end_of_memory(x) for x in self.draw(self.n, self.k)]
 
 
+INLINE = "along K with inline scales"
 LAYOUTS = {
     "int4": Layout(77, 384, lambda n, k: [words(n, k // 8), scales(n, 3)], formats.int4),
     "int4 by channel": Layout(41, 4312, lambda n, k: [words(n, k // 8), scales(n, 1)], formats.int4),
@@ -93,8 +103,10 @@ LAYOUTS = {
         lambda n, k: [random_bytes(n, k // 2), scales(n, k // 16, dtype=E4M3)],
         lambda *tensors: formats.nvfp4(*tensors, dtype=F32),
     ),
-    "q4_0": Layout(19, 608, lambda n, k: gguf(n, k, 16), lambda blocks: formats.q4_0(blocks, dtype=F32)),
-    "q8_0": Layout(19, 608, lambda n, k: gguf(n, k, 32), lambda blocks: formats.q8_0(blocks, dtype=F32)),
+    "q4_0": Layout(19, 608, lambda n, k: gguf(n, k, 16), lambda blocks: formats.q4_0(blocks, dtype=F32), INLINE),
+    "q8_0": Layout(19, 608, lambda n, k: gguf(n, k, 32), lambda blocks: formats.q8_0(blocks, dtype=F32), INLINE),
+    "inline bf16": Layout(19, 4160, *bytes_then_scale(BF16, 64), INLINE),
+    "inline f32": Layout(19, 304, *bytes_then_scale(F32, 16), INLINE),
     "block fp8": Layout(
         150,
         300,
@@ -161,6 +173,7 @@ CASES = [
     ("avx2", "awq", True, F32, (3,)),
     ("avx2", "mxfp4", False, F32, (1,)),
     ("avx2", "q4_0", False, F32, (1,)),
+    ("avx2", "inline bf16", False, F32, (3,)),
     ("avx2", "block fp8", True, F32, (3,)),
     ("avx2", "table", False, F32, (3,)),
     ("avx2", "scattered", False, F32, (3, 40)),
@@ -169,7 +182,9 @@ CASES = [
     ("avx512", "awq", False, F32, (3, 40)),
     ("avx512", "gptq", True, F32, (3,)),
     ("avx512", "nvfp4", False, F32, (3,)),
+    ("avx512", "q4_0", False, F32, (7, 6, 5)),
     ("avx512", "q8_0", True, F32, (3,)),
+    ("avx512", "inline f32", False, BF16, (1,)),
     ("avx512", "block fp8", False, F32, (1,)),
     ("avx512", "two bits", False, F32, (3,)),
     ("avx512", "signed", False, F32, (3,)),
@@ -178,6 +193,7 @@ CASES = [
     ("amx", "awq", False, BF16, (40,)),
     ("sse2", "table", True, F32, (3,)),
     ("sse2", "int8", False, F32, (1,)),
+    ("clang", "q8_0", False, F32, (1,)),
     ("clang", "mxfp4", False, F32, (3,)),
     ("clang", "awq", False, F16, (40,)),
 ]
@@ -223,6 +239,40 @@ def test_every_power_of_two_as_a_scale(function):
     x = torch.full((1, 64), 1 / 64)
     assert_decodes(fused, x, ones, exponents)
     assert_same(fused(x, ones, exponents), (exponents[:, 0] - 127.0).exp2()[None])
+
+
+def test_every_float16_as_an_inline_scale():
+    scale = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(F16)
+    blocks = torch.cat([scale[:, None].view(U8), torch.ones(2**16, 32, dtype=U8)], -1).repeat(1, 2)
+    fused, x = postlude.jit(product_with(LAYOUTS["q8_0"], False)), torch.full((1, 64), 1 / 64)
+    assert_decodes(fused, x, blocks, saying=INLINE)
+    assert_same(fused(x, blocks), scale.float()[None])
+
+
+@pytest.mark.parametrize(
+    ("scale_of", "is_inline"),
+    [
+        (lambda x, other: x[:, :, 1:, :2].view(F16), True),
+        (lambda x, other: other[:, :, :-1, :2].view(F16), False),
+        (lambda x, other: x[:, :, :-1, :2].flip(-1).view(F16), False),
+        (lambda x, other: x[:, :, :-1, :2].view(F16).flip(2), False),
+        (lambda x, other: x[:, :1, :-1, :2].view(F16), False),
+        (lambda x, other: x[:1, :, :-1, :2].view(F16), False),
+        (lambda x, other: (x[:, :, :-1, :2] & 0xF0).view(F16), False),
+        (lambda x, other: x[:, :, :-1, :2].view(F16).abs(), False),
+    ],
+    ids=["next block", "other tensor", "swapped bytes", "reversed", "first row", "first matrix", "masked", "computed"],
+)
+def test_only_a_scale_that_moves_with_its_fields_is_inline(scale_of, is_inline):
+    def function(x, blocks, other):
+        return x @ (blocks[:, :, :-1, 2:].view(I8).float() * scale_of(blocks, other)).flatten(-2).mT
+
+    blocks = gguf(2 * 5, 128, 32)[0].view(2, 5, 4, 34)
+    inputs = integers(2, 1, 96), blocks, blocks.flip(1)
+    assert_decodes(postlude.jit(function), *inputs)
+    assert (INLINE in str(postlude.jit(function).explain(*inputs))) == is_inline
+    if is_inline:
+        assert_same(postlude.jit(function)(*inputs), function(*inputs))
 
 
 def halves(y):
@@ -334,7 +384,7 @@ def test_a_float64_product_stores_its_weight():
     ("compiler", "first", "second"),
     [
         ("g++", "int4", "awq"),
-        pytest.param(test_neon.GCC, "table", "int8", marks=test_neon.pytestmark),
+        pytest.param(test_neon.GCC, "table", "q8_0", marks=test_neon.pytestmark),
         pytest.param(test_neon.CLANG, "awq", "nvfp4", marks=test_neon.pytestmark),
     ],
 )

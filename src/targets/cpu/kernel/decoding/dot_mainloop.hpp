@@ -3,6 +3,7 @@
 // For few rows of A against a weight whose fields are neighbours along K. Each unit is decoded in registers and goes
 // straight into dot products. The generator defines kTileRows and kTileColumns.
 
+#include "targets/cpu/kernel/decoding/inline_scale.hpp"
 #include "targets/cpu/kernel/decoding/rows_of_a.hpp"
 
 // These columns' factors are computed together, and a register tile's rows of A stay in L1 for all of them.
@@ -31,13 +32,14 @@ FN void add_unit(V<f32> (&totals)[kTileColumns][kRows], const f32* const (&a)[kR
                  const Table& table) {
   constexpr bool kIsOneCell = kRun % kUnit == 0;
   // Scaling the unit's sums takes an instruction for each row, and scaling its elements one for each vector.
-  constexpr bool kScalesSums = kIsOneCell && kHasScale && !kHasBias && kRows < kUnitVectors;
+  constexpr bool kScalesSums = kIsOneCell && (kHasScale || kHasInlineScale) && !kHasBias && kRows < kUnitVectors;
   V<f32> sums[kTileColumns][kRows];
   for_each_vector_of_unit([&](auto index) ALWAYS_INLINE {
     constexpr int kVector = decltype(index)::value;
     V<f32> values[kTileColumns], scales[kTileColumns];
     UNROLL for (int c = 0; c < kTileColumns; ++c) {
-      const Factors own(factors[c], kIsOneCell ? position : position + kVector * kLanes);
+      Factors own(factors[c], kIsOneCell ? position : position + kVector * kLanes);
+      if constexpr (kHasInlineScale) own.scale = read_inline_scale(column[c].bytes + byte);
       values[c] = read_numbers<kVector>(column[c].bytes + byte, column[c].shift, table, own.offset);
       if (!kScalesSums) values[c] = own.apply(values[c]);
       scales[c] = own.scale;

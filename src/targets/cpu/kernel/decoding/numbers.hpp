@@ -1,7 +1,7 @@
 #pragma once
 
 // Turns bit fields into the numbers that they stand for. The generator defines kFieldBits, kEncoding,
-// kHasWholeOffset and kTableHasSignBit.
+// kHasOffset, kHasWholeOffset and kTableHasSignBit.
 
 #include "targets/cpu/kernel/access.hpp"
 #include "targets/cpu/kernel/decoding/encoding.hpp"
@@ -11,6 +11,14 @@ constexpr u32 kFieldMask = (1U << kFieldBits) - 1;
 /// The dtype of fields that are whole bytes.
 using Byte = Either<kEncoding == Encoding::e4m3, e4m3,
                     Either<kEncoding == Encoding::e5m2, e5m2, Either<kEncoding == Encoding::signed_integer, i8, u8>>>;
+
+#if defined(__AVX2__)
+/// The lanes of `values` that the low bits of `indices` name.
+FN V<f32> permuted(V<f32> values, V<u32> indices) {
+  asm("vpermps %2, %1, %0" : "=v"(values.lanes) : "v"(indices.lanes), "v"(values.lanes));
+  return values;
+}
+#endif
 
 /// Up to 16 values, held in registers where there is an instruction to index those.
 class Table {
@@ -22,21 +30,18 @@ class Table {
   /// Bits above a field's are ignored.
   FN V<f32> operator[](V<u32> codes) const {
 #if defined(__AVX2__)
-    const auto permuted = [=](V<f32> values) ALWAYS_INLINE {
-      asm("vpermps %2, %1, %0" : "=v"(values.lanes) : "v"(codes.lanes), "v"(values.lanes));
-      return values;
-    };
     if constexpr (kFieldMask < kLanes) {
-      return permuted(vectors_[0]);
+      return permuted(vectors_[0], codes);
     } else if constexpr (kTableHasSignBit) {
       // The whole code is shifted into the top of the value, so the table has the low three bits flipped to match.
       const V<f32> flipped = reinterpret<f32>(reinterpret<u32>(vectors_[0]) ^ lane_numbers<u32>() << V<u32>(28));
-      return reinterpret<f32>(reinterpret<u32>(permuted(flipped)) ^ codes << V<u32>(28));
+      return reinterpret<f32>(reinterpret<u32>(permuted(flipped, codes)) ^ codes << V<u32>(28));
     } else {
       V<f32> found;
       asm("vblendvps %3, %2, %1, %0"
           : "=x"(found.lanes)
-          : "x"(permuted(vectors_[0]).lanes), "x"(permuted(vectors_[1]).lanes), "x"((codes << V<u32>(28)).lanes));
+          : "x"(permuted(vectors_[0], codes).lanes), "x"(permuted(vectors_[1], codes).lanes),
+            "x"((codes << V<u32>(28)).lanes));
       return found;
     }
 #elif defined(__aarch64__)
@@ -83,6 +88,10 @@ FN V<f32> unsigned_plus_offset(V<u32> words, V<u32> shifts, V<f32> offset) {
 FN V<f32> numbers_in(V<u32> words, V<u32> shifts, const Table& table, V<f32> offset) {
   using U = V<u32>;
   if constexpr (kEncoding == Encoding::unsigned_integer) {
+#if defined(POSTLUDE_AVX512)
+    // One register holds every sum, and a permutation ignores the bits above a field's, so the lowest needs no more.
+    if constexpr (kFieldBits == 4 && !kHasOffset) return permuted(cast<f32>(lane_numbers()) + offset, words >> shifts);
+#endif
     return unsigned_plus_offset(words, shifts, offset);
   } else if constexpr (kEncoding == Encoding::signed_integer) {
     return cast<f32>(reinterpret<i32>(words << (U(32 - kFieldBits) - shifts)) >> V<i32>(32 - kFieldBits)) + offset;

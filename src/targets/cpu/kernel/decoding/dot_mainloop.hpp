@@ -9,8 +9,8 @@
 // These columns' factors are computed together, and a register tile's rows of A stay in L1 for all of them.
 constexpr int kColumnsAtOnce = kTileRows == 1 ? kTileColumns : 16;
 constexpr i64 kKAtOnce = kMostPositions / kUnit * kUnit;
-// Scales may lie among the fields, so prefetches should also stay ahead of the computing of factors.
-constexpr int kBytesAhead = 16384;
+// Factors may be computed from bytes among the fields, so prefetches should also stay ahead of that.
+constexpr int kBytesAhead = kHasInlineScale ? 4096 : 16384;
 static_assert(kLanesAlongK && kColumnsAtOnce % kTileColumns == 0);
 
 using ColumnFactors = FactorRows<kColumnsAtOnce>;

@@ -1,7 +1,7 @@
 #pragma once
 
 // Turns bit fields into the numbers that they stand for. The generator defines kFieldBits, kEncoding,
-// kHasOffset, kHasWholeOffset and kTableHasSignBit.
+// kRun, kHasOffset, kHasWholeOffset and kTableHasSignBit.
 
 #include "targets/cpu/kernel/access.hpp"
 #include "targets/cpu/kernel/decoding/encoding.hpp"
@@ -89,8 +89,9 @@ FN V<f32> numbers_in(V<u32> words, V<u32> shifts, const Table& table, V<f32> off
   using U = V<u32>;
   if constexpr (kEncoding == Encoding::unsigned_integer) {
 #if defined(POSTLUDE_AVX512)
-    // One register holds every sum, and a permutation ignores the bits above a field's, so the lowest needs no more.
-    if constexpr (kFieldBits == 4 && !kHasOffset) return permuted(cast<f32>(lane_numbers()) + offset, words >> shifts);
+    // Where the lanes share an offset, one register holds all 16 results. A permutation needs no mask to pick them.
+    if constexpr (kFieldBits == 4 && (!kHasOffset || kRun > 1))
+      return permuted(cast<f32>(lane_numbers()) + offset, words >> shifts);
 #endif
     return unsigned_plus_offset(words, shifts, offset);
   } else if constexpr (kEncoding == Encoding::signed_integer) {

@@ -47,14 +47,20 @@ def prompt_seconds(model: Llama) -> float:
 
 
 def race_llama_cpp(options: argparse.Namespace) -> None:
-    def llama_bench(prompt: int, generated: int) -> float:
+    def llama_bench(prompt: int, generated: int) -> Any:
         settings = {"-m": options.file, "-t": torch.get_num_threads(), "-p": prompt, "-n": generated, "-r": 1}
         words = [options.llama_bench, "-ngl", "0", "-o", "json", *(str(x) for pair in settings.items() for x in pair)]
-        (result,) = json.loads(subprocess.run(words, check=True, capture_output=True).stdout)
-        return 1 / float(result["avg_ts"])
+        try:
+            return json.loads(subprocess.run(words, check=True, capture_output=True, text=True).stdout)[0]
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(f"cannot run {options.llama_bench}: {getattr(error, 'stderr', error)}")
 
+    def their_seconds(prompt: int, generated: int) -> float:
+        return 1 / float(llama_bench(prompt, generated)["avg_ts"])
+
+    peer = llama_bench(0, 1)
     checkpoint = load(options.file)
-    print(timing.machine(False), end="\n\n")
+    print(f"{peer['cpu_info']}, {timing.machine(False)}, llama.cpp build {peer['build_number']}", end="\n\n")
     print("| Tokens a second | Postlude | llama.cpp | Ratio |\n" + "|---" * 4 + "|")
     for name, seconds, context, counts in (
         (f"Generating {options.tokens}", step_seconds, options.tokens, (0, options.tokens)),
@@ -62,7 +68,9 @@ def race_llama_cpp(options: argparse.Namespace) -> None:
     ):
         ours = functools.partial(seconds, Llama(checkpoint, context, "cpu"))
         ours()
-        median, ratios = timing.race({"ours": ours, "theirs": functools.partial(llama_bench, *counts)}, options.rounds)
+        median, ratios = timing.race(
+            {"ours": ours, "theirs": functools.partial(their_seconds, *counts)}, options.rounds
+        )
         print(f"| {name} | {1 / median:.1f} | {1 / median / ratios['theirs']:.1f} | {ratios['theirs']:.2f} |")
 
 

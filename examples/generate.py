@@ -28,6 +28,8 @@ def decoded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Under `jit` this runs inside the product's kernel, which reads only the stored bits."""
     if weight.is_floating_point():
         return weight.to(dtype)
+    if weight.shape[-1] == 20:
+        return (weight[..., 4:].view(torch.int8) * weight[..., :4].view(torch.float32)).flatten(-2).to(dtype)
     return (formats.q4_0 if weight.shape[-1] == 18 else formats.q8_0)(weight.flatten(-2), dtype=dtype)
 
 

@@ -11,6 +11,8 @@ import transformers
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from postlude import formats
+
 # These stay as they are stored, in blocks of this many bytes.
 BLOCK_BYTES = {gguf.GGMLQuantizationType.Q4_0: 18, gguf.GGMLQuantizationType.Q8_0: 34}
 
@@ -21,7 +23,10 @@ class CheckpointError(Exception):
 
 @dataclasses.dataclass
 class Checkpoint:
-    """Weights have GGUF's names. A quantised one is uint8 (N, K/32, bytes of a block)."""
+    """Weights have GGUF's names. A quantised one is uint8 (N, blocks, bytes of a block).
+
+    A block is Q4_0's 18 bytes, Q8_0's 34, or 20 that hold a float32 scale and 16 weights as int8.
+    """
 
     weights: dict[str, Any]
     layer_count: int
@@ -104,12 +109,20 @@ def _from_gguf(path: pathlib.Path) -> Checkpoint:
 
 
 def _weight_of(tensor: gguf.ReaderTensor) -> Tensor:
-    """Files mix in other types, mostly for the embedding and the head. Those are decoded here, to float16."""
+    """Files mix in other types. Q6_K, as in most heads, is widened exactly, and the rest are decoded to float16."""
     if tensor.tensor_type in BLOCK_BYTES:
         return torch.tensor(tensor.data).view(len(tensor.data), -1, BLOCK_BYTES[tensor.tensor_type])
     if tensor.data.dtype.kind == "f":
         return torch.tensor(tensor.data)
-    return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).half()
+    if tensor.tensor_type == gguf.GGMLQuantizationType.BF16:
+        return torch.tensor(tensor.data).view(torch.bfloat16)
+    if tensor.tensor_type == gguf.GGMLQuantizationType.Q6_K:
+        values, scales = formats.q6_k_as_int8(torch.tensor(tensor.data))
+        return torch.cat([scales[..., None].view(torch.uint8), values.unflatten(-1, (-1, 16)).view(torch.uint8)], -1)
+    try:
+        return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).half()
+    except NotImplementedError as error:
+        raise CheckpointError(f"{tensor.name} is {tensor.tensor_type.name}, which gguf cannot decode") from error
 
 
 def _require_llama(architecture: str) -> None:

@@ -17,7 +17,20 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch import dtype as DType
 
-__all__ = ["awq", "block_fp8", "gptq", "int4", "int8", "mxfp4", "nf4", "nf4_peaks", "nvfp4", "q4_0", "q8_0"]
+__all__ = [
+    "awq",
+    "block_fp8",
+    "gptq",
+    "int4",
+    "int8",
+    "mxfp4",
+    "nf4",
+    "nf4_peaks",
+    "nvfp4",
+    "q4_0",
+    "q6_k_as_int8",
+    "q8_0",
+]
 
 
 def __dir__() -> list[str]:
@@ -170,6 +183,20 @@ def q8_0(blocks: Tensor, *, dtype: DType | None = None) -> Tensor:
 
     scales, values = _gguf_blocks(blocks, 32)
     return _rounded(values.view(torch.int8).to(_wide(dtype)) * scales, dtype).flatten(-2)
+
+
+def q6_k_as_int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The int8 weight (N, K) and float32 scales (N, K/16) for `int8` that equal GGUF's Q6_K, uint8 (N, K/256 * 210).
+
+    Call it once, on loading. A product cannot decode Q6_K as it is stored, since each weight's bits lie in two bytes.
+    """
+    import torch
+
+    low, high, scales, factor = _cut(blocks, -1, 210).split([128, 64, 16, 2], -1)
+    # In each half of a block, field f of byte j is for weight j + f * (that half's count of bytes).
+    low, high = _fields(_cut(low, 2, 64)).mT.flatten(-4), _fields(_cut(high, 2, 32), 2).mT.flatten(-4)
+    scales = scales.view(torch.int8).float() * factor.view(torch.float16).float()
+    return (low | high << 4).view(torch.int8) - 32, scales.flatten(-2)
 
 
 def block_fp8(

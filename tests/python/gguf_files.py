@@ -4,6 +4,8 @@ import json
 
 import gguf
 
+from helpers import random_q6_k
+
 
 def write_gguf(path, model, tokenizer, type_of, architecture="llama"):
     """`type_of` gives a matrix's type from its name. The model is left with the weights that the file decodes to."""
@@ -23,7 +25,10 @@ def write_gguf(path, model, tokenizer, type_of, architecture="llama"):
     for key, weight in model.named_parameters():
         name = names.get_name(key, (".weight", ".bias"))
         kind = gguf.GGMLQuantizationType[type_of(name) if weight.ndim == 2 else "F32"]
-        data = gguf.quantize(weight.detach().float().numpy().copy(), kind)
+        if kind == gguf.GGMLQuantizationType.Q6_K:  # which gguf cannot quantise to
+            data = random_q6_k(*weight.shape).numpy()
+        else:
+            data = gguf.quantize(weight.detach().float().numpy().copy(), kind)
         weight.detach().numpy()[:] = gguf.dequantize(data, kind)
         if "attn_q" in name or "attn_k" in name:
             data = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)

@@ -30,6 +30,14 @@ def random_bytes(*shape, dtype=torch.uint8):
     return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
 
 
+def random_q6_k(*shape):
+    """GGUF's Q6_K blocks for a weight of this shape, whose elements are about 0.1."""
+    blocks = *shape[:-1], shape[-1] // 256
+    return torch.cat(
+        [random_bytes(*blocks, 208), (torch.randn(*blocks, 1) * 1e-4).half().view(torch.uint8)], -1
+    ).flatten(-2)
+
+
 def plain_product(a, b):
     if a.dtype == torch.int8:
         return (a.double() @ b.double()).int()

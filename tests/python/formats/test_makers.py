@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import assert_same
+from helpers import assert_same, random_q6_k
 from peers import check_accuracy, relative_error
 from postlude import formats
 
@@ -266,6 +266,13 @@ def test_a_linear_layer_over_a_format_agrees_with_its_maker(checkpoint, target):
     layer = target.jit(lambda x, *tensors: F.linear(x, decode(*tensors, dtype=x.dtype)))
     exact = F.linear(x.double(), decode(*checkpoint.tensors, dtype=torch.float64))
     check_accuracy(layer(*target.put(x, *checkpoint.tensors)).cpu(), F.linear(x, weight), exact)
+
+
+def test_q6_k_widens_to_the_same_bits_as_its_maker_decodes():
+    """gguf cannot quantise to Q6_K, so the blocks are random."""
+    library, blocks = pytest.importorskip("gguf"), random_q6_k(2, 5, 768)
+    expected = torch.from_numpy(library.dequantize(blocks.numpy(), library.GGMLQuantizationType.Q6_K))
+    assert_same(formats.int8(*formats.q6_k_as_int8(blocks)), expected)
 
 
 def test_a_zero_point_of_gptq_wraps_as_it_does_for_its_maker():

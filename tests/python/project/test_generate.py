@@ -20,7 +20,7 @@ PROMPT = [5, 17, 3, 200, 41]
 
 def tiny_model(**settings):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.1, **sizes, **settings)
+    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.1, **sizes | settings)
     model = transformers.LlamaForCausalLM(config).requires_grad_(False).eval()
     for gain in (x for x in model.parameters() if x.ndim == 1):
         gain.uniform_(0.5, 1.5)
@@ -65,6 +65,17 @@ def test_a_gguf_file_agrees_with_transformers(tiny):
     expected = tiny[1](torch.tensor([PROMPT])).logits[0, 2:]
     # The head is decoded to float16.
     assert relative_error(logits_of(tiny[0], PROMPT, 3, "reference"), expected) < 5e-4
+
+
+def test_a_q6_k_head_and_bfloat16_weights_stay_exact(tmp_path):
+    """llama-quantize gives a Q4_0 file's head this type wherever the width is a multiple of 256."""
+    path, model = str(tmp_path / "q6_k.gguf"), tiny_model(hidden_size=256, tie_word_embeddings=True)
+    write_gguf(path, model, tiny_tokenizer(), lambda name: "Q6_K" if "embd" in name else "BF16")
+    assert relative_error(logits_of(path, PROMPT, 3, "reference"), model(torch.tensor([PROMPT])).logits[0, 2:]) < 1e-5
+    for target, device in ("cpu", "cpu"), ("sm90", "meta"):
+        decoder = llama(path, device, target=target)
+        x = torch.empty(1, 256, dtype=decoder.dtype, device=device)
+        assert "(259, 256)" not in str(decoder.last.explain(x, x.clone(), decoder.after[1], decoder.head, 0.6))
 
 
 def test_a_folder_with_scaled_rotations_agrees_with_transformers(tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import gguf
 import pytest
 import tokenizers
 import torch
@@ -125,6 +126,10 @@ def test_bad_checkpoints_get_clear_errors(tmp_path):
     write_gguf(tmp_path / "qwen.gguf", tiny_model(), tiny_tokenizer(), mixed_types, "qwen2")
     write_gguf(tmp_path / "biased.gguf", tiny_model(attention_bias=True), tiny_tokenizer(), mixed_types)
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "biased.gguf").read_bytes()[:-5000])
+    writer = gguf.GGUFWriter(tmp_path / "integers.gguf", "llama")
+    writer.add_head_count(1), writer.add_embedding_length(2)
+    writer.add_tensor("output.weight", torch.ones(2, 2, dtype=torch.int8).numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     for name, message in {
         "absent.gguf": "there is no file or folder",
@@ -132,6 +137,7 @@ def test_bad_checkpoints_get_clear_errors(tmp_path):
         "text.gguf": "cannot read .* as a GGUF file",
         "cut.gguf": "cannot read .* as a GGUF file",
         ".": "cannot read .* as a model",
+        "integers.gguf": "output.weight is I8, which gguf cannot decode",
         "qwen.gguf": "architecture is qwen2",
         "gpt2": "architecture is gpt2",
         "biased.gguf": "has blk.0.attn_k.bias",

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import gguf
 import pytest
 import tokenizers
 import torch
@@ -20,7 +21,7 @@ PROMPT = [5, 17, 3, 200, 41]
 
 def tiny_model(**settings):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.1, **sizes, **settings)
+    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=2, initializer_range=0.1, **sizes | settings)
     model = transformers.LlamaForCausalLM(config).requires_grad_(False).eval()
     for gain in (x for x in model.parameters() if x.ndim == 1):
         gain.uniform_(0.5, 1.5)
@@ -65,6 +66,17 @@ def test_a_gguf_file_agrees_with_transformers(tiny):
     expected = tiny[1](torch.tensor([PROMPT])).logits[0, 2:]
     # The head is decoded to float16.
     assert relative_error(logits_of(tiny[0], PROMPT, 3, "reference"), expected) < 5e-4
+
+
+def test_a_q6_k_head_and_bfloat16_weights_stay_exact(tmp_path):
+    """llama-quantize gives a Q4_0 file's head this type wherever the width is a multiple of 256."""
+    path, model = str(tmp_path / "q6_k.gguf"), tiny_model(hidden_size=256, tie_word_embeddings=True)
+    write_gguf(path, model, tiny_tokenizer(), lambda name: "Q6_K" if "embd" in name else "BF16")
+    assert relative_error(logits_of(path, PROMPT, 3, "reference"), model(torch.tensor([PROMPT])).logits[0, 2:]) < 1e-5
+    for target, device in ("cpu", "cpu"), ("sm90", "meta"):
+        decoder = llama(path, device, target=target)
+        x = torch.empty(1, 256, dtype=decoder.dtype, device=device)
+        assert "(259, 256)" not in str(decoder.last.explain(x, x.clone(), decoder.after[1], decoder.head, 0.6))
 
 
 def test_a_folder_with_scaled_rotations_agrees_with_transformers(tmp_path):
@@ -114,6 +126,10 @@ def test_bad_checkpoints_get_clear_errors(tmp_path):
     write_gguf(tmp_path / "qwen.gguf", tiny_model(), tiny_tokenizer(), mixed_types, "qwen2")
     write_gguf(tmp_path / "biased.gguf", tiny_model(attention_bias=True), tiny_tokenizer(), mixed_types)
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "biased.gguf").read_bytes()[:-5000])
+    writer = gguf.GGUFWriter(tmp_path / "integers.gguf", "llama")
+    writer.add_head_count(1), writer.add_embedding_length(2)
+    writer.add_tensor("output.weight", torch.ones(2, 2, dtype=torch.int8).numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     for name, message in {
         "absent.gguf": "there is no file or folder",
@@ -121,6 +137,7 @@ def test_bad_checkpoints_get_clear_errors(tmp_path):
         "text.gguf": "cannot read .* as a GGUF file",
         "cut.gguf": "cannot read .* as a GGUF file",
         ".": "cannot read .* as a model",
+        "integers.gguf": "output.weight is I8, which gguf cannot decode",
         "qwen.gguf": "architecture is qwen2",
         "gpt2": "architecture is gpt2",
         "biased.gguf": "has blk.0.attn_k.bias",

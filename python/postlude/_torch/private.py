@@ -148,3 +148,9 @@ def variable_of(local: Any) -> Any:
 def output_of(frame: Any) -> Any:
     """Dynamo's own record of the frame that `comptime` shows."""
     return frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+
+def early_backward() -> dict[str, bool]:
+    """The settings that have AOTAutograd compile a backward graph with its forward one. PyTorch 2.9 has none."""
+    name = "force_non_lazy_backward_lowering"
+    return {name: True} if hasattr(__getattr__("functorch_config"), name) else {}

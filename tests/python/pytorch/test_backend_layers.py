@@ -13,6 +13,7 @@ import peers
 from helpers import assert_same, integers
 from peers import relative_error
 from postlude import formats
+from postlude._torch import private
 from postlude._torch.inductor import sites
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "on_any_gpu")
@@ -84,6 +85,7 @@ def test_a_norm_before_a_product_is_taken_if_it_costs_no_kernel(rows, is_taken, 
     assert "1 kernel" in log("fused")[0] and ("rsqrt" in log("fused")[0]) == is_taken
 
 
+@pytest.mark.skipif(not private.early_backward(), reason="this PyTorch compiles a backward graph only when it runs")
 def test_a_preview_covers_the_backward_graph_and_runs_eagerly(log):
     def block(x, w):
         q = F.gelu(x @ w) @ w

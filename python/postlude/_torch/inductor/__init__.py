@@ -33,6 +33,8 @@ def compile_model(
     changed, example_inputs = stand_ins(module, example_inputs) if previews else (module, example_inputs)
     if previews:
         log(f"postlude: a preview for {own.target}; the graph itself runs eagerly")
+    if previews and not private.early_backward():
+        log("postlude: this PyTorch cannot preview a backward graph")
     last = fuse_layers(changed, own, settings.get("emulate_precision_casts", inductor_config.emulate_precision_casts))
     tail = split_off(last) if last else None
     respell(changed, own)
@@ -41,7 +43,7 @@ def compile_model(
         fuse_products(graph, own, "backward" if kwargs.get("is_backward") else "forward")
         return private.make_boxed_func(graph) if previews else compile_fx_inner(graph, inputs, **kwargs)
 
-    patches = {"force_non_lazy_backward_lowering": True} if previews else {}
+    patches = private.early_backward() if previews else {}
     # A hit in AOTAutograd's cache would pass over the back end, which would then say nothing.
     if previews or is_log_wanted():
         patches |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}

@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "ir/rewriter.hpp"
+#include "ir/subgraph.hpp"
 #include "transforms/graph_passes.hpp"
 #include "transforms/line_sums.hpp"
 #include "transforms/patterns.hpp"
@@ -65,6 +68,29 @@ std::optional<Expansion> multiply_out(Graph& graph, const Node& sum, NodeId term
   return found ? std::optional(Expansion{*softmax, logits, std::move(*found)}) : std::nullopt;
 }
 
+// A logit of +inf makes each expanded term NaN, as it does all of a softmax. But where the function only subtracts a
+// maximum or a logsumexp, the other logits become -inf, and a mask may leave out the one NaN. If `terms` are like that,
+// this gives what they are in such a line.
+std::optional<Expr> with_infinite_peak(const Expansion& expansion, NodeId terms) {
+  Graph& graph = expansion.logits.graph();
+  if (std::ranges::none_of(expansion.found.terms, [](const SoftmaxTerm& term) { return term.mask.has_value(); }))
+    return std::nullopt;
+  NodeSet centres;
+  for (const NodeId id : expansion.found.normalised) {
+    if (const std::optional<Normalised> found = match_normalised(graph, id)) centres.insert(found->centre);
+  }
+  const std::vector<bool> is_centred = graph.descendants(centres);
+  const auto spreads_nan = [&](NodeId id) {
+    const Node& node = graph[id];
+    const bool is_total = is_reduction(node, Reduction::ShiftedExpSum) && node.operands[0] == expansion.softmax.logits;
+    return is_total || (graph.reduces(node) && is_centred[node.operands[0]]);
+  };
+  if (std::ranges::any_of(graph.canonical_order({terms}, centres), spreads_nan)) return std::nullopt;
+  std::map<NodeId, NodeId> infinities;
+  for (const NodeId id : centres) infinities[id] = Expr(graph, id).like(HUGE_VAL).id();
+  return Expr(graph, substitute(graph, {terms}, infinities)[0]).detach();
+}
+
 // In a divergence between two products' softmaxes, the weights of one's terms are functions of the other.
 std::optional<Expansion> multiply_out_weight(const Expansion& outer, const SoftmaxTerm& term, const Node& sum,
                                              const NodeSet& whole) {
@@ -76,6 +102,7 @@ std::optional<Expansion> multiply_out_weight(const Expansion& outer, const Softm
     return std::nullopt;
   // A mask that tests the other's probabilities would no longer show in the weights.
   if (term.mask && graph.descendants({inner->softmax.centre})[term.mask->id()]) return std::nullopt;
+  if (with_infinite_peak(*inner, term.weight->id())) return std::nullopt;
   if (term.is_plain()) centre_logits(inner->found.terms, inner->logits, inner->softmax.peak(graph));
   const auto suits = [&](const SoftmaxTerm& factor) { return has_one_pass(term, factor); };
   return std::ranges::all_of(inner->found.terms, suits) ? inner : std::nullopt;
@@ -115,6 +142,8 @@ std::optional<NodeId> expand(Graph& graph, const Node& sum, const NodeSet& whole
   Expr total = sum_of(0);
   for (int i = 1; i < length(terms); ++i) total = total + sum_of(i);
   total = total.relabel(sum.dtype);
+  if (const std::optional<Expr> limit = with_infinite_peak(*outer, sum.operands[0]))
+    total = where(eq(outer->softmax.peak(graph), HUGE_VAL), limit->sum(outer->softmax.dims).relabel(sum.dtype), total);
   return (total->shape == sum.shape ? total : total.sum(sum.dims)).id();
 }
 

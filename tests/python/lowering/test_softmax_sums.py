@@ -132,14 +132,22 @@ def masked_product(draw, factors):
     return draw.choice(["{}", "{}", "(-{})", "where(m, {}, 0)", "where(n, {}, 0)"]).format(text)
 
 
+NORMALISED = {
+    "softmax": ["z.softmax(-1)", "z.log_softmax(-1)"],
+    "less the logsumexp": ["(z - z.logsumexp(-1, True)).exp()", "(z - z.logsumexp(-1, True))"],
+    "less the maximum": ["(z - z.amax(-1, True)).exp()", "(z - z.amax(-1, True))"],
+}
+
+
+@pytest.mark.parametrize("spelling", NORMALISED)
 @pytest.mark.parametrize("seed", range(10))
-def test_masks_hide_the_nans_that_they_hide_plainly(seed):
+def test_masks_hide_the_nans_that_they_hide_plainly(seed, spelling):
     """The rows hold every combination of two logits, two weights, a number for the row, and two masks."""
     choices = [(0, -math.inf, math.inf, math.nan)] * 2 + [(2, math.nan)] * 3 + [(0, 1)] * 4
     bias, t, r, m, n = torch.tensor(list(itertools.product(*choices))).double().split([2, 2, 1, 2, 2], 1)
     a, b, rest = torch.randn(len(t), 3).double(), torch.randn(3, 2).double(), (bias, t, r, m.bool(), n.bool())
     draw = random.Random(seed)
-    factors = ["z.softmax(-1)", "z.log_softmax(-1)", "t", "r"]
+    factors = [*NORMALISED[spelling], "t", "r"]
     texts = [masked_product(draw, draw.sample(factors, draw.randint(2, 4))) for _ in range(10)]
     for text in [*texts, "where(n, z.softmax(-1) * where(m, z.log_softmax(-1) * r, 0), 0)"]:
         terms = eval(f"lambda z, t, r, m, n: {text}", {"where": torch.where})
@@ -152,6 +160,20 @@ def test_masks_hide_the_nans_that_they_hide_plainly(seed):
         if "/ where" in text:  # dividing by zero makes an infinite weight, which the semantics allow to give NaN
             expected = expected.masked_fill(found.isnan(), math.nan)
         torch.testing.assert_close(found, expected, equal_nan=True, msg=text)
+
+
+def test_a_mask_leaves_out_an_infinite_logit(target):
+    def function(accum, bias, t):
+        z = accum.float() + bias
+        logarithm = z - z.logsumexp(-1, keepdim=True)
+        return tuple(torch.where(bias < math.inf, t * x, 0).sum(-1) for x in (logarithm, logarithm.exp()))
+
+    a, b = target.operands(3, WIDE, exact=True)
+    bias, t = torch.zeros(3, WIDE), (torch.rand(3, WIDE) + 1) / WIDE
+    bias[1:, 7], t[2] = math.inf, -t[2]
+    found = target.run(function, a, b, bias, t, strict=True)
+    assert [x[1:].tolist() for x in found] == [[-math.inf, math.inf], [0, 0]]
+    torch.testing.assert_close(found, function(a @ b, bias, t), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

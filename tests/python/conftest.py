@@ -1,3 +1,4 @@
+import collections
 import logging
 import os
 
@@ -30,6 +31,13 @@ def pytest_configure(config):
     # Inductor would otherwise build and load a trial library for each of the processor's vector extensions.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     torch.set_num_threads(2)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says what the random layers that passed have covered."""
+    passed = [dict(report.user_properties) for report in terminalreporter.stats.get("passed", [])]
+    if counts := collections.Counter(name for properties in passed for name in properties.get("features", [])):
+        terminalreporter.line("random layers: " + ", ".join(f"{name} {count}" for name, count in counts.most_common()))
 
 
 def target_fixture(*names):

@@ -2,107 +2,16 @@
 
 import random
 
+import pytest
 import torch
-import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import postlude
-from helpers import assert_same, integers
-from peers import relative_error
+from helpers import assert_same
 from postlude._torch.autograd.gradients import CHUNK_SIZES
 from random_calls import assert_symbols_cost_nothing, seeds, steered
-
-WIDTHS = [1, 8, 17, 24, 64, 136]
-
-
-class RandomLayer:
-    """Values are small integers, and are clamped before each product, so every sum and every operand is exact."""
-
-    def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
-        self.batch = rng.choice([(), (), (2,)])
-        self.shapes, self.lines, self.widths = {}, [], {}  # a shape has None in the place of the rows
-        width = rng.choice(WIDTHS)
-        self.widths[self.argument(*self.batch, None, width)] = width
-        for _ in range(rng.randint(2, 4)):
-            self.multiply()
-            for step in rng.choices([self.combine, self.rearrange], k=rng.randint(0, 2)):
-                step(*list(self.widths.items())[-1])
-        names = list(self.widths)[1:]
-        results = [self.ending(x) for x in {names[-1]: None, rng.choice(names): None}]
-        body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(results)},"])
-        self.source = f"def layer({', '.join(self.shapes)}):\n{body}"
-        exec(self.source, scope := {"torch": torch, "F": F})
-        self.function = scope["layer"]
-
-    def inputs(self, rows, dtype):
-        """Some matrices are stored by columns. They are the same ones at each size, so that traces are used again."""
-        rng = random.Random(self.source)
-        made = [integers(*(n or rows for n in shape), dtype=dtype, bound=1) for shape in self.shapes.values()]
-        return [x.mT.contiguous().mT if x.dim() > 1 and rng.random() < 0.3 else x for x in made]
-
-    def argument(self, *shape):
-        self.shapes[name := f"t{len(self.shapes)}"] = shape
-        return name
-
-    def add(self, expression, width):
-        self.widths[name := f"x{len(self.lines)}"] = width
-        self.lines.append(f"{name} = {expression}")
-
-    def weight(self, k, n):
-        choices = [
-            lambda: self.argument(k, n),
-            lambda: f"{self.argument(n, k)}.T",
-            lambda: self.argument(*self.batch, k, n),
-            lambda: f"{self.argument(k, 2 * n + 1)}[:, 1::2]",
-            lambda: f"({self.argument(k, n)} * {self.argument(n)})",
-            lambda: f"F.pad({self.argument(k - k // 3, n - n // 4)}, (0, {n // 4}, 0, {k // 3}))",
-            lambda: f"torch.cat([{self.argument(k, n - n // 2)}, {self.argument(k, n)}[:, :{n // 2}]], 1)",
-            lambda: f"({self.argument(k, 8)} @ {self.argument(8, n)})",
-            lambda: f"{self.argument(k, 1)}.repeat_interleave({n}, 1)",
-        ]
-        return self.rng.choices(choices, [4, 4, 1, 1, 1, 1, 1, 1, 1])[0]()
-
-    def multiply(self):
-        name, k = self.rng.choice(list(self.widths.items())[-2:])
-        a = name if name in self.shapes else f"{name}.clamp(-2.5, 2.5)"
-        if self.rng.random() < 0.15:
-            a, k = f"F.pad({a}, (0, 8))", k + 8
-        n = self.rng.choice([*WIDTHS, k, k])
-        self.add(f"{a} @ {self.weight(k, n)}", n)
-        if self.rng.random() < 0.3:
-            self.add(f"x{len(self.lines) - 1}.relu() - {a} @ {self.weight(k, n)}", n)
-
-    def combine(self, name, width):
-        fitting = [other for other, own in self.widths.items() if own == width]
-        other = (
-            self.rng.choice(fitting)
-            if self.rng.random() < 0.5
-            else self.argument(*self.rng.choice([(width,), (None, width)]))
-        )
-        self.add(
-            self.rng.choice(
-                [f"{name} + {other}", f"{name} * {other}.sign()", f"{name} - {other}.sum(-1, True).sign()"]
-            ),
-            width,
-        )
-
-    def rearrange(self, name, width):
-        other, own = self.rng.choice(list(self.widths.items()))
-        self.add(
-            *self.rng.choice(
-                [
-                    (f"{name}[..., {width // 2}:]", width - width // 2),
-                    (f"{name}.flip(-2)", width),
-                    (f"torch.cat([{name}, {other}], -1)", width + own),
-                    (f"{name} - {name}[..., :1]", width),
-                ]
-            )
-        )
-
-    def ending(self, name):
-        return self.rng.choice(
-            [name, name, f"{name}.mT", f"{name}.sum(-2)", f"{name}.abs().sum(-1)", f"{name}.mT.clamp(-1.5, 1.5) @ t0"]
-        )
+from random_inputs import BF16, F16, F32, F64, Placement
+from random_layers import RandomLayer
 
 
 def pytest_generate_tests(metafunc):
@@ -111,29 +20,94 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", chosen[:8] if chosen == range(40) else chosen)
 
 
+@pytest.fixture
+def layer(seed):
+    print(layer := RandomLayer(seed))
+    return layer
+
+
+def narrowed(inputs, dtype):
+    return [x.detach().to(dtype) if x.dtype == F64 else x for x in inputs]
+
+
+def place(layer, inputs, device):
+    """Each input's placement, memory and view. The layouts are the same at each size, so that traces are used again."""
+    rng = random.Random(layer.seed)
+    aligned = rng.random() < 0.7
+    places = [Placement.draw(rng, x.shape, x.dtype, aligned) for x in inputs]
+    return [(where, *where.holding(x, device)) for where, x in zip(places, inputs, strict=True)]
+
+
 def gradients(results, inputs):
-    seeds = [(torch.arange(x.numel()).view(x.shape) % 3 - 1).to(x) for x in results]
-    return torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+    total = sum((x * (torch.arange(x.numel()).view(x.shape) % 3 - 1).to(x)).sum() for x in results if x.requires_grad)
+    return torch.autograd.grad(total + 0 * inputs[0].sum(), inputs, materialize_grads=True, retain_graph=True)
 
 
-def test_each_target_agrees_with_pytorch(any_target, seed, monkeypatch):
-    monkeypatch.setattr(CHUNK_SIZES, "smallest", 1024)
-    layer = RandomLayer(seed)
-    print(f"--graphs {seed}:{seed + 1}", layer.source, layer.shapes, sep="\n")
-    fused = any_target.jit(layer.function)
-    for turn, rows in enumerate(layer.rng.sample([1, 5, 6, 64, 70, 72, 257], 4)):
-        inputs = any_target.put(*layer.inputs(rows, any_target.dtype))
-        wide = [x.cpu().double().requires_grad_() for x in inputs]
-        expected = layer.function(*wide)
-        run = fused if turn or any_target.name == "reference" else steered(fused, layer.rng, inputs, None)
-        found = run(*(x.requires_grad_(turn > 0) for x in inputs))
-        for ours, theirs in zip(found, expected, strict=True):
+class Noise(TorchDispatchMode):
+    """Disturbs each result as rounding would."""
+
+    def __init__(self, eps):
+        super().__init__()
+        self.eps = eps
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        x = func(*args, **kwargs or {})
+        is_computed = torch.is_tensor(x) and x.dtype == F64 and not func.is_view and not func._schema.is_mutable
+        return x * (1 + self.eps * (torch.rand_like(x) - 0.5)) if is_computed else x
+
+
+def check_gradients(found, results, leaves, eps):
+    """Where terms cancel, rounding them costs more than `eps` of their sum. Disturbing the oracle shows how much."""
+    for index, (ours, theirs) in enumerate(zip(found, gradients(results, leaves), strict=True)):
+        error = (ours.cpu().double() - theirs).norm()
+        if not error <= 4 * eps * theirs.norm():
+            with Noise(eps):
+                disturbed = [gradients(results, leaves)[index] for _ in range(4)]
+            assert error <= 4 * max((x - theirs).norm() for x in disturbed), f"gradient {index}"
+
+
+def check_call(layer, fused, target, rows, dtype, trained=(), rng=None):
+    """`trained` names the arguments that need gradients. With `rng`, the plan may be steered."""
+    plain, expected = layer.example(rows, trained)
+    placed = dict(zip(layer.arguments, place(layer, narrowed(plain.values(), dtype), target.device), strict=True))
+    inputs = {name: view.detach().requires_grad_(name in trained) for name, (_, _, view) in placed.items()}
+    kept = [(memory, memory.clone()) for name, (_, memory, _) in placed.items() if name not in layer.written]
+    fused = steered(fused, rng, inputs.values(), None) if rng else fused
+    found = [*fused(*inputs.values()), *(inputs[name] for name in layer.written)]
+    results = [*expected.results, *expected.written]
+    for index, (ours, theirs) in enumerate(zip(found, results, strict=True)):
+        if index in layer.rounded:
+            torch.testing.assert_close(ours.cpu().double(), theirs, rtol=2e-5, atol=2e-5)
+        else:
             assert_same(ours, theirs.to(ours.dtype))
-        for ours, theirs in zip(gradients(found, inputs), gradients(expected, wide), strict=True) if turn else ():
-            assert relative_error(ours.cpu(), theirs) <= 4 * torch.finfo(any_target.dtype).eps
+    assert all(torch.equal(*pair) for pair in kept), "an input was written"
+    for where, memory, _ in map(placed.get, layer.written):
+        assert where.is_poison_elsewhere(memory), "something outside an argument was written"
+    if trained:
+        ours, theirs = ([values[name] for name in trained] for values in (inputs, plain))
+        eps = max(torch.finfo(dtype).eps, 2e-5 if layer.rounded else 0)
+        check_gradients(gradients(found, ours), results, theirs, eps)
 
 
-def test_symbols_cost_no_fusion(seed):
-    layer = RandomLayer(seed)
-    inputs = layer.inputs(layer.rng.choice([24, 64, 70]), torch.bfloat16)
-    assert_symbols_cost_nothing(lambda: postlude.jit(layer.function, target="sm90").explain(*inputs))
+def test_each_target_agrees_with_pytorch(any_target, layer, monkeypatch, record_property):
+    monkeypatch.setattr(CHUNK_SIZES, "smallest", 1024)
+    rng, trained = random.Random(f"calls {layer.seed}"), []
+    if rng.random() < 0.4:
+        inputs = zip(layer.arguments, layer.inputs(1), strict=True)
+        real = [name for name, x in inputs if x.dtype == F64 and name not in layer.written]
+        trained = rng.choice([real, rng.sample(real, rng.randint(1, len(real)))])
+    # Gradients grow with each product, and could overflow float16.
+    dtype = rng.choice([any_target.dtype] * 3 + [BF16, F32, BF16 if trained else F16])
+    first, *others = sizes = layer.sizes(3)
+    print(f"{dtype}, rows {sizes}, gradients of {trained}")
+    record_property("features", sorted({*layer.features, "changing sizes", *(["gradients"] if trained else [])}))
+    fused = any_target.jit(layer.function(dtype), precise=bool(layer.rounded))
+    check_call(layer, fused, any_target, first, dtype, rng=None if any_target.name == "reference" else rng)
+    for rows in others:
+        check_call(layer, fused, any_target, rows, dtype, trained)
+
+
+@pytest.mark.parametrize("name", ["cpu", "sm90", "sm80"])
+def test_symbols_cost_no_fusion(layer, name):
+    inputs = narrowed(layer.inputs(layer.rng.choice([5, 24, 70, 257])), BF16)
+    assert_symbols_cost_nothing(lambda: postlude.jit(layer.function(BF16), target=name).explain(*inputs))

@@ -8,8 +8,10 @@ from helpers import assert_same
 from postlude import _core
 
 
-def seeds(config):
-    return range(*map(int, config.getoption("graphs").split(":")))
+def seeds(config, usual=None):
+    """Those of `--graphs`. Without that option, a test whose graphs are costly takes only its `usual` number."""
+    chosen = range(*map(int, config.getoption("graphs").split(":")))
+    return chosen[:usual] if chosen == range(40) else chosen
 
 
 def steered(fused, rng, inputs, out):

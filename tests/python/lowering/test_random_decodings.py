@@ -2,10 +2,10 @@
 
 import random
 
-import pytest
 import torch
 
 from helpers import assert_same, integers
+from random_calls import seeds
 
 
 class RandomDecoding:
@@ -97,7 +97,10 @@ class RandomDecoding:
         return self.layer(x.double(), packed, scales.double(), zeros).to(x.dtype)
 
 
-@pytest.mark.parametrize("seed", range(24))
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", seeds(metafunc.config, usual=24))
+
+
 def test_a_random_decoding(seed, target):
     case = RandomDecoding(seed, target.dtype)
     assert_same(target.jit(case.layer)(*target.put(*case.inputs)), case.expected())

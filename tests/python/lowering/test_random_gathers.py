@@ -26,8 +26,7 @@ def along_k(a, b, ends):
 
 
 def pytest_generate_tests(metafunc):
-    chosen = seeds(metafunc.config)
-    metafunc.parametrize("seed", chosen[:6] if chosen == range(40) else chosen)
+    metafunc.parametrize("seed", seeds(metafunc.config, usual=6))
 
 
 def test_each_target_agrees_with_pytorch(target, seed):

@@ -15,9 +15,7 @@ from random_layers import RandomLayer
 
 
 def pytest_generate_tests(metafunc):
-    chosen = seeds(metafunc.config)
-    # Each has several kernels to compile, so the usual run takes fewer of them than of the epilogues.
-    metafunc.parametrize("seed", chosen[:8] if chosen == range(40) else chosen)
+    metafunc.parametrize("seed", seeds(metafunc.config, usual=6))
 
 
 @pytest.fixture

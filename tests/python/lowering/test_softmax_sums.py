@@ -174,6 +174,11 @@ def test_a_mask_leaves_out_an_infinite_logit(target):
     found = target.run(function, a, b, bias, t, strict=True)
     assert [x[1:].tolist() for x in found] == [[-math.inf, math.inf], [0, 0]]
     torch.testing.assert_close(found, function(a @ b, bias, t), rtol=1e-4, atol=0)
+    assert "partials of" in str(postlude.fuse(function, target="sm90", strict=True).explain(*unfilled(3, WIDE), t))
+
+    a, b, bias, t = inputs = [torch.randn(x).double().requires_grad_() for x in ((5, 3), (3, 7), (5, 7), (5, 7))]
+    both = postlude.fuse(function, target="reference")(*inputs), function(a @ b, bias, t)
+    torch.testing.assert_close(*(torch.autograd.grad(sum(x).sum(), inputs) for x in both), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

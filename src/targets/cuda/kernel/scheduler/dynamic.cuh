@@ -27,12 +27,14 @@ struct TileQueueEntry {
     if constexpr (kItemBlocks > 1) full().send_to_block(1, at + 16, tile);
   }
 
-  FN int read() const {
-    full().wait(parity);
-    return index();
-  }
+  FN void wait() const { full().wait(parity); }
 
-  FN void release() const { blockIdx.x % kItemBlocks == 0 ? empty().arrive() : empty().arrive_in_block(0); }
+  /// Reads the index, and releases the entry.
+  FN int take() const {
+    const int tile = index();
+    blockIdx.x % kItemBlocks == 0 ? empty().arrive() : empty().arrive_in_block(0);
+    return tile;
+  }
 };
 
 /// Has the interface of `StaticScheduler`.
@@ -50,9 +52,8 @@ struct DynamicScheduler {
   FN static int producer_tile(const Parameters& p, int iteration, int rank) {
     const TileQueueEntry entry(iteration);
     if (rank > 0) {
-      const int tile = entry.read();
-      entry.release();
-      return tile;
+      entry.wait();
+      return entry.take();
     }
     const int tile = atomicAdd(tile_counter(p), 1U) + 1;  // the host sets the counter to -1 before each launch
     entry.write(tile);
@@ -61,10 +62,8 @@ struct DynamicScheduler {
 
   FN static int consumer_tile(int iteration) {
     const TileQueueEntry entry(iteration);
-    const int tile = __shfl_sync(~0U, entry.read(), 0);
-    __syncwarp();  // orders every lane's read before the release
-    if (lane() == 0) entry.release();
-    return tile;
+    entry.wait();  // in every lane, since a wait in one alone makes the experts' kernels a tenth slower
+    return __shfl_sync(~0U, lane() == 0 ? entry.take() : 0, 0);
   }
 
   FN static bool is_last(const Parameters&, int /*iteration*/) { return false; }

@@ -275,7 +275,7 @@ def freed(tensor):
         (lambda accum: accum.cumsum(1), "cumsum"),
         (lambda accum: accum.sort().values, "sort is not supported; use postlude.ops.topk"),
         (lambda accum: torch.multinomial(accum, 1), "multinomial is not supported; .*exponential_"),
-        (lambda accum: torch.distributions.Categorical(logits=accum).entropy(), "validate_args=False"),
+        (lambda accum: torch.distributions.Categorical(logits=accum, validate_args=True).entropy(), "validate_args=F"),
         (lambda accum: torch.lgamma(accum), "lgamma"),
         (lambda accum: F.rrelu(accum, training=True), "rrelu"),
         (lambda accum: accum + torch.randint(3, (6,)), "randint"),

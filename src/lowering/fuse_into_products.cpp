@@ -216,7 +216,7 @@ class Fuser {
     }
   }
 
-  // It is worth no product of its own, so it joins one that is there or none.
+  // The output does not need the product, so it may join an epilogue that is already planned, but never add a kernel.
   bool place_beside(const Output& output) {
     const std::vector<Kernel> before = kernels_;
     if (before.empty() ||

@@ -47,7 +47,7 @@ class Locator {
   /// one.
   OperandCopy locate(NodeId operand, const std::string& reason = "") {
     auto found = loadable(operand);
-    // Its source is tried first, as other products may read other views of that.
+    // If the operand is a view, store what it views first, since other products may read other views of the same value.
     for (const NodeId stored : {transforms::behind_views(graph_, operand), operand}) {
       if (std::holds_alternative<OperandCopy>(found)) break;
       // An input is in memory already, and so is the source of what an earlier segment computes.
@@ -147,7 +147,7 @@ class ProductLocator {
     return as_matrix(found, graph_[operand].shape, side, length(node_.shape));
   }
 
-  // Gives the matrix, or else why it is not gathered. That is empty if there is nothing to say.
+  // Gives the matrix, or else the reason why the mainloop cannot gather it. The reason is empty if it is no gather.
   std::variant<Product::Matrix, std::string> gathered(NodeId operand, int side, const OperandSupport& support) {
     const std::optional<OperandGather> found = as_gather(lowering_, operand, side);
     if (!found || (product_.k_ends && !found->rows->is_along_k)) return "";
@@ -195,7 +195,8 @@ class ProductLocator {
     return {false, support_.converts && dtypes.size() == 1};
   }
 
-  // Why an operand is not decoded. That is empty if it is a copy, which needs no reason or has a better one.
+  // Fills in `matrix` if the mainloop can decode the operand, and else gives the reason. The reason is empty for a
+  // plain copy, which has nothing to decode.
   std::optional<std::string> decode(NodeId operand, int side, const OperandSupport& support, Product::Matrix& matrix) {
     if (Locator(lowering_, support).is_loadable(operand)) return "";
     const auto found = as_decoding(lowering_, operand, side);

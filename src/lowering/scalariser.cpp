@@ -15,7 +15,7 @@ using namespace ir;
 
 // A node wanted at more points than this is stored instead, which keeps programs linear in the size of the graph.
 constexpr int kMaxVisits = 32;
-// So is one that takes this many operations, once this many loop stages have each worked it out.
+// A node that takes `kLongCone` operations is stored too, once `kMaxStages` loop stages have each computed it.
 constexpr int kLongCone = 32;
 constexpr int kMaxStages = 4;
 
@@ -57,7 +57,7 @@ Program Scalariser::finish() const {
 
 // A product stage cannot read what product stages store, as it may be the very kernel that stores it.
 std::optional<BufferId> Scalariser::holder_of(NodeId id) const {
-  // A cast to fp8 always rounds, so its stored value is its value. So is that of rows which are only gathered.
+  // A cast to fp8 always rounds, and gathering fp8 rows changes nothing, so reading either from memory is exact.
   const bool is_quantised = is_float8(graph_[id].dtype) && lowering_.rounded.contains(id) &&
                             (graph_[id].kind == NodeKind::Cast || transforms::as_gathered_rows(graph_, id));
   // Plain code rounds a scatter's sums, and adding them up again would cost a pass over the terms.
@@ -297,7 +297,7 @@ Index Scalariser::reduction_index(const Sizes& shape, int dim, const Axes& in_us
 
 ValueId Scalariser::merged_partials(NodeId id, const std::vector<BufferId>& buffers, const Point& point) {
   const Node& node = graph_[id];
-  // With one axis for all that have as many slots, a maximum that two merges need is found once.
+  // Reductions with as many slots share one axis, so that a maximum which two of them need is computed once.
   const Index slot = reduction_index({lowering_.buffers[buffers[0]].shape[0]}, 0, indexer_.axes_of(point));
   const Index element = indexer_.dot(point, contiguous_strides(node.shape));
   Summary partial;

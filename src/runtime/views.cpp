@@ -4,7 +4,6 @@
 
 #include "ir/dtype.hpp"
 #include "postlude/error.hpp"
-#include "support/numeric.hpp"
 #include "support/overlap.hpp"
 #include "support/text.hpp"
 
@@ -15,24 +14,8 @@ using namespace ir;
 
 bool is_absent(const Buffer& buffer) { return buffer.by_value || contains(buffer.shape, 0); }
 
-// The offsets of a view's lowest and highest bytes from its first element.
-std::pair<Int128, Int128> byte_range(const Buffer& buffer) {
-  const int bytes = bytes_of(buffer.dtype);
-  Int128 low = 0;
-  Int128 high = bytes - 1;
-  for (int dim = 0; dim < length(buffer.shape); ++dim) {
-    const Int128 reach = Int128{buffer.strides[dim].value()} * (buffer.shape[dim].value() - 1) * bytes;
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
-}
-
 // Whether two views share a byte. `gap` is how far the second starts after the first.
 std::optional<bool> overlap(const Buffer& first, const Buffer& second, int64_t gap) {
-  // Nearly all pairs lie apart, and a call that writes an argument asks about each, so those skip the solver.
-  const auto [first_low, first_high] = byte_range(first);
-  const auto [second_low, second_high] = byte_range(second);
-  if (gap + second_low > first_high || gap + second_high < first_low) return false;
   std::vector<Multiples> terms = {{1, 1 - bytes_of(second.dtype), bytes_of(first.dtype) - 1}};
   for (int dim = 0; dim < length(first.shape); ++dim)
     terms.push_back({first.strides[dim].value() * bytes_of(first.dtype), 0, first.shape[dim].value() - 1});

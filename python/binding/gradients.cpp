@@ -63,8 +63,7 @@ void bind_gradients(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("smallest", &ChunkSizes::smallest)
       .def_rw("tile", &ChunkSizes::tile)
-      .def_rw("deep", &ChunkSizes::deep)
-      .def_rw("long_line", &ChunkSizes::long_line);
+      .def_rw("deep", &ChunkSizes::deep);
   nb::class_<BackwardPass::Gradient>(module, "Gradient")
       .def_ro("input", &BackwardPass::Gradient::input)
       .def_ro("node", &BackwardPass::Gradient::node)

@@ -107,11 +107,7 @@ void bind_graphs(nb::module_& module) {
            [](const Graph& graph, Shape numbers) {
              return graph.with_sizes(sizes::Substitution::with_constants(std::move(numbers)));
            })
-      .def("origins", &transforms::origins_of)
-      .def("extract", [](const Graph& graph, const std::vector<NodeId>& outputs) {
-        const sizes::GuardScope unused;  // whoever made the graph has the same ones
-        return extract(graph, outputs);
-      });
+      .def("origins", &transforms::origins_of);
   nb::class_<ir::Subgraph>(module, "Subgraph")
       .def_ro("graph", &ir::Subgraph::graph)
       .def_ro("inputs", &ir::Subgraph::inputs)

@@ -323,7 +323,6 @@ class Graph:
     def origins(self, node: int, dim: int, /) -> list[Origin]: ...
     def at_examples(self) -> Graph: ...
     def at(self, numbers: _Integers, /) -> Graph: ...
-    def extract(self, outputs: _Integers, /) -> Subgraph: ...
 
 class Subgraph:
     graph: Graph
@@ -351,7 +350,6 @@ class ChunkSizes:
     smallest: int
     tile: int
     deep: int
-    long_line: int
 
 class Gradient:
     input: int

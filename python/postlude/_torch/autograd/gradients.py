@@ -100,7 +100,7 @@ class Gradients:
         self._plan = plan = _holding_at(known, found.numbers, lambda: _Plan(compiler, found, wanted))
         self.kept, self.differentiable, self.result_count = plan.kept, plan.differentiable, plan.result_count
         self.is_early = plan.is_early
-        self._passes: dict[tuple[bool, ...], _Backward] = {}
+        self._passes: dict[tuple[bool, ...], tuple[_Backward, Layouts]] = {}
 
     @functools.cached_property
     def graph(self) -> _core.Graph:
@@ -140,12 +140,14 @@ class Gradients:
         """If it `is_differentiated` in turn, it uses only those kept tensors that have a history."""
         key = is_differentiated, *[seed is not None for seed in seeds]
         if key not in self._passes:
-            self._passes[key] = self._plan.backward(self._numbers, *key)
+            planned = self._plan.backward(self._numbers, *key)
+            self._passes[key] = planned, planned.layouts(self._numbers)
+        backward, layouts = self._passes[key]
         values = self._values(inputs)
         values.update(zip(self.kept, kept, strict=True))
         values.update(zip(self._plan.seeds, seeds, strict=False))
         device = next((seed.device for seed in seeds if seed is not None), None)
-        gradients = {} if device is None else self._passes[key](values, device, self._numbers)
+        gradients = {} if device is None else backward(values, device, self._numbers, layouts)
         gradients |= {at: torch.zeros_like(inputs[at]) for at in self._plan.connected if at not in gradients}
         return [gradients.get(at) for at in range(len(inputs))]
 
@@ -161,7 +163,11 @@ class _Backward:
         self._rounds = Rounds(plan.rounds, [x.node for x in plan.gradients], compiler, {})
         self._aligned = plan.aligned
 
-    def __call__(self, values: dict[int, Any], device: torch.device, numbers: Sequence[int]) -> dict[int, Tensor]:
-        layouts = self._rounds.layouts(numbers, self._aligned) if self._aligned else {}
+    def layouts(self, numbers: Sequence[int]) -> Layouts:
+        return self._rounds.layouts(numbers, self._aligned)
+
+    def __call__(
+        self, values: dict[int, Any], device: torch.device, numbers: Sequence[int], layouts: Layouts
+    ) -> dict[int, Tensor]:
         self._rounds.run(values, device, numbers, layouts, {})
         return {at: values[node].mT if is_transposed else values[node] for at, node, is_transposed in self._gradients}

@@ -14,6 +14,7 @@ PRESENT = {"cpu": True, "reference": True, "sm80": torch.cuda.is_available(), "s
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:40", metavar="FIRST:END", help="the seeds of the random graphs")
+    parser.addoption("--sizes", type=int, default=3, help="how many numbers of rows each random layer is called with")
     parser.addoption("--samples", type=int, default=4, help="how many of PyTorch's samples to try for each operation")
     parser.addoption("--calls", type=int, default=2000, help="how many calls the test of a server's memory makes")
     parser.addoption("--opinfo-target", default="reference", help="the host target that runs those samples")

@@ -87,7 +87,7 @@ def check_call(layer, fused, target, rows, dtype, trained=(), rng=None):
         check_gradients(gradients(found, ours), results, theirs, eps)
 
 
-def test_each_target_agrees_with_pytorch(any_target, layer, monkeypatch, record_property):
+def test_each_target_agrees_with_pytorch(any_target, layer, monkeypatch, record_property, pytestconfig):
     monkeypatch.setattr(CHUNK_SIZES, "smallest", 1024)
     rng, trained = random.Random(f"calls {layer.seed}"), []
     if rng.random() < 0.4:
@@ -96,12 +96,14 @@ def test_each_target_agrees_with_pytorch(any_target, layer, monkeypatch, record_
         trained = rng.choice([real, rng.sample(real, rng.randint(1, len(real)))])
     # Gradients grow with each product, and could overflow float16.
     dtype = rng.choice([any_target.dtype] * 3 + [BF16, F32, BF16 if trained else F16])
-    first, *others = sizes = layer.sizes(3)
+    sizes = layer.sizes(pytestconfig.getoption("sizes"))
     print(f"{dtype}, rows {sizes}, gradients of {trained}")
-    record_property("features", sorted({*layer.features, "changing sizes", *(["gradients"] if trained else [])}))
+    called_with = {"changing sizes": len(sizes) > 1, "gradients": trained}
+    record_property("features", sorted({*layer.features, *filter(called_with.get, called_with)}))
     fused = any_target.jit(layer.function(dtype), precise=bool(layer.rounded))
-    check_call(layer, fused, any_target, first, dtype, rng=None if any_target.name == "reference" else rng)
-    for rows in others:
+    if len(sizes) > 1 or not trained:
+        check_call(layer, fused, any_target, sizes.pop(0), dtype, rng=None if any_target.name == "reference" else rng)
+    for rows in sizes:
         check_call(layer, fused, any_target, rows, dtype, trained)
 
 

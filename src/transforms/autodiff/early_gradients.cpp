@@ -1,181 +1,86 @@
 #include "transforms/autodiff/early_gradients.hpp"
 
-#include "transforms/autodiff/chunks.hpp"
-#include "transforms/autodiff/stored_values.hpp"
+#include "transforms/autodiff/kept_values.hpp"
 
 namespace postlude::transforms {
 namespace {
 
 using namespace ir;
 
-// Rounding to bfloat16 changes a number by at most one part in 256, which this scales to fill an int8.
-constexpr double kErrorScale = 127 * 256;
-
-// A sum on its way through the chunks. A bfloat16 one would lose accuracy with each chunk, and a float32 one would be
-// the largest thing in memory. So a bfloat16 product's is `narrow`: a bfloat16, and a byte for its relative error.
-struct RunningSum {
-  bool is_narrow;
-  std::vector<Expr> parts{};
-
-  Expr value() const {
-    if (!is_narrow) return parts[0];
-    return parts[0].unrounded() * (parts[1].relabel(DType::Float32) * (1 / kErrorScale) + 1);
+// The number that a loss is a multiple of, as a mean is of its sum.
+NodeId behind_factors(const Graph& graph, NodeId loss, const std::vector<bool>& connected) {
+  while (true) {
+    const Node& node = graph[loss];
+    std::vector<NodeId> operands;
+    std::ranges::copy_if(node.operands, std::back_inserter(operands), [&](NodeId id) -> bool { return connected[id]; });
+    if (operands.size() != 1) return loss;
+    const bool scales =
+        node.op == Op::Mul || node.op == Op::Neg || (node.op == Op::Div && operands[0] == node.operands[0]);
+    const bool keeps = node.kind == NodeKind::Reshape || node.kind == NodeKind::Relabel || node.kind == NodeKind::Cast;
+    if (node.kind == NodeKind::Pointwise ? !scales : !keeps) return loss;
+    loss = operands[0];
   }
-
-  void add(const Expr& term) {
-    const Expr sum = parts.empty() ? term : value() + term;
-    if (!is_narrow) return void(parts = {sum});
-    Graph& graph = sum.graph();
-    const Expr rounded(graph, graph.cast(sum.id(), DType::BFloat16));
-    // The byte means nothing for a zero, an infinity or a NaN, but no byte can change one of those.
-    const Expr error = sum / rounded.unrounded() * kErrorScale - kErrorScale;
-    parts = {rounded, {graph, graph.cast(error.id(), DType::Int8)}};
-  }
-};
-
-// What is stored for a chunk before its gradients' products run.
-struct Landmarks {
-  NodeId logits;
-  std::vector<NodeId> reductions{};  // that the logits' own kernel can leave
-  std::vector<NodeId> operands{};    // of the later products: the logits' gradient
-
-  std::vector<NodeId> all() const {
-    std::vector<NodeId> nodes = {logits};
-    nodes.insert(nodes.end(), reductions.begin(), reductions.end());
-    nodes.insert(nodes.end(), operands.begin(), operands.end());
-    return nodes;
-  }
-};
-
-Landmarks find_landmarks(const Graph& graph, const std::vector<NodeId>& targets, NodeId logits) {
-  const std::vector<bool> in_epilogue = epilogue_of(graph, logits);
-  std::vector<bool> follows_reduction(graph.node_count());
-  Landmarks marks{logits, {}, operands_from(graph, logits, targets, {logits})};
-  for (const NodeId id : graph.canonical_order(targets, {logits})) {
-    if (id == logits || !in_epilogue[id]) continue;
-    follows_reduction[id] = std::ranges::any_of(graph[id].operands, [&](NodeId operand) {
-      return in_epilogue[operand] && (follows_reduction[operand] || graph.reduces(graph[operand]));
-    });
-    if (graph.reduces(graph[id]) && !follows_reduction[id]) marks.reductions.push_back(id);
-  }
-  return marks;
 }
 
-// Along each dimension that has room for two chunks. Whole sequences come first, unless they are far too long.
-std::vector<Axis> ways_to_cut_rows(const Expr& product, const ChunkSizes& sizes) {
-  const Size rows = product.count() / product->shape.back();
-  // Each chunk reads the whole of b, and passes over its gradient. With K rows, its own logits cost as much.
-  const Size wanted = max(sizes.width(product.count(), rows), product.operand(0)->shape.back());
-  std::vector<Axis> axes;
-  for (int dim = 0; dim < product.rank() - 1; ++dim) {
-    const Size& extent = product->shape[dim];
-    const bool is_tiled = dim == product.rank() - 2 && wanted > sizes.tile;
-    const Size width = round_up(ceil_div(wanted, rows / extent), is_tiled ? sizes.tile : 1);
-    if (extent < width * 2) continue;
-    const bool is_first_better = axes.empty() || rows / product->shape[axes[0].cut.dim] < wanted * 2;
-    axes.insert(is_first_better ? axes.end() : axes.begin(), {{dim, {extent}}, chunk_bounds(extent, width.value())});
-  }
-  return axes;
+// A float16 gradient underflows unless the seed has scaled it first, and each chunk would add up all of a large sum.
+bool prevents_early_gradients(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  const bool is_large_sum = node.is_scatter() && graph.is_from_product(id);
+  return node.dtype == DType::Float16 || node.kind == NodeKind::TopK || is_large_sum;
 }
-
-class EarlyPlanner {
- public:
-  EarlyPlanner(Graph& graph, Chunks& chunks, int target_count, int reduction_count)
-      : graph_(graph), chunks_(chunks), logits_(target_count), first_operand_(logits_ + 1 + reduction_count) {}
-
-  EarlyGradients run(int marked_count, DType operands, const ChunkSizes& sizes) {
-    for (int i = 0; i < length(chunks_.exchanges()); ++i) {
-      const Expr partial(graph_, chunks_.partial(0, i));
-      const bool is_large = partial->dtype == DType::Float32 && partial.count() >= sizes.smallest;
-      if (chunks_.exchanges()[i].is_sum) sums_.emplace(i, RunningSum{operands == DType::BFloat16 && is_large});
-    }
-    for (int chunk = 0; chunk < chunks_.count(); ++chunk) add_chunk(chunk, marked_count);
-    std::map<int, NodeId> totals;
-    for (const auto& [exchange, sum] : sums_) totals[exchange] = sum.value().id();
-    plan_.targets = chunks_.join(logits_, totals);
-    return std::move(plan_);
-  }
-
- private:
-  std::vector<NodeId> pieces(int chunk, int first, int last) const {
-    std::vector<NodeId> nodes;
-    for (int target = first; target < last; ++target) {
-      if (chunks_.is_cut(target)) nodes.push_back(chunks_.piece(chunk, target));
-    }
-    return nodes;
-  }
-
-  void add_chunk(int chunk, int marked_count) {
-    const NodeId logits = chunks_.piece(chunk, logits_);
-    add_round({logits}, pieces(chunk, logits_ + 1, first_operand_));
-    const std::vector<NodeId> operands = pieces(chunk, first_operand_, marked_count);
-    add_round(operands);
-
-    std::vector<NodeId> outputs = pieces(chunk, 0, logits_);
-    for (int i = 0; i < length(chunks_.exchanges()); ++i) {
-      if (!sums_.contains(i)) {
-        outputs.push_back(chunks_.partial(chunk, i));
-        continue;
-      }
-      RunningSum& sum = sums_.at(i);
-      const std::vector<Expr> before = sum.parts;
-      sum.add({graph_, chunks_.partial(chunk, i)});
-      for (int part = 0; part < length(before); ++part) overwrite(before[part].id(), sum.parts[part].id());
-      for (const Expr& part : sum.parts) outputs.push_back(part.id());
-    }
-    if (!operands.empty() && !contains(graph_.canonical_order(outputs, plan_.computed), logits))
-      overwrite(logits, operands[0]);
-    add_round(outputs);
-  }
-
-  void overwrite(NodeId old, NodeId fresh) {
-    if (old != fresh && graph_[old].dtype == graph_[fresh].dtype && graph_[old].shape == graph_[fresh].shape)
-      plan_.overwritten_by[old] = fresh;
-  }
-
-  // Later rounds get the `unrounded` nodes in their compute dtype.
-  void add_round(const std::vector<NodeId>& rounded, const std::vector<NodeId>& unrounded = {}) {
-    std::vector<NodeId> outputs;
-    std::vector<NodeId> stored;
-    for (const std::vector<NodeId>* nodes : {&rounded, &unrounded}) {
-      for (const NodeId id : *nodes) {
-        if (plan_.computed.contains(id) || contains(outputs, id)) continue;
-        outputs.push_back(id);
-        stored.push_back(nodes == &rounded ? id : Expr(graph_, id).unrounded().id());
-      }
-    }
-    if (outputs.empty()) return;
-    plan_.rounds.emplace_back(extract(graph_, stored, plan_.computed)).outputs = outputs;
-    plan_.computed.insert(outputs.begin(), outputs.end());
-  }
-
-  Graph& graph_;
-  Chunks& chunks_;
-  int logits_;  // among the chunks' targets, which the landmarks follow
-  int first_operand_;
-  std::map<int, RunningSum> sums_;  // by exchange
-  EarlyGradients plan_;
-};
 
 }  // namespace
 
-std::optional<EarlyGradients> plan_early_gradients(Graph& graph, const std::vector<NodeId>& targets, NodeId product,
-                                                   NodeId logits, const ChunkSizes& sizes) {
-  const Expr sums(graph, product);
-  if (sums.count() <= sizes.smallest) return std::nullopt;
-  std::vector<NodeId> marked = with_rounded(graph, targets, {logits});
-  const Landmarks marks = find_landmarks(graph, marked, with_rounded(graph, {logits}, {logits})[0]);
-  std::ranges::copy(marks.all(), std::back_inserter(marked));
-  for (const Axis& axis : ways_to_cut_rows(sums, sizes)) {
-    try {
-      Chunks chunks(graph, marked, {}, {product, {axis}});
-      return EarlyPlanner(graph, chunks, length(targets), length(marks.reductions))
-          .run(length(marked), sums.operand(0)->dtype, sizes);
-    } catch (const NotLocal&) {
-      continue;
-    }
+std::optional<EarlyGradients> EarlyGradients::plan(TrainingGraph& training, NodeId loss, NodeId product,
+                                                   const ChunkSizes& sizes) {
+  Graph& graph = training.graph;
+  if (Expr(graph, loss).count() != 1) return std::nullopt;
+  const auto slopes = [&](NodeId of, const NodeSet& sources) {
+    return differentiate(graph, {{of, Expr(graph, of).like(1).id()}}, sources, training.conventions);
+  };
+  // Factors come last, so that the gradient of a label's logit is near -1, where rounding it loses least.
+  const NodeId sum = behind_factors(graph, loss, training.is_connected);
+  EarlyGradients early;
+  early.gradients_ = training.as_stored(slopes(sum, training.sources));
+  std::vector<NodeId> targets = graph.results();
+  for (const auto& gradient : early.gradients_) targets.push_back(gradient.node);
+  targets.push_back(slopes(loss, {sum}).gradients.at(sum));
+  const auto is_obstacle = [&](NodeId id) { return prevents_early_gradients(graph, id); };
+  if (std::ranges::any_of(graph.canonical_order(targets), is_obstacle)) return std::nullopt;
+
+  const NodeId logits = best_value_for(training, product, targets, {});
+  for (NodeId& id : targets) id = Expr(graph, id).unrounded().id();
+  std::optional<EarlyRounds> rounds = plan_early_rounds(graph, targets, product, logits, sizes);
+  if (!rounds) return std::nullopt;
+  targets.assign(rounds->targets.begin() + length(graph.results()), rounds->targets.end());
+  std::ranges::copy_if(graph.canonical_order(targets, rounds->computed), std::back_inserter(early.kept_),
+                       [&](NodeId id) { return rounds->computed.contains(id); });
+  early.rounds_ = std::move(*rounds);
+  return early;
+}
+
+std::vector<Subgraph> EarlyGradients::forward(Graph& graph) const {
+  std::vector<NodeId> results = graph.results();
+  for (int i = 0; i < length(results); ++i) results[i] = graph.relabel(rounds_.targets[i], graph[results[i]].dtype);
+  std::vector<Subgraph> rounds = rounds_.rounds;
+  rounds.emplace_back(extract(graph, results, rounds_.computed)).outputs = graph.results();
+  return rounds;
+}
+
+BackwardPass EarlyGradients::backward(Graph& graph, NodeId seed) const {
+  const Expr factor = Expr(graph, rounds_.targets.back()).reshape({});
+  const Expr scale = factor * Expr(graph, seed).reshape({}).relabel(factor->dtype);
+  BackwardPass pass{{}, gradients_};
+  std::vector<NodeId> outputs;
+  for (int i = 0; i < length(pass.gradients); ++i) {
+    const Expr early(graph, rounds_.targets.at(length(graph.results()) + i));
+    NodeId& gradient = pass.gradients[i].node;
+    // A mean over no labels has an infinite factor, and gradients of zero.
+    const Expr scaled = where(eq(early, 0), early, early * scale.relabel(early->dtype));
+    outputs.push_back(gradient = scaled.relabel(graph[gradient].dtype).id());
   }
-  return std::nullopt;
+  pass.rounds.push_back(extract(graph, outputs, {kept_.begin(), kept_.end()}));
+  return pass;
 }
 
 }  // namespace postlude::transforms

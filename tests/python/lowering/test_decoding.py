@@ -51,6 +51,14 @@ def test_each_format(name, rows, dtype, target):
 
 
 @pytest.mark.parametrize("name", FUSED)
+def test_a_sum_does_not_overflow_before_it_is_scaled(name, target):
+    x = target.normal(4, 768, dtype=torch.bfloat16) * torch.tensor([1e37, 1e30, 1, 1e-30]).bfloat16()[:, None]
+    inputs, layer = (x, *FORMATS[name].tensors(352, 768)), FORMATS[name].linear
+    for rows in zip(decoding(target, layer, *inputs), layer(*inputs), layer(*widened(inputs)), strict=True):
+        check_accuracy(*rows)
+
+
+@pytest.mark.parametrize("name", FUSED)
 def test_the_activations_gradient_reads_the_same_bytes_transposed(name, target):
     decode = FORMATS[name].decode
 

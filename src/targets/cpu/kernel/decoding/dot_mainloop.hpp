@@ -153,5 +153,5 @@ extern "C" void mainloop(const Task& any_task) {
       }
     }
   }
-  task.epilogue(task, 0, task.rows, task.sums);
+  finish(task, a);
 }

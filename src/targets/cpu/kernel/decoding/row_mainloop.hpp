@@ -141,5 +141,5 @@ extern "C" void mainloop(const Task& any_task) {
       multiply_columns(task, a, weight, column + j * stride, least(at_once, task.columns - j),
                        task.sums + span * task.width + j);
   }
-  task.epilogue(task, 0, task.rows, task.sums);
+  finish(task, a);
 }

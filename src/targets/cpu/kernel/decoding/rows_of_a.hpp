@@ -15,8 +15,26 @@ constexpr bool is_in_order() {
   return true;
 }
 
-/// The extra vector spreads the rows over the cache's sets.
+/// The extra vector spreads the rows over the cache's sets. Its last lane says whether the row is shrunk.
 FN i64 pitch_of_a(const Task& task) { return rounded_up(task.k_extent, kUnitOfK) + kLanes; }
+
+// A group's sum could overflow before its scale is applied. So a row whose squares overflow is divided by this.
+constexpr f32 kShrinkage = 0x1p32F;
+
+FN void shrink_if_huge(f32* row, i64 pitch, V<f32> squares) {
+  const bool is_huge = sum_of_lanes(squares) > __FLT_MAX__;
+  row[pitch - 1] = is_huge;
+  ROLLED for (i64 k = 0; is_huge && k < pitch - kLanes; ++k) row[k] /= kShrinkage;
+}
+
+/// Scales back the sums of the rows that were shrunk, and runs the epilogue.
+FN void finish(const Task& task, const f32* a) {
+  for (i64 i = 0; i < task.rows; ++i) {
+    if (a[(i + 1) * pitch_of_a(task) - 1] == 0) continue;
+    ROLLED for (i64 j = 0; j < task.parts * task.groups * task.width; ++j) task.sums[i * task.pitch + j] *= kShrinkage;
+  }
+  task.epilogue(task, 0, task.rows, task.sums);
+}
 
 static const f32* copy_rows_of_a(const DecodingTask& task) {
   f32* const copy = static_cast<f32*>(task.packed_a);
@@ -29,17 +47,21 @@ static const f32* copy_rows_of_a(const DecodingTask& task) {
   const BoxOfA a = box_of_a(task);
   for (i64 row = 0; row < task.rows; ++row) {
     const i64 stored_k = row < task.a_stored_rows ? task.a_stored_k : 0;
+    V<f32> squares(0);
     for (i64 first = 0; first < task.k_extent; first += kUnitOfK) {
       f32* const place = copy + row * pitch_of_a(task) + first;
       f32 unit[kUnitOfK];
       ROLLED for (int i = 0; i < kUnitOfK; i += kLanes) {
         const int count = clamped(stored_k - first - i, kLanes);
-        store_whole((is_in_order() ? place : unit) + i, count > 0 ? read_line(a, row, first + i, count) : V<f32>(0));
+        const V<f32> x = count > 0 ? read_line(a, row, first + i, count) : V<f32>(0);
+        store_whole((is_in_order() ? place : unit) + i, x);
+        squares = squares + x * x;
       }
       if constexpr (!is_in_order()) {
         ROLLED for (int i = 0; i < kUnit; ++i) place[i] = unit[kOrder[i]];
       }
     }
+    shrink_if_huge(copy + row * pitch_of_a(task), pitch_of_a(task), squares);
   }
   return copy;
 }

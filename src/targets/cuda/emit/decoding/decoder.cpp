@@ -56,8 +56,7 @@ class DecoderEmitter {
   void emit_units() {
     for (const LookUp& table : decoder_.look_ups) code_.line("f32 unit$ = 1;", table.offset);
     const auto unit = [&](const DecodedPart& part) {
-      return part.look_up ? text_of("unit", decoder_.look_ups[*part.look_up].offset)
-                          : text_of(part.is_shrunk ? kShrinkage : 1);
+      return text_of(part.shrinkage, part.look_up ? text_of(" * unit", decoder_.look_ups[*part.look_up].offset) : "");
     };
     code_.line("FN f32 unit_of(int part) const { const f32 units[] = {$}; return units[part]; }",
                join(decoder_.parts, ", ", unit));
@@ -73,6 +72,7 @@ class DecoderEmitter {
     for (int code = 0; code < length(program.stores); ++code)
       code_.line("if (lane() == $) value = $;", code, Printer::name(program.stores[code].value));
     if (table.is_normalised) code_.line("unit$ = normalise(value);", table.offset);
+    if (table.shrinkage != 1) code_.line("value *= 1.0F / $;", table.shrinkage);
     code_.line("fill_look_up<$, $, $>($, warp, value);", table.decoding->bits, table.has_floats, table.high_first,
                schedule_.look_ups_at() + table.offset);
     code_.close();

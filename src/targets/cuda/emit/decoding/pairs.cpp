@@ -42,10 +42,11 @@ class PairEmitter {
       const bool is_shrunk = is_integer() && dtype_ == DType::BFloat16;
       std::string pair = floats();
       if (is_shrunk || part_.offset) {
-        pair = fill_in("multiply_add($, both($), $)", pair, is_shrunk ? kShrinkage : 1,
+        pair = fill_in("multiply_add($, both($), $)", pair, is_shrunk ? kLeastShrinkage : 1,
                        part_.offset ? factor(*part_.offset) : "both(0)");
       }
-      return fill_in("pack($)", scaled(pair));
+      pair = fill_in("pack($)", scaled(pair));
+      return part_.shrinkage == 1 ? pair : fill_in("multiply($, $)", pair, bits_of(1.0 / part_.shrinkage) * 0x10001);
     }
     const std::string pair = is_integer() ? integers(part_.offset) : decoding_.is_float8() ? halves() : looked_up();
     if (!part_.scale || part_.scale->form != FactorTable::Form::Split) return scaled(pair);
@@ -100,8 +101,9 @@ class PairEmitter {
     const std::string mask = by_shifts(16, [&](Word shift, int) { return field_mask() << shift; });
     const std::string flips =
         by_shifts(16, [&](Word shift, int) { return excess << shift | (is_bfloat ? 0 : kHalves1024 >> 16); });
+    const int shrinkage = part_.in_floats ? kLeastShrinkage : part_.shrinkage;
     // The least subnormal bfloat16 is 2 to the power of -133.
-    const double unit = is_bfloat ? std::ldexp(1, 133) / kShrinkage : 1;
+    const double unit = is_bfloat ? std::ldexp(1, 133) / shrinkage : 1;
     const std::string multiplier = by_shifts(16, [&](Word shift, int) { return bits_of(unit / (1 << shift)); });
     std::string addend;
     if (offset) {
@@ -109,7 +111,7 @@ class PairEmitter {
       if (!is_bfloat) addend = fill_in("multiply_add($, $, $)", kHalves1024 | 0x80008000, multiplier, addend);
     } else {
       addend = by_shifts(16, [&](Word shift, int) {
-        return bits_of(is_bfloat ? -1.0 * excess / kShrinkage : -1.0 * excess - (1024 >> shift));
+        return bits_of(is_bfloat ? -1.0 * excess / shrinkage : -1.0 * excess - (1024 >> shift));
       });
     }
     return fill_in("multiply_add(mask_and_flip($, $, $), $, $)", bytes(0, 2), mask, flips, multiplier, addend);

@@ -1,5 +1,6 @@
 #include "targets/cuda/schedule/decoding/arithmetic.hpp"
 
+#include <bit>
 #include <numeric>
 
 namespace postlude::codegen::cuda {
@@ -22,6 +23,16 @@ bool has_narrow_numbers(const Decoding& decoding, DType dtype, bool may_round) {
          offset->high + least + (1 << decoding.bits) - 1 <= kLargestExactInteger;
 }
 
+// A bound on the magnitude of a number plus its offset. Tables and offsets of unknown range are taken to be like bytes.
+int largest_number(const Decoding& decoding) {
+  if (decoding.is_float8()) return decoding.encoding == Encoding::E5M2 ? 1 << 16 : 1 << 9;
+  const std::optional<IntegerRange> offset = decoding.offset ? decoding.offset->range : IntegerRange{0, 0};
+  if (!has_integers(decoding) || !offset) return kLargestExactInteger;
+  const int least = -excess_of(decoding);
+  const Int128 largest = std::max(-(offset->low + least), offset->high + least + (1 << decoding.bits) - 1);
+  return static_cast<int>(std::min<Int128>(largest, kLargestExactInteger));
+}
+
 }  // namespace
 
 // A bfloat16 has the range to hold what rounding a scale lost, and float16 has not.
@@ -40,6 +51,17 @@ bool may_scale_sums(const Decoding& decoding, DType dtype, const Tiling& tiling)
   const int64_t run = std::gcd(decoding.scale->k_run, tiling.depth());
   const int each_pair = needs_floats(decoding, dtype, false) ? 4 : decoding.scale->is_exact ? 1 : 2;
   return run >= 16 && 2 * tiling.loaded_rows < each_pair * run;
+}
+
+// bfloat16 activations reach to the end of float32's range, so a group's unscaled sum must not exceed its largest one.
+int shrinkage_of(const Decoding& decoding, DType dtype, const Tiling& tiling) {
+  if (dtype != DType::BFloat16) return 1;
+  const bool scales_sums = may_scale_sums(decoding, dtype, tiling);
+  const int least = has_integers(decoding) && !needs_floats(decoding, dtype, scales_sums) ? kLeastShrinkage : 1;
+  if (!scales_sums) return least;
+  const auto largest_sum =
+      static_cast<unsigned>(std::gcd(decoding.scale->k_run, tiling.depth()) * largest_number(decoding));
+  return std::max(least, static_cast<int>(std::bit_ceil(largest_sum)));
 }
 
 }  // namespace postlude::codegen::cuda

@@ -33,8 +33,8 @@ constexpr double kTwoStages = 1.07;   // memory idles while the one stage that i
 constexpr double kL2 = 0.017;         // for each byte that reaches a multiprocessor
 constexpr double kLatency = 1450;     // of a load, which the ring's stages cover between them
 
-// A smooth maximum.
-double overlapped(std::initializer_list<double> times) {
+// A smooth maximum, under which activities overlap less than they do in the model of dense products.
+double loosely_overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
   return std::sqrt(std::sqrt(sum));
@@ -136,10 +136,11 @@ std::optional<double> estimate_decoding(const Candidate& candidate, int k_splits
   const double sharing = pairs * cost.shared_cycles + wgmmas * tiling.loaded_rows / 4 + filled / kLineBytes;
   const double each_step = tiling.packed_bytes * kMemory / gpu.memory_gbps *
                            (1 + (cost.short_line_bytes > 0 ? kShortLine / cost.short_line_bytes : 0));
-  const double mainloop = overlapped({computing, sharing,
-                                      real(candidate.column_tiles * sizes.batch * sizes.matrices() * all_steps) *
-                                          each_step * (candidate.stages > 2 ? 1 : kTwoStages),
-                                      kL2 * filled, waves * real(block_steps) * kLatency / (candidate.stages - 1)});
+  const double mainloop =
+      loosely_overlapped({computing, sharing,
+                          real(candidate.column_tiles * sizes.batch * sizes.matrices() * all_steps) * each_step *
+                              (candidate.stages > 2 ? 1 : kTwoStages),
+                          kL2 * filled, waves * real(block_steps) * kLatency / (candidate.stages - 1)});
   const double first_stage =
       kFirstStage * each_step *
       real(std::min(shares.blocks, resident * gpu.multiprocessors) * std::min<int64_t>(candidate.stages, block_steps));

@@ -55,7 +55,7 @@ class Planner {
     const bool scales_sums = may_scale_sums(decoding, dtype_, tiling_);
     const bool in_floats = needs_floats(decoding, dtype_, scales_sums);
     DecodedPart part{place(*boxes), static_cast<int>((operand.address.constant - boxes->address.constant).value()),
-                     in_floats, has_integers(decoding) && !in_floats && dtype_ == DType::BFloat16, scales_sums};
+                     in_floats, shrinkage_of(decoding, dtype_, tiling_), scales_sums};
     if (decoding.encoding == Encoding::Table) part.look_up = place_look_up(*boxes, part);
     if (!add_factors(part, decoder.boxes[part.boxes])) return false;
     decoder.parts.push_back(part);
@@ -100,12 +100,13 @@ class Planner {
       }
     }
     wanted.is_normalised = part.scales_sums && dtype_ == DType::Float16 && !decoding.is_table_exact;
+    wanted.shrinkage = part.in_floats ? 1 : part.shrinkage;
     wanted.high_first = wanted.by_byte && first != 0;
     for (int i = 0; i < length(decoder.look_ups); ++i) {
       const LookUp& known = decoder.look_ups[i];
       if (have_same_table(*known.decoding, decoding) && known.has_floats == wanted.has_floats &&
           known.is_normalised == wanted.is_normalised && known.by_byte == wanted.by_byte &&
-          known.high_first == wanted.high_first)
+          known.high_first == wanted.high_first && known.shrinkage == wanted.shrinkage)
         return i;
     }
     wanted.offset = decoder.look_up_bytes;
@@ -131,7 +132,7 @@ class Planner {
       (*table)->has_vectors = may_load_vectors(decoding, **table, lowering_.buffers);
       (*table)->offset = decoder.factor_bytes;
       decoder.factor_bytes += (*table)->bytes();
-      if (part.is_shrunk && table != &part.scale) (*table)->multiplier = 1.0 / kShrinkage;
+      if (!part.in_floats && table != &part.scale) (*table)->multiplier = 1.0 / part.shrinkage;
     }
     if (part.offset && !part.in_floats) part.offset->addend = -excess_of(decoding);
     return true;

@@ -5,10 +5,6 @@
 
 namespace postlude::codegen::cuda {
 
-/// bfloat16's subnormal numbers turn bits into integers, but no bfloat16 is large enough to scale them all the way back
-/// (kernel/decoder/pairs.cuh). They come out this many times too small.
-constexpr int kShrinkage = 64;
-
 /// A table in shared memory from two codes to their two values (kernel/decoder/look_up.cuh).
 struct LookUp {
   lowering::SharedDecoding decoding;
@@ -16,6 +12,7 @@ struct LookUp {
   bool by_byte;                // each byte holds a pair's two codes, and so is its index
   bool high_first = false;     // in that byte
   bool is_normalised = false;  // to the range of float16, where the scales are applied later
+  int shrinkage = 1;           // that its values are divided by
   int offset = 0;              // among the look-up tables
 
   int bytes() const { return kLineBytes << 2 * decoding->bits; }
@@ -26,7 +23,7 @@ struct DecodedPart {
   int boxes;         // which of the decoder's
   int first_column;  // among those that the boxes hold
   bool in_floats;    // its factors are applied in float32, since the product's dtype would round more than once
-  bool is_shrunk;    // by `kShrinkage`, so its sums must be scaled back
+  int shrinkage;     // the power of two by which its values are too small, and its sums must be scaled back
   bool scales_sums;  // its scale multiplies the sums of each group, and not the weights
   std::optional<int> look_up{};
   std::optional<FactorTable> offset{};

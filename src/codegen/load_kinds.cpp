@@ -29,7 +29,7 @@ void add_load_kinds(const Lowering& lowering, LoadKinds& kinds) {
     }
   };
   for (const ProductStage& stage : lowering.products) {
-    for (const BufferId buffer : accesses_of(stage).operands) {
+    for (const BufferId buffer : memory_use_of(stage).operands) {
       if (buffer != stage.ends) note(buffer, "operand");
     }
     const Program& program = stage.program;

@@ -56,7 +56,7 @@ class Planner {
   }
 
   Plan plan;
-  std::vector<Accesses> stages;  // in the order that they run
+  std::vector<MemoryUse> stages;  // in the order that they run
 
  private:
   bool attempt() {
@@ -135,8 +135,8 @@ class Planner {
     for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
     for (int i = 0; i < length(products); ++i) {
       if (!lowering.prologue.empty()) products[i].description += ", with a prologue";
-      std::vector<Accesses> ranges;
-      std::ranges::transform(launches[i], std::back_inserter(ranges), accesses_of);
+      std::vector<MemoryUse> ranges;
+      std::ranges::transform(launches[i], std::back_inserter(ranges), memory_use_of);
       add(lowering, std::move(products[i]), ranges, "product");
     }
     // The next product's kernel may be able to run these first. Those that subtract a peak must be printed as their own
@@ -157,7 +157,7 @@ class Planner {
     for (int count = general_ ? 1 : std::min(length(loops), kMostJoinedStages); count > 1; --count) {
       const std::optional<LoopStage> joined = join_by_rows(lowering, loops.first(count));
       if (std::optional<Launch> launch = joined ? target_.plan_rows(lowering, *joined) : std::nullopt) {
-        add(lowering, std::move(*launch), {Accesses{joined->program}}, "loop");
+        add(lowering, std::move(*launch), {MemoryUse{joined->program}}, "loop");
         return count;
       }
     }
@@ -166,7 +166,7 @@ class Planner {
   }
 
   void add_loop(Lowering& lowering, const LoopStage& stage) {
-    add(lowering, target_.plan_loop(lowering, stage), {Accesses{stage.program}},
+    add(lowering, target_.plan_loop(lowering, stage), {MemoryUse{stage.program}},
         find_opcode(stage.program, Opcode::TopK) ? "topk" : "loop");
     if (const std::optional<KeyIndex>& index = stage.key_index) {
       plan.launches.back().description = text_of(index->order ? "sort" : "index", ", writing ",
@@ -174,9 +174,9 @@ class Planner {
     }
   }
 
-  void add(const Lowering& lowering, Launch launch, const std::vector<Accesses>& ranges, std::string_view kind) {
+  void add(const Lowering& lowering, Launch launch, const std::vector<MemoryUse>& ranges, std::string_view kind) {
     std::vector<std::string> written;
-    for (const Accesses& stage : ranges) {
+    for (const MemoryUse& stage : ranges) {
       for (const Store& store : stages.emplace_back(stage).program.stores) {
         const std::string name = lowering.buffers[store.buffer].name + (store.offset ? " at its indices" : "");
         if (!contains(written, name)) written.push_back(name);

@@ -4,15 +4,15 @@ namespace postlude::lowering {
 
 using namespace ir;
 
-Accesses accesses_of(const ProductStage& stage) {
-  Accesses accesses{stage.program};
+MemoryUse memory_use_of(const ProductStage& stage) {
+  MemoryUse use{stage.program};
   const auto add_loads = [&](const Program& program) {
     for (ValueId id = 0; id < program.value_count(); ++id) {
-      if (program[id].opcode == Opcode::Load) accesses.operands.insert(program[id].buffer);
+      if (program[id].opcode == Opcode::Load) use.operands.insert(program[id].buffer);
     }
   };
   const auto add = [&](const Operand& operand) {
-    accesses.operands.insert(operand.buffer);
+    use.operands.insert(operand.buffer);
     if (operand.gather) add_loads(operand.gather->offsets);
     if (operand.decoding) add_loads(operand.decoding->factors), add_loads(operand.decoding->table);
   };
@@ -20,15 +20,15 @@ Accesses accesses_of(const ProductStage& stage) {
   std::ranges::for_each(stage.b, add);
   std::ranges::for_each(stage.block_scales, add);
   for (const Addend& addend : stage.addends) add(addend.a), std::ranges::for_each(addend.b, add);
-  if (stage.ends) accesses.operands.insert(*stage.ends);
-  if (stage.k_groups) accesses.operands.insert(stage.k_groups->ends);
-  return accesses;
+  if (stage.ends) use.operands.insert(*stage.ends);
+  if (stage.k_groups) use.operands.insert(stage.k_groups->ends);
+  return use;
 }
 
 // Kernels do all of a point's loads before any of its stores, but a reduction makes them visit a point more than once.
-bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& stages, BufferId input, BufferId result) {
+bool can_share_memory(const Lowering& lowering, const std::vector<MemoryUse>& stages, BufferId input, BufferId result) {
   const auto is_input = [&](BufferId id) { return lowering.memory_of(id) == input; };
-  const auto is_safe = [&](const Accesses& stage) {
+  const auto is_safe = [&](const MemoryUse& stage) {
     const Program& program = stage.program;
     bool reads = false;
     bool revisits = false;
@@ -46,7 +46,7 @@ bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& sta
     }
     return !(reads && revisits) && std::ranges::none_of(stage.operands, is_input);
   };
-  const auto first_write = std::ranges::find_if(stages, [&](const Accesses& stage) {
+  const auto first_write = std::ranges::find_if(stages, [&](const MemoryUse& stage) {
     return std::ranges::count(stage.program.stores, result, &Store::buffer) > 0;
   });
   return std::all_of(first_write, stages.end(), is_safe);

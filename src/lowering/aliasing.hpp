@@ -5,15 +5,15 @@
 namespace postlude::lowering {
 
 /// What a stage does to memory.
-struct Accesses {
+struct MemoryUse {
   ir::Program program;
   std::set<ir::BufferId> operands{};  // what its mainloop reads
 };
 
-Accesses accesses_of(const ProductStage& stage);
+MemoryUse memory_use_of(const ProductStage& stage);
 
 /// Whether `stages`, run in order, read each element of `input` before they overwrite it through `result`.
-bool can_share_memory(const Lowering& lowering, const std::vector<Accesses>& stages, ir::BufferId input,
+bool can_share_memory(const Lowering& lowering, const std::vector<MemoryUse>& stages, ir::BufferId input,
                       ir::BufferId result);
 
 }  // namespace postlude::lowering

@@ -14,7 +14,7 @@ constexpr int kMostRanges = 4;
 
 std::set<BufferId> buffers_read(const Lowering& lowering, const ProductStage& stage) {
   std::set<BufferId> read = loaded_buffers(lowering, stage.program);
-  for (const BufferId operand : accesses_of(stage).operands) read.insert(lowering.memory_of(operand));
+  for (const BufferId operand : memory_use_of(stage).operands) read.insert(lowering.memory_of(operand));
   for (const auto& [input, result] : lowering.signature.aliases) {
     if (read.contains(input)) read.insert(result);
   }

@@ -1,12 +1,7 @@
-#include <limits>
-
 #include "ir/print.hpp"
-#include "lowering/axes.hpp"
-#include "lowering/form_product_stage.hpp"
-#include "lowering/program_algebra.hpp"
+#include "lowering/epilogues.hpp"
 #include "lowering/scalarise.hpp"
 #include "lowering/top_k.hpp"
-#include "lowering/unify_digits.hpp"
 #include "support/invariant.hpp"
 #include "support/text.hpp"
 
@@ -15,69 +10,10 @@ namespace {
 
 using namespace ir;
 
-constexpr int64_t kAnySpan = std::numeric_limits<int64_t>::max();
-
 // Trying to fuse a reduction takes time in proportion to the whole graph. Past this many tries, or this many that
 // failed, the rest are left to loop stages, which keeps planning linear.
 constexpr int kMaxReductions = 64;
 constexpr int kMaxFailedReductions = 8;
-
-struct Kernel {
-  std::vector<Program> pieces;
-  ProductStage stage;
-};
-
-// Whether two stages should be tried as one: their columns interleave or coincide, or they are twins on different
-// matrices of b. Others that lie side by side are segments, and stay apart.
-bool belong_together(const ProductStage& x, const ProductStage& y) {
-  const bool same_matrix = !(x.panels & y.panels).empty();
-  return same_matrix ? x.first_column <= y.last_column && y.first_column <= x.last_column
-                     : x.program.extents == y.program.extents;
-}
-
-// Replaces the stores of a reduction's terms by stores of what each tile knows about them.
-void fold_terms(Program& program, const Node& node, const std::vector<BufferId>& partials) {
-  std::map<Affine, std::vector<Term>> terms;
-  Store partial;
-  for (const Store& store : program.stores) {
-    if (store.buffer == partials.front()) {
-      terms[store.address].push_back({store.value, -1, -1});
-      partial = store;
-    } else if (store.buffer == partials.back()) {
-      std::ranges::find(terms.at(store.address), -1, &Term::companion)->companion = store.value;
-    } else if (node.reduction == Reduction::ShiftedCrossMoment && store.buffer == partials[kOtherPeak]) {
-      std::ranges::find(terms.at(store.address), -1, &Term::other)->other = store.value;
-    }
-  }
-  std::erase_if(program.stores, [&](const Store& store) { return contains(partials, store.buffer); });
-  const Axes in_tile = partial.unfinished & kTileAxes;
-  partial.over = partial.over - in_tile;
-  for (const auto& [address, together] : terms) {
-    ProgramAlgebra algebra(program, in_tile, false);
-    const Summary summary = Combiner(algebra, compute_dtype(node.dtype)).summarise(node.reduction, together);
-    for (int i = 0; i < length(summary); ++i) {
-      program.stores.push_back({partials[i], address, summary[i], partial.over, std::nullopt, partial.unfinished});
-    }
-  }
-}
-
-// Reductions of the same terms may summarise them alike in part, as a maximum and a shifted sum do. One copy serves.
-void share_partials(Program& program, std::map<NodeId, std::vector<BufferId>>& partials) {
-  using Contents = std::vector<std::tuple<Affine, ValueId, Axes>>;
-  std::map<Contents, BufferId> holders;
-  for (auto& [node, buffers] : partials) {
-    for (BufferId& buffer : buffers) {
-      Contents contents;
-      for (const Store& store : program.stores) {
-        if (store.buffer == buffer) contents.emplace_back(store.address, store.value, store.unfinished);
-      }
-      if (contents.empty()) continue;
-      const auto [holder, fresh] = holders.try_emplace(contents, buffer);
-      if (!fresh) std::erase_if(program.stores, [&](const Store& store) { return store.buffer == buffer; });
-      buffer = holder->second;
-    }
-  }
-}
 
 // Whether a node gathers or scatters whole rows of its first operand.
 bool moves_rows(const Graph& graph, const Node& node) {
@@ -94,12 +30,14 @@ struct Need {
   bool is_moved = false;  // whether it is read through a gather or a scatter of its rows
 };
 
+// Decides what a product's epilogues store: each output if they can, and otherwise the least that loop stages need.
 class Fuser {
  public:
-  Fuser(Lowering& lowering, const TileLimits& limits)
+  Fuser(Lowering& lowering, const TileLimits& limits, Epilogues& epilogues)
       : lowering_(lowering),
         graph_(lowering.graph),
         limits_(limits),
+        epilogues_(epilogues),
         unreduced_(graph_.descendants({*lowering.accumulator}, [&](const Node& node) {
           return node.kind != NodeKind::Reduce && !node.is_single_gather() && !lowering.graph.is_top_k(node);
         })) {}
@@ -109,7 +47,7 @@ class Fuser {
     for (const bool full : {true, false}) {
       for (const Output& output : lowering_.outputs) {
         if (unreduced_[output.node] != full) continue;
-        if (output.is_beside && place_beside(output)) continue;
+        if (output.is_beside && epilogues_.add_beside(output)) continue;
         const bool needs_product = lowering_.from_accumulator[output.node];
         const auto scalarise = [&] { return scalarise_store(lowering_, output); };
         if (needs_product && may_fuse(output) && attempt(scalarise, full ? kAnySpan : limits_.cheapest_span)) continue;
@@ -128,19 +66,6 @@ class Fuser {
     lowering_.pending = lowering_.outputs;
     note_split("the general path was asked for");
     spill(*lowering_.accumulator);
-  }
-
-  void finish() {
-    for (Kernel& kernel : kernels_) {
-      Program& program = kernel.stage.program;
-      for (const auto& [node, partials] : lowering_.partials) fold_terms(program, graph_[node], partials);
-      share_partials(program, lowering_.partials);
-      for (Store& store : program.stores) {
-        if (beside_.contains(store.buffer)) store.when.reset();
-      }
-      program = program.transformed(program.extents, {});
-      lowering_.products.push_back(std::move(kernel.stage));
-    }
   }
 
  private:
@@ -175,55 +100,13 @@ class Fuser {
     return aligned_[id];
   }
 
-  void place(std::vector<Kernel>& kernels, const Program& piece, const Size& span) const {
-    const ProductStage alone = form_product_stage(lowering_, {piece}, limits_, kAnySpan);
-    for (Kernel& kernel : kernels) {
-      if (!belong_together(kernel.stage, alone)) continue;
-      std::vector<Program> pieces = kernel.pieces;
-      pieces.push_back(piece);
-      try {
-        const Size allowed = std::max(span, held_span(kernel.stage, limits_.column_unit));
-        kernel = {pieces, form_product_stage(lowering_, pieces, limits_, allowed)};
-        return;
-      } catch (const Unfusable&) {
-        continue;  // the piece gets a product of its own, which costs less than storing the accumulator
-      }
-    }
-    kernels.push_back({{piece}, form_product_stage(lowering_, {piece}, limits_, span)});
-  }
-
   // Places all of the programs that `scalarise` gives, or none.
   template <class Scalarise>
-  bool attempt(Scalarise scalarise, const Size& span) {
-    try {
-      std::vector<Kernel> kernels = kernels_;
-      std::vector<LoopStage> without_product;
-      for (const Program& piece : scalarise()) {
-        if (!accumulator_reads(piece).empty()) {
-          place(kernels, piece, span);
-        } else if (lowering_.is_output(piece.stores[0].buffer) && reduced_axes(piece).empty()) {
-          without_product.push_back(as_loop_stage(piece));
-        } else {
-          throw Unfusable{"a reduction runs over a concatenation of the accumulator with something else"};
-        }
-      }
-      kernels_ = std::move(kernels);
-      lowering_.after.insert(lowering_.after.end(), without_product.begin(), without_product.end());
-      return true;
-    } catch (const Unfusable& obstacle) {
-      obstacle_ = obstacle.reason;
-      return false;
-    }
-  }
-
-  // The output does not need the product, so it may join an epilogue that is already planned, but never add a kernel.
-  bool place_beside(const Output& output) {
-    const std::vector<Kernel> before = kernels_;
-    if (before.empty() ||
-        !attempt([&] { return std::vector{scalarise_beside(lowering_, output)}; }, limits_.cheapest_span))
-      return false;
-    if (kernels_.size() == before.size()) return beside_.insert(output.buffer).second;
-    kernels_ = before;
+  bool attempt(Scalarise scalarise, const Size& span) try {
+    epilogues_.add(scalarise(), span);
+    return true;
+  } catch (const Unfusable& obstacle) {
+    obstacle_ = obstacle.reason;
     return false;
   }
 
@@ -388,15 +271,14 @@ class Fuser {
   Lowering& lowering_;
   const Graph& graph_;
   TileLimits limits_;
+  Epilogues& epilogues_;
   std::vector<bool> unreduced_;  // whether a node depends on the accumulator other than through reductions
   std::vector<bool> aligned_;
-  std::vector<Kernel> kernels_;
   std::set<std::pair<NodeId, bool>> supplied_;
   std::set<NodeId> spilled_;
   bool spills_only_rows_ = true;  // whether all that is spilled is only gathered or scattered, a row at a time
   std::vector<std::string> row_reasons_;
   std::vector<Need> moved_outputs_;
-  std::set<BufferId> beside_;
   int reductions_ = 0;
   int failed_reductions_ = 0;
   std::string obstacle_;  // why the last attempt failed
@@ -409,13 +291,14 @@ void fuse_into_products(Lowering& lowering, const TileLimits& limits, bool gener
     lowering.pending = lowering.outputs;
     return;
   }
-  Fuser fuser(lowering, limits);
+  Epilogues epilogues(lowering, limits);
+  Fuser fuser(lowering, limits, epilogues);
   if (general) {
     fuser.fuse_nothing();
   } else {
     fuser.fuse_outputs();
   }
-  fuser.finish();
+  epilogues.finish();
 }
 
 }  // namespace postlude::lowering

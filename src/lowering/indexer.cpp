@@ -146,4 +146,17 @@ Point Indexer::before_reshape(const Point& point, const Sizes& shape, const Size
   return result;
 }
 
+Sizes steps_of(const Program& program, ValueId offset) {
+  const Instruction& instruction = program[offset];
+  const auto is = [&](Op op) { return instruction.opcode == Opcode::Apply && instruction.op == op; };
+  if (instruction.opcode == Opcode::Size) return {instruction.index.constant};
+  if (instruction.opcode == Opcode::Constant) return {instruction.value.integer()};
+  if (is(Op::Mul) && program[instruction.operands[1]].opcode == Opcode::Size)
+    return steps_of(program, instruction.operands[1]);
+  if (!is(Op::Add)) return {1};
+  Sizes steps = steps_of(program, instruction.operands[0]);
+  for (const Size& step : steps_of(program, instruction.operands[1])) steps.push_back(step);
+  return steps;
+}
+
 }  // namespace postlude::lowering

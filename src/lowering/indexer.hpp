@@ -58,4 +58,8 @@ class Indexer {
   std::map<ir::Axis, ir::Affine> splits_;
 };
 
+/// An indexer writes a computed offset as a sum of indices times strides. This gives a number for each term that the
+/// term is a multiple of, so whatever divides them all divides the offset.
+Sizes steps_of(const ir::Program& program, ir::ValueId offset);
+
 }  // namespace postlude::lowering

@@ -41,19 +41,6 @@ std::optional<MaskedLoad> peel_masks(Program& program, ValueId id, DType dtype) 
   return MaskedLoad{id, is_read};
 }
 
-// The indexer writes an offset as a sum of indices times strides.
-void add_steps(const Program& program, ValueId offset, Sizes& steps) {
-  const Instruction& instruction = program[offset];
-  const auto is = [&](Op op) { return instruction.opcode == Opcode::Apply && instruction.op == op; };
-  if (is(Op::Add)) {
-    for (const ValueId term : instruction.operands) add_steps(program, term, steps);
-  } else if (is(Op::Mul) && program[instruction.operands[1]].opcode == Opcode::Size) {
-    steps.push_back(program[instruction.operands[1]].index.constant);
-  } else {
-    steps.push_back(instruction.opcode == Opcode::Size ? instruction.index.constant : 1);
-  }
-}
-
 NodeId behind_casts(const Graph& graph, NodeId id) {
   while (graph[id].is_layout() || graph[id].kind == NodeKind::Cast || graph[id].kind == NodeKind::Relabel)
     id = graph[id].operands[0];
@@ -98,7 +85,7 @@ std::optional<OperandGather> match(Lowering& lowering, NodeId operand, int first
     copy.strides.push_back(index.affine.is_constant() ? 0 : load.index[index.affine.terms.begin()->first]);
   }
   RowGather rows{is_along_k, program.transformed({row_count}, {}), {}};
-  add_steps(rows.offsets, rows.offset(), rows.steps);
+  rows.steps = steps_of(rows.offsets, rows.offset());
   return OperandGather{copy, std::make_shared<const RowGather>(std::move(rows))};
 } catch (const Unfusable&) {
   return std::nullopt;

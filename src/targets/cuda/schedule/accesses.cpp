@@ -1,5 +1,7 @@
 #include "targets/cuda/schedule/accesses.hpp"
 
+#include "lowering/indexer.hpp"
+
 namespace postlude::codegen::cuda {
 namespace {
 
@@ -10,16 +12,8 @@ constexpr int kSwizzleLines = 8;         // the swizzle repeats after this many 
 constexpr int kMostEarlyRegisters = 24;  // for loads issued before the mainloop, which stay live throughout it
 
 // Whether an offset is known to be a multiple of `unit`, so that it keeps runs of so many elements aligned.
-bool is_multiple(const Program& program, ValueId id, int unit) {
-  const Instruction& instruction = program[id];
-  const auto divides = [&](ValueId operand) { return is_multiple(program, operand, unit); };
-  if (instruction.opcode == Opcode::Size) return instruction.index.constant % unit == 0;
-  if (instruction.opcode == Opcode::Constant) return instruction.value.bits % unit == 0;
-  if (instruction.opcode != Opcode::Apply) return false;
-  // An offset is a sum of indices times strides.
-  if (instruction.op == Op::Mul)
-    return program[instruction.operands[1]].opcode == Opcode::Size && divides(instruction.operands[1]);
-  return instruction.op == Op::Add && divides(instruction.operands[1]) && divides(instruction.operands[0]);
+bool is_multiple(const Program& program, ValueId offset, int unit) {
+  return std::ranges::all_of(steps_of(program, offset), [&](const Size& step) { return step % unit == 0; });
 }
 
 }  // namespace

@@ -6,22 +6,29 @@ namespace {
 using namespace ir;
 using lowering::LoopStage;
 
-constexpr int kLeastPoints = 4;  // for each thread, so that their loads overlap and they share one index division
-constexpr int kVectors = 2;      // the same, where each point is a vector
+constexpr int kWarp = 32;
+constexpr int kShortProgram = 12;  // instructions, up to which a program is cheap to unroll further
+
+// How many points a thread of an elementwise loop takes.
+constexpr int kLeastPoints = 4;            // so that their loads overlap, and they share one index division
+constexpr int kVectors = 2;                // the same, where each point is a vector
+constexpr int64_t kLongLine = 16 * kWarp;  // in threads, so that rounding their number up wastes little
+
+// A thread takes more points if a line's points share many values, and there would still be several waves of threads.
+constexpr int kCostlyLine = 16;         // shared values
+constexpr int kPointsToFill = 1 << 15;  // for each multiprocessor
+constexpr int kMostElements = 32;
+constexpr int kMostPoints = 16;
+
+// How a reduction's terms are shared among a team of threads.
+constexpr int kFewTerms = 32;  // which one thread adds up sooner than a team could share them
 constexpr int kTermsPerThread = 4;
-constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short enough to unroll
-constexpr int kShortProgram = 12;
+constexpr int kLongBatch = 16;  // terms loaded at once, if there are many and the program is short
+constexpr int kTermsPerNeighbour = 1 << 16;
+
+// A loop that gathers vectors limits its registers, so that this many blocks fit on a multiprocessor.
 constexpr int kResidentBlocks = 2;
 constexpr int kLongestBoundedProgram = 160;
-constexpr int kTermsPerNeighbour = 1 << 16;
-constexpr int kFewTerms = 32;    // which one thread adds up sooner than a team could share them
-constexpr int kCostlyLine = 16;  // values that a line's points share, from which a thread had better take more points
-constexpr int kPointsToFill =
-    1 << 15;                       // for each multiprocessor, so that there are still several waves of such threads
-constexpr int kMostElements = 32;  // that such a thread takes
-constexpr int kMostPoints = 16;
-constexpr int kWarp = 32;
-constexpr int64_t kLongLine = 16 * kWarp;  // in threads, so that rounding their number up wastes little
 
 // Whether some load finds its next term nearer than its next point. One that neighbouring points share does not count.
 bool terms_are_adjacent(const LoopStage& stage) {

@@ -1,6 +1,7 @@
 #include "targets/cuda/schedule/loop_vectors.hpp"
 
 #include "lowering/axes.hpp"
+#include "lowering/indexer.hpp"
 
 namespace postlude::codegen::cuda {
 namespace {
@@ -32,15 +33,9 @@ bool is_aligned(const Buffer& buffer, const Affine& address, int count, Divides 
          std::ranges::all_of(address.terms, [&](const auto& term) { return divides(count, term.second); });
 }
 
-// The indexer writes a gathered offset as a sum of indices times strides.
 bool always_divides(int64_t divisor, const Program& program, ValueId offset) {
-  const Instruction& instruction = program[offset];
-  if (instruction.opcode == Opcode::Size) return always_divides(divisor, instruction.index.constant);
-  if (instruction.opcode != Opcode::Apply) return false;
-  const auto divides = [&](ValueId operand) { return always_divides(divisor, program, operand); };
-  if (instruction.op == Op::Add) return std::ranges::all_of(instruction.operands, divides);
-  return instruction.op == Op::Mul && program[instruction.operands[1]].opcode == Opcode::Size &&
-         divides(instruction.operands[1]);
+  return std::ranges::all_of(steps_of(program, offset),
+                             [&](const Size& step) { return always_divides(divisor, step); });
 }
 
 bool is_aligned(const Buffer& buffer, const Program& program, const Instruction& load, int count,

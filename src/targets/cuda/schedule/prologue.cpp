@@ -19,7 +19,8 @@ bool writes(const Lowering& lowering, const Program& program, BufferId buffer) {
 }
 
 bool is_read_by_mainloop(const Lowering& lowering, const Program& prologue, const ProductStage& stage) {
-  return std::ranges::any_of(accesses_of(stage).operands, [&](BufferId id) { return writes(lowering, prologue, id); });
+  return std::ranges::any_of(memory_use_of(stage).operands,
+                             [&](BufferId id) { return writes(lowering, prologue, id); });
 }
 
 bool is_staged_by_epilogue(const Lowering& lowering, const Program& prologue, const Schedule& schedule) {

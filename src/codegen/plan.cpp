@@ -62,6 +62,7 @@ class Planner {
   bool attempt() {
     plan = {};
     stages.clear();
+    carried_splits_ = 0;
     Lowering lowering(writes_.graph, signature_, copied_);
     lowering.writes = writes_.by_node;
     Progress progress("planning products", length(segments_));
@@ -131,6 +132,8 @@ class Planner {
     add_remaining_stages(lowering);
     add_load_kinds(lowering, plan.loads);
 
+    const int own_splits = length(lowering.splits) - earlier_splits;
+    if (lowering.before.empty() && !lowering.prologue.empty()) excuse_carried_splits(lowering, earlier_splits);
     add_loops(lowering, lowering.before);
     for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
     for (int i = 0; i < length(products); ++i) {
@@ -143,9 +146,18 @@ class Planner {
     // segment's are.
     std::vector<LoopStage> carried;
     if (segment + 1 < length(segments_) && !lowering.subtracts_peak) carried.swap(lowering.after);
+    carried_splits_ = carried.empty() ? 0 : own_splits;
     add_loops(lowering, lowering.after);
     end_segment(lowering, segments_[segment]);
     lowering.before = std::move(carried);
+  }
+
+  // A stored product is no split if the next product's prologue does all that is left, as that takes no further kernel.
+  void excuse_carried_splits(Lowering& lowering, int end) const {
+    const auto last = lowering.splits.begin() + end;
+    for (const std::string& reason : std::span(last - carried_splits_, last))
+      lowering.intermediates.push_back("a product that the next one's prologue reads: " + reason);
+    lowering.splits.erase(last - carried_splits_, last);
   }
 
   void add_loops(Lowering& lowering, std::span<const LoopStage> loops) {
@@ -198,6 +210,7 @@ class Planner {
   std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
   std::vector<Unsummable> unsummable_;
+  int carried_splits_ = 0;  // the last segment's, if it left its loops for this one to run
 };
 
 // Gives each member of the joint products among them a product of its own or, if there are none, each addend.

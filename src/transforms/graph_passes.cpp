@@ -26,7 +26,6 @@ constexpr std::array kPasses = {
     Pass{"widen_centring_means", widen_centring_means},
     Pass{"merge_summed_products", merge_summed_products},
     Pass{"merge_sibling_products", merge_sibling_products},
-    Pass{"move_norm_factors", move_norm_factors},
     Pass{"canonicalise", canonicalise},
 };
 

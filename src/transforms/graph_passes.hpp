@@ -58,11 +58,6 @@ ir::Graph merge_summed_products(const ir::Graph& graph);
 /// Leaves each product's b as a plain concatenation, if it is one behind views. Needs a simplified graph.
 ir::Graph merge_sibling_products(const ir::Graph& graph);
 
-/// Where an RMS norm lies between two products, scales the second one's rows instead of its `a`'s. The first one's
-/// tiles then leave partial sums of squares, and need not wait for each other. Needs a simplified graph with no
-/// detaches.
-ir::Graph move_norm_factors(const ir::Graph& graph);
-
 /// Drops dead nodes, and numbers the rest in an order that depends on structure alone.
 ir::Graph canonicalise(const ir::Graph& graph);
 

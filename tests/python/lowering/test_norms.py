@@ -94,13 +94,18 @@ def test_few_rows_take_one_kernel_on_the_cpu_and_in_its_export():
         torch.testing.assert_close(found, before("rms_norm")(x, *weights))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", RMS_NORMS)
-def test_a_norm_between_products_scales_the_second(name):
-    def report(dtype):
-        return str(planned(between(name), (2, 4096, 2048), (2048, 2048), (2048,), (4096, 2048), dtype=dtype))
+def test_a_norm_between_products_takes_no_kernel(name, dtype):
+    assert planned(between(name), (2, 4096, 2048), (2048, 2048), (2048,), (4096, 2048), dtype=dtype).kernels == 2
 
-    assert re.search(r"2 kernels(?s:.*)partials of", report(torch.bfloat16))
-    assert "partials of" not in report(torch.float16)
+
+def test_a_norm_that_no_tile_holds_is_a_split_only_if_it_takes_a_kernel():
+    few, many = (
+        planned(between("llama"), (m, 1024), (1024, 1024), (1024,), (4096, 1024), target="sm80") for m in (4, 4096)
+    )
+    assert (few.kernels, many.kernels) == (2, 3)
+    assert "split:" not in str(few) and "prologue reads" in str(few) and "split:" in str(many)
 
 
 @pytest.mark.parametrize("name", OPERANDS)
@@ -139,13 +144,19 @@ def test_a_factor_at_the_ends_of_the_range(norm, x):
     torch.testing.assert_close(postlude.jit(layer)(*inputs), layer(*inputs))
 
 
+@pytest.mark.parametrize(("rows", "weights"), [(1e17, 1e23), (1e-17, 1e-28)])
+def test_rows_are_normalised_before_they_meet_extreme_weights(target, rows, weights):
+    x, first, second = target.normal(9, 600) * rows, weight(target, 600, 600), weight(target, 264, 600) * weights
+    check(target, between("divided"), x, first, target.normal(600), second)
+
+
 def test_a_large_mean(target):
     x, gain = target.normal(9, 600) + (30 if target.device == "cuda" else 3000), target.normal(600)
     check(target, before("layer_norm"), x, gain, weight(target, 264, 600))
     check(target, between("layer_norm"), x, weight(target, 600, 600) / 1024, gain, weight(target, 264, 600))
 
 
-def test_gradients_through_a_moved_factor(target):
+def test_gradients_through_a_norm_between_products(target):
     inputs = target.normal(40, 520), weight(target, 520, 520), target.normal(520), weight(target, 72, 520)
 
     def layer(x, first, gain, second):

@@ -26,7 +26,7 @@ MOST_ELEMENTS = 4096
 # So that a tracer that refused everything would not pass.
 SUPPORTED = {
     *("add", "clamp", "sinc", "xlogy", "logit", "atan2", "softmax", "amax", "max.reduction_with_dim", "std", "cat"),
-    "topk",
+    *("topk", "cdist"),
     *(f"nn.functional.{name}" for name in ("relu6", "hardswish", "binary_cross_entropy", "cosine_similarity")),
     *(f"nn.functional.{name}" for name in ("cross_entropy", "layer_norm", "normalize", "huber_loss", "softshrink")),
 }

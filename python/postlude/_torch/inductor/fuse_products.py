@@ -148,7 +148,7 @@ class _Cutter:
         return best
 
     def _across_norm(self, layer: list[Node]) -> Region | None:
-        """With the next layer, if a norm lies between. The compiler then chooses which kernels do the norm's parts."""
+        """With the next layer, if a norm lies between. The compiler then chooses which one's kernel does the norm."""
         first = grow(layer, self.candidates, Reach.NORMALISATIONS)
         if not first or not first.followers or not self.can_lead(follower := first.followers[0]):
             return None

@@ -67,6 +67,13 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
     return handle
 
 
+def _distances(x: Value, y: Value, order: float, compute_mode: int | None) -> Value:
+    """`torch.cdist` comes here only where PyTorch does not use a product, as for few points."""
+    rows = _core.reshape(x, [*x.shape[:-1], 1, x.shape[-1]])
+    columns = _core.reshape(y, [*y.shape[:-2], 1, *y.shape[-2:]])
+    return _vector_norm(rows - columns, order, [-1])
+
+
 def _vector_norm(
     x: Value, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Value:
@@ -168,6 +175,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "std_mean": _spread(True, True),
     "norm": _vector_norm,
     "linalg_vector_norm": _vector_norm,
+    "_cdist_forward": _distances,
     "_softmax": lambda x, dim, widen: _core.softmax(x.relabel("float32") if widen else x, dim),
     "_safe_softmax": _safe_softmax,
     "_log_softmax": lambda x, dim, widen: _core.log_softmax(x.relabel("float32") if widen else x, dim),

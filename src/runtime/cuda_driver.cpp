@@ -180,9 +180,9 @@ int CudaDevice::multiprocessors(void* stream) const {
   return static_cast<int>(resource.count);
 }
 
-CudaDevice::Scope::Scope(const CudaDevice& device) {
+CudaDevice::Scope::Scope(const CudaDevice& device, bool needs_primary) {
   static DriverFunction<void*> push("cuCtxPushCurrent_v2");
-  if (device.current_context() != nullptr) return;
+  if (!needs_primary && device.current_context() != nullptr) return;
   push(device.primary_context_);
   pushed_ = true;
 }
@@ -239,7 +239,9 @@ void CudaDevice::copy(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) DriverFunction<void*, const void*, std::size_t>("cuMemcpy")(to, from, bytes);
 }
 
-void CudaDevice::pin(void* memory, std::size_t bytes) {
+void CudaDevice::pin(void* memory, std::size_t bytes) const {
+  // The pages are unpinned with the context that pinned them, and a user may destroy any but the primary one.
+  const Scope scope(*this, true);
   const BesideCaptures relaxed;
   DriverFunction<void*, std::size_t, unsigned>("cuMemHostRegister_v2")(memory, bytes, kPortableAndMapped);
 }

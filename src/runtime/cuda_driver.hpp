@@ -44,7 +44,7 @@ class CudaDevice {
   /// context. Otherwise this takes the primary context, which is the one that PyTorch, CuPy and the CUDA runtime use.
   class Scope {
    public:
-    explicit Scope(const CudaDevice& device);
+    explicit Scope(const CudaDevice& device, bool needs_primary = false);
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -74,7 +74,7 @@ class CudaDevice {
   /// Between the host and the device, either way, in the order of the default stream.
   static void copy(void* to, const void* from, int64_t bytes);
   /// Lets every GPU's kernels reach whole pages of host memory, for as long as the process lives.
-  static void pin(void* memory, std::size_t bytes);
+  void pin(void* memory, std::size_t bytes) const;
   static ir::KernelArgument address_of_pinned(void* memory);
   static bool is_capturing(void* stream);
   /// Waits for what `enqueue` puts on the stream, and returns how many seconds it took.

@@ -42,7 +42,7 @@ ir::KernelArgument trap_record(const CudaDevice& device) {
   const std::lock_guard lock(setup_mutex());
   const CudaDevice::Scope scope(device);
   if (!watched) {
-    CudaDevice::pin(&record, sizeof record);
+    device.pin(&record, sizeof record);
     std::atexit([] { report_any_fault(); });
     std::thread([] {
       while (!report_any_fault()) std::this_thread::sleep_for(kWatchPeriod);

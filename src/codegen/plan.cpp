@@ -156,7 +156,7 @@ class Planner {
   void excuse_carried_splits(Lowering& lowering, int end) const {
     const auto last = lowering.splits.begin() + end;
     for (const std::string& reason : std::span(last - carried_splits_, last))
-      lowering.intermediates.push_back("a product that the next one's prologue reads: " + reason);
+      lowering.intermediates.push_back("a product, which a prologue finishes: " + reason);
     lowering.splits.erase(last - carried_splits_, last);
   }
 

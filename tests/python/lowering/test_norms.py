@@ -105,7 +105,7 @@ def test_a_norm_that_no_tile_holds_is_a_split_only_if_it_takes_a_kernel():
         planned(between("llama"), (m, 1024), (1024, 1024), (1024,), (4096, 1024), target="sm80") for m in (4, 4096)
     )
     assert (few.kernels, many.kernels) == (2, 3)
-    assert "split:" not in str(few) and "prologue reads" in str(few) and "split:" in str(many)
+    assert "split:" not in str(few) and "a prologue finishes" in str(few) and "split:" in str(many)
 
 
 @pytest.mark.parametrize("name", OPERANDS)

@@ -18,11 +18,13 @@ constexpr bool is_in_order() {
 /// The extra vector spreads the rows over the cache's sets. Its last lane says whether the row is shrunk.
 FN i64 pitch_of_a(const Task& task) { return rounded_up(task.k_extent, kUnitOfK) + kLanes; }
 
-// A group's sum could overflow before its scale is applied. So a row whose squares overflow is divided by this.
-constexpr f32 kShrinkage = 0x1p32F;
+// A group's sum could overflow before its scale is applied. So a row that comes within this factor of overflowing is
+// divided by it.
+constexpr f32 kShrinkage = 0x1p28F;
 
-FN void shrink_if_huge(f32* row, i64 pitch, V<f32> squares) {
-  const bool is_huge = sum_of_lanes(squares) > __FLT_MAX__;
+/// `magnified` is the sum of the row times kShrinkage.
+FN void shrink_if_huge(f32* row, i64 pitch, V<f32> magnified) {
+  const bool is_huge = !__builtin_isfinite(sum_of_lanes(magnified));
   row[pitch - 1] = is_huge;
   ROLLED for (i64 k = 0; is_huge && k < pitch - kLanes; ++k) row[k] /= kShrinkage;
 }
@@ -47,7 +49,7 @@ static const f32* copy_rows_of_a(const DecodingTask& task) {
   const BoxOfA a = box_of_a(task);
   for (i64 row = 0; row < task.rows; ++row) {
     const i64 stored_k = row < task.a_stored_rows ? task.a_stored_k : 0;
-    V<f32> squares(0);
+    V<f32> magnified(0);
     for (i64 first = 0; first < task.k_extent; first += kUnitOfK) {
       f32* const place = copy + row * pitch_of_a(task) + first;
       f32 unit[kUnitOfK];
@@ -55,13 +57,13 @@ static const f32* copy_rows_of_a(const DecodingTask& task) {
         const int count = clamped(stored_k - first - i, kLanes);
         const V<f32> x = count > 0 ? read_line(a, row, first + i, count) : V<f32>(0);
         store_whole((is_in_order() ? place : unit) + i, x);
-        squares = squares + x * x;
+        magnified = magnified + x * V<f32>(kShrinkage);
       }
       if constexpr (!is_in_order()) {
         ROLLED for (int i = 0; i < kUnit; ++i) place[i] = unit[kOrder[i]];
       }
     }
-    shrink_if_huge(copy + row * pitch_of_a(task), pitch_of_a(task), squares);
+    shrink_if_huge(copy + row * pitch_of_a(task), pitch_of_a(task), magnified);
   }
   return copy;
 }

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "postlude/error.hpp"
+#include "support/fork_safety.hpp"
 #include "support/system.hpp"
 #include "support/text.hpp"
 #include "support/warnings.hpp"
@@ -70,7 +71,7 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
     if (!write_new_file(staging / "entry", header_of(key) + bytes + digest(bytes)))
       throw TargetError("the entry was cut short");
     fs::rename(staging / "entry", path_of(key));
-    evict();
+    make_room(key.size() + bytes.size());
   } catch (const std::runtime_error&) {
     warn_once(text_of("kernels are not cached on disk: cannot write to ", location_));
   }
@@ -82,8 +83,23 @@ fs::path DiskCache::working_folder() const {
   return chosen.empty() ? "/tmp" : chosen;
 }
 
+// Listing a full cache takes as long as compiling a small kernel. So eviction leaves some room, and this process lists
+// the cache again only once it has filled that.
+void DiskCache::make_room(std::uintmax_t added) const {
+  const std::uintmax_t room = capacity_ / 64;
+  {
+    const std::lock_guard lock(setup_mutex());
+    static std::map<fs::path, std::uintmax_t> added_since_listing;
+    std::uintmax_t& total = added_since_listing.try_emplace(location_, room).first->second;
+    total += added;
+    if (total <= room) return;
+    total = 0;
+  }
+  evict(capacity_ - room);
+}
+
 // Only our own entries are ever removed. Other processes may be removing them too, so errors are ignored.
-void DiskCache::evict() const {
+void DiskCache::evict(std::uintmax_t most_bytes) const {
   std::error_code error;
   std::multimap<fs::file_time_type, std::pair<fs::path, std::uintmax_t>> entries;
   std::uintmax_t total = 0;
@@ -95,7 +111,7 @@ void DiskCache::evict() const {
     entries.insert({entry.last_write_time(error), {entry.path(), size}});
     total += size;
   }
-  for (auto oldest = entries.begin(); total > capacity_; ++oldest) {
+  for (auto oldest = entries.begin(); total > most_bytes; ++oldest) {
     fs::remove(oldest->second.first, error);
     total -= oldest->second.second;
   }

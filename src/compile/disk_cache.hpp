@@ -29,7 +29,8 @@ class DiskCache {
 
  private:
   std::filesystem::path path_of(const std::string& key) const;
-  void evict() const;
+  void make_room(std::uintmax_t added) const;
+  void evict(std::uintmax_t most_bytes) const;
 
   std::filesystem::path location_;
   std::optional<PrivateFolder> folder_;

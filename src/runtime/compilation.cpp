@@ -75,6 +75,12 @@ Planned plan_once(const Request& request, const transforms::Dump& dump) {
   }
   planned.target = target->name();
   planned.plan = codegen::make_plan(planned.optimised, request.signature, *target, request.switches.general, dump);
+  return planned;
+}
+
+// Only a final plan is held to what was asked for, as an earlier attempt may have seen less structure.
+Planned checked(const Request& request, Planned planned) {
+  if (request.options.target == Target::Reference) return planned;
   if (!wants_gpu(request)) require_schedule(planned.plan, request.switches.schedule);
   if (request.options.strict && !planned.plan.splits.empty()) {
     throw UnsupportedError(text_of("strict: on ", planned.target,
@@ -109,7 +115,7 @@ void add_results(ir::Signature& signature, const ir::Graph& graph, const std::ve
 Planned plan_request(const Request& request, const transforms::Dump& dump) {
   if (request.numbers.empty()) {
     const sizes::GuardScope unused;
-    return plan_once(request, dump);
+    return checked(request, plan_once(request, dump));
   }
   sizes::GuardScope& scope = sizes::GuardScope::current();
   for (Request current = request;;) {
@@ -126,7 +132,7 @@ Planned plan_request(const Request& request, const transforms::Dump& dump) {
     }
     if (!has_eliminated) {
       for (const sizes::Guard& guard : attempt.guards()) scope.add(guard);
-      return dump ? plan_once(current, dump) : planned;
+      return checked(request, dump ? plan_once(current, dump) : std::move(planned));
     }
     current = with_sizes(current, solved);
   }

@@ -204,3 +204,13 @@ def test_the_report_says_where_a_size_was_needed_as_a_number():
     a, b, _ = inputs_at(CPU, 20)
     assert "each new size is traced" not in str(postlude.fuse(lambda z: z / len(z)).explain(a, b))
     assert "test_sizes.py:" in str(postlude.fuse(lambda z: z / math.sqrt(len(z))).explain(a, b))
+
+
+def test_a_schedule_is_sought_in_the_plan_that_has_lost_its_needless_symbols():
+    def layer(x, w, rows):
+        y = x @ w[rows]
+        return (y * y.sum(-1, True))[..., 64:]
+
+    fused, inputs = postlude.jit(layer), (integers(2, 64, 64), integers(40, 128), torch.randint(40, (64,)))
+    for schedule in fused._request(*inputs).launches()[-1].schedules:
+        assert schedule in fused._with_switches(schedule=schedule)._request(*inputs).launches()[-1].schedules

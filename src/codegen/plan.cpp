@@ -1,7 +1,5 @@
 #include "codegen/plan.hpp"
 
-#include <utility>
-
 #include "codegen/workspace.hpp"
 #include "lowering/aliasing.hpp"
 #include "lowering/decoding/arrange_products.hpp"
@@ -40,17 +38,6 @@ NodeSet last_writes(const transforms::IndexedWrites& writes) {
   return last;
 }
 
-// Tiles that wait for each other take longer over a few rows than the next product's prologue does.
-struct RowsForPrologue {};
-constexpr int kMostRowsForPrologue = 16;
-
-bool exchanges_few_rows(const Lowering& lowering, const TileLimits& limits) {
-  return std::ranges::any_of(lowering.products, [&](const ProductStage& stage) {
-    return held_span(stage, limits.column_unit) > limits.widest_span &&
-           stage.batch_count() * stage.extent(kRow) <= kMostRowsForPrologue;
-  });
-}
-
 class Planner {
  public:
   Planner(const Graph& graph, const Signature& signature, const Target& target, bool general)
@@ -76,7 +63,6 @@ class Planner {
     plan = {};
     stages.clear();
     carried_splits_ = 0;
-    finished_by_prologue_.clear();
     Lowering lowering(writes_.graph, signature_, copied_);
     lowering.writes = writes_.by_node;
     Progress progress("planning products", length(segments_));
@@ -86,7 +72,6 @@ class Planner {
       progress.advance();
     }
     if (!unsummable_.empty()) return true;
-    if (take_back_rows()) return false;
     const std::size_t copies = copied_.size();
     for (const auto& [input, result] : signature_.aliases) {
       if (!can_share_memory(lowering, stages, input, result)) copied_.insert(input);
@@ -100,15 +85,6 @@ class Planner {
     return copied_.size() == copies;
   }
 
-  // Gives segments their rows back where no prologue took them, and says whether there were any.
-  bool take_back_rows() {
-    bool any = false;
-    for (auto& [segment, leaves] : leaves_rows_) {
-      if (!finished_by_prologue_.contains(segment)) any = std::exchange(leaves, false) || any;
-    }
-    return any;
-  }
-
   // An obstacle costs only its own segment's work, as every layer of a deep function may meet the same one. They all
   // arise before the segment has added to the plan.
   bool attempt_segment(Lowering& lowering, int segment) {
@@ -118,8 +94,6 @@ class Planner {
       return true;
     } catch (const PaddingMisfit&) {
       unpadded_.insert(segment);
-    } catch (const RowsForPrologue&) {
-      leaves_rows_[segment] = true;
     } catch (const RangesApart&) {
       apart_.insert(segment);
     } catch (const Undecodable& obstacle) {
@@ -141,7 +115,7 @@ class Planner {
       support.objection_to_decoding = [&](const Product&) { return undecoded_.at(segment); };
     begin_segment(lowering, segments_[segment], support);
     const int earlier_splits = length(lowering.splits);
-    fuse(lowering, segment);
+    fuse_into_products(lowering, lowering.accumulator ? target_.limits(lowering.product) : TileLimits{}, general_);
     require_gain_from_joining(lowering, earlier_splits);
     std::vector<Ranges> launches = group_into_launches(
         lowering, [&](const Ranges& ranges) { return !apart_.contains(segment) && target_.may_share_launch(ranges); });
@@ -159,10 +133,7 @@ class Planner {
     add_load_kinds(lowering, plan.loads);
 
     const int own_splits = length(lowering.splits) - earlier_splits;
-    if (carried_splits_ > 0 && lowering.before.empty() && !lowering.prologue.empty()) {
-      excuse_carried_splits(lowering, earlier_splits);
-      finished_by_prologue_.insert(segment - 1);
-    }
+    if (lowering.before.empty() && !lowering.prologue.empty()) excuse_carried_splits(lowering, earlier_splits);
     add_loops(lowering, lowering.before);
     for (const LoopStage& stage : lowering.prologue) stages.push_back({stage.program});
     for (int i = 0; i < length(products); ++i) {
@@ -179,15 +150,6 @@ class Planner {
     add_loops(lowering, lowering.after);
     end_segment(lowering, segments_[segment]);
     lowering.before = std::move(carried);
-  }
-
-  void fuse(Lowering& lowering, int segment) const {
-    TileLimits limits = lowering.accumulator ? target_.limits(lowering.product) : TileLimits{};
-    const auto choice = leaves_rows_.find(segment);
-    if (choice != leaves_rows_.end() && choice->second) limits.exchanged_span = 0;
-    fuse_into_products(lowering, limits, general_);
-    if (choice == leaves_rows_.end() && !segments_[segment].operands.empty() && exchanges_few_rows(lowering, limits))
-      throw RowsForPrologue{};
   }
 
   // A stored product is no split if the next product's prologue does all that is left, as that takes no further kernel.
@@ -247,8 +209,6 @@ class Planner {
   std::set<int> unpadded_;                // segments whose padded operands are stored
   std::set<int> apart_;                   // segments whose ranges of columns each have a launch
   std::map<int, std::string> undecoded_;  // segments whose decoded operands are stored, and why
-  std::map<int, bool> leaves_rows_;       // segments with few wide rows, and whether they leave them to a prologue
-  std::set<int> finished_by_prologue_;
   std::vector<Unsummable> unsummable_;
   int carried_splits_ = 0;  // the last segment's, if it left its loops for this one to run
 };

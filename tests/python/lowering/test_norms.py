@@ -100,14 +100,6 @@ def test_a_norm_between_products_takes_no_kernel(name, dtype):
     assert planned(between(name), (2, 4096, 2048), (2048, 2048), (2048,), (4096, 2048), dtype=dtype).kernels == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "m", "is_prologue"), [("llama", 4, True), ("llama", 64, False), ("softmax", 4, False)]
-)
-def test_only_a_norm_that_a_prologue_can_take_leaves_the_first_product(name, m, is_prologue):
-    report = planned(between(name), (m, 2048), (2048, 2048), (2048,), (4096, 2048))
-    assert report.kernels == 2 and "split:" not in str(report) and ("with a prologue" in str(report)) == is_prologue
-
-
 def test_a_norm_that_no_tile_holds_is_a_split_only_if_it_takes_a_kernel():
     few, many = (
         planned(between("llama"), (m, 1024), (1024, 1024), (1024,), (4096, 1024), target="sm80") for m in (4, 4096)

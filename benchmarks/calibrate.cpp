@@ -1,5 +1,5 @@
 // Fits the constants of the GPU's cost model to the times that `shapes.py --schedules N --times FILE` measured, and
-// writes them into their header. It needs no GPU. docs/performance.md has the commands.
+// writes them into their header. It needs no GPU. docs/architecture.md has the commands.
 
 #include <array>
 #include <cmath>

@@ -22,14 +22,14 @@ Ratios = dict[str, float]  # by contestant
 
 
 def read_layers(page: str) -> dict[str, Ratios]:
-    """The layers that were timed on Hopper beside a peer. A range such as "0.54 to 0.56" gives its slower end."""
+    """The layers that were timed on Hopper beside a peer."""
     section = page.partition("\n## Hopper\n")[2].partition("\n## ")[0]
     layers = {}
     for table in re.findall(r"^\| Layer .*\n(?:\|.*\n)+", section, re.MULTILINE):
         header, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines())
         for row in rows:
             cells = dict(zip(header, row, strict=True))
-            ratios = {name: float(cells[name].split()[-1]) for name in CONTESTANTS if cells.get(name)}
+            ratios = {name: float(cells[name]) for name in CONTESTANTS if cells.get(name)}
             if "Postlude" in ratios and len(ratios) > 1:
                 layers[cells["Layer"]] = ratios
     if not layers:

@@ -271,3 +271,18 @@ def variance(z, t):
 def test_sums_that_one_pass_would_change_take_two(function):
     with pytest.raises(postlude.UnsupportedError, match="used again"):
         postlude.fuse(function, target="sm90", strict=True).explain(*unfilled(256, WIDE))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda z, t: t * z.log_softmax(-1),
+        lambda z, t: t * (z.log_softmax(-1) - 1),
+        lambda z, t: t * z.softmax(-1) * z.log_softmax(-1),
+    ],
+)
+def test_an_infinite_weight_never_gives_a_finite_sum(term):
+    x, w, t = torch.randn(1, 8).expand(41, 8), torch.randn(8, 40), torch.rand(41, 40)
+    t.fill_diagonal_(math.inf)
+    found = postlude.jit(lambda x, w, t: term(x @ w, t).sum(-1))(x, w, t)
+    assert found.isfinite().tolist() == [False] * 40 + [True]

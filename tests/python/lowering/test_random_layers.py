@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import postlude
@@ -42,13 +43,18 @@ def gradients(results, inputs):
 
 
 class Noise(TorchDispatchMode):
-    """Disturbs each result as rounding would."""
+    """Disturbs each result as rounding would. A softmax's gradient is taken apart, since terms cancel inside it."""
+
+    STEPS = get_decompositions([torch.ops.aten._softmax_backward_data, torch.ops.aten._log_softmax_backward_data])
 
     def __init__(self, eps):
         super().__init__()
         self.eps = eps
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in self.STEPS:
+            with self:
+                return self.STEPS[func](*args)
         x = func(*args, **kwargs or {})
         is_computed = torch.is_tensor(x) and x.dtype == F64 and not func.is_view and not func._schema.is_mutable
         return x * (1 + self.eps * (torch.rand_like(x) - 0.5)) if is_computed else x

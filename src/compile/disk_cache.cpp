@@ -68,10 +68,10 @@ void DiskCache::store(const std::string& key, const std::string& bytes) const {
   if (!folder_) return;
   try {
     const TemporaryFolder staging(folder_->path());
-    if (!write_new_file(staging / "entry", header_of(key) + bytes + digest(bytes)))
-      throw TargetError("the entry was cut short");
+    const std::string entry = header_of(key) + bytes + digest(bytes);
+    if (!write_new_file(staging / "entry", entry)) throw TargetError("the entry was cut short");
     fs::rename(staging / "entry", path_of(key));
-    make_room(key.size() + bytes.size());
+    make_room(entry.size());
   } catch (const std::runtime_error&) {
     warn_once(text_of("kernels are not cached on disk: cannot write to ", location_));
   }

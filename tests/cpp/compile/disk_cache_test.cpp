@@ -65,6 +65,18 @@ TEST_F(DiskCacheTest, EvictsTheLeastRecentlyUsedAndOnlyItsOwn) {
   EXPECT_TRUE(fs::exists(folder / "notes.txt"));
 }
 
+TEST_F(DiskCacheTest, StaysWithinItsCapacityThoughMostStoresDoNotLookThroughIt) {
+  constexpr std::uintmax_t kCapacity = 200'000;
+  const compile::DiskCache cache(folder, kCapacity);
+  for (int i = 0; i < 300; ++i) {
+    cache.store(std::to_string(i), std::string(1000, 'x'));
+    std::uintmax_t total = 0;
+    for (const fs::path& file : files()) total += fs::file_size(file);
+    ASSERT_LE(total, kCapacity);
+  }
+  EXPECT_GT(files().size(), 150);
+}
+
 // The write that passes this size raises SIGXFSZ, or fails if that is ignored.
 void limit_file_size() {
   const rlimit none{0, 0};
@@ -80,7 +92,7 @@ void limit_file_size() {
 }
 
 TEST_F(DiskCacheTest, AWriterThatIsKilledLeavesTheOldEntryAndItsLitterGoesInADay) {
-  const compile::DiskCache cache(folder);
+  const compile::DiskCache cache(folder, 256);  // so small that each store looks through it
   cache.store("key", "old");
   EXPECT_EXIT((limit_file_size(), cache.store("key", std::string(5000, 'x'))), testing::KilledBySignal(SIGXFSZ), "");
   EXPECT_EQ(cache.find("key"), "old");

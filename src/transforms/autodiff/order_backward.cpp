@@ -1,5 +1,6 @@
 #include "transforms/autodiff/order_backward.hpp"
 
+#include "transforms/autodiff/stored_values.hpp"
 #include "transforms/gathered_rows.hpp"
 #include "transforms/panels.hpp"
 
@@ -42,7 +43,10 @@ std::vector<std::vector<NodeId>> order_backward(const Graph& graph, const std::v
     product ? void(late[*product] = id) : store_first(id);
   }
   for (const auto& entry : late) {
-    for (const NodeId operand : graph[entry.first].operands) store_first(source_of(graph, operand));
+    for (const NodeId operand : graph[entry.first].operands) {
+      const NodeId source = source_of(graph, operand);
+      if (lacks_source(graph, operand, source, given)) store_first(source);
+    }
   }
   std::vector<std::vector<NodeId>> rounds;
   if (!first.empty()) rounds.push_back(first);

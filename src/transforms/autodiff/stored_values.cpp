@@ -12,6 +12,10 @@ std::vector<bool> epilogue_of(const Graph& graph, NodeId value) {
   return graph.descendants({value}, [](const Node& node) { return !node.is_product(); });
 }
 
+bool lacks_source(const Graph& graph, NodeId operand, NodeId source, const NodeSet& given) {
+  return !given.contains(source) && contains(graph.canonical_order({operand}, given), source);
+}
+
 std::vector<NodeId> operands_from(const Graph& graph, NodeId value, const std::vector<NodeId>& roots,
                                   const NodeSet& given) {
   const std::vector<bool> in_epilogue = epilogue_of(graph, value);
@@ -20,7 +24,8 @@ std::vector<NodeId> operands_from(const Graph& graph, NodeId value, const std::v
     if (!graph[id].is_product() || given.contains(id)) continue;
     for (const NodeId operand : graph[id].operands) {
       const NodeId source = behind_views(graph, operand);
-      if (in_epilogue[operand] && !given.contains(source) && !contains(sources, source)) sources.push_back(source);
+      if (in_epilogue[operand] && !contains(sources, source) && lacks_source(graph, operand, source, given))
+        sources.push_back(source);
     }
   }
   return sources;

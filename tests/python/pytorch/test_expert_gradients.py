@@ -144,3 +144,16 @@ def test_a_product_that_is_grouped_along_k_has_gradients(target):
         assert_same(found, expected)
     placed = target.put(a, b, ends)
     assert_same(torch.func.vjp(lambda a: fused(a, *placed[1:]), placed[0])[0], plain(a, b, ends))
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_weights_gradient_reads_a_kept_value_that_is_a_view(gathers):
+    def layer(multiply, x, w, order, experts, ends):
+        rows = (x @ w).relu().flatten(0, 1)
+        return multiply(rows[order] if gathers else rows, experts, ends)
+
+    x, w, experts = (torch.randint(-2, 3, shape).float() for shape in ((2, 5, 8), (8, 16), (2, 16, 8)))
+    inputs = x, w, torch.randperm(10), experts.requires_grad_(), torch.tensor([4, 10], dtype=torch.int32)
+    found = postlude.jit(lambda *inputs: layer(torch._grouped_mm, *inputs))(*inputs)
+    expected = layer(lambda a, b, ends: torch.cat([a[:4] @ b[0], a[4:] @ b[1]]), *inputs)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), experts)[0] for y in (found, expected)))

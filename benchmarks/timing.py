@@ -45,8 +45,8 @@ def gpu_timer(function: Callable[..., Any], input_sets: Sequence[Any], window: f
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / timed
 
-    replays = functools.cache(lambda: math.ceil(window / replay(1, 2)))
-    return lambda: replay(replays(), replays()) / len(input_sets)
+    replays = math.ceil(window / replay(1, 2))
+    return lambda: replay(replays, replays) / len(input_sets)
 
 
 def cpu_timer(function: Callable[..., Any], input_sets: Sequence[Any]) -> Timer:
